@@ -1,0 +1,122 @@
+"""Which checkpoints a folder holds, and the steps that change that: publish, set aside, prune.
+
+A checkpoint exists once its manifest does. Its data is in a folder whose name no other save uses.
+"""
+
+import contextlib
+import logging
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..core.errors import CorruptError, Error, StorageError, quoted
+from ..core.storage import Folder
+from .manifest import FOLDER, Manifest, decode
+
+log = logging.getLogger("iterstate")
+
+_MANIFEST = re.compile(r"(\d{12,})\.manifest")
+_ASIDE = ".set-aside"
+
+
+def new_folder(step: int) -> str:
+    return f"{step:012}-{secrets.token_hex(6)}"
+
+
+def manifest_name(step: int) -> str:
+    return f"{step:012}.manifest"
+
+
+@contextlib.contextmanager
+def explained(store: Folder, doing: str) -> Iterator[None]:
+    """Say what a failure of the storage interrupted."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        failure = StorageError(f"could not {doing} in {quoted(store.root)}: {error}")
+        failure.errno = error.errno
+        raise failure from error
+
+
+class Catalog:
+    """One listing of the folder."""
+
+    def __init__(self, store: Folder) -> None:
+        self.store = store
+        with explained(store, "list the checkpoints"):
+            names = store.names()
+        self.steps = sorted(int(found[1]) for found in map(_MANIFEST.fullmatch, names) if found)
+        self.aside = sorted(name.removesuffix(_ASIDE) for name in names if name.endswith(_ASIDE))
+        self.folders: dict[int, list[str]] = defaultdict(list)
+        for found in map(FOLDER.fullmatch, names):
+            if found and found[0] not in self.aside:
+                self.folders[int(found[1])].append(found[0])
+
+    def publish(self, manifest: Manifest, base: int | None, takes_over: bool) -> None:
+        """Commit a checkpoint that follows step `base`.
+
+        Later checkpoints are set aside by the first save after a restore, which `takes_over`.
+        At any other time they mean that a second job writes here, and this one gives way.
+        """
+        store, step = self.store, manifest.step
+        later = [other for other in self.steps if base is None or other > base]
+        if later and not takes_over:
+            raise self.crowded(f"checkpoint {later[-1]} is not from this one")
+        present = store.sizes(manifest.folder)
+        for part, (sizes, _) in manifest.parts.items():
+            for number, size in enumerate(sizes):
+                if present.get(f"{manifest.folder}/{part}.{number}") != size:
+                    raise self.crowded(f"{part} is gone (or the ranks do not share the folder)")
+        for other in later:
+            with contextlib.suppress(FileNotFoundError):
+                data = store.get(manifest_name(other))
+                for folder in self.folders_of(other):
+                    store.publish(folder + _ASIDE, data, via=manifest.folder, replace=True)
+        try:
+            replace = step == base or step in later
+            store.publish(
+                manifest_name(step), manifest.encode(), via=manifest.folder, replace=replace
+            )
+        except FileExistsError:
+            raise self.crowded(f"it has just saved step {step}") from None
+        for other in later:  # The newest goes last: until then, a restore gives the old run whole.
+            if other != step:
+                store.remove(manifest_name(other))
+
+    def crowded(self, sign: str) -> Error:
+        return Error(
+            f"another job seems to be saving into {quoted(self.store.root)}: {sign}. Nothing was "
+            "saved. Stop one of the jobs, and restore."
+        )
+
+    def folders_of(self, step: int) -> list[str]:
+        """The folder of a checkpoint; all that may be its own if the manifest is damaged."""
+        folders = self.folders.get(step, [])
+        if len(folders) > 1:
+            with contextlib.suppress(CorruptError):
+                return [decode(self.store.get(manifest_name(step)), step).folder]
+        return folders
+
+    def prune(
+        self, step: int, keep: int | None, keep_every: int | None, earlier: "Catalog"
+    ) -> None:
+        """Remove old checkpoints, and what killed saves left.
+
+        Only folders that were there `earlier`, before this save began, can be leftovers; and only
+        up to this step. Any other may belong to a save that is still going on.
+        """
+        steps = [other for other in self.steps if other <= step]
+        old = [s for s in steps[: -keep if keep else 0] if not keep_every or s % keep_every]
+        for other in old:
+            self.store.remove(manifest_name(other))
+        if old:  # No manifest may come back, after a power cut, to data that is gone.
+            self.store.settle("")
+        for other, folders in self.folders.items():
+            if other <= step:
+                used = self.folders_of(other) if other in steps and other not in old else []
+                for folder in folders:
+                    if folder not in used and folder in earlier.folders.get(other, ()):
+                        self.store.remove_folder(folder)

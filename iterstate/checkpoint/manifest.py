@@ -1,0 +1,115 @@
+"""A checkpoint's manifest, and the parts and external files that it vouches for."""
+
+import re
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ..core import codec, frames
+from ..core.errors import CorruptError, quoted
+from ..core.frames import Entry
+from ..core.storage import Folder
+
+FOLDER = re.compile(r"(\d{12,})-[0-9a-f]{12}")
+REPLICATED = "replicated"
+_FILE_BYTES = 64 << 20  # Small enough for one request, so that S3 never holds half an upload.
+
+
+class Manifest(NamedTuple):
+    step: int
+    folder: str
+    time: float
+    world_size: int
+    items: dict[str, str]  # Where each is: "rank", "replicated", or an external folder.
+    parts: dict[str, Any]  # For each part, the sizes of its files and its last checksum.
+    external: dict[str, Any]  # For each file that another library wrote, its size and checksum.
+
+    @property
+    def size(self) -> int:
+        parts = sum(sum(sizes) for sizes, _ in self.parts.values())
+        return parts + sum(size for size, _ in self.external.values())
+
+    def encode(self) -> bytes:
+        return frames.dumps("manifest", self._asdict())
+
+
+def decode(data: bytes, step: int) -> Manifest:
+    """Nothing in a manifest that passes here can lead outside its own folder."""
+    try:
+        manifest = Manifest(**codec.unpack(frames.entry_of(data).packed))
+        match = FOLDER.fullmatch(manifest.folder)
+        if not match or step != manifest.step or step != int(match[1]):
+            raise CorruptError(f"it belongs to step {manifest.step}, in {quoted(manifest.folder)}")
+        ranks = map(rank_part, range(min(manifest.world_size, len(manifest.parts) + 1)))
+        homes = set(manifest.items.values()) - {"rank", REPLICATED}
+        paths = [name.split("/") for name in manifest.external]
+        if (
+            manifest.world_size < 1
+            or manifest.parts.keys()
+            != {*ranks, *[REPLICATED] * (REPLICATED in manifest.items.values())}
+            or not all(re.fullmatch(r"external-\d+", home) for home in homes)
+            or not all(path[0] in homes and not {"", ".", ".."} & set(path) for path in paths)
+            or manifest.size < 0
+        ):
+            raise CorruptError("it names files that are not a checkpoint's")
+    except (TypeError, ValueError, AttributeError, CorruptError) as error:
+        raise CorruptError(f"its manifest is bad: {error}") from error
+    return manifest
+
+
+def rank_part(rank: int) -> str:
+    return f"rank-{rank}"
+
+
+def write_part(store: Folder, folder: str, part: str, entries: dict[str, Entry]) -> list[Any]:
+    sizes, pieces, size, checksum = list[int](), list[Any](), 0, b""
+    for frame in frames.write(entries):
+        if size >= _FILE_BYTES:
+            store.put(f"{folder}/{part}.{len(sizes)}", pieces)
+            sizes, pieces, size = [*sizes, size], [], 0
+        pieces += frame
+        size, checksum = size + sum(map(len, frame)), frame.checksum
+    store.put(f"{folder}/{part}.{len(sizes)}", pieces)
+    return [[*sizes, size], checksum]
+
+
+def read_part(
+    store: Folder, manifest: Manifest, part: str, only: Container[str] | None = None
+) -> dict[str, Entry]:
+    sizes, checksum = manifest.parts[part]
+
+    def files() -> Iterator[bytes]:
+        for number, size in enumerate(sizes):
+            data = store.get(f"{manifest.folder}/{part}.{number}")
+            if len(data) != size:
+                raise CorruptError(f"file {number} has {len(data)} of its {size} bytes")
+            if number == len(sizes) - 1 and not data.endswith(checksum):
+                raise CorruptError("its checksum is not the one in the manifest")
+            yield data
+
+    try:
+        return frames.read(files(), sum(sizes), only)
+    except FileNotFoundError:
+        raise CorruptError(f"a file of the part {manifest.folder}/{part} is missing") from None
+    except CorruptError as error:
+        raise CorruptError(f"in the part {manifest.folder}/{part}, {error}") from error
+
+
+def digest(store: Folder, name: str, size: int) -> bytes:
+    running = xxhash.xxh3_64()
+    for start in range(0, size, _FILE_BYTES):
+        running.update(store.get(name, start, min(_FILE_BYTES, size - start)))
+    return running.digest()
+
+
+def check_external(store: Folder, manifest: Manifest, names: list[str]) -> None:
+    sizes = store.sizes(manifest.folder) if names else {}
+    for name in names:
+        (size, checksum), path = manifest.external[name], f"{manifest.folder}/{name}"
+        try:
+            whole = sizes.get(path) == size and digest(store, path, size) == checksum
+        except FileNotFoundError:
+            whole = False
+        if not whole:
+            raise CorruptError(f"the file {quoted(path)} is missing or fails its checksum")

@@ -1,0 +1,1 @@
+"""What every other layer stands on: stages, recipes, the codec, draws, storage and errors."""

@@ -1,0 +1,49 @@
+"""Checks for users' arguments, so that a mistake is reported where it was made."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def whole(name: str, value: Any, least: int | None = 0) -> int:
+    """Return `value` as an int of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def whole_or_none(name: str, value: Any, least: int | None = 0) -> int | None:
+    return None if value is None else whole(name, value, least)
+
+
+def member(name: str, index: Any, count_name: str, count: Any) -> tuple[int, int]:
+    """Return `index` and `count`, where the first is one of `range(count)`."""
+    index, count = whole(name, index), whole(count_name, count, 1)
+    if index >= count:
+        raise ValueError(f"{name} must be below {count_name}={count}, not {index}")
+    return index, count
+
+
+def function(name: str, value: T) -> T:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+    return value
+
+
+def choice(name: str, value: T, *choices: T) -> T:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def names(name: str, value: Iterable[str], known: Iterable[str]) -> frozenset[str]:
+    """Return a set of names out of `known`. A lone string counts as one name."""
+    given, known = frozenset([value] if isinstance(value, str) else value), list(known)
+    if unknown := given.difference(known):
+        raise ValueError(f"{name} has {sorted(unknown, key=str)}, but the choices are {known}")
+    return given

@@ -1,0 +1,101 @@
+"""Counter-based randomness: draw `i` is a function of a key and `i`, so there is no state to save.
+
+Everything here is integer or IEEE arithmetic, and is frozen: a seed keeps its order for ever.
+"""
+
+import hashlib
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Key: TypeAlias = tuple[int, int]
+Positions: TypeAlias = NDArray[np.int64]
+
+_SORT_UP_TO = 4096  # A Feistel network is measurably uneven on very few elements.
+_ROUNDS = 6
+_BLOCK = 512
+_STEP, _M1, _M2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def make_key(*path: object) -> Key:
+    """Hash a path of ints, strings and tuples of them."""
+    digest = hashlib.blake2b(ascii(path).encode(), digest_size=16).digest()
+    return int.from_bytes(digest[:8], "little"), int.from_bytes(digest[8:], "little")
+
+
+def _scramble(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function, in place."""
+    z ^= z >> np.uint64(30)
+    z *= _M1
+    z ^= z >> np.uint64(27)
+    z *= _M2
+    z ^= z >> np.uint64(31)
+    return z
+
+
+def words(key: Key, counters: Any) -> NDArray[np.uint64]:
+    """One 64-bit word for each counter. Different counters give different words."""
+    first = _scramble(np.asarray(counters, np.uint64) * _STEP + np.uint64(key[0]))
+    return _scramble(first ^ np.uint64(key[1]))
+
+
+def uniform(key: Key, start: int, stop: int) -> NDArray[np.float64]:
+    """Draws `start` to `stop`, in [0, 1)."""
+    return (words(key, np.arange(start, stop)) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def below(key: Key, start: int, stop: int, size: int) -> Positions:
+    """Draws `start` to `stop`, in `range(size)`."""
+    return (uniform(key, start, stop) * size).astype(np.int64)
+
+
+class Draws:
+    """`uniform`, or `below` if there is a size, as lists, and computed a block at a time."""
+
+    def __init__(self, key: Key, size: int | None = None) -> None:
+        self.key, self.size = key, size
+        self.block: tuple[int, list[Any]] = (0, [])
+
+    def take(self, start: int, count: int) -> list[Any]:
+        first, values = self.block
+        if start < first or start + count > first + len(values):
+            stop = start + max(count, min(max(start, _BLOCK // 8), 8 * _BLOCK))
+            key, size = self.key, self.size
+            drawn = uniform(key, start, stop) if size is None else below(key, start, stop, size)
+            first, values = self.block = start, drawn.tolist()
+        return values[start - first : start - first + count]
+
+
+class Permutation:
+    """A shuffled `range(length)` that is looked up by position, in bounded memory."""
+
+    def __init__(self, key: Key, length: int) -> None:
+        self.length = length
+        self.small = length <= _SORT_UP_TO
+        keys = words(key, np.arange(length if self.small else _ROUNDS))
+        self.table: Any = np.argsort(keys) if self.small else keys
+
+    def __getitem__(self, positions: Positions) -> Positions:
+        if self.small:
+            return np.asarray(self.table[positions], np.int64)
+        values = self._encrypt(positions.astype(np.uint64))
+        outside = np.flatnonzero(values >= self.length)
+        while len(outside):  # The network permutes a power of two: walk on until back in range.
+            values[outside] = again = self._encrypt(values[outside])
+            outside = outside[again >= self.length]
+        return values.view(np.int64)
+
+    def _encrypt(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        bits = (self.length - 1).bit_length()
+        high, low = bits - bits // 2, bits // 2
+        left, right = values >> np.uint64(low), values & np.uint64(2**low - 1)
+        for key in self.table:
+            noise = right + key
+            noise *= _M1
+            noise ^= noise >> np.uint64(32)
+            noise *= _M2
+            noise >>= np.uint64(64 - high)
+            noise ^= left
+            left, right, high, low = right, noise, low, high
+        return np.asarray(left << np.uint64(low) | right, np.uint64)

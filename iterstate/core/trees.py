@@ -1,0 +1,109 @@
+"""Elements as trees of containers: walking them, rebuilding them and copying them."""
+
+import copy as stdlib_copy
+import dataclasses
+import gc
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import frameworks
+
+Path: TypeAlias = tuple[Any, ...]
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes}).union(
+    kind for kind in np.sctypeDict.values() if kind not in (np.void, np.object_)
+)
+_all_atoms = _ATOMS.issuperset
+
+
+def branches(value: Any) -> dict[Any, Any] | None:
+    """A container's parts by key, field or index. None for a leaf."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def rebuild(model: Any, parts: dict[Any, Any]) -> Any:
+    """A container of `model`'s type that holds `parts`, which has `model`'s keys."""
+    if type(model) is dict:
+        return parts
+    if isinstance(model, list | tuple):
+        return getattr(model, "_make", type(model))(parts.values())
+    if isinstance(model, Mapping) and not isinstance(model, MutableMapping):
+        make: Any = type(model)
+        return make(parts)
+    twin = stdlib_copy.copy(model)
+    for key, part in parts.items():
+        if isinstance(twin, MutableMapping):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)
+    return twin
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+    parts = branches(value)
+    if parts is None:
+        return fn(value)
+    return rebuild(value, {key: map_leaves(fn, part) for key, part in parts.items()})
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    parts = branches(value)
+    if parts is None:
+        yield path, value
+    else:
+        for key, part in parts.items():
+            yield from leaves(part, (*path, key))
+
+
+def spell(path: Path, root: str = "element") -> str:
+    """A path as Python would index it: `element['a'][0]`."""
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def copy(value: Any) -> Any:
+    """Copy containers and arrays; share everything else."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is dict:
+        if _all_atoms(map(type, value.values())):
+            return value.copy()
+        return {key: copy(part) for key, part in value.items()}
+    if kind is list or kind is tuple:
+        return value[:] if _all_atoms(map(type, value)) else kind([copy(part) for part in value])
+    if isinstance(value, np.ndarray | np.void):
+        if value.dtype == object:
+            return stdlib_copy.deepcopy(value)
+        return np.array(value) if kind is np.memmap else value.copy()
+    if frameworks.is_tensor(value):
+        return value.clone()
+    if isinstance(value, set | bytearray):
+        return value.copy()
+    if isinstance(value, deque):
+        return deque([copy(part) for part in value], value.maxlen)
+    parts = branches(value)
+    if parts is None:
+        return value
+    return rebuild(value, {key: copy(part) for key, part in parts.items()})
+
+
+def copy_each(block: list[Any]) -> list[Any]:
+    """Copy a block's elements. Blocks of atoms or of flat dicts never leave C."""
+    if len(block) > 3:
+        kinds = set(map(type, block))
+        if kinds <= _ATOMS:
+            return block
+        if kinds == {dict} and _all_atoms(map(type, gc.get_referents(*block))):
+            return list(map(dict.copy, block))
+    return list(map(copy, block))

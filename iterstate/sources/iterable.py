@@ -1,0 +1,106 @@
+"""Any iterable, restored through its own state methods or by reading it again."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from ..core import args, codec, trees
+from ..core.node import Node
+from ..core.restore import Rules, Saved
+from ..core.stage import Block, Builtin
+
+_EVERY = 256  # Elements between two chances to ask the iterable for its state.
+_CHEAP_SECONDS = 0.001
+_PATIENCE = 50  # A state that is not cheap waits until reading has taken this many times as long.
+
+
+def plan(make: Callable[[], Iterable[Any]]) -> Node:
+    if not callable(make) and isinstance(make, Iterable):
+        raise TypeError(
+            "from_iterable takes a function that gives a fresh iterable for each pass, "
+            "as in its.from_iterable(lambda: my_generator())"
+        )
+    return Node("from_iterable", Stream, options={"make": args.function("make", make)})
+
+
+class Stream(Builtin):
+    """The state is an anchor: a position, the iterable's state there, and that element's digest."""
+
+    def setup(self) -> None:
+        self.items: Iterator[Any] | None = None
+        self.keeper: Any = None  # The object with the state methods.
+        self.anchor: dict[str, Any] = {"at": 0, "state": None, "digest": None}
+        self.due = 0.0
+        self.ended = False
+
+    def open(self) -> Iterator[Any]:
+        iterable = self.node.options["make"]()
+        state = trees.copy(self.anchor["state"])
+        if _has_state(iterable):
+            self.keeper = iterable
+            if self.anchor["at"]:
+                iterable.load_state_dict(state)
+        items: Iterator[Any] = iter(iterable)
+        self.items = items
+        if self.keeper is None and _has_state(items):
+            self.keeper = items
+            if self.anchor["at"]:
+                self.keeper.load_state_dict(state)
+        if self.keeper is None and self.anchor["at"]:
+            self.anchor = {"at": 0, "state": None, "digest": None}
+        return items
+
+    def produce(self, n: int) -> Block:
+        out: list[Any] = []
+        try:
+            items = self.open() if self.items is None else self.items
+            while len(out) < n and not self.ended:
+                at = self.position + len(out)
+                if at % _EVERY or (at and (self.keeper is None or time.monotonic() < self.due)):
+                    stop = len(out) + min(n - len(out), _EVERY - at % _EVERY)
+                    out.extend(map(trees.copy, islice(items, stop - len(out))))
+                    self.ended = len(out) < stop
+                else:
+                    out += self.drop_anchor(items, at)
+        except Exception as error:
+            raise self.blame(error, self.position + len(out))
+        return out
+
+    def drop_anchor(self, items: Iterator[Any], at: int) -> list[Any]:
+        start = time.monotonic()
+        state = trees.copy(self.keeper.state_dict()) if at else None
+        took = time.monotonic() - start
+        self.due = 0 if took < _CHEAP_SECONDS else start + took * _PATIENCE
+        block = [trees.copy(item) for item in islice(items, 1)]
+        self.ended = not block
+        if block:
+            self.anchor = {"at": at, "state": state, "digest": codec.fingerprint(block[0])}
+        return block
+
+    def save(self) -> Any:
+        return self.anchor
+
+    def resume(self, saved: Saved, rules: Rules) -> None:
+        self.anchor = saved.state
+        if not self.position:
+            return
+        items = self.call(self.position, self.open)
+        at, digest = self.anchor["at"], self.anchor["digest"]
+        first = self.call(at, lambda: list(islice(items, 1)))
+        if first and digest and codec.fingerprint(trees.copy(first[0])) != digest:
+            text = f"gives another element at position {at} than when it was saved"
+            rules.tolerate("data", f"{rules.name(self.node)} {text}")
+        rest = self.call(at, sum, (1 for _ in islice(items, self.position - at - 1)))
+        if (found := at + len(first) + rest) < self.position:
+            text = f"was saved after {self.position} elements and now has only {found}"
+            rules.tolerate("data", f"{rules.name(self.node)} {text}")
+
+    def close(self) -> None:
+        items, self.items, self.keeper = self.items, None, None
+        if hasattr(items, "gi_frame"):  # A generator's `finally` should run now.
+            items.close()  # type: ignore[union-attr]
+
+
+def _has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

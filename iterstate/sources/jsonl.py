@@ -1,0 +1,64 @@
+"""JSON Lines."""
+
+import json
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from .file import Damage, File
+from .lines import Lines
+from .reader import Bad, Page
+
+
+class JsonLines(Lines):
+    """msgspec parses what it can, and the lines that it refuses go to `json.loads`."""
+
+    kind = "read_jsonl"
+
+    def setup(self) -> None:
+        import msgspec
+
+        super().setup()
+        self.decode = msgspec.json.Decoder().decode
+
+    def scan(self, file: File, cursor: Any) -> Iterator[Page]:
+        pages: Iterator[Page] = filter(
+            _has_records, map(_without_blanks, super().scan(file, cursor))
+        )
+        if cursor is None:
+            first = list(islice(pages, 1))
+            line = first[0].records[0].strip() if first and first[0].clean else b""
+            if line[:1] == b"[" and len(first[0].records) == 1:
+                first += islice(pages, 1)
+            alone = sum(len(page.records) for page in first) == 1
+            if line[:1] == b"[" and (alone or line[-1:] in b"[{,}"):
+                raise Damage(
+                    f"line {first[0].places[0]}: the file is one JSON array, not JSON Lines with "
+                    "one value on each line (`jq -c '.[]'` converts it)"
+                )
+            pages = chain(first, pages)
+        yield from pages
+
+    def parse(self, records: list[Any]) -> list[Any]:
+        return list(map(self.decode, records))
+
+    def parse_one(self, record: Any) -> Any:
+        line = super().parse_one(record)
+        try:
+            return line if type(line) is Bad else json.loads(line)
+        except json.JSONDecodeError as error:
+            return Bad(f"this is not JSON ({error.msg}, column {error.colno})")
+        except (ValueError, RecursionError) as error:
+            return Bad(f"this JSON cannot be read ({error})")
+
+
+def _has_records(page: Page) -> bool:
+    return bool(page.records)
+
+
+def _without_blanks(page: Page) -> Page:
+    lines = page.records
+    if not page.clean or (all(lines) and not any(map(bytes.isspace, lines))):
+        return page
+    kept = [i for i, line in enumerate(lines) if line.strip()]
+    return Page(page.cursor, [lines[i] for i in kept], [page.places[i] for i in kept])

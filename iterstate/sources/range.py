@@ -1,0 +1,26 @@
+"""Python ints."""
+
+from ..core import args
+from ..core.draws import Positions
+from ..core.node import Node
+from ..core.stage import Block, Indexed
+
+
+def plan(start: int, stop: int | None, step: int) -> Node:
+    start, stop = (0, start) if stop is None else (start, stop)
+    given = {"start": start, "stop": stop, "step": step}
+    data = {name: args.whole(name, value, None) for name, value in given.items()}
+    if not step:
+        raise ValueError("step must not be 0")
+    numbers = range(*data.values())
+    length = max(0, -((numbers.start - numbers.stop) // numbers.step))  # len() ends at 2**63.
+    return Node("range", Range, data=data, payload=numbers, length=length, indexed=True)
+
+
+class Range(Indexed):
+    def produce(self, n: int) -> Block:
+        return list(self.node.payload[self.position : self.position + n])
+
+    def fetch(self, positions: Positions) -> Block:
+        start, step = self.node.payload.start, self.node.payload.step
+        return [start + step * position for position in positions.tolist()]

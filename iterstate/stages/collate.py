@@ -1,0 +1,133 @@
+"""Turning a list of elements into one batch, and back."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import frameworks, trees
+from ..core.trees import Path
+
+_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_}
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
+
+
+def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
+    first = values[0]
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and type(first) in _DTYPES:
+        return _numbers(values, _DTYPES[type(first)], path)
+    if isinstance(first, Mapping):
+        return _mappings(values, kinds, pad, path)
+    if isinstance(first, tuple) or dataclasses.is_dataclass(first):
+        if len(kinds) > 1:
+            raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))
+        parts = [trees.branches(value) for value in values]
+        return trees.rebuild(first, _mappings(parts, {dict}, pad, path))
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return _numbers(values, None, path)
+    if any(map(frameworks.is_array, values)) or (kinds == {list} and _hold_numbers(values)):
+        return _arrays(values, pad, path)
+    return list(values)
+
+
+def unstack(batch: Any, path: Path = ()) -> list[Any]:
+    if isinstance(batch, list) or (frameworks.is_array(batch) and batch.ndim):
+        return list(batch)
+    parts = trees.branches(batch)
+    if not parts:
+        found = type(batch).__name__
+        raise TypeError(f"{trees.spell(path)} is a single {found}, so it cannot be unbatched")
+    columns = {key: unstack(part, (*path, key)) for key, part in parts.items()}
+    if len(set(map(len, columns.values()))) > 1:
+        lengths = {key: len(column) for key, column in columns.items()}
+        raise ValueError(f"the parts of {trees.spell(path)} differ in length: {lengths}")
+    rows = zip(*columns.values(), strict=True)
+    return [trees.rebuild(batch, dict(zip(columns, row, strict=True))) for row in rows]
+
+
+def _unlike(path: Path, what: str, found: Any, advice: str = "") -> ValueError:
+    return ValueError(f"{trees.spell(path)} has different {what} in one batch: {found}{advice}")
+
+
+def _mappings(rows: Sequence[Any], kinds: set[type], pad: Any, path: Path) -> dict[Any, Any]:
+    if kinds != {dict} and not all(issubclass(kind, Mapping) for kind in kinds):
+        raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))
+    try:
+        columns = {key: [row[key] for row in rows] for key in rows[0]}
+        alike = sum(map(len, rows)) == len(rows) * len(columns)
+    except KeyError:
+        alike = False
+    if not alike:
+        other = next(row for row in rows if set(row) != set(rows[0]))
+        raise _unlike(path, "keys", f"{list(rows[0])} and {list(other)}")
+    return {key: stack(column, _pad_for(pad, key), (*path, key)) for key, column in columns.items()}
+
+
+def _pad_for(pad: Any, key: Any) -> Any:
+    return pad.get(key) if isinstance(pad, dict) else pad
+
+
+def _numbers(values: Sequence[Any], dtype: Any, path: Path) -> Any:
+    try:
+        array = np.array(values, dtype)
+    except OverflowError:
+        array = np.array(None)
+    if array.dtype == object:
+        raise ValueError(f"{trees.spell(path)} has an integer that does not fit in 64 bits")
+    return array
+
+
+def _hold_numbers(lists: Sequence[Any]) -> bool:
+    """Whether lists, which may be nested or empty, have only numbers and arrays in them."""
+    kinds = set[type]().union(*(map(type, values) for values in lists))
+    if kinds == {list}:
+        return _hold_numbers([inner for values in lists for inner in values])
+    return all(issubclass(kind, (*_NUMBERS, np.ndarray)) for kind in kinds)
+
+
+def _arrays(values: Sequence[Any], pad: Any, path: Path) -> Any:
+    arrays = [stack(v, pad, path) if isinstance(v, list) and v else v for v in values]
+    if not all(frameworks.is_array(a) or isinstance(a, (list, *_NUMBERS)) for a in arrays):
+        raise _unlike(path, "types", sorted({type(value).__name__ for value in values}))
+    arrays = [a if frameworks.is_array(a) else np.array(a) for a in arrays]
+    native = [isinstance(array, np.ndarray) for array in arrays]
+    if any(native) and not all(native):
+        raise _unlike(path, "types", sorted({type(value).__name__ for value in values}))
+    # An empty list has no dtype and no rank of its own.
+    typed = [a for a, value in zip(arrays, values, strict=True) if type(value) is not list or value]
+    shapes = {tuple(array.shape) for array in arrays}
+    ranks = {array.ndim for array in typed}
+    if len(shapes) > 1 and (pad is None or isinstance(pad, dict) or len(ranks) > 1):
+        advice = ". Give pad=, or your own collate=" if len(ranks) == 1 else ""
+        raise _unlike(path, "shapes", sorted(shapes)[:4], advice)
+    shape = tuple(map(max, zip(*(array.shape for array in typed or arrays), strict=True)))
+    if not native[0]:
+        return frameworks.stack(arrays, shape, pad if len(shapes) > 1 else None)
+    dtypes = {array.dtype for array in typed} or {np.dtype(np.int64)}
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
+    if len(shapes) == 1:
+        return np.array(arrays, dtype)
+    out = np.full((len(arrays), *shape), fill_value(pad, dtype, path), dtype)
+    for row, array in zip(out, arrays, strict=True):
+        if array.size:
+            row[tuple(map(slice, array.shape))] = array
+    return out
+
+
+def fill_value(pad: Any, dtype: Any, path: Path) -> Any:
+    """`pad`, checked: NumPy would wrap or round it to fit."""
+    if dtype.kind in "iub":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not (low <= pad <= high and pad == int(pad)):
+            raise ValueError(f"pad={pad!r} does not fit {trees.spell(path)}, which is {dtype}")
+    return pad
+
+
+def check_pad(pad: Any) -> Any:
+    if isinstance(pad, Mapping):
+        return {key: check_pad(value) for key, value in pad.items()}
+    if pad is not None and not isinstance(pad, (*_NUMBERS, str, bytes)):
+        raise TypeError(f"pad must be a number, or a dict of numbers by key, not {pad!r}")
+    return pad

@@ -1,0 +1,79 @@
+"""Several pipelines, one for each input element, read in turn."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..core import args, trees
+from ..core.node import Node, node_of
+from ..core.restore import Rules, Saved
+from ..core.stage import Block, Builtin, Fan
+
+_INPUTS = -1  # The key of the upstream. The open pipelines have their slots' numbers.
+
+
+def plan(upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> Node:
+    settings = {"cycle": args.whole("cycle", cycle, 1), "block": args.whole("block", block, 1)}
+    options = {"fn": args.function("fn", fn)}
+    node = Node("interleave", Interleave, (upstream,), settings, options)
+    return node.keeping().random(varies=False)
+
+
+class Interleave(Fan):
+    def setup(self) -> None:
+        self.cycle, self.block = self.node.settings["cycle"], self.node.settings["block"]
+        self.attach(_INPUTS, self.node.inputs[0], self.context)
+        self.slots: dict[int, tuple[int, Any]] = {}  # The input's number and element. Replaced.
+        self.turn = self.taken = 0
+        self.ended = False
+
+    def produce(self, n: int) -> Block:
+        out: list[Any] = []
+        while len(out) < n and (self.slots or not self.ended):
+            turn = self.turn
+            if turn in self.slots or self.refill(turn):
+                asked = min(n - len(out), self.block - self.taken)
+                block = self.use(turn).read(asked)
+                out += block
+                self.taken += asked
+                if len(block) < asked:
+                    self.slots = {slot: held for slot, held in self.slots.items() if slot != turn}
+                    self.detach(turn)
+                elif self.taken < self.block:
+                    continue
+            self.turn, self.taken = (turn + 1) % self.cycle, 0
+        return out
+
+    def refill(self, slot: int) -> bool:
+        if not self.ended:
+            upstream = self.use(_INPUTS)
+            if block := upstream.read(1):
+                self.open(slot, upstream.position - 1, block[0])
+            self.ended = not block
+        return not self.ended
+
+    def open(self, slot: int, number: int, element: Any) -> Builtin:
+        def make() -> Node:
+            pipeline = self.node.options["fn"](trees.copy(element))
+            return node_of(pipeline, "what interleave's fn returns (else use flat_map)")
+
+        place = (*self.context.place, (self.node.draws, tuple(sorted(set(self.node.cuts))), number))
+        stage = self.attach(slot, self.call(number, make), self.context._replace(place=place))
+        self.slots = {**self.slots, slot: (number, element)}
+        return stage
+
+    def save(self) -> Any:
+        return {"turn": self.turn, "taken": self.taken, "slots": self.slots}
+
+    def resume(self, saved: Saved, rules: Rules) -> None:
+        upstream, *opened = saved.inputs
+        self.use(_INPUTS).load(upstream, rules.above(self.node))
+        self.turn, self.taken = saved.state["turn"], saved.state["taken"]
+        slots = rules.relocate(saved.state["slots"]).items()
+        for (slot, (number, element)), state in zip(slots, opened, strict=True):
+            branch = f"input {number} of {self.node.label}"
+            try:
+                stage = self.open(slot, number, element)
+            except FileNotFoundError as error:
+                rules.tolerate("data", f"{branch}, was open and is gone: {error}")
+            else:
+                stage.load(state, rules.within(branch))

@@ -1,0 +1,39 @@
+"""A map that carries a value from one element to the next."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..core import args, trees
+from ..core.node import Node
+from ..core.stage import Block, Unary
+
+
+def plan(upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> Node:
+    node = Node("scan", Scan, (upstream,), options={"fn": args.function("fn", fn)})
+    node.payload, node.length = trees.copy(initial), upstream.length
+    return node.keeping()
+
+
+class Scan(Unary):
+    def setup(self) -> None:
+        self.carry = self.node.payload
+
+    def produce(self, n: int) -> Block:
+        carry, out = trees.copy(self.carry), []  # The function may change it in place.
+        for position, element in enumerate(self.upstream.read(n), self.position):
+            carry, output = self.call(position, self.step, carry, element)
+            out.append(trees.copy(output))
+        self.carry = carry
+        return out
+
+    def step(self, carry: Any, element: Any) -> tuple[Any, Any]:
+        pair = self.node.options["fn"](carry, element)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"scan's fn must return (carry, output), not {type(pair).__name__}")
+        return pair[0], pair[1]
+
+    def save(self) -> Any:
+        return {"carry": self.carry}
+
+    def restore(self, state: Any) -> None:
+        self.carry = state["carry"]

@@ -1,0 +1,82 @@
+"""One rank's share of the elements.
+
+A shard passes whole rounds of `count` elements, so ranks that have delivered equally many hold the
+same upstream state. That one state is all that another number of ranks needs.
+"""
+
+from collections.abc import Sequence
+
+from ..core import args
+from ..core.draws import Positions
+from ..core.errors import MismatchError
+from ..core.node import ENDLESS, Context, Node
+from ..core.restore import Rules, Saved, one_each
+from ..core.stage import Block, Builtin, Unary
+
+
+def plan(upstream: Node, index: int, count: int, drop_remainder: bool) -> Node:
+    index, count = args.member("index", index, "count", count)
+    settings = {"count": count, "index": index, "drop_remainder": bool(drop_remainder)}
+    node = Node("shard", Shard, (upstream,), settings, indexed=upstream.indexed, regroup=_regroup)
+    node.length = upstream.length
+    if upstream.length not in (None, ENDLESS):
+        node.length = _share(upstream.length, index, count, drop_remainder)
+    node.share = (index, count)
+    node.cuts += (node.share,)
+    return node
+
+
+def _share(total: int, index: int, count: int, drop_remainder: bool) -> int:
+    return total // count + (not drop_remainder and total % count > index)
+
+
+class Shard(Unary):
+    def upstream_context(self, context: Context) -> Context:
+        return context._replace(lane=())
+
+    def setup(self) -> None:
+        self.count, self.index, self.drop_remainder = self.node.settings.values()
+
+    def produce(self, n: int) -> Block:
+        if self.count == 1:
+            return self.upstream.read(n)
+        total = n * self.count
+        # An upstream that reads ahead cannot know which elements are ours, so it gives them all.
+        pick = Builtin.pick if self.node.ahead else type(self.upstream).pick
+        block, passed = pick(self.upstream, total, range(self.index, total, self.count))
+        return block if passed == total else block[: self.ours(passed)]
+
+    def ours(self, total: int) -> int:
+        return _share(total, self.index, self.count, self.drop_remainder)
+
+    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
+        offsets = [i * self.count + self.index for i in wanted]
+        block, total = self.upstream.pick(n * self.count, offsets)
+        passed = self.ours(total)
+        self.position += passed
+        return block[: sum(i < passed for i in wanted)], passed
+
+    def fetch(self, positions: Positions) -> Block:
+        return self.upstream.fetch(positions * self.count + self.index)
+
+
+def _regroup(node: Node, ranks: list[Saved], rules: Rules) -> Saved | None:
+    if node.inputs[0].cuts or ranks[0].settings["count"] == node.settings["count"]:
+        return None
+    shards = one_each(ranks, "index", "count")
+    furthest = max(shards, key=lambda saved: saved.inputs[0].position)
+    stream = furthest.inputs[0]
+    for index, saved in enumerate(shards):
+        own = saved.inputs[0]
+        if own.position + index < stream.position and own.position != stream.position:
+            raise MismatchError(
+                f"{rules.name(node)} was saved with its ranks at different places (element "
+                f"{own.position} and {stream.position}). Resume with count={len(shards)}"
+            )
+        if own.position == stream.position and own.outline() != stream.outline():
+            raise MismatchError(
+                f"{rules.name(node)} was saved with ranks that differ before the shard. "
+                f"Resume with count={len(shards)}"
+            )
+    place = {name: node.settings[name] for name in ("count", "index")}
+    return furthest._replace(settings=furthest.settings | place)

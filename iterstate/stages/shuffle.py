@@ -1,0 +1,91 @@
+"""A full shuffle of an indexed pipeline."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core import args
+from ..core.draws import Permutation, Positions, make_key
+from ..core.errors import MismatchError
+from ..core.node import ENDLESS, Node
+from ..core.restore import Rules, Saved
+from ..core.stage import Block, Indexed, Unary
+
+_WINDOW = 1 << 15
+
+
+def plan(upstream: Node, seed: int, reshuffle: bool) -> Node:
+    if not upstream.indexed:
+        culprit = next(node for node in upstream.walk() if not node.indexed)
+        raise ValueError(
+            f"a full shuffle fetches elements by position, which {culprit.label}, does not allow. "
+            "Give a buffer, as in shuffle(buffer=10_000), or shuffle earlier"
+        )
+    if upstream.length == ENDLESS:
+        raise ValueError("an endless pipeline has no full shuffle. Shuffle before the repeat")
+    if upstream.length >= 2**63:
+        raise ValueError(f"a full shuffle takes fewer than 2**63 elements, not {upstream.length}")
+    settings = {"seed": args.whole("seed", seed, None), "reshuffle": bool(reshuffle)}
+    node = Node("shuffle", Shuffle, (upstream,), settings, length=upstream.length, indexed=True)
+    return node.random(bool(reshuffle))
+
+
+class Shuffle(Indexed, Unary):
+    """The upstream stays at its start, and is only fetched from."""
+
+    def setup(self) -> None:
+        # One stretch, unless the data grew during this pass: then the new elements follow the old.
+        self.ends: tuple[int, ...] = (self.node.length,)
+        self.orders: list[Permutation] = []
+        self.start, self.window = 0, np.empty(0, np.int64)
+
+    def permuted(self, positions: Positions) -> Positions:
+        starts = (0, *self.ends[:-1])
+        if not self.orders:
+            settings = self.node.settings
+            key = self.context.key(self.node, settings["seed"], settings["reshuffle"])
+            self.orders = [
+                Permutation(make_key(key, start), end - start)
+                for start, end in zip(starts, self.ends, strict=True)
+            ]
+        if len(self.orders) == 1:
+            return self.orders[0][positions]
+        out = np.empty_like(positions)
+        for start, order in zip(starts, self.orders, strict=True):
+            inside = (positions >= start) & (positions < start + order.length)
+            out[inside] = order[positions[inside] - start] + start
+        return out
+
+    def cover(self, start: int, stop: int) -> None:
+        """Permute a window at a time: for a few positions it costs nearly as much."""
+        if start < self.start or stop > self.start + len(self.window):
+            stop = min(max(stop, start + _WINDOW), self.node.length)
+            self.start, self.window = start, self.permuted(np.arange(start, stop))
+
+    def produce(self, n: int) -> Block:
+        start, stop = self.position, min(self.position + n, self.node.length)
+        if start >= stop:
+            return []
+        self.cover(start, stop)
+        return self.upstream.fetch(self.window[start - self.start : stop - self.start])
+
+    def fetch(self, positions: Positions) -> Block:
+        start, stop = int(positions.min()), int(positions.max()) + 1
+        if stop - start > _WINDOW:
+            return self.upstream.fetch(self.permuted(positions))
+        self.cover(start, stop)
+        return self.upstream.fetch(self.window[positions - self.start])
+
+    def save(self) -> Any:
+        return self.ends
+
+    def resume(self, saved: Saved, rules: Rules) -> None:
+        super().resume(saved, rules)
+        before, now = saved.state[-1], self.node.length
+        if self.position and now < before:
+            raise MismatchError(
+                f"{rules.name(self.node)} was part of the way through {before} elements and now "
+                f"has {now}, so the rest of its order is lost. Put the data back to resume"
+            )
+        if self.position:
+            self.ends = (*saved.state, now) if now > before else saved.state

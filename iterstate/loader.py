@@ -51,6 +51,9 @@ class Loader(Epochs, Generic[T]):
         return True
 
     def __iter__(self) -> collections.abc.Iterator[T]:
+        return self._rest()
+
+    def _rest(self) -> collections.abc.Iterator[T]:
         return _Epoch(self._step)
 
     def close(self) -> None:

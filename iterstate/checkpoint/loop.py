@@ -39,7 +39,7 @@ class Loop:
         """`saved` is the step whose checkpoint holds the present state, if there is one."""
         self.saved, self.saved_at, self.first = saved, time.monotonic(), self.saver.step + 1
         self.loader = self.source if isinstance(self.source, Epochs) else None
-        self.elements = iter(self.source)
+        self.elements = self.loader._rest() if self.loader else iter(self.source)
         with Notice() as self.notice:
             try:
                 signal = yield from self.steps()
@@ -125,7 +125,7 @@ class Loop:
 
     def end_epoch(self, loader: Epochs, epoch: int) -> None:
         loader.set_epoch(epoch + 1)
-        self.elements, self.saved = iter(self.source), None
+        self.elements, self.saved = loader._rest(), None
         if self.on_epoch_end:
             self.on_epoch_end(epoch)
 

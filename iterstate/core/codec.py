@@ -74,7 +74,7 @@ def pack(value: Any, root: str = "state", *, copy: bool = False) -> Packed:
         lowered = packer.lower(value, 0)
     except UnstorableError as error:
         path = tuple(reversed(packer.trail))
-        raise UnstorableError(f"{trees.spell(path[:12], root)}: {error}") from None
+        raise UnstorableError(f"{_place(value, path, root)}: {error}") from None
     head = msgpack.packb(lowered, default=_big_int, unicode_errors="surrogatepass")
     return Packed(head, packer.blobs)
 
@@ -113,6 +113,22 @@ def fingerprint(value: Any) -> str | None:
     for blob in packed.blobs:
         digest.update(blob)
     return digest.hexdigest()
+
+
+def _place(value: Any, path: trees.Path, root: str) -> str:
+    """Where a part of `value` sits. In a pipeline's state, that is counted from its stage."""
+    start = 0
+    for depth, key in enumerate(path):
+        staged = path[depth - 2 : depth - 1] == ("stages",) and isinstance(value, dict)
+        if staged and "kind" in value:
+            root, start = (
+                f"{root}, in stage {path[depth - 1] + 1}, {value['kind']}, {key}",
+                depth + 1,
+            )
+            break
+        parts = trees.branches(value) or {}
+        value = parts.get(key)
+    return trees.spell(path[start : start + 12], root)
 
 
 def _big_int(number: int) -> Any:
@@ -173,6 +189,8 @@ class _Packer:
             about, values = frameworks.jax_parts(value)
             # A copy even though it is immutable: donating the array reuses its memory.
             return _tagged("jax", [self.lower(about, 0), *self.array(values, self.copy)])
+        if kind is Opaque:  # Only to be weighed.
+            return _tagged(value.kind, self.lower(value.parts, depth))
         if found := scalars.take_apart(value):
             return _tagged(found[0], self.lower(found[1], 0))
         advice = "Convert it to plain containers, numbers, strings, bytes or arrays"
@@ -248,7 +266,7 @@ class _Unpacker:
         if not self.inspect:
             raise ValueError(f"unknown tag {name!r}")
         if name in ("array", "tensor", "jax", "bytes"):
-            parts[-1] = self.data(parts[-1])
+            parts[-1] = parts[-1] if isinstance(parts[-1], bytes) else self.blobs[parts[-1]]
         return Opaque(str(name), parts)
 
     def data(self, data: bytes | int) -> Any:

@@ -13,6 +13,7 @@ Key: TypeAlias = tuple[int, int]
 Positions: TypeAlias = NDArray[np.int64]
 
 _SORT_UP_TO = 4096  # A Feistel network is measurably uneven on very few elements.
+_TABLES_UP_TO = 1 << 28  # The hashes are looked up, which changes only the speed.
 _ROUNDS = 6
 _BLOCK = 512
 _STEP, _M1, _M2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -68,34 +69,44 @@ class Draws:
 
 
 class Permutation:
-    """A shuffled `range(length)` that is looked up by position, in bounded memory."""
+    """A shuffled `range(length)` that is looked up by position, in bounded memory.
+
+    A short one sorts hashed keys. A long one lays the positions out in a near square, and a Feistel
+    network moves each one in turn by a hash of its column and by a hash of its row.
+    """
 
     def __init__(self, key: Key, length: int) -> None:
-        self.length = length
-        self.small = length <= _SORT_UP_TO
-        keys = words(key, np.arange(length if self.small else _ROUNDS))
-        self.table: Any = np.argsort(keys) if self.small else keys
+        self.key, self.length = key, length
+        self.sorted = np.argsort(words(key, np.arange(length))) if length <= _SORT_UP_TO else None
+        self.bits = length.bit_length() // 2
+        self.sides = (-(-length >> self.bits), 1 << self.bits)  # How many rows, and columns.
+        self.tables: list[Positions] = []
+        if _SORT_UP_TO < length <= _TABLES_UP_TO:
+            self.tables = [
+                self._shift(turn, np.arange(self.sides[1 - turn % 2])) for turn in range(_ROUNDS)
+            ]
 
     def __getitem__(self, positions: Positions) -> Positions:
-        if self.small:
-            return np.asarray(self.table[positions], np.int64)
-        values = self._encrypt(positions.astype(np.uint64))
+        if self.sorted is not None:
+            return np.asarray(self.sorted[positions], np.int64)
+        values = self._encrypt(positions)
         outside = np.flatnonzero(values >= self.length)
-        while len(outside):  # The network permutes a power of two: walk on until back in range.
+        while len(outside):  # The last row is not full: walk on until back in range.
             values[outside] = again = self._encrypt(values[outside])
             outside = outside[again >= self.length]
-        return values.view(np.int64)
+        return values
 
-    def _encrypt(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        bits = (self.length - 1).bit_length()
-        high, low = bits - bits // 2, bits // 2
-        left, right = values >> np.uint64(low), values & np.uint64(2**low - 1)
-        for key in self.table:
-            noise = right + key
-            noise *= _M1
-            noise ^= noise >> np.uint64(32)
-            noise *= _M2
-            noise >>= np.uint64(64 - high)
-            noise ^= left
-            left, right, high, low = right, noise, low, high
-        return np.asarray(left << np.uint64(low) | right, np.uint64)
+    def _shift(self, turn: int, values: Positions) -> Positions:
+        if self.tables:
+            return self.tables[turn].take(values)
+        hashed = words(self.key, values * _ROUNDS + turn) % np.uint64(self.sides[turn % 2])
+        return hashed.astype(np.int64)
+
+    def _encrypt(self, values: Positions) -> Positions:
+        rows, columns = values >> self.bits, values & self.sides[1] - 1
+        unsigned, height = rows.view(np.uint64), np.uint64(self.sides[0])
+        for turn in range(0, _ROUNDS, 2):
+            rows += self._shift(turn, columns)
+            np.minimum(unsigned, unsigned - height, out=unsigned)  # Modulo, without a division.
+            columns ^= self._shift(turn + 1, rows)
+        return rows << self.bits | columns

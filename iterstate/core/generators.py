@@ -2,12 +2,13 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from . import frameworks
+from . import codec, frameworks
 
 
 class GlobalRNG:
@@ -47,3 +48,14 @@ def borrowed() -> Iterator[Callable[[int], None]]:
         np.random.set_state(numpy)
         if torch:
             torch.set_state(state)
+
+
+def signature() -> Any:
+    """A value that changes whenever a global generator is drawn from."""
+    numpy: Any = np.random.get_state(legacy=False)
+    torch = frameworks.torch_generator() if "torch" in sys.modules else None
+    return (
+        random.getstate(),
+        codec.fingerprint(numpy),
+        torch and torch.get_state().numpy().tobytes(),
+    )

@@ -1,7 +1,7 @@
 """The two state methods, for everything of ours that has them, and the joining of ranks' states."""
 
 import base64
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol, Self
 
 from . import args, codec, frames
@@ -64,11 +64,13 @@ class Resumable:
             )
         return self._prepare([codec.unpack(entry.packed) for entry in entries], allow)
 
-    def _load(self, state: Any, allow: Iterable[str], group: Group | None = None) -> None:
+    def _load(
+        self, state: Any, allow: Iterable[str], group: Group | None = None, resized: bool = False
+    ) -> None:
         allowed = allowances(allow)
         try:
             documents = _documents(state)
-            resized = group is not None and len(documents) != group.world_size
+            resized |= group is not None and len(documents) != group.world_size
             if group is not None and not resized:
                 documents = [documents[group.rank]]
             commit = self._prepare_entries(list(map(frames.entry_of, documents)), allowed, resized)
@@ -80,7 +82,10 @@ class Resumable:
 
     def state_dict(self) -> dict[str, str]:
         """The state after the last element delivered. It may be taken from any thread."""
-        return _wrap(frames.dumps(self._kind, self._describe(self._mark())))
+        return self._state_at(self._mark())
+
+    def _state_at(self, mark: Any) -> dict[str, str]:
+        return _wrap(frames.dumps(self._kind, self._describe(mark)))
 
     def load_state_dict(self, state: Mapping[str, str], *, allow: Iterable[str] = ()) -> None:
         """Go on from `state`. `allow` may hold "data" and "mix", to accept those changes."""
@@ -109,6 +114,10 @@ class Epochs(Resumable):
         raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:
+        raise NotImplementedError
+
+    def _rest(self) -> Iterator[Any]:
+        """The elements from where it stands to the end of the epoch."""
         raise NotImplementedError
 
 

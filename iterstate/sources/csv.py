@@ -1,7 +1,6 @@
 """CSV and its relatives, parsed by the standard library. Values stay text."""
 
 import csv
-import io
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -43,12 +42,12 @@ class Feed:
             if isinstance(data, Bad):
                 lines, size, self.suspect = [_TOO_LARGE], 0, True
             else:
+                size = sum(map(len, data))
                 try:
-                    decoded = data.decode()
+                    lines = list(map(bytes.decode, data))
                 except UnicodeDecodeError:
-                    decoded, self.suspect = data.decode(errors="surrogateescape"), True
-                newline = "" if cursor.newline == "\r" else "\n"  # Neither one translates.
-                lines, size = io.StringIO(decoded, newline).readlines(), len(data)
+                    lines = [line.decode(errors="surrogateescape") for line in data]
+                    self.suspect = True
             self.recent.append((cursor, size))
             self.end = cursor.line + len(lines)
             yield lines

@@ -1,5 +1,6 @@
 """Any iterable, restored through its own state methods or by reading it again."""
 
+import copy
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -38,6 +39,9 @@ class Stream(Builtin):
         iterable = self.node.options["make"]()
         state = trees.copy(self.anchor["state"])
         if _has_state(iterable):
+            if self.node.options["make"]() is iterable:
+                # It is not fresh. A Hugging Face stream would start every later pass at our state.
+                iterable = copy.copy(iterable)
             self.keeper = iterable
             if self.anchor["at"]:
                 iterable.load_state_dict(state)

@@ -58,7 +58,7 @@ def _has_records(page: Page) -> bool:
 
 def _without_blanks(page: Page) -> Page:
     lines = page.records
-    if not page.clean or (all(lines) and not any(map(bytes.isspace, lines))):
+    if not page.clean or not any(map(bytes.isspace, lines)):
         return page
     kept = [i for i, line in enumerate(lines) if line.strip()]
     return Page(page.cursor, [lines[i] for i in kept], [page.places[i] for i in kept])

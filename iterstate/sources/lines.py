@@ -14,17 +14,19 @@ class Lines(Reader):
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         if cursor is None:
             cursor = text.start_of(file, self.node.settings["encoding"], self.limit)
-        self.encoding = cursor[2]
+        self.encoding, self.newline = cursor[2:]
         for start, data in text.runs(file, text.Cursor(*cursor), self.limit):
-            lines = [data] if isinstance(data, Bad) else text.split(data, start.newline)
+            lines = [data] if isinstance(data, Bad) else data
             numbers = range(start.line, start.line + len(lines))
             yield Page(tuple(start), lines, numbers, not isinstance(data, Bad))
 
     def parse(self, records: list[Any]) -> list[Any]:
-        return list(map(bytes.decode, records))
+        joined = b"".join(records).decode()
+        lines = (joined.replace("\r\n", "\n") if "\r" in joined else joined).split(self.newline)
+        return lines[: len(records)]
 
     def parse_one(self, record: Any) -> Any:
         try:
-            return record.decode()
+            return Lines.parse(self, [record])[0]
         except UnicodeDecodeError:
             return text.undecodable(self.encoding)

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -65,8 +66,8 @@ def start_of(file: File, encoding: str, limit: int) -> Cursor:
     return Cursor(offset, 1, encoding, "\r" if has_cr else "\n")
 
 
-def runs(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[Cursor, bytes | Bad]]:
-    """Whole lines, some at a time. One that is too long comes as Bad, before its end is read."""
+def runs(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[Cursor, list[bytes] | Bad]]:
+    """Lines with their ends, some at a time. A long one comes as Bad, before its end is read."""
     offset, line, encoding, newline = cursor
     end, wide_cr = newline.encode(encoding), "\r".encode(encoding)
     width = len(end)
@@ -101,22 +102,12 @@ def runs(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[Cursor, bytes
             if cut < width:
                 held += piece
                 continue
-            data = _as_utf8(held + piece[:cut], encoding)
-            yield Cursor(offset, line, encoding, newline), data
-            offset, line = offset + len(held) + cut, line + data.count(newline.encode())
+            lines = _lines(b"".join([held, memoryview(piece)[:cut]]), encoding, newline)
+            yield Cursor(offset, line, encoding, newline), lines
+            offset, line = offset + len(held) + cut, line + len(lines)
             held = bytearray(piece[cut:])
     if not refused and (held or odd):
-        yield Cursor(offset, line, encoding, newline), _as_utf8(held + odd, encoding)
-
-
-def split(data: bytes, newline: str) -> list[bytes]:
-    """A run's lines, without their ends."""
-    if newline == "\n" and b"\r" in data:
-        data = data.replace(b"\r\n", b"\n")
-    lines = data.split(newline.encode())
-    if not lines[-1]:
-        lines.pop()
-    return lines
+        yield Cursor(offset, line, encoding, newline), _lines(bytes(held + odd), encoding, newline)
 
 
 def _find(data: bytes, end: bytes, last: bool) -> int:
@@ -127,7 +118,8 @@ def _find(data: bytes, end: bytes, last: bool) -> int:
     return at
 
 
-def _as_utf8(data: bytearray, encoding: str) -> bytes:
-    if encoding == "utf-8":
-        return bytes(data)
-    return data.decode(encoding, "iterstate.poison").encode("utf-8", "surrogateescape")
+def _lines(data: bytes, encoding: str, newline: str) -> list[bytes]:
+    if encoding != "utf-8":
+        data = data.decode(encoding, "iterstate.poison").encode("utf-8", "surrogateescape")
+    # readlines is several times as fast as split.
+    return io.BytesIO(data).readlines() if newline == "\n" else data.splitlines(keepends=True)

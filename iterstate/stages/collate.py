@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ def _mappings(rows: Sequence[Any], kinds: set[type], pad: Any, path: Path) -> di
     if kinds != {dict} and not all(issubclass(kind, Mapping) for kind in kinds):
         raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))
     try:
-        columns = {key: [row[key] for row in rows] for key in rows[0]}
+        columns = {key: list(map(itemgetter(key), rows)) for key in rows[0]}
         alike = sum(map(len, rows)) == len(rows) * len(columns)
     except KeyError:
         alike = False
@@ -71,7 +72,7 @@ def _pad_for(pad: Any, key: Any) -> Any:
 
 def _numbers(values: Sequence[Any], dtype: Any, path: Path) -> Any:
     try:
-        array = np.array(values, dtype)
+        array = np.array(values) if dtype is None else np.fromiter(values, dtype, len(values))
     except OverflowError:
         array = np.array(None)
     if array.dtype == object:

@@ -78,5 +78,4 @@ def _regroup(node: Node, ranks: list[Saved], rules: Rules) -> Saved | None:
                 f"{rules.name(node)} was saved with ranks that differ before the shard. "
                 f"Resume with count={len(shards)}"
             )
-    place = {name: node.settings[name] for name in ("count", "index")}
-    return furthest._replace(settings=furthest.settings | place)
+    return furthest._replace(settings=node.settings)

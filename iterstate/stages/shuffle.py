@@ -11,7 +11,7 @@ from ..core.node import ENDLESS, Node
 from ..core.restore import Rules, Saved
 from ..core.stage import Block, Indexed, Unary
 
-_WINDOW = 1 << 15
+_WINDOW = 1 << 13
 
 
 def plan(upstream: Node, seed: int, reshuffle: bool) -> Node:

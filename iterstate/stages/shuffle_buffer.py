@@ -27,8 +27,8 @@ def plan(upstream: Node, buffer: int, seed: int, reshuffle: bool, save: str) -> 
     return (node.keeping() if save == "contents" else node).random(bool(reshuffle))
 
 
-def _swap(held: list[Any], arrivals: Block, slots: list[int]) -> list[Any]:
-    out, size = [], len(held)
+def _swap(held: list[Any], arrivals: Block, slots: list[int], out: list[Any]) -> list[Any]:
+    size = len(held)
     for element, slot in zip(arrivals, slots, strict=True):
         if slot < size:
             out.append(held[slot])
@@ -68,50 +68,59 @@ class Sliding(Unary):
         while not self.ended and (room := self.size - 1 - len(self.held)):
             self.held += self.pull(min(room, CHUNK))
 
+    def swap(self, arrivals: Block, slots: list[int]) -> list[Any]:
+        return _swap(self.held, arrivals, slots, [])
+
+    def drain(self, start: int, count: int) -> list[Any]:
+        return _drain(self.held, self.fractions.take(start, count))
+
     def produce(self, n: int) -> Block:
         if not self.ended and len(self.held) < self.size - 1:
             self.fill()
         out: list[Any] = []
         while len(out) < n and not self.ended:
             arrivals = self.pull(n - len(out))
-            slots = self.slots.take(self.position + len(out), len(arrivals))
-            out += _swap(self.held, arrivals, slots)
-            self.arrived(arrivals)
-        if len(out) < n:
-            count = min(n - len(out), len(self.held))
-            out += _drain(self.held, self.fractions.take(self.position + len(out), count))
+            out += self.swap(arrivals, self.slots.take(self.position + len(out), len(arrivals)))
+        if len(out) < n and self.held:
+            out += self.drain(self.position + len(out), min(n - len(out), len(self.held)))
         return out
-
-    def arrived(self, arrivals: Block) -> None:
-        pass
 
 
 class Contents(Sliding):
     """Stores the held elements.
 
-    A snapshot is a frozen copy of the buffer from some time ago, an append-only list of what has
-    arrived since, and two counts. So it costs the same at any size.
+    A snapshot is the live buffer and the open end of a log, to which later reads chain what they
+    take out. Putting those back gives the buffer as it was. So a snapshot costs the same at any
+    size, and an element is freed as soon as no snapshot is older than its leaving.
     """
 
     def setup(self) -> None:
         super().setup()
-        self.rebase(0)
+        self.draining: tuple[list[Any], int] | None = None  # The buffer when that began, and when.
+        self.cut()
 
-    def rebase(self, position: int) -> None:
-        self.base, self.since, self.arrivals = self.held[:], position, list[Any]()
+    def cut(self) -> None:
+        """Leave the buffer and the log to the snapshots so far, which then grow no further."""
+        self.held, self.log, self.logged = self.held[:], list[Any](), 0
 
     def fill(self) -> None:
+        self.cut()
         super().fill()
-        self.rebase(self.position)
 
-    def pull(self, n: int) -> Block:
-        block = super().pull(n)
-        return block if type(block) is list else list(block)
+    def swap(self, arrivals: Block, slots: list[int]) -> list[Any]:
+        if self.logged > self.size:
+            self.cut()
+        out, log = list[Any](), self.log
+        self.log = []
+        log += (out, self.log)  # Before the buffer changes: another thread may be reading both.
+        self.logged += len(arrivals)
+        return _swap(self.held, arrivals, slots, out)
 
-    def arrived(self, arrivals: Block) -> None:
-        self.arrivals += arrivals
-        if len(self.arrivals) > max(self.size // 8, 16):
-            self.rebase(self.since + len(self.arrivals))
+    def drain(self, start: int, count: int) -> list[Any]:
+        if self.draining is None:
+            self.draining = self.held, start
+            self.cut()
+        return super().drain(start, count)
 
     def read(self, n: int) -> Block:
         block: Any = self.produce(n)
@@ -119,22 +128,30 @@ class Contents(Sliding):
         return trees.copy_each(block)  # Older snapshots still hold the originals.
 
     def save(self) -> Any:
-        log = self.since, self.arrivals, len(self.arrivals), self.position
-        return partial(_contents, self.key, self.size, self.base, *log)
+        if self.draining:
+            return partial(_drained, self.key, *self.draining, self.position)
+        return partial(_undone, self.key, self.size, self.held, self.log, self.position)
 
     def restore(self, state: Any) -> None:
-        self.held = list(state["held"])
-        self.rebase(self.position)
+        self.held = state["held"]
+        self.cut()
 
 
-def _contents(
-    key: draws.Key, size: int, base: list[Any], since: int, arrivals: list[Any], count: int, to: int
-) -> Any:
-    held = base[:]
-    if count:
-        _swap(held, arrivals[:count], draws.below(key, since, since + count, size).tolist())
-    if since + count < to:
-        _drain(held, draws.uniform(key, since + count, to).tolist())
+def _undone(key: draws.Key, size: int, live: list[Any], log: list[Any], position: int) -> Any:
+    held, blocks = live[:], []
+    while log:  # Find the end first, so that only the last block can be unfinished.
+        block, log = log
+        blocks.append(block)
+    taken = [element for block in blocks for element in block]
+    if taken:
+        slots = draws.below(key, position, position + len(taken), size).tolist()
+        _swap(held, taken[::-1], slots[::-1], [])
+    return {"held": held}
+
+
+def _drained(key: draws.Key, full: list[Any], since: int, position: int) -> Any:
+    held = full[:]
+    _drain(held, draws.uniform(key, since, position).tolist())
     return {"held": held}
 
 

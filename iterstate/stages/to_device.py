@@ -13,14 +13,14 @@ from ..core.stage import Block, Transparent
 
 
 def plan(upstream: Node, device: Any) -> Node:
-    move = device if callable(device) else partial(_move_all, frameworks.mover(device))
+    move = device if callable(device) else partial(move_all, frameworks.mover(device))
     node = Node("to_device", ToDevice, (upstream,), options={"device": device}, payload=move)
     node.length, node.indexed, node.share = upstream.length, upstream.indexed, upstream.share
     node.transparent = node.moved = True
     return node
 
 
-def _move_all(move: Any, element: Any) -> Any:
+def move_all(move: Any, element: Any) -> Any:
     def move_leaf(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | np.generic):
             return (

@@ -1,0 +1,81 @@
+"""`ls` and `verify`. They need none of the user's code."""
+
+import datetime as dt
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..checkpoint.catalog import Catalog, manifest_name
+from ..checkpoint.manifest import Manifest, check_external, decode, read_part
+from ..core.errors import CorruptError, quoted
+from ..core.storage import Bucket, open_store
+from .report import Report, UsageError, size_text
+
+
+def open_catalog(directory: str) -> Catalog:
+    store = open_store(directory)
+    if not isinstance(store, Bucket) and not os.path.isdir(store.root):
+        raise UsageError(f"{quoted(directory)} is not a folder")
+    return Catalog(store)
+
+
+def summary(manifest: Manifest) -> dict[str, Any]:
+    saved = dt.datetime.fromtimestamp(manifest.time, dt.UTC).isoformat(timespec="seconds")
+    return {
+        "step": manifest.step,
+        "time": saved,
+        "world_size": manifest.world_size,
+        "bytes": manifest.size,
+    }
+
+
+def _each(catalog: Catalog, look: Callable[[Manifest], dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A row for each checkpoint, but for those that a running job prunes meanwhile."""
+    for step in catalog.steps:
+        try:
+            data = catalog.store.get(manifest_name(step))
+            try:
+                yield look(decode(data, step)) | {"ok": True}
+            except CorruptError as error:
+                if catalog.store.get(manifest_name(step)) == data:
+                    yield {"step": step, "ok": False, "error": str(error)}
+        except FileNotFoundError:
+            continue
+
+
+def ls(directory: str) -> Report:
+    catalog = open_catalog(directory)
+    rows = list(
+        _each(catalog, lambda manifest: summary(manifest) | {"items": list(manifest.items)})
+    )
+    lines = [f"{'step':>10}  {'saved (UTC)':19}  {'ranks':>5}  {'size':>10}  items"]
+    for row in rows:
+        if row["ok"]:
+            names = ", ".join(row["items"][:8]) + ", ..." * (len(row["items"]) > 8)
+            about = f"{row['time'][:19].replace('T', ' ')}  {row['world_size']:>5}"
+            lines.append(f"{row['step']:>10}  {about}  {size_text(row['bytes']):>10}  {names}")
+        else:
+            lines.append(f"{row['step']:>10}  damaged: {row['error']}")
+    lines = lines if rows else ["no checkpoints"]
+    lines += [f"set aside: {folder}" for folder in catalog.aside]
+    data = {"checkpoints": rows, "set_aside": catalog.aside}
+    return Report(all(row["ok"] for row in rows), data, lines)
+
+
+def verify(directory: str) -> Report:
+    catalog = open_catalog(directory)
+
+    def check(manifest: Manifest) -> dict[str, Any]:
+        for part in manifest.parts:
+            read_part(catalog.store, manifest, part, only=())
+        check_external(catalog.store, manifest, list(manifest.external))
+        return summary(manifest)
+
+    rows = list(_each(catalog, check))
+    lines = [
+        f"step {row['step']}: "
+        + (f"whole ({size_text(row['bytes'])})" if row["ok"] else f"damaged: {row['error']}")
+        for row in rows
+    ]
+    ok = bool(rows) and all(row["ok"] for row in rows)
+    return Report(ok, {"ok": ok, "checkpoints": rows}, lines or ["no checkpoints"])

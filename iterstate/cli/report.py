@@ -1,0 +1,21 @@
+"""What a command returns, and how it is worded."""
+
+from typing import Any, NamedTuple
+
+
+class UsageError(Exception):
+    pass
+
+
+class Report(NamedTuple):
+    ok: bool
+    data: Any  # For --json.
+    lines: list[str]
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.{unit != 'B':d}f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

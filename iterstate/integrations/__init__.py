@@ -1,0 +1,1 @@
+"""Exact resume inside other libraries' training loops. Each module imports its library."""

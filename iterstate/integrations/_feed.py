@@ -1,0 +1,62 @@
+"""What the trainers' integrations share."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..core import frameworks
+from ..core.errors import CorruptError, MismatchError, quoted
+from ..core.node import node_of
+from ..core.state import Resumable, merge_states
+from ..loader import Loader
+from ..pipeline import Pipeline
+from ..stages.to_device import move_all
+
+PerRank: TypeAlias = Callable[[int, int], Pipeline[Any]]
+
+
+def for_torch(make: PerRank, name: str, rank: int, world_size: int) -> Pipeline[Any]:
+    """A rank's pipeline, with its NumPy arrays as tensors."""
+    pipeline = make(rank, world_size)
+    node_of(pipeline, f"what {name}(rank, world_size) returns")
+    convert = frameworks.mover(sys.modules["torch"].device("cpu"))
+
+    def as_tensor(array: Any) -> Any:
+        return convert(array) if isinstance(array, np.ndarray) else array
+
+    return pipeline.to_device(lambda element: move_all(as_tensor, element))
+
+
+def endless(loader: Loader[Any]) -> Iterator[Any]:
+    """Epoch after epoch, for a host that counts the batches itself. An empty epoch ends it."""
+    while True:
+        empty = not loader.position
+        for batch in loader:
+            empty = False
+            yield batch
+        if empty:
+            return
+
+
+def write_rank_file(folder: Any, rank: int, world_size: int, state: dict[str, str]) -> None:
+    (folder / f"iterstate-{rank}-of-{world_size}.json").write_text(json.dumps(state))
+
+
+def load_rank_files(item: Resumable, folder: Any, rank: int, world_size: int) -> None:
+    """Load this rank's state, or all ranks' states from another world size."""
+    found = (re.fullmatch(r"iterstate-\d+-of-(\d+)\.json", path.name) for path in folder.iterdir())
+    sizes = {int(match[1]) for match in found if match}
+    if not sizes:
+        raise MismatchError(f"{quoted(folder)} holds no state of the input pipeline")
+    size, states = world_size if world_size in sizes else max(sizes), []
+    for other in [rank] if size == world_size else range(size):
+        path = folder / f"iterstate-{other}-of-{size}.json"
+        try:
+            states.append(json.loads(path.read_text()))
+        except (FileNotFoundError, ValueError) as error:
+            raise CorruptError(f"{quoted(path)} is missing or damaged: {error}") from error
+    item._load(merge_states(states), (), resized=size != world_size)

@@ -1,0 +1,196 @@
+"""torch.distributed's ranks, and a DataLoader that resumes exactly."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..core import args, draws, generators, state, trees
+from ..core.errors import need, warn
+from ..core.node import Node
+from ..core.stage import Block, Unary
+from ..loader import Loader
+from ..pipeline import Pipeline
+from ..sources import range as range_source
+
+torch = need("torch", "torch")
+
+__all__ = ["DataLoader", "Group"]
+
+
+class Group:
+    """The ranks of a process group, by default the whole job's. All of them must make it at once.
+
+    Without torch.distributed it is a group of one.
+    """
+
+    def __init__(self, process_group: Any = None) -> None:
+        dist = torch.distributed
+        self.rank, self.world_size, self._group = 0, 1, process_group
+        if dist.is_available() and dist.is_initialized():
+            self.rank, self.world_size = (
+                dist.get_rank(process_group),
+                dist.get_world_size(process_group),
+            )
+            if (
+                process_group is None
+                and "gloo" not in dist.get_backend()
+                and dist.is_gloo_available()
+            ):
+                # Saver.loop talks at every step. Over NCCL, each word would wait for the GPU.
+                self._group = dist.new_group(backend="gloo")
+        elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise RuntimeError("call torch.distributed.init_process_group() before making a Group")
+
+    def all_gather(self, value: Any) -> list[Any]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            torch.distributed.all_gather_object(values, value, self._group)
+        return values
+
+
+class DataLoader(Loader[Any]):
+    """torch's loader for map-style data, with state, sharding and exact augmentation.
+
+    Each `for` loop starts a new epoch, except the first after a restore, which goes on. The global
+    generators are seeded for each sample from `seed`, the epoch and the sample's index.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        pin_memory: bool = False,
+        *,
+        seed: int = 0,
+        group: state.Group | None = None,
+        **others: Any,
+    ) -> None:
+        _check(dataset, others)
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
+        self.num_workers = args.whole("num_workers", num_workers)
+        size = args.whole_or_none("batch_size", batch_size, 1) or 1
+        data = torch.utils.data
+        self.collate_fn = collate_fn or (
+            data.default_collate if batch_size else data.default_convert
+        )
+        rank, world_size = (group.rank, group.world_size) if group else (0, 1)
+        left = len(dataset) % (size * world_size)
+        if uneven := (0 < left < world_size and not drop_last):
+            warn(
+                f"each epoch leaves out {left} of {len(dataset)} samples, as the last batch is too "
+                f"small to give one to each of {world_size} ranks. drop_last=True accepts that"
+            )
+        indices: Pipeline[Any] = Pipeline(range_source.plan(len(dataset), None, 1))
+        indices = indices.shuffle(seed=seed) if shuffle else indices
+        indices = indices.shard(rank, world_size, drop_remainder=bool(drop_last or uneven))
+        indices._node.resizable = ("drop_remainder",)  # It follows from the batch size.
+        node = indices.batch(size, drop_remainder=drop_last, collate=list)._node
+        node = Node(
+            "epoch",
+            _WithEpoch,
+            (node,),
+            {"seed": args.whole("seed", seed, None)},
+            length=node.length,
+        )
+        node.passive = node.reshards = True
+        fetch = _Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
+        batches = Pipeline[Any](node).map(fetch, workers=num_workers, executor="process")
+        if pin_memory and torch.accelerator.is_available():
+            batches = batches.to_device(_pin).prefetch(2 if num_workers else 0)
+        super().__init__(batches)
+        self._restored = False
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so that nothing happens before the first batch is asked for.
+        if self.position and not self._restored:
+            self.set_epoch(self.epoch + 1)
+        self._restored = False
+        yield from self._rest()
+
+    def _prepare(self, states: list[Any], allow: frozenset[str]) -> Callable[[], None]:
+        load = super()._prepare(states, allow)
+
+        def commit() -> None:
+            self._restored = True
+            load()
+
+        return commit
+
+
+_HARMLESS = {"prefetch_factor", "persistent_workers", "in_order"}
+_INSTEAD = {
+    "sampler": "Use shuffle= and group=, or build a pipeline on its.from_sequence",
+    "batch_sampler": "Build a pipeline on its.from_sequence, with bucket() for similar lengths",
+    "generator": "Use seed=",
+    "worker_init_fn": "Workers hold no state, and the generators are seeded for each sample",
+    "multiprocessing_context": "Workers are always fresh processes",
+    "timeout": "It waits for its workers without limit",
+    "pin_memory_device": "Memory is pinned for the current accelerator",
+}
+
+
+def _check(dataset: Any, others: dict[str, Any]) -> None:
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
+        raise TypeError("DataLoader takes map-style data. For a stream, use its.from_iterable")
+    for name, value in others.items():
+        if name not in _HARMLESS and name not in _INSTEAD:
+            raise TypeError(f"DataLoader has no argument {name!r}")
+        if name in _INSTEAD and value is not None and not (type(value) in (int, str) and not value):
+            raise ValueError(f"DataLoader cannot honour {name}=. {_INSTEAD[name]}")
+
+
+def _pin(batch: Any) -> Any:
+    return trees.map_leaves(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, batch)
+
+
+class _WithEpoch(Unary):
+    """Gives each list of indices the epoch's key, which is the same on all ranks."""
+
+    def produce(self, n: int) -> Block:
+        key = draws.make_key("DataLoader", self.node.settings["seed"], self.context.time[0])
+        return [(key, indices) for indices in self.upstream.read(n)]
+
+
+class _Fetch:
+    """Loads and collates one batch."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
+        self.dataset, self.collate, self.batched = dataset, collate, batched
+        self.draws = False  # Whether the data set has been seen to draw. It only saves time.
+
+    def __call__(self, task: tuple[draws.Key, list[int]]) -> Any:
+        key, indices = task
+        words = draws.words(key, indices).tolist()
+        with generators.borrowed() as seed, _one_thread():
+            if not self.draws:  # If nothing is drawn, seeding each sample would change nothing.
+                seed(words[0] ^ 1)
+                before = generators.signature()
+                samples = self.load(indices)
+                self.draws = generators.signature() != before
+            if self.draws:
+                samples = []
+                for index, word in zip(indices, words, strict=True):
+                    seed(word)
+                    samples += self.load([index])
+                seed(words[0] ^ 1)
+            return self.collate(samples if self.batched else samples[0])
+
+    def load(self, indices: list[int]) -> Any:
+        bulk = self.batched and getattr(self.dataset, "__getitems__", None)
+        return bulk(indices) if bulk else [self.dataset[index] for index in indices]
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """As in torch's workers, and also without any: the thread count changes a sum's last bits."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

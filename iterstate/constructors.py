@@ -1,4 +1,7 @@
-"""The functions that start a pipeline: sources, readers and combinators."""
+"""The functions that start a pipeline: sources, readers and combinators.
+
+Each reader imports its format when it is called, which keeps `import iterstate` quick.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
@@ -6,19 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 from .core.errors import need
 from .core.node import Node, node_of
 from .pipeline import OnError, Pipeline
-from .sources import (
-    arrays,
-    csv,
-    iterable,
-    jsonl,
-    lines,
-    parquet,
-    records,
-    sequence,
-    text,
-    tfrecord,
-    webdataset,
-)
+from .sources import arrays, iterable, sequence
 from .sources import files as file_source
 from .sources import range as range_source
 from .sources.listing import Paths
@@ -75,6 +66,8 @@ def read_lines(
     storage_options: Options = None,
 ) -> Pipeline[str]:
     """Each line, without its line end."""
+    from .sources import lines, text
+
     common = paths, on_error, max_record_bytes, storage_options
     return Pipeline(lines.Lines.plan(*common, encoding=text.check_encoding(encoding)))
 
@@ -88,6 +81,8 @@ def read_jsonl(
     storage_options: Options = None,
 ) -> Pipeline[Any]:
     """What `json.loads` gives for each line that is not blank."""
+    from .sources import jsonl, text
+
     common = paths, on_error, max_record_bytes, storage_options
     return Pipeline(jsonl.JsonLines.plan(*common, encoding=text.check_encoding(encoding)))
 
@@ -103,6 +98,8 @@ def read_csv(
     storage_options: Options = None,
 ) -> Pipeline[Any]:
     """Each row as a dict of strings, or as a list of them if there is no header."""
+    from .sources import csv, text
+
     if not isinstance(header, bool):
         raise TypeError(f"header must be True or False, not {header!r}")
     common = paths, on_error, max_record_bytes, storage_options
@@ -119,6 +116,8 @@ def read_parquet(
     storage_options: Options = None,
 ) -> Pipeline[dict[str, Any]]:
     """Each row as a dict, as pyarrow's `to_pylist` gives it."""
+    from .sources import parquet
+
     common = paths, on_error, max_record_bytes, storage_options
     return Pipeline(parquet.Parquet.plan(*common, columns=parquet.check_columns(columns)))
 
@@ -131,6 +130,8 @@ def read_tfrecord(
     storage_options: Options = None,
 ) -> Pipeline[bytes]:
     """The bytes of each record, with its checksums verified."""
+    from .sources import tfrecord
+
     need("google_crc32c", "tfrecord")
     return Pipeline(tfrecord.TfRecords.plan(paths, on_error, max_record_bytes, storage_options))
 
@@ -143,6 +144,8 @@ def read_webdataset(
     storage_options: Options = None,
 ) -> Pipeline[dict[str, Any]]:
     """Each sample of a tar file, as `{"__key__": str, extension: bytes}`."""
+    from .sources import webdataset
+
     return Pipeline(webdataset.WebDataset.plan(paths, on_error, max_record_bytes, storage_options))
 
 
@@ -156,6 +159,8 @@ def read_records(
     storage_options: Options = None,
 ) -> Pipeline[bytes]:
     """Records of one size, after a header in each file. Indexed, unless a file is compressed."""
+    from .sources import records
+
     common = on_error, max_record_bytes, storage_options
     return Pipeline(records.plan(paths, record_bytes, header_bytes, *common))
 

@@ -5,8 +5,8 @@ A checkpoint exists once its manifest does. Its data is in a folder whose name n
 
 import contextlib
 import logging
+import os
 import re
-import secrets
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ _ASIDE = ".set-aside"
 
 
 def new_folder(step: int) -> str:
-    return f"{step:012}-{secrets.token_hex(6)}"
+    return f"{step:012}-{os.urandom(6).hex()}"
 
 
 def manifest_name(step: int) -> str:

@@ -28,12 +28,12 @@ class Step(NamedTuple):
 
 
 def run(files: list[str]) -> Report:
-    print(f"Training a byte-level language model for {STEPS} steps on ", end="")
-    print(f"{len(files)} file(s)." if files else "Python's standard library.", flush=True)
+    text = "your text" if files else "Python's standard library"
     files = files or [os.path.join(sysconfig.get_path("stdlib"), "*.py")]
     with demo_trainer.batches(files).iterate() as batches:
         if next(batches, None) is None:
             raise UsageError("there is no text in these files")
+    print(f"Training a byte-level language model for {STEPS} steps on {text}.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         with tqdm(total=STEPS, desc="unbroken", unit="step", disable=None) as bar:
             unbroken = _job(f"{folder}/unbroken", files, bar, None)

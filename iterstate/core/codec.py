@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 import xxhash
 
-from . import frameworks, scalars, trees
+from . import frameworks, trees
 from .errors import CorruptError, Error, MismatchError, UnstorableError, need, quoted
 
 C = TypeVar("C", bound=type)
@@ -191,6 +191,8 @@ class _Packer:
             return _tagged("jax", [self.lower(about, 0), *self.array(values, self.copy)])
         if kind is Opaque:  # Only to be weighed.
             return _tagged(value.kind, self.lower(value.parts, depth))
+        from . import scalars  # Its modules would add a fifth to the time of `import iterstate`.
+
         if found := scalars.take_apart(value):
             return _tagged(found[0], self.lower(found[1], 0))
         advice = "Convert it to plain containers, numbers, strings, bytes or arrays"
@@ -259,10 +261,12 @@ class _Unpacker:
         name, *parts = items
         if name in _COLLECTIONS:
             return _COLLECTIONS[name](parts)
-        if name in scalars.MAKERS and not (self.inspect and name.startswith("pandas")):
-            return scalars.MAKERS[name](*parts)
         if name in _BUILDERS and not self.inspect:
             return _BUILDERS[name](self, *parts)
+        from . import scalars
+
+        if name in scalars.MAKERS and not (self.inspect and name.startswith("pandas")):
+            return scalars.MAKERS[name](*parts)
         if not self.inspect:
             raise ValueError(f"unknown tag {name!r}")
         if name in ("array", "tensor", "jax", "bytes"):

@@ -45,7 +45,8 @@ def write(entries: dict[str, Entry]) -> Iterator[Frame]:
     compressor, seed = zstandard.ZstdCompressor(level=1), 0
     for chunk in _chunks(pieces):
         compressed = _compresses(compressor, chunk)
-        payload = compressor.compress(chunk) if compressed else chunk
+        # zstandard's result keeps the memory of the worst case, so it is copied.
+        payload = bytearray(compressor.compress(chunk)) if compressed else chunk
         header = _HEADER.pack(_MAGIC, VERSION, compressed, len(payload), len(chunk))
         seed = _checksum(header, payload, seed)
         yield Frame(header, payload, _NUMBER.pack(seed))

@@ -4,8 +4,6 @@ import contextlib
 import errno
 import logging
 import os
-import secrets
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -110,7 +108,7 @@ class Folder:
 
     def publish(self, name: str, data: bytes, *, via: str, replace: bool) -> None:
         """Make a file appear whole or not at all. Unless `replace`, it must not exist yet."""
-        draft = f"{via}/{secrets.token_hex(4)}.draft"
+        draft = f"{via}/{os.urandom(4).hex()}.draft"
         self.put(draft, [data])
         source, target = self.locate(draft), self.locate(name)
         if not replace:
@@ -130,6 +128,8 @@ class Folder:
             os.unlink(self.locate(name))
 
     def remove_folder(self, name: str) -> None:
+        import shutil
+
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.locate(name))
 

@@ -1,5 +1,6 @@
 """Any iterable, restored through its own state methods or by reading it again."""
 
+import contextlib
 import copy
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -42,6 +43,8 @@ class Stream(Builtin):
             if self.node.options["make"]() is iterable:
                 # It is not fresh. A Hugging Face stream would start every later pass at our state.
                 iterable = copy.copy(iterable)
+                with contextlib.suppress(AttributeError):  # Its copies share one __dict__.
+                    iterable.__dict__ = dict(iterable.__dict__)
             self.keeper = iterable
             if self.anchor["at"]:
                 iterable.load_state_dict(state)

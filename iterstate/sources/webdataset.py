@@ -3,6 +3,7 @@
 `tarfile` decodes each header. The walk is ours, as `tarfile` takes damage for the archive's end.
 """
 
+import re
 import tarfile
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from .file import Damage, File
 from .reader import Bad, Page, Reader, discard, paged, too_large
 
 _BLOCK = 512
+_META = re.compile(r"__[^/]*__($|/)")
 _ZEROS = bytes(_BLOCK)
 _PREFIXES = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
 
@@ -30,7 +32,7 @@ class WebDataset(Reader):
             folder, slash, base = info.name.rpartition("/")
             stem, _, extension = base.partition(".")
             extension, padding = extension.lower(), -info.size % _BLOCK
-            wanted = stem and extension and not info.isdir() and not info.name.startswith("__")
+            wanted = stem and extension and not info.isdir() and not _META.match(info.name)
             if wanted and folder + slash + stem != key:
                 if sample:
                     yield start, sample

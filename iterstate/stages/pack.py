@@ -24,7 +24,7 @@ def plan(upstream: Node, length: int, split: bool, pad: Any) -> Node:
 
 class Pack(Unary):
     def setup(self) -> None:
-        self.length, self.split = self.node.settings.values()
+        self.length, self.split = self.node.settings["length"], self.node.settings["split"]
         self.rest: Columns | None = None  # What did not fit in the last row. It is never changed.
         self.steps = np.arange(self.length, dtype=np.int32)
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ from ..core.errors import UnstorableError
 from ..core.node import node_of
 from ..core.restore import describe
 from ..pipeline import Pipeline
+from ..stages.apply import Applied
 from .digest import digest
 from .tap import Heard, Tap
 
@@ -102,6 +104,14 @@ class Check:
             self.run(self.resumed(position, stop), f"a restore at position {position}")
         for stride in (1, 3):
             self.run(self.chained(stride), f"a chain of restores, {stride} apart")
+        self.read_law()
+        # What follows a user's stage may only ever ask it for one element, as prefetch does.
+        for index, node in enumerate(list(self.make()._node.walk())[:-1]):
+            if node.stage is Applied:
+                Check(partial(_up_to, self.make, index), self.limit).read_law()
+
+    def read_law(self) -> None:
+        count = len(self.digests)
         self.run(self.resumed(None, count), "a run in single reads", _READ_LAW, singly=True)
         for size in (2, 7, count):
             self.run(self.in_blocks(size), f"a run in reads of {size}", _READ_LAW)
@@ -138,7 +148,8 @@ class Check:
         def trial(make: Make) -> Iterator[tuple[int, str]]:
             pipeline = make().batch(size, collate=lambda block: list(map(digest, block)))
             state = None
-            for start in range(0, self.last - size + 1, size):
+            ends = self.last < len(self.digests)
+            for start in range(0, self.last + 1 if ends else self.last - size + 1, size):
                 with pipeline.iterate() as iterator:
                     if state:
                         iterator.load_state_dict(state)
@@ -232,6 +243,10 @@ def _parcel(make: Make) -> bytes:
             f"make_pipeline cannot be sent to a fresh process ({error}). Let it make what it "
             "needs itself, or give fresh_process=False"
         ) from error
+
+
+def _up_to(make: Make, index: int) -> Pipeline[Any]:
+    return Pipeline(list(make()._node.walk())[index])
 
 
 def _follow(iterator: Iterator[Any], start: int, stop: int) -> Iterator[tuple[int, str]]:

@@ -49,7 +49,19 @@ class Tap:
 
     def listen(self, stage: Any, context: Context, path: tuple[Any, ...]) -> Any:
         name = stage.node.label + (", inside an interleave" if "in" in path else "")
-        read, pick, fetch = stage.read, stage.pick, stage.fetch
+
+        def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any) -> Any:
+                try:
+                    return method(*args)
+                except Exception:
+                    self.failed = self.failed or Heard(name, stage.position, "")
+                    raise
+
+            return call
+
+        read, pick, fetch = map(watched, (stage.read, stage.pick, stage.fetch))
+        stage.load, stage.snapshot = watched(stage.load), watched(stage.snapshot)
 
         def note(positions: Iterable[int], digests: Iterable[str]) -> None:
             for position, value in zip(positions, digests, strict=False):
@@ -64,11 +76,7 @@ class Tap:
                     out += block
                 return out
             start = stage.position
-            try:
-                block = list(read(n))
-            except Exception:
-                self.failed = self.failed or Heard(name, start, "")
-                raise
+            block = list(read(n))
             note(range(start, start + n), [*map(digest, block), _END])
             if isinstance(stage, Applied) and start < 64 and _shares(stage.save(), block):
                 self.aliased.append(Heard(name, start, ""))

@@ -1,0 +1,153 @@
+import json
+import os
+import signal
+import threading
+
+import pytest
+
+import iterstate as its
+
+from ..support import read, spawn
+
+DATA = its.range(10).shuffle()
+
+
+def job(folder, source=None, stop_at=None, how=None, **options):
+    """Run a loop whose model is the log of all that it did."""
+    source, model = source or its.Loader(DATA), {"log": []}
+    saver = its.Saver(folder, {"data": source, "model": model}, keep=None)
+    if isinstance(source, its.Loader):
+        options["on_epoch_end"] = lambda epoch: model["log"].append(f"end {epoch}")
+    for step, element in saver.loop(source, **options):
+        model["log"].append([step, element])
+        if step == stop_at:
+            if how is None:
+                break
+            how()
+    return saver, model["log"]
+
+
+def test_steps_saves_and_the_end(tmp_path):
+    saver, log = job(tmp_path, iter(DATA), every_steps=3, until=7)
+    assert (log, saver.steps()) == ([[i + 1, x] for i, x in enumerate(read(DATA, 7))], [3, 6, 7])
+    stamps = [path.stat().st_mtime_ns for path in tmp_path.iterdir()]
+    assert job(tmp_path, iter(DATA), until=7)[1] == log
+    assert [path.stat().st_mtime_ns for path in tmp_path.iterdir()] == stamps
+    saver, log = job(tmp_path, iter(DATA), every_seconds=0)
+    assert ([x for _, x in log], saver.steps()) == (read(DATA), [3, 6, 7, 8, 9, 10])
+
+
+@pytest.mark.parametrize("pipeline", [DATA, DATA.filter(lambda _: True)])
+@pytest.mark.parametrize("stop_at", [9, 10, 11, 20])
+def test_an_epoch_s_end_is_neither_lost_nor_repeated(tmp_path, pipeline, stop_at):
+    whole = job(tmp_path / "whole", its.Loader(pipeline), epochs=2)[1]
+    assert (len(whole), whole[10], whole[21]) == (22, "end 0", "end 1")
+    saver, _ = job(tmp_path / "broken", its.Loader(pipeline), stop_at, epochs=2, every_steps=1)
+    assert saver.steps()[-1] == stop_at - 1
+    assert job(tmp_path / "broken", its.Loader(pipeline), epochs=2)[1] == whole
+    with pytest.raises(its.Preempted):
+        job(
+            tmp_path / "signal",
+            its.Loader(pipeline),
+            stop_at,
+            lambda: os.kill(os.getpid(), signal.SIGTERM),
+            epochs=2,
+        )
+    assert job(tmp_path / "signal", its.Loader(pipeline), epochs=2)[1] == whole
+
+
+def test_limits_of_a_loader(tmp_path):
+    assert len(job(tmp_path / "a")[1]) == 11
+    assert len(job(tmp_path / "b", until=25)[1]) == 27
+    assert job(tmp_path / "c", its.Loader(its.range(0)), until=5)[1] == []
+    assert job(tmp_path / "d", its.Loader(its.range(0)), epochs=2)[1] == ["end 0", "end 1"]
+
+
+def test_no_save_on_an_exception_and_the_handlers_go_back(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        job(tmp_path, stop_at=5, how=lambda: 1 / 0, every_steps=2)
+    assert its.Saver(tmp_path, {}).steps() == [2, 4]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_lets_the_body_finish_saves_and_calls_the_earlier_handler(tmp_path, number):
+    events = []
+
+    def handler(got, _):
+        events.append((got, its.Saver(tmp_path, {}).steps()))
+
+    earlier = signal.signal(number, handler)
+    try:
+        with pytest.raises(its.Preempted) as caught:
+            job(
+                tmp_path,
+                stop_at=4,
+                how=lambda: os.kill(os.getpid(), number) or events.append("body"),
+            )
+        assert signal.getsignal(number) is handler
+        assert (caught.value.code, events) == (128 + number, ["body", (number, [4])])
+        source = iter(DATA)
+        for _ in its.Saver(tmp_path / "other", {"data": source}).loop(source):
+            os.kill(os.getpid(), number)
+            break
+        assert len(events) == 3
+    finally:
+        signal.signal(number, earlier)
+
+
+@pytest.mark.parametrize("rest", ["", ".prefetch(2)", ".map(int, workers=1)"])
+def test_a_signal_does_not_wait_for_a_stalled_source(tmp_path, rest):
+    code = f"""
+        import threading
+        def source(x):
+            if x == 3 and sys.argv[2] == "stall":
+                print("stalled", flush=True)
+                threading.Event().wait()
+            return x
+        data, seen = iter(its.range(6).map(source){rest}), {{"all": []}}
+        for step, x in its.Saver(sys.argv[1], {{"data": data, "seen": seen}}).loop(data):
+            seen["all"].append(x)
+        print(json.dumps(seen["all"]))
+    """
+    with spawn(code, tmp_path, "stall") as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 143
+    with spawn(code, tmp_path, "go") as process:
+        assert json.load(process.stdout) == list(range(6))
+
+
+def test_an_unstorable_item_is_found_after_the_first_step(tmp_path):
+    source, model = iter(DATA), {}
+    with pytest.raises(its.UnstorableError, match=r""""model"\['x'\]"""):
+        for step, _ in its.Saver(tmp_path, {"data": source, "model": model}).loop(source):
+            model["x"] = range(step)
+    assert model["x"] == range(1)
+
+
+def test_a_loop_on_another_thread_and_over_a_foreign_source(tmp_path):
+    class Foreign:
+        at = 0
+
+        def __iter__(self):
+            for self.at in range(self.at + 1, 6):  # noqa: B020
+                yield self.at
+
+        def state_dict(self):
+            return self.at
+
+        def load_state_dict(self, at):
+            self.at = at
+
+    thread = threading.Thread(target=job, args=[tmp_path, Foreign()], kwargs={"until": 2})
+    thread.start()
+    thread.join()
+    assert job(tmp_path, Foreign())[1] == [[i, i] for i in range(1, 6)]
+
+
+def test_mistakes_are_named(tmp_path):
+    source = iter(DATA)
+    with pytest.raises(ValueError, match="one of the saver's items"):
+        its.Saver(tmp_path, {}).loop(source)
+    with pytest.raises(ValueError, match="its.Loader"):
+        its.Saver(tmp_path, {"data": source}).loop(source, epochs=2)

@@ -1,0 +1,268 @@
+"""Random compositions of all stages, as data, with a plain-Python model of each.
+
+Elements are dicts that hold a list, and the maps change them in place.
+"""
+
+import copy
+import gzip
+import json
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, islice, zip_longest
+
+import numpy as np
+from hypothesis import strategies as st
+
+import iterstate as its
+
+EXECUTOR = ThreadPoolExecutor(2)
+
+
+def wrap(n):
+    return {"v": [int(n)]}
+
+
+def value(x):
+    return x["v"][0]
+
+
+def bump(x):
+    x["v"][0] = (x["v"][0] * 3 + 1) % 1009
+    return x
+
+
+def fussy(x):
+    if value(x) % 4 == 1:
+        raise ValueError(x)
+    return x
+
+
+def noisy(x, rng):
+    x["v"][0] += int(rng.integers(100))
+    return x
+
+
+def total(xs):
+    return wrap(sum((i + 1) * value(x) for i, x in enumerate(xs)))
+
+
+def running(carry, x):
+    carry["v"][0] += value(x)
+    return carry, carry
+
+
+def spread(x):
+    return [x] * (value(x) % 3)
+
+
+class Delay(its.Stage):
+    """Gives each element one step late."""
+
+    def __init__(self, upstream, first):
+        super().__init__(upstream)
+        self.last = wrap(first)
+
+    def read(self, n):
+        *block, self.last = [copy.deepcopy(self.last), *self.upstream.read(n)]
+        return block
+
+    def save(self):
+        return self.last
+
+    def restore(self, state):
+        self.last = state
+
+
+def chunks(xs, n):
+    return [xs[i : i + n] for i in range(0, len(xs), n)]
+
+
+def interleaved(lists, cycle, block):
+    waiting, slots, out = [list(xs) for xs in lists], [None] * cycle, []
+    while waiting or any(slot is not None for slot in slots):
+        for i in range(cycle):
+            if slots[i] is None and waiting:
+                slots[i] = waiting.pop(0)
+            if slots[i] is not None:
+                part, slots[i] = slots[i][:block], slots[i][block:]
+                out += part
+                slots[i] = slots[i] if len(part) == block else None
+    return out
+
+
+def bucketed(xs, n):
+    buckets, out = [[], []], []
+    for x in xs:
+        bucket = buckets[value(x) % 2]
+        bucket.append(x)
+        if len(bucket) == (n, 2)[value(x) % 2]:
+            out.append(total(bucket))
+            bucket.clear()
+    return out + [total(bucket) for bucket in buckets if bucket]
+
+
+def tokens(x):
+    return [value(x) + 1] * (value(x) % 4)
+
+
+def packed(xs, n, split):
+    if split:
+        return chunks([token for x in xs for token in tokens(x)], n)
+    rows = []
+    for sequence in filter(None, map(tokens, xs)):
+        if not rows or len(rows[-1]) + len(sequence) > n:
+            rows.append([])
+        rows[-1] += sequence
+    return rows
+
+
+def row_total(row):
+    return total(map(wrap, row["tokens"]))
+
+
+def full_shuffle(p, n):
+    return p.shuffle(seed=n) if p._node.indexed else p.shuffle(buffer=1000, seed=n)
+
+
+# For each stage: how to add it, and its model on a list. A random one has no model.
+# `fast` holds speed settings for a map.
+STAGES = {
+    "map": (lambda p, n, fast: p.map(bump, **fast), lambda xs, n: list(map(bump, xs))),
+    "map lists": (
+        lambda p, n, fast: p.map(lambda xs: list(map(bump, xs)), batch_size=n + len(fast), **fast),
+        lambda xs, n: list(map(bump, xs)),
+    ),
+    "map skipping": (
+        lambda p, n, fast: p.map(fussy, on_error="skip", **fast),
+        lambda xs, n: [x for x in xs if value(x) % 4 != 1],
+    ),
+    "random_map": (lambda p, n, fast: p.random_map(noisy, seed=n, **fast), None),
+    "filter": (
+        lambda p, n, _: p.filter(lambda x: value(x) % (n + 1)),
+        lambda xs, n: [x for x in xs if value(x) % (n + 1)],
+    ),
+    "flat_map": (
+        lambda p, n, _: p.flat_map(spread),
+        lambda xs, n: [y for x in xs for y in spread(x)],
+    ),
+    "take": (lambda p, n, _: p.take(3 * n), lambda xs, n: xs[: 3 * n]),
+    "skip": (lambda p, n, _: p.skip(n), lambda xs, n: xs[n:]),
+    "repeat": (lambda p, n, _: p.repeat(n % 4), lambda xs, n: xs * (n % 4)),
+    "endless": (
+        lambda p, n, _: p.repeat().skip(7 * n).take(5 * n),
+        lambda xs, n: (xs * 12 * n)[7 * n : 12 * n],
+    ),
+    "enumerate": (
+        lambda p, n, fast: p.enumerate().map(lambda pair: wrap(pair[0] + value(pair[1])), **fast),
+        lambda xs, n: [wrap(i + value(x)) for i, x in enumerate(xs)],
+    ),
+    "shard": (lambda p, n, _: p.shard(n // 2, n), lambda xs, n: xs[n // 2 :: n]),
+    "equal shard": (
+        lambda p, n, _: p.shard(0, n, drop_remainder=True),
+        lambda xs, n: xs[::n][: len(xs) // n],
+    ),
+    "batch": (
+        lambda p, n, _: p.batch(n, collate=total, drop_remainder=n % 2),
+        lambda xs, n: [total(c) for c in chunks(xs, n) if len(c) == n or not n % 2],
+    ),
+    "unbatch": (
+        lambda p, n, _: p.batch(n).unbatch().map(lambda x: wrap(x["v"][0])),
+        lambda xs, n: xs,
+    ),
+    "bucket": (
+        lambda p, n, _: p.bucket(lambda x: value(x) % 2, [1], [n, 2], collate=total),
+        bucketed,
+    ),
+    "pack": (
+        lambda p, n, _: p.map(tokens).pack(n + 2, split=n % 2).map(row_total),
+        lambda xs, n: [total(map(wrap, row)) for row in packed(xs, n + 2, n % 2)],
+    ),
+    "scan": (
+        lambda p, n, _: p.scan(running, wrap(n)),
+        lambda xs, n: list(map(wrap, accumulate(map(value, xs), initial=n)))[1:],
+    ),
+    "apply": (lambda p, n, _: p.apply(Delay, n), lambda xs, n: [wrap(n), *xs][:-1]),
+    "cache": (lambda p, n, _: p.cache(), lambda xs, n: xs),
+    "shuffle": (lambda p, n, _: full_shuffle(p, n), None),
+    "buffer": (lambda p, n, _: p.shuffle(buffer=n, reshuffle=n % 2), None),
+    "replay": (lambda p, n, _: p.shuffle(buffer=2 * n, save="replay"), None),
+}
+SOURCES = ["range", "arrays", "sequence", "iterable", "jsonl", "jsonl.gz", "csv"]
+JOINS = ["zip", "concat", "mix", "interleave", "lanes"]
+
+numbers = st.integers(1, 5)
+steps = st.lists(st.tuples(st.sampled_from(list(STAGES)), numbers), max_size=4)
+recipes = st.recursive(
+    st.tuples(st.sampled_from(SOURCES), st.integers(0, 24), st.just(()), steps),
+    lambda parts: st.tuples(st.sampled_from(JOINS), numbers, st.tuples(parts, parts), steps),
+    max_leaves=3,
+)
+
+
+def source(kind, n, folder):
+    items = list(map(wrap, range(n)))
+    if kind == "range":
+        return its.range(n).map(wrap)
+    if kind == "arrays":
+        return its.from_arrays(np.arange(n)).map(wrap)
+    if kind in ("sequence", "iterable"):
+        return its.from_sequence(items) if kind == "sequence" else its.from_iterable(lambda: items)
+    path = folder / f"{n}.{kind}"
+    if not path.exists():
+        lines = ["v", *map(str, range(n))] if kind == "csv" else map(json.dumps, items)
+        text = "".join(f"{line}\n" for line in lines).encode()
+        path.write_bytes(gzip.compress(text) if kind.endswith("gz") else text)
+    return (
+        its.read_csv(path).map(lambda row: wrap(row["v"]))
+        if kind == "csv"
+        else its.read_jsonl(path)
+    )
+
+
+def build(recipe, folder, speed=0, top=True):
+    """`speed` picks workers, executors and prefetch, none of which may change anything."""
+    kind, n, parts, chain = recipe
+    if "shuffle" in dict(chain):  # A full shuffle needs what comes before it to stay indexed.
+        last = max(i for i, (name, _) in enumerate(chain) if name == "shuffle")
+    else:
+        last = -1
+    a, b = [build(part, folder, speed * (last < 0), False) for part in parts] or (None, None)
+    if kind == "zip":
+        p = its.zip(a, b).map(total)
+    elif kind == "concat":
+        p = its.concat(a, b)
+    elif kind == "mix":
+        p = its.mix({"a": a, "b": b}, weights={"a": n, "b": 2}, stop="first" if n == 1 else "all")
+    elif kind == "interleave":
+        p = a.take(4).interleave(lambda x: b.take(value(bump(x)) % 7), cycle=n, block=n % 3 + 1)
+    elif kind == "lanes":
+        p = its.lanes(lambda lane: (a, b)[lane % 2].shard(lane, n), n)
+    else:
+        p = source(kind, n, folder)
+    for i, (name, n) in enumerate(chain):
+        choice = (speed + i) % 5 if speed and i > last else 0
+        fast = {1: {"workers": 2}, 2: {"workers": 1, "executor": EXECUTOR}}.get(choice, {})
+        p = STAGES[name][0](p.prefetch(n) if choice == 3 else p, n, fast)
+    return (p.to_device(lambda x: x) if speed and top else p).prefetch(speed % 3)
+
+
+def model(recipe):
+    """The elements that a recipe must give, or None if it draws."""
+    kind, n, parts, chain = recipe
+    inputs = list(map(model, parts))
+    if None in inputs or kind == "mix" or not all(STAGES[name][1] for name, _ in chain):
+        return None
+    a, b = inputs or (None, None)
+    if kind == "zip":
+        xs = list(map(total, zip(a, b, strict=False)))
+    elif kind == "concat":
+        xs = a + b
+    elif kind == "interleave":
+        xs = interleaved([b[: value(bump(x)) % 7] for x in islice(a, 4)], n, n % 3 + 1)
+    elif kind == "lanes":
+        rounds = zip_longest(*((a, b)[lane % 2][lane::n] for lane in range(n)))
+        xs = [x for row in rounds for x in row if x]
+    else:
+        xs = list(map(wrap, range(n)))
+    for name, n in chain:
+        xs = STAGES[name][1]([wrap(value(x)) for x in xs], n)
+    return [wrap(value(x)) for x in xs]

@@ -1,0 +1,96 @@
+import os
+import shutil
+import socket
+import subprocess
+import urllib.request
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from .support import DATA, wait_for
+
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "HF_HUB_OFFLINE": "1",
+    "JAX_PLATFORMS": "cpu",
+    "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+    "GLOO_SOCKET_IFNAME": "lo" if os.path.exists("/sys/class/net/lo") else "lo0",
+    "OMP_NUM_THREADS": "1",
+}
+
+quick = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=100, **quick)
+settings.register_profile("deep", max_examples=3000, **quick)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI, a missing library or server is a failure. Only the real data files may be absent."""
+    report = yield
+    if (
+        report.skipped
+        and os.environ.get("ITERSTATE_NO_SKIPS")
+        and "data files" not in str(report.longrepr)
+    ):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture
+def data():
+    if not DATA.is_dir():
+        pytest.skip("the real data files are absent")
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """The storage options of a MinIO server on this machine."""
+    pytest.importorskip("s3fs")
+    if not shutil.which("minio"):
+        pytest.skip("minio is not on the PATH")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    env = os.environ | {"MINIO_ROOT_USER": "test-key", "MINIO_ROOT_PASSWORD": "test-secret"}
+    env |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+    command = ["minio", "server", "--quiet", "--address", address, tmp_path_factory.mktemp("s3")]
+
+    def ready():
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            opener.open(f"http://{address}/minio/health/cluster", timeout=5).close()
+        except OSError as error:
+            getattr(error, "close", lambda: None)()
+            return False
+        return True
+
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, env=env, stdout=quiet, stderr=quiet) as server:
+        try:
+            wait_for(ready)
+            yield {"key": "test-key", "secret": "test-secret", "endpoint_url": f"http://{address}"}
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def s3(s3_server):
+    """A new bucket's URL, the storage options, and a file system."""
+    import s3fs
+
+    fs, bucket = s3fs.S3FileSystem(use_listings_cache=False, **s3_server), uuid.uuid4().hex
+    fs.mkdir(bucket)
+    return f"s3://{bucket}", s3_server, fs
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    """A saver's directory and its storage options, on each kind of store."""
+    if request.param == "disk":
+        return str(tmp_path / "run"), None
+    url, options, _ = request.getfixturevalue("s3")
+    return f"{url}/run", options

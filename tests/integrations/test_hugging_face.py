@@ -1,0 +1,114 @@
+"""The transformers Trainer's traps, and data sets as sources."""
+
+import json
+
+import pytest
+
+import iterstate as its
+
+from ..support import assert_exact, read, restored, state_after
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture
+def train(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    import torch
+
+    from iterstate.integrations.transformers import Trainer
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+        def forward(self, x):
+            self.seen.append(x.tolist())
+            return {"loss": ((self.weight - x * torch.rand(len(x))) ** 2).sum()}
+
+    def train(pipeline, resume=None, hook=None, folder="run", **options):
+        options = {"gradient_accumulation_steps": 2, "save_steps": 1, "use_cpu": True} | options
+        args = transformers.TrainingArguments(tmp_path / folder, disable_tqdm=True, **options)
+        model = Model()
+        trainer = Trainer(model, args, train_pipeline=lambda *_: pipeline.map(lambda x: {"x": x}))
+        if hook:
+            callback = transformers.TrainerCallback()
+            callback.on_step_begin = lambda *_, **__: hook(trainer)
+            trainer.add_callback(callback)
+        trainer.train(str(tmp_path / f"run/checkpoint-{resume}") if type(resume) is int else resume)
+        return model.seen, model.weight.item()
+
+    return train
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_exact_from_every_checkpoint_with_no_replay(train, known):
+    calls = []
+    rows = its.range(10).shuffle().map(lambda x: calls.append(x) or x)
+    pipeline = (rows if known else rows.filter(lambda _: True)).batch(2)
+    options = {"num_train_epochs": 3} if known else {"max_steps": 7}
+    seen, weight = train(pipeline, **options)
+    assert (
+        seen
+        == [b.tolist() for epoch in range(3) for b in pipeline.iterate(epoch)][
+            : 15 if known else 14
+        ]
+    )
+    for step, count in enumerate([2, 4, 5, 7, 9, 10, 12, 14] if known else range(2, 14, 2), 1):
+        calls.clear()
+        assert train(pipeline, step, folder="again", **options) == (seen[count:], weight)
+        assert len(calls) <= 2 * len(seen[count:]) + 2 * (not known)
+
+
+def test_a_just_in_time_save_after_the_next_batches_were_read(train):
+    def hook(trainer):
+        if trainer.state.global_step == 2:
+            trainer._save_checkpoint(trainer.model, trial=None)
+
+    pipeline = its.range(20).shuffle().batch(2)
+    seen, weight = train(pipeline, hook=hook, save_strategy="no")
+    assert train(pipeline, True, save_strategy="no") == (seen[4:], weight)
+
+
+def test_a_checkpoint_without_the_state_is_an_error(train, tmp_path):
+    pipeline = its.range(8).batch(2)
+    train(pipeline)
+    path = tmp_path / "run/checkpoint-1/iterstate-0-of-1.json"
+    path.write_text("{")
+    with pytest.raises(its.CorruptError, match="missing or damaged"):
+        train(pipeline, 1)
+    path.unlink()
+    with pytest.raises(its.MismatchError, match="would start again"):
+        train(pipeline, 1)
+    with pytest.warns(UserWarning, match="would start again"):
+        assert train(pipeline, 1, ignore_data_skip=True)[0][0] == [0, 1]
+
+
+@pytest.fixture
+def datasets():
+    return pytest.importorskip("datasets")
+
+
+def test_a_map_style_data_set(datasets):
+    table = datasets.Dataset.from_dict({"n": list(range(30)), "text": list(map(str, range(30)))})
+    assert sorted(row["n"] for row in read(its.from_sequence(table).shuffle())) == list(range(30))
+    assert_exact(lambda: its.from_sequence(table).shuffle().batch(4))
+
+
+def test_a_streaming_data_set(datasets, tmp_path):
+    for i in range(2):
+        (tmp_path / f"{i}.jsonl").write_text(
+            "".join(json.dumps({"n": 700 * i + n}) + "\n" for n in range(700))
+        )
+    stream = datasets.IterableDataset.from_json(
+        [str(tmp_path / f"{i}.jsonl") for i in range(2)], cache_dir=tmp_path
+    )
+    pipeline = its.from_iterable(lambda: stream).repeat(2)
+    assert [row["n"] for row in read(pipeline)] == list(range(1400)) * 2
+    assert_exact(lambda: pipeline, every=333)
+
+    # Its own shuffle buffer is not in its state, which must not pass unnoticed.
+    shuffled = its.from_iterable(lambda: stream.shuffle(seed=0, buffer_size=100))
+    with pytest.raises(its.MismatchError, match="another element"):
+        restored(shuffled, state_after(shuffled, 600))

@@ -221,3 +221,8 @@ def test_a_save_makes_at_most_one_copy(tmp_path, wait, copies):
         saver.save(1, wait=wait)
     assert tracemalloc.get_traced_memory()[1] < (copies + 0.1) * weights.nbytes
     tracemalloc.stop()
+
+
+def test_a_short_soak():
+    report = python("from tests import soak; soak.main(['--kills=12', '--damages=60'])")
+    assert "no wrong resume" in report and "fell back each time" in report

@@ -339,8 +339,9 @@ def test_all_stop_when_one_runs_out(tmp_path, wrap):
 def test_requests_of_a_rank_do_not_grow_with_256_ranks(tmp_path, monkeypatch):
     counts = collections.Counter()
     for name in ("names", "sizes", "get", "put", "publish", "remove", "remove_folder"):
+        real = getattr(Folder, name)
 
-        def counted(*args, real=getattr(Folder, name), **kwargs):
+        def counted(*args, real=real, **kwargs):
             counts[threading.current_thread()] += 1
             return real(*args, **kwargs)
 

@@ -180,7 +180,10 @@ def test_a_refused_restore_changes_nothing_and_names_the_way_out(tmp_path):
     saver = its.Saver(
         tmp_path, {"model": model, "a": a, "train": iter(its.range(9).shuffle(seed=1))}
     )
-    message = r"""checkpoint 1200 does not fit "train": stage 2, shuffle, was saved with seed=0 and now has seed=1. Set seed=0 to resume, or restore\(only=\['model', 'a'\]\)"""
+    message = (
+        'checkpoint 1200 does not fit "train": stage 2, shuffle, was saved with seed=0 and now has '
+        r"seed=1. Set seed=0 to resume, or restore\(only=\['model', 'a'\]\)"
+    )
     with pytest.raises(its.MismatchError, match=message):
         saver.restore()
     assert (model, next(a), saver.step) == ({"w": 0}, 2, 0)

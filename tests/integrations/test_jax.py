@@ -33,12 +33,14 @@ def test_two_jax_processes_share_a_checkpoint(tmp_path):
         import jax
         address, rank = f"127.0.0.1:{sys.argv[2]}", int(sys.argv[3])
         jax.distributed.initialize(
-            address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+            address, 2, rank, coordinator_bind_address=address,
+            cluster_detection_method="deactivate"
         )
         from iterstate.integrations.jax import Group
         group = Group()
         data, model = iter(its.range(12).shard(group.rank, 2)), its.Ref(jax.numpy.zeros(()))
-        saver = its.Saver(sys.argv[1], {"data": data, "model": model}, group=group, replicated=["model"])
+        items = {"data": data, "model": model}
+        saver = its.Saver(sys.argv[1], items, group=group, replicated=["model"])
         for _, x in saver.loop(data, until=3, every_steps=2):
             model.value += sum(group.all_gather(x))
         next(data)

@@ -141,13 +141,15 @@ def test_two_ranks_and_then_one(tmp_path):
 
             torch.manual_seed(int(os.environ.get("RANK", 0)) + 10 * bool(path))
             saving = lightning.pytorch.callbacks.ModelCheckpoint(
-                sys.argv[1], f"{known}-{{step}}", every_n_train_steps=0 if path else 1, save_top_k=0 if path else -1
+                sys.argv[1], f"{known}-{{step}}",
+                every_n_train_steps=0 if path else 1, save_top_k=0 if path else -1
             )
+            path = path and f"{sys.argv[1]}/{known}-step={path}.ckpt"
             model, ranks = Model(), int(os.environ.get("WORLD_SIZE", 1))
             lightning.Trainer(
                 max_epochs=3, devices=ranks, accelerator="cpu", logger=False, callbacks=[saving],
                 enable_progress_bar=False, strategy="ddp" if ranks > 1 else "auto",
-            ).fit(model, DataModule(train), ckpt_path=path and f"{sys.argv[1]}/{known}-step={path}.ckpt")
+            ).fit(model, DataModule(train), ckpt_path=path)
             return model.seen, model.weight.item()
 
         found = [[fit(known, path) for path in json.loads(sys.argv[2])] for known in (0, 1)]

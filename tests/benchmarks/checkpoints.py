@@ -1,0 +1,179 @@
+"""The cost of saving and restoring."""
+
+import itertools
+import os
+import pickle
+from functools import partial
+from pathlib import Path
+
+import iterstate as its
+
+from .harness import corpus, entry, scratch_folder, stored, timed
+from .peers import grain_jsonl, infinibatch_jsonl
+
+
+def named(iterators):
+    return {f"p{i}": iterator for i, iterator in enumerate(iterators)}
+
+
+def durably(path, write):
+    with open(path, "wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Ours:
+    def save(self, folder, iterators):
+        saver = its.Saver(folder, named(iterators))
+        saver.save(1, wait=False)
+        return saver.wait
+
+    def restore(self, folder, iterators):
+        its.Saver(folder, named(iterators)).restore()
+
+
+class TensorFlow:
+    def save(self, folder, iterators):
+        import tensorflow as tf
+
+        tf.train.Checkpoint(**named(iterators)).write(f"{folder}/c")
+
+    def restore(self, folder, iterators):
+        import tensorflow as tf
+
+        tf.train.Checkpoint(**named(iterators)).read(f"{folder}/c")
+
+
+class Pickled:
+    def __init__(self, get, put):
+        self.get, self.put = get, put
+
+    def save(self, folder, iterators):
+        durably(f"{folder}/c", partial(pickle.dump, [getattr(it, self.get)() for it in iterators]))
+
+    def restore(self, folder, iterators):
+        for iterator, state in zip(
+            iterators, pickle.loads(Path(folder, "c").read_bytes()), strict=True
+        ):
+            getattr(iterator, self.put)(state)
+
+
+def measure(keeper, build, position):
+    """Save after `position` elements; a restore is timed up to the first element of each."""
+
+    def resume():
+        iterators = build()
+        keeper.restore(folder, iterators)
+        return list(map(next, iterators))
+
+    first = build()
+    with scratch_folder() as folder:  # The first save in a process pays for imports.
+        (keeper.save(folder, first[:1]) or int)()
+    for iterator in first:
+        sum(1 for _ in itertools.islice(iterator, position))
+    with scratch_folder() as folder:
+        held_up, wait = timed(lambda: keeper.save(folder, first))
+        save = held_up + timed(wait or int)[0]
+        wanted = list(map(next, first))
+        restore, found = timed(resume)
+        assert found == wanted
+        return {
+            "held up, ms": held_up,
+            "save, ms": save,
+            "restore, ms": restore,
+            "bytes": stored(folder),
+        }
+
+
+# hundred: 100 small pipelines, each with a buffer and a prefetch, in one checkpoint
+
+
+def hundred(count=100):
+    pipelines = (its.range(100).shuffle(buffer=10, seed=i).prefetch(10) for i in range(count))
+    return list(map(iter, pipelines))
+
+
+entry("hundred", "iterstate")(partial(measure, Ours(), hundred, 10))
+
+
+@entry("hundred", "tf.data")
+def _():
+    import tensorflow as tf
+
+    def build():
+        return [
+            iter(tf.data.Dataset.range(100).shuffle(10, i, False).prefetch(10)) for i in range(100)
+        ]
+
+    return measure(TensorFlow(), build, 10)
+
+
+@entry("hundred", "grain")
+def _():
+    import grain
+    from grain import experimental as gx
+
+    def one(seed):
+        source = grain.MapDataset.range(100).to_iter_dataset(grain.ReadOptions(0, 0))
+        shuffled = gx.WindowShuffleIterDataset(source, window_size=10, seed=seed)
+        return iter(gx.ThreadPrefetchIterDataset(shuffled, prefetch_buffer_size=10))
+
+    return measure(Pickled("get_state", "set_state"), lambda: list(map(one, range(100))), 10)
+
+
+# buffer: JSON Lines through a buffer of 100,000, saved after 50,000
+
+for save in ("contents", "replay"):
+
+    @entry("buffer", f"iterstate, {save}")
+    def _(save=save):
+        pipeline = its.read_jsonl(corpus()).shuffle(buffer=100_000, save=save)
+        return measure(Ours(), lambda: [iter(pipeline)], 50_000)
+
+
+@entry("buffer", "tf.data")
+def _():
+    import tensorflow as tf
+
+    lines = tf.data.TextLineDataset(corpus()).shuffle(100_000, 1, False)
+    return measure(TensorFlow(), lambda: [iter(lines)], 50_000)
+
+
+@entry("buffer", "grain")
+def _():
+    from grain import experimental as gx
+
+    rows = gx.WindowShuffleIterDataset(grain_jsonl(corpus()), window_size=100_000, seed=1)
+    return measure(Pickled("get_state", "set_state"), lambda: [iter(rows)], 50_000)
+
+
+@entry("buffer", "infinibatch")
+def _():
+    from infinibatch.iterators import BufferedShuffleIterator
+
+    def build():
+        return [BufferedShuffleIterator(infinibatch_jsonl([corpus()]), 100_000, 1)]
+
+    return measure(Pickled("getstate", "setstate"), build, 50_000)
+
+
+# model: 1 GiB of float32 weights, saved durably
+
+
+def save_model(ours):
+    import torch
+
+    weights = {str(i): torch.randn(4096, 1024) for i in range(64)}
+
+    def once():
+        with scratch_folder() as folder:
+            if ours:
+                return timed(lambda: its.Saver(folder, {"model": weights}).save(1))[0]
+            return timed(lambda: durably(f"{folder}/c", partial(torch.save, weights)))[0]
+
+    return {"save, ms": min(once() for _ in range(3))}
+
+
+entry("model", "iterstate")(partial(save_model, True))
+entry("model", "torch.save and fsync")(partial(save_model, False))

@@ -1,0 +1,89 @@
+"""How time and memory grow with the work. Each figure is the large case over the small one."""
+
+import itertools
+import resource
+import timeit
+import tracemalloc
+
+import iterstate as its
+
+from .checkpoints import Ours, hundred, measure
+from .harness import corpus, entry, scratch_folder, timed
+
+
+def drain(elements):
+    return sum(1 for _ in elements)
+
+
+def peak(action):
+    tracemalloc.start()
+    action()
+    found = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return found
+
+
+def growth(case, small):
+    def cost(size):
+        return min(timed(lambda: case(size))[0] for _ in range(2)), peak(lambda: case(size))
+
+    (time, memory), (large_time, large_memory) = cost(small), cost(10 * small)
+    return {"time": large_time / time, "memory": large_memory / memory}
+
+
+def buffered(size, count=200_000):
+    return its.read_jsonl(corpus(count)).shuffle(buffer=size)
+
+
+@entry("scaling", "10 times the records")
+def _():
+    corpus(20_000), corpus()
+    return growth(lambda count: drain(buffered(5000, count).batch(64)), 20_000)
+
+
+@entry("scaling", "10 times the pipelines")
+def _():
+    return growth(lambda count: measure(Ours(), lambda: hundred(count), 10), 100)
+
+
+@entry("scaling", "10 times the buffer")
+def _():
+    return growth(lambda size: measure(Ours(), lambda: [iter(buffered(size))], size // 2), 10_000)
+
+
+@entry("scaling", "a snapshot, at 1,000 times the buffer")
+def _():
+    def cost(size):
+        iterator = iter(buffered(size))
+        next(iterator)
+        return min(timeit.repeat(iterator._running.stage.snapshot, number=10_000))
+
+    return {"time": cost(100_000) / cost(100)}
+
+
+@entry("scaling", "10 million elements, against the first million")
+def _():
+    batches = iter(its.range(10**7).map(str).shuffle(buffer=10_000).batch(100).prefetch(2))
+    drain(itertools.islice(batches, 10**4))
+    early = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    drain(batches)
+    return {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / early}
+
+
+@entry("scaling", "a buffer, against a list of as many records")
+def _():
+    alone = peak(lambda: list(its.read_jsonl(corpus()).take(50_000)))
+    return {"memory": peak(lambda: drain(buffered(50_000).batch(64).prefetch(4))) / alone}
+
+
+@entry("scaling", "saving and restoring an array of 4.5 GiB, against its size")
+def _():
+    import numpy as np
+
+    weights = np.random.default_rng(0).integers(0, 2**63, 9 << 26)
+    model, total = {"w": weights}, weights.sum()
+    with scratch_folder() as folder:
+        saver = its.Saver(folder, {"model": model})
+        extra = max(peak(lambda: saver.save(1)), peak(saver.restore))
+    assert model["w"] is not weights and model["w"].sum() == total
+    return {"memory": extra / weights.nbytes}

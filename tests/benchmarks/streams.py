@@ -1,0 +1,354 @@
+"""Throughput of whole pipelines. A "bare loop" does the same work and cannot be saved."""
+
+import io
+import itertools
+import random
+from functools import partial
+
+import numpy as np
+
+import iterstate as its
+
+from .harness import corpus, entry, throughput
+from .peers import grain_jsonl, infinibatch_jsonl, lines_of, parse
+
+N = 200_000
+
+
+def labels(batch):
+    return len(batch["y"])
+
+
+# arrays: 200,000 rows of 784 bytes and a label, fully shuffled, in batches of 256
+
+
+def table():
+    return {"x": np.random.default_rng(0).integers(0, 255, (N, 784), np.uint8), "y": np.arange(N)}
+
+
+def gather(columns, rows):
+    rows = np.asarray(rows)
+    return {key: column.take(rows, 0) for key, column in columns.items()}
+
+
+@entry("arrays", "iterstate")
+def _():
+    columns = table()
+    return throughput(lambda: its.from_arrays(columns).shuffle().batch(256), N, labels)
+
+
+@entry("arrays", "bare loop")
+def _():
+    def loop(columns):
+        order = np.random.default_rng(0).permutation(N)
+        return (gather(columns, order[i : i + 256]) for i in range(0, N, 256))
+
+    return throughput(partial(loop, table()), N, labels)
+
+
+@entry("arrays", "torchdata")
+def _():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    methods = {"__len__": lambda _: N, "__getitems__": staticmethod(partial(gather, table()))}
+    rows = type("Rows", (), methods)()
+    return throughput(lambda: StatefulDataLoader(rows, 256, True, collate_fn=dict), N, labels)
+
+
+@entry("arrays", "tf.data")
+def _():
+    import tensorflow as tf
+
+    columns = {key: tf.constant(column) for key, column in table().items()}
+    rows = tf.data.Dataset.range(N).shuffle(N, 0).batch(256)
+    batches = rows.map(lambda j: {key: tf.gather(c, j) for key, c in columns.items()}).prefetch(4)
+    return throughput(lambda: batches, N, labels)
+
+
+@entry("arrays", "grain")
+def _():
+    import grain
+
+    batches = grain.MapDataset.range(N).shuffle(0).batch(256, batch_fn=partial(gather, table()))
+    return throughput(lambda: batches.to_iter_dataset(grain.ReadOptions(0, 0)), N, labels)
+
+
+# jsonl: 200,000 lines, a buffer of 10,000, a Python function, batches of 64, prefetch 4
+
+
+def describe(record):
+    return {"y": record["id"], "n": len(record["text"])}
+
+
+def columns_of(rows):
+    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
+
+
+def buffered(elements, size):
+    elements, draw = iter(elements), random.Random(0).random
+    held = list(itertools.islice(elements, size))
+    for element in elements:
+        slot = int(draw() * size)
+        yield held[slot]
+        held[slot] = element
+    yield from held
+
+
+def in_lists(elements, size):
+    return iter(lambda: list(itertools.islice(elements, size)), [])
+
+
+for ahead, name in [(4, "iterstate"), (0, "iterstate, no prefetch")]:
+
+    @entry("jsonl", name)
+    def _(ahead=ahead):
+        rows = its.read_jsonl(corpus()).shuffle(buffer=10_000).map(describe)
+        return throughput(rows.batch(64).prefetch(ahead).iterate, N, labels)
+
+
+@entry("jsonl", "bare loop")
+def _():
+    def loop(path):
+        rows = map(describe, buffered(map(parse, lines_of(path)), 10_000))
+        return map(columns_of, in_lists(rows, 64))
+
+    return throughput(partial(loop, corpus()), N, labels)
+
+
+@entry("jsonl", "infinibatch")
+def _():
+    from infinibatch import iterators as ib
+
+    def make(path):
+        rows = ib.MapIterator(
+            ib.BufferedShuffleIterator(infinibatch_jsonl([path]), 10_000), describe
+        )
+        return ib.MapIterator(ib.FixedBatchIterator(rows, 64), columns_of)
+
+    return throughput(partial(make, corpus()), N, labels)
+
+
+@entry("jsonl", "grain")
+def _():
+    from grain import experimental as gx
+
+    rows = gx.WindowShuffleIterDataset(grain_jsonl(corpus()), window_size=10_000, seed=0)
+    return throughput(lambda: rows.map(describe).batch(64, batch_fn=columns_of), N, labels)
+
+
+@entry("jsonl", "tf.data")
+def _():
+    import tensorflow as tf
+
+    def work(lines):
+        return tuple(columns_of([describe(parse(line)) for line in lines]).values())
+
+    lines = tf.data.TextLineDataset(corpus()).shuffle(10_000, 0).batch(64)
+    batches = lines.map(lambda b: tf.numpy_function(work, [b], [tf.int64] * 2, stateful=False))
+    return throughput(lambda: batches.prefetch(4), N, lambda batch: len(batch[0]))
+
+
+# single: 200,000 integers, a map and a filter, one element at a time
+
+
+def double(x):
+    return 2 * x
+
+
+def kept(x):
+    return x >= 0
+
+
+@entry("single", "iterstate")
+def _():
+    return throughput(lambda: its.range(N).map(double).filter(kept), N, None)
+
+
+@entry("single", "torchdata")
+def _():
+    from torchdata import nodes
+
+    def make():
+        return nodes.Loader(
+            nodes.Filter(nodes.Mapper(nodes.IterableWrapper(range(N)), double), kept)
+        )
+
+    return throughput(make, N, None)
+
+
+@entry("single", "grain")
+def _():
+    import grain
+
+    source = grain.MapDataset.range(N).to_iter_dataset(grain.ReadOptions(0, 0))
+    return throughput(lambda: source.map(double).filter(kept), N, None)
+
+
+@entry("single", "tf.data")
+def _():
+    import tensorflow as tf
+
+    return throughput(lambda: tf.data.Dataset.range(N).map(double).filter(kept), N, None)
+
+
+# pretrain: two sets of gzip shards, mixed, a buffer of 10,000, tokenized, packed to 8 rows of 2,048
+
+STEPS = 1000
+TOKENS = STEPS * 8 * 2048
+
+
+def shards():
+    return [[corpus(25_000, seed, True) for seed in seeds] for seeds in ((1, 2, 3, 4), (5, 6))]
+
+
+def tokenize(record):
+    return np.frombuffer(record["text"].encode(), np.uint8).astype(np.int32)
+
+
+def tokens(batch):
+    return batch["tokens"].size
+
+
+@entry("pretrain", "iterstate")
+def _():
+    sets = [its.files(p).shuffle().repeat().interleave(its.read_jsonl, cycle=2) for p in shards()]
+    mixed = its.mix({"a": sets[0], "b": sets[1]}, weights={"a": 0.7, "b": 0.3})
+    rows = mixed.shuffle(buffer=10_000).map(tokenize).pack(2048)
+    return throughput(rows.batch(8).take(STEPS).iterate, TOKENS, tokens)
+
+
+@entry("pretrain", "grain")
+def _():
+    import grain
+    from grain import experimental as gx
+
+    sets = [gx.InterleaveIterDataset(list(map(grain_jsonl, p)), cycle_length=2) for p in shards()]
+    mixed = gx.WindowShuffleIterDataset(
+        grain.IterDataset.mix(sets, [0.7, 0.3]), window_size=10_000, seed=0
+    )
+    sequences = mixed.map(lambda record: {"tokens": tokenize(record)})
+    batches = gx.ConcatThenSplitIterDataset(sequences, length_struct={"tokens": 2048}).batch(8)
+    return throughput(lambda: itertools.islice(batches, STEPS), TOKENS, tokens)
+
+
+@entry("pretrain", "tf.data")
+def _():
+    """It gives no segment ids or positions, so it does less than the others."""
+    import tensorflow as tf
+
+    def cut(lines):
+        flat = np.concatenate([rest.pop(), *(tokenize(parse(line)) for line in lines)])
+        whole = len(flat) // 2048 * 2048
+        rest.append(flat[whole:])
+        return flat[:whole].reshape(-1, 2048)
+
+    rest, data = [np.empty(0, np.int32)], tf.data.Dataset
+    read = partial(tf.data.TextLineDataset, compression_type="GZIP")
+    sets = [data.from_tensor_slices(paths).repeat().interleave(read, 2) for paths in shards()]
+    lines = data.sample_from_datasets(sets, [0.7, 0.3], 0).shuffle(10_000, 0).batch(512)
+    rows = lines.map(lambda b: tf.ensure_shape(tf.numpy_function(cut, [b], tf.int32), [None, 2048]))
+    batches = rows.rebatch(8, True).take(STEPS).prefetch(4)
+    return throughput(lambda: batches, TOKENS, lambda batch: batch.shape[0] * 2048)
+
+
+# decode: 2,048 JPEGs, decoded and resized to 224 x 224 floats by 2 workers, in batches of 32
+
+IMAGES = 2048
+
+
+class Images:
+    def __init__(self):
+        from PIL import Image
+
+        rng, self.files = np.random.default_rng(0), []
+        for _ in range(64):
+            file = io.BytesIO()
+            Image.fromarray(rng.integers(0, 255, (40, 40, 3), np.uint8)).resize((320, 320)).save(
+                file, "JPEG"
+            )
+            self.files.append(file.getvalue())
+        self.files *= IMAGES // 64
+
+    def __len__(self):
+        return IMAGES
+
+    def __getitem__(self, index):
+        return decode(self.files[index])
+
+
+def decode(data):
+    from PIL import Image
+
+    return np.asarray(Image.open(io.BytesIO(data)).resize((224, 224), Image.BILINEAR), np.float32)
+
+
+for executor in ("thread", "process"):
+
+    @entry("decode", f"iterstate, {executor}")
+    def _(executor=executor):
+        images = (
+            its.from_sequence(Images().files).shuffle().map(decode, workers=2, executor=executor)
+        )
+        loader = its.Loader(images.batch(32).prefetch(2))
+        return throughput(lambda: loader, IMAGES)
+
+
+@entry("decode", "bare loop")
+def _():
+    """Twice what one core does."""
+    files = Images().files
+    return {"per second": 2 * throughput(lambda: map(decode, files), IMAGES, None)["per second"]}
+
+
+@entry("decode", "torchdata")
+def _():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = StatefulDataLoader(Images(), 32, True, num_workers=2, persistent_workers=True)
+    return throughput(lambda: loader, IMAGES)
+
+
+@entry("decode", "grain")
+def _():
+    import grain
+
+    batches = grain.MapDataset.source(Images()).shuffle(0).batch(32)
+    return throughput(lambda: batches.to_iter_dataset(grain.ReadOptions(2, 4)), IMAGES)
+
+
+@entry("decode", "tf.data")
+def _():
+    import tensorflow as tf
+
+    files = tf.data.Dataset.from_tensor_slices(Images().files).shuffle(IMAGES, 0)
+    images = files.map(lambda f: tf.numpy_function(decode, [f], tf.float32, stateful=False), 2)
+    return throughput(lambda: images.batch(32).prefetch(2), IMAGES)
+
+
+# dataloader: the same images with a random flip, and 50,000 rows of tensors, in a warm epoch
+
+
+class Flipped(Images):
+    def __getitem__(self, index):
+        import torch
+
+        image = torch.from_numpy(super().__getitem__(index))
+        return image.flip(1) if torch.rand(()) < 0.5 else image
+
+
+def warm(kind, workers, images):
+    import torch
+
+    from iterstate.integrations.torch import DataLoader
+
+    rows = Flipped() if images else torch.utils.data.TensorDataset(torch.rand(50_000, 64))
+    make = DataLoader if kind == "iterstate" else torch.utils.data.DataLoader
+    loader = make(rows, 32, True, num_workers=workers, persistent_workers=bool(workers))
+    sum(1 for _ in loader)
+    return throughput(lambda: loader, len(rows), len if images else lambda b: len(b[0]), 2)
+
+
+for kind in ("iterstate", "torch"):
+    entry("DataLoader, images, 2 workers", kind)(partial(warm, kind, 2, True))
+    entry("DataLoader, rows, 2 workers", kind)(partial(warm, kind, 2, False))
+    entry("DataLoader, rows, no workers", kind)(partial(warm, kind, 0, False))

@@ -1,0 +1,282 @@
+"""The pipelines and values behind fixtures/. Cases may be added; none may change.
+
+python -m tests.frozen      writes the files of the present format that do not exist yet
+"""
+
+import collections
+import datetime as dt
+import decimal
+import gzip
+import json
+import os
+import uuid
+import zoneinfo
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import zstandard
+
+import iterstate as its
+from iterstate.core.frames import VERSION
+
+from . import formats
+from .support import ROOT, on_ranks, take
+
+FIXTURES = ROOT / "fixtures"
+DATA = FIXTURES / "data"
+Pair = its.register_type(collections.namedtuple("FrozenPair", "left right"))
+
+
+class Running(its.Stage):
+    total = 0
+
+    def read(self, n):
+        return [self.add(x) for x in self.upstream.read(n)]
+
+    def add(self, x):
+        self.total += x
+        return self.total
+
+    def save(self):
+        return self.total
+
+    def restore(self, state):
+        self.total = state
+
+    def settings(self):
+        return {"unit": 1}
+
+
+class Stateful:
+    at = 0
+
+    def __iter__(self):
+        while self.at < 1200:
+            self.at += 1
+            yield self.at
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def numbers():
+    return its.range(40)
+
+
+def raw(_, rng):
+    return int(rng.bit_generator.random_raw())
+
+
+def lanes(rank=0, world_size=1):
+    def lane(i):
+        return numbers().shuffle().shard(i, 4).shuffle(buffer=3)
+
+    return its.lanes(lane, 4, rank=rank, world_size=world_size).random_map(
+        lambda x, rng: (x, raw(x, rng))
+    )
+
+
+def shard(rank=1, world_size=3):
+    return numbers().shuffle().shard(rank, world_size).random_map(raw)
+
+
+def python_random(_):
+    import random
+
+    return random.random(), np.random.random()
+
+
+PIPELINES = {
+    "range": lambda: its.range(5, 90, 4),
+    "from_arrays": lambda: its.from_arrays({"x": np.arange(40, dtype="<i4").reshape(20, 2)}),
+    "from_sequence": lambda: its.from_sequence("abcdefghijklmnop"),
+    "from_iterable": lambda: its.from_iterable(lambda: range(20)),
+    "from_iterable with state": lambda: its.from_iterable(Stateful).batch(100, collate=sum),
+    "files": lambda: its.files(DATA / "many/*").map(lambda path: Path(path).name),
+    "read_lines": lambda: its.read_lines([DATA / "many/00.txt", DATA / "utf-16.txt"]),
+    "read_jsonl": lambda: its.read_jsonl(DATA / "rows.jsonl.*"),
+    "read_csv": lambda: its.read_csv(DATA / "rows.csv", on_error="skip"),
+    "read_parquet": lambda: its.read_parquet(DATA / "rows.parquet", columns=["n"]),
+    "read_tfrecord": lambda: its.read_tfrecord(DATA / "rows.tfrecord"),
+    "read_webdataset": lambda: its.read_webdataset(DATA / "rows.tgz"),
+    "read_records": lambda: its.read_records(DATA / "rows.csv", 5, header_bytes=3, on_error="skip"),
+    "read_records gzip": lambda: its.read_records(DATA / "rows.jsonl.gz", 1).take(20),
+    "zip": lambda: its.zip(numbers().shuffle(), numbers().skip(9)),
+    "concat": lambda: its.concat(its.range(3), numbers().take(12)),
+    "mix": lambda: its.mix({"a": its.range(2), "b": numbers()}, weights={"a": 3, "b": 1}, seed=4),
+    "lanes": lanes,
+    "map": lambda: numbers().map(lambda x: 60 // (x % 4), on_error="skip"),
+    "map global_seed": lambda: its.range(12).map(python_random, global_seed=3),
+    "random_map": lambda: its.range(12).random_map(raw, seed=2),
+    "filter": lambda: numbers().filter(lambda x: x % 3),
+    "flat_map": lambda: its.range(7).flat_map(range),
+    "unbatch": lambda: numbers().batch(4).unbatch(),
+    "interleave": lambda: its.range(3, 8).interleave(
+        lambda n: its.range(n).shuffle(), cycle=2, block=2
+    ),
+    "scan": lambda: numbers().scan(lambda carry, x: (carry + x, carry), 0),
+    "shuffle": lambda: numbers().shuffle(seed=1),
+    "shuffle contents": lambda: numbers().shuffle(buffer=9, seed=1),
+    "shuffle replay": lambda: (
+        its.range(400).shuffle(buffer=9, save="replay").batch(30, collate=sum)
+    ),
+    "repeat": lambda: its.range(4).shuffle().repeat(4),
+    "enumerate": lambda: numbers().enumerate(),
+    "shard": shard,
+    "batch": lambda: numbers().batch(3, drop_remainder=True),
+    "bucket": lambda: numbers().bucket(lambda x: x % 3, [1], [2, 3]),
+    "pack": lambda: its.range(12).map(lambda n: [n] * n).pack(5),
+    "pack whole": lambda: numbers().map(lambda n: [n] * (n % 4)).pack(5, split=False),
+    "cache": lambda: numbers().shuffle().cache(),
+    "prefetch and to_device": lambda: numbers().to_device(int).shuffle(buffer=3).prefetch(2),
+    "apply": lambda: numbers().apply(Running),
+}
+ORDERS = {
+    f"{name}, seed {seed}, epoch {epoch}": (
+        lambda make=make, seed=seed, epoch=epoch: make(seed).iterate(epoch)
+    )
+    for name, make in {
+        "shuffle of 10": lambda seed: its.range(10).shuffle(seed=seed),
+        "shuffle of 4096": lambda seed: its.range(4096).shuffle(seed=seed),
+        "shuffle of 4097": lambda seed: its.range(4097).shuffle(seed=seed),
+        "shuffle of 10**12": lambda seed: its.range(10**12).shuffle(seed=seed),
+        "buffer": lambda seed: its.range(12).shuffle(buffer=5, seed=seed),
+        "random_map": lambda seed: its.range(2).random_map(raw, seed=seed),
+    }.items()
+    for seed in (0, 1, -(2**70))
+    for epoch in (0, 3)
+}
+VALUES = {
+    "scalars": [
+        None,
+        True,
+        -(2**100),
+        0.1,
+        1j,
+        "é\ud800",
+        b"\0",
+        bytearray(1),
+        decimal.Decimal("1.50"),
+    ],
+    (1, "key"): (
+        {1},
+        frozenset({2}),
+        collections.OrderedDict(a=1),
+        collections.Counter("a"),
+        Pair(1, 2),
+    ),
+    "times": [dt.date(2020, 2, 29), dt.time(1, tzinfo=dt.UTC), dt.timedelta(1, 2, 3)],
+    "zoned": dt.datetime(2020, 1, 2, 3, tzinfo=zoneinfo.ZoneInfo("Europe/Oslo")),
+    "names": [Path("a/b"), PurePosixPath("c"), uuid.UUID(int=7)],
+    "arrays": [
+        np.arange(3, dtype=">u2"),
+        np.float32(2),
+        np.str_("a"),
+        np.zeros(1, [("f", "<i2", 2)]),
+        np.ones(20_000),
+    ],
+}
+POSITION = 7
+
+
+def text(elements):
+    """Elements as JSON holds them."""
+    return json.loads(
+        json.dumps(elements, default=lambda x: x.tolist() if hasattr(x, "tolist") else x.hex())
+    )
+
+
+def items(group, loaded):
+    external = its.External(
+        lambda folder: Path(folder, f"{group.rank}.txt").write_text("external"),
+        lambda folder: loaded.append(Path(folder, "1.txt").read_text()),
+    )
+    ranks = group.rank, group.world_size
+    data = {"loader": its.Loader(lanes(*ranks)), "switch": its.Switch({"a": shard(*ranks)})}
+    return data | {
+        "values": {},
+        "ref": its.Ref(Pair(0, [0])),
+        "generator": np.random.default_rng(5),
+        "external": external,
+    }
+
+
+def saver(folder, group, found):
+    return its.Saver(folder, found, group=group, replicated=["values", "ref", "generator"])
+
+
+def write_data():
+    rows = [{"n": n, "text": "é" * n} for n in range(12)]
+    lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    files = {f"many/{i:02}.txt": b"%d\n" % i for i in range(20)} | {
+        "utf-16.txt": "\r\n".join("abcdefghijkl").encode("utf-16"),
+        "rows.jsonl.gz": gzip.compress(lines),
+        "rows.jsonl.zst": zstandard.compress(lines),
+        "rows.csv": ("n;text\n" + "".join(f'{n};"a\nb"\n' for n in range(12))).encode(),
+        "rows.parquet": formats.parquet(rows, row_group_size=5),
+        "rows.tfrecord": formats.tfrecord(bytes(n) for n in range(12)),
+        "rows.tgz": gzip.compress(
+            formats.webdataset({"__key__": f"{n}", "a": b"x"} for n in range(12))
+        ),
+    }
+    for name, content in files.items():
+        if not (path := DATA / name).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+def extend(path, cases):
+    known = json.loads(path.read_text()) if path.exists() else {}
+    known |= {name: make() for name, make in cases.items() if name not in known}
+    rows = ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, case in known.items())
+    path.write_text("{\n" + rows + "\n}\n")
+
+
+def state_case(make):
+    with make().iterate(1) as iterator:
+        head, state = take(iterator, POSITION), iterator.state_dict()
+        return {"head": text(head), "state": state, "rest": text(list(iterator))}
+
+
+def write_checkpoint(folder):
+    def save(group):
+        found = items(group, [])
+        take(found["loader"], 3), take(found["switch"], 3), found["generator"].random()
+        found["values"] |= VALUES
+        found["ref"].value = Pair(1, [2.5])
+        saver(folder, group, found).save(3)
+
+    on_ranks(2, save)
+
+
+def write_frameworks(folder):
+    import jax
+    import torch
+
+    tensors = {
+        "torch": torch.arange(3, dtype=torch.bfloat16),
+        "jax": jax.numpy.arange(3, dtype="bfloat16"),
+    }
+    its.Saver(folder, {"arrays": tensors, "rng": its.GlobalRNG()}).save(1)
+
+
+if __name__ == "__main__":
+    os.chdir(ROOT)
+    DATA = DATA.relative_to(ROOT)  # A state remembers its folder, which should be nobody's own.
+    write_data()
+    home = FIXTURES / f"format-{VERSION}"
+    home.mkdir(exist_ok=True)
+    extend(
+        FIXTURES / "orders.json",
+        {name: lambda make=make: take(make(), 12) for name, make in ORDERS.items()},
+    )
+    extend(
+        home / "states.json",
+        {name: lambda make=make: state_case(make) for name, make in PIPELINES.items()},
+    )
+    for name, write in [("checkpoint", write_checkpoint), ("frameworks", write_frameworks)]:
+        if not (home / name).exists():
+            write(home / name)

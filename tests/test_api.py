@@ -1,0 +1,185 @@
+"""The public names and signatures. Each has to work for ever, so lines are only ever added."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import iterstate as its
+
+from .support import ROOT, python
+
+COMMON = "on_error='raise', max_record_bytes=268435456, storage_options=None"
+WORKERS = "workers=0, executor='thread', on_error='raise'"
+STATE = ["state_dict()", "load_state_dict(state, *, allow=())", "close()"]
+API = {
+    "iterstate": {
+        "range(start, stop=None, step=1)": [],
+        "from_arrays(tree)": [],
+        "from_sequence(seq)": [],
+        "from_iterable(make)": [],
+        "files(paths, *, storage_options=None)": [],
+        f"read_lines(paths, *, encoding='utf-8', {COMMON})": [],
+        f"read_jsonl(paths, *, encoding='utf-8', {COMMON})": [],
+        f"read_csv(paths, *, header=True, delimiter=None, encoding='utf-8', {COMMON})": [],
+        f"read_parquet(paths, *, columns=None, {COMMON})": [],
+        f"read_tfrecord(paths, *, {COMMON})": [],
+        f"read_webdataset(paths, *, {COMMON})": [],
+        f"read_records(paths, record_bytes, *, header_bytes=0, {COMMON})": [],
+        "parse_example(data)": [],
+        "zip(*pipelines)": [],
+        "concat(*pipelines)": [],
+        "mix(sources, *, weights=None, seed=0, stop='all')": [],
+        "lanes(make_lane, count, *, rank=0, world_size=1)": [],
+        "merge_states(states)": [],
+        "register_type(cls, *, name=None)": [],
+        "Pipeline": [
+            f"map(fn, *, {WORKERS}, batch_size=None, global_seed=None)",
+            f"random_map(fn, *, seed=0, {WORKERS})",
+            "filter(fn)",
+            "flat_map(fn)",
+            "unbatch()",
+            "interleave(fn, *, cycle, block=1)",
+            "scan(fn, initial)",
+            "shuffle(*, buffer=None, seed=0, reshuffle=True, save='contents')",
+            "repeat(count=None)",
+            "take(n)",
+            "skip(n)",
+            "enumerate()",
+            "shard(index, count, *, drop_remainder=False)",
+            "batch(size, *, drop_remainder=False, pad=None, collate=None)",
+            "bucket(length, boundaries, batch_sizes, *, pad=0, collate=None)",
+            "pack(length, *, split=True, pad=0)",
+            "cache(path=None, *, key='')",
+            "prefetch(n)",
+            "to_device(device)",
+            "apply(stage, /, *args, **kwargs)",
+            "element_spec()",
+            "iterate(epoch=0)",
+        ],
+        "Iterator": [*STATE, "position", "skip(n)"],
+        "Loader(pipeline)": [*STATE, "epoch", "position", "set_epoch(epoch)"],
+        "Switch(pipelines, *, spec=None)": [
+            *STATE,
+            "active",
+            "select(name)",
+            "restart(name)",
+            "add(name, pipeline)",
+        ],
+        "Stage(upstream)": ["read(n)", "save()", "restore(state)", "settings()", "close()"],
+        "Saver(directory, items, *, keep=3, keep_every=None, group=None, replicated=(), "
+        "storage_options=None)": [
+            "save(step, *, wait=True)",
+            "restore(step=None, *, only=None, allow=())",
+            "steps()",
+            "wait()",
+            "close()",
+            "loop(source, *, every_steps=None, every_seconds=None, until=None, epochs=None, "
+            "on_epoch_end=None)",
+            "follow(*, only=None, timeout=None)",
+        ],
+        "GlobalRNG()": ["state_dict()", "load_state_dict(state)"],
+        "Ref(value)": [],
+        "External(save, load)": [],
+        "Gathered(item, group)": STATE[:2],
+        "Error": [],
+        "MismatchError": [],
+        "CorruptError": [],
+        "DataError": [],
+        "UnstorableError": [],
+        "WorkerError": [],
+        "Preempted": [],
+    },
+    "iterstate.testing": {
+        "check_resume(make_pipeline, *, limit=200, fresh_process=True)": [],
+        "pipelines(elements=None)": [],
+    },
+    "iterstate.integrations.torch": {
+        "Group(process_group=None)": ["all_gather(value)"],
+        "DataLoader(dataset, batch_size=1, shuffle=False, num_workers=0, collate_fn=None, "
+        "drop_last=False, pin_memory=False, *, seed=0, group=None, **others)": [
+            *STATE,
+            "epoch",
+            "position",
+            "set_epoch(epoch)",
+        ],
+    },
+    "iterstate.integrations.jax": {
+        "Group()": ["all_gather(value)"],
+        "Checkpointable(item)": ["save(directory)", "load(directory)"],
+    },
+    "iterstate.integrations.lightning": {"DataModule(train, val=None)": None},
+    "iterstate.integrations.transformers": {"Trainer(*args, train_pipeline, **kwargs)": None},
+}
+
+
+def spelled(name, thing):
+    if isinstance(thing, property):
+        return name
+    parameters = inspect.signature(
+        thing.__init__ if "__init__" in vars(thing) else thing
+    ).parameters
+    bare = [p.replace(annotation=p.empty) for p in parameters.values() if p.name != "self"]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("integ" in n)) for n in API]
+)
+def test_names_and_signatures(name):
+    if "integrations" in name:
+        pytest.importorskip(name.rpartition(".")[2])
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(line.partition("(")[0] for line in API[name])
+    for line, members in API[name].items():
+        thing = getattr(module, short := line.partition("(")[0])
+        assert line == short or spelled(short, thing) == line
+        if members:
+            public = [member for member in dir(thing) if member[0] != "_"]
+            assert sorted(spelled(m, getattr(thing, m)) for m in public) == sorted(members)
+
+
+def test_the_tree_of_errors():
+    assert all(issubclass(getattr(its, name), its.Error) for name in its.__all__ if "Error" in name)
+    assert issubclass(its.Preempted, SystemExit)
+
+
+def test_importing_loads_nothing_heavy():
+    loaded = python("print(*{name.partition('.')[0] for name in sys.modules})").split()
+    outside = {name for name in loaded if name not in sys.stdlib_module_names and name[0] != "_"}
+    assert outside - {"cython_runtime", "coverage", "sitecustomize"} == {
+        "iterstate",
+        "numpy",
+        "msgpack",
+        "zstandard",
+        "xxhash",
+    }
+
+
+@pytest.mark.slow
+def test_element_types_flow_through_a_chain(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "user.py").write_text("""
+from typing import assert_type
+import iterstate as its
+
+def widths(lines: list[str]) -> list[int]:
+    return [len(line) for line in lines]
+
+lines = its.files("*").shuffle().interleave(its.read_lines, cycle=2).filter(bool).prefetch(1)
+assert_type(lines, its.Pipeline[str])
+assert_type(lines.map(widths, batch_size=8).shuffle(buffer=3), its.Pipeline[int])
+assert_type(lines.map(str.encode).enumerate().take(2), its.Pipeline[tuple[int, bytes]])
+assert_type(lines.flat_map(str.split).batch(2, collate=widths), its.Pipeline[list[int]])
+assert_type(its.range(3).random_map(lambda x, rng: x / 2).cache(), its.Pipeline[float])
+assert_type(its.zip(lines, its.from_sequence([1.0])), its.Pipeline[tuple[str, float]])
+assert_type(next(iter(its.mix({"a": its.concat(lines, lines)}))), str)
+assert_type(next(its.Saver("d", {}).loop(its.Loader(lines))), tuple[int, str])
+lines.map(abs)  # type: ignore[arg-type]
+""")
+    command = [sys.executable, "-m", "mypy", "--strict", tmp_path / "user.py"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout

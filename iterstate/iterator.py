@@ -151,6 +151,10 @@ class Iterator(Resumable, Generic[T]):
         except Exception as error:
             failure = getattr(error, "_iterstate_failure", None)
             if failure is None or failure in about.excused:
+                error.add_note(
+                    "skip() cannot get past this. It can leave out what a map fails on, unless a "
+                    "zip, shard or full shuffle follows: move the map after those"
+                )
                 raise
             self._rewind((Pass(about.epoch, True, about.excused | {failure}), position, snapshot))
             return None

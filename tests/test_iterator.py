@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -216,11 +217,42 @@ def test_skip_gets_past_a_failure_before_a_buffer(save):
     ]
 
 
-def test_skip_that_cannot_get_past_changes_nothing():
-    iterator = iter(its.range(9).map(fail_on(0)).shuffle().filter(lambda _: True))
-    with pytest.raises(RuntimeError, match="Shuffle before the map"):
+@pytest.mark.parametrize(
+    "aligned", [lambda p: p.shuffle(), lambda p: p.shard(0, 2), lambda p: its.zip(p, its.range(9))]
+)
+def test_skip_never_shifts_pairs_or_shards(aligned):
+    iterator = iter(aligned(its.range(9).map(fail_on(4))).filter(lambda _: True))
+    with pytest.raises(KeyError, match="move the map after those"):
         iterator.skip(9)
     assert iterator.position == 0
+
+
+@pytest.mark.parametrize(("workers", "ahead"), [(0, 0), (2, 0), (0, 3)])
+def test_another_shard_s_failure_is_not_ours(workers, ahead):
+    numbers = its.range(12).map(fail_on(5), workers=workers).prefetch(ahead)
+    assert read(numbers.shard(0, 2)) == [0, 2, 4, 6, 8, 10]
+    with pytest.raises(KeyError):
+        read(numbers.shard(1, 2))
+
+
+@pytest.mark.parametrize("speed", [{"workers": 1}, {"batch_size": 9}])
+def test_an_error_that_waits_its_turn_does_not_keep_the_iterator_alive(speed):
+    failing = its.range(9).map(fail_on(2)) if "workers" in speed else its.range(9)
+    fn = int if "workers" in speed else lambda xs: list(map(fail_on(2), xs))
+    iterator = iter(failing.map(fn, **speed))
+    next(iterator)
+    gone = weakref.ref(iterator)
+    del iterator
+    gc.collect()
+    assert gone() is None
+
+
+def test_a_retry_cannot_expand_an_iterator_again():
+    iterator = iter(its.range(1).map(lambda _: iter(range(6))).flat_map(iter).map(fail_on(2)))
+    with pytest.raises(KeyError):
+        list(iterator)
+    with pytest.raises(its.UnstorableError, match="holds an iterator"):
+        next(iterator)
 
 
 def test_a_restart_may_begin_to_skip_errors():

@@ -133,7 +133,9 @@ class Context(NamedTuple):
     excused: frozenset[tuple[int, int]]  # The failures in maps that `skip` got past.
     time: tuple[int, ...]  # The epoch, then the pass of each repeat downstream.
     place: tuple[Any, ...] = ()  # The input of each interleave downstream.
+    given: tuple[Any, ...] = ()  # The element of each of those inputs.
     lane: tuple[int, ...] = ()  # Emptied upstream of a shard, where all lanes draw alike.
+    aligned: bool = False  # Whether a stage downstream pairs or deals out elements by position.
     background: bool = False  # Whether a prefetch thread runs it.
 
     def key(self, node: Node, seed: int, reshuffle: bool = True, *, shared: bool = False) -> Key:

@@ -74,6 +74,7 @@ class Findings:
 
     warnings: list[str] = field(default_factory=list)
     altered: bool = False  # The pipeline's length no longer says when this pass ends.
+    shifts: int = 0  # How many sources have their old elements at new positions.
     moves: dict[str, str] = field(default_factory=dict)  # Where files were, and where they are.
 
 

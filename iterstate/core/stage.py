@@ -155,8 +155,13 @@ class Unary(Builtin):
     upstream: Builtin
 
     def __init__(self, node: Node, context: Context) -> None:
-        self.upstream = node.inputs[0].build(self.upstream_context(context))
+        self.node = node
+        self.upstream = self.build_upstream(context)
         super().__init__(node, context)
+
+    def build_upstream(self, context: Context) -> Builtin:
+        stage: Builtin = self.node.inputs[0].build(self.upstream_context(context))
+        return stage
 
     def upstream_context(self, context: Context) -> Context:
         return context
@@ -221,9 +226,12 @@ class Fan(Builtin):
 class Listed(Fan):
     """A stage whose inputs are those of its node, by number."""
 
+    aligns = False
+
     def setup(self) -> None:
+        context = self.context._replace(aligned=True) if self.aligns else self.context
         for key, node in enumerate(self.node.inputs):
-            self.attach(key, node, self.context)
+            self.attach(key, node, context)
 
     def resume(self, saved: Saved, rules: Rules) -> None:
         for key, state in enumerate(saved.inputs):

@@ -16,6 +16,8 @@ Path: TypeAlias = tuple[Any, ...]
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes}).union(
     kind for kind in np.sctypeDict.values() if kind not in (np.void, np.object_)
 )
+# The modules of other common mutable values: array.array, SimpleNamespace and random generators.
+_DEEP = frozenset({"array", "types", "random", "numpy.random._generator", "numpy.random.mtrand"})
 _all_atoms = _ATOMS.issuperset
 
 
@@ -90,6 +92,8 @@ def copy(value: Any) -> Any:
         return value.clone()
     if isinstance(value, set | bytearray):
         return value.copy()
+    if kind.__module__ in _DEEP and not callable(value):
+        return stdlib_copy.deepcopy(value)
     if isinstance(value, deque):
         return deque([copy(part) for part in value], value.maxlen)
     parts = branches(value)

@@ -23,7 +23,7 @@ def plan(tree: Any) -> Node:
         data[f"_sample of {name}"] = str(_sample(array, 16))
     node = Node("from_arrays", Arrays, data=data, payload=tree, indexed=True)
     node.length = max(lengths.values())
-    node.probe = lambda: [_sample(array, 4096) for array in arrays.values()]
+    node.probe = lambda: list(map(probe, arrays.values()))
     return node
 
 
@@ -40,6 +40,11 @@ def _arrays(tree: Any, path: trees.Path) -> Any:
             f"not a {type(tree).__name__}. For other data, use its.from_sequence"
         )
     return tree if frameworks.is_tensor(tree) else np.asarray(tree)
+
+
+def probe(array: Any) -> str | None:
+    """A digest of all of an array, unless that would take long."""
+    return (array.nbytes <= 64 << 20 and codec.fingerprint(array)) or _sample(array, 4096)
 
 
 def _sample(array: Any, count: int) -> str | None:

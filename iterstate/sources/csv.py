@@ -128,7 +128,9 @@ class Csv(Reader):
                     more = False
             except csv.Error as error:
                 cursor = cursor or (feed.cursor_of(line), line)
-                rows, places, clean = [*rows, _explain(error)], [*places, line], False
+                fault, last = _explain(error), first + reader.line_num - 1
+                fault.why += f" (the record runs to line {last})" * (last > line)
+                rows, places, clean = [*rows, fault], [*places, line], False
                 feed.row_line = line = first + reader.line_num
             except Exception as error:  # The rows before it come first.
                 failure, more = error, False

@@ -13,6 +13,7 @@ log = logging.getLogger("iterstate")
 
 SAMPLE_LINES = 200
 _DELIMITERS = "\t,;|"
+_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 
 
@@ -49,8 +50,12 @@ def find_layout(lines: list[str], header: bool, delimiter: str | None, path: str
     if row is not rows[0]:
         log.warning("%s: the header is on line %d, below a title", quoted(path), row.line)
     names = [cell.strip() for cell in row.cells]
-    while len(names) > 2 and names[-2:] == ["", ""]:  # Empty columns, which spreadsheets save.
-        names = names[: max(i for i, name in enumerate(names) if name) + 1]
+    while (
+        not names[-1]
+        and names[1:]
+        and not any("".join(r.cells[len(names) - 1 :]) for r in rows[rows.index(row) :])
+    ):
+        names.pop()  # An empty column, as spreadsheets save them.
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise Damage(
@@ -112,6 +117,8 @@ def _header(rows: list[Row]) -> Row:
             above = rows[:index]
             short = all(not "".join(title.cells[1:]).strip() for title in above)
             set_off = bool(above) and above[-1].after < row.line
+            # A lone lower-case word straight above the rows is the header of one column.
+            short = short and not (len(above) == 1 and _NAME.fullmatch(",".join(above[0].cells)))
             named = not any(map(_NUMBER.fullmatch, row.cells))
             table = 2 * count > len(rows) - index
             return row if (short or set_off) and named and table else rows[0]

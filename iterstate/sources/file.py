@@ -50,7 +50,11 @@ class File:
         return status.st_size, status.st_mtime_ns
 
     def changed(self, before: int, now: int | None, at: int | None = None) -> DataError:
-        how = "was rewritten" if now in (before, None) else f"went from {before} to {now} bytes"
+        how = (
+            "was rewritten, or touched,"
+            if now in (before, None)
+            else f"went from {before} to {now} bytes"
+        )
         where = "" if at is None else f" (seen at offset {at})"
         return DataError(
             f"{quoted(self.path)} {how} during this run{where}. Put it back and restore, or start "

@@ -20,6 +20,7 @@ def plan(paths: Paths, storage_options: dict[str, Any] | None) -> Node:
 
 
 def check_listing(node: Node, listing: Listing, saved: Saved, rules: Rules) -> None:
+    rules.findings.shifts += listing.digest_of_names(saved.data["files"]) != saved.data["_names"]
     if changes := listing.changes(saved.data, node.data):
         more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
         text = f"{rules.name(node)} has other data: {'; '.join(changes[:5])}{more}"
@@ -27,7 +28,7 @@ def check_listing(node: Node, listing: Listing, saved: Saved, rules: Rules) -> N
 
 
 class Files(Indexed):
-    """Its state is the common folder. That is not compared: it lets stored paths follow a move."""
+    """The state has the common folder. That is not compared: it lets stored paths follow a move."""
 
     def setup(self) -> None:
         listing = self.node.payload
@@ -41,11 +42,13 @@ class Files(Indexed):
         return [listing.paths[index] for index in indices]
 
     def save(self) -> Any:
-        return self.folder
+        return self.folder, self.node.payload.names[self.position - 1] if self.position else None
 
     def resume(self, saved: Saved, rules: Rules) -> None:
-        listing = self.node.payload
+        listing, (folder, last) = self.node.payload, saved.state
         check_listing(self.node, listing, saved, rules)
-        if saved.state not in (self.folder, None):
+        if last is not None and listing.names[self.position - 1 : self.position] != [last]:
+            self.position = listing.place_of(last) + (last in listing.names)
+        if folder not in (self.folder, None):
             moves = zip(listing.names, listing.paths, strict=True)
-            rules.findings.moves.update((saved.state + name, path) for name, path in moves)
+            rules.findings.moves.update((folder + name, path) for name, path in moves)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -23,7 +24,15 @@ def plan(make: Callable[[], Iterable[Any]]) -> Node:
             "from_iterable takes a function that gives a fresh iterable for each pass, "
             "as in its.from_iterable(lambda: my_generator())"
         )
-    return Node("from_iterable", Stream, options={"make": args.function("make", make)})
+    options = {"make": args.function("make", make)}
+    return Node("from_iterable", Stream, options=options, payload=_LastIterator())
+
+
+class _LastIterator(list[Any]):
+    """A weak reference to the last one that `make` gave, if any. Pickling leaves it behind."""
+
+    def __reduce__(self) -> Any:
+        return _LastIterator, ()
 
 
 class Stream(Builtin):
@@ -49,6 +58,14 @@ class Stream(Builtin):
             if self.anchor["at"]:
                 iterable.load_state_dict(state)
         items: Iterator[Any] = iter(iterable)
+        if items is iterable and self.keeper is None:
+            if self.node.payload and self.node.payload[0]() is items:
+                raise ValueError(
+                    "make() gave an iterator that has been read already. It must make a new one "
+                    "each time, as lambda: my_generator() does"
+                )
+            with contextlib.suppress(TypeError):  # Not all iterators allow a weak reference.
+                self.node.payload[:] = [weakref.ref(items)]
         self.items = items
         if self.keeper is None and _has_state(items):
             self.keeper = items
@@ -97,6 +114,7 @@ class Stream(Builtin):
         first = self.call(at, lambda: list(islice(items, 1)))
         if first and digest and codec.fingerprint(trees.copy(first[0])) != digest:
             text = f"gives another element at position {at} than when it was saved"
+            text += " (or its own state_dict is not exact)" * bool(at)
             rules.tolerate("data", f"{rules.name(self.node)} {text}")
         rest = self.call(at, sum, (1 for _ in islice(items, self.position - at - 1)))
         if (found := at + len(first) + rest) < self.position:

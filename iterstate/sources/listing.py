@@ -48,11 +48,20 @@ class Listing:
     def identity(self) -> dict[str, Any]:
         rows = list(map(_row, self.names, self.sizes))
         record: dict[str, Any] = {"files": len(rows), "bytes": sum(self.sizes)}
+        record["_names"] = self.digest_of_names(len(rows))
         if len(rows) <= _NAMED:
             return record | {"_sizes": list(map(list, zip(self.names, self.sizes, strict=True)))}
         # The XOR of all rows: if one file differs, it can be told from this and the present rows.
         mixed = functools.reduce(operator.xor, map(_number, rows))
         return record | {"_digest": xxhash.xxh3_64_digest(b"\n".join(rows)), "_xor": _bytes(mixed)}
+
+    def digest_of_names(self, count: int) -> bytes:
+        return xxhash.xxh3_64_digest(os.fsencode("\0".join(self.names[:count])))
+
+    def place_of(self, name: str) -> int:
+        """Where a file is in the list; for one that is gone, where the next would be."""
+        names = self.names
+        return names.index(name) if name in names else sum(other < name for other in names)
 
     def changes(self, saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
         """How the present files differ from a saved identity."""

@@ -150,7 +150,7 @@ class Reader(Builtin):
     def complain(self, text: str, what: str) -> None:
         text = f"{quoted(self.listing.paths[self.index])}, {text}"
         if not self.skips:
-            raise DataError(f'{text}. Mend the file, or pass over {what} with on_error="skip"')
+            raise DataError(f'{text}. (on_error="skip" would pass over {what}.)')
         log.warning("%s skipped %s: %s", self.kind, what, text)
 
     def elements(self, indices: Sequence[int], records: list[Any]) -> list[Any]:
@@ -214,12 +214,14 @@ class Reader(Builtin):
     def resume(self, saved: Saved, rules: Rules) -> None:
         check_listing(self.node, self.listing, saved, rules)
         (index, name, sample, cursor, before), used = saved.state
-        names = self.listing.names
-        if name is not None and names[index : index + 1] != [name]:  # The list has changed.
-            index = names.index(name) if name in names else sum(other < name for other in names)
-            if name not in names:
-                return self.go_to(index if sample or self.position else 0)
-        self.go_to(index if sample or self.position or name is None else 0, cursor, before, used)
+        if not index and not sample:  # It had not begun.
+            return
+        if name is not None and self.listing.names[index : index + 1] != [name]:
+            index = self.listing.place_of(name)
+            if name not in self.listing.names:
+                self.go_to(index)
+                return
+        self.go_to(index, cursor, before, used)
         if sample and self.open() and self.sample != sample:
             text = f"the bytes of {quoted(name)} had the digest {sample} and now have {self.sample}"
             rules.tolerate(
@@ -229,7 +231,6 @@ class Reader(Builtin):
                 index, None, 0, before + used
             )  # The cursor means nothing now: count records.
             self.open()
-        return None
 
     def close(self) -> None:
         file, self.file = self.file, None

@@ -111,6 +111,8 @@ class PlainRecords(Records):
 
     def resume(self, saved: Saved, rules: Rules) -> None:
         super().resume(saved, rules)
+        older = sum(self.listing.sizes[: saved.data["files"]])
+        rules.findings.shifts += saved.data["files"] > 1 and older != saved.data["bytes"]
         before, now = saved.data.get("_samples"), self.node.data["_samples"]
         if before and before != now and saved.data["files"] == self.node.data["files"]:
             names = self.listing.names[:: -(-len(self.listing.names) // 16)]

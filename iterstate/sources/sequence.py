@@ -1,12 +1,18 @@
 """Anything with `len` and `[]`."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..core import codec, trees
+import numpy as np
+
+from ..core import codec, frameworks, trees
 from ..core.draws import Positions
 from ..core.node import Node, Recipe
 from ..core.stage import Block, Indexed
+from . import arrays
+from .file import samples
+from .listing import Listing
 
 
 def plan(seq: Any) -> Node:
@@ -19,9 +25,19 @@ def plan(seq: Any) -> Node:
         raise TypeError("from_sequence needs positions, not keys. For columns, use its.from_arrays")
     node = Node("from_sequence", Items, data={"length": len(seq)}, payload=seq, indexed=True)
     node.length = len(seq)
-    if isinstance(seq, list | tuple | range | str | bytes):  # Others may be costly to look into.
-        node.probe = lambda: codec.fingerprint(list(seq[:: 1 + len(seq) // 4096]))
+    node.probe = lambda: _probe(seq)
     return node
+
+
+def _probe(seq: Any) -> Any:
+    if isinstance(seq, np.ndarray) or frameworks.is_tensor(seq):
+        return arrays.probe(seq)
+    if not isinstance(seq, list | tuple | range | str | bytes):  # It may be costly to look into.
+        return None
+    items: list[Any] = list(seq[:: 1 + len(seq) // 4096])
+    paths = [item for item in items if isinstance(item, str | os.PathLike) and os.path.isfile(item)]
+    listing = Listing(paths, None) if paths else None
+    return [codec.fingerprint(items), listing and [listing.sizes, samples(listing, 256)]]
 
 
 class Items(Indexed):

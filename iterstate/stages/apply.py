@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from ..core import trees
+from ..core import codec, trees
 from ..core.node import Node
 from ..core.stage import Block, Builtin, Stage, Unary
 
@@ -13,6 +13,7 @@ def plan(upstream: Node, cls: type[Stage], args: tuple[Any, ...], kwargs: dict[s
         raise TypeError(f"apply takes a subclass of its.Stage, not {cls!r}")
     node = Node(cls.__name__, Applied, (upstream,), payload=(cls, args, kwargs))
     node.endless = False
+    node.probe = lambda: list(map(codec.fingerprint, [*args, *sorted(kwargs.items())]))
     return node.keeping()
 
 

@@ -118,6 +118,8 @@ class Cache(Unary):
             shelf: InMemory = home.setdefault(repr(identity), InMemory())
             return shelf
         probes = [stage.probe() for stage in node.walk() if stage.probe]
+        probes += [[stage.options["pad"]] for stage in node.walk() if "pad" in stage.options]
+        probes += [codec.fingerprint(context.given) or context.place]
         outline = describe(self.origin).outline()
         everything = [identity, outline, probes, node.moved, node.options["key"]]
         codec.pack(everything, "the settings before the cache")
@@ -152,7 +154,7 @@ class Cache(Unary):
                 after = piece.after
                 break
         self.piece, self.span = Piece([], None, False), (at, at)
-        self.filler = filler = self.node.inputs[0].build(self.upstream_context(self.context))
+        self.filler = filler = self.build_upstream(self.context)
         if after:
             filler.load(describe(after), Rules())
         filler.pick(at - filler.position)

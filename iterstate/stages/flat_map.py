@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from ..core import args, trees
-from ..core.errors import MismatchError
+from ..core.errors import MismatchError, UnstorableError
 from ..core.node import Node
 from ..core.stage import Block, Unary
 from .collate import unstack
@@ -42,6 +42,11 @@ class FlatMap(Unary):
 
     def expand(self, n: int) -> list[Any]:
         if self.outputs is None:
+            if self.used and any(isinstance(leaf, Iterator) for _, leaf in trees.leaves(self.held)):
+                raise UnstorableError(
+                    "the element that was being expanded holds an iterator, which cannot be read "
+                    "again. Make the iterator inside flat_map's function"
+                )
             self.outputs = iter(self.node.payload(trees.copy(self.held[0])))
             found = sum(1 for _ in islice(self.outputs, self.used))
             if found < self.used:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import args, trees
+from ..core.errors import DataError
 from ..core.node import Node, node_of
 from ..core.restore import Rules, Saved
 from ..core.stage import Block, Builtin, Fan
 
+_PATIENCE = 10_000
 _INPUTS = -1  # The key of the upstream. The open pipelines have their slots' numbers.
 
 
@@ -28,6 +30,7 @@ class Interleave(Fan):
 
     def produce(self, n: int) -> Block:
         out: list[Any] = []
+        empties = 0
         while len(out) < n and (self.slots or not self.ended):
             turn = self.turn
             if turn in self.slots or self.refill(turn):
@@ -35,6 +38,12 @@ class Interleave(Fan):
                 block = self.use(turn).read(asked)
                 out += block
                 self.taken += asked
+                empties = 0 if block else empties + 1
+                if empties > _PATIENCE + self.cycle and self.node.endless:
+                    raise DataError(
+                        f"{self.node.label}, found {_PATIENCE} inputs in a row empty, and its "
+                        "upstream has no end. Are the files empty, or is everything filtered out?"
+                    )
                 if len(block) < asked:
                     self.slots = {slot: held for slot, held in self.slots.items() if slot != turn}
                     self.detach(turn)
@@ -57,7 +66,8 @@ class Interleave(Fan):
             return node_of(pipeline, "what interleave's fn returns (else use flat_map)")
 
         place = (*self.context.place, (self.node.draws, tuple(sorted(set(self.node.cuts))), number))
-        stage = self.attach(slot, self.call(number, make), self.context._replace(place=place))
+        context = self.context._replace(place=place, given=(*self.context.given, element))
+        stage = self.attach(slot, self.call(number, make), context)
         self.slots = {**self.slots, slot: (number, element)}
         return stage
 

@@ -25,20 +25,34 @@ class Failed:
 
         error = self.error
         trace = "".join(traceback.format_exception(error)).rstrip() if error.__traceback__ else ""
-        try:
-            whole = cloudpickle.dumps(error)
-            if str(pickle.loads(whole)) != str(error):
-                whole = None
-        except Exception:
-            whole = None
-        return _arrived, (type(error), whole, str(error), trace, self.fatal)
+        whole, attributes = None, {}
+        with contextlib.suppress(Exception):
+            attributes = pickle.loads(cloudpickle.dumps(vars(error)))
+            if str(pickle.loads(data := cloudpickle.dumps(error))) == str(error):
+                whole = data
+        return _arrived, (type(error), whole, str(error), attributes, trace, self.fatal)
 
 
-def _arrived(kind: Any, whole: bytes | None, text: str, trace: str, fatal: bool) -> Failed:
+def _arrived(
+    kind: Any, whole: bytes | None, text: str, attributes: Any, trace: str, fatal: bool
+) -> Failed:
     error = pickle.loads(whole) if whole else kind.__new__(kind, text)
+    vars(error).update(attributes)
     if trace:
         error.add_note(f"in a worker:\n{trace}")
     return Failed(error, fatal)
+
+
+def detached(error: Exception) -> Exception:
+    """The error with its traceback as text, for one that waits its turn.
+
+    Frames of the caller's thread lead to the iterator, which could then never be freed.
+    """
+    if error.__traceback__:
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        error.add_note(f"while reading ahead:\n{trace}")
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from ..core.stage import Block, Fan
 
 # Random stages after the lanes are numbered from here: apart from those inside, and alike on all
 # ranks, whichever lanes they run.
-_DRAWS = 1 << 20
+_DRAWS = 1 << 40
 
 
 def plan(make_lane: Callable[[int], Any], count: int, rank: int, world_size: int) -> Node:

@@ -12,7 +12,7 @@ from ..core.draws import Positions
 from ..core.node import Node
 from ..core.restore import Snapshot
 from ..core.stage import CHUNK, Block, Unary
-from .job import Failed, Job
+from .job import Failed, Job, detached
 from .workers import pool_for
 
 log = logging.getLogger("iterstate")
@@ -112,7 +112,8 @@ class Map(Unary):
         if (self.skips and not failed.fatal) or (self.name, place) in self.context.excused:
             log.warning("%s, skipped the element at position %d: %r", self.node.label, place, error)
             return True
-        vars(error)["_iterstate_failure"] = (self.name, place)  # For Iterator.skip.
+        if not self.context.aligned:  # Else leaving it out would shift all later pairs or shards.
+            vars(error)["_iterstate_failure"] = (self.name, place)  # For Iterator.skip.
         raise error
 
     def produce(self, n: int) -> Block:
@@ -138,13 +139,7 @@ class Map(Unary):
 
     def fetch(self, positions: Positions) -> Block:
         places = (positions * self.stride + self.offset).tolist()
-        out = self.compute(self.upstream.fetch(positions), places)
-        if len(out) < len(places):
-            raise RuntimeError(
-                f"{self.node.label}, fails on an element that a full shuffle cannot leave out. "
-                "Shuffle before the map"
-            )
-        return out
+        return self.compute(self.upstream.fetch(positions), places)
 
     def save(self) -> Any:
         return self.place
@@ -180,7 +175,7 @@ class MapAhead(Map):
                 marks.append(self.upstream.snapshot())
                 block += one
         except Exception as error:
-            self.end = error  # It is raised when its turn comes.
+            self.end = detached(error)  # It is raised when its turn comes.
         if block:
             self.tasks.append((self.submit(block, self.places(self.sent, len(block))), marks))
             self.sent += len(block) * self.stride

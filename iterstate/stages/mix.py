@@ -14,6 +14,8 @@ from ..core.node import Node, node_of
 from ..core.restore import Rules, Saved, Snapshot
 from ..core.stage import Block, Fan
 
+_DRAWS = 1 << 20
+
 
 def plan(sources: Any, weights: Mapping[str, float] | None, seed: int, stop: str) -> Node:
     if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
@@ -30,6 +32,8 @@ def plan(sources: Any, weights: Mapping[str, float] | None, seed: int, stop: str
     if None not in lengths and (stop == "all" or min(lengths) == math.inf):
         node.length = sum(lengths)
     node.endless = (any if stop == "all" else all)(upstream.endless for upstream in used)
+    # Later random stages keep their numbers, and so their draws, when sources come and go.
+    node.draws += _DRAWS - node.draws % _DRAWS
     return node.random()
 
 

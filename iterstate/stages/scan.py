@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..core import args, trees
+from ..core import args, codec, trees
 from ..core.node import Node
 from ..core.stage import Block, Unary
 
@@ -11,6 +11,7 @@ from ..core.stage import Block, Unary
 def plan(upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> Node:
     node = Node("scan", Scan, (upstream,), options={"fn": args.function("fn", fn)})
     node.payload, node.length = trees.copy(initial), upstream.length
+    node.probe = lambda: codec.fingerprint(node.payload)
     return node.keeping()
 
 

@@ -10,7 +10,7 @@ from ..core import args
 from ..core.draws import Positions
 from ..core.errors import MismatchError
 from ..core.node import ENDLESS, Context, Node
-from ..core.restore import Rules, Saved, one_each
+from ..core.restore import Rules, Saved, describe, one_each
 from ..core.stage import Block, Builtin, Unary
 
 
@@ -31,20 +31,30 @@ def _share(total: int, index: int, count: int, drop_remainder: bool) -> int:
 
 
 class Shard(Unary):
-    def upstream_context(self, context: Context) -> Context:
-        return context._replace(lane=())
-
     def setup(self) -> None:
         self.count, self.index, self.drop_remainder = self.node.settings.values()
+
+    def upstream_context(self, context: Context) -> Context:
+        return context._replace(lane=(), aligned=context.aligned or self.node.settings["count"] > 1)
 
     def produce(self, n: int) -> Block:
         if self.count == 1:
             return self.upstream.read(n)
         total = n * self.count
-        # An upstream that reads ahead cannot know which elements are ours, so it gives them all.
-        pick = Builtin.pick if self.node.ahead else type(self.upstream).pick
-        block, passed = pick(self.upstream, total, range(self.index, total, self.count))
+        pick = self.pick_ahead if self.node.ahead else self.upstream.pick
+        block, passed = pick(total, range(self.index, total, self.count))
         return block if passed == total else block[: self.ours(passed)]
+
+    def pick_ahead(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
+        """An upstream that reads ahead cannot know which elements are ours, so it gives all."""
+        before = self.upstream.snapshot()
+        try:
+            return Builtin.pick(self.upstream, n, wanted)
+        except Exception:  # It may be another shard's failure. A new upstream computes only ours.
+            self.upstream.shutdown()
+        self.upstream = self.build_upstream(self.context)
+        self.upstream.load(describe(before), Rules())
+        return self.upstream.pick(n, wanted)
 
     def ours(self, total: int) -> int:
         return _share(total, self.index, self.count, self.drop_remainder)

@@ -7,7 +7,7 @@ import numpy as np
 from ..core import args
 from ..core.draws import Permutation, Positions, make_key
 from ..core.errors import MismatchError
-from ..core.node import ENDLESS, Node
+from ..core.node import ENDLESS, Context, Node
 from ..core.restore import Rules, Saved
 from ..core.stage import Block, Indexed, Unary
 
@@ -32,6 +32,9 @@ def plan(upstream: Node, seed: int, reshuffle: bool) -> Node:
 
 class Shuffle(Indexed, Unary):
     """The upstream stays at its start, and is only fetched from."""
+
+    def upstream_context(self, context: Context) -> Context:
+        return context._replace(aligned=True)
 
     def setup(self) -> None:
         # One stretch, unless the data grew during this pass: then the new elements follow the old.
@@ -80,12 +83,17 @@ class Shuffle(Indexed, Unary):
         return self.ends
 
     def resume(self, saved: Saved, rules: Rules) -> None:
+        shifts = rules.findings.shifts
         super().resume(saved, rules)
         before, now = saved.state[-1], self.node.length
-        if self.position and now < before:
+        # After these stages, new elements at the end of a source are not at the end of the stream.
+        mixed = any(n.kind in ("concat", "repeat", "shuffle") for n in self.node.inputs[0].walk())
+        shifted = now < before or (now > before and mixed) or rules.findings.shifts > shifts
+        if self.position and shifted:
             raise MismatchError(
-                f"{rules.name(self.node)} was part of the way through {before} elements and now "
-                f"has {now}, so the rest of its order is lost. Put the data back to resume"
+                f"{rules.name(self.node)} was part of the way through {before} elements, which are "
+                f"not the first of its present {now}, so the rest of its order is lost. Put the "
+                "data back to resume, with any new data last"
             )
         if self.position:
             self.ends = (*saved.state, now) if now > before else saved.state

@@ -17,6 +17,8 @@ def plan(inputs: tuple[Node, ...]) -> Node:
 
 
 class Zip(Listed):
+    aligns = True
+
     def within_length(self, n: int) -> int:
         """Elements beyond the shortest input are not computed, where that is known."""
         for key, upstream in enumerate(self.node.inputs):

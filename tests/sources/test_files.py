@@ -350,3 +350,27 @@ def test_a_missing_extra_is_named(put, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ImportError, match=r"iterstate\[parquet\]"):
         its.read_parquet(put(b""))
+
+
+@pytest.mark.parametrize(("new", "gone"), [("a", ""), ("", "b"), ("z", "")])
+def test_with_allow_files_go_on_by_name_and_a_shuffle_takes_only_later_ones(
+    put, tmp_path, new, gone
+):
+    def make(order=lambda paths: paths):
+        return order(its.files(tmp_path / "*")).interleave(its.read_lines, cycle=1)
+
+    for name in "bcde":
+        put(f"{name}1\n{name}2\n", name)
+    state, shuffled = state_after(make(), 3), state_after(make(its.Pipeline.shuffle), 3)
+    head = read(make(its.Pipeline.shuffle), 3)
+    put(f"{new}1", new) if new else (tmp_path / gone).unlink()
+    with pytest.warns(UserWarning, match="other data"):
+        assert list(restored(make(), state, allow={"data"})) == ["c2", "d1", "d2", "e1", "e2"] + [
+            "z1"
+        ] * (new == "z")
+        if new == "z":
+            rest = restored(make(its.Pipeline.shuffle), shuffled, allow={"data"})
+            assert sorted([*head, *rest]) == read(make())
+    if new != "z":
+        with pytest.raises(its.MismatchError, match="with any new data last"):
+            restored(make(its.Pipeline.shuffle), shuffled, allow={"data"})

@@ -169,3 +169,9 @@ def test_an_iterable_that_gives_other_data_is_refused(other, message):
     state = state_after(its.from_iterable(lambda: range(8)), 5)
     with pytest.raises(its.MismatchError, match=message):
         restored(its.from_iterable(lambda: other), state)
+
+
+def test_a_generator_that_is_given_twice():
+    generator = (x for x in range(3))
+    with pytest.raises(ValueError, match="read already"):
+        read(its.from_iterable(lambda: generator).repeat(2))

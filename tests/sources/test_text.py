@@ -224,3 +224,17 @@ def test_mangled_text_is_an_error_or_resumes_exactly(scratch, pieces, reader, li
         assert re.search(r'data", line \d', str(error))
     assert read(reader(scratch, max_record_bytes=limit, on_error="skip"))[: len(strict)] == strict
     assert_exact(lambda: reader(scratch, max_record_bytes=limit, on_error="skip"))
+
+
+def test_one_column_with_delimiters_in_it_is_no_title(put):
+    assert read(its.read_csv(put("tags\na|b\nc|d\ne|f\n"))) == [
+        {"tags": f"{a}|{b}"} for a, b in ("ab", "cd", "ef")
+    ]
+    with pytest.raises(its.DataError, match="line 2: the row has 2 fields"):
+        read(its.read_csv(put("review\ngood, cheap\nbad, slow\n")))
+    assert read(its.read_csv(put("a,b,\n1,2,\n"))) == [{"a": "1", "b": "2"}]
+
+
+def test_skipping_says_how_far_an_open_quote_reached(put, caplog):
+    assert read(its.read_csv(put('a,b\n1,"x\n' + "2,y\n" * 50), on_error="skip")) == []
+    assert "runs to line 52" in caplog.text

@@ -5,7 +5,8 @@ import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, flip, read, restored, spawn, state_after
+from ..compositions import Delay
+from ..support import assert_exact, flip, plain, read, restored, spawn, state_after
 
 
 @pytest.fixture
@@ -78,6 +79,7 @@ def test_other_data_of_the_same_size_is_not_taken_for_the_old(tmp_path):
             its.read_lines(path),
             its.files(path).interleave(its.read_lines, cycle=1),
             its.from_sequence([text]),
+            its.from_sequence([path]).interleave(its.read_lines, cycle=1),
             its.from_arrays(np.array([text])),
             its.lanes(lambda _: its.read_lines(path), 1),
         ):
@@ -119,3 +121,29 @@ def test_case_23_two_processes_fill_and_are_killed(tmp_path):
     squares = read(its.range(5000).map(lambda x: calls.append(x) or x * x).cache(tmp_path))
     assert squares == [x * x for x in range(5000)]
     assert 1000 < calls[0] <= 3001
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: its.from_sequence([[1], [1, 1]]).batch(2, pad=n),
+        lambda n: its.range(3).scan(lambda carry, x: (carry, carry), n),
+        lambda n: its.range(3).apply(Delay, n),
+        lambda n: its.from_sequence(np.arange(3) + n),
+        lambda n: its.from_arrays(np.where(np.arange(10_000) == 1, n, 0)).take(3),
+    ],
+)
+def test_arguments_that_are_no_settings_still_tell_caches_apart(tmp_path, make):
+    for n in (5, 6):
+        assert plain(read(make(n).cache(tmp_path))) == plain(read(make(n)))
+
+
+def test_caches_inside_an_interleave_go_by_their_input(tmp_path):
+    calls = []
+
+    def inner(i):
+        return its.range(2).map(lambda x: calls.append(i) or (i, x)).cache(tmp_path)
+
+    elements = read(its.range(3).shuffle().repeat(2).interleave(inner, cycle=1))
+    assert sorted(elements) == sorted([(i, x) for i in range(3) for x in range(2)] * 2)
+    assert len(calls) == 6

@@ -295,3 +295,29 @@ def test_to_two_jax_devices():
     pipeline = ROWS.to_device(split).shuffle(buffer=3)
     assert_exact(lambda: pipeline)
     assert {row["x"].sharding for row in restored(pipeline, state_after(pipeline, 3))} == {split}
+
+
+def test_growth_that_is_not_at_the_end_of_a_full_shuffle_is_refused():
+    with pytest.raises(its.MismatchError, match="order is lost"):
+        restored(
+            its.range(11).repeat(2).shuffle(), state_after(P.repeat(2).shuffle(), 3), allow={"data"}
+        )
+
+
+def test_a_new_source_in_a_mix_leaves_later_draws_alone():
+    def make(**more):
+        return its.mix({"a": its.range(1), **more}).interleave(lambda _: P.shuffle(), cycle=1)
+
+    with pytest.warns(UserWarning, match="weights"):
+        rest = take(restored(make(b=P.shuffle()), state_after(make(), 5), allow={"mix"}), 5)
+    assert rest == read(make())[5:]
+
+
+def test_an_endless_supply_of_empty_inputs_is_an_error():
+    with pytest.raises(its.DataError, match="in a row empty"):
+        read(P.repeat().interleave(lambda _: P.take(0), cycle=2))
+
+
+def test_a_generator_as_the_carry_of_a_scan():
+    pipeline = P.scan(lambda rng, _: (rng, rng.random()), np.random.default_rng(0))
+    assert read(pipeline) == read(pipeline) == np.random.default_rng(0).random(10).tolist()

@@ -119,6 +119,7 @@ def test_an_element_that_kills_three_times():
 class OddError(Exception):
     def __init__(self, a, b):
         super().__init__(f"{a} and {b}")
+        self.filename = "a.jpg"
 
 
 def test_errors_in_a_process_keep_their_type_and_say_where():
@@ -128,6 +129,7 @@ def test_errors_in_a_process_keep_their_type_and_say_where():
     for start, kind, message in [(0, FileNotFoundError, "a.jpg"), (1, OddError, "1 and 2")]:
         with pytest.raises(kind, match=message) as caught:
             read(its.range(start, 2).map(fail, workers=1, executor="process"))
+        assert caught.value.filename == "a.jpg"
         assert "in fail" in caught.value.__notes__[0]
         assert caught.value.__notes__[1] == "in stage 2, map, at position 0"
 

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from ...core.errors import WorkerError
-from ..job import Job
+from ..job import Failed, Job, detached
 
 Task: TypeAlias = tuple[Any, ...]  # The arguments of Job.run.
 Outcome: TypeAlias = tuple[list[Any], float]
@@ -86,7 +86,10 @@ class Inline:
 
     def submit(self, job: Job, task: Task) -> Future[Outcome]:
         future: Future[Outcome] = Future()
-        future.set_result(timed(job.run, task))
+        future.set_result(outcome := timed(job.run, task))
+        for result in outcome[0]:
+            if type(result) is Failed:
+                detached(result.error)
         return future
 
 

@@ -55,16 +55,22 @@ class Catalog:
             if found and found[0] not in self.aside:
                 self.folders[int(found[1])].append(found[0])
 
-    def publish(self, manifest: Manifest, base: int | None, takes_over: bool) -> None:
+    def publish(
+        self, manifest: Manifest, base: int | None, takes_over: bool, earlier: "Catalog"
+    ) -> None:
         """Commit a checkpoint that follows step `base`.
 
-        Later checkpoints are set aside by the first save after a restore, which `takes_over`.
-        At any other time they mean that a second job writes here, and this one gives way.
+        The first save after a restore `takes_over`: it sets aside the later checkpoints that were
+        there `earlier`, before it began. Any other means that a second job writes here, and may be
+        pruning what this save has written. So this one gives way.
         """
         store, step = self.store, manifest.step
         later = [other for other in self.steps if base is None or other > base]
-        if later and not takes_over:
-            raise self.crowded(f"checkpoint {later[-1]} is not from this one")
+        if foreign := [other for other in later if not takes_over or other not in earlier.steps]:
+            raise self.crowded(f"checkpoint {foreign[-1]} is not from this one")
+        taken = any(folder.startswith(f"{base or 0:012}-") for folder in self.aside)
+        if taken and base not in self.steps and not takes_over:
+            raise self.crowded(f"it has set aside checkpoint {base}")
         present = store.sizes(manifest.folder)
         for part, (sizes, _) in manifest.parts.items():
             for number, size in enumerate(sizes):
@@ -75,8 +81,10 @@ class Catalog:
                 data = store.get(manifest_name(other))
                 for folder in self.folders_of(other):
                     store.publish(folder + _ASIDE, data, via=manifest.folder, replace=True)
+        if replace := step == base or step in later:
+            # Another job may be replacing it too, so of this step only the old data is a leftover.
+            earlier.folders[step] = self.folders_of(step)
         try:
-            replace = step == base or step in later
             store.publish(
                 manifest_name(step), manifest.encode(), via=manifest.folder, replace=replace
             )
@@ -96,7 +104,7 @@ class Catalog:
         """The folder of a checkpoint; all that may be its own if the manifest is damaged."""
         folders = self.folders.get(step, [])
         if len(folders) > 1:
-            with contextlib.suppress(CorruptError):
+            with contextlib.suppress(CorruptError, FileNotFoundError):
                 return [decode(self.store.get(manifest_name(step)), step).folder]
         return folders
 

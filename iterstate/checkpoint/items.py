@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..core import args, codec
+from ..core import args, codec, frameworks
 from ..core.errors import MismatchError, quoted, warn
 from ..core.frames import Entry
 from ..core.generators import GlobalRNG
 from ..core.node import Recipe
 from ..core.state import Gathered, Resumable
-from .ref import Ref, graft, strip
+from .ref import Ref, graft, keep_parameters, strip
 
 Commit: TypeAlias = Callable[[], None]
 
@@ -32,15 +32,17 @@ class External:
         args.function("load", self.load)
 
 
-def checked(name: str, item: Any) -> Any:
+def checked(name: str, item: Any, replicated: bool) -> Any:
     """The item that the saver works with."""
     if not isinstance(name, str):
         raise TypeError(f"an item's name must be a string, not {name!r}")
-    if isinstance(item, Gathered):  # The saver joins the ranks' states by itself.
-        return item.item
+    item = item.item if isinstance(item, Gathered) else item  # The saver joins states by itself.
+    cuts = item._cuts() if replicated and isinstance(item, Resumable) else []
+    if any(count > 1 for pipeline in cuts for _, count in pipeline):
+        raise ValueError(f"{quoted(name)} reads one shard, so it cannot be in replicated=")
     if isinstance(item, External) or _kind(item):
         return item
-    advice = "Wrap it in its.Ref, or put it in a dict"
+    advice = "Give it state_dict and load_state_dict, or put plain values in a dict or its.Ref"
     if isinstance(item, Recipe):
         advice = "A pipeline is only a recipe: give iter(pipeline) or its.Loader(pipeline)"
     found = type(item).__name__
@@ -97,18 +99,17 @@ def prepare(
             "the same on all ranks, save it with its name in replicated=; if it is sharded, as an "
             "its.External"
         )
-    # A module copies into its own tensors, so a second copy on the device would be a waste.
-    state = codec.unpack(entries[0].packed, place=kind != "object")
+    state = codec.unpack(entries[0].packed, place=not frameworks.places_its_state(item))
     if kind == "Ref":
         value = graft(state, item.value)
-        return lambda: setattr(item, "value", value)
+        return lambda: setattr(item, "value", keep_parameters(value, item.value))
     if kind == "Generator":
         before, now = state["bit_generator"], item.bit_generator.state["bit_generator"]
         if before != now:
             raise MismatchError(f"it was saved as a {before} and now is a {now}. Use a {before}")
         return lambda: setattr(item.bit_generator, "state", state)
     if kind == "dict":
-        return lambda: _refill(item, state)
+        return lambda: _refill(item, keep_parameters(state, item))
     return lambda: item.load_state_dict(state)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from ..core.errors import Preempted, warn
 from ..core.state import Epochs, Resumable
 from .preemption import Notice, Stalled
-from .ranks import Ranks
+from .writing import Setup
 
 
 class Driven(Protocol):
@@ -27,7 +27,7 @@ class Driven(Protocol):
 @dataclass
 class Loop:
     saver: Driven
-    ranks: Ranks
+    setup: Setup
     source: Any
     every_steps: int | None
     every_seconds: float | None
@@ -35,18 +35,16 @@ class Loop:
     epochs: int | None
     on_epoch_end: Callable[[int], object] | None
 
-    def run(self, saved: int | None) -> Iterator[tuple[int, Any]]:
-        """`saved` is the step whose checkpoint holds the present state, if there is one."""
-        self.saved, self.saved_at, self.first = saved, time.monotonic(), self.saver.step + 1
+    def run(self) -> Iterator[tuple[int, Any]]:
+        self.saved_at, self.first = time.monotonic(), self.saver.step + 1
         self.loader = self.source if isinstance(self.source, Epochs) else None
-        self.elements = self.loader._rest() if self.loader else iter(self.source)
         with Notice() as self.notice:
             try:
                 signal = yield from self.steps()
                 if self.saved != self.saver.step:
                     self.saver.save(self.saver.step)
                 self.saver.wait()
-                signal = max(self.ranks.gather("loop ends", signal or self.notice.signal))
+                signal = max(self.setup.ranks.gather("loop ends", signal or self.notice.signal))
             except BaseException:
                 self.saver._leave()
                 raise
@@ -54,9 +52,18 @@ class Loop:
                 self.notice.pass_on()
                 raise Preempted(128 + signal)
 
+    def take_up(self) -> None:
+        """Begin from where the saver stands: at the start, and after a restore in a body."""
+        self.saved = self.setup.base  # The step whose checkpoint holds the present state.
+        self.restores = self.setup.restores
+        self.elements = self.loader._rest() if self.loader else iter(self.source)
+        if self.loader and self.setup.ending is not None:  # It was saved inside that last body.
+            self.end_epoch(self.loader, self.setup.ending)
+
     def steps(self) -> Any:
         """Run to the end, or to a signal, whose number it returns."""
         saver, loader = self.saver, self.loader
+        self.take_up()
         while self.until is None or saver.step < self.until:
             epoch = loader.epoch if loader else 0
             if self.epochs is not None and epoch >= self.epochs:
@@ -71,8 +78,11 @@ class Loop:
                 self.end_epoch(loader, epoch)
                 continue
             saver.step += 1
+            self.setup.ending = epoch if loader and loader.epoch != epoch else None
             yield saver.step, block.pop()
-            if signal := self.after_body(epoch):
+            if self.restores != self.setup.restores:
+                self.take_up()
+            elif signal := self.after_body(epoch):
                 return signal
         return 0
 
@@ -91,7 +101,7 @@ class Loop:
             pass
         except Stalled:
             stalled = self.notice.signal
-        votes = self.ranks.gather("loop reads", [bool(block), stalled])
+        votes = self.setup.ranks.gather("loop reads", [bool(block), stalled])
         signal = max(signal for _, signal in votes)
         if not signal and all(has for has, _ in votes):
             return block, 0
@@ -110,7 +120,7 @@ class Loop:
             and time.monotonic() - self.saved_at >= self.every_seconds
         )
         own = [self.notice.signal, due, saver._idle(), loader is not None and loader.epoch != epoch]
-        signals, dues, idle, ended = zip(*self.ranks.gather("loop steps", own), strict=True)
+        signals, dues, idle, ended = zip(*self.setup.ranks.gather("loop steps", own), strict=True)
         if all(idle):
             saver._advance()
         if loader and any(ended):
@@ -125,6 +135,7 @@ class Loop:
 
     def end_epoch(self, loader: Epochs, epoch: int) -> None:
         loader.set_epoch(epoch + 1)
+        self.setup.ending = None
         self.elements, self.saved = loader._rest(), None
         if self.on_epoch_end:
             self.on_epoch_end(epoch)

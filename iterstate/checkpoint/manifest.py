@@ -24,6 +24,7 @@ class Manifest(NamedTuple):
     items: dict[str, str]  # Where each is: "rank", "replicated", or an external folder.
     parts: dict[str, Any]  # For each part, the sizes of its files and its last checksum.
     external: dict[str, Any]  # For each file that another library wrote, its size and checksum.
+    ending: int | None  # The epoch whose on_epoch_end had still to run.
 
     @property
     def size(self) -> int:

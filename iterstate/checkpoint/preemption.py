@@ -1,6 +1,7 @@
 """The signals that announce a preemption, held until the loop can act on them."""
 
 import _thread
+import os
 import signal
 import threading
 import time
@@ -35,11 +36,14 @@ class Notice:
             earlier, self._earlier = self._earlier, {}
         if threading.current_thread() is not threading.main_thread():
             return
+        self._put_back(earlier)
+        if self.signal and kind in (None, GeneratorExit):  # Nobody acted on it, so pass it on.
+            signal.raise_signal(self.signal)
+
+    def _put_back(self, earlier: dict[int, Any]) -> None:
         for number, handler in earlier.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self.signal and kind in (None, GeneratorExit):  # Nobody acted on it, so pass it on.
-            signal.raise_signal(self.signal)
 
     def pass_on(self) -> None:
         """Call the handler that was there before, if this process got a signal."""
@@ -70,3 +74,13 @@ class Notice:
                     return
                 if self._stalled():
                     signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+def _after_fork() -> None:
+    """A child of the loop's body, such as a Pool's worker, must still end on SIGTERM."""
+    for number in _SIGNALS:
+        if isinstance(notice := getattr(signal.getsignal(number), "__self__", None), Notice):
+            notice._put_back(notice._earlier)
+
+
+os.register_at_fork(after_in_child=_after_fork)

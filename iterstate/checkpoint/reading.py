@@ -83,6 +83,7 @@ class Restore:
             if manifest.external and self.manifest_bytes(step) != data:
                 return False  # Its files went while the other library was reading them.
             raise
+        self.setup.ending = manifest.ending if self.only is None else None
         return True
 
     def prepare(self, manifest: Manifest, commits: list[Callable[[], None]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The Saver."""
 
+import logging
 import numbers
 import os
 import time
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from ..core import args
+from ..core.errors import CorruptError, warn
 from ..core.state import Epochs, Gathered, Group, allowances
 from ..core.storage import open_store
 from . import items as kinds
@@ -17,6 +19,7 @@ from .reading import Restore
 from .writing import Save, Setup
 
 T = TypeVar("T")
+log = logging.getLogger("iterstate")
 
 
 class Saver:
@@ -39,10 +42,11 @@ class Saver:
     ) -> None:
         if not isinstance(items, Mapping):
             raise TypeError('items must be a dict by name, as in {"train": iterator}')
+        replicated = args.names("replicated", replicated, items)
         self._setup = Setup(
             open_store(directory, storage_options),
-            {name: kinds.checked(name, item) for name, item in items.items()},
-            args.names("replicated", replicated, items),
+            {name: kinds.checked(name, item, name in replicated) for name, item in items.items()},
+            replicated,
             Ranks(group),
             args.whole_or_none("keep", keep, 1),
             args.whole_or_none("keep_every", keep_every, 1),
@@ -101,6 +105,7 @@ class Saver:
         self.wait()
         found = restore.newest() if step is None else restore.exactly(step)
         self._setup.base, self._setup.restored = found, True
+        self._setup.restores += 1
         self.step = self.step if found is None else found
         return found
 
@@ -133,7 +138,7 @@ class Saver:
             epochs = 1
         loop = Loop(
             self,
-            self._setup.ranks,
+            self._setup,
             item,
             args.whole_or_none("every_steps", every_steps, 1),
             _seconds("every_seconds", every_seconds),
@@ -144,7 +149,7 @@ class Saver:
         self.wait()
         if self._setup.base is None and not self._setup.restored:
             self.restore()
-        return loop.run(self._setup.base)
+        return loop.run()
 
     def _restorer(self, only: Iterable[str] | None, allow: Iterable[str]) -> Restore:
         names = None if only is None else args.names("only", only, self._setup.items)
@@ -155,7 +160,11 @@ class Saver:
         while True:
             steps = restore.steps()
             if steps and steps[-1] != listed:
-                found, listed = restore.newest(), steps[-1]
+                found, listed = None, steps[-1]
+                try:
+                    found = restore.newest()
+                except CorruptError as error:
+                    warn(f"waiting for the next checkpoint, as {error}")
                 if found is not None and found != given:
                     given = self.step = found
                     listed = max(listed, found)
@@ -193,6 +202,8 @@ class Saver:
         """Let a save that is under way get as far as it can without the other ranks."""
         if self._pending and self._pending.task.thread:
             self._pending.task.thread.join()
+            if not self._pending.committing:
+                log.warning("step %d is saved only when all ranks call wait()", self._pending.step)
 
 
 def _seconds(name: str, value: float | None) -> float | None:

@@ -35,6 +35,8 @@ class Setup:
     keep_every: int | None
     base: int | None = None  # The step that was last restored or saved.
     restored: bool = False  # There was a restore, and no save since.
+    restores: int = 0
+    ending: int | None = None  # The epoch whose last body is running, or whose end was restored.
 
     def homes(self) -> dict[str, str]:
         return {
@@ -95,7 +97,7 @@ class Save:
     def __init__(self, setup: Setup, step: int, background: bool) -> None:
         self.setup, self.step, self.background = setup, step, background
         self.homes, self.files = setup.homes(), dict[str, int]()
-        self.maybe_published = False
+        self.maybe_published, self.ending = False, setup.ending
         self.earlier: Catalog | None = None
         answers = setup.ranks.agree(f"save({step})", self.begin)
         self.folder = answers[0][0]
@@ -112,9 +114,9 @@ class Save:
     def begin(self) -> tuple[str, str]:
         setup = self.setup
         self.parts = setup.capture(copy=self.background)
-        if setup.ranks.rank == 0 and setup.base is None and not setup.restored:
-            self.earlier = Catalog(setup.store)
-            if self.earlier.steps:
+        if setup.ranks.rank == 0 and (setup.base is None or setup.restored):
+            self.earlier = Catalog(setup.store)  # Else the listing can wait for the thread.
+            if self.earlier.steps and not setup.restored:
                 raise Error(
                     f"{quoted(setup.store.root)} already holds checkpoints, up to step "
                     f"{self.earlier.steps[-1]}. Call restore() first, or save into another folder."
@@ -160,22 +162,30 @@ class Save:
         return [records, external]
 
     def commit(self, written: list[Any]) -> None:
-        setup = self.setup
+        setup, earlier = self.setup, self.earlier
+        assert earlier
         parts = {name: part for records, _ in written for name, part in records.items()}
         external = {name: file for _, files in written for name, file in files.items()}
         manifest = Manifest(
-            self.step, self.folder, time.time(), len(written), self.homes, parts, external
+            self.step,
+            self.folder,
+            time.time(),
+            len(written),
+            self.homes,
+            parts,
+            external,
+            self.ending,
         )
         with self.explained():
             try:
                 catalog, self.maybe_published = Catalog(setup.store), True
-                catalog.publish(manifest, setup.base, setup.restored)
+                catalog.publish(manifest, setup.base, setup.restored, earlier)
             except (OSError, KeyboardInterrupt):
                 setup.restored = True  # It may be there all the same, and must not block a retry.
                 raise
+        setup.base, setup.restored = self.step, False
         try:
-            if self.earlier:
-                Catalog(setup.store).prune(self.step, setup.keep, setup.keep_every, self.earlier)
+            Catalog(setup.store).prune(self.step, setup.keep, setup.keep_every, earlier)
         except OSError as error:
             log.warning("step %d is saved, but pruning has to wait: %s", self.step, error)
 

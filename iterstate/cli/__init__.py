@@ -46,7 +46,10 @@ def _parser() -> _Parser:
     command = add("check", "test that a pipeline resumes exactly")
     command.add_argument("target", metavar="MODULE:FUNCTION", help="a function that makes it")
     command.add_argument("--limit", type=int, default=200, metavar="N", help="elements to test")
-    command.set_defaults(run=lambda given: check.run(given.target, given.limit))
+    command.add_argument(
+        "--no-fresh-process", dest="fresh", action="store_false", help="stay in this one"
+    )
+    command.set_defaults(run=lambda given: check.run(given.target, given.limit, given.fresh))
     return parser
 
 

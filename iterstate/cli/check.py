@@ -12,14 +12,14 @@ from ..testing import check_resume
 from .report import Report, UsageError
 
 
-def run(target: str, limit: int) -> Report:
+def run(target: str, limit: int, fresh_process: bool) -> Report:
     if limit < 1:
         raise UsageError(f"--limit must be at least 1, not {limit}")
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is not our report.
         make = _find(target)
         try:
-            check_resume(make, limit=limit)
-        except Exception as error:
+            check_resume(make, limit=limit, fresh_process=fresh_process)
+        except (Exception, SystemExit) as error:
             notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ())[-1:])
             text = str(error) if type(error) is AssertionError else f"it raises {error!r}{notes}"
             return Report(False, {"ok": False, "error": text}, text.splitlines())

@@ -236,6 +236,9 @@ class _Packer:
         dtype = array.dtype
         if dtype.hasobject:
             raise UnstorableError(f"an array of dtype {dtype} cannot be stored. Use tolist()")
+        offsets = [dtype.fields[name][1] for name in dtype.names or ()]
+        if offsets != sorted(offsets):
+            raise UnstorableError("an array with reordered fields cannot be stored. Repack it")
         if dtype.type.__module__ == "ml_dtypes":
             name = "ml_dtypes." + dtype.name
         else:

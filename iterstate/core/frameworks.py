@@ -136,12 +136,27 @@ def placed_like(value: Any, model: Any) -> Any:
     return value
 
 
-def pytree_node(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+def refill_parameter(present: Any, saved: Any) -> bool:
+    """Copy into a tensor that is being trained, as an optimizer holds that very object."""
+    trained = is_tensor(present) and is_tensor(saved) and present.requires_grad and present.is_leaf
+    if trained := trained and (present.shape, present.dtype) == (saved.shape, saved.dtype):
+        present.detach().copy_(saved.detach())
+    return bool(trained)
+
+
+def places_its_state(item: object) -> bool:
+    """Whether `load_state_dict` copies to the right device, so that a copy there is a waste."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
+
+
+def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]] | None:
     """Take apart an instance of a class that is registered with JAX."""
     jax = sys.modules.get("jax")
     if jax is None or value is None or isinstance(value, dict | list | tuple):
         return None
-    children, shape = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
+    pairs, shape = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
+    children = {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}
     return None if jax.tree_util.treedef_is_leaf(shape) else (children, shape.unflatten)
 
 

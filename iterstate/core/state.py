@@ -150,6 +150,12 @@ class Gathered:
         return merge_states(self.group.all_gather(self.item.state_dict()))
 
     def load_state_dict(self, state: Mapping[str, str], *, allow: Iterable[str] = ()) -> None:
+        shards = max((count for cuts in self.item._cuts() for _, count in cuts), default=1)
+        if len(_documents(state)) != self.group.world_size < shards:
+            raise MismatchError(
+                f"a group of {self.group.world_size} cannot read all {shards} shards. "
+                "Load on all ranks"
+            )
         self.item._load(state, allow, self.group)
 
     def __iter__(self) -> Any:

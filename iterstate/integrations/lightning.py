@@ -53,6 +53,7 @@ class DataModule(_Base):  # type: ignore[misc]
             )
             if state is not None:
                 feed.loader._load(state["pipelines"], (), group)
+                self._start_counting(feed)
                 if len(state["generators"]) == group.world_size:
                     feed.generators = state["generators"][group.rank]
                 else:
@@ -60,16 +61,36 @@ class DataModule(_Base):  # type: ignore[misc]
             self._feed, self._state = feed, None
         return self._feed
 
+    def _start_counting(self, feed: "_Feed") -> None:
+        """After an epoch's last step, Lightning resets its batch index only for a known length."""
+        progress = self.trainer.fit_loop.epoch_loop.batch_progress
+        if feed.sized or feed.loader.position or not progress.current.processed:
+            return
+        if progress.total.completed < progress.total.processed:
+            progress.current.reset()
+            progress.current.completed = -1  # It is about to count that step as completed.
+            progress.is_last_batch = True
+        elif not progress.is_last_batch:  # The data ended before limit_train_batches.
+            progress.current.reset()
+
+    def _validation_begins(self) -> None:
+        """Training goes on with the generators as they are now: a resumed run may not validate."""
+        if self._feed and self.trainer.state.fn == "fit":
+            self._feed.generators = self._feed.generators or _generators()
+
     def _val_dataloader(self) -> Any:
+        assert self._val
         group = self._ranks()
-        return _Afresh(for_torch(self._val, "val", group.rank, group.world_size))  # type: ignore[arg-type]
+        return _Validation(
+            self._validation_begins, for_torch(self._val, "val", group.rank, group.world_size)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """A collective: Lightning calls it on every rank, and keeps only the result of rank 0."""
         if self._feed is None:
             return self._state or {}
         feed = self._feed
-        generators = feed.generators or frames.dumps("GlobalRNG", GlobalRNG().state_dict())
+        generators = feed.generators or _generators()
         own = feed.loader._state_at(feed.trained()), generators
         pipelines, all_generators = zip(*self._ranks().all_gather(own), strict=True)
         return {"pipelines": merge_states(pipelines), "generators": list(all_generators)}
@@ -83,9 +104,11 @@ class DataModule(_Base):  # type: ignore[misc]
             self._feed.loader.close()
 
 
-class _Afresh:
-    """The same pass each time."""
+def _generators() -> bytes:
+    return frames.dumps("GlobalRNG", GlobalRNG().state_dict())
 
+
+class _Batches:
     def __init__(self, pipeline: Pipeline[Any]) -> None:
         self.pipeline = pipeline
 
@@ -95,11 +118,20 @@ class _Afresh:
     def __bool__(self) -> bool:
         return True
 
+
+class _Validation(_Batches):
+    """The same pass each time."""
+
+    def __init__(self, begins: Callable[[], None], pipeline: Pipeline[Any]) -> None:
+        super().__init__(pipeline)
+        self.begins = begins
+
     def __iter__(self) -> Iterator[Any]:
-        return self.pipeline.iterate()
+        self.begins()
+        yield from self.pipeline.iterate()
 
 
-class _Feed(_Afresh):
+class _Feed(_Batches):
     """One stream, cut into Lightning's epochs, that knows which batches have been trained on.
 
     Lightning reads one batch ahead where the length is unknown, and may save during a step.
@@ -108,10 +140,11 @@ class _Feed(_Afresh):
     def __init__(self, pipeline: Pipeline[Any], progress: Callable[[], int]) -> None:
         super().__init__(pipeline)
         self.loader, self.progress = Loader(pipeline), progress
+        self.sized = isinstance(pipeline._node.length, int)
         self.marks: deque[tuple[int, Any]] = deque(
             maxlen=2
         )  # Batches trained on, and the place then.
-        self.generators: bytes | None = None  # Restored, and due just before the next step.
+        self.generators: bytes | None = None  # The state that the next step must begin with.
 
     def trained(self) -> Any:
         """The loader's mark after the last batch that was trained on."""
@@ -124,16 +157,19 @@ class _Feed(_Afresh):
             self.loader._rewind(mark)
         self.marks.clear()
 
-    def __iter__(self) -> Iterator[Any]:
-        self.settle()
+    def set_generators(self) -> None:
         if self.generators:
             GlobalRNG().load_state_dict(codec.unpack(frames.entry_of(self.generators).packed))
             self.generators = None
-        sized = isinstance(self.pipeline._node.length, int)
-        count, batches = self.progress(), endless(self.loader) if sized else iter(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.settle()
+        self.set_generators()
+        count, batches = self.progress(), endless(self.loader) if self.sized else iter(self.loader)
         self.marks.append((count, self.loader._mark()))
         for batch in batches:
             yield batch
+            self.set_generators()
             count += 1
             self.marks.append((count, self.loader._mark()))
 

@@ -1,12 +1,13 @@
 """torch.distributed's ranks, and a DataLoader that resumes exactly."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..core import args, draws, generators, state, trees
-from ..core.errors import need, warn
+from ..core.errors import DataError, need, warn
 from ..core.node import Node
 from ..core.stage import Block, Unary
 from ..loader import Loader
@@ -100,13 +101,22 @@ class DataLoader(Loader[Any]):
         node.passive = node.reshards = True
         fetch = _Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
         batches = Pipeline[Any](node).map(fetch, workers=num_workers, executor="process")
+        self._map, self._persistent = batches._node, bool(others.get("persistent_workers"))
         if pin_memory and torch.accelerator.is_available():
             batches = batches.to_device(_pin).prefetch(2 if num_workers else 0)
         super().__init__(batches)
-        self._restored = False
+        self._restored, self._size = False, len(dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self._persistent:  # A new job is sent to the workers anew, with the data set in it.
+            self._map.payload = dataclasses.replace(self._map.payload)
+        super().set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that nothing happens before the first batch is asked for.
+        if len(self.dataset) != self._size:
+            text = f"the data set had {self._size} samples and now has {len(self.dataset)}"
+            raise DataError(f"{text}. Make a new DataLoader")
         if self.position and not self._restored:
             self.set_epoch(self.epoch + 1)
         self._restored = False

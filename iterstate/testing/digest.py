@@ -25,7 +25,7 @@ def _canonical(value: Any, depth: int) -> Any:
         return [kind, sorted(rows, key=lambda row: row[0]) if hasattr(value, "keys") else rows]
     if (stored := codec.fingerprint(value)) is not None:
         return [kind, stored]
-    if hasattr(value, "__array_interface__"):  # A PIL image, for one.
+    if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):  # Images, tables.
         return [kind, _canonical(np.asarray(value), depth + 1)]
     if isinstance(getattr(value, "__dict__", None), dict) and not callable(value):
         return [kind, _canonical(vars(value), depth + 1)]

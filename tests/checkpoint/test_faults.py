@@ -6,6 +6,7 @@ import itertools
 import os
 import threading
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -192,7 +193,7 @@ def test_two_racing_writers_never_make_a_mixed_checkpoint(place):
         return its.Saver(place[0], items, keep=1, replicated=["b"], storage_options=place[1]), items
 
     def write(name):
-        for attempt in range(25):
+        for attempt in range(25 if place[1] else 150):
             saver, items = open_run()
             step = saver.restore() + 1
             found.append(items["a"] == items["b"])
@@ -226,3 +227,23 @@ def test_a_save_makes_at_most_one_copy(tmp_path, wait, copies):
 def test_a_short_soak():
     report = python("from tests import soak; soak.main(['--kills=12', '--damages=60'])")
     assert "no wrong resume" in report and "fell back each time" in report
+
+
+def test_the_job_that_was_taken_over_gives_way(tmp_path):
+    old, new = (its.Saver(tmp_path, {}) for _ in range(2))
+    old.save(10), new.restore(), old.save(20), new.save(15)
+    with pytest.raises(its.Error, match="has set aside checkpoint 20"):
+        old.save(30)
+    new.save(16)
+
+
+def test_ctrl_c_while_pruning_does_not_block_the_next_save(tmp_path):
+    saver = its.Saver(tmp_path, {}, keep=1)
+    saver.save(1)
+    with (
+        mock.patch.object(storage.Folder, "remove", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        saver.save(2)
+    saver.save(3)
+    assert saver.steps() == [3]

@@ -7,7 +7,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import read, spawn
+from ..support import python, read, spawn
 
 DATA = its.range(10).shuffle()
 
@@ -151,3 +151,34 @@ def test_mistakes_are_named(tmp_path):
         its.Saver(tmp_path, {}).loop(source)
     with pytest.raises(ValueError, match="its.Loader"):
         its.Saver(tmp_path, {"data": source}).loop(source, epochs=2)
+
+
+def test_a_body_may_save_or_roll_back(tmp_path):
+    def run(folder, act):
+        loader, model = its.Loader(its.range(4)), {"log": []}
+        saver = its.Saver(tmp_path / folder, {"data": loader, "model": model}, keep=None)
+        for step, x in saver.loop(
+            loader, epochs=2, on_epoch_end=lambda e: model["log"].append(f"end {e}")
+        ):
+            model["log"].append(x)
+            if act(saver, step) == "stop":
+                break
+        return model["log"]
+
+    whole = [0, 1, 2, 3, "end 0", 0, 1, 2, 3, "end 1"]
+    run("a", lambda saver, step: step == 4 and (saver.save(4) or "stop"))
+    assert run("a", lambda *_: None) == whole
+    actions = {2: lambda saver: saver.save(2), 5: lambda saver: saver.restore()}
+    assert run("b", lambda saver, step: actions.pop(step, id)(saver)) == whole
+
+
+def test_a_child_that_a_body_forks_still_ends_on_sigterm(tmp_path):
+    code = """
+        data = iter(its.range(1))
+        for _ in its.Saver(sys.argv[1], {"data": data}).loop(data):
+            if not (pid := os.fork()):
+                signal.raise_signal(signal.SIGTERM)
+                os._exit(0)
+            print(os.waitpid(pid, 0)[1])
+    """
+    assert python(code, tmp_path) == "15\n"

@@ -187,6 +187,12 @@ def test_gathered_gives_every_rank_the_joined_state():
     saves = on_ranks(2, save)
     assert saves[0][0] == saves[1][0]
     assert on_ranks(2, load) == [rest for _, rest in saves]
+    alone = on_ranks(
+        1,
+        lambda g: its.Gathered(iter(shard(0, 2)), g).load_state_dict(merged(shard, [1, 1])),
+        errors=True,
+    )
+    assert "cannot read all 2 shards" in str(alone[0])
     assert all("has no shard" in str(error) for error in on_ranks(3, load, errors=True))
 
 

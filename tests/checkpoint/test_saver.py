@@ -255,6 +255,10 @@ def test_a_background_save_returns_at_once_and_outlives_the_program(tmp_path, mo
         (lambda: its.Saver("d", {"p": its.range(1)}), r"iter\(pipeline\)"),
         (lambda: its.Saver("d", {"n": 3}), "its.Ref"),
         (lambda: its.Saver("d", {}, keep=0), "keep"),
+        (
+            lambda: its.Saver("d", {"a": iter(its.range(4).shard(0, 2))}, replicated="a"),
+            "one shard",
+        ),
         (lambda: its.Saver("d", {}, group=2), "all_gather"),
         (lambda: its.Saver("d", {}, replicated=["x"]), "replicated"),
         (lambda: its.Saver("d", {}).restore(only=["x"]), "only"),
@@ -293,6 +297,12 @@ def test_a_ref_takes_the_present_sharding_and_static_fields(tmp_path):
     jax = pytest.importorskip("jax")
     Train = dataclasses.make_dataclass("Train", ["weights", "apply"])
     jax.tree_util.register_dataclass(Train, ["weights"], ["apply"])
+    Swapped = jax.tree_util.register_dataclass(
+        dataclasses.make_dataclass("Swapped", "ab"), [*"ba"], []
+    )
+    its.Saver(tmp_path / "order", {"ref": its.Ref({"a": 1, "b": 2})}).save(1)
+    its.Saver(tmp_path / "order", {"ref": (ref := its.Ref(Swapped(0, 0)))}).restore()
+    assert ref.value == Swapped(1, 2)
     split = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
     its.Saver(tmp_path, {"ref": its.Ref(Train(jax.numpy.arange(4.0), print))}).save(1)
     ref = its.Ref(Train(jax.device_put(jax.numpy.zeros(4), split), len))
@@ -363,3 +373,19 @@ def test_gathered_and_switch_as_items(tmp_path):
     its.Saver(tmp_path, first).save(1)
     its.Saver(tmp_path, second).restore()
     assert (list(second["g"]), list(second["s"])) == ([2, 3, 4], [3, 4])
+
+
+@pytest.mark.parametrize("wrap", [dict, its.Ref])
+def test_trained_tensors_stay_those_of_the_optimizer(tmp_path, wrap):
+    torch = pytest.importorskip("torch")
+    old, new = (torch.nn.Parameter(torch.full((2,), x)) for x in (1.0, 0.0))
+    its.Saver(tmp_path, {"model": wrap({"layers": [old]})}).save(1)
+    its.Saver(tmp_path, {"model": (item := wrap({"layers": [new]}))}).restore()
+    assert getattr(item, "value", item)["layers"][0] is new and new.tolist() == [1, 1]
+
+
+def test_follow_waits_out_a_damaged_checkpoint(tmp_path):
+    saved(tmp_path, [1])
+    flip(next(tmp_path.glob("*.manifest")))
+    with pytest.warns(UserWarning, match="waiting for the next"):
+        assert list(its.Saver(tmp_path, {"box": {}}).follow(timeout=0)) == []

@@ -24,13 +24,14 @@ def fit(tmp_path):
             self.weight = torch.nn.Parameter(torch.zeros(()))
             self.seen, self.validated, self.saved = [], [], []
 
-        def training_step(self, batch):
+        def training_step(self, batch, index):
             self.save("in the step")
-            self.seen.append((batch.tolist(), torch.rand(()).item()))
+            self.seen.append((batch.tolist(), (index, torch.rand(()).item())))
             return self.weight * batch.sum()
 
         def validation_step(self, batch):
             self.validated.append(batch.tolist())
+            torch.rand(())
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 1)

@@ -84,6 +84,16 @@ def test_workers_load_and_collate_and_change_nothing():
             assert os.getpid() not in pids
 
 
+@pytest.mark.slow
+def test_workers_see_changes_to_the_data_set_between_epochs():
+    rows = [0]
+    with DataLoader(rows, None, num_workers=1) as loader:
+        assert [list(loader) for rows[0] in range(3)] == [[0], [1], [2]]
+        rows.append(1)
+        with pytest.raises(its.DataError, match="now has 2"):
+            list(loader)
+
+
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_the_global_batches_are_the_same_at_another_world_size(drop_last):
     def loaders(world):

@@ -1,8 +1,11 @@
 """One pass over a pipeline."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable
+from itertools import islice
+from operator import length_hint
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from .core import args
@@ -78,6 +81,8 @@ class Iterator(Resumable, Generic[T]):
 
     _kind = "Iterator"
     _now: Mark
+    _loan: Any = ()  # An iterator over elements that the last stage has lent...
+    _lent: Callable[[], Mark] | None = None  # ...and what gives the mark while it is in use.
 
     def __init__(
         self, node: Node, epoch: int = 0, on_end: Callable[[], None] | None = None
@@ -91,19 +96,26 @@ class Iterator(Resumable, Generic[T]):
     @property
     def position(self) -> int:
         """How many elements it has delivered or skipped."""
-        return self._now[1]
+        return self._mark()[1]
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T:
+        element: T
+        for element in self._loan:
+            return element
         with self._lock:
+            if self._lent:
+                self._end_loan(self._lent())
             before = self._now
             try:
                 stage = self._running.stage or self._revive()
                 if stage and (block := stage.read(1)):
-                    element: T = block[0]
+                    element = block[0]
                     self._now = (before[0], before[1] + 1, stage.snapshot())
+                    if stage.lends and (loan := stage.lend()):
+                        self._borrow(*loan)
                     return element
             except BaseException as error:
                 self._rewind(before)
@@ -121,7 +133,11 @@ class Iterator(Resumable, Generic[T]):
         n = args.whole("n", n)
         with self._lock:
             self._on_end = None
-            before, failures = self._now, 0
+            lent = len(list(islice(self._loan, min(n, sys.maxsize))))
+            if lent == n:
+                return n
+            self._end_loan(before := self._mark())
+            n, failures = n - lent, 0
             try:
                 while (passed := self._try_skip(n - failures)) is None:
                     failures += 1
@@ -130,13 +146,30 @@ class Iterator(Resumable, Generic[T]):
                 raise
             about, position, snapshot = self._now
             self._now = (about, position + passed + failures, snapshot)
-            return passed + failures
+            return lent + passed + failures
 
     def close(self) -> None:
+        if self._lent:
+            self._end_loan(self._lent())
         self._running.close()
 
     def __repr__(self) -> str:
         return f"<Iterator at {self.position} of {self._node!r}>"
+
+    def _borrow(self, block: list[Any], snapshot_at: Callable[[int], Snapshot]) -> None:
+        loan, (about, position, _) = iter(block), self._now
+
+        def mark() -> Mark:
+            count = len(block) - length_hint(loan)
+            return about, position + count, snapshot_at(count)
+
+        self._lent = mark
+        self._loan = loan
+
+    def _end_loan(self, mark: Mark) -> None:
+        self._loan = ()
+        self._now = mark
+        self._lent = None
 
     def _try_skip(self, n: int) -> int | None:
         """Pass `n` elements, or return None after excusing the one that failed."""
@@ -165,7 +198,7 @@ class Iterator(Resumable, Generic[T]):
     def _begin(self, epoch: int) -> None:
         about = Pass(epoch)
         stage = self._running.build(self._node, about)
-        self._now = (about, 0, stage.snapshot())
+        self._end_loan((about, 0, stage.snapshot()))
         self._running.stage, self._finished = stage, False
 
     def _revive(self) -> Builtin | None:
@@ -181,10 +214,12 @@ class Iterator(Resumable, Generic[T]):
             on_end()
 
     def _mark(self) -> Mark:
-        return self._now
+        lent = self._lent
+        return lent() if lent else self._now
 
     def _rewind(self, mark: Mark) -> None:
-        self._now, self._finished = mark, False
+        self._end_loan(mark)
+        self._finished = False
         self._running.halt()
 
     def _describe(self, mark: Mark) -> Any:
@@ -236,7 +271,8 @@ class Iterator(Resumable, Generic[T]):
                 self._finalizer()
                 unused.detach()
                 self._running, self._finalizer = running, weakref.finalize(self, running.close)
-                self._now, self._finished, self._on_end = now, False, None
+                self._end_loan(now)
+                self._finished, self._on_end = False, None
             for text in rules.findings.warnings:
                 warn(f"restored although {text}")
 

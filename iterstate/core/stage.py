@@ -52,6 +52,8 @@ class Builtin(Stage):
     here, and is all the state that many stages need. `restore` leaves its argument unchanged.
     """
 
+    lends = False
+
     def __init__(self, node: Node, context: Context) -> None:
         self.node, self.context, self.position = node, context, 0
         self.setup()
@@ -85,6 +87,14 @@ class Builtin(Stage):
 
     def fetch(self, positions: Positions) -> Block:
         """Return the elements at `positions`, without moving. Only indexed stages can."""
+        raise NotImplementedError
+
+    def lend(self) -> tuple[list[Any], Callable[[int], Snapshot]] | None:
+        """Read the elements that are at hand, with a function from a count of them to its snapshot.
+
+        Only a stage that `lends` is asked, and only if it is the last. It spares the iterator a
+        read and a snapshot for each element.
+        """
         raise NotImplementedError
 
     def sources(self) -> list[Builtin]:

@@ -162,8 +162,6 @@ class Csv(Reader):
     def parse(self, records: list[Any]) -> list[Any]:
         if self.names is None:
             return records
-        if len(records) == 1:
-            return [dict(zip(self.names, records[0]))]  # noqa: B905 - the width is checked
         return list(map(dict, map(zip, repeat(self.names), records)))
 
 

@@ -4,7 +4,6 @@ import contextlib
 import io
 import tempfile
 from collections.abc import Iterator, Sequence
-from itertools import repeat
 from typing import Any
 
 from ..core.errors import DataError, need, quoted
@@ -77,8 +76,7 @@ class Parquet(Reader):
             return [
                 too_large(self.limit) if r.nbytes > self.limit else r.to_pylist()[0] for r in ones
             ], False
-        values = zip(*(column.to_pylist() for column in batch.columns), strict=True)
-        return list(map(dict, map(zip, repeat(batch.schema.names), values))), True
+        return batch.to_pylist(), True
 
 
 @contextlib.contextmanager

@@ -5,14 +5,14 @@ The state is a cursor and a count of records from there. Records are parsed only
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from ..core import args
 from ..core.errors import ChangedFileError, DataError, quoted
 from ..core.node import Node
-from ..core.restore import Rules, Saved
+from ..core.restore import Rules, Saved, Snapshot
 from ..core.stage import Block, Builtin, between
 from .file import Damage, File, samples
 from .files import check_listing
@@ -71,6 +71,7 @@ class Reader(Builtin):
     kind: ClassVar[str]
     unit: ClassVar[str] = "offset"
     pages: Iterator[Page] | None
+    lends = True
 
     @classmethod
     def plan(
@@ -182,6 +183,17 @@ class Reader(Builtin):
                 self.position += n
                 return block
         return super().read(n)
+
+    def lend(self) -> tuple[list[Any], Callable[[int], Snapshot]] | None:
+        node, origin, position, used = self.node, self.origin, self.position, self.used
+        try:
+            block = self.parse(self.records[used : self.quick])
+        except (ValueError, RecursionError):
+            self.quick = 0  # So that the rest of this page is not parsed again for each record.
+            return None
+        self.used += len(block)
+        self.position += len(block)
+        return block, lambda count: (node, position + count, (origin, used + count))
 
     def produce(self, n: int) -> Block:
         out: list[Any] = []

@@ -168,10 +168,8 @@ def _():
 def _():
     from torchdata import nodes
 
-    def make():
-        return nodes.Loader(
-            nodes.Filter(nodes.Mapper(nodes.IterableWrapper(range(N)), double), kept)
-        )
+    def make():  # It has no filter, so it does less than the others.
+        return nodes.Loader(nodes.Mapper(nodes.IterableWrapper(range(N)), double))
 
     return throughput(make, N, None)
 

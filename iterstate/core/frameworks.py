@@ -206,10 +206,10 @@ def torch_generator() -> Any:
         return None
 
 
-def torch_rng_state() -> dict[str, bytes]:
+def torch_rng_state(cuda: bool) -> dict[str, bytes]:
     torch = sys.modules.get("torch")
     states = {"cpu": torch.get_rng_state()} if torch else {}
-    if torch and torch.cuda.is_initialized():
+    if torch and cuda and torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
     return {device: state.numpy().tobytes() for device, state in states.items()}
 

@@ -175,20 +175,26 @@ class _Fetch:
 
     def __call__(self, task: tuple[draws.Key, list[int]]) -> Any:
         key, indices = task
-        words = draws.words(key, indices).tolist()
-        with generators.borrowed() as seed, _one_thread():
-            if not self.draws:  # If nothing is drawn, seeding each sample would change nothing.
-                seed(words[0] ^ 1)
-                before = generators.signature()
-                samples = self.load(indices)
-                self.draws = generators.signature() != before
-            if self.draws:
-                samples = []
+        with _one_thread():
+            if not self.draws:  # If nothing is drawn, seeding would change nothing.
+                before = generators.capture(cuda=False)
+                batch = self.collated(self.load(indices))
+                if not generators.drawn_since(before):
+                    return batch
+                generators.put_back(before)
+                self.draws = True
+            with generators.borrowed() as seed:
+                words, samples = draws.words(key, indices).tolist(), []
                 for index, word in zip(indices, words, strict=True):
                     seed(word)
-                    samples += self.load([index])
+                    samples.append(self.load([index]))
                 seed(words[0] ^ 1)
-            return self.collate(samples if self.batched else samples[0])
+                if isinstance(samples[0], list):
+                    return self.collated([sample for (sample,) in samples])
+                return self.collated(self.load(indices))  # Its __getitems__ gives whole batches.
+
+    def collated(self, samples: Any) -> Any:
+        return self.collate(samples if self.batched else samples[0])
 
     def load(self, indices: list[int]) -> Any:
         bulk = self.batched and getattr(self.dataset, "__getitems__", None)

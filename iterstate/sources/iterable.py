@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -42,7 +43,7 @@ class Stream(Builtin):
         self.items: Iterator[Any] | None = None
         self.keeper: Any = None  # The object with the state methods.
         self.anchor: dict[str, Any] = {"at": 0, "state": None, "digest": None}
-        self.due = 0.0
+        self.due, self.took = 0.0, math.inf  # When to ask next, and how long the last answer took.
         self.ended = False
 
     def open(self) -> Iterator[Any]:
@@ -92,15 +93,20 @@ class Stream(Builtin):
         return out
 
     def drop_anchor(self, items: Iterator[Any], at: int) -> list[Any]:
-        start = time.monotonic()
-        state = trees.copy(self.keeper.state_dict()) if at else None
-        took = time.monotonic() - start
-        self.due = 0 if took < _CHEAP_SECONDS else start + took * _PATIENCE
+        state = self.ask() if at else None
         block = [trees.copy(item) for item in islice(items, 1)]
         self.ended = not block
         if block:
             self.anchor = {"at": at, "state": state, "digest": codec.fingerprint(block[0])}
         return block
+
+    def ask(self) -> Any:
+        start = time.monotonic()
+        state = trees.copy(self.keeper.state_dict())
+        before, self.took = self.took, time.monotonic() - start
+        cost = min(before, self.took)  # One slow call may only have met a garbage collection.
+        self.due = 0 if cost < _CHEAP_SECONDS else start + cost * _PATIENCE
+        return state
 
     def save(self) -> Any:
         return self.anchor

@@ -19,7 +19,10 @@ def plan(start: int, stop: int | None, step: int) -> Node:
 
 class Range(Indexed):
     def produce(self, n: int) -> Block:
-        return list(self.node.payload[self.position : self.position + n])
+        position = self.position
+        if n == 1 and position < self.node.length:  # Slicing a range is slow.
+            return [self.node.payload[position]]
+        return list(self.node.payload[position : position + n])
 
     def fetch(self, positions: Positions) -> Block:
         start, step = self.node.payload.start, self.node.payload.step

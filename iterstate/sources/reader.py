@@ -206,7 +206,8 @@ class Reader(Builtin):
     def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
         if self.skips:  # Only parsing tells which records count.
             return super().pick(n, wanted)
-        out, passed = list[Any](), 0
+        out: list[Any] = []
+        passed = 0
         while passed < n and self.turn_page():
             count, records = min(n - passed, len(self.records) - self.used), self.records
             shift = self.used - passed

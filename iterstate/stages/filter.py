@@ -14,16 +14,17 @@ def plan(upstream: Node, fn: Callable[[Any], Any]) -> Node:
 
 class Filter(Unary):
     def produce(self, n: int) -> Block:
-        fn, kept = self.node.options["fn"], list[Any]()
+        kept: list[Any] = []
+        fn, upstream = self.node.options["fn"], self.upstream
         while asked := n - len(kept):
-            start = self.upstream.position
-            block = self.upstream.read(asked)
-            for position, element in enumerate(block, start):
-                try:
+            position, block = upstream.position, upstream.read(asked)
+            try:
+                for element in block:
                     if fn(element):
                         kept.append(element)
-                except Exception as error:
-                    raise self.blame(error, position)
+                    position += 1
+            except Exception as error:
+                raise self.blame(error, position)
             if len(block) < asked:
                 break
         return kept

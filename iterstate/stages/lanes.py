@@ -57,7 +57,8 @@ class Lanes(Fan):
         self.lanes, self.slots = lanes, lanes[:]
 
     def produce(self, n: int) -> Block:
-        out, slots = list[Any](), self.slots
+        out: list[Any] = []
+        slots = self.slots
         while len(out) < n and slots:
             if block := self.use(slots[0] % self.count).read(1):
                 out += block

@@ -81,25 +81,17 @@ class Map(Unary):
             raise ValueError(_NEEDS_PROCESSES)
         self.offset, self.stride = node.share or (0, 1)
         self.place = 0
-        self.simple = not (self.job.takes_rng or self.job.seeds_globals or self.job.batch_size)
         seed = node.settings.get("seed", node.settings.get("global_seed", 0))
         self.key = context.key(node, seed, shared=node.share is not None)
         self.name = self.key[0] ^ sum(not stage.transparent for stage in node.walk())
         self.skips = node.settings["on_error"] == "skip"
         self.drops = self.skips or any(name == self.name for name, _ in context.excused)
+        self.simple = not (self.drops or self.job.takes_rng or self.job.seeds_globals)
 
     def places(self, start: int, count: int) -> range:
         return range(start + self.offset, start + self.offset + count * self.stride, self.stride)
 
     def compute(self, block: Block, places: Sequence[int]) -> list[Any]:
-        if self.simple and not self.drops:
-            fn, out = self.job.fn, []
-            try:
-                for element in block:
-                    out.append(fn(element))
-            except Exception as error:
-                self.drop(Failed(error), places[len(out)])
-            return out
         return self.kept(self.job.run(block, places, self.key, not self.drops), places)
 
     def kept(self, results: list[Any], places: Sequence[int]) -> list[Any]:
@@ -118,6 +110,15 @@ class Map(Unary):
 
     def produce(self, n: int) -> Block:
         out: list[Any] = []
+        if self.simple:
+            fn, block = self.job.fn, self.upstream.read(n)
+            try:
+                for element in block:
+                    out.append(fn(element))
+            except Exception as error:
+                self.drop(Failed(error), self.places(self.place, n)[len(out)])
+            self.place += len(out) * self.stride
+            return out
         while asked := n - len(out):
             block = self.upstream.read(asked)
             count = len(block)
@@ -166,7 +167,8 @@ class MapAhead(Map):
         return pool.submit(self.job, (block, places, self.key, not self.drops))
 
     def send(self) -> None:
-        block, marks = list[Any](), list[Snapshot]()
+        block: list[Any] = []
+        marks: list[Snapshot] = []
         try:
             while len(block) < self.task_size:
                 if not (one := self.upstream.read(1)):

@@ -35,7 +35,8 @@ class Pack(Unary):
         return out
 
     def gather(self) -> list[Columns]:
-        segments, room = list[Columns](), self.length
+        segments: list[Columns] = []
+        room = self.length
         while room:
             columns, self.rest = self.rest, None
             if columns is None:

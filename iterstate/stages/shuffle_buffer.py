@@ -101,7 +101,8 @@ class Contents(Sliding):
 
     def cut(self) -> None:
         """Leave the buffer and the log to the snapshots so far, which then grow no further."""
-        self.held, self.log, self.logged = self.held[:], list[Any](), 0
+        self.log: list[Any] = []
+        self.held, self.logged = self.held[:], 0
 
     def fill(self) -> None:
         self.cut()
@@ -110,8 +111,8 @@ class Contents(Sliding):
     def swap(self, arrivals: Block, slots: list[int]) -> list[Any]:
         if self.logged > self.size:
             self.cut()
-        out, log = list[Any](), self.log
-        self.log = []
+        out: list[Any] = []
+        log, self.log = self.log, []
         log += (out, self.log)  # Before the buffer changes: another thread may be reading both.
         self.logged += len(arrivals)
         return _swap(self.held, arrivals, slots, out)

@@ -47,15 +47,14 @@ def check_resume(make_pipeline: Make, *, limit: int = 200, fresh_process: bool =
     args.function("make_pipeline", make_pipeline)
     limit = args.whole("limit", limit, 1)
     parcel = _parcel(make_pipeline) if fresh_process else b""
-    rng = generators.GlobalRNG()
-    before = rng.state_dict()
+    before = generators.capture()
     try:
         check = Check(make_pipeline, limit)
         check.in_this_process()
         if fresh_process:
             check.in_fresh_processes(parcel)
     finally:
-        rng.load_state_dict(before)
+        generators.put_back(before)
 
 
 class Check:
@@ -70,7 +69,7 @@ class Check:
         """Record the run that all others must equal, and check the rules for states on the way."""
         marks = []
         with self.tap.on(self.make)().iterate() as iterator:
-            signature = generators.signature()
+            before = generators.capture()
             for position in range(self.limit + 1):
                 try:
                     self.states.append(json.loads(json.dumps(iterator.state_dict())))
@@ -80,7 +79,7 @@ class Check:
                 if position == self.limit or _END in self.digests[-1:]:
                     break
                 self.digests += [*map(digest, islice(iterator, 1)), _END][:1]
-            self.uses_globals = generators.signature() != signature
+            self.uses_globals = generators.drawn_since(before)
         for position, (snapshot, prints) in enumerate(marks):
             for (stage, then), (_, now) in zip(prints, _prints(snapshot), strict=True):
                 if then != now:

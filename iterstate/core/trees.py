@@ -4,7 +4,8 @@ import copy as stdlib_copy
 import dataclasses
 import gc
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from operator import countOf
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -102,12 +103,16 @@ def copy(value: Any) -> Any:
     return rebuild(value, {key: copy(part) for key, part in parts.items()})
 
 
+def all_are(kind: type, values: Sequence[Any]) -> bool:
+    return countOf(map(type, values), kind) == len(values)
+
+
 def copy_each(block: list[Any]) -> list[Any]:
-    """Copy a block's elements. Blocks of atoms or of flat dicts never leave C."""
+    """Copy a block and its elements. Blocks of atoms or of flat dicts never leave C."""
     if len(block) > 3:
-        kinds = set(map(type, block))
-        if kinds <= _ATOMS:
-            return block
-        if kinds == {dict} and _all_atoms(map(type, gc.get_referents(*block))):
+        if type(block[0]) is not dict:
+            if _all_atoms(map(type, block)):
+                return block[:]
+        elif all_are(dict, block) and _all_atoms(map(type, gc.get_referents(*block))):
             return list(map(dict.copy, block))
     return list(map(copy, block))

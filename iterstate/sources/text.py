@@ -17,7 +17,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
-_RUN_BYTES = 1 << 15
+_RUN_BYTES = 1 << 17
 
 # Bytes that do not decode become 0xFF, which is never valid UTF-8. So the error comes at its line.
 codecs.register_error("iterstate.poison", lambda error: ("\udcff", error.end))

@@ -166,7 +166,7 @@ class Cache(Unary):
             if len(elements) < 8 or stop // 32 != (stop + len(block)) // 32:  # A sample will do.
                 self.average = codec.pack(block[0], "element").size
             self.weight += self.average * len(block)
-        elements += trees.copy_each(block[:])
+        elements += trees.copy_each(block)
         self.span = start, stop + len(block)
         last = len(block) < n or self.span[1] == self.node.length
         self.piece = Piece(elements, filler.snapshot(), last)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,24 +9,34 @@ import numpy as np
 from ..core import frameworks, trees
 from ..core.trees import Path
 
-_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_}
+_DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
 
 
 def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
     first = values[0]
+    kind = type(first)
+    if kind is dict and trees.all_are(dict, values):
+        return _mappings(values, pad, path)
+    if kind in _DTYPES and trees.all_are(kind, values):
+        try:
+            return np.fromiter(values, _DTYPES[kind], len(values))
+        except OverflowError:
+            raise _too_large(path) from None
     kinds = set(map(type, values))
-    if len(kinds) == 1 and type(first) in _DTYPES:
-        return _numbers(values, _DTYPES[type(first)], path)
     if isinstance(first, Mapping):
-        return _mappings(values, kinds, pad, path)
+        if not all(issubclass(kind, Mapping) for kind in kinds):
+            raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))
+        return _mappings(values, pad, path)
     if isinstance(first, tuple) or dataclasses.is_dataclass(first):
         if len(kinds) > 1:
             raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))
         parts = [trees.branches(value) for value in values]
-        return trees.rebuild(first, _mappings(parts, {dict}, pad, path))
+        return trees.rebuild(first, _mappings(parts, pad, path))
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
-        return _numbers(values, None, path)
+        if (array := np.array(values)).dtype == object:
+            raise _too_large(path)
+        return array
     if any(map(frameworks.is_array, values)) or (kinds == {list} and _hold_numbers(values)):
         return _arrays(values, pad, path)
     return list(values)
@@ -52,32 +61,22 @@ def _unlike(path: Path, what: str, found: Any, advice: str = "") -> ValueError:
     return ValueError(f"{trees.spell(path)} has different {what} in one batch: {found}{advice}")
 
 
-def _mappings(rows: Sequence[Any], kinds: set[type], pad: Any, path: Path) -> dict[Any, Any]:
-    if kinds != {dict} and not all(issubclass(kind, Mapping) for kind in kinds):
-        raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))
+def _too_large(path: Path) -> ValueError:
+    return ValueError(f"{trees.spell(path)} has an integer that does not fit in 64 bits")
+
+
+def _mappings(rows: Sequence[Any], pad: Any, path: Path) -> dict[Any, Any]:
     try:
-        columns = {key: list(map(itemgetter(key), rows)) for key in rows[0]}
+        columns: dict[Any, Any] = {key: [row[key] for row in rows] for key in rows[0]}
         alike = sum(map(len, rows)) == len(rows) * len(columns)
     except KeyError:
         alike = False
     if not alike:
         other = next(row for row in rows if set(row) != set(rows[0]))
         raise _unlike(path, "keys", f"{list(rows[0])} and {list(other)}")
-    return {key: stack(column, _pad_for(pad, key), (*path, key)) for key, column in columns.items()}
-
-
-def _pad_for(pad: Any, key: Any) -> Any:
-    return pad.get(key) if isinstance(pad, dict) else pad
-
-
-def _numbers(values: Sequence[Any], dtype: Any, path: Path) -> Any:
-    try:
-        array = np.array(values) if dtype is None else np.fromiter(values, dtype, len(values))
-    except OverflowError:
-        array = np.array(None)
-    if array.dtype == object:
-        raise ValueError(f"{trees.spell(path)} has an integer that does not fit in 64 bits")
-    return array
+    for key, column in columns.items():
+        columns[key] = stack(column, pad.get(key) if isinstance(pad, dict) else pad, (*path, key))
+    return columns
 
 
 def _hold_numbers(lists: Sequence[Any]) -> bool:

@@ -86,7 +86,7 @@ class Job:
 
     def run_list(self, items: list[Any]) -> list[Any]:
         try:
-            results = self.fn(trees.copy_each(items[:]))
+            results = self.fn(trees.copy_each(items))
         except Exception as error:
             if len(items) == 1:
                 return [Failed(error)]

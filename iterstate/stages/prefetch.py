@@ -1,8 +1,10 @@
 """A thread that reads ahead. Each element is queued with the snapshot that belongs to it."""
 
+import contextlib
 import threading
+from collections import deque
 from collections.abc import Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from ..core import args
@@ -11,6 +13,7 @@ from ..core.restore import Snapshot
 from ..core.stage import Block, Transparent
 
 _JOIN_SECONDS = 0.5  # After that the thread is stalled, and cleans up whenever it comes back.
+_NAP_SECONDS = 0.003
 
 
 def plan(upstream: Node, n: int) -> Node:
@@ -34,9 +37,10 @@ class Prefetch(Transparent):
     def setup(self) -> None:
         self.thread: threading.Thread | None = None
         self.mark: Snapshot = ()
-        self.ready: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+        self.ready: deque[tuple[Any, Any]] = deque()
+        self.bell: SimpleQueue[None] = SimpleQueue()  # It wakes the reader.
         self.room: SimpleQueue[None] = SimpleQueue()  # One token for each free place.
-        self.ended = self.stopped = False
+        self.ended = self.stopped = self.urgent = False
 
     def start(self) -> None:
         self.mark = self.upstream.snapshot()
@@ -45,19 +49,27 @@ class Prefetch(Transparent):
 
     def run(self) -> None:
         upstream, places = self.upstream, self.node.options["n"]
+        # A snapshot may be the last to hold a buffer's old elements. They should be freed on this
+        # thread, in whose cache they are, and not on the trainer's.
+        recent: deque[Snapshot] = deque(maxlen=places + 2)
         try:
             while not self.stopped:
                 block = list(upstream.read(1))
-                self.ready.put((block, upstream.snapshot()))
+                recent.append(upstream.snapshot())
+                self.ready.append((block, recent[-1]))
                 if not block:
                     break
                 places -= 1
+                full = not places and self.room.empty()
+                if (full or self.urgent) and self.bell.empty():
+                    self.bell.put(None)
                 if not places:
                     self.room.get()
                     places = 1
         except BaseException as error:
-            self.ready.put((None, error))
+            self.ready.append((None, error))
         finally:
+            self.bell.put(None)
             upstream.shutdown()
 
     def produce(self, n: int) -> Block:
@@ -65,13 +77,25 @@ class Prefetch(Transparent):
             self.start()
         out: list[Any] = []
         while len(out) < n and not self.ended:
-            block, outcome = self.ready.get()
+            if not self.ready:
+                self.wait()
+            block, outcome = self.ready.popleft()
             if block is None:
                 raise outcome
             self.room.put(None)
             self.mark, self.ended = outcome, not block
             out += block
         return out
+
+    def wait(self) -> None:
+        """Waking a thread costs more than a quick element, so first wait briefly for a full queue."""
+        with contextlib.suppress(Empty):
+            while not self.ready:
+                self.bell.get(timeout=_NAP_SECONDS)
+        self.urgent = True
+        while not self.ready:
+            self.bell.get()
+        self.urgent = False
 
     def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
         if self.thread:
@@ -88,7 +112,8 @@ class Prefetch(Transparent):
             return self.upstream.shutdown()
         self.stopped = True
         self.room.put(None)
-        self.ready.put((None, RuntimeError("the iterator was closed while it was being read")))
+        self.ready.append((None, RuntimeError("the iterator was closed while it was being read")))
+        self.bell.put(None)
         if self.thread.is_alive() and self.thread is not threading.current_thread():
             self.thread.join(_JOIN_SECONDS)
         return None

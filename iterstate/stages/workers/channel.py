@@ -5,6 +5,7 @@ behind, and on Linux it does not count against /dev/shm.
 """
 
 import io
+import mmap
 import os
 import pickle
 import tempfile
@@ -37,6 +38,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class Channel:
     def __init__(self, socket: int, memory: int) -> None:
         self.connection, self.memory = Connection(socket), memory
+        self.window = np.empty(0, np.uint8)
+
+    def reach(self, size: int) -> None:
+        """Map `size` bytes. Copying through a map is several times as fast as read and write."""
+        if size > len(self.window):
+            self.window = np.frombuffer(mmap.mmap(self.memory, size), np.uint8)
+
+    def put(self, data: memoryview, start: int) -> bool:
+        """False if there is no room. Growth is by a write: it fails where a map would crash."""
+        if start + len(data) <= len(self.window):
+            self.window[start : start + len(data)] = np.frombuffer(data, np.uint8)
+            return True
+        try:
+            return os.pwrite(self.memory, data, start) == len(data)
+        except OSError:
+            return False
 
     def encode(self, value: Any) -> bytes:
         sizes: list[int] = []
@@ -45,10 +62,7 @@ class Channel:
         def keep_inline(buffer: pickle.PickleBuffer) -> bool:
             nonlocal end
             data = buffer.raw()
-            try:
-                if len(data) < _LARGE or os.pwrite(self.memory, data, end) < len(data):
-                    return True
-            except OSError:  # No room: the socket is slower, but works.
+            if len(data) < _LARGE or not self.put(data, end):  # The socket is slower, but works.
                 return True
             sizes.append(len(data))
             end += len(data)
@@ -56,15 +70,19 @@ class Channel:
 
         file = io.BytesIO()
         _Pickler(file, 5, buffer_callback=keep_inline).dump(value)
+        self.reach(end)
         return pickle.dumps(sizes) + file.getvalue()
 
     def decode(self, message: bytes) -> Any:
         file, buffers, start = io.BytesIO(message), [], 0
-        for size in pickle.load(file):
-            buffers.append(np.empty(size, np.uint8))
-            start += os.preadv(self.memory, [buffers[-1].data], start)
+        sizes = pickle.load(file)
+        self.reach(sum(sizes))
+        for size in sizes:
+            buffers.append(self.window[start : start + size].copy())
+            start += size
         return pickle.load(file, buffers=buffers)
 
     def close(self) -> None:
         self.connection.close()
+        self.window = self.window[:0].copy()
         os.close(self.memory)

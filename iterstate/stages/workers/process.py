@@ -28,6 +28,9 @@ _START = (
 # Idle threads of numerical libraries should sleep, not spin. Their number stays as it is, since it
 # can change the last bits of a sum.
 _QUIET = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+# A worker frees all its results after each task. glibc would give that memory back to the kernel,
+# and then fault every page in again.
+_THRIFTY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 class Subprocess(Threaded):
@@ -47,7 +50,7 @@ class Subprocess(Threaded):
                 [sys.executable, "-c", _START, *numbers, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), memory),
-                env=_QUIET | dict(os.environ),
+                env=_QUIET | _THRIFTY | dict(os.environ),
                 start_new_session=True,  # Out of reach of signals to the trainer's process group.
             )
         self.known.clear()

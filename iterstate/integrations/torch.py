@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..core import args, draws, generators, state, trees
+from ..core import args, draws, frameworks, generators, state, trees
 from ..core.errors import DataError, need, warn
 from ..core.node import Node
 from ..core.stage import Block, Unary
@@ -172,9 +172,19 @@ class _Fetch:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
         self.dataset, self.collate, self.batched = dataset, collate, batched
         self.draws = False  # Whether the data set has been seen to draw. It only saves time.
+        data = torch.utils.data
+        self.gathers = (
+            type(dataset) is data.TensorDataset
+            and collate is data.default_collate
+            and batched
+            and all(map(frameworks.is_plain_tensor, dataset.tensors))
+        )
 
     def __call__(self, task: tuple[draws.Key, list[int]]) -> Any:
         key, indices = task
+        if self.gathers:
+            rows = torch.tensor(indices)
+            return [tensor[rows].contiguous() for tensor in self.dataset.tensors]
         with _one_thread():
             if not self.draws:  # If nothing is drawn, seeding would change nothing.
                 before = generators.capture(cuda=False)

@@ -88,7 +88,7 @@ class Prefetch(Transparent):
         return out
 
     def wait(self) -> None:
-        """Waking a thread costs more than a quick element, so first wait briefly for a full queue."""
+        """Being woken costs more than a quick element, so first wait briefly for a full queue."""
         with contextlib.suppress(Empty):
             while not self.ready:
                 self.bell.get(timeout=_NAP_SECONDS)

@@ -1,17 +1,15 @@
 """A full shuffle of an indexed pipeline."""
 
-from typing import Any
-
 import numpy as np
 
 from ..core import args
 from ..core.draws import Permutation, Positions, make_key
 from ..core.errors import MismatchError
 from ..core.node import ENDLESS, Context, Node
-from ..core.restore import Rules, Saved
+from ..core.restore import Rules, Saved, Snapshot
 from ..core.stage import Block, Indexed, Unary
 
-_WINDOW = 1 << 13
+_WINDOW = 1 << 14
 
 
 def plan(upstream: Node, seed: int, reshuffle: bool) -> Node:
@@ -40,7 +38,8 @@ class Shuffle(Indexed, Unary):
         # One stretch, unless the data grew during this pass: then the new elements follow the old.
         self.ends: tuple[int, ...] = (self.node.length,)
         self.orders: list[Permutation] = []
-        self.start, self.window = 0, np.empty(0, np.int64)
+        self.start, self.stop, self.window = 0, 0, np.empty(0, np.int64)
+        self.source = self.upstream.snapshot()
 
     def permuted(self, positions: Positions) -> Positions:
         starts = (0, *self.ends[:-1])
@@ -61,16 +60,21 @@ class Shuffle(Indexed, Unary):
 
     def cover(self, start: int, stop: int) -> None:
         """Permute a window at a time: for a few positions it costs nearly as much."""
-        if start < self.start or stop > self.start + len(self.window):
+        if start < self.start or stop > self.stop:
             stop = min(max(stop, start + _WINDOW), self.node.length)
-            self.start, self.window = start, self.permuted(np.arange(start, stop))
+            self.start, self.stop, self.window = start, stop, self.permuted(np.arange(start, stop))
 
-    def produce(self, n: int) -> Block:
-        start, stop = self.position, min(self.position + n, self.node.length)
-        if start >= stop:
-            return []
-        self.cover(start, stop)
-        return self.upstream.fetch(self.window[start - self.start : stop - self.start])
+    def read(self, n: int) -> Block:
+        start = self.position
+        stop = start + n
+        if start < self.start or stop > self.stop or not n:
+            stop = min(stop, self.node.length)
+            if start >= stop:
+                return []
+            self.cover(start, stop)
+        block = self.upstream.fetch(self.window[start - self.start : stop - self.start])
+        self.position = stop
+        return block
 
     def fetch(self, positions: Positions) -> Block:
         start, stop = int(positions.min()), int(positions.max()) + 1
@@ -79,12 +83,13 @@ class Shuffle(Indexed, Unary):
         self.cover(start, stop)
         return self.upstream.fetch(self.window[positions - self.start])
 
-    def save(self) -> Any:
-        return self.ends
+    def snapshot(self) -> Snapshot:
+        return (self.node, self.position, self.ends, self.source)
 
     def resume(self, saved: Saved, rules: Rules) -> None:
         shifts = rules.findings.shifts
         super().resume(saved, rules)
+        self.source = self.upstream.snapshot()
         before, now = saved.state[-1], self.node.length
         # After these stages, new elements at the end of a source are not at the end of the stream.
         mixed = any(n.kind in ("concat", "repeat", "shuffle") for n in self.node.inputs[0].walk())

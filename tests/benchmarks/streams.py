@@ -334,19 +334,30 @@ class Flipped(Images):
         return image.flip(1) if torch.rand(()) < 0.5 else image
 
 
-def warm(kind, workers, images):
+class Rows:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __len__(self):
+        return len(self.tensor)
+
+    def __getitem__(self, index):
+        return self.tensor[index]
+
+
+def warm(kind, workers, data):
     import torch
 
     from iterstate.integrations.torch import DataLoader
 
-    rows = Flipped() if images else torch.utils.data.TensorDataset(torch.rand(50_000, 64))
+    holder = {"rows": Rows, "TensorDataset": torch.utils.data.TensorDataset}.get(data)
+    rows = holder(torch.rand(50_000, 64)) if holder else Flipped()
     make = DataLoader if kind == "iterstate" else torch.utils.data.DataLoader
     loader = make(rows, 32, True, num_workers=workers, persistent_workers=bool(workers))
     sum(1 for _ in loader)
-    return throughput(lambda: loader, len(rows), len if images else lambda b: len(b[0]), 2)
+    return throughput(lambda: loader, len(rows), lambda b: len(b[0] if type(b) is list else b), 2)
 
 
 for kind in ("iterstate", "torch"):
-    entry("DataLoader, images, 2 workers", kind)(partial(warm, kind, 2, True))
-    entry("DataLoader, rows, 2 workers", kind)(partial(warm, kind, 2, False))
-    entry("DataLoader, rows, no workers", kind)(partial(warm, kind, 0, False))
+    for data, workers in [*itertools.product(["images", "rows"], [2, 0]), ("TensorDataset", 0)]:
+        entry(f"DataLoader, {data}, {workers} workers", kind)(partial(warm, kind, workers, data))

@@ -53,6 +53,7 @@ class Builtin(Stage):
     """
 
     lends = False
+    textual = False  # Its elements hold only what JSON can, which makes them quick to copy.
 
     def __init__(self, node: Node, context: Context) -> None:
         self.node, self.context, self.position = node, context, 0

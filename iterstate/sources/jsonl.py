@@ -13,7 +13,7 @@ from .reader import Bad, Page
 class JsonLines(Lines):
     """msgspec parses what it can, and the lines that it refuses go to `json.loads`."""
 
-    kind = "read_jsonl"
+    kind, textual = "read_jsonl", True
 
     def setup(self) -> None:
         import msgspec

@@ -1,6 +1,7 @@
 """Turning a list of elements into one batch, and back."""
 
 import dataclasses
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 from ..core import frameworks, trees
 from ..core.trees import Path
 
-_DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
 
 
@@ -18,12 +18,17 @@ def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
     kind = type(first)
     if kind is dict and trees.all_are(dict, values):
         return _mappings(values, pad, path)
-    if kind in _DTYPES and trees.all_are(kind, values):
-        try:
-            return np.fromiter(values, _DTYPES[kind], len(values))
-        except OverflowError:
-            raise _too_large(path) from None
+    if kind is int:
+        array: Any = np.empty(len(values), np.int64)
+        try:  # This checks and converts in one pass, at twice NumPy's speed.
+            struct.pack_into(f"{len(values)}q", array, 0, *values)
+            return array
+        except (struct.error, TypeError):
+            if trees.all_are(int, values):
+                raise _too_large(path) from None
     kinds = set(map(type, values))
+    if kinds == {float}:
+        return np.fromiter(values, np.float64, len(values))
     if isinstance(first, Mapping):
         if not all(issubclass(kind, Mapping) for kind in kinds):
             raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))

@@ -51,9 +51,11 @@ class Prefetch(Transparent):
         upstream, places = self.upstream, self.node.options["n"]
         # A snapshot may be the last to hold a buffer's old elements. They should be freed on this
         # thread, in whose cache they are, and not on the trainer's.
-        recent: deque[Snapshot] = deque(maxlen=places + 2)
+        recent: deque[Snapshot] = deque()
         try:
             while not self.stopped:
+                while len(recent) > len(self.ready) + 2:
+                    recent.popleft()
                 block = list(upstream.read(1))
                 recent.append(upstream.snapshot())
                 self.ready.append((block, recent[-1]))
@@ -77,12 +79,12 @@ class Prefetch(Transparent):
             self.start()
         out: list[Any] = []
         while len(out) < n and not self.ended:
+            self.room.put(None)  # The element that is asked for is no longer ahead.
             if not self.ready:
                 self.wait()
             block, outcome = self.ready.popleft()
             if block is None:
                 raise outcome
-            self.room.put(None)
             self.mark, self.ended = outcome, not block
             out += block
         return out

@@ -126,7 +126,8 @@ class Contents(Sliding):
     def read(self, n: int) -> Block:
         block: Any = self.produce(n)
         self.position += len(block)
-        return trees.copy_each(block)  # Older snapshots still hold the originals.
+        # Older snapshots still hold the originals.
+        return trees.copy_each(block, self.upstream.textual)
 
     def save(self) -> Any:
         if self.draining:

@@ -238,3 +238,20 @@ def test_one_column_with_delimiters_in_it_is_no_title(put):
 def test_skipping_says_how_far_an_open_quote_reached(put, caplog):
     assert read(its.read_csv(put('a,b\n1,"x\n' + "2,y\n" * 50), on_error="skip")) == []
     assert "runs to line 52" in caplog.text
+
+
+@pytest.mark.parametrize("value", [1, [], {}, {"deep": [1]}])
+def test_json_that_leaves_a_buffer_may_be_changed_in_place(tmp_path, value):
+    def spoil(row):
+        seen = json.dumps(row)
+        if isinstance(row["v"], list):
+            row["v"].append(0)
+        elif isinstance(row["v"], dict):
+            row["v"]["new"] = 0
+        row.clear()
+        return seen
+
+    rows = [{"i": i, "v": value if i % 5 == 0 else None} for i in range(200)]
+    (tmp_path / "a").write_text("\n".join(map(json.dumps, rows)))
+    pipeline = its.read_jsonl(tmp_path / "a").shuffle(buffer=30).map(spoil).batch(8).prefetch(4)
+    assert assert_exact(lambda: pipeline) == 25

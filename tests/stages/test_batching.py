@@ -24,6 +24,8 @@ def batch(elements, **options):
     [
         ([1, 2], np.array([1, 2])),
         ([1, 2.5], np.array([1, 2.5])),
+        ([0.5, 2.5], np.array([0.5, 2.5])),
+        ([1, None], [1, None]),
         ([True, False], np.array([True, False])),
         ([np.float32(1), np.float32(2)], np.array([1, 2], "f4")),
         (["a", "b"], ["a", "b"]),
@@ -69,6 +71,7 @@ def test_tensors_stay_tensors(library):
         ([(1,), 3], {}, "different types"),
         ([np.ones(1), None], {}, "different types"),
         ([2**63, -1], {}, "64 bits"),
+        ([0.5, 2**64], {}, "64 bits"),
         ([np.ones(1, "u1"), np.ones(2, "u1")], {"pad": -100}, "pad=-100 does not fit"),
     ],
 )

@@ -150,7 +150,7 @@ def test_the_tree_of_errors():
 def test_importing_loads_nothing_heavy():
     loaded = python("print(*{name.partition('.')[0] for name in sys.modules})").split()
     outside = {name for name in loaded if name not in sys.stdlib_module_names and name[0] != "_"}
-    assert outside - {"cython_runtime", "coverage", "sitecustomize"} == {
+    assert outside - {"cython_runtime", "coverage", "$coverage", "sitecustomize"} == {
         "iterstate",
         "numpy",
         "msgpack",

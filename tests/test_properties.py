@@ -4,7 +4,7 @@ import json
 import logging
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import iterstate as its
@@ -129,3 +129,25 @@ def test_a_loader_gives_each_epoch_whole_through_restores(folder, recipe, counts
     for _ in range(loader.epoch, 3):
         seen += [*iter(loader)]
     assert seen == expected
+
+
+def keeping_the_index(inner):
+    small = st.integers(0, 4)
+    return st.one_of(
+        st.builds(its.concat, inner, inner),
+        st.builds(its.zip, inner, inner),
+        st.builds(its.Pipeline.take, inner, st.integers(0, 20)),
+        st.builds(its.Pipeline.skip, inner, small),
+        st.builds(its.Pipeline.repeat, inner, small),
+        st.builds(lambda p, i: p.repeat().take(7 * i), inner, small),
+        st.builds(lambda p, i, more: p.shard(i, i + 1 + more), inner, small, small),
+        inner.map(lambda p: p.enumerate()),
+        inner.map(lambda p: p.shuffle()),
+        inner.map(lambda p: p.random_map(lambda x, rng: (x, rng.random()))),
+    )
+
+
+@settings(max_examples=300)
+@given(st.recursive(st.builds(its.range, st.integers(0, 30)), keeping_the_index, max_leaves=6))
+def test_a_full_shuffle_fetches_the_elements_that_reading_gives(pipeline):
+    assert sorted(read(pipeline.enumerate().shuffle())) == list(enumerate(read(pipeline)))

@@ -181,7 +181,7 @@ def test_an_executor_of_the_standard_library():
     with concurrent.futures.ProcessPoolExecutor(1, context) as executor:
         assert read(noisy(executor=executor)) == read(noisy())
         with pytest.raises(its.WorkerError, match="executor broke"):
-            read(its.range(3).map(os._exit, executor=executor))
+            read(its.range(3).map(lambda code: os._exit(code), executor=executor))
 
 
 @pytest.mark.slow

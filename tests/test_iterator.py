@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import iterstate as its
+from iterstate.sources import iterable
 
 from .support import (
     assert_exact,
@@ -332,7 +333,8 @@ def test_case_25_a_slow_state_dict_is_seldom_called():
     assert next(restored(pipeline, state)) == 10_000
 
 
-def test_an_iterable_with_state_is_not_replayed():
+def test_an_iterable_with_state_is_not_replayed(monkeypatch):
+    monkeypatch.setattr(iterable, "_CHEAP_SECONDS", 60)  # However busy the machine is.
     log = []
     pipeline = its.from_iterable(lambda: Slow(log))
     state = state_after(pipeline.batch(1000), 100)

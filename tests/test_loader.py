@@ -79,6 +79,16 @@ def test_only_an_unknown_length_looks_ahead_and_an_error_there_waits_its_turn():
         assert (bool(loader), loader.epoch, loader.position) == (True, 0, 2)
 
 
+@both
+def test_a_restore_into_a_running_loader_drops_what_it_had_looked_at(pipeline):
+    loader = its.Loader(pipeline)
+    take(loader, 3)
+    state = loader.state_dict()
+    take(loader, 5)
+    loader.load_state_dict(state)
+    assert list(loader) == list(pipeline)[3:]
+
+
 def test_an_interrupt_while_looking_ahead_loses_nothing():
     interrupts = [KeyboardInterrupt]
 

@@ -126,6 +126,22 @@ def test_data_is_on_the_disk_before_its_manifest(tmp_path, monkeypatch):
     assert events[at + 1] == (tmp_path / "run").stat().st_ino
 
 
+def test_a_pruned_manifest_is_off_the_disk_before_its_data(tmp_path, monkeypatch):
+    saver, seen, fsync = its.Saver(tmp_path, {"a": {}}, keep=1), [], os.fsync
+    saver.save(1)
+    old = sorted(tmp_path.iterdir(), key=os.path.isdir)
+
+    def watch(fd):
+        if os.fstat(fd).st_ino == tmp_path.stat().st_ino:
+            seen.append([path.exists() for path in old])
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", watch)
+    saver.save(2)
+    assert seen[-1] == [False, True]
+    assert not any(path.exists() for path in old)
+
+
 def test_a_real_limit_on_the_disk(tmp_path):
     code = """
         import resource

@@ -56,6 +56,14 @@ def test_an_epoch_s_end_is_neither_lost_nor_repeated(tmp_path, pipeline, stop_at
     assert job(tmp_path / "signal", its.Loader(pipeline), epochs=2)[1] == whole
 
 
+def test_an_epoch_that_ends_without_a_step_is_saved_too(tmp_path):
+    job(tmp_path, its.Loader(its.range(0)), epochs=1)
+    assert job(tmp_path, its.Loader(its.range(0)), epochs=2)[1] == ["end 0", "end 1"]
+    loader = its.Loader(its.range(0))
+    its.Saver(tmp_path, {"data": loader}).restore(only=["data"])
+    assert loader.epoch == 2
+
+
 def test_limits_of_a_loader(tmp_path):
     assert len(job(tmp_path / "a")[1]) == 11
     assert len(job(tmp_path / "b", until=25)[1]) == 27

@@ -6,7 +6,7 @@ import threading
 import warnings
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import iterstate as its
@@ -70,6 +70,7 @@ def test_shard_through_any_chain_of_world_sizes(n, chain):
 
 @settings(max_examples=settings().max_examples // 5)
 @given(st.integers(0, 4), hops)
+@example(3, [(1, 1, 0), (2, 2, 0), (3, 1, 0), (12, 1, 0)])  # Each change falls inside a round.
 def test_lanes_through_any_chain_of_world_sizes(n, chain):
     assert run_hops(laned, n, chain) == read(laned(n, 0, 1))
 

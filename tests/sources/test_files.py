@@ -244,6 +244,15 @@ def test_case_15_a_file_edited_halved_or_gone(put, tmp_path, harm, message, nest
         assert rest == left + payloads(9) * 2
 
 
+def test_with_allow_a_rewritten_file_goes_on_by_the_count_of_its_records(put):
+    path = put("".join(f"{i:099}\n" for i in range(30_000)))
+    state = state_after(its.read_lines(path), 29_990)
+    path.write_text("".join(f"{i}\n" for i in range(30_000)))
+    with pytest.warns(UserWarning, match="other data"):
+        rest = list(restored(its.read_lines(path), state, allow={"data"}))
+    assert rest == list(map(str, range(29_990, 30_000)))
+
+
 def test_with_allow_a_reader_finds_its_file_in_a_longer_list(put, tmp_path):
     put("1\n2\n", "b"), put("3\n", "c")
     state = state_after(its.read_lines(tmp_path / "*"), 1)

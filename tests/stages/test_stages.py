@@ -133,6 +133,11 @@ def test_a_replayed_buffer_has_the_same_order_and_a_small_state(buffer):
     assert len(state_after(make(), 900)["iterstate"]) < 600
 
 
+@pytest.mark.parametrize("buffer", [2, 3])
+def test_a_replay_keeps_an_element_that_came_just_before_a_mark(buffer):
+    assert_exact(lambda: its.range(400).shuffle(buffer=buffer, save="replay"), window=5)
+
+
 def test_a_replayed_buffer_takes_elements_that_cannot_be_stored():
     assert_exact(lambda: P.map(lambda x: range(x)).shuffle(buffer=4, save="replay"))
 
@@ -186,6 +191,10 @@ def test_mix_follows_its_weights_and_its_stop():
     assert len(mixed(a=1, b=9, c=0)) == len(read(mixed(a=1, b=9, c=0))) == 2000
     first = read(its.mix({"a": tagged("a", 5), "b": tagged("b")}, stop="first"))
     assert ("a", 4) in first and len(first) < 30
+
+
+def test_a_mix_is_exact_after_one_of_its_sources_has_ended():
+    assert_exact(lambda: its.mix({"a": tagged("a", 2), "b": tagged("b", 20), "c": tagged("c", 20)}))
 
 
 def test_case_18_a_changed_mix_goes_on_from_each_source():

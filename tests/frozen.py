@@ -103,6 +103,7 @@ PIPELINES = {
     "read_tfrecord": lambda: its.read_tfrecord(DATA / "rows.tfrecord"),
     "read_webdataset": lambda: its.read_webdataset(DATA / "rows.tgz"),
     "read_records": lambda: its.read_records(DATA / "rows.csv", 5, header_bytes=3, on_error="skip"),
+    "read_jsonl buffer": lambda: its.read_jsonl(DATA / "rows.jsonl.*").shuffle(buffer=5),
     "read_records gzip": lambda: its.read_records(DATA / "rows.jsonl.gz", 1).take(20),
     "zip": lambda: its.zip(numbers().shuffle(), numbers().skip(9)),
     "concat": lambda: its.concat(its.range(3), numbers().take(12)),

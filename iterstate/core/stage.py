@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from . import trees
 from .draws import Positions
 from .node import Context, Node
 from .restore import Rules, Saved, Snapshot, differences
@@ -53,7 +54,6 @@ class Builtin(Stage):
     """
 
     lends = False
-    textual = False  # Its elements hold only what JSON can, which makes them quick to copy.
 
     def __init__(self, node: Node, context: Context) -> None:
         self.node, self.context, self.position = node, context, 0
@@ -97,6 +97,14 @@ class Builtin(Stage):
         read and a snapshot for each element.
         """
         raise NotImplementedError
+
+    def seal(self) -> Callable[[Block], Block]:
+        """Agree with a stage that keeps our elements on how it gets copies of them.
+
+        It asks before it reads, and passes what it has kept through the result. So from here on a
+        stage may deliver stand-ins that are cheaper to keep. They end up in stored states.
+        """
+        return trees.copy_each
 
     def sources(self) -> list[Builtin]:
         """The running stages that this one reads."""

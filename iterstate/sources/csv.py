@@ -59,7 +59,7 @@ class Feed:
 
 
 class Csv(Reader):
-    kind, unit, textual = "read_csv", "line", True
+    kind, unit = "read_csv", "line"
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         # The module's own limit is 128 KiB a field, and cannot be set for one reader alone.

@@ -1,25 +1,30 @@
 """JSON Lines."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+from ..core import trees
+from ..core.stage import Block
 from .file import Damage, File
 from .lines import Lines
 from .reader import Bad, Page
+
+_SHORT = 512  # Parsing a longer line again costs more than keeping and copying its value.
 
 
 class JsonLines(Lines):
     """msgspec parses what it can, and the lines that it refuses go to `json.loads`."""
 
-    kind, textual = "read_jsonl", True
+    kind = "read_jsonl"
 
     def setup(self) -> None:
         import msgspec
 
         super().setup()
         self.decode = msgspec.json.Decoder().decode
+        self.sealed = False
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         pages: Iterator[Page] = filter(
@@ -40,16 +45,37 @@ class JsonLines(Lines):
         yield from pages
 
     def parse(self, records: list[Any]) -> list[Any]:
+        if self.sealed:
+            decode = self.decode
+            return [
+                line if len(line) < _SHORT else value
+                for line in records
+                for value in [decode(line)]
+            ]
         return list(map(self.decode, records))
+
+    def seal(self) -> Callable[[Block], Block]:
+        """A short line that parses stands in for its value, which is never bytes."""
+        self.sealed = True
+        return self.unseal
+
+    def unseal(self, block: Block) -> Block:
+        decode = self.decode
+        try:
+            return [decode(x) if type(x) is bytes else trees.copy(x) for x in block]
+        except ValueError:
+            return [json.loads(x) if type(x) is bytes else trees.copy(x) for x in block]
 
     def parse_one(self, record: Any) -> Any:
         line = super().parse_one(record)
         try:
-            return line if type(line) is Bad else json.loads(line)
+            value = line if type(line) is Bad else json.loads(line)
         except json.JSONDecodeError as error:
             return Bad(f"this is not JSON ({error.msg}, column {error.colno})")
         except (ValueError, RecursionError) as error:
             return Bad(f"this JSON cannot be read ({error})")
+        stands_in = self.sealed and type(value) is not Bad and len(record) < _SHORT
+        return record if stands_in else value
 
 
 def _has_records(page: Page) -> bool:

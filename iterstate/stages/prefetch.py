@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -105,6 +105,9 @@ class Prefetch(Transparent):
         block, passed = self.upstream.pick(n, wanted)
         self.position += passed
         return block, passed
+
+    def seal(self) -> Callable[[Block], Block]:
+        return self.upstream.seal()
 
     def snapshot(self) -> Snapshot:
         return self.mark or self.upstream.snapshot()

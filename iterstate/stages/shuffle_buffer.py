@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import args, draws, trees
+from ..core import args, draws
 from ..core.node import Node
 from ..core.restore import Rules, Saved, Snapshot
 from ..core.stage import CHUNK, Block, Unary
@@ -96,6 +96,7 @@ class Contents(Sliding):
 
     def setup(self) -> None:
         super().setup()
+        self.copies = self.upstream.seal()
         self.draining: tuple[list[Any], int] | None = None  # The buffer when that began, and when.
         self.cut()
 
@@ -124,10 +125,9 @@ class Contents(Sliding):
         return super().drain(start, count)
 
     def read(self, n: int) -> Block:
-        block: Any = self.produce(n)
+        block = self.produce(n)
         self.position += len(block)
-        # Older snapshots still hold the originals.
-        return trees.copy_each(block, self.upstream.textual)
+        return self.copies(block)  # Older snapshots still hold the originals.
 
     def save(self) -> Any:
         if self.draining:

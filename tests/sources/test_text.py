@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import iterstate as its
 from iterstate.sources import text as text_module
 
-from ..support import assert_exact, plain, read, take
+from ..support import assert_exact, plain, read, restored, state_after, take
 
 ODD = "é\u2028\x85\f\u0a0a\u0100ઊ"
 SAMPLES = [
@@ -128,6 +128,37 @@ def test_a_bad_json_line_comes_at_its_position(put, bad, caplog):
     assert list(iterator) == [3]
     assert assert_exact(lambda: its.read_jsonl(path, on_error="skip")) == 3
     assert "line 4" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_buffer_of_json_lines_gives_their_values_and_keeps_its_own(put, encoding):
+    odd = ['"12"', '"[1]"', "NaN", '"\\ud800"', "9" * 30, "null", '{"é": [1]}']
+    lines = [*odd, *(json.dumps([["x" * 100 * n]]) for n in range(9))] * 2
+    path = put("\n".join(lines).encode(encoding))
+
+    def spoil(value):
+        text = repr(value)
+        if isinstance(value, list):
+            value[0].clear()
+        return text
+
+    def make(ahead=0):
+        return its.read_jsonl(path).prefetch(ahead).shuffle(buffer=6).map(spoil).prefetch(3)
+
+    whole = read(its.from_sequence(lines).shuffle(buffer=6).map(json.loads).map(repr))
+    assert read(make()) == whole
+    for at in range(len(lines)):
+        assert list(restored(make(at % 2), state_after(make(at % 3), at))) == whole[at:]
+
+
+def test_a_bad_json_line_is_found_as_it_enters_a_buffer(put):
+    path = put("1\n2\n3\n4\n{\n5\n")
+    iterator = iter(its.read_jsonl(path).shuffle(buffer=3))
+    seen = take(iterator, 2)
+    with pytest.raises(its.DataError, match="line 5: this is not JSON"):
+        next(iterator)
+    assert sorted(read(its.read_jsonl(path, on_error="skip").shuffle(buffer=3))) == [1, 2, 3, 4, 5]
+    assert seen == read(its.range(1, 6).shuffle(buffer=3), 2)
 
 
 TABLE = [{"name": "Ann, B", "n": "1,5"}, {"name": "Bo", "n": "2"}]

@@ -147,11 +147,12 @@ class Save:
         """Write this rank's parts, and take the checksums of its share of the external files."""
         store, ranks = self.setup.store, self.setup.ranks
         parts, self.parts = self.parts, {}
-        entries = {part: {name: get() for name, get in got.items()} for part, got in parts.items()}
         with self.explained():
             if ranks.rank == 0:
                 self.earlier = self.earlier or Catalog(store)
             store.make(self.folder)
+        entries = {part: {name: get() for name, get in got.items()} for part, got in parts.items()}
+        with self.explained():
             records = {part: write_part(store, self.folder, part, entries[part]) for part in parts}
             external, unsettled = {}, {self.folder}
             for path, size in list(self.files.items())[ranks.rank :: ranks.size]:

@@ -21,8 +21,10 @@ C = TypeVar("C", bound=type)
 
 MAX_DEPTH = 200
 _BLOB_BYTES = 1 << 16
+_RUN = 1024  # The most items of a list that one call in C may go through, holding the GIL.
 _TAG, _BIG_INT = 0, 1
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_SMALL = frozenset({type(None), bool, int, float, str})
+_SCALARS = _SMALL | {bytes}
 _PLAIN = _SCALARS | {list, dict}
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _NESTING = frozenset({list, dict, OrderedDict, Counter, *_COLLECTIONS.values()})
@@ -75,8 +77,9 @@ def pack(value: Any, root: str = "state", *, copy: bool = False) -> Packed:
     except UnstorableError as error:
         path = tuple(reversed(packer.trail))
         raise UnstorableError(f"{_place(value, path, root)}: {error}") from None
-    head = msgpack.packb(lowered, default=_big_int, unicode_errors="surrogatepass")
-    return Packed(head, packer.blobs)
+    head = msgpack.Packer(default=_on_call, unicode_errors="surrogatepass", autoreset=False)
+    head.pack(lowered)
+    return Packed(head.getbuffer() if packer.long else head.bytes(), packer.blobs)
 
 
 def unpack(packed: Packed, *, place: bool = True, inspect: bool = False) -> Any:
@@ -131,9 +134,19 @@ def _place(value: Any, path: trees.Path, root: str) -> str:
     return trees.spell(path[start : start + 12], root)
 
 
-def _big_int(number: int) -> Any:
-    size = number.bit_length() // 8 + 1
-    return msgpack.ExtType(_BIG_INT, number.to_bytes(size, "big", signed=True))
+@dataclasses.dataclass
+class _Pause:
+    """Makes msgpack call Python in the middle of a long list, which lets other threads run."""
+
+    value: Any
+
+
+def _on_call(asked: int | _Pause) -> Any:
+    value = asked.value if isinstance(asked, _Pause) else asked
+    if type(value) is not int or -(1 << 63) <= value < 1 << 64:
+        return value
+    size = value.bit_length() // 8 + 1
+    return msgpack.ExtType(_BIG_INT, value.to_bytes(size, "big", signed=True))
 
 
 class _Tag(str):
@@ -162,7 +175,7 @@ def _is_plain(level: list[Any]) -> bool:
 
 class _Packer:
     def __init__(self, copy: bool) -> None:
-        self.copy = copy
+        self.copy, self.long = copy, False
         self.blobs: list[Any] = []
         self.trail: list[Any] = []  # The keys down to an unstorable value, innermost first.
 
@@ -205,9 +218,8 @@ class _Packer:
     def container(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is list:
-            if len(value) > 8 and depth < MAX_DEPTH - 4 and _is_plain(value):
-                return value
-            return self.each(enumerate(value), depth)
+            plain = len(value) > 8 and depth < MAX_DEPTH - 4 and self.plain(value)
+            return plain or self.each(enumerate(value), depth)
         if kind is dict and _SCALARS.issuperset(map(type, value)):
             return dict(zip(value, self.each(value.items(), depth), strict=True))
         if kind in _class_names:
@@ -222,11 +234,23 @@ class _Packer:
         keys, parts = self.each(enumerate(value), depth), self.each(value.items(), depth)
         return _tagged(kind.__name__, [versions, *keys, *parts])
 
+    def plain(self, value: list[Any]) -> list[Any] | None:
+        """A list for msgpack, if none of its items needs lowering."""
+        if len(value) <= _RUN:
+            return value if _is_plain(value) else None
+        lowered, self.long = [], True
+        for start in range(0, len(value), _RUN):
+            if not _is_plain(run := value[start : start + _RUN]):
+                return None
+            run[0] = _Pause(run[0])
+            lowered += run
+        return lowered
+
     def each(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
         lowered = []
         for key, part in pairs:
             try:
-                lowered.append(self.lower(part, depth))
+                lowered.append(part if type(part) in _SMALL else self.lower(part, depth))
             except UnstorableError:
                 self.trail.append(key)
                 raise

@@ -114,7 +114,7 @@ class Contents(Sliding):
             self.cut()
         out: list[Any] = []
         log, self.log = self.log, []
-        log += (out, self.log)  # Before the buffer changes: another thread may be reading both.
+        log += (out, slots, self.log)  # Before the buffer changes: another thread may read both.
         self.logged += len(arrivals)
         return _swap(self.held, arrivals, slots, out)
 
@@ -132,22 +132,21 @@ class Contents(Sliding):
     def save(self) -> Any:
         if self.draining:
             return partial(_drained, self.key, *self.draining, self.position)
-        return partial(_undone, self.key, self.size, self.held, self.log, self.position)
+        return partial(_undone, self.held, self.log)
 
     def restore(self, state: Any) -> None:
         self.held = state["held"]
         self.cut()
 
 
-def _undone(key: draws.Key, size: int, live: list[Any], log: list[Any], position: int) -> Any:
+def _undone(live: list[Any], log: list[Any]) -> Any:
     held, blocks = live[:], []
-    while log:  # Find the end first, so that only the last block can be unfinished.
-        block, log = log
-        blocks.append(block)
-    taken = [element for block in blocks for element in block]
-    if taken:
-        slots = draws.below(key, position, position + len(taken), size).tolist()
-        _swap(held, taken[::-1], slots[::-1], [])
+    while log:
+        out, slots, log = log
+        blocks.append((out, slots))
+    for out, slots in reversed(blocks):
+        taken = out[::-1]  # The last block may still be growing.
+        _swap(held, taken, slots[: len(taken)][::-1], [])
     return {"held": held}
 
 

@@ -254,3 +254,10 @@ def test_weights_are_stored_as_they_are_and_text_is_compressed():
     weights = np.random.default_rng(0).standard_normal(1 << 20, np.float32)
     assert weights.tobytes() in frames.dumps("test", weights)
     assert len(frames.dumps("test", [f"line {i}" for i in range(10**5)])) < 200_000
+
+
+@pytest.mark.parametrize("item", [2**64, -(2**63) - 1, 2**64 - 1, None, b"x", {"a": [2**70]}])
+@pytest.mark.parametrize("last", [0, (0,)])
+def test_a_list_that_is_encoded_in_runs(item, last):
+    value = [item] * 3000 + [last]
+    assert plain(trip(value)) == plain(value)

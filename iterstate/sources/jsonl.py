@@ -1,6 +1,7 @@
 """JSON Lines."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -11,7 +12,7 @@ from .file import Damage, File
 from .lines import Lines
 from .reader import Bad, Page
 
-_SHORT = 512  # Parsing a longer line again costs more than keeping and copying its value.
+_SHORT = 1024  # Going through a longer line twice costs more than keeping and copying its value.
 
 
 class JsonLines(Lines):
@@ -24,6 +25,7 @@ class JsonLines(Lines):
 
         super().setup()
         self.decode = msgspec.json.Decoder().decode
+        self.check = msgspec.json.Decoder(msgspec.Raw).decode
         self.sealed = False
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
@@ -45,26 +47,30 @@ class JsonLines(Lines):
         yield from pages
 
     def parse(self, records: list[Any]) -> list[Any]:
-        if self.sealed:
-            decode = self.decode
-            return [
-                line if len(line) < _SHORT else value
-                for line in records
-                for value in [decode(line)]
-            ]
-        return list(map(self.decode, records))
+        if not self.sealed:
+            return list(map(self.decode, records))
+        short = [line for line in records if len(line) < _SHORT]
+        b"".join(short).decode()  # The check of the syntax leaves this one out.
+        deque(map(self.check, short), 0)
+        if len(short) == len(records):
+            return short
+        return [line if len(line) < _SHORT else self.decode(line) for line in records]
 
     def seal(self) -> Callable[[Block], Block]:
-        """A short line that parses stands in for its value, which is never bytes."""
+        """A short line that is valid stands in for its value, which is never bytes."""
         self.sealed = True
         return self.unseal
 
     def unseal(self, block: Block) -> Block:
-        decode = self.decode
+        lines = [x for x in block if type(x) is bytes]
         try:
-            return [decode(x) if type(x) is bytes else trees.copy(x) for x in block]
+            values: list[Any] = self.decode(b"[%b]" % b",".join(lines))
         except ValueError:
-            return [json.loads(x) if type(x) is bytes else trees.copy(x) for x in block]
+            values = list(map(json.loads, lines))
+        if len(values) == len(block):
+            return values
+        parsed = iter(values)
+        return [next(parsed) if type(x) is bytes else trees.copy(x) for x in block]
 
     def parse_one(self, record: Any) -> Any:
         line = super().parse_one(record)

@@ -257,6 +257,18 @@ def test_mangled_text_is_an_error_or_resumes_exactly(scratch, pieces, reader, li
     assert_exact(lambda: reader(scratch, max_record_bytes=limit, on_error="skip"))
 
 
+@given(st.randoms(use_true_random=True))
+def test_a_buffer_takes_just_the_json_lines_that_a_plain_read_takes(scratch, rng):
+    whole = '{"a": [1, -2.5e+3, true, null], "b\\u00e9\\n": {"c": "\\ud83d\\ude00 é"}}'.encode()
+    lines = [bytearray(whole) for _ in range(40)]
+    for line in lines:
+        at = rng.randrange(len(line))
+        line[at : at + rng.randint(0, 1)] = [rng.choice(b'{}[]",:\\u09e+-. \t\0\x1f\xc3\xff')]
+    scratch.write_bytes(b"\n".join([b"0", *lines]))
+    values = its.read_jsonl(scratch, on_error="skip")
+    assert plain(read(values.shuffle(buffer=1))) == plain(read(values))
+
+
 def test_one_column_with_delimiters_in_it_is_no_title(put):
     assert read(its.read_csv(put("tags\na|b\nc|d\ne|f\n"))) == [
         {"tags": f"{a}|{b}"} for a, b in ("ab", "cd", "ef")

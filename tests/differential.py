@@ -14,6 +14,8 @@ import tensorflow as tf
 
 import iterstate as its
 
+tf.get_logger().setLevel("ERROR")  # AutoGraph warns of every lambda.
+
 Dataset = tf.data.Dataset
 
 

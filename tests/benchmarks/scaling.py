@@ -70,7 +70,7 @@ def _():
     return {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / early}
 
 
-@entry("scaling", "a buffer, against a list of as many records")
+@entry("scaling", "a buffer of JSON lines, against a list of as many records")
 def _():
     alone = peak(lambda: list(its.read_jsonl(corpus()).take(50_000)))
     return {"memory": peak(lambda: drain(buffered(50_000).batch(64).prefetch(4))) / alone}

@@ -1,7 +1,7 @@
 """A checkpoint's manifest, and the parts and external files that it vouches for."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import xxhash
@@ -76,7 +76,7 @@ def write_part(store: Folder, folder: str, part: str, entries: dict[str, Entry])
 
 
 def read_part(
-    store: Folder, manifest: Manifest, part: str, only: Container[str] | None = None
+    store: Folder, manifest: Manifest, part: str, only: Iterable[str] | None = None
 ) -> dict[str, Entry]:
     sizes, checksum = manifest.parts[part]
 

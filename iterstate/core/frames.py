@@ -4,7 +4,7 @@ docs/format.md describes the bytes.
 """
 
 import struct
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgpack
@@ -53,18 +53,18 @@ def write(entries: dict[str, Entry]) -> Iterator[Frame]:
 
 
 def read(
-    files: Iterable[bytes], stored: int, only: Container[str] | None = None
+    files: Iterable[bytes], stored: int, only: Iterable[str] | None = None
 ) -> dict[str, Entry]:
     """Check all `stored` bytes of `files`, which hold whole frames, and keep `only` some entries.
 
     The others are listed with their kind and no content.
     """
     stream = _Stream(files, stored * _BEST_RATIO)
-    entries = {}
+    entries, wanted = {}, None if only is None else set(only)
     try:
         index = stream.take(_NUMBER.unpack(stream.take(_NUMBER.size))[0])
         for name, kind, sizes in msgpack.unpackb(index, unicode_errors="surrogatepass"):
-            head, *blobs = [stream.take(size, only is None or name in only) for size in sizes]
+            head, *blobs = [stream.take(size, wanted is None or name in wanted) for size in sizes]
             entries[name] = Entry(kind, Packed(head, blobs))
     except (ValueError, TypeError) as error:
         raise CorruptError(f"its index does not decode: {error!r}") from error

@@ -3,7 +3,6 @@
 Everything here is integer or IEEE arithmetic, and is frozen: a seed keeps its order for ever.
 """
 
-import hashlib
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +20,8 @@ _STEP, _M1, _M2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D0
 
 def make_key(*path: object) -> Key:
     """Hash a path of ints, strings and tuples of them."""
+    import hashlib  # It loads OpenSSL, which `import iterstate` need not wait for.
+
     digest = hashlib.blake2b(ascii(path).encode(), digest_size=16).digest()
     return int.from_bytes(digest[:8], "little"), int.from_bytes(digest[8:], "little")
 

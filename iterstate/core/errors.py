@@ -10,13 +10,12 @@ Preempted               a SystemExit: Saver.loop saved and stopped on a signal
 """
 
 import importlib
-import json
+import os
 import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
-_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Error(Exception):
@@ -61,6 +60,8 @@ class StorageError(Error, OSError):
 
 def quoted(text: object) -> str:
     """Quote a user's name or path so that it cannot act on a terminal."""
+    import json  # Late, for a quick `import iterstate`.
+
     return printable(json.dumps(str(text), ensure_ascii=False))
 
 

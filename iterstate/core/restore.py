@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from os import PathLike
 from typing import Any, NamedTuple, TypeAlias
 
 from . import codec, trees
@@ -151,7 +151,7 @@ class Rules:
         moves = self.findings.moves
 
         def move(leaf: Any) -> Any:
-            moved = isinstance(leaf, str | PurePath) and str(leaf) in moves
+            moved = isinstance(leaf, str | PathLike) and str(leaf) in moves
             return type(leaf)(moves[str(leaf)]) if moved else leaf
 
         return trees.map_leaves(move, state) if moves else state

@@ -4,7 +4,8 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent import futures
+from concurrent.futures import Executor
 from typing import Any
 
 from ..core import args
@@ -54,7 +55,7 @@ def plan(
         settings["global_seed"] = args.whole("global_seed", global_seed, None)
         if batch_size:
             raise ValueError("global_seed seeds each element, so it cannot go with batch_size")
-        if workers and (executor == "thread" or isinstance(executor, ThreadPoolExecutor)):
+        if workers and (executor == "thread" or isinstance(executor, futures.ThreadPoolExecutor)):
             raise ValueError(_NEEDS_PROCESSES)
     speed: dict[str, Any] = {"workers": workers, "executor": executor} if workers else {}
     speed |= {"batch_size": batch_size} if batch_size else {}

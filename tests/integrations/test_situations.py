@@ -49,8 +49,8 @@ def test_an_evaluator_follows_a_trainer_that_prunes(cifar):
 def test_a_file_that_is_rewritten_under_the_trainer(cifar, tmp_path):
     script, *args = cifar
     code = (
-        "import builtins, runpy, sys; sys.argv.pop(0); "
-        "builtins.print = lambda *a, **k: input('\\n'); runpy.run_path(sys.argv[0])"
+        "import runpy, sys; sys.argv.pop(0); "
+        "runpy.run_path(sys.argv[0], {'print': lambda *a, **k: input('\\n')})"
     )
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(

@@ -198,10 +198,11 @@ class _Fetch:
                 for index, word in zip(indices, words, strict=True):
                     seed(word)
                     samples.append(self.load([index]))
+                    if not isinstance(samples[0], list):  # Its __getitems__ gives whole batches.
+                        seed(words[0] ^ 1)
+                        return self.collated(self.load(indices))
                 seed(words[0] ^ 1)
-                if isinstance(samples[0], list):
-                    return self.collated([sample for (sample,) in samples])
-                return self.collated(self.load(indices))  # Its __getitems__ gives whole batches.
+                return self.collated([sample for (sample,) in samples])
 
     def collated(self, samples: Any) -> Any:
         return self.collate(samples if self.batched else samples[0])

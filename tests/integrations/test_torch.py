@@ -181,3 +181,25 @@ def test_gathered_in_distributed_checkpoint_and_accelerate_and_the_reverse(tmp_p
         json.loads(run(script(tmp_path, code), tmp_path, ranks=2)[0][-1]) for _ in range(2)
     )
     assert loaded == saved and [len(rank[0]) for rank in loaded] == [17, 16]
+
+
+def test_a_data_set_that_gives_whole_batches_and_draws():
+    class Whole:
+        def __init__(self):
+            self.sizes = []
+
+        def __len__(self):
+            return 12
+
+        def __getitems__(self, indices):
+            self.sizes.append(len(indices))
+            return {"index": list(indices), "noise": torch.rand(len(indices)).tolist()}
+
+    rows = Whole()
+    first, *rest = DataLoader(rows, 4, collate_fn=dict)
+    assert [batch["index"] for batch in rest] == [[4, 5, 6, 7], [8, 9, 10, 11]]
+    assert rows.sizes[-4:] == [1, 4, 1, 4]
+    loader, other = (DataLoader(Whole(), 4, collate_fn=dict) for _ in range(2))
+    assert next(iter(loader)) == first
+    other.load_state_dict(loader.state_dict())
+    assert list(other) == rest

@@ -133,7 +133,7 @@ def test_a_bad_json_line_comes_at_its_position(put, bad, caplog):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_buffer_of_json_lines_gives_their_values_and_keeps_its_own(put, encoding):
     odd = ['"12"', '"[1]"', "NaN", '"\\ud800"', "9" * 30, "null", '{"é": [1]}']
-    lines = [*odd, *(json.dumps([["x" * 100 * n]]) for n in range(9))] * 2
+    lines = [*odd, *(json.dumps([["x" * 200 * n]]) for n in range(9))] * 2
     path = put("\n".join(lines).encode(encoding))
 
     def spoil(value):

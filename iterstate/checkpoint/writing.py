@@ -151,6 +151,7 @@ class Save:
             if ranks.rank == 0:
                 self.earlier = self.earlier or Catalog(store)
             store.make(self.folder)
+        # Encoding holds the GIL. Storage calls come first, so that the caller gets away before it.
         entries = {part: {name: get() for name, get in got.items()} for part, got in parts.items()}
         with self.explained():
             records = {part: write_part(store, self.folder, part, entries[part]) for part in parts}

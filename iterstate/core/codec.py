@@ -79,7 +79,8 @@ def pack(value: Any, root: str = "state", *, copy: bool = False) -> Packed:
         raise UnstorableError(f"{_place(value, path, root)}: {error}") from None
     head = msgpack.Packer(default=_on_call, unicode_errors="surrogatepass", autoreset=False)
     head.pack(lowered)
-    return Packed(head.getbuffer() if packer.long else head.bytes(), packer.blobs)
+    view = head.getbuffer()  # A small one is copied, to free the packer's much larger buffer.
+    return Packed(view if len(view) >= _BLOB_BYTES else bytes(view), packer.blobs)
 
 
 def unpack(packed: Packed, *, place: bool = True, inspect: bool = False) -> Any:
@@ -173,9 +174,22 @@ def _is_plain(level: list[Any]) -> bool:
     return False
 
 
+def _if_plain(value: list[Any]) -> list[Any] | None:
+    """A list for msgpack, if none of its items needs lowering."""
+    if len(value) <= _RUN:
+        return value if _is_plain(value) else None
+    lowered = []
+    for start in range(0, len(value), _RUN):
+        if not _is_plain(run := value[start : start + _RUN]):
+            return None
+        run[0] = _Pause(run[0])
+        lowered += run
+    return lowered
+
+
 class _Packer:
     def __init__(self, copy: bool) -> None:
-        self.copy, self.long = copy, False
+        self.copy = copy
         self.blobs: list[Any] = []
         self.trail: list[Any] = []  # The keys down to an unstorable value, innermost first.
 
@@ -218,7 +232,7 @@ class _Packer:
     def container(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is list:
-            plain = len(value) > 8 and depth < MAX_DEPTH - 4 and self.plain(value)
+            plain = len(value) > 8 and depth < MAX_DEPTH - 4 and _if_plain(value)
             return plain or self.each(enumerate(value), depth)
         if kind is dict and _SCALARS.issuperset(map(type, value)):
             return dict(zip(value, self.each(value.items(), depth), strict=True))
@@ -233,18 +247,6 @@ class _Packer:
         versions = self.lower(getattr(value, "_metadata", None), depth)
         keys, parts = self.each(enumerate(value), depth), self.each(value.items(), depth)
         return _tagged(kind.__name__, [versions, *keys, *parts])
-
-    def plain(self, value: list[Any]) -> list[Any] | None:
-        """A list for msgpack, if none of its items needs lowering."""
-        if len(value) <= _RUN:
-            return value if _is_plain(value) else None
-        lowered, self.long = [], True
-        for start in range(0, len(value), _RUN):
-            if not _is_plain(run := value[start : start + _RUN]):
-                return None
-            run[0] = _Pause(run[0])
-            lowered += run
-        return lowered
 
     def each(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
         lowered = []

@@ -107,12 +107,11 @@ def all_are(kind: type, values: Sequence[Any]) -> bool:
     return countOf(map(type, values), kind) == len(values)
 
 
-def copy_each(block: Any) -> list[Any]:
+def copy_each(block: Sequence[Any]) -> list[Any]:
     """Copy a block and its elements. Blocks of atoms or of flat dicts never leave C."""
     if len(block) > 3:
-        if type(block[0]) is not dict:
-            if _all_atoms(map(type, block)):
-                return list(block)
-        elif all_are(dict, block) and _all_atoms(map(type, gc.get_referents(*block))):
+        if _all_atoms(map(type, block)):
+            return list(block)
+        if all_are(dict, block) and _all_atoms(map(type, gc.get_referents(*block))):
             return list(map(dict.copy, block))
     return list(map(copy, block))

@@ -4,8 +4,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent import futures
-from concurrent.futures import Executor
+from concurrent import futures  # It loads ThreadPoolExecutor only when that is named.
 from typing import Any
 
 from ..core import args
@@ -31,7 +30,7 @@ def plan(
     upstream: Node,
     fn: Callable[..., Any],
     workers: int,
-    executor: str | Executor,
+    executor: str | futures.Executor,
     on_error: str,
     *,
     seed: int | None = None,
@@ -45,7 +44,7 @@ def plan(
         args.whole("workers", workers),
         args.whole_or_none("batch_size", batch_size, 1),
     )
-    if isinstance(executor, Executor):
+    if isinstance(executor, futures.Executor):
         workers = workers or os.cpu_count() or 1
     else:
         args.choice("executor", executor, "thread", "process")

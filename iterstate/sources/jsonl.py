@@ -24,53 +24,49 @@ class JsonLines(Lines):
         import msgspec
 
         super().setup()
-        self.decode = msgspec.json.Decoder().decode
+        self.decoder = msgspec.json.Decoder()
         self.check = msgspec.json.Decoder(msgspec.Raw).decode
         self.sealed = False
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        pages: Iterator[Page] = filter(
-            _has_records, map(_without_blanks, super().scan(file, cursor))
-        )
+        pages = super().scan(file, cursor)
         if cursor is None:
-            first = list(islice(pages, 1))
-            line = first[0].records[0].strip() if first and first[0].clean else b""
-            if line[:1] == b"[" and len(first[0].records) == 1:
-                first += islice(pages, 1)
-            alone = sum(len(page.records) for page in first) == 1
-            if line[:1] == b"[" and (alone or line[-1:] in b"[{,}"):
-                raise Damage(
-                    f"line {first[0].places[0]}: the file is one JSON array, not JSON Lines with "
-                    "one value on each line (`jq -c '.[]'` converts it)"
-                )
-            pages = chain(first, pages)
-        yield from pages
+            pages = chain(_opening(pages), pages)
+        yield from filter(_has_records, map(self.seal_page if self.sealed else _no_blanks, pages))
 
     def parse(self, records: list[Any]) -> list[Any]:
-        if not self.sealed:
-            return list(map(self.decode, records))
-        short = [line for line in records if len(line) < _SHORT]
-        b"".join(short).decode()  # The check of the syntax leaves this one out.
-        deque(map(self.check, short), 0)
-        if len(short) == len(records):
-            return short
-        return [line if len(line) < _SHORT else self.decode(line) for line in records]
+        return records if self.sealed else list(map(self.decoder.decode, records))
 
     def seal(self) -> Callable[[Block], Block]:
         """A short line that is valid stands in for its value, which is never bytes."""
         self.sealed = True
         return self.unseal
 
-    def unseal(self, block: Block) -> Block:
-        lines = [x for x in block if type(x) is bytes]
+    def seal_page(self, page: Page) -> Page:
+        """A page of elements; or else of lines, which is not clean and so goes to `parse_one`."""
+        if not page.clean:
+            return page
+        lines = page.records
+        short = [line for line in lines if len(line) < _SHORT]
         try:
-            values: list[Any] = self.decode(b"[%b]" % b",".join(lines))
+            deque(map(self.check, short), 0)
+            b"".join(short).decode()  # The check of the syntax leaves this one out.
+            if len(short) == len(lines):
+                return page
+            decode = self.decoder.decode
+            return page._replace(records=[x if len(x) < _SHORT else decode(x) for x in lines])
+        except (ValueError, RecursionError):
+            rest = _no_blanks(page)
+        return page._replace(clean=False) if rest is page else self.seal_page(rest)
+
+    def unseal(self, block: Block) -> Block:
+        try:
+            return self.decoder.decode_lines(b"\n".join(block))
         except ValueError:
-            values = list(map(json.loads, lines))
-        if len(values) == len(block):
-            return values
-        parsed = iter(values)
-        return [next(parsed) if type(x) is bytes else trees.copy(x) for x in block]
+            return list(map(json.loads, block))
+        except TypeError:  # Not all are stand-ins.
+            parsed = iter(self.unseal([x for x in block if type(x) is bytes]))
+            return [next(parsed) if type(x) is bytes else trees.copy(x) for x in block]
 
     def parse_one(self, record: Any) -> Any:
         line = super().parse_one(record)
@@ -84,11 +80,27 @@ class JsonLines(Lines):
         return record if stands_in else value
 
 
+def _opening(pages: Iterator[Page]) -> list[Page]:
+    """Take the first page or two, which tell JSON Lines from one JSON array."""
+    pages = filter(_has_records, map(_no_blanks, pages))
+    first = list(islice(pages, 1))
+    line = first[0].records[0].strip() if first and first[0].clean else b""
+    if line[:1] == b"[" and len(first[0].records) == 1:
+        first += islice(pages, 1)
+    alone = sum(len(page.records) for page in first) == 1
+    if line[:1] == b"[" and (alone or line[-1:] in b"[{,}"):
+        raise Damage(
+            f"line {first[0].places[0]}: the file is one JSON array, not JSON Lines with "
+            "one value on each line (`jq -c '.[]'` converts it)"
+        )
+    return first
+
+
 def _has_records(page: Page) -> bool:
     return bool(page.records)
 
 
-def _without_blanks(page: Page) -> Page:
+def _no_blanks(page: Page) -> Page:
     lines = page.records
     if not page.clean or not any(map(bytes.isspace, lines)):
         return page

@@ -1,6 +1,5 @@
 """A thread that reads ahead. Each element is queued with the snapshot that belongs to it."""
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -91,13 +90,14 @@ class Prefetch(Transparent):
 
     def wait(self) -> None:
         """Being woken costs more than a quick element, so first wait briefly for a full queue."""
-        with contextlib.suppress(Empty):
+        try:
             while not self.ready:
                 self.bell.get(timeout=_NAP_SECONDS)
-        self.urgent = True
-        while not self.ready:
-            self.bell.get()
-        self.urgent = False
+        except Empty:
+            self.urgent = True
+            while not self.ready:
+                self.bell.get()
+            self.urgent = False
 
     def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
         if self.thread:

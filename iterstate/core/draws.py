@@ -53,19 +53,19 @@ def below(key: Key, start: int, stop: int, size: int) -> Positions:
 
 
 class Draws:
-    """`uniform`, or `below` if there is a size, as lists, and computed a block at a time."""
+    """`uniform`, or `below` if there is a size, as tuples, and computed a block at a time."""
 
     def __init__(self, key: Key, size: int | None = None) -> None:
         self.key, self.size = key, size
-        self.block: tuple[int, list[Any]] = (0, [])
+        self.block: tuple[int, tuple[Any, ...]] = (0, ())
 
-    def take(self, start: int, count: int) -> list[Any]:
+    def take(self, start: int, count: int) -> tuple[Any, ...]:
         first, values = self.block
         if start < first or start + count > first + len(values):
             stop = start + max(count, min(max(start, _BLOCK // 8), 8 * _BLOCK))
             key, size = self.key, self.size
             drawn = uniform(key, start, stop) if size is None else below(key, start, stop, size)
-            first, values = self.block = start, drawn.tolist()
+            first, values = self.block = start, tuple(drawn.tolist())
         return values[start - first : start - first + count]
 
 

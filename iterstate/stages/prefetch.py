@@ -36,7 +36,7 @@ class Prefetch(Transparent):
     def setup(self) -> None:
         self.thread: threading.Thread | None = None
         self.mark: Snapshot = ()
-        self.ready: deque[tuple[Any, Any]] = deque()
+        self.ready: deque[Any] = deque()  # (element, snapshot); (snapshot,) at the end; an error.
         self.bell: SimpleQueue[None] = SimpleQueue()  # It wakes the reader.
         self.room: SimpleQueue[None] = SimpleQueue()  # One token for each free place.
         self.ended = self.stopped = self.urgent = False
@@ -55,9 +55,9 @@ class Prefetch(Transparent):
             while not self.stopped:
                 while len(recent) > len(self.ready) + 2:
                     recent.popleft()
-                block = list(upstream.read(1))
+                block = upstream.read(1)
                 recent.append(upstream.snapshot())
-                self.ready.append((block, recent[-1]))
+                self.ready.append((*block, recent[-1]))
                 if not block:
                     break
                 places -= 1
@@ -68,7 +68,7 @@ class Prefetch(Transparent):
                     self.room.get()
                     places = 1
         except BaseException as error:
-            self.ready.append((None, error))
+            self.ready.append(error)
         finally:
             self.bell.put(None)
             upstream.shutdown()
@@ -81,11 +81,11 @@ class Prefetch(Transparent):
             self.room.put(None)  # The element that is asked for is no longer ahead.
             if not self.ready:
                 self.wait()
-            block, outcome = self.ready.popleft()
-            if block is None:
-                raise outcome
-            self.mark, self.ended = outcome, not block
-            out += block
+            entry = self.ready.popleft()
+            if type(entry) is not tuple:
+                raise entry
+            self.mark, self.ended = entry[-1], len(entry) == 1
+            out += entry[:-1]
         return out
 
     def wait(self) -> None:
@@ -117,7 +117,7 @@ class Prefetch(Transparent):
             return self.upstream.shutdown()
         self.stopped = True
         self.room.put(None)
-        self.ready.append((None, RuntimeError("the iterator was closed while it was being read")))
+        self.ready.append(RuntimeError("the iterator was closed while it was being read"))
         self.bell.put(None)
         if self.thread.is_alive() and self.thread is not threading.current_thread():
             self.thread.join(_JOIN_SECONDS)

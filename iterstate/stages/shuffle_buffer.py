@@ -4,6 +4,7 @@ Each output is drawn from `buffer` candidates: those that are held, and one that
 and takes the slot of the one that leaves. When the upstream ends, the held ones are drawn in turn.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ def plan(upstream: Node, buffer: int, seed: int, reshuffle: bool, save: str) -> 
     return (node.keeping() if save == "contents" else node).random(bool(reshuffle))
 
 
-def _swap(held: list[Any], arrivals: Block, slots: list[int], out: list[Any]) -> list[Any]:
+def _swap(held: list[Any], arrivals: Block, slots: Sequence[int], out: list[Any]) -> list[Any]:
     size = len(held)
     for element, slot in zip(arrivals, slots, strict=True):
         if slot < size:
@@ -38,7 +39,7 @@ def _swap(held: list[Any], arrivals: Block, slots: list[int], out: list[Any]) ->
     return out
 
 
-def _drain(held: list[Any], fractions: list[float]) -> list[Any]:
+def _drain(held: list[Any], fractions: Sequence[float]) -> list[Any]:
     out = []
     for fraction in fractions:
         slot = int(fraction * len(held))
@@ -68,7 +69,7 @@ class Sliding(Unary):
         while not self.ended and (room := self.size - 1 - len(self.held)):
             self.held += self.pull(min(room, CHUNK))
 
-    def swap(self, arrivals: Block, slots: list[int]) -> list[Any]:
+    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
         return _swap(self.held, arrivals, slots, [])
 
     def drain(self, start: int, count: int) -> list[Any]:
@@ -102,18 +103,18 @@ class Contents(Sliding):
 
     def cut(self) -> None:
         """Leave the buffer and the log to the snapshots so far, which then grow no further."""
-        self.log: list[Any] = []
         self.held, self.logged = self.held[:], 0
+        self.log = _Log((self.held,))
 
     def fill(self) -> None:
         self.cut()
         super().fill()
 
-    def swap(self, arrivals: Block, slots: list[int]) -> list[Any]:
+    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
         if self.logged > self.size:
             self.cut()
         out: list[Any] = []
-        log, self.log = self.log, []
+        log, self.log = self.log, _Log((self.held,))
         log += (out, slots, self.log)  # Before the buffer changes: another thread may read both.
         self.logged += len(arrivals)
         return _swap(self.held, arrivals, slots, out)
@@ -132,22 +133,28 @@ class Contents(Sliding):
     def save(self) -> Any:
         if self.draining:
             return partial(_drained, self.key, *self.draining, self.position)
-        return partial(_undone, self.held, self.log)
+        return self.log
 
     def restore(self, state: Any) -> None:
         self.held = state["held"]
         self.cut()
 
 
-def _undone(live: list[Any], log: list[Any]) -> Any:
-    held, blocks = live[:], []
-    while log:
-        out, slots, log = log
-        blocks.append((out, slots))
-    for out, slots in reversed(blocks):
-        taken = out[::-1]  # The last block may still be growing.
-        _swap(held, taken, slots[: len(taken)][::-1], [])
-    return {"held": held}
+class _Log(list[Any]):
+    """`[buffer]`, to which the next read adds what it took out, from which slots, and a new log."""
+
+    __slots__ = ()
+
+    def __call__(self) -> Any:
+        """The state from when this was the open end."""
+        log, held, blocks = self, self[0][:], []
+        while len(log) > 1:
+            _, out, slots, log = log
+            blocks.append((out, slots))
+        for out, slots in reversed(blocks):
+            taken = out[::-1]  # The last block may still be growing.
+            _swap(held, taken, slots[: len(taken)][::-1], [])
+        return {"held": held}
 
 
 def _drained(key: draws.Key, full: list[Any], since: int, position: int) -> Any:

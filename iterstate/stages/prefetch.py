@@ -36,7 +36,9 @@ class Prefetch(Transparent):
     def setup(self) -> None:
         self.thread: threading.Thread | None = None
         self.mark: Snapshot = ()
-        self.ready: deque[Any] = deque()  # (element, snapshot); (snapshot,) at the end; an error.
+        self.elements: deque[Any] = deque()
+        # The snapshot after each of those, and then that of the end, or an error.
+        self.ready: deque[Snapshot | BaseException] = deque()
         self.bell: SimpleQueue[None] = SimpleQueue()  # It wakes the reader.
         self.room: SimpleQueue[None] = SimpleQueue()  # One token for each free place.
         self.ended = self.stopped = self.urgent = False
@@ -57,7 +59,8 @@ class Prefetch(Transparent):
                     recent.popleft()
                 block = upstream.read(1)
                 recent.append(upstream.snapshot())
-                self.ready.append((*block, recent[-1]))
+                self.elements.extend(block)
+                self.ready.append(recent[-1])
                 if not block:
                     break
                 places -= 1
@@ -74,18 +77,19 @@ class Prefetch(Transparent):
             upstream.shutdown()
 
     def produce(self, n: int) -> Block:
-        if self.thread is None:
-            self.start()
         out: list[Any] = []
         while len(out) < n and not self.ended:
             self.room.put(None)  # The element that is asked for is no longer ahead.
+            if self.thread is None:  # Only now, so that it need not be woken for that place.
+                self.start()
             if not self.ready:
                 self.wait()
-            entry = self.ready.popleft()
-            if type(entry) is not tuple:
-                raise entry
-            self.mark, self.ended = entry[-1], len(entry) == 1
-            out += entry[:-1]
+            outcome = self.ready.popleft()
+            if isinstance(outcome, BaseException):
+                raise outcome
+            self.mark, self.ended = outcome, not self.elements
+            if not self.ended:
+                out.append(self.elements.popleft())
         return out
 
     def wait(self) -> None:

@@ -113,11 +113,10 @@ class Contents(Sliding):
     def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
         if self.logged > self.size:
             self.cut()
-        out: list[Any] = []
         log, self.log = self.log, _Log((self.held,))
-        log += (out, slots, self.log)  # Before the buffer changes: another thread may read both.
+        log += (self.log, slots)  # Before the buffer changes: another thread may read both.
         self.logged += len(arrivals)
-        return _swap(self.held, arrivals, slots, out)
+        return _swap(self.held, arrivals, slots, log)[3:]
 
     def drain(self, start: int, count: int) -> list[Any]:
         if self.draining is None:
@@ -141,7 +140,7 @@ class Contents(Sliding):
 
 
 class _Log(list[Any]):
-    """`[buffer]`, to which the next read adds what it took out, from which slots, and a new log."""
+    """`[buffer]`, to which the next read adds a new log, its slots, and then what it takes out."""
 
     __slots__ = ()
 
@@ -149,7 +148,7 @@ class _Log(list[Any]):
         """The state from when this was the open end."""
         log, held, blocks = self, self[0][:], []
         while len(log) > 1:
-            _, out, slots, log = log
+            _, log, slots, *out = log
             blocks.append((out, slots))
         for out, slots in reversed(blocks):
             taken = out[::-1]  # The last block may still be growing.

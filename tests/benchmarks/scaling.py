@@ -1,9 +1,11 @@
 """How time and memory grow with the work. Each figure is the large case over the small one."""
 
+import gc
 import itertools
 import resource
 import timeit
 import tracemalloc
+from functools import partial
 
 import iterstate as its
 
@@ -16,6 +18,7 @@ def drain(elements):
 
 
 def peak(action):
+    gc.collect()  # It empties Python's free lists, whose reuse would not be counted.
     tracemalloc.start()
     action()
     found = tracemalloc.get_traced_memory()[1]
@@ -24,11 +27,18 @@ def peak(action):
 
 
 def growth(case, small):
-    def cost(size):
-        return min(timed(lambda: case(size))[0] for _ in range(2)), peak(lambda: case(size))
-
-    (time, memory), (large_time, large_memory) = cost(small), cost(10 * small)
-    return {"time": large_time / time, "memory": large_memory / memory}
+    """Ten small runs take turns with one large one. The best of a few small ones would be too
+    quick, as it fits into a quiet moment and between two garbage collections.
+    """
+    case(small)
+    sizes = [small] * 5 + [10 * small] + [small] * 5
+    times = dict.fromkeys(sizes, 0)
+    for size in sizes * 3:
+        times[size] += timed(partial(case, size))[0]
+    return {
+        "time": times[10 * small] / (times[small] / 10),
+        "memory": peak(partial(case, 10 * small)) / peak(partial(case, small)),
+    }
 
 
 def buffered(size, count=200_000):

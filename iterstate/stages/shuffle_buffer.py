@@ -6,6 +6,7 @@ and takes the slot of the one that leaves. When the upstream ends, the held ones
 
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,11 @@ def plan(upstream: Node, buffer: int, seed: int, reshuffle: bool, save: str) -> 
 
 def _swap(held: list[Any], arrivals: Block, slots: Sequence[int], out: list[Any]) -> list[Any]:
     size = len(held)
+    if size > 1000 and len(slots) > 8:
+        try:  # noqa: SIM105 - suppress() would cost what this gains
+            itemgetter(*slots)(held)  # Only for speed: in so tight a loop, cache misses overlap.
+        except IndexError:
+            pass
     for element, slot in zip(arrivals, slots, strict=True):
         if slot < size:
             out.append(held[slot])

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import random
 import re
 
 import pytest
@@ -159,6 +160,31 @@ def test_a_bad_json_line_is_found_as_it_enters_a_buffer(put):
         next(iterator)
     assert sorted(read(its.read_jsonl(path, on_error="skip").shuffle(buffer=3))) == [1, 2, 3, 4, 5]
     assert seen == read(its.range(1, 6).shuffle(buffer=3), 2)
+
+
+GOOD_LINES = [b"1", b"23", b"", b" \t", b" " * 1100, b"NaN", b'["\xc3\xa9"]', b"[%1100d]" % 7]
+BAD_LINES = [b"[1,", b"2]", b"1 2", b'"\xff"', b"[" + b"1," * 600]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_many_pages_of_lines_go_through_a_buffer_as_their_values_do(put, monkeypatch, on_error):
+    monkeypatch.setattr(text_module, "_RUN_BYTES", 8)
+
+    def outcome(pipeline):
+        seen = []
+        try:
+            seen.extend(map(repr, pipeline))
+        except its.DataError as error:
+            seen.append(str(error))
+        return seen
+
+    rng = random.Random(0)
+    for _ in range(60):
+        lines = [b"0", *rng.choices(GOOD_LINES * 6 + BAD_LINES, k=20)]
+        path = put(rng.choice([b"\n", b"\r\n", b"\r"]).join(lines))
+        reader = its.read_jsonl(path, on_error=on_error)
+        parsed = reader.map(lambda value: value)
+        assert outcome(reader.shuffle(buffer=4)) == outcome(parsed.shuffle(buffer=4))
 
 
 TABLE = [{"name": "Ann, B", "n": "1,5"}, {"name": "Bo", "n": "2"}]

@@ -330,3 +330,10 @@ def test_an_endless_supply_of_empty_inputs_is_an_error():
 def test_a_generator_as_the_carry_of_a_scan():
     pipeline = P.scan(lambda rng, _: (rng, rng.random()), np.random.default_rng(0))
     assert read(pipeline) == read(pipeline) == np.random.default_rng(0).random(10).tolist()
+
+
+def test_a_large_buffer_gives_one_order_in_blocks_and_one_at_a_time():
+    shuffled = its.range(9000).shuffle(buffer=1500)
+    whole, blocks = read(shuffled), shuffled.batch(100).prefetch(3)
+    rest = restored(blocks, state_after(blocks, 20))
+    assert [x for batch in rest for x in batch.tolist()] == whole[2000:]

@@ -2,7 +2,10 @@
 
 import gc
 import itertools
+import queue
+import random
 import resource
+import threading
 import timeit
 import tracemalloc
 from functools import partial
@@ -54,6 +57,37 @@ def _():
 @entry("scaling", "10 times the pipelines")
 def _():
     return growth(lambda count: measure(Ours(), lambda: hundred(count), 10), 100)
+
+
+def bare_threads(count):
+    """The threads and reads of the case above in plain Python, with nothing saved."""
+    done = threading.Event()
+
+    def feed(out, seed):
+        rng, held = random.Random(seed), list(range(9))
+        for element in range(9, 100):
+            held.append(element)
+            out.put(held.pop(rng.randrange(10)))
+            if done.is_set():
+                return
+
+    running = []
+    for reads in (11, 1):  # The pipelines that are saved, and those that are restored.
+        for seed in range(count):
+            out = queue.Queue(10)
+            thread = threading.Thread(target=feed, args=(out, seed))
+            thread.start()
+            running.append((out, thread))
+            for _ in range(reads):
+                out.get()
+    done.set()
+    for out, thread in running:
+        if out.full():
+            out.get()
+        thread.join()
+
+
+entry("scaling", "10 times the threads, in plain Python")(partial(growth, bare_threads, 100))
 
 
 @entry("scaling", "10 times the buffer")

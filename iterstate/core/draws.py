@@ -57,6 +57,7 @@ class Draws:
 
     def __init__(self, key: Key, size: int | None = None) -> None:
         self.key, self.size = key, size
+        # Snapshots keep these, and the garbage collector stops tracking a tuple of numbers.
         self.block: tuple[int, tuple[Any, ...]] = (0, ())
 
     def take(self, start: int, count: int) -> tuple[Any, ...]:

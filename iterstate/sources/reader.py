@@ -35,7 +35,7 @@ class Page(NamedTuple):
     cursor: Any
     records: list[Any]
     places: Sequence[int]  # The line, row or offset of each record.
-    clean: bool = True  # None of the records is Bad.
+    clean: bool = True  # None of the records is Bad, and `parse` may take them together.
 
 
 def too_large(limit: int) -> Bad:

@@ -37,7 +37,8 @@ class Prefetch(Transparent):
         self.thread: threading.Thread | None = None
         self.mark: Snapshot = ()
         self.elements: deque[Any] = deque()
-        # The snapshot after each of those, and then that of the end, or an error.
+        # The snapshot after each of those, and then that of the end, or an error. One queue of
+        # pairs would give the garbage collector one more object to track for each element.
         self.ready: deque[Snapshot | BaseException] = deque()
         self.bell: SimpleQueue[None] = SimpleQueue()  # It wakes the reader.
         self.room: SimpleQueue[None] = SimpleQueue()  # One token for each free place.

@@ -146,7 +146,10 @@ class Contents(Sliding):
 
 
 class _Log(list[Any]):
-    """`[buffer]`, to which the next read adds a new log, its slots, and then what it takes out."""
+    """`[buffer]`, to which the next read adds a new log, its slots, and then what it takes out.
+
+    It is its own snapshot, so that a read leaves one object for the garbage collector to track.
+    """
 
     __slots__ = ()
 

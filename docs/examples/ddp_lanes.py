@@ -5,6 +5,7 @@ torchrun --nproc-per-node 4 ddp_lanes.py 'text/*.txt' FOLDER
 
 import hashlib
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -47,3 +48,4 @@ for step, tokens in saver.loop(batches, every_steps=5, until=40):
 if group.rank == 0:
     torch.save(model.state_dict(), f"{folder}/final.pt")
 dist.destroy_process_group()
+time.sleep(0.1)  # torch can abort at exit if Gloo's threads are still freeing their last tensors.

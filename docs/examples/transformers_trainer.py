@@ -4,6 +4,7 @@ python transformers_trainer.py TEXT_FILE FOLDER
 """
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -41,3 +42,4 @@ trainer = Trainer(model, args, train_pipeline=train_pipeline, callbacks=[Progres
 trainer.train(resume_from_checkpoint=any(Path(folder).glob("checkpoint-*")))
 if trainer.is_world_process_zero():
     torch.save(model.state_dict(), f"{folder}/final.pt")
+time.sleep(0.1)  # torch can abort at exit if Gloo's threads are still freeing their last tensors.

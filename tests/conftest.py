@@ -20,29 +20,40 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",
 }
 
+NO_DATA = "the real data files are absent"
+
 quick = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=100, **quick)
 settings.register_profile("deep", max_examples=3000, **quick)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
+def pytest_configure(config):
+    config.addinivalue_line("markers", "soak: long runs that CI leaves out; run with -m soak")
+
+
+def fail_if_skipped(report):
     """In CI, a missing library or server is a failure. Only the real data files may be absent."""
-    report = yield
-    if (
-        report.skipped
-        and os.environ.get("ITERSTATE_NO_SKIPS")
-        and "data files" not in str(report.longrepr)
-    ):
-        report.outcome = "failed"
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and os.environ.get("ITERSTATE_NO_SKIPS") and NO_DATA not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"ITERSTATE_NO_SKIPS is set: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_skipped((yield))
 
 
 @pytest.fixture
 def data():
     if not DATA.is_dir():
-        pytest.skip("the real data files are absent")
+        pytest.skip(NO_DATA)
     return DATA
 
 

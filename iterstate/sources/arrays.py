@@ -8,7 +8,9 @@ from ..core import codec, frameworks, trees
 from ..core.draws import Positions
 from ..core.node import Node
 from ..core.rows import Rows
-from ..core.stage import Block, Indexed
+from ..core.stage import Block
+from .content import content_of
+from .sample import Sampled, sample_of
 
 
 def plan(tree: Any) -> Node:
@@ -17,19 +19,21 @@ def plan(tree: Any) -> Node:
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) != 1:
         raise ValueError(f"from_arrays needs arrays that all have one length, not {lengths}")
-    data = {}
+    data: dict[str, Any] = {}
     for name, array in arrays.items():
         data[name] = f"{frameworks.dtype_name(array.dtype)}{list(array.shape)}"
-        data[f"_sample of {name}"] = str(_sample(array, 16))
+        data[f"_sample of {name}"] = str(digest := _sample(array, 16))
+        if digest is None:  # It holds objects that have no stored form.
+            data.setdefault("_sample", {}).update(sample_of(array, name))
     node = Node("from_arrays", Arrays, data=data, payload=tree, indexed=True)
     node.length = max(lengths.values())
-    node.probe = lambda: list(map(probe, arrays.values()))
+    node.probe = lambda: content_of(list(arrays.values()))
     return node
 
 
 def _arrays(tree: Any, path: trees.Path) -> Any:
     if isinstance(tree, list) and all(isinstance(item, int | float | str) for item in tree):
-        tree = np.array(tree)
+        tree = _exact_array(tree)
     parts = None if isinstance(tree, list) else trees.branches(tree)
     if parts is not None:
         parts = {key: _arrays(part, (*path, key)) for key, part in parts.items()}
@@ -42,9 +46,16 @@ def _arrays(tree: Any, path: trees.Path) -> Any:
     return tree if frameworks.is_tensor(tree) else np.asarray(tree)
 
 
-def probe(array: Any) -> str | None:
-    """A digest of all of an array, unless that would take long."""
-    return (array.nbytes <= 64 << 20 and codec.fingerprint(array)) or _sample(array, 4096)
+def _exact_array(values: list[Any]) -> Any:
+    """Convert a list, to an array of objects if no other dtype keeps all of its values."""
+    array = np.array(values)
+    if array.dtype.kind in "biuO":
+        return array
+    if all(isinstance(value, int) for value in values) and values:  # Some are beyond int64.
+        return np.array(values, np.uint64 if min(values) >= 0 else object)
+    pairs = zip(array.tolist(), values, strict=True)
+    exact = all(new == old or new != new for new, old in pairs)  # Only NaN differs from itself.
+    return array if exact else np.array(values, object)
 
 
 def _sample(array: Any, count: int) -> str | None:
@@ -56,7 +67,7 @@ def _sample(array: Any, count: int) -> str | None:
     return codec.fingerprint([part.tolist() if textual else part for part in parts])
 
 
-class Arrays(Indexed):
+class Arrays(Sampled):
     def setup(self) -> None:
         # Rows of text and objects are batched as lists, which only the general way does.
         dtypes = [array.dtype for _, array in trees.leaves(self.node.payload)]

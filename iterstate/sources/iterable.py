@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import inspect
 import math
 import time
 import weakref
@@ -9,14 +11,21 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+import xxhash
+
 from ..core import args, codec, trees
 from ..core.node import Node
 from ..core.restore import Rules, Saved
 from ..core.stage import Block, Builtin
+from .content import content_of
+from .sample import is_a
 
 _EVERY = 256  # Elements between two chances to ask the iterable for its state.
 _CHEAP_SECONDS = 0.001
-_PATIENCE = 50  # A state that is not cheap waits until reading has taken this many times as long.
+_COST_RATIO = 50  # A state that is not cheap waits until reading has taken this many times as long.
+
+# The iterables whose epoch we have set, by id. Any other that is past epoch 0 was set by the user.
+_epoch_set_by_us: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def plan(make: Callable[[], Iterable[Any]]) -> Node:
@@ -26,7 +35,26 @@ def plan(make: Callable[[], Iterable[Any]]) -> Node:
             "as in its.from_iterable(lambda: my_generator())"
         )
     options = {"make": args.function("make", make)}
-    return Node("from_iterable", Stream, options=options, payload=_LastIterator())
+    node = Node("from_iterable", Stream, options=options, payload=_LastIterator())
+    node.probe = _Probe(make)
+    return node
+
+
+class _Probe:
+    """A digest of what `make` gives. It is taken once, because `make` may be slow or random."""
+
+    def __init__(self, make: Callable[[], Iterable[Any]]) -> None:
+        self.make = make
+
+    def __call__(self) -> str | None:
+        return self.digest
+
+    @functools.cached_property
+    def digest(self) -> str | None:
+        if inspect.isgeneratorfunction(self.make):
+            return None
+        iterable = self.make()
+        return None if isinstance(iterable, Iterator) else content_of(iterable)
 
 
 class _LastIterator(list[Any]):
@@ -37,29 +65,37 @@ class _LastIterator(list[Any]):
 
 
 class Stream(Builtin):
-    """The state is an anchor: a position, the iterable's state there, and that element's digest."""
+    """The state is an anchor: a position, the iterable's state there, and that element's digest.
+
+    An anchor without a state is reached by reading from the start. Its "epoch" is the number for
+    the iterable's `set_epoch`; older states have none, and their pass goes on without that call.
+    """
 
     def setup(self) -> None:
         self.items: Iterator[Any] | None = None
-        self.keeper: Any = None  # The object with the state methods.
-        self.anchor: dict[str, Any] = {"at": 0, "state": None, "digest": None}
+        self.stateful: Any = None  # The object with the state methods, if we rely on them.
+        epoch = _epoch_number(self.context.time)
+        self.anchor: dict[str, Any] = {"at": 0, "state": None, "digest": None, "epoch": epoch}
         self.due, self.took = 0.0, math.inf  # When to ask next, and how long the last answer took.
         self.ended = False
 
-    def open(self) -> Iterator[Any]:
+    def open(self, replay: bool = False) -> Iterator[Any]:
+        """Start a pass, from the anchor if that can be done and `replay` is not set."""
         iterable = self.node.options["make"]()
-        state = trees.copy(self.anchor["state"])
-        if _has_state(iterable):
-            if self.node.options["make"]() is iterable:
-                # It is not fresh. A Hugging Face stream would start every later pass at our state.
-                iterable = copy.copy(iterable)
-                with contextlib.suppress(AttributeError):  # Its copies share one __dict__.
-                    iterable.__dict__ = dict(iterable.__dict__)
-            self.keeper = iterable
-            if self.anchor["at"]:
-                iterable.load_state_dict(state)
+        if _has_state(iterable) and self.node.options["make"]() is iterable:
+            # It is not fresh. A Hugging Face stream would start every later pass at our state.
+            iterable = copy.copy(iterable)
+            with contextlib.suppress(AttributeError):  # Its copies share one __dict__.
+                iterable.__dict__ = dict(iterable.__dict__)
+        if self.anchor.get("epoch") is not None:
+            _set_epoch(iterable, self.anchor["epoch"])
+        # The shuffle buffer of a Hugging Face stream is not in that stream's state.
+        replay |= any(hasattr(step, "buffer_size") for step in _hugging_face_steps(iterable))
+        replay |= self.anchor["at"] > 0 and self.anchor["state"] is None
+        if not replay:
+            self.use_state_of(iterable)
         items: Iterator[Any] = iter(iterable)
-        if items is iterable and self.keeper is None:
+        if items is iterable and not _has_state(iterable):
             if self.node.payload and self.node.payload[0]() is items:
                 raise ValueError(
                     "make() gave an iterator that has been read already. It must make a new one "
@@ -68,13 +104,15 @@ class Stream(Builtin):
             with contextlib.suppress(TypeError):  # Not all iterators allow a weak reference.
                 self.node.payload[:] = [weakref.ref(items)]
         self.items = items
-        if self.keeper is None and _has_state(items):
-            self.keeper = items
-            if self.anchor["at"]:
-                self.keeper.load_state_dict(state)
-        if self.keeper is None and self.anchor["at"]:
-            self.anchor = {"at": 0, "state": None, "digest": None}
+        if not replay and self.stateful is None:
+            self.use_state_of(items)
         return items
+
+    def use_state_of(self, candidate: Any) -> None:
+        if _has_state(candidate):
+            self.stateful = candidate
+            if self.anchor["at"]:
+                candidate.load_state_dict(trees.copy(self.anchor["state"]))
 
     def produce(self, n: int) -> Block:
         out: list[Any] = []
@@ -82,56 +120,110 @@ class Stream(Builtin):
             items = self.open() if self.items is None else self.items
             while len(out) < n and not self.ended:
                 at = self.position + len(out)
-                if at % _EVERY or (at and (self.keeper is None or time.monotonic() < self.due)):
+                if at % _EVERY or (at and (self.stateful is None or time.monotonic() < self.due)):
                     stop = len(out) + min(n - len(out), _EVERY - at % _EVERY)
                     out.extend(map(trees.copy, islice(items, stop - len(out))))
                     self.ended = len(out) < stop
                 else:
-                    out += self.drop_anchor(items, at)
+                    out += self.read_anchor(items, at)
         except Exception as error:
             raise self.blame(error, self.position + len(out))
         return out
 
-    def drop_anchor(self, items: Iterator[Any], at: int) -> list[Any]:
-        state = self.ask() if at else None
+    def read_anchor(self, items: Iterator[Any], at: int) -> list[Any]:
+        """Read one element, and make its position the anchor."""
+        state = self.take_state() if at else None
         block = [trees.copy(item) for item in islice(items, 1)]
         self.ended = not block
         if block:
-            self.anchor = {"at": at, "state": state, "digest": codec.fingerprint(block[0])}
+            digest = codec.fingerprint(block[0])
+            self.anchor = self.anchor | {"at": at, "state": state, "digest": digest}
         return block
 
-    def ask(self) -> Any:
+    def take_state(self) -> Any:
         start = time.monotonic()
-        state = trees.copy(self.keeper.state_dict())
+        state = trees.copy(self.stateful.state_dict())
         before, self.took = self.took, time.monotonic() - start
         cost = min(before, self.took)  # One slow call may only have met a garbage collection.
-        self.due = 0 if cost < _CHEAP_SECONDS else start + cost * _PATIENCE
+        self.due = 0 if cost < _CHEAP_SECONDS else start + cost * _COST_RATIO
         return state
 
     def save(self) -> Any:
         return self.anchor
 
     def resume(self, saved: Saved, rules: Rules) -> None:
-        self.anchor = saved.state
         if not self.position:
             return
-        items = self.call(self.position, self.open)
-        at, digest = self.anchor["at"], self.anchor["digest"]
-        first = self.call(at, lambda: list(islice(items, 1)))
-        if first and digest and codec.fingerprint(trees.copy(first[0])) != digest:
-            text = f"gives another element at position {at} than when it was saved"
-            text += " (or its own state_dict is not exact)" * bool(at)
-            rules.tolerate("data", f"{rules.name(self.node)} {text}")
-        rest = self.call(at, sum, (1 for _ in islice(items, self.position - at - 1)))
-        if (found := at + len(first) + rest) < self.position:
-            text = f"was saved after {self.position} elements and now has only {found}"
-            rules.tolerate("data", f"{rules.name(self.node)} {text}")
+        self.anchor = saved.state
+        problem = self.call(self.position, self.seek, False)
+        if problem and self.stateful is not None and self.anchor["at"]:
+            # Its state may be inexact. If a replay fails too, it is the data that has changed.
+            if not self.call(self.position, self.seek, True):
+                problem = None
+            elif "data" in rules.allow:
+                self.call(self.position, self.seek, False)
+        if self.stateful is None:
+            self.anchor = self.anchor | {"state": None}
+        if problem:
+            rules.tolerate("data", f"{rules.name(self.node)} {problem}")
+
+    def seek(self, replay: bool) -> str | None:
+        """Start a pass and read up to the position. Return what differs from the saved pass."""
+        self.close()
+        items, at, digest = self.open(replay), self.anchor["at"], self.anchor["digest"]
+        found = _count(items, at) if self.stateful is None else at
+        first = [codec.fingerprint(trees.copy(item)) for item in islice(items, 1)]
+        found += len(first) + _count(items, self.position - at - 1)
+        if first and digest and first != [digest]:
+            return f"gives another element at position {at} than when it was saved"
+        if found < self.position:
+            return f"was saved after {self.position} elements and now has only {found}"
+        return None
 
     def close(self) -> None:
-        items, self.items, self.keeper = self.items, None, None
+        items, self.items, self.stateful = self.items, None, None
         if hasattr(items, "gi_frame"):  # A generator's `finally` should run now.
             items.close()  # type: ignore[union-attr]
 
 
 def _has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _count(items: Iterator[Any], limit: int) -> int:
+    return sum(1 for _ in islice(items, limit))
+
+
+def _epoch_number(passes: tuple[int, ...]) -> int:
+    """One number for the epoch and the passes of the repeats downstream."""
+    if not any(passes[:-1]):
+        return passes[-1]
+    return xxhash.xxh32_intdigest(repr(passes).encode()) >> 1
+
+
+def _set_epoch(iterable: Any, epoch: int) -> None:
+    if steps := _hugging_face_steps(iterable):
+        # A stream that the user has not shuffled keeps its order: set_epoch would mix its files.
+        if epoch and any(getattr(step, "generator", None) for step in steps):
+            iterable._epoch = 0  # Until here, our copy shared a tensor with the user's stream.
+            iterable.set_epoch(epoch)
+        return
+    target = iterable if hasattr(iterable, "set_epoch") else getattr(iterable, "sampler", None)
+    if target is None or not hasattr(target, "set_epoch"):
+        return
+    if epoch:
+        with contextlib.suppress(TypeError):  # Not all objects allow a weak reference.
+            _epoch_set_by_us[id(target)] = target
+    if epoch or id(target) in _epoch_set_by_us or not getattr(target, "epoch", 0):
+        target.set_epoch(epoch)
+
+
+def _hugging_face_steps(iterable: Any) -> list[Any]:
+    """The steps that a Hugging Face stream is made of, or none for another iterable."""
+    if not is_a(iterable, "datasets", "IterableDataset") or not hasattr(iterable, "_ex_iterable"):
+        return []
+    steps = [iterable._ex_iterable]
+    for step in steps:
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+        steps += getattr(step, "ex_iterables", [])
+    return steps

@@ -1,18 +1,15 @@
 """Anything with `len` and `[]`."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from ..core import codec, frameworks, trees
+from ..core import trees
 from ..core.draws import Positions
 from ..core.node import Node, Recipe
-from ..core.stage import Block, Indexed
-from . import arrays
-from .file import samples
-from .listing import Listing
+from ..core.stage import Block
+from .content import content_of
+from .held_generators import warn_of_generators
+from .sample import Sampled, by_position, is_container, sample_of
 
 
 def plan(seq: Any) -> Node:
@@ -23,24 +20,17 @@ def plan(seq: Any) -> Node:
         )
     if isinstance(seq, Mapping) and seq and 0 not in seq:
         raise TypeError("from_sequence needs positions, not keys. For columns, use its.from_arrays")
-    node = Node("from_sequence", Items, data={"length": len(seq)}, payload=seq, indexed=True)
+    rows = by_position(seq)
+    if rows is seq and not is_container(seq):
+        warn_of_generators(seq, "Draw in random_map, whose generator is seeded for each element")
+    data = {"length": len(seq), "_sample": sample_of(seq)}
+    node = Node("from_sequence", Items, data=data, payload=rows, indexed=True)
     node.length = len(seq)
-    node.probe = lambda: _probe(seq)
+    node.probe = lambda: content_of(seq)
     return node
 
 
-def _probe(seq: Any) -> Any:
-    if isinstance(seq, np.ndarray) or frameworks.is_tensor(seq):
-        return arrays.probe(seq)
-    if not isinstance(seq, list | tuple | range | str | bytes):  # It may be costly to look into.
-        return None
-    items: list[Any] = list(seq[:: 1 + len(seq) // 4096])
-    paths = [item for item in items if isinstance(item, str | os.PathLike) and os.path.isfile(item)]
-    listing = Listing(paths, None) if paths else None
-    return [codec.fingerprint(items), listing and [listing.sizes, samples(listing, 256)]]
-
-
-class Items(Indexed):
+class Items(Sampled):
     def fetch(self, positions: Positions) -> Block:
         seq, indices = self.node.payload, positions.tolist()
         if indices and (bulk := getattr(seq, "__getitems__", None)):

@@ -1,0 +1,91 @@
+"""The search for random generators that a data set keeps, which no state of ours includes."""
+
+import contextlib
+import dis
+import functools
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import printable, warn
+from .sample import is_a
+
+_MOST_OBJECTS = 2000
+_MOST_ENTRIES = 32  # Of one list or dict.
+_LIBRARIES = frozenset({"builtins", "numpy", "pandas", "pyarrow", "typing", "abc", "logging"})
+
+
+def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
+    """Warn if `holder`, one of its attributes or one of its methods has a generator of its own."""
+    queue = deque([(name, holder)])
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, value = queue.popleft()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if _is_own_generator(value):
+            warn(
+                f"{printable(path)} is a random generator whose state is not saved. What is drawn "
+                f"from it will differ after a restore, and be the same in every worker. {advice}"
+            )
+            return
+        queue.extend((path + step, part) for step, part in _parts(value))
+
+
+def _is_own_generator(value: Any) -> bool:
+    if is_a(value, "torch", "Generator"):
+        return value is not sys.modules["torch"].default_generator
+    kinds = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+    if not isinstance(value, kinds):
+        return False
+    methods: list[Any] = [random.random, np.random.random]
+    return not any(value is getattr(method, "__self__", None) for method in methods)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if type(value) in (list, tuple):
+        yield from ((f"[{i}]", part) for i, part in enumerate(value[:_MOST_ENTRIES]))
+    elif isinstance(value, dict):
+        yield from ((f"[{key!r}]", part) for key, part in islice(value.items(), _MOST_ENTRIES))
+    elif isinstance(value, functools.partial):
+        yield from [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+        yield ".__self__", value.__self__
+    elif isinstance(value, types.FunctionType):
+        yield from _variables(value)
+    elif not isinstance(value, types.ModuleType | type):
+        for kind in type(value).__mro__:
+            if not _is_library(kind):
+                for name, part in list(vars(kind).items()):
+                    is_slot = isinstance(part, types.MemberDescriptorType)
+                    yield f".{name}", getattr(value, name, None) if is_slot else part
+        if not _is_library(type(value)):
+            yield from ((f".{name}", part) for name, part in getattr(value, "__dict__", {}).items())
+
+
+def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield a function's defaults, and the enclosing and global variables that it uses."""
+    code = function.__code__
+    if _is_library(function) or code.co_name == "__init__":
+        return
+    yield ".__defaults__", function.__defaults__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            yield f"'s {name}", cell.cell_contents
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield f"'s {instruction.argval}", function.__globals__.get(instruction.argval)
+
+
+def _is_library(definition: Any) -> bool:
+    package = str(definition.__module__).partition(".")[0]
+    if isinstance(definition, types.FunctionType):
+        return package in _LIBRARIES or package in ("torch", "datasets", "transformers")
+    return package in _LIBRARIES

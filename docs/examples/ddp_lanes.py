@@ -1,6 +1,8 @@
-"""DDP on any number of ranks that divides 12. The global batches never depend on that number.
+"""DDP on any number of ranks that divides 24. The global batches never depend on that number.
 
 torchrun --nproc-per-node 4 ddp_lanes.py 'text/*.txt' FOLDER
+
+The pattern must match at least 24 files, one for each lane.
 """
 
 import hashlib
@@ -13,15 +15,15 @@ import torch.distributed as dist
 import iterstate as its
 from iterstate.integrations.torch import Group
 
-LANES, GLOBAL_BATCH = 12, 24
+LANES, GLOBAL_BATCH = 24, 24
 pattern, folder = sys.argv[1:]
 dist.init_process_group("gloo")
 group = Group()
 
 
 def lane(i):
-    paths = its.files(pattern).shuffle().repeat().shard(i, LANES)
-    lines = paths.interleave(its.read_lines, cycle=2).shuffle(buffer=50)
+    paths = its.files(pattern).shard(i, LANES).shuffle()
+    lines = paths.interleave(its.read_lines, cycle=2).repeat().shuffle(buffer=50)
     return lines.map(lambda line: list(line.encode())).pack(32).map(lambda row: row["tokens"])
 
 

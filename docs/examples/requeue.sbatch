@@ -1,5 +1,6 @@
 #!/bin/bash
 # Runs ddp_lanes.py under Slurm until it has finished, on as many nodes as are free.
+# That makes 4, 8 or 12 ranks, and each of these divides its 24 lanes.
 #
 #SBATCH --nodes=1-3
 #SBATCH --ntasks-per-node=4

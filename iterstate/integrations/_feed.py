@@ -23,6 +23,10 @@ def for_torch(make: PerRank, name: str, rank: int, world_size: int) -> Pipeline[
     """A rank's pipeline, with its NumPy arrays as tensors."""
     pipeline = make(rank, world_size)
     node_of(pipeline, f"what {name}(rank, world_size) returns")
+    return with_tensors(pipeline)
+
+
+def with_tensors(pipeline: Pipeline[Any]) -> Pipeline[Any]:
     convert = frameworks.mover(sys.modules["torch"].device("cpu"))
 
     def as_tensor(array: Any) -> Any:
@@ -32,7 +36,7 @@ def for_torch(make: PerRank, name: str, rank: int, world_size: int) -> Pipeline[
 
 
 def endless(loader: Loader[Any]) -> Iterator[Any]:
-    """Epoch after epoch, for a host that counts the batches itself. An empty epoch ends it."""
+    """Epoch after epoch, for a trainer that counts the batches itself. An empty epoch ends it."""
     while True:
         empty = not loader.position
         for batch in loader:

@@ -43,11 +43,12 @@ class Checkpointable:
         self.item = item
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        mark, group = self.item._mark(), Group()  # Now; Orbax runs the rest in the background.
+        # The position is taken at once, because Orbax runs `write` in the background.
+        snapshot, group = self.item._mark(), Group()
 
         async def write() -> None:
             folder = await directory.await_creation()
-            write_rank_file(folder, group.rank, group.world_size, self.item._state_at(mark))
+            write_rank_file(folder, group.rank, group.world_size, self.item._state_at(snapshot))
 
         return write()
 

@@ -1,7 +1,8 @@
 """A Lightning DataModule that resumes exactly from a checkpoint at any step."""
 
+import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..core import args, codec, frames
@@ -10,38 +11,48 @@ from ..core.generators import GlobalRNG
 from ..core.state import merge_states
 from ..loader import Loader
 from ..pipeline import Pipeline
-from ._feed import PerRank, endless, for_torch
+from ._feed import PerRank, endless, for_torch, with_tensors
 from .torch import Group
 
-_Base: Any = need("lightning.pytorch", "lightning").LightningDataModule
+_lightning, _torch = need("lightning.pytorch", "lightning"), need("torch", "torch")
+_Base: Any = _lightning.LightningDataModule
 
 __all__ = ["DataModule"]
 
 
 class DataModule(_Base):  # type: ignore[misc]
-    """`train` and `val` are functions `(rank, world_size) -> Pipeline` of batches.
+    """Puts the state of every rank's pipeline and global generators into Lightning's checkpoint.
 
-    The state of every rank's pipeline and global generators goes into Lightning's checkpoint.
+    `train` is a function `(rank, world_size) -> Pipeline` of batches, which gets the data-parallel
+    rank and size. `val` is a pipeline, a torch loader, a list of batches, a list or dict of
+    pipelines and loaders, or a function `(rank, world_size)` that returns this rank's part of one.
     """
 
-    def __init__(self, train: PerRank, val: PerRank | None = None) -> None:
+    def __init__(self, train: PerRank, val: Any = None) -> None:
         super().__init__()
-        self._train, self._val = args.function("train", train), val and args.function("val", val)
+        self._train, self._val = args.function("train", train), val
         self._feed: _Feed | None = None
         self._state: dict[str, Any] | None = None
         self._group: Group | None = None
-        if val:  # Lightning validates if the method is overridden.
+        if val is not None:  # Lightning validates if the method is overridden.
             self.val_dataloader = self._val_dataloader
 
     def _ranks(self) -> Group:
         self._group = self._group or Group()
         return self._group
 
+    def _data_parallel(self) -> Any:
+        """The rank and size for sharding. The ranks that split one model have the same rank."""
+        split = self.trainer.distributed_sampler_kwargs if self.trainer else None
+        if split is None:
+            return self._ranks()
+        return types.SimpleNamespace(rank=split["rank"], world_size=split["num_replicas"])
+
     def _progress(self) -> int:
         return int(self.trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
     def train_dataloader(self) -> Any:
-        group, state = self._ranks(), self._state
+        group, shard, state = self._ranks(), self._data_parallel(), self._state
         if self._feed is None:
             if state is None and self.trainer.ckpt_path and self.trainer.global_step:
                 raise MismatchError(
@@ -49,10 +60,10 @@ class DataModule(_Base):  # type: ignore[misc]
                     "again. To accept that, load only the weights, with load_from_checkpoint"
                 )
             feed = _Feed(
-                for_torch(self._train, "train", group.rank, group.world_size), self._progress
+                for_torch(self._train, "train", shard.rank, shard.world_size), self._progress
             )
             if state is not None:
-                feed.loader._load(state["pipelines"], (), group)
+                feed.loader._load(state["pipelines"], (), shard)
                 self._start_counting(feed)
                 if len(state["generators"]) == group.world_size:
                     feed.generators = state["generators"][group.rank]
@@ -79,11 +90,27 @@ class DataModule(_Base):  # type: ignore[misc]
             self._feed.generators = self._feed.generators or _generators()
 
     def _val_dataloader(self) -> Any:
-        assert self._val
-        group = self._ranks()
-        return _Validation(
-            self._validation_begins, for_torch(self._val, "val", group.rank, group.world_size)
-        )
+        return self._for_validation(self._val, sharded=False)
+
+    def _for_validation(self, val: Any, sharded: bool) -> Any:
+        if callable(val) and not isinstance(val, Iterable):
+            shard = self._data_parallel()
+            return self._for_validation(val(shard.rank, shard.world_size), sharded=True)
+        if isinstance(val, dict):
+            return {name: self._for_validation(part, sharded) for name, part in val.items()}
+        if isinstance(val, list | tuple) and val and all(map(_is_loader, val)):
+            return [self._for_validation(part, sharded) for part in val]
+        if isinstance(val, Pipeline):
+            val = with_tensors(val)
+        elif not isinstance(val, Iterable) or isinstance(val, Iterator | str):
+            raise TypeError(
+                "val must be a pipeline, a loader or a list of batches, or a function that "
+                f"returns one, not a {type(val).__name__}"
+            )
+        elif not sharded:  # Lightning adds its DistributedSampler only to a loader that it can see.
+            stage = _lightning.trainer.states.RunningStage.VALIDATING
+            val = self.trainer._data_connector._prepare_dataloader(val, shuffle=False, mode=stage)
+        return _Validation(self._validation_begins, val)
 
     def state_dict(self) -> dict[str, Any]:
         """A collective: Lightning calls it on every rank, and keeps only the result of rank 0."""
@@ -91,8 +118,9 @@ class DataModule(_Base):  # type: ignore[misc]
             return self._state or {}
         feed = self._feed
         generators = feed.generators or _generators()
-        own = feed.loader._state_at(feed.trained()), generators
-        pipelines, all_generators = zip(*self._ranks().all_gather(own), strict=True)
+        own = self._data_parallel().rank, feed.loader._state_at(feed.trained()), generators
+        shards, states, all_generators = zip(*self._ranks().all_gather(own), strict=True)
+        pipelines = [states[shards.index(shard)] for shard in sorted(set(shards))]
         return {"pipelines": merge_states(pipelines), "generators": list(all_generators)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -108,12 +136,16 @@ def _generators() -> bytes:
     return frames.dumps("GlobalRNG", GlobalRNG().state_dict())
 
 
+def _is_loader(value: Any) -> bool:
+    return callable(value) or isinstance(value, Pipeline | Loader | _torch.utils.data.DataLoader)
+
+
 class _Batches:
-    def __init__(self, pipeline: Pipeline[Any]) -> None:
-        self.pipeline = pipeline
+    def __init__(self, batches: Any) -> None:
+        self.batches = batches
 
     def __len__(self) -> int:
-        return len(self.pipeline)
+        return len(self.batches)
 
     def __bool__(self) -> bool:
         return True
@@ -122,13 +154,16 @@ class _Batches:
 class _Validation(_Batches):
     """The same pass each time."""
 
-    def __init__(self, begins: Callable[[], None], pipeline: Pipeline[Any]) -> None:
-        super().__init__(pipeline)
+    def __init__(self, begins: Callable[[], None], batches: Any) -> None:
+        super().__init__(batches)
         self.begins = begins
 
     def __iter__(self) -> Iterator[Any]:
         self.begins()
-        yield from self.pipeline.iterate()
+        if isinstance(self.batches, Loader):  # set_epoch rewinds only if the epoch changes.
+            self.batches.set_epoch(1)
+            self.batches.set_epoch(0)
+        yield from self.batches.iterate() if isinstance(self.batches, Pipeline) else self.batches
 
 
 class _Feed(_Batches):
@@ -141,21 +176,22 @@ class _Feed(_Batches):
         super().__init__(pipeline)
         self.loader, self.progress = Loader(pipeline), progress
         self.sized = isinstance(pipeline._node.length, int)
-        self.marks: deque[tuple[int, Any]] = deque(
-            maxlen=2
-        )  # Batches trained on, and the place then.
+        # Each entry is a count of batches trained on, and the loader's snapshot at that count.
+        self.snapshots: deque[tuple[int, Any]] = deque(maxlen=2)
         self.generators: bytes | None = None  # The state that the next step must begin with.
 
     def trained(self) -> Any:
-        """The loader's mark after the last batch that was trained on."""
+        """The loader's snapshot after the last batch that was trained on."""
         done = self.progress()
-        return next((mark for count, mark in self.marks if count == done), self.loader._mark())
+        return next(
+            (snapshot for count, snapshot in self.snapshots if count == done), self.loader._mark()
+        )
 
     def settle(self) -> None:
         """Take back what was read and not trained on."""
-        if (mark := self.trained()) is not self.loader._mark():
-            self.loader._rewind(mark)
-        self.marks.clear()
+        if (snapshot := self.trained()) is not self.loader._mark():
+            self.loader._rewind(snapshot)
+        self.snapshots.clear()
 
     def set_generators(self) -> None:
         if self.generators:
@@ -166,12 +202,12 @@ class _Feed(_Batches):
         self.settle()
         self.set_generators()
         count, batches = self.progress(), endless(self.loader) if self.sized else iter(self.loader)
-        self.marks.append((count, self.loader._mark()))
+        self.snapshots.append((count, self.loader._mark()))
         for batch in batches:
             yield batch
             self.set_generators()
             count += 1
-            self.marks.append((count, self.loader._mark()))
+            self.snapshots.append((count, self.loader._mark()))
 
     # The DataModule holds the state, because Lightning does not always load a loader's. These two
     # only tell it that the loader can resume.

@@ -3,16 +3,21 @@
 import contextlib
 import dataclasses
 import os
+import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from ..core import args, draws, frameworks, generators, state, trees
 from ..core.errors import DataError, need, warn
 from ..core.node import Node
+from ..core.restore import Rules, Saved
 from ..core.stage import Block, Unary
 from ..loader import Loader
 from ..pipeline import Pipeline
 from ..sources import range as range_source
+from ..sources.held_generators import warn_of_generators
+from ..sources.sample import by_position, check_sample, sample_of
+from ._unsharded import check_unsharded
 
 torch = need("torch", "torch")
 
@@ -38,7 +43,7 @@ class Group:
                 and "gloo" not in dist.get_backend()
                 and dist.is_gloo_available()
             ):
-                # Saver.loop talks at every step. Over NCCL, each word would wait for the GPU.
+                # Saver.loop gathers at every step. Over NCCL, that would wait for the GPU.
                 self._group = dist.new_group(backend="gloo")
         elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise RuntimeError("call torch.distributed.init_process_group() before making a Group")
@@ -55,6 +60,9 @@ class DataLoader(Loader[Any]):
 
     Each `for` loop starts a new epoch, except the first after a restore, which goes on. The global
     generators are seeded for each sample from `seed`, the epoch and the sample's index.
+
+    `group` shards the data among its ranks. In a job of several ranks, pass `group=False` to say
+    that the data is not to be sharded.
     """
 
     def __init__(
@@ -68,7 +76,7 @@ class DataLoader(Loader[Any]):
         pin_memory: bool = False,
         *,
         seed: int = 0,
-        group: state.Group | None = None,
+        group: state.Group | Literal[False] | None = None,
         **others: Any,
     ) -> None:
         _check(dataset, others)
@@ -79,6 +87,10 @@ class DataLoader(Loader[Any]):
         self.collate_fn = collate_fn or (
             data.default_collate if batch_size else data.default_convert
         )
+        advice = "Draw from the global generators of random, NumPy or torch, which are seeded"
+        warn_of_generators(dataset, advice)
+        warn_of_generators(collate_fn, advice, "collate_fn")
+        self._may_be_unsharded = group is None
         rank, world_size = (group.rank, group.world_size) if group else (0, 1)
         left = len(dataset) % (size * world_size)
         if uneven := (0 < left < world_size and not drop_last):
@@ -96,16 +108,22 @@ class DataLoader(Loader[Any]):
             _WithEpoch,
             (node,),
             {"seed": args.whole("seed", seed, None)},
+            data={"_length": len(dataset), "_sample": sample_of(dataset)},
             length=node.length,
         )
         node.passive = node.reshards = True
         fetch = _Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
         batches = Pipeline[Any](node).map(fetch, workers=num_workers, executor="process")
         self._map, self._persistent = batches._node, bool(others.get("persistent_workers"))
-        if pin_memory and torch.accelerator.is_available():
+        if pin_memory and _can_pin():
             batches = batches.to_device(_pin).prefetch(2 if num_workers else 0)
         super().__init__(batches)
         self._restored, self._size = False, len(dataset)
+
+    @property
+    def sampler(self) -> Any:
+        """An object with `set_epoch`, where Lightning and many DDP scripts look for that method."""
+        return types.SimpleNamespace(set_epoch=self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         if not self._persistent:  # A new job is sent to the workers anew, with the data set in it.
@@ -121,6 +139,12 @@ class DataLoader(Loader[Any]):
             self.set_epoch(self.epoch + 1)
         self._restored = False
         yield from self._rest()
+
+    def _rest(self) -> Iterator[Any]:
+        if self._may_be_unsharded:  # Not in __init__: the process group may start after that.
+            check_unsharded()
+            self._may_be_unsharded = False
+        return super()._rest()
 
     def _prepare(self, states: list[Any], allow: frozenset[str]) -> Callable[[], None]:
         load = super()._prepare(states, allow)
@@ -154,6 +178,15 @@ def _check(dataset: Any, others: dict[str, Any]) -> None:
             raise ValueError(f"DataLoader cannot honour {name}=. {_INSTEAD[name]}")
 
 
+def _can_pin() -> bool:
+    if not torch.accelerator.is_available():
+        return False
+    if torch.accelerator.current_accelerator().type == "mps":
+        warn("pin_memory=True has no effect: torch cannot pin memory for MPS")
+        return False
+    return True
+
+
 def _pin(batch: Any) -> Any:
     return trees.map_leaves(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, batch)
 
@@ -164,6 +197,11 @@ class _WithEpoch(Unary):
     def produce(self, n: int) -> Block:
         key = draws.make_key("DataLoader", self.node.settings["seed"], self.context.time[0])
         return [(key, indices) for indices in self.upstream.read(n)]
+
+    def resume(self, saved: Saved, rules: Rules) -> None:
+        super().resume(saved, rules)
+        if saved.data.get("_length") == self.node.data["_length"]:
+            check_sample(self.node, saved, rules)
 
 
 class _Fetch:
@@ -208,8 +246,9 @@ class _Fetch:
         return self.collate(samples if self.batched else samples[0])
 
     def load(self, indices: list[int]) -> Any:
-        bulk = self.batched and getattr(self.dataset, "__getitems__", None)
-        return bulk(indices) if bulk else [self.dataset[index] for index in indices]
+        rows = by_position(self.dataset)
+        bulk = self.batched and getattr(rows, "__getitems__", None)
+        return bulk(indices) if bulk else [rows[index] for index in indices]
 
 
 @contextlib.contextmanager

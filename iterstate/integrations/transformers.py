@@ -1,16 +1,20 @@
 """A transformers Trainer whose `resume_from_checkpoint` goes on at once, with no replay."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..core import args as checks
 from ..core.errors import MismatchError, need, warn
+from ..core.node import Node
 from ..loader import Loader
-from ._feed import PerRank, endless, for_torch, load_rank_files, write_rank_file
+from ..pipeline import Pipeline
+from ._feed import PerRank, endless, for_torch, load_rank_files, with_tensors, write_rank_file
 
 _transformers = need("transformers", "transformers")
 _Base: Any = _transformers.Trainer
+_data = need("torch", "torch").utils.data
+_IterableDataset: Any = _data.IterableDataset
 
 __all__ = ["Trainer"]
 
@@ -18,7 +22,8 @@ __all__ = ["Trainer"]
 class Trainer(_Base):  # type: ignore[misc]
     """`train_pipeline` is a function `(rank, world_size) -> Pipeline` of the model's inputs.
 
-    Its batches go to the model as they are, with no collator and no further sharding.
+    Its batches go to the model as they are, with no collator and no further sharding. It gets
+    the data-parallel rank and size. `eval_dataset` may be a pipeline too, or such a function.
     """
 
     def __init__(self, *args: Any, train_pipeline: PerRank, **kwargs: Any) -> None:
@@ -27,10 +32,12 @@ class Trainer(_Base):  # type: ignore[misc]
         if self.train_dataset is not None:
             raise ValueError("give train_pipeline or train_dataset, not both")
         self._loader: Loader[Any] | None = None
-        self._before: tuple[int, Any] | None = None  # A step, and the mark before the next one.
+        self._before: tuple[int, Any] | None = None  # A step, and the snapshot before the next one.
 
     def _ranks(self) -> tuple[int, int]:
-        return self.args.process_index, self.args.world_size
+        """The data-parallel rank and size. The ranks that split one model are neighbours."""
+        per_model = self.get_tp_size() * self.get_cp_size()
+        return self.args.process_index // per_model, self.args.world_size // per_model
 
     def _new_loader(self) -> Loader[Any]:
         return Loader(for_torch(self._make, "train_pipeline", *self._ranks()))
@@ -54,6 +61,32 @@ class Trainer(_Base):  # type: ignore[misc]
         # accelerate must not prepare it: that would shard it again, and read ahead.
         return _Batches(self._loader or self._new_loader())
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        loader = self._pipeline_loader(self.eval_dataset[data] if isinstance(data, str) else data)
+        return super().get_eval_dataloader(eval_dataset) if loader is None else loader
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        loader = self._pipeline_loader(test_dataset)
+        return super().get_test_dataloader(test_dataset) if loader is None else loader
+
+    def _pipeline_loader(self, data: Any) -> Any:
+        """A loader for evaluation, or None if `data` is not a pipeline or a function for one.
+
+        accelerate deals the whole pipeline out to the ranks, and so keeps them in step to its end.
+        """
+        if callable(data) and not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+            data = for_torch(data, "eval_dataset", 0, 1)
+        elif not isinstance(data, Pipeline):
+            return None
+        elif _is_batched(data._node):
+            data = with_tensors(data)
+        else:
+            collate = self._get_collator_with_removed_columns(self.data_collator, "evaluation")
+            loader = _data.DataLoader(_Stream(data), self.args.eval_batch_size, collate_fn=collate)
+            return self.accelerator.prepare(loader)
+        return self.accelerator.prepare(_data.DataLoader(_Stream(data), batch_size=None))
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
 
@@ -67,15 +100,29 @@ class Trainer(_Base):  # type: ignore[misc]
         # before they run. Such a save may also come when the next step's batches have been read.
         if self._loader:
             step = self.state.global_step
-            mark = (
+            snapshot = (
                 self._before[1]
                 if self._before and self._before[0] == step
                 else self._loader._mark()
             )
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            write_rank_file(folder, *self._ranks(), self._loader._state_at(mark))
+            write_rank_file(folder, *self._ranks(), self._loader._state_at(snapshot))
         super()._save_checkpoint(model, trial, *args, **kwargs)
+
+
+def _is_batched(node: Node) -> bool:
+    if node.kind in ("batch", "bucket"):
+        return True
+    return node.kind not in ("flat_map", "pack") and any(map(_is_batched, node.inputs))
+
+
+class _Stream(_IterableDataset):  # type: ignore[misc]
+    def __init__(self, pipeline: Pipeline[Any]) -> None:
+        self.pipeline = pipeline
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.pipeline.iterate()
 
 
 class _Batches:

@@ -66,3 +66,9 @@ def weights(folder):
     import torch
 
     return {name: t.numpy().tobytes() for name, t in torch.load(folder / "final.pt").items()}
+
+
+def assert_evaluated_alike(results):
+    """Each form of the numbers 0 to 10 gave the loss and labels that their plain list gives."""
+    assert results["list"][1] == list(range(11))
+    assert results == dict.fromkeys(["list", "examples", "batches", "function"], results["list"])

@@ -7,6 +7,7 @@ import pytest
 import iterstate as its
 
 from ..support import assert_exact, read, restored, state_after
+from .jobs import assert_evaluated_alike
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -43,7 +44,7 @@ def train(tmp_path):
 
 
 @pytest.mark.parametrize("known", [True, False])
-def test_exact_from_every_checkpoint_with_no_replay(train, known):
+def test_every_checkpoint_resumes_exactly_with_no_replay(train, known):
     calls = []
     rows = its.range(10).shuffle().map(lambda x: calls.append(x) or x)
     pipeline = (rows if known else rows.filter(lambda _: True)).batch(2)
@@ -61,7 +62,7 @@ def test_exact_from_every_checkpoint_with_no_replay(train, known):
         assert len(calls) <= 2 * len(seen[count:]) + 2 * (not known)
 
 
-def test_a_just_in_time_save_after_the_next_batches_were_read(train):
+def test_a_just_in_time_save_leaves_out_batches_that_were_read_but_not_trained_on(train):
     def hook(trainer):
         if trainer.state.global_step == 2:
             trainer._save_checkpoint(trainer.model, trial=None)
@@ -85,30 +86,50 @@ def test_a_checkpoint_without_the_state_is_an_error(train, tmp_path):
         assert train(pipeline, 1, ignore_data_skip=True)[0][0] == [0, 1]
 
 
+def test_a_pipeline_is_evaluated_like_the_list_of_its_examples(tmp_path):
+    pytest.importorskip("transformers")
+    from .on_two_ranks import evaluate_pipelines
+
+    assert_evaluated_alike(evaluate_pipelines(tmp_path))
+
+
 @pytest.fixture
 def datasets():
     return pytest.importorskip("datasets")
 
 
-def test_a_map_style_data_set(datasets):
+def test_a_map_style_data_set_is_shuffled_and_resumes_exactly(datasets):
     table = datasets.Dataset.from_dict({"n": list(range(30)), "text": list(map(str, range(30)))})
     assert sorted(row["n"] for row in read(its.from_sequence(table).shuffle())) == list(range(30))
     assert_exact(lambda: its.from_sequence(table).shuffle().batch(4))
 
 
-def test_a_streaming_data_set(datasets, tmp_path):
+@pytest.fixture
+def stream(datasets, tmp_path):
     for i in range(2):
         (tmp_path / f"{i}.jsonl").write_text(
             "".join(json.dumps({"n": 700 * i + n}) + "\n" for n in range(700))
         )
-    stream = datasets.IterableDataset.from_json(
+    return datasets.IterableDataset.from_json(
         [str(tmp_path / f"{i}.jsonl") for i in range(2)], cache_dir=tmp_path
     )
-    pipeline = its.from_iterable(lambda: stream).repeat(2)
-    assert [row["n"] for row in read(pipeline)] == list(range(1400)) * 2
-    assert_exact(lambda: pipeline, every=333)
 
-    # Its own shuffle buffer is not in its state, which must not pass unnoticed.
-    shuffled = its.from_iterable(lambda: stream.shuffle(seed=0, buffer_size=100))
-    with pytest.raises(its.MismatchError, match="another element"):
-        restored(shuffled, state_after(shuffled, 600))
+
+def test_a_stream_that_is_not_shuffled_keeps_its_order_and_resumes(stream):
+    pipeline = its.from_iterable(lambda: stream).repeat(4)
+    assert [row["n"] for row in read(pipeline)] == list(range(1400)) * 4
+    assert_exact(lambda: pipeline, every=999)
+
+
+def test_a_shuffled_stream_follows_the_epoch_and_resumes_anywhere(stream):
+    shuffled, oracle = (stream.shuffle(seed=0, buffer_size=100) for _ in range(2))
+    pipeline, epochs = its.from_iterable(lambda: shuffled), []
+    loader = its.Loader(pipeline)
+    for epoch in range(2):
+        oracle.set_epoch(epoch)
+        epochs.append(list(oracle))
+        assert list(loader) == epochs[-1]
+    assert epochs[0] != epochs[1] and shuffled.epoch == 0
+    twice, both = pipeline.repeat(2), epochs[0] + epochs[1]
+    for position in (10, 256, 700, 1390, 1410, 2100):
+        assert list(restored(twice, state_after(twice, position))) == both[position:]

@@ -29,7 +29,7 @@ def fit(tmp_path):
             self.seen.append((batch.tolist(), (index, torch.rand(()).item())))
             return self.weight * batch.sum()
 
-        def validation_step(self, batch):
+        def validation_step(self, batch, index, dataloader_idx=0):
             self.validated.append(batch.tolist())
             torch.rand(())
 
@@ -54,9 +54,9 @@ def fit(tmp_path):
     def fit(pipeline, path=None, val=True, **options):
         torch.manual_seed(path is not None)
         model = Model()
-        module = DataModule(
-            lambda *_: pipeline, (lambda *_: its.range(4).shuffle().batch(2)) if val else None
-        )
+        val = (lambda *_: its.range(4).shuffle().batch(2)) if val is True else val or None
+        is_pipeline = isinstance(pipeline, its.Pipeline)
+        module = DataModule(lambda *_: pipeline, val) if is_pipeline else pipeline
         quiet = dict.fromkeys(
             ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
         )
@@ -75,7 +75,7 @@ UNKNOWN = its.range(8).shuffle().filter(lambda _: True).batch(2)
 
 @pytest.mark.parametrize("val", [True, False])
 @pytest.mark.parametrize("pipeline", [KNOWN, UNKNOWN], ids=["known", "unknown"])
-def test_exact_from_a_checkpoint_at_any_moment(fit, pipeline, val):
+def test_a_checkpoint_from_any_moment_resumes_exactly(fit, pipeline, val):
     whole = fit(pipeline, val=val)
     assert [batch for batch, _ in whole.seen] == [
         b.tolist() for e in range(3) for b in pipeline.iterate(e)
@@ -115,7 +115,59 @@ def test_a_checkpoint_without_the_state_is_an_error(fit):
         fit(KNOWN, path)
 
 
-def test_two_ranks_and_then_one(tmp_path):
+def test_validation_takes_loaders_lists_and_dicts(fit):
+    import torch
+
+    from iterstate.integrations.torch import DataLoader
+
+    loader, pipeline = torch.utils.data.DataLoader(range(4), 2), its.range(4).batch(2)
+    once = [[0, 1], [2, 3]]
+    for val, expected in [
+        (loader, once),
+        (pipeline, once),
+        (DataLoader(range(4), 2), once),
+        (list(loader), once),
+        ([pipeline, loader], once * 2),
+        ({"a": pipeline, "b": loader}, once * 2),
+    ]:
+        for given in (val, lambda *_, val=val: val):
+            whole = fit(KNOWN, val=given, max_epochs=2)
+            assert whole.validated[len(expected) // 2 :] == expected * 2
+        when, count, path = whole.saved[9]
+        assert when == "after the epoch"
+        assert fit(KNOWN, path, val, max_epochs=2).seen == whole.seen[count:]
+    with pytest.raises(TypeError, match="val must be a pipeline"):
+        fit(KNOWN, val=5)
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+def test_our_loader_in_another_data_module_follows_lightning_s_epoch(fit, reload):
+    import lightning
+
+    from iterstate.integrations.torch import DataLoader
+
+    class Theirs(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(range(8), 2, shuffle=True)
+
+    def batches(model):
+        return [batch for batch, _ in model.seen]
+
+    options = {"reload_dataloaders_every_n_epochs": reload, "limit_val_batches": 0}
+    whole, loader = fit(Theirs(), **options), Theirs().train_dataloader()
+    assert batches(whole) == [batch.tolist() for _ in range(3) for batch in loader]
+    assert batches(whole)[:4] != batches(whole)[4:8]
+    wrong = [
+        (when, count)
+        for when, count, path in whole.saved
+        if when != "in the step"
+        and batches(fit(Theirs(), path, **options)) != batches(whole)[count:]
+    ]
+    assert not wrong
+    assert batches(fit(KNOWN, **options)) == batches(fit(KNOWN))
+
+
+def test_a_checkpoint_of_two_ranks_resumes_on_two_and_on_one(tmp_path):
     pytest.importorskip("lightning")
     code = """
         import lightning, os, torch

@@ -21,7 +21,7 @@ def test_a_cached_endless_pipeline_is_restarted_again_and_again(tmp_path):
 
 
 @pytest.mark.slow
-def test_to_device_in_the_middle():
+def test_to_device_in_the_middle_of_a_switched_pipeline_resumes():
     pytest.importorskip("torch")
     assert run(EXAMPLES / "device_in_the_middle.py")[0] == ["[[4.0, 4.0], [6.0, 6.0]]"] * 2
 
@@ -46,7 +46,7 @@ def test_an_evaluator_follows_a_trainer_that_prunes(cifar):
     assert steps(lines) == sorted(set(steps(lines)))
 
 
-def test_a_file_that_is_rewritten_under_the_trainer(cifar, tmp_path):
+def test_a_file_that_is_rewritten_under_the_trainer_is_an_error(cifar, tmp_path):
     script, *args = cifar
     code = (
         "import runpy, sys; sys.argv.pop(0); "

@@ -145,7 +145,7 @@ def test_what_it_cannot_honour_is_an_error(monkeypatch):
 
 
 @pytest.mark.slow
-def test_gathered_in_distributed_checkpoint_and_accelerate_and_the_reverse(tmp_path):
+def test_states_resume_inside_dcp_and_accelerate_and_dcp_inside_the_saver(tmp_path):
     pytest.importorskip("accelerate")
     code = """
         import accelerate, itertools, torch, torch.distributed.checkpoint as dcp
@@ -183,7 +183,7 @@ def test_gathered_in_distributed_checkpoint_and_accelerate_and_the_reverse(tmp_p
     assert loaded == saved and [len(rank[0]) for rank in loaded] == [17, 16]
 
 
-def test_a_data_set_that_gives_whole_batches_and_draws():
+def test_a_data_set_that_draws_for_whole_batches_resumes_exactly():
     class Whole:
         def __init__(self):
             self.sizes = []
@@ -203,3 +203,43 @@ def test_a_data_set_that_gives_whole_batches_and_draws():
     assert next(iter(loader)) == first
     other.load_state_dict(loader.state_dict())
     assert list(other) == rest
+
+
+def test_a_pandas_series_is_read_by_position():
+    series = pytest.importorskip("pandas").Series(list("abc"), index=[2, 0, 1])
+    assert list(DataLoader(series, 3)) == [["a", "b", "c"]]
+
+
+def test_a_restore_over_other_data_of_the_same_length_is_refused():
+    rows = torch.arange(10)
+    loader = DataLoader(torch.utils.data.TensorDataset(rows), 2)
+    take(loader, 1)
+    assert twin(loader, torch.utils.data.TensorDataset(rows.clone()), 2).position == 1
+    with pytest.raises(its.MismatchError, match="other items"):
+        twin(loader, torch.utils.data.TensorDataset(rows.flip(0)), 2)
+
+
+def test_a_generator_in_the_data_set_or_the_collate_function_causes_a_warning():
+    dataset, rng = Augmented(), np.random.default_rng(0)
+    with pytest.warns(UserWarning, match="collate_fn's rng is a random generator"):
+        DataLoader(dataset, collate_fn=lambda samples: rng.permutation(samples))
+    dataset.generator = torch.Generator()
+    with pytest.warns(UserWarning, match="dataset.generator is a random generator"):
+        DataLoader(torch.utils.data.Subset(dataset, [0]))
+
+
+def test_memory_is_not_pinned_for_mps(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
+    with pytest.warns(UserWarning, match="cannot pin memory for MPS"):
+        loader = DataLoader([1, 2], 2, pin_memory=True)
+    assert next(iter(loader)).tolist() == [1, 2]
+
+
+def test_from_iterable_sets_the_epoch_of_a_torch_loader_s_sampler():
+    sampler = torch.utils.data.DistributedSampler(range(20), 1, 0)
+    theirs = torch.utils.data.DataLoader(range(20), None, sampler=sampler)
+    loader = its.Loader(its.from_iterable(lambda: theirs))
+    for epoch in range(3):
+        order = torch.randperm(20, generator=torch.Generator().manual_seed(epoch))
+        assert list(loader) == order.tolist()

@@ -1,0 +1,175 @@
+"""One job that tries every trainer on two ranks, because starting a job takes many seconds.
+
+Rank 0 prints what each rank saw, and test_two_ranks.py judges it.
+"""
+
+import gc
+import json
+import sys
+import warnings
+
+import torch
+
+import iterstate as its
+from iterstate.integrations.torch import DataLoader, Group
+
+QUIET = dict.fromkeys(
+    ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+)
+
+
+def outcome(action):
+    """What `action` returns or the refusal that it raises, and our warnings."""
+    gc.collect()  # The trainers of earlier cases must be gone.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            result = action()
+        except ValueError as error:
+            result = str(error)
+    return result, [str(w.message) for w in caught if "same batches" in str(w.message)]
+
+
+def read(**options):
+    loader = DataLoader(range(4), 2, **options)
+    return [batch.tolist() for _ in range(2) for batch in loader]
+
+
+def numbers(rank, world_size):
+    return its.range(8).shard(rank, world_size).batch(2)
+
+
+def lightning_cases(folder):
+    import lightning
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    from iterstate.integrations.lightning import DataModule
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen, self.validated = torch.nn.Linear(1, 2), [], []
+
+        def configure_model(self):
+            if self.device_mesh is not None:
+                parallelize_module(
+                    self.layer, self.device_mesh["tensor_parallel"], ColwiseParallel()
+                )
+
+        def training_step(self, batch):
+            self.seen.append(batch.tolist())
+            return self.layer(batch[:, None].float()).sum()
+
+        def validation_step(self, batch, index, dataloader_idx=0):
+            self.validated.append(batch.tolist())
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 1:
+                self.trainer.save_checkpoint(f"{folder}/1.ckpt")
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    class Theirs(lightning.LightningDataModule):
+        def __init__(self, group):
+            super().__init__()
+            self.group = group
+
+        def train_dataloader(self):
+            return DataLoader(range(4), 2, group=self.group)
+
+    def fit(data, strategy="ddp", path=None):
+        options = {"accelerator": "cpu", "devices": 2, "max_epochs": 1, "num_sanity_val_steps": 0}
+        trainer = lightning.Trainer(strategy=strategy, **options, **QUIET)
+        trainer.fit(model := Model(), datamodule=data, ckpt_path=path)
+        return model.seen + model.validated
+
+    def tensor_parallel():
+        return lightning.pytorch.strategies.ModelParallelStrategy(1, 2, False)
+
+    def fabric():
+        fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        fabric.launch()
+        return read()
+
+    def own_part(rank, world_size):
+        return torch.utils.data.DataLoader(range(20 + rank, 24, world_size), 2)
+
+    val = [torch.utils.data.DataLoader(range(10, 14), 2), own_part]
+    return {
+        "Lightning": lambda: fit(Theirs(None)),
+        "Lightning with a group": lambda: fit(Theirs(Group())),
+        "Lightning validation": lambda: fit(DataModule(numbers, val))[2:],
+        "Lightning tensor parallel": lambda: fit(DataModule(numbers), tensor_parallel()),
+        "Lightning tensor parallel resumed": lambda: fit(
+            DataModule(numbers), tensor_parallel(), f"{folder}/1.ckpt"
+        ),
+        "Fabric": fabric,
+    }
+
+
+class Regression(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+    def forward(self, labels):
+        self.seen.append(labels.tolist())
+        return {"loss": self.weight + 1, "logits": labels}
+
+
+def trainer_for(folder, model, eval_dataset=None, compute_metrics=None, **options):
+    import transformers
+
+    from iterstate.integrations.transformers import Trainer
+
+    options |= {"use_cpu": True, "disable_tqdm": True, "num_train_epochs": 1, "save_steps": 1}
+    return Trainer(
+        model,
+        transformers.TrainingArguments(folder, per_device_eval_batch_size=2, **options),
+        train_pipeline=lambda *ranks: numbers(*ranks).map(lambda batch: {"labels": batch}),
+        eval_dataset=eval_dataset,
+        compute_metrics=compute_metrics,
+    )
+
+
+def evaluate_pipelines(folder):
+    examples = [{"labels": n} for n in range(11)]
+    pipeline = its.from_sequence(examples)
+    forms = {"list": examples, "examples": pipeline, "batches": pipeline.batch(2)}
+    forms["function"] = lambda rank, world_size: pipeline.shard(rank, world_size).batch(2)
+    trainer = trainer_for(folder, Regression(), forms, lambda p: {"all": p.label_ids.tolist()})
+    found = trainer.evaluate()
+    assert trainer.predict(pipeline).label_ids.tolist() == found["eval_list_all"]
+    return {name: [found[f"eval_{name}_loss"], found[f"eval_{name}_all"]] for name in forms}
+
+
+def hugging_face_cases(folder):
+    import accelerate
+
+    def prepared():
+        loader = accelerate.Accelerator(cpu=True).prepare(DataLoader(range(4), 2))
+        return [batch.tolist() for batch in loader]
+
+    def tensor_parallel(resume=None):
+        model = Regression()
+        model._tp_size = 2  # This is how from_pretrained records that it has split a model.
+        trainer_for(folder, model).train(resume)
+        return model.seen
+
+    return {
+        "accelerate": prepared,
+        "transformers evaluation": lambda: evaluate_pipelines(folder),
+        "transformers tensor parallel": tensor_parallel,
+        "transformers tensor parallel resumed": lambda: tensor_parallel(f"{folder}/checkpoint-1"),
+    }
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    cases = {"torch": read, "torch without sharding": lambda: read(group=False)}
+    cases |= lightning_cases(sys.argv[1]) | hugging_face_cases(sys.argv[1])
+    results = {name: Group().all_gather(outcome(case)) for name, case in cases.items()}
+    if Group().rank == 0:
+        print("results", json.dumps(results), flush=True)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

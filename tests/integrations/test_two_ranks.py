@@ -1,0 +1,58 @@
+"""Which batches each of two ranks gets under each trainer."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from .jobs import assert_evaluated_alike, run
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """For each case of the job and each rank, the result and the warnings."""
+    for library in ("lightning", "transformers", "accelerate"):
+        pytest.importorskip(library)
+    job = Path(__file__).with_name("on_two_ranks.py")
+    lines, _ = run(job, tmp_path_factory.mktemp("job"), ranks=2)
+    return json.loads(next(line for line in lines if line.startswith("results "))[8:])
+
+
+def seen(results, case):
+    assert [warnings for _, warnings in results[case]] == [[], []]
+    return [result for result, _ in results[case]]
+
+
+def test_a_loader_without_a_group_warns_once_in_plain_torch(results):
+    for batches, (warning,) in results["torch"]:
+        assert batches == [[0, 1], [2, 3]] * 2
+        assert "all 2 ranks" in warning and "Group()" in warning and "group=False" in warning
+    assert seen(results, "torch without sharding") == [[[0, 1], [2, 3]] * 2] * 2
+
+
+@pytest.mark.parametrize("trainer", ["Lightning", "Fabric", "accelerate"])
+def test_a_loader_without_a_group_is_refused_under_a_trainer(results, trainer):
+    for refusal in seen(results, trainer):
+        assert f"because {trainer}" in refusal and "Group()" in refusal
+
+
+def test_a_loader_with_a_group_is_sharded_under_lightning(results):
+    assert seen(results, "Lightning with a group") == [[[0, 2]], [[1, 3]]]
+
+
+@pytest.mark.parametrize("trainer", ["Lightning", "transformers"])
+def test_tensor_parallel_ranks_get_the_same_batches_and_resume(results, trainer):
+    batches = [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert seen(results, f"{trainer} tensor parallel") == [batches] * 2
+    assert seen(results, f"{trainer} tensor parallel resumed") == [batches[1:]] * 2
+
+
+def test_lightning_s_validation_loaders_are_sharded_exactly_once(results):
+    assert seen(results, "Lightning validation") == [[[10, 12], [20, 22]], [[11, 13], [21, 23]]]
+
+
+def test_the_transformers_trainer_evaluates_each_example_of_a_pipeline_once(results):
+    for found in seen(results, "transformers evaluation"):
+        assert_evaluated_alike(found)

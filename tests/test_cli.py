@@ -42,7 +42,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-def test_ls(cli, run):
+def test_ls_lists_the_steps_and_what_is_set_aside(cli, run):
     assert [row["step"] for row in cli("ls", run, "--json")["checkpoints"]] == [1, 2]
     text = cli("ls", run)
     assert "train, \\x1b[2J, other" in text and "set aside: 000000000003-" in text
@@ -67,7 +67,7 @@ def test_show_needs_none_of_the_user_s_code(cli, run):
 
 
 @pytest.mark.parametrize("pattern", ["*2.manifest", "*2-*/rank-0.0", "*2-*/ext*/a.txt"])
-def test_verify(cli, run, pattern):
+def test_verify_finds_a_flipped_bit_in_any_file(cli, run, pattern):
     assert cli("verify", run, "--json")["ok"]
     flip(next(run.glob(pattern)))
     assert "step 1: whole" in cli("verify", run, code=1)
@@ -79,7 +79,7 @@ def test_verify(cli, run, pattern):
         assert "damaged" in cli("ls", run, code=1) and "damaged" in cli("show", run, code=1)
 
 
-def test_a_url_and_tensors_without_their_framework(s3):
+def test_a_url_is_inspected_without_importing_torch(s3):
     torch = pytest.importorskip("torch")
     url, options, _ = s3
     data = iter(its.range(9).map(torch.ones).shuffle(buffer=3))
@@ -120,7 +120,7 @@ def test_mistakes_get_one_line(cli, run, tmp_path):
     )
 
 
-def test_check(cli, tmp_path, monkeypatch):
+def test_check_passes_a_good_pipeline_and_explains_a_bad_one(cli, tmp_path, monkeypatch):
     (tmp_path / "my_pipelines.py").write_text(
         "import random, iterstate as its\nprint('noise')\n"
         "good = lambda: its.range(9).shuffle()\n"
@@ -134,7 +134,7 @@ def test_check(cli, tmp_path, monkeypatch):
     assert "ZeroDivisionError" in cli("check", "my_pipelines:broken", code=1)
 
 
-def test_the_demo(cli):
+def test_the_demo_resumes_exactly(cli):
     text = cli("demo")
     assert (
         "The runs are identical" in text
@@ -149,3 +149,9 @@ def test_the_demo_notices_a_difference(field):
     assert demo._compare(steps, jobs).ok
     jobs[-1][-1] = steps[-1]._replace(**{field: "other"})
     assert not demo._compare(steps, jobs).ok
+
+
+def test_a_manifest_that_links_to_nothing_is_reported_as_damage(cli, run):
+    (run / "000000000009.manifest").symlink_to("nowhere")
+    for command in ("ls", "verify", "show"):
+        assert "link to nothing" in cli(command, run, code=1)

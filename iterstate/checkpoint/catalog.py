@@ -7,7 +7,6 @@ import contextlib
 import logging
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 from ..core.errors import CorruptError, Error, StorageError, quoted
@@ -16,7 +15,7 @@ from .manifest import FOLDER, Manifest, decode
 
 log = logging.getLogger("iterstate")
 
-_MANIFEST = re.compile(r"(\d{12,})\.manifest")
+_MANIFEST = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.manifest")
 _ASIDE = ".set-aside"
 
 
@@ -26,6 +25,19 @@ def new_folder(step: int) -> str:
 
 def manifest_name(step: int) -> str:
     return f"{step:012}.manifest"
+
+
+def read_manifest(store: Folder, step: int) -> bytes | None:
+    """The bytes of a step's manifest. None if it is gone, and empty if it is a link to nothing."""
+    name = manifest_name(step)
+    with contextlib.suppress(FileNotFoundError):
+        return store.get(name)
+    if name not in store.names():
+        return None
+    try:
+        return store.get(name)  # It may have been saved again since the first try.
+    except FileNotFoundError:
+        return b"" if name in store.names() else None
 
 
 @contextlib.contextmanager
@@ -42,18 +54,25 @@ def explained(store: Folder, doing: str) -> Iterator[None]:
 
 
 class Catalog:
-    """One listing of the folder."""
+    """One listing of the folder. Only the names that `previous` did not see are parsed."""
 
-    def __init__(self, store: Folder) -> None:
+    def __init__(self, store: Folder, previous: "Catalog | None" = None) -> None:
         self.store = store
         with explained(store, "list the checkpoints"):
-            names = store.names()
-        self.steps = sorted(int(found[1]) for found in map(_MANIFEST.fullmatch, names) if found)
-        self.aside = sorted(name.removesuffix(_ASIDE) for name in names if name.endswith(_ASIDE))
-        self.folders: dict[int, list[str]] = defaultdict(list)
-        for found in map(FOLDER.fullmatch, names):
-            if found and found[0] not in self.aside:
-                self.folders[int(found[1])].append(found[0])
+            self.names: set[str] = set(store.names())
+        self.manifests: set[int] = set(previous.manifests) if previous else set()
+        self.aside: set[str] = set(previous.aside) if previous else set()
+        self.folders: dict[int, frozenset[str]] = dict(previous.folders) if previous else {}
+        for name in self.names ^ previous.names if previous else self.names:  # It came or went.
+            if found := _MANIFEST.fullmatch(name):
+                self.manifests ^= {int(found[1])}
+            elif name.endswith(_ASIDE):
+                self.aside ^= {name.removesuffix(_ASIDE)}
+            elif found := FOLDER.fullmatch(name):
+                step = int(found[1])
+                if folders := self.folders.pop(step, frozenset()) ^ {name}:
+                    self.folders[step] = folders
+        self.steps = sorted(self.manifests)
 
     def publish(
         self, manifest: Manifest, base: int | None, takes_over: bool, earlier: "Catalog"
@@ -66,16 +85,18 @@ class Catalog:
         """
         store, step = self.store, manifest.step
         later = [other for other in self.steps if base is None or other > base]
-        if foreign := [other for other in later if not takes_over or other not in earlier.steps]:
-            raise self.crowded(f"checkpoint {foreign[-1]} is not from this one")
+        if unknown := [
+            other for other in later if not takes_over or other not in earlier.manifests
+        ]:
+            raise self.conflict(f"checkpoint {unknown[-1]} is not from this one")
         taken = any(folder.startswith(f"{base or 0:012}-") for folder in self.aside)
         if taken and base not in self.steps and not takes_over:
-            raise self.crowded(f"it has set aside checkpoint {base}")
+            raise self.conflict(f"it has set aside checkpoint {base}")
         present = store.sizes(manifest.folder)
         for part, (sizes, _) in manifest.parts.items():
             for number, size in enumerate(sizes):
                 if present.get(f"{manifest.folder}/{part}.{number}") != size:
-                    raise self.crowded(f"{part} is gone (or the ranks do not share the folder)")
+                    raise self.conflict(f"{part} is gone (or the ranks do not share the folder)")
         for other in later:
             with contextlib.suppress(FileNotFoundError):
                 data = store.get(manifest_name(other))
@@ -89,23 +110,23 @@ class Catalog:
                 manifest_name(step), manifest.encode(), via=manifest.folder, replace=replace
             )
         except FileExistsError:
-            raise self.crowded(f"it has just saved step {step}") from None
+            raise self.conflict(f"it has just saved step {step}") from None
         for other in later:  # The newest goes last: until then, a restore gives the old run whole.
             if other != step:
                 store.remove(manifest_name(other))
 
-    def crowded(self, sign: str) -> Error:
+    def conflict(self, evidence: str) -> Error:
         return Error(
-            f"another job seems to be saving into {quoted(self.store.root)}: {sign}. Nothing was "
-            "saved. Stop one of the jobs, and restore."
+            f"another job seems to be saving into {quoted(self.store.root)}: {evidence}. Nothing "
+            "was saved. Stop one of the jobs, and restore."
         )
 
-    def folders_of(self, step: int) -> list[str]:
+    def folders_of(self, step: int) -> frozenset[str]:
         """The folder of a checkpoint; all that may be its own if the manifest is damaged."""
-        folders = self.folders.get(step, [])
+        folders = self.folders.get(step, frozenset()) - self.aside
         if len(folders) > 1:
             with contextlib.suppress(CorruptError, FileNotFoundError):
-                return [decode(self.store.get(manifest_name(step)), step).folder]
+                return frozenset({decode(self.store.get(manifest_name(step)), step).folder})
         return folders
 
     def prune(
@@ -122,9 +143,9 @@ class Catalog:
             self.store.remove(manifest_name(other))
         if old:  # No manifest may come back, after a power cut, to data that is gone.
             self.store.settle("")
+        kept = self.manifests.difference(old)
         for other, folders in self.folders.items():
-            if other <= step:
-                used = self.folders_of(other) if other in steps and other not in old else []
-                for folder in folders:
-                    if folder not in used and folder in earlier.folders.get(other, ()):
-                        self.store.remove_folder(folder)
+            if (len(folders) > 1 or other not in kept) and other <= step:
+                used = self.folders_of(other) if other in kept else frozenset()
+                for folder in (folders - used - self.aside) & earlier.folders.get(other, set()):
+                    self.store.remove_folder(folder)

@@ -1,17 +1,19 @@
 """The kinds of thing that a Saver holds, each captured and put back in its own way."""
 
-from collections.abc import Callable, MutableMapping
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..core import args, codec, frameworks
+from ..core import args, codec, frameworks, trees
 from ..core.errors import MismatchError, quoted, warn
 from ..core.frames import Entry
 from ..core.generators import GlobalRNG
 from ..core.node import Recipe
 from ..core.state import Gathered, Resumable
+from .inplace import Aliases, Filler
 from .ref import Ref, graft, keep_parameters, strip
 
 Commit: TypeAlias = Callable[[], None]
@@ -40,7 +42,12 @@ def checked(name: str, item: Any, replicated: bool) -> Any:
     cuts = item._cuts() if replicated and isinstance(item, Resumable) else []
     if any(count > 1 for pipeline in cuts for _, count in pipeline):
         raise ValueError(f"{quoted(name)} reads one shard, so it cannot be in replicated=")
-    if isinstance(item, External) or _kind(item):
+    if any(False in metric._persistent.values() for metric in frameworks.metrics_in(item)):
+        warn(
+            f"{quoted(name)} is or holds a torchmetrics metric whose state_dict() leaves out its "
+            "counts, so a restore would not bring them back. Call persistent(True) on the metric"
+        )
+    if isinstance(item, External) or kind_of(item):
         return item
     advice = "Give it state_dict and load_state_dict, or put plain values in a dict or its.Ref"
     if isinstance(item, Recipe):
@@ -49,7 +56,7 @@ def checked(name: str, item: Any, replicated: bool) -> Any:
     raise TypeError(f"the item {quoted(name)} is a {found}, which has no state methods. {advice}")
 
 
-def _kind(item: Any) -> str | None:
+def kind_of(item: Any) -> str | None:
     if isinstance(item, Resumable):
         return item._kind
     if isinstance(item, Ref | GlobalRNG):
@@ -58,12 +65,19 @@ def _kind(item: Any) -> str | None:
         return "object"
     if isinstance(item, MutableMapping):
         return "dict"
+    if frameworks.is_torch_generator(item):
+        return "torch.Generator"
     return "Generator" if isinstance(item, np.random.Generator) else None
 
 
-def capture(name: str, item: Any, copy: bool) -> Callable[[], Entry]:
-    """Fix an item's state now. Ours are immutable already, so encoding them can wait."""
-    kind = str(_kind(item))
+def capture(
+    name: str, item: Any, copy: bool, aliases: Aliases | None, blobs: dict[Any, Any]
+) -> Callable[[], Entry]:
+    """Fix an item's state now. A pipeline's is immutable already, so encoding that can wait.
+
+    `blobs` is shared by the items of one save, so that tied weights are stored once.
+    """
+    kind = str(kind_of(item))
     if isinstance(item, Resumable):
         mark = item._mark()
         return lambda: Entry(kind, codec.pack(item._describe(mark), quoted(name)))
@@ -71,14 +85,26 @@ def capture(name: str, item: Any, copy: bool) -> Callable[[], Entry]:
         state = strip(item.value)
     elif kind == "Generator":
         state = item.bit_generator.state
+    elif kind == "torch.Generator":
+        state = {"device": item.device.type, "state": item.get_state()}
+    elif kind == "dict":
+        state = dict(item)
     else:
-        state = dict(item) if kind == "dict" else item.state_dict()
-    entry = Entry(kind, codec.pack(state, quoted(name), copy=copy))
+        state = item.state_dict()
+    packed = codec.pack(state, quoted(name), copy=copy, known=blobs)
+    entry = Entry(kind, codec.pair(packed, aliases) if aliases else packed)
     return lambda: entry
 
 
 def prepare(
-    name: str, item: Any, entries: list[Entry], allow: frozenset[str], resized: bool
+    name: str,
+    item: Any,
+    entries: list[Entry],
+    allow: frozenset[str],
+    *,
+    resized: bool,
+    replicated: bool,
+    aliases: Aliases,
 ) -> Commit:
     """Check an item's state, and return the function that loads it.
 
@@ -86,7 +112,7 @@ def prepare(
     """
     if isinstance(item, Resumable):
         return item._prepare_entries(entries, allow, resized)
-    kind, saved = _kind(item), entries[0].kind
+    kind, saved = kind_of(item), entries[0].kind
     if kind != saved:
         raise MismatchError(
             f"it was saved as the kind {saved} and now is {kind}. Put the saved kind back"
@@ -99,7 +125,12 @@ def prepare(
             "the same on all ranks, save it with its name in replicated=; if it is sharded, as an "
             "its.External"
         )
-    state = codec.unpack(entries[0].packed, place=not frameworks.places_its_state(item))
+    if frameworks.places_its_state(item):
+        state = codec.unpack(entries[0].packed, place=lambda make: make(False))
+    elif replicated and kind in ("Ref", "dict", "object"):
+        state = _unpack_like(entries[0].packed, item)
+    else:
+        state = codec.unpack(entries[0].packed)
     if kind == "Ref":
         value = graft(state, item.value)
         return lambda: setattr(item, "value", keep_parameters(value, item.value))
@@ -108,12 +139,48 @@ def prepare(
         if before != now:
             raise MismatchError(f"it was saved as a {before} and now is a {now}. Use a {before}")
         return lambda: setattr(item.bit_generator, "state", state)
+    if kind == "torch.Generator":
+        if state["device"] != item.device.type:
+            raise MismatchError(
+                f"it was saved on {state['device']} and now is on {item.device.type}. Move it back"
+            )
+        return lambda: item.set_state(state["state"])
     if kind == "dict":
-        return lambda: _refill(item, keep_parameters(state, item))
+        state, saved_aliases = state if isinstance(state, tuple) else (state, {})
+        return lambda: Filler(saved_aliases, aliases).fill_mapping(state, item)
     return lambda: item.load_state_dict(state)
 
 
-def _refill(item: MutableMapping[Any, Any], state: dict[Any, Any]) -> None:
-    item.clear()
-    for key, value in state.items():
-        item[key] = value
+def _unpack_like(packed: codec.Packed, item: Any) -> Any:
+    """Decode rank 0's state, with each array on the device of the value that it replaces.
+
+    A first pass finds where the arrays belong, so that none is ever put on rank 0's device.
+    """
+    makers: list[Any] = []
+
+    def postpone(make: Any) -> Any:
+        makers.append(make)
+        return make
+
+    outline = codec.unpack(packed, place=postpone)
+    if not makers:
+        return outline
+    if kind_of(item) == "dict":
+        outline, present = outline[0] if isinstance(outline, tuple) else outline, item
+    else:
+        present = strip(item.value) if isinstance(item, Ref) else item.state_dict()
+    replaced = dict(_replaced_arrays(outline, present))
+    arrays = (make(replaced.get(id(make), "local")) for make in makers)
+    return codec.unpack(packed, place=lambda _: next(arrays))
+
+
+def _replaced_arrays(saved: Any, present: Any) -> Iterator[tuple[int, Any]]:
+    if frameworks.is_array(present):
+        yield id(saved), present
+        return
+    parts, old = (trees.branches(list(v) if isinstance(v, deque) else v) for v in (saved, present))
+    if parts and old:
+        # An element that is new in a list goes where the last one is.
+        last = present[-1] if isinstance(present, list | deque) else None
+        for key, part in parts.items():
+            yield from _replaced_arrays(part, old.get(key, last))

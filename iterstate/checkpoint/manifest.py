@@ -37,6 +37,8 @@ class Manifest(NamedTuple):
 
 def decode(data: bytes, step: int) -> Manifest:
     """Nothing in a manifest that passes here can lead outside its own folder."""
+    if not data:
+        raise CorruptError("its manifest is empty, or is a link to nothing")
     try:
         manifest = Manifest(**codec.unpack(frames.entry_of(data).packed))
         match = FOLDER.fullmatch(manifest.folder)

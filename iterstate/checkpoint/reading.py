@@ -8,10 +8,10 @@ from ..core.errors import CorruptError, Error, MismatchError, quoted, warn
 from ..core.frames import Entry
 from ..core.state import Resumable
 from . import items as kinds
-from .catalog import Catalog, explained, manifest_name
+from .catalog import Catalog, explained, read_manifest
+from .context import Setup
 from .items import External
 from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_part
-from .writing import Setup
 
 
 class Restore:
@@ -19,6 +19,7 @@ class Restore:
         self.setup, self.only, self.allow = setup, only, allow
         self.store, self.ranks = setup.store, setup.ranks
         self.names = [name for name in setup.items if only is None or name in only]
+        self.loaded: bytes | None = None  # The manifest of the checkpoint that was last loaded.
 
     def steps(self) -> list[int]:
         steps: list[int] = self.ranks.lead("list", lambda: Catalog(self.store).steps)
@@ -27,10 +28,7 @@ class Restore:
     def manifest_bytes(self, step: int) -> bytes | None:
         def get() -> bytes | None:
             with explained(self.store, f"read step {step}"):
-                try:
-                    return self.store.get(manifest_name(step))
-                except FileNotFoundError:
-                    return None
+                return read_manifest(self.store, step)
 
         data: bytes | None = self.ranks.lead(f"restore({step})", get)
         return data
@@ -77,43 +75,55 @@ class Restore:
             self.check_cover(manifest, cuts)
         for damage in passed_over.values():
             warn(f"{damage} Restoring checkpoint {step} instead.")
+        interrupted, self.setup.loading = self.setup.loading, True  # The caller clears it.
         try:
             self.ranks.agree("load", lambda: _run(commits))
         except Exception:
+            self.setup.loading = interrupted
             if manifest.external and self.manifest_bytes(step) != data:
                 return False  # Its files went while the other library was reading them.
             raise
         self.setup.ending = manifest.ending if self.only is None else None
+        self.loaded = data
         return True
 
     def prepare(self, manifest: Manifest, commits: list[Callable[[], None]]) -> dict[str, Any]:
         self.check_names(manifest)
         with explained(self.store, f"read step {manifest.step}"):
             entries, resized = self.read(manifest)
-        foreign, ours, cuts = [], [], {}
+        others, pipelines, cuts, aliases = [], [], {}, self.setup.aliases()
         for name in self.names:
             item = self.setup.items[name]
             if isinstance(item, External):
                 folder = self.store.locate(f"{manifest.folder}/{manifest.items[name]}")
-                foreign.append(partial(_noting, name, partial(item.load, folder)))
+                others.append(partial(_noting, name, partial(item.load, folder)))
                 continue
             try:
-                commit = kinds.prepare(name, item, entries[name], self.allow, name in resized)
+                commit = kinds.prepare(
+                    name,
+                    item,
+                    entries[name],
+                    self.allow,
+                    resized=name in resized,
+                    replicated=name in self.setup.replicated,
+                    aliases=aliases.get(name, {}),
+                )
             except MismatchError as error:
                 error.args = (self.misfit(manifest, name, str(error)),)
                 raise
             if isinstance(item, Resumable):
-                ours.append(commit)
+                pipelines.append(commit)
                 if name in resized:
                     cuts[name] = [cut for pipeline in item._cuts() for cut in pipeline]
             else:
-                foreign.append(partial(_noting, name, commit))
-        commits += foreign + ours  # If a foreign item raises, no pipeline has moved.
+                others.append(partial(_noting, name, commit))
+        commits += others + pipelines  # If another item raises, no pipeline has moved.
         return cuts
 
     def misfit(self, manifest: Manifest, name: str, why: str) -> str:
         others = [other for other in self.names if other != name]
         way_out = f"restore(only={others[:6]})" if len(others) <= 6 else "leave it out of only="
+        way_out = way_out if others else "use a new folder"
         return (
             f"checkpoint {manifest.step} does not fit {quoted(name)}: {why}, or {way_out} "
             "to start it afresh."
@@ -126,10 +136,9 @@ class Restore:
             sides = [f"has no item {missing}"] * bool(missing)
             sides += [f"has the item {extra}, which this saver lacks"] * bool(extra)
             common = [name for name in self.names if name in manifest.items]
-            raise MismatchError(
-                f"checkpoint {manifest.step} {' and '.join(sides)}. To load the others, "
-                f"restore(only={common})."
-            )
+            way_out = f"To load the others, restore(only={common})"
+            way_out = way_out if common else "Use the saved names, or a new folder"
+            raise MismatchError(f"checkpoint {manifest.step} {' and '.join(sides)}. {way_out}.")
         for name in self.names:
             was = manifest.items[name].startswith("external")
             if was != isinstance(self.setup.items[name], External):

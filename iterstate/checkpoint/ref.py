@@ -65,7 +65,10 @@ def keep_parameters(new: Any, present: Any) -> Any:
     """`new`, but with the trained tensors of `present`, which take the new values."""
     parts, old = trees.branches(new), trees.branches(present)
     if parts is None or old is None:
-        return present if frameworks.refill_parameter(present, new) else new
+        if not (frameworks.is_trained(present) and frameworks.can_fill(present, new)):
+            return new
+        present.detach().copy_(new.detach())
+        return present
     kept = {key: keep_parameters(part, old.get(key)) for key, part in parts.items()}
     return new if all(kept[key] is parts[key] for key in parts) else trees.rebuild(new, kept)
 

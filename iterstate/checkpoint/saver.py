@@ -1,25 +1,32 @@
 """The Saver."""
 
-import logging
+import contextlib
 import numbers
 import os
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from ..core import args
-from ..core.errors import CorruptError, warn
+from ..core.errors import CorruptError, quoted, warn
 from ..core.state import Epochs, Gathered, Group, allowances
 from ..core.storage import open_store
 from . import items as kinds
+from . import shutdown
 from .catalog import Catalog
-from .loop import Loop
+from .context import Setup
+from .loop import Loop, Steps
+from .preemption import Signals
 from .ranks import Ranks
 from .reading import Restore
-from .writing import Save, Setup
+from .writing import Save, going_back, try_writing
 
 T = TypeVar("T")
-log = logging.getLogger("iterstate")
+
+# For each item, the folder and step at which some saver last saved or restored it.
+_last_seen: "weakref.WeakKeyDictionary[Any, tuple[str, int]]" = weakref.WeakKeyDictionary()
 
 
 class Saver:
@@ -52,34 +59,45 @@ class Saver:
             args.whole_or_none("keep_every", keep_every, 1),
         )
         self._pending: Save | None = None
+        self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
+        self._signals: Signals | None = None
         self.step = 0
         """The step that was last restored, saved or given out by `loop`."""
 
     def save(self, step: int, *, wait: bool = True) -> None:
         """Save all items. With `wait=False`, return once they are captured.
 
-        A failure in the background is raised by the next `save`, `wait` or `close`.
+        A failure in the background is raised by the next `save`, `wait` or `close`. If the program
+        ends before any of those, its exit code is 1.
         """
         step = args.whole("step", step)
-        self.wait()
-        if step < self.step:
-            raise ValueError(
-                f"step {step} is before step {self.step}, where this saver stands. "
-                "To go back, restore(step) first"
-            )
-        self._pending = Save(self._setup, step, background=not wait)
-        if wait:
+        with self._lock:
             self.wait()
-        self.step = step
+            if step < (present := max(self.step, self._setup.base or 0)):
+                raise going_back(step, present)
+            save = Save(self._setup, step, background=not wait and shutdown.watch())
+            if save.background:
+                self.step = step
+                self._pending = save
+                shutdown.unfinished.add(save)
+                save.task.start()
+            else:  # It reads the live items, so after an interrupt it must never be continued.
+                while not save.advance():
+                    pass
+                self.step = step
+            self._remember(self._setup.items)
 
     def wait(self) -> None:
         """Wait until a background save is committed."""
-        while self._pending:
-            self._advance()
+        with self._lock:
+            while self._pending:
+                self._advance()
 
     def close(self) -> None:
-        """Wait for a background save."""
+        """Wait for a background save, and stop holding signals for a loop that was left."""
         self.wait()
+        if self._signals:
+            self._signals.release()
 
     def __enter__(self) -> Self:
         return self
@@ -102,12 +120,17 @@ class Saver:
         """Restore `step`, or the newest checkpoint that is whole. None if none was ever saved."""
         step = args.whole_or_none("step", step)
         restore = self._restorer(only, allow)
-        self.wait()
-        found = restore.newest() if step is None else restore.exactly(step)
-        self._setup.base, self._setup.restored = found, True
-        self._setup.restores += 1
-        self.step = self.step if found is None else found
-        return found
+        with self._lock:
+            self.wait()
+            found = restore.newest() if step is None else restore.exactly(step)
+            setup = self._setup
+            setup.restored, setup.base, setup.unconfirmed = True, found, None
+            setup.restores += 1
+            if found is not None:
+                self.step = found
+                self._remember(restore.names)
+            setup.loading = False
+            return found
 
     def follow(
         self, *, only: Iterable[str] | None = None, timeout: float | None = None
@@ -127,7 +150,7 @@ class Saver:
     ) -> Iterator[tuple[int, T]]:
         """Restore if nobody has, then yield `(step, element)`, saving now and then and at the end.
 
-        On SIGTERM or SIGUSR1 it lets the body finish, saves, and raises `Preempted`.
+        On SIGTERM or SIGUSR1 it lets the step finish, saves, and raises `Preempted`.
         """
         item = source.item if isinstance(source, Gathered) else source
         if not any(item is other for other in self._setup.items.values()):
@@ -139,6 +162,7 @@ class Saver:
         loop = Loop(
             self,
             self._setup,
+            signals := Signals(self._finish_writing),
             item,
             args.whole_or_none("every_steps", every_steps, 1),
             _seconds("every_seconds", every_seconds),
@@ -147,27 +171,47 @@ class Saver:
             on_epoch_end and args.function("on_epoch_end", on_epoch_end),
         )
         self.wait()
-        if self._setup.base is None and not self._setup.restored:
+        if self._setup.loading or (self._setup.base is None and not self._setup.restored):
             self.restore()
-        return loop.run()
+        if self._setup.base is None and not self.step:
+            self._warn_if_branching(item)
+        self._signals = signals
+        return Steps(loop.run(), signals)
+
+    def _remember(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(TypeError):  # Not everything can be a weak key.
+                _last_seen[self._setup.items[name]] = self._setup.store.root, self.step
+
+    def _warn_if_branching(self, source: Any) -> None:
+        with contextlib.suppress(TypeError, KeyError):
+            root, step = _last_seen[source]
+            if step:
+                warn(
+                    f"the source stands at step {step} of {quoted(root)}, but this saver has no "
+                    "checkpoint, so its steps count from 1 while the data goes on. To branch from "
+                    f"there, call save({step}) on this saver before loop()"
+                )
 
     def _restorer(self, only: Iterable[str] | None, allow: Iterable[str]) -> Restore:
         names = None if only is None else args.names("only", only, self._setup.items)
         return Restore(self._setup, names, allowances(allow))
 
     def _follow(self, restore: Restore, timeout: float | None) -> Iterator[int]:
-        listed, given, since = None, None, time.monotonic()
+        # Manifests are compared, and not steps, as a step may be saved again.
+        seen, since = None, time.monotonic()
         while True:
             steps = restore.steps()
-            if steps and steps[-1] != listed:
-                found, listed = None, steps[-1]
+            newest = (steps[-1], restore.manifest_bytes(steps[-1])) if steps else None
+            if newest and newest != seen and newest[1] not in (None, restore.loaded):
+                found, seen, given = None, newest, restore.loaded
                 try:
                     found = restore.newest()
                 except CorruptError as error:
                     warn(f"waiting for the next checkpoint, as {error}")
-                if found is not None and found != given:
-                    given = self.step = found
-                    listed = max(listed, found)
+                if found is not None:
+                    self.step, self._setup.loading = found, False
+                if found is not None and restore.loaded != given:
                     yield found
                     since = time.monotonic()
                     continue
@@ -178,32 +222,41 @@ class Saver:
             time.sleep(pause if timeout is None else min(pause, timeout - waited))
 
     def _idle(self) -> bool:
-        return self._pending is None or self._pending.task.done()
+        return self._pending is None or self._pending.task.done
 
     def _advance(self) -> None:
-        try:
-            if self._pending and self._pending.advance():
-                self._pending = None
-        except Exception:
-            self._pending = None
-            raise
+        with self._lock:
+            if not (save := self._pending):
+                return
+            try:
+                if save.pid != os.getpid() or save.advance():  # After a fork it is the parent's.
+                    self._forget(save)
+            except BaseException as error:
+                # An exception from a signal handler says nothing of the save, which goes on.
+                agreed = self._setup.ranks.size > 1 and isinstance(error, Exception)
+                if save.task.done and (agreed or error is save.task.error):
+                    self._forget(save)
+                raise
+
+    def _forget(self, save: Save) -> None:
+        shutdown.unfinished.discard(save)
+        self._pending = None
 
     def _rehearse(self) -> None:
-        """Encode all items and throw that away, to find one that cannot be stored."""
+        """Encode all items and write one small file, to fail now if a later save would."""
 
-        def encode() -> None:
+        def rehearse() -> None:
             for part in self._setup.capture(copy=False).values():
                 for get in part.values():
                     get()
+            try_writing(self._setup, self.step + 1)  # No save up to this step prunes that.
 
-        self._setup.ranks.agree("rehearse", encode)
+        self._setup.ranks.agree("rehearse", rehearse)
 
-    def _leave(self) -> None:
+    def _finish_writing(self) -> None:
         """Let a save that is under way get as far as it can without the other ranks."""
-        if self._pending and self._pending.task.thread:
-            self._pending.task.thread.join()
-            if not self._pending.committing:
-                log.warning("step %d is saved only when all ranks call wait()", self._pending.step)
+        if (save := self._pending) and save.pid == os.getpid():
+            save.task.join()
 
 
 def _seconds(name: str, value: float | None) -> float | None:

@@ -4,101 +4,35 @@ Storage work runs on a thread; the ranks talk only on the caller's. A single ran
 to, so its thread goes all the way.
 """
 
+import contextlib
 import logging
-import threading
+import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import Error, MismatchError, quoted
-from ..core.frames import Entry
-from ..core.storage import Folder
-from . import items as kinds
-from .catalog import Catalog, explained, new_folder
+from ..core import codec, frames
+from ..core.errors import CorruptError, Error, MismatchError, quoted
+from . import shutdown
+from .catalog import Catalog, explained, new_folder, read_manifest
+from .context import Setup
 from .items import External
-from .manifest import REPLICATED, Manifest, digest, rank_part, write_part
-from .ranks import Ranks
+from .manifest import Manifest, decode, digest, write_part
+from .task import Task
 
 log = logging.getLogger("iterstate")
 
-
-@dataclass
-class Setup:
-    """What a Saver was given, and what it knows of the folder."""
-
-    store: Folder
-    items: dict[str, Any]
-    replicated: frozenset[str]
-    ranks: Ranks
-    keep: int | None
-    keep_every: int | None
-    base: int | None = None  # The step that was last restored or saved.
-    restored: bool = False  # There was a restore, and no save since.
-    restores: int = 0
-    ending: int | None = None  # The epoch whose last body is running, or whose end was restored.
-
-    def homes(self) -> dict[str, str]:
-        return {
-            name: f"external-{number}"
-            if isinstance(item, External)
-            else REPLICATED
-            if name in self.replicated
-            else "rank"
-            for number, (name, item) in enumerate(self.items.items())
-        }
-
-    def capture(self, copy: bool) -> dict[str, dict[str, Callable[[], Entry]]]:
-        """The items that this rank writes, by part."""
-        own = rank_part(self.ranks.rank)
-        parts: dict[str, dict[str, Callable[[], Entry]]] = {own: {}}
-        for name, home in self.homes().items():
-            if home == "rank" or (home == REPLICATED and self.ranks.rank == 0):
-                captured = kinds.capture(name, self.items[name], copy)
-                parts.setdefault(own if home == "rank" else home, {})[name] = captured
-        return parts
-
-
-class Task:
-    """Work that runs now, or on a thread that the program waits for at its exit."""
-
-    def __init__(self, work: Callable[[], Any], background: bool) -> None:
-        self.value: Any = None
-        self.error: Exception | None = None
-        self.thread = None
-        if background:
-            self.thread = threading.Thread(
-                target=self.run, args=[work], name="iterstate-save", daemon=False
-            )
-            self.thread.start()
-        else:
-            self.run(work)
-
-    def run(self, work: Callable[[], Any]) -> None:
-        try:
-            self.value = work()
-        except Exception as error:
-            self.error = error
-            if self.thread:  # The program may end without asking.
-                log.error("a background save failed: %s", error)
-
-    def done(self) -> bool:
-        return not (self.thread and self.thread.is_alive())
-
-    def result(self) -> Any:
-        if self.thread:
-            self.thread.join()
-        if self.error:
-            raise self.error
-        return self.value
+_EXIT_SECONDS = 20.0  # How long rank 0 waits at the program's end for the other ranks' parts.
 
 
 class Save:
+    """Making one captures the items. `advance` does the rest, and may be interrupted anywhere."""
+
     def __init__(self, setup: Setup, step: int, background: bool) -> None:
         self.setup, self.step, self.background = setup, step, background
         self.homes, self.files = setup.homes(), dict[str, int]()
         self.maybe_published, self.ending = False, setup.ending
-        self.earlier: Catalog | None = None
+        self.earlier, setup.catalog = setup.catalog, None
+        self.pid, self.exit_error = os.getpid(), ""
         answers = setup.ranks.agree(f"save({step})", self.begin)
         self.folder = answers[0][0]
         if len({names for _, names in answers}) > 1:
@@ -107,12 +41,25 @@ class Save:
             setup.ranks.lead("make folders", self.make_external)
             setup.ranks.agree("save external items", self.save_external)
             self.files = setup.ranks.lead("list external items", self.list_external)
-        self.committing = setup.ranks.size == 1
-        work = (lambda: self.commit([self.write()])) if self.committing else self.write
-        self.task = Task(work, background)
+        alone = setup.ranks.size == 1
+        self.writer = Task(
+            (lambda: self.commit([self.write()])) if alone else self.write, background
+        )
+        self.committer = self.writer if alone else None
+
+    @property
+    def task(self) -> Task:
+        return self.committer or self.writer
 
     def begin(self) -> tuple[str, str]:
         setup = self.setup
+        if setup.loading:
+            raise Error(
+                "a restore was interrupted, so the items may be from different steps. Nothing was "
+                "saved. Call restore() again."
+            )
+        if setup.unconfirmed:
+            self.confirm(*setup.unconfirmed)
         self.parts = setup.capture(copy=self.background)
         if setup.ranks.rank == 0 and (setup.base is None or setup.restored):
             self.earlier = Catalog(setup.store)  # Else the listing can wait for the thread.
@@ -122,6 +69,17 @@ class Save:
                     f"{self.earlier.steps[-1]}. Call restore() first, or save into another folder."
                 )
         return new_folder(self.step), repr(self.homes)
+
+    def confirm(self, step: int, folder: str) -> None:
+        """Check if an interrupted commit took place, so as not to take it for another job's."""
+        setup = self.setup
+        with self.explained(), contextlib.suppress(CorruptError):
+            data = read_manifest(setup.store, step)
+            if data and decode(data, step).folder == folder:
+                if self.step < step:
+                    raise going_back(self.step, step)
+                setup.base = step
+        setup.unconfirmed = None
 
     def externals(self) -> list[tuple[External, str]]:
         items = self.setup.items.items()
@@ -179,33 +137,38 @@ class Save:
             self.ending,
         )
         with self.explained():
-            try:
-                catalog, self.maybe_published = Catalog(setup.store), True
-                catalog.publish(manifest, setup.base, setup.restored, earlier)
-            except (OSError, KeyboardInterrupt):
-                setup.restored = True  # It may be there all the same, and must not block a retry.
-                raise
-        setup.base, setup.restored = self.step, False
+            catalog = Catalog(setup.store, earlier)
+            self.maybe_published, setup.unconfirmed = True, (self.step, self.folder)
+            catalog.publish(manifest, setup.base, setup.restored, earlier)
+        self.note_committed()
         try:
-            Catalog(setup.store).prune(self.step, setup.keep, setup.keep_every, earlier)
+            catalog = Catalog(setup.store, catalog)
+            catalog.prune(self.step, setup.keep, setup.keep_every, earlier)
+            setup.catalog = catalog
         except OSError as error:
             log.warning("step %d is saved, but pruning has to wait: %s", self.step, error)
+        shutdown.unfinished.discard(self)
+
+    def note_committed(self) -> None:
+        self.setup.base = self.step
+        self.setup.restored = False
+        self.setup.unconfirmed = None
 
     def advance(self) -> bool:
-        """Wait, with all ranks, for the present stretch of work. True if the save is complete."""
-        setup, ranks = self.setup, self.setup.ranks
+        """Wait, with all ranks, for the writing or for the commit. True if the save is complete."""
+        ranks = self.setup.ranks
         try:
             results = ranks.agree(f"finish save({self.step})", self.task.result)
         except Exception:
-            if not self.maybe_published and self.task.done():
+            if not self.maybe_published and self.task.done and (ranks.size > 1 or self.task.error):
                 self.clean_up()
             raise
-        if self.committing:
-            setup.base, setup.restored = self.step, False
+        if self.committer:
+            self.note_committed()
             return True
-        self.committing = True
         work = (lambda: self.commit(results)) if ranks.rank == 0 else lambda: None
-        self.task = Task(work, self.background and ranks.rank == 0)
+        self.committer = Task(work, self.background and ranks.rank == 0)
+        self.committer.start()
         return False
 
     def clean_up(self) -> None:
@@ -215,3 +178,64 @@ class Save:
                 self.setup.store.remove_folder(self.folder)
         except OSError as error:
             log.warning("a later save will clear what this one left: %s", error)
+
+    # At the program's end the ranks' group may be gone. So each rank leaves its result in the
+    # checkpoint's folder, as a receipt, and rank 0 commits when it has them all.
+
+    def receipt(self, rank: int) -> str:
+        return f"{self.folder}/receipt-{rank}"
+
+    def finish_writing(self) -> None:
+        self.task.join()
+        rank = self.setup.ranks.rank
+        if rank and not self.task.error:
+            try:
+                if not self.committer:
+                    data = frames.dumps("receipt", self.writer.value)
+                    self.setup.store.publish(
+                        self.receipt(rank), data, via=self.folder, replace=True
+                    )
+                shutdown.unfinished.discard(self)
+            except OSError as error:
+                self.exit_error = str(error)
+
+    def finish_committing(self) -> None:
+        ranks, deadline = self.setup.ranks, time.monotonic() + _EXIT_SECONDS
+        if ranks.rank or self.committer or self.writer.error:
+            return
+        written = [self.writer.value]
+        try:
+            while len(written) < ranks.size:
+                try:
+                    data = self.setup.store.get(self.receipt(len(written)))
+                    written.append(codec.unpack(frames.entry_of(data).packed))
+                except FileNotFoundError:
+                    if time.monotonic() > deadline:
+                        raise Error(f"rank {len(written)} did not finish. Call wait() on all ranks")
+                    time.sleep(0.1)
+            self.commit(written)
+        except (Error, OSError) as error:
+            self.exit_error = str(error)
+
+    def why_lost(self) -> str:
+        why = self.task.error or self.exit_error or "the program ended first"
+        return f"step {self.step} was not saved in {quoted(self.setup.store.root)}: {why}"
+
+
+def going_back(step: int, present: int) -> ValueError:
+    return ValueError(
+        f"step {step} is before step {present}, where this saver stands. "
+        "To go back, restore(step) first"
+    )
+
+
+def try_writing(setup: Setup, step: int) -> None:
+    """Do what a save does to the store, with one small file, and remove that again."""
+    store, folder = setup.store, new_folder(step)
+    try:
+        with explained(store, "save"):
+            store.make(folder)
+            store.publish(f"{folder}/trial", b"trial", via=folder, replace=False)
+    finally:
+        with contextlib.suppress(OSError):  # A later save clears it.
+            store.remove_folder(folder)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..checkpoint.catalog import Catalog, manifest_name
+from ..checkpoint.catalog import Catalog, read_manifest
 from ..checkpoint.manifest import Manifest, check_external, decode, read_part
 from ..core.errors import CorruptError, quoted
 from ..core.storage import Bucket, open_store
@@ -32,15 +32,12 @@ def summary(manifest: Manifest) -> dict[str, Any]:
 def _each(catalog: Catalog, look: Callable[[Manifest], dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """A row for each checkpoint, but for those that a running job prunes meanwhile."""
     for step in catalog.steps:
-        try:
-            data = catalog.store.get(manifest_name(step))
+        if (data := read_manifest(catalog.store, step)) is not None:
             try:
                 yield look(decode(data, step)) | {"ok": True}
             except CorruptError as error:
-                if catalog.store.get(manifest_name(step)) == data:
+                if read_manifest(catalog.store, step) == data:
                     yield {"step": step, "ok": False, "error": str(error)}
-        except FileNotFoundError:
-            continue
 
 
 def ls(directory: str) -> Report:
@@ -52,13 +49,13 @@ def ls(directory: str) -> Report:
     for row in rows:
         if row["ok"]:
             names = ", ".join(row["items"][:8]) + ", ..." * (len(row["items"]) > 8)
-            about = f"{row['time'][:19].replace('T', ' ')}  {row['world_size']:>5}"
-            lines.append(f"{row['step']:>10}  {about}  {size_text(row['bytes']):>10}  {names}")
+            details = f"{row['time'][:19].replace('T', ' ')}  {row['world_size']:>5}"
+            lines.append(f"{row['step']:>10}  {details}  {size_text(row['bytes']):>10}  {names}")
         else:
             lines.append(f"{row['step']:>10}  damaged: {row['error']}")
     lines = lines if rows else ["no checkpoints"]
-    lines += [f"set aside: {folder}" for folder in catalog.aside]
-    data = {"checkpoints": rows, "set_aside": catalog.aside}
+    lines += [f"set aside: {folder}" for folder in sorted(catalog.aside)]
+    data = {"checkpoints": rows, "set_aside": sorted(catalog.aside)}
     return Report(all(row["ok"] for row in rows), data, lines)
 
 

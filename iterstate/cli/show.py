@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..checkpoint.catalog import manifest_name
+from ..checkpoint.catalog import read_manifest
 from ..checkpoint.manifest import decode, read_part
 from ..core import codec
 from ..core.errors import CorruptError, quoted
@@ -22,10 +22,10 @@ def run(directory: str, step: int | None) -> Report:
     if not catalog.steps and step is None:
         return Report(False, None, ["no checkpoints"])
     step = catalog.steps[-1] if step is None else step
-    if step not in catalog.steps:
+    if step not in catalog.steps or (stored := read_manifest(catalog.store, step)) is None:
         raise UsageError(f"{quoted(directory)} has no checkpoint {step}, only {catalog.steps}")
     try:
-        manifest = decode(catalog.store.get(manifest_name(step)), step)
+        manifest = decode(stored, step)
         items = [
             {"name": name, "part": part, "kind": entry.kind} | _item(entry)
             for part in manifest.parts
@@ -43,14 +43,14 @@ def run(directory: str, step: int | None) -> Report:
 
 
 def _item(entry: Entry) -> dict[str, Any]:
-    about: dict[str, Any] = {"bytes": entry.packed.size}
+    row: dict[str, Any] = {"bytes": entry.packed.size}
     if entry.kind not in _PIPELINES:
-        return about
+        return row
     state = codec.unpack(entry.packed, inspect=True)
     if entry.kind != "Switch":
-        return about | _pipeline(state)
+        return row | _pipeline(state)
     pipelines = {name: _pipeline(states[0]) for name, states in state["pipelines"].items()}
-    return about | {"active": state["active"], "pipelines": pipelines}
+    return row | {"active": state["active"], "pipelines": pipelines}
 
 
 def _pipeline(state: dict[str, Any]) -> dict[str, Any]:
@@ -61,25 +61,25 @@ def _pipeline(state: dict[str, Any]) -> dict[str, Any]:
 def _stage(saved: Saved) -> dict[str, Any]:
     shown = saved.data | saved.settings
     settings = {str(name): _plain(value) for name, value in shown.items() if str(name)[:1] != "_"}
-    about = {"kind": saved.kind, "settings": settings, "position": saved.position}
+    row = {"kind": saved.kind, "settings": settings, "position": saved.position}
     state, labels = saved.state, [None] * len(saved.inputs)
     if saved.kind == "shuffle" and isinstance(state, dict):
         held = state["held"]
-        about["held"] = held if isinstance(held, int) else len(held)
+        row["held"] = held if isinstance(held, int) else len(held)
     elif saved.kind == "bucket":
-        about["held"] = sum(map(len, state["buckets"]))
+        row["held"] = sum(map(len, state["buckets"]))
     elif saved.kind in ("mix", "lanes"):
         labels = state["names"]
     elif saved.kind == "repeat":
-        about["pass"] = state
+        row["pass"] = state
     elif "files" in saved.data and saved.kind != "files":
-        about["file"] = state[0][1]
-    about["bytes"] = codec.pack(state).size
+        row["file"] = state[0][1]
+    row["bytes"] = codec.pack(state).size
     inputs = zip(labels, saved.inputs, strict=True)
-    about["inputs"] = [
+    row["inputs"] = [
         _stage(part) | ({} if name is None else {"name": name}) for name, part in inputs
     ]
-    return about
+    return row
 
 
 def _plain(value: Any) -> Any:

@@ -5,51 +5,35 @@ that holds the name of its type. Large arrays stay outside the msgpack, as blobs
 """
 
 import dataclasses
+import enum
+import functools
 import gc
-from collections import Counter, OrderedDict
+import math
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 import xxhash
 
-from . import frameworks, trees
+from . import classes, frameworks, trees
+from .classes import register_type as register_type
+from .classes import registered as registered
 from .errors import CorruptError, Error, MismatchError, UnstorableError, need, quoted
-
-C = TypeVar("C", bound=type)
 
 MAX_DEPTH = 200
 _BLOB_BYTES = 1 << 16
 _RUN = 1024  # The most items of a list that one call in C may go through, holding the GIL.
 _TAG, _BIG_INT = 0, 1
+_REPLAY = 'give shuffle save="replay", which stores no elements'
 _SMALL = frozenset({type(None), bool, int, float, str})
 _SCALARS = _SMALL | {bytes}
 _PLAIN = _SCALARS | {list, dict}
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_NESTING = frozenset({list, dict, OrderedDict, Counter, *_COLLECTIONS.values()})
-
-_classes: dict[str, type] = {}
-_class_names: dict[type, str] = {}
-
-
-def register_type(cls: C, *, name: str | None = None) -> C:
-    """Let a dataclass or named tuple be stored. Also works as a decorator.
-
-    It is stored under `name`, by default the name of the class, so it may move between modules.
-    """
-    if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")):
-        raise TypeError(f"register_type takes a dataclass or a named tuple class, not {cls!r}")
-    name = name or cls.__name__
-    other = _classes.get(name, cls)
-    if (other.__module__, other.__name__) != (cls.__module__, cls.__name__):
-        raise ValueError(f"{quoted(name)} already stands for {other!r}. Pass another name=")
-    _classes[name], _class_names[cls] = cls, name
-    return cls
-
-
-def registered() -> dict[type, str]:
-    return dict(_class_names)
+_NESTING = frozenset({list, dict, OrderedDict, Counter, defaultdict, deque, *_COLLECTIONS.values()})
+_FACTORIES = {kind.__name__: kind for kind in (_NESTING | _SCALARS) - {type(None)}}
 
 
 class Packed(NamedTuple):
@@ -69,40 +53,61 @@ class Opaque:
     parts: list[Any]
 
 
-def pack(value: Any, root: str = "state", *, copy: bool = False) -> Packed:
-    """Encode `value`. Unless `copy` is set, the blobs are views of its arrays."""
-    packer = _Packer(copy)
+def pack(
+    value: Any, root: str = "state", *, copy: bool = False, known: dict[Any, Any] | None = None
+) -> Packed:
+    """Encode `value`. Unless `copy` is set, the blobs are views of its arrays.
+
+    With `known`, an array whose memory an earlier blob holds gets that same blob object.
+    """
+    packer = _Packer(copy, known)
     try:
         lowered = packer.lower(value, 0)
     except UnstorableError as error:
         path = tuple(reversed(packer.trail))
-        raise UnstorableError(f"{_place(value, path, root)}: {error}") from None
+        place = _locate(value, path, root)
+        buffered = ", shuffle, " in place and _REPLAY not in str(error)
+        raise UnstorableError(f"{place}: {error}{f', or {_REPLAY}' * buffered}") from None
     head = msgpack.Packer(default=_on_call, unicode_errors="surrogatepass", autoreset=False)
     head.pack(lowered)
     view = head.getbuffer()  # A small one is copied, to free the packer's much larger buffer.
     return Packed(view if len(view) >= _BLOB_BYTES else bytes(view), packer.blobs)
 
 
-def unpack(packed: Packed, *, place: bool = True, inspect: bool = False) -> Any:
-    """Decode a value. `place` returns arrays to their devices; `inspect` needs no framework."""
+def pair(packed: Packed, second: Any) -> Packed:
+    """The encoding of a tuple of an encoded value and `second`, which holds no arrays."""
+    start = msgpack.packb(_tagged("tuple", [None, None]))[:-2]
+    return Packed(b"".join([start, packed.head, pack(second).head]), packed.blobs)
+
+
+def unpack(
+    packed: Packed, *, place: Callable[[Any], Any] = lambda make: make(), inspect: bool = False
+) -> Any:
+    """Decode a value. With `inspect`, that needs no framework and none of the user's classes.
+
+    For each tensor and JAX array, `place` gets the function that makes it, which takes the `place`
+    of `frameworks.make_tensor`. Only bad bytes are a CorruptError: not a device that is full, say.
+    """
+    unpacker = _Unpacker(packed.blobs, place, inspect)
     try:
         value = msgpack.unpackb(
             packed.head,
             ext_hook=_extension,
-            list_hook=_Unpacker(packed.blobs, place, inspect).build,
+            list_hook=unpacker.build,
             strict_map_key=False,
             unicode_errors="surrogatepass",
         )
-    except (Error, ImportError, MemoryError):
-        raise
     except msgpack.StackError:
         raise CorruptError(f"it is nested beyond {MAX_DEPTH} levels") from None
-    except Exception as error:
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        if unpacker.placing or isinstance(error, Error):
+            raise
         raise CorruptError(f"it does not decode: {error!r}") from error
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if _NESTING.isdisjoint(map(type, level)):
             return value
+        # These were all just made, so none is the dict of an instance: see `_contents`.
         level = gc.get_referents(*[part for part in level if type(part) in _NESTING])
     raise CorruptError(f"it is nested beyond {MAX_DEPTH} levels")
 
@@ -119,7 +124,7 @@ def fingerprint(value: Any) -> str | None:
     return digest.hexdigest()
 
 
-def _place(value: Any, path: trees.Path, root: str) -> str:
+def _locate(value: Any, path: trees.Path, root: str) -> str:
     """Where a part of `value` sits. In a pipeline's state, that is counted from its stage."""
     start = 0
     for depth, key in enumerate(path):
@@ -170,8 +175,16 @@ def _is_plain(level: list[Any]) -> bool:
         kinds = set(map(type, level))
         if kinds <= _SCALARS or not kinds <= _PLAIN:
             return kinds <= _SCALARS
-        level = gc.get_referents(*level)
+        level = _contents(level)
     return False
+
+
+def _contents(level: list[Any]) -> list[Any]:
+    """All that the lists and dicts in `level` hold, but perhaps for keys that are strings."""
+    if sys.version_info >= (3, 13):
+        # There the collector may see nothing in `vars(instance)`, but it does in a copy of it.
+        level = [part.copy() if type(part) is dict else part for part in level]
+    return gc.get_referents(*level)
 
 
 def _if_plain(value: list[Any]) -> list[Any] | None:
@@ -188,8 +201,8 @@ def _if_plain(value: list[Any]) -> list[Any] | None:
 
 
 class _Packer:
-    def __init__(self, copy: bool) -> None:
-        self.copy = copy
+    def __init__(self, copy: bool, known: dict[Any, Any] | None) -> None:
+        self.copy, self.known = copy, known
         self.blobs: list[Any] = []
         self.trail: list[Any] = []  # The keys down to an unstorable value, innermost first.
 
@@ -199,7 +212,7 @@ class _Packer:
             if kind is bytes and len(value) >= 1 << 24:
                 return _tagged("bytes", [self.data(np.frombuffer(value, np.uint8))])
             return value
-        if kind in _NESTING or kind in _class_names:
+        if kind in _NESTING or (kind in classes.names and not isinstance(value, enum.Enum)):
             if depth >= MAX_DEPTH:
                 raise UnstorableError(f"it holds itself, or is nested beyond {MAX_DEPTH} levels")
             return self.container(value, depth + 1)
@@ -210,12 +223,17 @@ class _Packer:
         if isinstance(value, np.generic):
             return _tagged("numpy scalar", self.array(np.asarray(value), self.copy))
         if frameworks.is_tensor(value):
-            about, data = frameworks.tensor_parts(value, self.copy)
-            return _tagged("tensor", [about, self.data(data)])
+            description = frameworks.describe_tensor(value)
+            data = self.once(value, lambda: frameworks.tensor_bytes(value, self.copy))
+            return _tagged("tensor", [description, self.data(data)])
         if frameworks.is_jax(value):
-            about, values = frameworks.jax_parts(value)
+            description, values = frameworks.jax_parts(value)
             # A copy even though it is immutable: donating the array reuses its memory.
-            return _tagged("jax", [self.lower(about, 0), *self.array(values, self.copy)])
+            return _tagged("jax", [self.lower(description, 0), *self.array(values, self.copy)])
+        if isinstance(value, enum.Enum):
+            return _tagged("enum", classes.enum_parts(value))
+        if isinstance(value, np.dtype):
+            return _tagged("numpy dtype", [self.dtype(value)])
         if kind is Opaque:  # Only to be weighed.
             return _tagged(value.kind, self.lower(value.parts, depth))
         from . import scalars  # Its modules would add a fifth to the time of `import iterstate`.
@@ -225,8 +243,10 @@ class _Packer:
         advice = "Convert it to plain containers, numbers, strings, bytes or arrays"
         if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
             advice = f"Call its.register_type({kind.__name__})"
-        elif hasattr(value, "state_dict"):
+        elif hasattr(value, "state_dict") or frameworks.is_torch_generator(value):
             advice = "Make it an item of its own"
+        elif kind.__module__.startswith("PIL."):
+            advice = f"Decode images after the buffer, convert them with np.asarray, or {_REPLAY}"
         raise UnstorableError(f"a {kind.__module__}.{kind.__qualname__} cannot be stored. {advice}")
 
     def container(self, value: Any, depth: int) -> Any:
@@ -236,10 +256,22 @@ class _Packer:
             return plain or self.each(enumerate(value), depth)
         if kind is dict and _SCALARS.issuperset(map(type, value)):
             return dict(zip(value, self.each(value.items(), depth), strict=True))
-        if kind in _class_names:
+        if kind in classes.names:
             fields = trees.branches(value) or {}
             parts = self.each(fields.items(), depth)
-            return _tagged("class", [_class_names[kind], list(fields), *parts])
+            return _tagged("class", [classes.names[kind], list(fields), *parts])
+        if kind is deque:
+            return _tagged("deque", [value.maxlen, *self.each(enumerate(value), depth)])
+        if kind is defaultdict:
+            factory = value.default_factory
+            if factory is not None and factory not in _FACTORIES.values():
+                raise UnstorableError(
+                    f"a defaultdict of {factory!r} cannot be stored, as code never is. Use a "
+                    "factory such as list or int, or a plain dict"
+                )
+            return _tagged(
+                "defaultdict", [factory and factory.__name__, self.container(dict(value), depth)]
+            )
         if not isinstance(value, dict):
             members = value if kind is tuple else sorted(value, key=repr)
             return _tagged(kind.__name__, self.each(enumerate(members), depth))
@@ -258,20 +290,35 @@ class _Packer:
                 raise
         return lowered
 
-    def array(self, array: Any, copy: bool) -> list[Any]:
-        dtype = array.dtype
-        if dtype.hasobject:
-            raise UnstorableError(f"an array of dtype {dtype} cannot be stored. Use tolist()")
+    def dtype(self, dtype: Any) -> Any:
         offsets = [dtype.fields[name][1] for name in dtype.names or ()]
         if offsets != sorted(offsets):
-            raise UnstorableError("an array with reordered fields cannot be stored. Repack it")
+            raise UnstorableError("a dtype with reordered fields cannot be stored. Repack it")
         if dtype.type.__module__ == "ml_dtypes":
-            name = "ml_dtypes." + dtype.name
-        else:
-            name = dtype.str if dtype.names is None else self.lower(dtype.descr, 0)
-        dense = np.array(array, order="C") if copy else np.ascontiguousarray(array)
-        flat = dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
-        return [name, list(array.shape), self.data(flat)]
+            return "ml_dtypes." + dtype.name
+        if dtype.subdtype or dtype.kind == "T":  # Their `str` does not describe them.
+            raise UnstorableError(f"the dtype {dtype} cannot be stored. Convert it to a string")
+        return dtype.str if dtype.names is None else self.lower(dtype.descr, 0)
+
+    def array(self, array: Any, copy: bool) -> list[Any]:
+        if array.dtype.hasobject:
+            raise UnstorableError(f"an array of dtype {array.dtype} cannot be stored. Use tolist()")
+
+        def flatten() -> Any:
+            dense = np.array(array, order="C") if copy else np.ascontiguousarray(array)
+            return dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
+
+        return [self.dtype(array.dtype), list(array.shape), self.data(self.once(array, flatten))]
+
+    def once(self, array: Any, flatten: Callable[[], Any]) -> Any:
+        """An array's bytes: the same object for all arrays that are one view of one memory."""
+        if self.known is None or array.nbytes < _BLOB_BYTES:
+            return flatten()
+        lazy = frameworks.is_tensor(array) and (array.is_conj(), array.is_neg())
+        key = frameworks.memory_of(array), tuple(array.shape), str(array.dtype), lazy
+        if key not in self.known:
+            self.known[key] = flatten(), array  # Keeping the array keeps its address from reuse.
+        return self.known[key][0]
 
     def data(self, flat: Any) -> bytes | int:
         if len(flat) < _BLOB_BYTES:
@@ -281,8 +328,10 @@ class _Packer:
 
 
 class _Unpacker:
-    def __init__(self, blobs: list[Any], place: bool, inspect: bool) -> None:
+    def __init__(self, blobs: list[Any], place: Callable[[Any], Any], inspect: bool) -> None:
         self.blobs, self.place, self.inspect = blobs, place, inspect
+        self.placing = False  # An error comes from a framework or device, and not from the bytes.
+        self.enums: dict[tuple[str, str], Any] = {}
 
     def build(self, items: list[Any]) -> Any:
         if not items or type(items[0]) is not _Tag:
@@ -294,7 +343,7 @@ class _Unpacker:
             return _BUILDERS[name](self, *parts)
         from . import scalars
 
-        if name in scalars.MAKERS and not (self.inspect and name.startswith("pandas")):
+        if name in scalars.MAKERS and not (self.inspect and scalars.needs_library(name, parts)):
             return scalars.MAKERS[name](*parts)
         if not self.inspect:
             raise ValueError(f"unknown tag {name!r}")
@@ -307,11 +356,32 @@ class _Unpacker:
             return self.blobs[data]
         return np.frombuffer(bytearray(data), np.uint8)
 
-    def array(self, name: Any, shape: list[int], data: bytes | int) -> Any:
+    def member(self, module: str, cls: str, name: str | None, value: Any) -> Any:
+        if (module, cls) not in self.enums:
+            self.enums[module, cls] = classes.find_enum(module, cls)
+        return classes.make_member(self.enums[module, cls], name, value)
+
+    def tensor(self, description: list[Any], data: bytes | int) -> Any:
+        flat, (name, shape, *_) = self.data(data), description
+        if len(flat) != frameworks.torch_dtype(name).itemsize * math.prod(shape):
+            raise ValueError(f"{len(flat)} bytes are no tensor of {name} and shape {shape}")
+        return self.placed(frameworks.make_tensor, description, flat)
+
+    def placed(self, make: Callable[..., Any], description: list[Any], data: Any) -> Any:
+        self.placing = True
+        array = self.place(functools.partial(make, description, data))
+        self.placing = False
+        return array
+
+    def dtype(self, name: Any) -> Any:
         if isinstance(name, str) and name.startswith("ml_dtypes."):
-            need("ml_dtypes", "jax")  # Importing it teaches NumPy the names.
-            name = name.removeprefix("ml_dtypes.")
-        dtype = np.dtype(name) if isinstance(name, str) else np.lib.format.descr_to_dtype(name)
+            types, name = need("ml_dtypes", "jax"), name.removeprefix("ml_dtypes.")
+            if not hasattr(types, name):
+                raise MismatchError(f"it holds the dtype {quoted(name)}. Upgrade ml_dtypes")
+        return np.dtype(name) if isinstance(name, str) else np.lib.format.descr_to_dtype(name)
+
+    def array(self, name: Any, shape: list[int], data: bytes | int) -> Any:
+        dtype = self.dtype(name)
         flat = self.data(data)
         if dtype.hasobject or len(flat) != dtype.itemsize * np.prod(shape, dtype=object):
             raise ValueError(f"{len(flat)} bytes are no array of {dtype} and shape {shape}")
@@ -329,35 +399,21 @@ def _mapping(kind: type) -> Callable[..., Any]:
     return build
 
 
-def _instance(_: _Unpacker, name: str, fields: list[str], *values: Any) -> Any:
-    cls: Any = _classes.get(name)
-    if cls is None:
-        raise MismatchError(f"it holds a {quoted(name)}. Give that class to its.register_type")
-    record = dataclasses.is_dataclass(cls)
-    present = [field.name for field in dataclasses.fields(cls)] if record else list(cls._fields)
-    if sorted(present) != sorted(fields):
-        raise MismatchError(
-            f"{quoted(name)} was saved with the fields {fields} and now has {present}. "
-            "Register a class with the saved fields"
-        )
-    parts = dict(zip(fields, values, strict=True))
-    if not record:
-        return tuple.__new__(cls, [parts[field] for field in present])
-    instance = object.__new__(cls)  # Loading runs no code, and so no __post_init__.
-    for field, part in parts.items():
-        object.__setattr__(instance, field, part)
-    return instance
-
-
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "dict": _mapping(dict),
     "OrderedDict": _mapping(OrderedDict),
     "Counter": _mapping(Counter),
-    "class": _instance,
+    "defaultdict": lambda _, factory, parts: defaultdict(factory and _FACTORIES[factory], parts),
+    "deque": lambda _, maxlen, *parts: deque(parts, maxlen),
+    "class": lambda _, *parts: classes.make_instance(*parts),
+    "enum": _Unpacker.member,
+    "numpy dtype": _Unpacker.dtype,
     "bytes": lambda self, data: self.data(data).tobytes(),
     "array": _Unpacker.array,
     "numpy scalar": lambda self, *parts: self.array(*parts)[()],
     "numpy text": lambda _, text: np.str_(text) if isinstance(text, str) else np.bytes_(text),
-    "tensor": lambda self, about, data: frameworks.make_tensor(about, self.data(data), self.place),
-    "jax": lambda self, about, *parts: frameworks.make_jax(about, self.array(*parts), self.place),
+    "tensor": _Unpacker.tensor,
+    "jax": lambda self, description, *parts: self.placed(
+        frameworks.make_jax, description, self.array(*parts)
+    ),
 }

@@ -3,6 +3,7 @@
 docs/format.md describes the bytes.
 """
 
+import operator
 import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -38,10 +39,20 @@ class Frame(NamedTuple):
 
 def write(entries: dict[str, Entry]) -> Iterator[Frame]:
     """Frame the entries lazily. Each checksum also covers all the frames before it."""
-    buffers = {name: [entry.packed.head, *entry.packed.blobs] for name, entry in entries.items()}
-    rows = [[name, entry.kind, list(map(len, buffers[name]))] for name, entry in entries.items()]
+    rows, buffers, numbers = [], list[Any](), dict[int, int]()
+    for name, entry in entries.items():
+        sizes = [len(entry.packed.head)]
+        buffers.append(entry.packed.head)
+        for blob in entry.packed.blobs:
+            if id(blob) in numbers:  # Tied weights: the index refers to the earlier buffer.
+                sizes.append(~numbers[id(blob)])
+            else:
+                numbers[id(blob)] = len(buffers)
+                sizes.append(len(blob))
+                buffers.append(blob)
+        rows.append([name, entry.kind, sizes])
     index = msgpack.packb(rows, unicode_errors="surrogatepass")
-    pieces = [_NUMBER.pack(len(index)), index, *(b for row in buffers.values() for b in row)]
+    pieces = [_NUMBER.pack(len(index)), index, *buffers]
     compressor, seed = zstandard.ZstdCompressor(level=1), 0
     for chunk in _chunks(pieces):
         compressed = _compresses(compressor, chunk)
@@ -60,17 +71,35 @@ def read(
     The others are listed with their kind and no content.
     """
     stream = _Stream(files, stored * _BEST_RATIO)
-    entries, wanted = {}, None if only is None else set(only)
-    try:
-        index = stream.take(_NUMBER.unpack(stream.take(_NUMBER.size))[0])
-        for name, kind, sizes in msgpack.unpackb(index, unicode_errors="surrogatepass"):
-            head, *blobs = [stream.take(size, wanted is None or name in wanted) for size in sizes]
-            entries[name] = Entry(kind, Packed(head, blobs))
-    except (ValueError, TypeError) as error:
-        raise CorruptError(f"its index does not decode: {error!r}") from error
+    rows = _parse_index(stream.take(_NUMBER.unpack(stream.take(_NUMBER.size))[0]))
+    wanted = {name for name, _, _ in rows} if only is None else set(only)
+    repeated = {~size for name, _, sizes in rows if name in wanted for size in sizes if size < 0}
+    entries, buffers = {}, list[Any]()
+    for name, kind, sizes in rows:
+        own = []
+        for size in sizes:
+            if size >= 0:
+                buffers.append(stream.take(size, name in wanted or len(buffers) in repeated))
+                own.append(buffers[-1])
+            elif ~size >= len(buffers):
+                raise CorruptError(f"it states an impossible size, {size}")
+            elif name in wanted:
+                own.append(buffers[~size].copy())
+        entries[name] = Entry(kind, Packed(own[0], own[1:]) if name in wanted else Packed(b"", []))
     if stream.rest or next(stream.chunks, None) is not None:
         raise CorruptError("it unpacks to more than its stated size")
     return entries
+
+
+def _parse_index(data: Any) -> list[tuple[str, str, list[int]]]:
+    try:
+        rows = msgpack.unpackb(data, unicode_errors="surrogatepass")
+        return [
+            (str(name), kind, [operator.index(size) for size in (head, *blobs)])
+            for name, kind, (head, *blobs) in rows
+        ]
+    except (ValueError, TypeError) as error:
+        raise CorruptError(f"its index does not decode: {error!r}") from error
 
 
 def dumps(kind: str, value: Any) -> bytes:
@@ -143,6 +172,8 @@ def _unframe(files: Iterable[bytes]) -> Iterator[memoryview]:
                 if compressed:
                     payload = decompressor.decompress(payload, allow_extra_data=False)
             except zstandard.ZstdError as error:
+                if "not enough memory" in str(error):
+                    raise MemoryError(str(error)) from error
                 raise CorruptError(f"a frame does not unpack: {error}") from error
             yield memoryview(payload)
             rest = rest[end + _NUMBER.size :]

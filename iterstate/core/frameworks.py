@@ -1,12 +1,13 @@
 """All that the core knows of torch and JAX. Neither is imported before it is needed."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .errors import UnstorableError, need
+from .errors import MismatchError, UnstorableError, need, quoted
 
 
 def is_tensor(value: object) -> bool:
@@ -27,6 +28,43 @@ def is_jax(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value) or is_jax(value)
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def is_torch_generator(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Generator", ()))
+
+
+def is_trained(value: Any) -> bool:
+    """Whether it is a tensor that an optimizer may hold."""
+    return bool(is_tensor(value) and value.requires_grad and value.is_leaf)
+
+
+def metrics_in(item: Any) -> list[Any]:
+    """The torchmetrics metrics among a module and its submodules."""
+    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    modules = item.modules() if metric and is_module(item) else ()
+    return [module for module in modules if metric and isinstance(module, metric)]
+
+
+def memory_of(value: Any) -> tuple[Any, int, tuple[int, ...]] | None:
+    """The buffer that an array or tensor is a view of, and its own address and strides there."""
+    if isinstance(value, np.ndarray) and value.size:
+        owner: Any = value
+        while isinstance(getattr(owner, "base", None), np.ndarray) or is_tensor(
+            getattr(owner, "base", None)
+        ):
+            owner = owner.base
+        start = owner.untyped_storage().data_ptr() if is_tensor(owner) else owner.ctypes.data
+        return ("cpu", start), value.ctypes.data, value.strides
+    if is_plain_tensor(value) and value.numel():
+        buffer = str(value.device), value.untyped_storage().data_ptr()
+        return buffer, value.data_ptr(), value.stride()
+    return None
 
 
 def dtype_name(dtype: object) -> str:
@@ -57,30 +95,51 @@ def stack(arrays: Sequence[Any], shape: tuple[int, ...], fill: Any) -> Any:
 
 def tensor_parts(tensor: Any, copy: bool) -> tuple[list[Any], Any]:
     """Return a tensor's description and its bytes."""
-    torch = sys.modules["torch"]
+    return describe_tensor(tensor), tensor_bytes(tensor, copy)
+
+
+def describe_tensor(tensor: Any) -> list[Any]:
     if not is_plain_tensor(tensor):
         raise UnstorableError(
             "a sharded, sparse, quantized or meta tensor cannot be stored. Make it a dense "
             "tensor, or let its own library write it through its.External"
         )
+    layout = [dtype_name(tensor.dtype), list(tensor.shape), str(tensor.device)]
+    return [*layout, tensor.requires_grad, type(tensor) is sys.modules["torch"].nn.Parameter]
+
+
+def tensor_bytes(tensor: Any, copy: bool) -> Any:
+    torch = sys.modules["torch"]
     dense = tensor.detach().resolve_conj().resolve_neg()
     dense = dense.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()
-    flat = dense.as_strided([dense.numel()], [1])
-    parameter = type(tensor) is torch.nn.Parameter
-    about = [dtype_name(tensor.dtype), list(tensor.shape), str(tensor.device)]
-    return [*about, tensor.requires_grad, parameter], flat.view(torch.uint8).numpy()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
 
 
-def make_tensor(about: Sequence[Any], data: Any, place: bool = True) -> Any:
-    """Undo `tensor_parts`. With `place`, a tensor goes back to its device if that is here."""
+def torch_dtype(name: str) -> Any:
     torch = need("torch", "torch")
-    name, shape, device, requires_grad, parameter = about
-    dtype = vars(torch)[name]
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise MismatchError(f"it holds the dtype {quoted(name)}, which torch lacks. Upgrade torch")
+    return dtype
+
+
+def make_tensor(description: Sequence[Any], data: Any, place: Any = True) -> Any:
+    """Undo `tensor_parts`. `place` says which device it goes to:
+
+    True, the saved one if that is here; False, the CPU; a tensor, the device of that tensor; and
+    "local", this process's current device of the saved type.
+    """
+    torch = need("torch", "torch")
+    name, shape, device, requires_grad, parameter = description
+    dtype = torch_dtype(name)
     flat = torch.from_numpy(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype)
-    tensor, device = flat.reshape(shape), torch.device(device)
-    if place and device.type != "cpu" and torch.get_device_module(device).is_available():
-        present = (device.index or 0) < torch.get_device_module(device).device_count()
-        tensor = tensor.to(device if present else device.type)
+    tensor, kind = flat.reshape(shape), device.partition(":")[0]
+    if is_tensor(place):
+        tensor = tensor.to(place.device)
+    elif place is not False and kind != "cpu":
+        backend = getattr(torch, kind, None)  # Another vendor's may not be installed here.
+        if backend and backend.is_available():
+            present = (torch.device(device).index or 0) < backend.device_count()
+            tensor = tensor.to(device if present and place is True else kind)
     if parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
@@ -94,7 +153,7 @@ def jax_parts(array: Any) -> tuple[list[Any], Any]:
         generator, array = str(jax.random.key_impl(array)), jax.random.key_data(array)
     if not array.is_fully_addressable and not array.is_fully_replicated:
         raise UnstorableError(
-            "a JAX array that is spread over several hosts cannot be stored. "
+            "a JAX array that is spread over several processes cannot be stored. "
             "Let Orbax write it through its.External"
         )
     where, sharding = None, array.sharding
@@ -107,23 +166,42 @@ def jax_parts(array: Any) -> tuple[list[Any], Any]:
     return [generator, bool(array.weak_type), where], np.asarray(array)
 
 
-def make_jax(about: Sequence[Any], values: Any, place: bool = True) -> Any:
-    """Undo `jax_parts`. With `place`, an array goes back to its devices if those are here."""
+def make_jax(description: Sequence[Any], values: Any, place: Any = True) -> Any:
+    """Undo `jax_parts`. `place` is as for `make_tensor`."""
     jax = need("jax", "jax")
-    generator, weak, where = about
-    devices, target = {device.id: device for device in jax.devices()}, None
-    if place and where and set(np.ravel(where[0]).tolist()) <= devices.keys():
-        target = np.vectorize(devices.get, otypes=[object])(where[0])[()]
-        if len(where) > 1:
-            kind = jax.sharding.AxisType
-            kinds = tuple(kind.Explicit if explicit else kind.Auto for explicit in where[2])
-            mesh = jax.sharding.Mesh(target, tuple(where[1]), axis_types=kinds)
-            target = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*where[3]))
-    with jax.enable_x64(jax.config.jax_enable_x64 or values.dtype.itemsize >= 8):
-        array = jax.device_put(values.item() if weak and not values.ndim else values, target)
-    if weak and array.dtype != values.dtype:
-        array = jax.device_put(values, target)
-    return jax.random.wrap_key_data(array, impl=generator) if generator else array
+    generator, weak, where = description
+    target = None if place is False else _saved_sharding(where)
+    default = jax.config.jax_default_device
+    if is_jax(place) and place.committed:
+        if len(place.devices()) == 1 or values.shape[: place.ndim] == place.shape:
+            target = place.sharding if values.ndim >= place.ndim else next(iter(place.devices()))
+    elif is_jax(place) and not isinstance(target, jax.sharding.Sharding):
+        target, (default,) = None, place.devices()
+    wide = jax.config.jax_enable_x64 or values.dtype.itemsize >= 8
+    with jax.default_device(default):
+        with jax.enable_x64(wide):
+            array = jax.device_put(values.item() if weak and not values.ndim else values, target)
+        if weak and array.dtype != values.dtype:
+            array = jax.device_put(values, target)
+        return jax.random.wrap_key_data(array, impl=generator) if generator else array
+
+
+def _saved_sharding(where: list[Any] | None) -> Any:
+    """The device or sharding that `jax_parts` recorded, or None if this process lacks it."""
+    jax = sys.modules["jax"]
+    if not where:
+        return None
+    if len(where) == 1:
+        return next((device for device in jax.local_devices() if device.id == where[0]), None)
+    devices = {device.id: device for device in jax.devices()}
+    ids = set(np.ravel(where[0]).tolist())
+    if not ids <= devices.keys() or ids.isdisjoint(d.id for d in jax.local_devices()):
+        return None
+    kind = jax.sharding.AxisType
+    kinds = tuple(kind.Explicit if explicit else kind.Auto for explicit in where[2])
+    grid = np.vectorize(devices.get, otypes=[object])(where[0])[()]
+    mesh = jax.sharding.Mesh(grid, tuple(where[1]), axis_types=kinds)
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*where[3]))
 
 
 def placed_like(value: Any, model: Any) -> Any:
@@ -136,18 +214,20 @@ def placed_like(value: Any, model: Any) -> Any:
     return value
 
 
-def refill_parameter(present: Any, saved: Any) -> bool:
-    """Copy into a tensor that is being trained, as an optimizer holds that very object."""
-    trained = is_tensor(present) and is_tensor(saved) and present.requires_grad and present.is_leaf
-    if trained := trained and (present.shape, present.dtype) == (saved.shape, saved.dtype):
-        present.detach().copy_(saved.detach())
-    return bool(trained)
+def can_fill(present: Any, saved: Any) -> bool:
+    """Whether the tensor `present` can take the values of `saved` in place."""
+    if not is_plain_tensor(present) or not is_tensor(saved):
+        return False
+    expanded = any(n > 1 and not s for n, s in zip(present.shape, present.stride(), strict=True))
+    writable = present.is_leaf and not expanded and not present.is_inference()
+    return bool(writable and (present.shape, present.dtype) == (saved.shape, saved.dtype))
 
 
 def places_its_state(item: object) -> bool:
     """Whether `load_state_dict` copies to the right device, so that a copy there is a waste."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
+    copies = torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
+    return copies and not metrics_in(item)  # A metric keeps the very tensors that it is given.
 
 
 def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]] | None:
@@ -189,10 +269,25 @@ def mover(device: Any) -> Callable[[Any], Any]:
         if not is_tensor(array):
             array = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         if cuda and array.is_cpu:
-            return array.pin_memory().to(device, non_blocking=True)
+            return _copy_to_cuda(array, device)
         return array.to(device)
 
     return move
+
+
+@functools.cache
+def _copy_stream(device: Any) -> Any:
+    return sys.modules["torch"].cuda.Stream(device)
+
+
+def _copy_to_cuda(tensor: Any, device: Any) -> Any:
+    """Copy from pinned memory on a side stream, as only that overlaps with the model's kernels."""
+    cuda, stream = sys.modules["torch"].cuda, _copy_stream(device)
+    with cuda.stream(stream):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    stream.synchronize()  # It is then complete for whichever thread and stream reads it.
+    moved.record_stream(cuda.current_stream(device))  # Or its memory could be reused too early.
+    return moved
 
 
 # torch's global generators

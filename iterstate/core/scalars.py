@@ -2,6 +2,7 @@
 
 import datetime as dt
 import decimal
+import importlib
 import pathlib
 import sys
 import uuid
@@ -9,7 +10,15 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
-from .errors import UnstorableError, need
+from . import frameworks
+from .errors import MismatchError, UnstorableError, need, quoted
+
+_ZONE_MAKERS = {
+    "pytz": ("pytz.tzinfo", "unpickler"),
+    "pytz offset": ("pytz", "FixedOffset"),
+    "tzutc": ("dateutil.tz", "tzutc"),
+    "tzoffset": ("dateutil.tz", "tzoffset"),
+}
 
 
 def _zone(zone: dt.tzinfo | None) -> list[Any] | None:
@@ -21,6 +30,13 @@ def _zone(zone: dt.tzinfo | None) -> list[Any] | None:
         offset = zone.utcoffset(None)
         named = zone.tzname(None) != dt.timezone(offset).tzname(None)
         return ["fixed", offset // dt.timedelta(microseconds=1), *[zone.tzname(None)] * named]
+    module, name = type(zone).__module__.partition(".")[0], type(zone).__name__
+    if module == "pytz":  # A zone of pytz also fixes one of its offsets, as its pickle does.
+        arguments = list(zone.__reduce__()[1])
+        return ["pytz offset" if name == "_FixedOffset" else "pytz", *(arguments or ["UTC"])]
+    if module == "dateutil" and name in ("tzutc", "tzoffset"):
+        offset = zone.utcoffset(None) or dt.timedelta()
+        return [name, *([] if name == "tzutc" else [zone.tzname(None), offset.total_seconds()])]
     raise UnstorableError(
         f"the time zone {zone!r} cannot be stored. Use zoneinfo.ZoneInfo or datetime.timezone"
     )
@@ -29,9 +45,19 @@ def _zone(zone: dt.tzinfo | None) -> list[Any] | None:
 def _make_zone(parts: list[Any] | None) -> dt.tzinfo | None:
     if parts is None:
         return None
-    if parts[0] == "zoneinfo":
-        return zoneinfo.ZoneInfo(parts[1])
-    return dt.timezone(dt.timedelta(microseconds=parts[1]), *parts[2:])
+    kind, *arguments = parts
+    try:
+        if kind == "zoneinfo":
+            return zoneinfo.ZoneInfo(*arguments)
+        if kind == "fixed":
+            return dt.timezone(dt.timedelta(microseconds=parts[1]), *parts[2:])
+        module, maker = _ZONE_MAKERS[kind]
+        zone: dt.tzinfo = getattr(importlib.import_module(module), maker)(*arguments)
+        return zone
+    except KeyError as error:  # Both zoneinfo and pytz raise one for a zone that they lack.
+        raise MismatchError(
+            f"it holds the time zone {quoted(parts[1])}, which is unknown here. Update tzdata"
+        ) from error
 
 
 def _day(value: dt.date) -> list[Any]:
@@ -68,6 +94,7 @@ _PARTS: dict[type, tuple[str, Callable[[Any], list[Any]]]] = {
 
 MAKERS: dict[str, Callable[..., Any]] = {
     "complex": complex,
+    "time zone": _make_zone,
     "bytearray": lambda data: bytearray(memoryview(data)),
     "decimal": decimal.Decimal,
     "uuid": lambda data: uuid.UUID(bytes=data),
@@ -80,6 +107,12 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "windows path": pathlib.PureWindowsPath,
     "pandas timestamp": _timestamp,
     "pandas timedelta": lambda span: need("pandas", "parquet").Timedelta(span),
+    "pandas NaT": lambda: need("pandas", "parquet").NaT,
+    "pandas NA": lambda: need("pandas", "parquet").NA,
+    "torch size": lambda *sizes: need("torch", "torch").Size(sizes),
+    "torch dtype": frameworks.torch_dtype,
+    "torch device": lambda name: need("torch", "torch").device(name),
+    "torch version": lambda text: need("torch.torch_version", "torch").TorchVersion(text),
 }
 
 
@@ -94,4 +127,23 @@ def take_apart(value: Any) -> tuple[str, list[Any]] | None:
         return "pandas timestamp", [value.to_datetime64(), _zone(value.tzinfo)]
     if pandas and type(value) is pandas.Timedelta:
         return "pandas timedelta", [value.to_timedelta64()]
+    if pandas and (value is pandas.NaT or value is pandas.NA):
+        return "pandas NaT" if value is pandas.NaT else "pandas NA", []
+    if isinstance(value, dt.tzinfo):
+        return "time zone", [_zone(value)]
+    torch = sys.modules.get("torch")
+    if torch and type(value) is torch.Size:
+        return "torch size", list(value)
+    if torch and type(value) is torch.dtype:
+        return "torch dtype", [frameworks.dtype_name(value)]
+    if torch and type(value) is torch.device:
+        return "torch device", [str(value)]
+    if torch and type(value) is torch.torch_version.TorchVersion:
+        return "torch version", [str(value)]
     return None
+
+
+def needs_library(name: str, parts: list[Any]) -> bool:
+    """Whether making this value would import a library that the command line can do without."""
+    zones = [part[0] for part in parts if isinstance(part, list) and part]
+    return name.startswith(("pandas", "torch")) or any(zone in _ZONE_MAKERS for zone in zones)

@@ -1,13 +1,16 @@
+import itertools
 import json
 import os
 import signal
 import threading
+import time
 
 import pytest
+from tqdm import tqdm
 
 import iterstate as its
 
-from ..support import python, read, spawn
+from ..support import python, read, spawn, wait_for
 
 DATA = its.range(10).shuffle()
 
@@ -27,7 +30,7 @@ def job(folder, source=None, stop_at=None, how=None, **options):
     return saver, model["log"]
 
 
-def test_steps_saves_and_the_end(tmp_path):
+def test_the_loop_saves_at_its_interval_and_at_the_end(tmp_path):
     saver, log = job(tmp_path, iter(DATA), every_steps=3, until=7)
     assert (log, saver.steps()) == ([[i + 1, x] for i, x in enumerate(read(DATA, 7))], [3, 6, 7])
     stamps = [path.stat().st_mtime_ns for path in tmp_path.iterdir()]
@@ -64,7 +67,7 @@ def test_an_epoch_that_ends_without_a_step_is_saved_too(tmp_path):
     assert loader.epoch == 2
 
 
-def test_limits_of_a_loader(tmp_path):
+def test_a_loader_runs_for_one_epoch_or_to_its_limit(tmp_path):
     assert len(job(tmp_path / "a")[1]) == 11
     assert len(job(tmp_path / "b", until=25)[1]) == 27
     assert job(tmp_path / "c", its.Loader(its.range(0)), until=5)[1] == []
@@ -78,7 +81,7 @@ def test_no_save_on_an_exception_and_the_handlers_go_back(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_lets_the_body_finish_saves_and_calls_the_earlier_handler(tmp_path, number):
+def test_a_signal_lets_the_step_finish_saves_and_calls_the_earlier_handler(tmp_path, number):
     events = []
 
     def handler(got, _):
@@ -129,11 +132,11 @@ def test_an_unstorable_item_is_found_after_the_first_step(tmp_path):
     source, model = iter(DATA), {}
     with pytest.raises(its.UnstorableError, match=r""""model"\['x'\]"""):
         for step, _ in its.Saver(tmp_path, {"data": source, "model": model}).loop(source):
-            model["x"] = range(step)
-    assert model["x"] == range(1)
+            model["x"] = slice(step)
+    assert model["x"] == slice(1)
 
 
-def test_a_loop_on_another_thread_and_over_a_foreign_source(tmp_path):
+def test_a_loop_resumes_any_stateful_source_and_on_any_thread(tmp_path):
     class Foreign:
         at = 0
 
@@ -161,7 +164,7 @@ def test_mistakes_are_named(tmp_path):
         its.Saver(tmp_path, {"data": source}).loop(source, epochs=2)
 
 
-def test_a_body_may_save_or_roll_back(tmp_path):
+def test_a_step_may_save_or_roll_back(tmp_path):
     def run(folder, act):
         loader, model = its.Loader(its.range(4)), {"log": []}
         saver = its.Saver(tmp_path / folder, {"data": loader, "model": model}, keep=None)
@@ -180,7 +183,7 @@ def test_a_body_may_save_or_roll_back(tmp_path):
     assert run("b", lambda saver, step: actions.pop(step, id)(saver)) == whole
 
 
-def test_a_child_that_a_body_forks_still_ends_on_sigterm(tmp_path):
+def test_a_child_that_a_step_forks_still_ends_on_sigterm(tmp_path):
     code = """
         data = iter(its.range(1))
         for _ in its.Saver(sys.argv[1], {"data": data}).loop(data):
@@ -190,3 +193,116 @@ def test_a_child_that_a_body_forks_still_ends_on_sigterm(tmp_path):
             print(os.waitpid(pid, 0)[1])
     """
     assert python(code, tmp_path) == "15\n"
+
+
+def test_every_seconds_saves_after_the_steps_at_which_the_interval_has_passed(tmp_path):
+    source, times = iter(its.range(9)), {0: time.monotonic()}
+    saver = its.Saver(tmp_path, {"data": source}, keep=None)
+    for step, _ in saver.loop(source, every_seconds=0.5):
+        times[step] = time.monotonic()
+        if step in (3, 6):
+            wait_for(lambda: time.monotonic() > times[step] + 0.5)  # noqa: B023
+    *periodic, last = saver.steps()
+    assert {3, 6} <= set(periodic) and last == 9
+    # A busy machine may add a save, but never one before the interval is over.
+    assert all(times[b + 1] - times[a] >= 0.5 for a, b in itertools.pairwise([0, *periodic]))
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        "for _ in (kept := tqdm(saver.loop(data), disable=False)): break",
+        "for _ in (kept := saver.loop(data)): break",
+        "for _ in enumerate(kept := saver.loop(data)): break",
+        "with saver: next(kept := saver.loop(data))",
+        "for _ in (kept := tqdm(saver.loop(data))): signal.raise_signal(15); break",
+    ],
+)
+def test_sigterm_ends_the_process_after_the_loop_was_left(tmp_path, leave):
+    code = f"""
+        from tqdm import tqdm
+        data = iter(its.range(9))
+        saver = its.Saver(sys.argv[1], {{"data": data}})
+        {leave}
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    """
+    python(code, tmp_path, code_is=-signal.SIGTERM)
+
+
+def test_a_loop_that_is_taken_up_again_still_saves_on_a_signal(tmp_path):
+    source = iter(DATA)
+    saver = its.Saver(tmp_path, {"data": source})
+    steps = saver.loop(source)
+    assert next(steps)[0] == 1
+    assert [step for step, _ in itertools.islice(steps, 2)] == [2, 3]
+    with pytest.raises(its.Preempted):
+        for _ in tqdm(steps, disable=True):
+            signal.raise_signal(signal.SIGTERM)
+    assert saver.steps() == [4]
+
+
+def test_a_folder_that_cannot_be_written_fails_after_the_first_step(tmp_path):
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        data = iter(its.range(9))
+        try:
+            for step, _ in its.Saver(sys.argv[1], {"data": data}).loop(data, every_seconds=600):
+                pass
+        except its.Error as error:
+            print(step, error, os.listdir(sys.argv[1]), flush=True)
+        os._exit(0)
+    """
+    expected = f'1 could not save in "{tmp_path}": [Errno 27] File too large []\n'
+    assert python(code, tmp_path) == expected
+
+
+def test_going_on_in_a_new_folder_warns_and_the_advice_works(tmp_path):
+    job(tmp_path / "a", iter(DATA), until=4)
+    items = {"data": (source := iter(DATA)), "model": {}}
+    its.Saver(tmp_path / "a", items).restore(only=["model"])
+    its.Saver(tmp_path / "fresh data", items).loop(source)
+    its.Saver(tmp_path / "a", items).restore(4)
+    branch = its.Saver(tmp_path / "b", items)
+    with pytest.warns(UserWarning, match=r"count from 1.*call save\(4\)"):
+        branch.loop(source)
+    branch.save(4)
+    assert list(branch.loop(source)) == list(enumerate(read(DATA), 1))[4:]
+
+
+@pytest.mark.parametrize("signalled", ["all", "the other"])
+def test_ranks_save_or_give_up_when_one_source_stalls(tmp_path, signalled):
+    code = """
+        import multiprocessing, threading
+        from iterstate.checkpoint import preemption
+        preemption._GIVE_UP_SECONDS = 20 if sys.argv[2] == "all" else 1
+        context = multiprocessing.get_context("fork")
+        pipes, stalled = context.Pipe(), context.Event()
+
+        class Group:
+            world_size = 2
+            def all_gather(self, value):
+                pipes[self.rank].send(value)
+                return [value, pipes[self.rank].recv()][:: -1 if self.rank else 1]
+
+        def train(rank):
+            Group.rank = rank
+            def source(x):
+                if (x, rank) == (3, 1):
+                    stalled.set()
+                    threading.Event().wait()
+            data = iter(its.range(9).map(source))
+            for _ in its.Saver(sys.argv[1], {"data": data}, group=Group()).loop(data):
+                pass
+
+        ranks = [context.Process(target=train, args=[rank], daemon=True) for rank in range(2)]
+        [rank.start() for rank in ranks]
+        stalled.wait()
+        chosen = ranks if sys.argv[2] == "all" else ranks[:1]
+        [rank.terminate() for rank in chosen]
+        [rank.join(30) for rank in chosen]
+        print({rank.exitcode for rank in chosen}, its.Saver(sys.argv[1], {}).steps())
+        [rank.kill() for rank in ranks]
+    """
+    assert python(code, tmp_path, signalled) == f"{{143}} {[3] if signalled == 'all' else []}\n"

@@ -5,6 +5,7 @@ import signal
 import threading
 import warnings
 
+import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -64,14 +65,14 @@ def run_hops(make, n, chain, reweigh=False):
 
 @settings(max_examples=settings().max_examples // 5)
 @given(st.integers(0, 40), hops)
-def test_shard_through_any_chain_of_world_sizes(n, chain):
+def test_shard_keeps_its_stream_through_any_chain_of_world_sizes(n, chain):
     assert run_hops(sharded, n, chain) == read(sharded(n, 0, 1))
 
 
 @settings(max_examples=settings().max_examples // 5)
 @given(st.integers(0, 4), hops)
 @example(3, [(1, 1, 0), (2, 2, 0), (3, 1, 0), (12, 1, 0)])  # Each change falls inside a round.
-def test_lanes_through_any_chain_of_world_sizes(n, chain):
+def test_lanes_keep_their_stream_through_any_chain_of_world_sizes(n, chain):
     assert run_hops(laned, n, chain) == read(laned(n, 0, 1))
 
 
@@ -111,7 +112,7 @@ def merged(make, positions):
 
 
 @pytest.mark.parametrize("make", [shard, lanes])
-def test_case_17_states_of_other_ranks_or_places(make):
+def test_a_state_of_another_rank_or_position_is_refused(make):
     with pytest.raises(its.MismatchError, match="state of another shard"):
         restored(make(0, 2), state_after(make(1, 2), 3))
     with pytest.raises(its.MismatchError, match="needs the states of all ranks"):
@@ -140,7 +141,7 @@ def test_other_pipelines_cannot_change_their_world_size(make, rest):
         restored(rest(make(0, 3)), merged(lambda *ranks: rest(make(*ranks)), [2, 2]))
 
 
-def test_more_refusals():
+def test_merged_states_that_do_not_belong_together_are_refused():
     with pytest.raises(its.MismatchError, match="differ before the shard"):
         restored(
             its.range(30).shuffle().shard(0, 1),
@@ -161,7 +162,7 @@ def test_more_refusals():
         its.Gathered(shard(0, 1), None)
 
 
-def test_case_19_equal_shards_take_equal_steps():
+def test_equal_shards_take_equal_steps():
     def make(rank):
         return its.range(10).shuffle().shard(rank, 3, drop_remainder=True).batch(2)
 
@@ -219,7 +220,7 @@ def test_the_saver_goes_on_at_another_world_size(place, make):
     assert on_ranks(3, train(place, None, make, every_seconds=0)) == [list(range(30))] * 3
 
 
-def test_per_rank_items_at_another_world_size(tmp_path):
+def test_per_rank_items_cannot_change_their_world_size(tmp_path):
     on_ranks(2, train((tmp_path / "a", None), 2, extra=lambda: {"rng": its.GlobalRNG()}))
     with pytest.warns(UserWarning, match='"rng" is left as it is'):
         on_ranks(1, train((tmp_path / "a", None), 3, extra=lambda: {"rng": its.GlobalRNG()}))
@@ -241,7 +242,7 @@ def test_per_rank_items_at_another_world_size(tmp_path):
     assert own == {"x": 1}
 
 
-def test_ranks_that_share_a_shard(tmp_path):
+def test_ranks_that_share_a_shard_resume_on_fewer_ranks(tmp_path):
     def make(rank, world):
         return shard(rank * 2 // world, 2).shuffle(buffer=3)
 
@@ -250,7 +251,7 @@ def test_ranks_that_share_a_shard(tmp_path):
     assert len(set(first)) == 6
 
 
-def test_case_17_ranks_that_do_different_things(tmp_path):
+def test_ranks_that_make_different_calls_get_an_error(tmp_path):
     on_ranks(2, train((tmp_path, None), 2))
     with pytest.raises(its.MismatchError, match="no rank reads shard 1 of 2"):
         its.Saver(tmp_path, {"data": iter(shard(0, 2)), "model": {}}).restore()
@@ -279,7 +280,7 @@ def test_a_failure_on_one_rank_is_a_failure_on_all(tmp_path):
         item = {"x": 1}
         saver = its.Saver(tmp_path, {"item": item}, group=group)
         saver.save(1)
-        item["x"] = range(1) if group.rank else 2
+        item["x"] = object() if group.rank else 2
         with pytest.raises(its.UnstorableError):
             saver.save(2)
         return saver.restore(), item
@@ -305,18 +306,16 @@ def test_all_fall_back_when_one_rank_s_part_is_damaged(tmp_path):
 
 
 def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, monkeypatch):
-    notices, enter = {}, loop.Notice.__enter__
+    held = {}
     monkeypatch.setattr(
-        loop.Notice,
-        "__enter__",
-        lambda self: notices.setdefault(threading.current_thread(), enter(self)),
+        loop.Signals, "hold", lambda self: held.setdefault(threading.current_thread(), self)
     )
 
     def job(group):
         data = iter(shard(group.rank, 3))
         for step, _ in its.Saver(tmp_path, {"data": data}, group=group).loop(data, every_steps=2):
             if (step, group.rank) == (5, 1):
-                notices[threading.current_thread()].signal = signal.SIGTERM
+                held[threading.current_thread()].received = signal.SIGTERM
 
     assert [error.code for error in on_ranks(3, job, errors=True)] == [143] * 3
     assert its.Saver(tmp_path, {}).steps() == [2, 4, 5]
@@ -370,3 +369,41 @@ def test_requests_of_a_rank_do_not_grow_with_256_ranks(tmp_path, monkeypatch):
 
     few, many = on_ranks(2, job), on_ranks(256, job)
     assert many == few[:1] + few[1:] * 255
+
+
+@pytest.mark.parametrize("wrap", [dict, its.Ref, "object"])
+def test_replicated_arrays_land_on_the_devices_of_those_that_they_replace(tmp_path, wrap):
+    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+
+    class Holder:
+        def __init__(self, value):
+            self.value = value
+
+        def state_dict(self):
+            return self.value
+
+        def load_state_dict(self, state):
+            self.value = state
+
+    def make(rank, fill):
+        device = jax.devices()[rank]
+        with jax.default_device(device):
+            uncommitted = jax.numpy.full(2, fill)
+        tree = {
+            "jax": [jax.device_put(np.full(2, fill), device), uncommitted],
+            "key": jax.device_put(jax.random.key(fill), device),
+            "torch": torch.full((2,), fill, device=["cpu", "meta"][rank]),
+        }
+        return (Holder if wrap == "object" else wrap)(tree)
+
+    def job(group):
+        options = {"group": group, "replicated": ["model"]}
+        its.Saver(tmp_path, {"model": make(group.rank, 7)}, **options).save(1)
+        its.Saver(tmp_path, {"model": (item := make(group.rank, 0))}, **options).restore()
+        return getattr(item, "value", item)
+
+    for rank, tree in enumerate(on_ranks(2, job)):
+        assert [array.tolist() for array in tree["jax"]] == [[7, 7]] * 2
+        assert jax.random.key_data(tree["key"]).tolist() == [0, 7]
+        assert [a.devices() for a in [*tree["jax"], tree["key"]]] == [{jax.devices()[rank]}] * 3
+        assert tree["torch"].device.type == ["cpu", "meta"][rank]

@@ -1,8 +1,12 @@
 import collections
+import cProfile
 import dataclasses
 import json
+import os
 import random
+import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,7 +29,7 @@ def saved(folder, steps, **options):
     return saver, box
 
 
-def test_a_hundred_pipelines_in_one_checkpoint(tmp_path):
+def test_a_hundred_pipelines_resume_from_one_checkpoint(tmp_path):
     code = """
         make = lambda i: its.range(100).shuffle(buffer=10, seed=i, reshuffle=False).prefetch(10)
         iterators = {f"p{i}": iter(make(i)) for i in range(100)}
@@ -42,7 +46,7 @@ def test_a_hundred_pipelines_in_one_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_every_kind_of_item(place, wait, monkeypatch):
+def test_every_kind_of_item_is_restored(place, wait, monkeypatch):
     def make():
         data = iter(its.range(99).map(lambda x: np.full(9000, x)).shuffle(buffer=5))
         items = {"data": data, "gen": np.random.default_rng(1), "ref": its.Ref((np.zeros(9000), 0))}
@@ -65,7 +69,7 @@ def test_every_kind_of_item(place, wait, monkeypatch):
     assert [use(second) for _ in range(3)] == expected
 
 
-def test_a_torch_model_optimizer_and_generator(tmp_path):
+def test_torch_training_goes_on_exactly(tmp_path):
     torch = pytest.importorskip("torch")
 
     def make():
@@ -93,13 +97,13 @@ def test_a_torch_model_optimizer_and_generator(tmp_path):
     assert [step(second), step(second)] == expected
 
 
-def test_keep_and_keep_every(place):
+def test_pruning_spares_the_newest_and_the_multiples_of_keep_every(place):
     saver, _ = saved(place[0], range(1, 12), keep=2, keep_every=4, storage_options=place[1])
     assert saver.steps() == [4, 8, 10, 11]
     assert len(saver._setup.store.names()) == 8
 
 
-def test_the_rules_for_steps(tmp_path):
+def test_a_step_may_be_saved_again_but_not_an_earlier_one(tmp_path):
     saver, box = saved(tmp_path, [1, 2], keep=None)
     with pytest.raises(its.Error, match=r"already holds checkpoints.*restore\(\) first"):
         its.Saver(tmp_path, {}).save(9)
@@ -200,13 +204,13 @@ def test_a_refused_restore_changes_nothing_and_names_the_way_out(tmp_path):
         ({"a": {}, "b": np.random.Generator(np.random.Philox())}, "PCG64 and now is a Philox"),
     ],
 )
-def test_items_that_do_not_match(tmp_path, items, message):
+def test_items_that_do_not_match_are_refused(tmp_path, items, message):
     its.Saver(tmp_path, {"a": {}, "b": np.random.default_rng()}).save(1)
     with pytest.raises(its.MismatchError, match=message):
         its.Saver(tmp_path, items).restore()
 
 
-def test_allow_reaches_pipelines_and_a_foreign_failure_is_located(tmp_path):
+def test_allow_reaches_pipelines_and_an_item_that_fails_to_load_is_named(tmp_path):
     class Fussy(dict):
         state_dict = dict.copy
 
@@ -222,11 +226,11 @@ def test_allow_reaches_pipelines_and_a_foreign_failure_is_located(tmp_path):
 
 
 def test_a_background_failure_is_raised_once_by_the_next_call(tmp_path):
-    data = iter(its.range(9).map(range).shuffle(buffer=3))
+    data = iter(its.range(9).map(slice).shuffle(buffer=3))
     saver = its.Saver(tmp_path, {"data": data})
     next(data)
     saver.save(1, wait=False)
-    with pytest.raises(its.UnstorableError, match='"data", in stage 3, shuffle'):
+    with pytest.raises(its.UnstorableError, match='"data", in stage 3, shuffle.*"replay"'):
         saver.save(2)
     saver.close()
     assert list(tmp_path.iterdir()) == []
@@ -350,7 +354,7 @@ def test_follow_gives_each_new_checkpoint(place):
 
 
 @pytest.mark.parametrize("moment", ["manifest", "rank-0.0"])
-def test_a_checkpoint_that_is_pruned_under_a_restore(tmp_path, monkeypatch, moment):
+def test_a_restore_starts_again_if_its_checkpoint_is_pruned(tmp_path, monkeypatch, moment):
     (saver, box), get = saved(tmp_path, [1], keep=1), Folder.get
 
     def racing(store, name, *args):
@@ -363,7 +367,7 @@ def test_a_checkpoint_that_is_pruned_under_a_restore(tmp_path, monkeypatch, mome
     assert saved(tmp_path, [])[1] == {"step": 2}
 
 
-def test_gathered_and_switch_as_items(tmp_path):
+def test_gathered_and_switch_resume_as_items(tmp_path):
     def make():
         group = type("One", (), {"rank": 0, "world_size": 1, "all_gather": lambda _, x: [x]})()
         return {"g": its.Gathered(iter(its.range(5)), group), "s": its.Switch({"a": its.range(5)})}
@@ -389,3 +393,161 @@ def test_follow_waits_out_a_damaged_checkpoint(tmp_path):
     flip(next(tmp_path.glob("*.manifest")))
     with pytest.warns(UserWarning, match="waiting for the next"):
         assert list(its.Saver(tmp_path, {"box": {}}).follow(timeout=0)) == []
+
+
+def test_follow_gives_a_step_again_when_it_is_saved_again(place):
+    saver, box = saved(place[0], [1], storage_options=place[1])
+    seen, evaluator = [], its.Saver(place[0], {"box": (copy := {})}, storage_options=place[1])
+    for step in evaluator.follow(timeout=0.05):
+        seen.append((step, copy["step"]))
+        if len(seen) == 1:
+            box["step"] = "again"
+            saver.save(1)
+    assert seen == [(1, 1), (1, "again")]
+
+
+@pytest.mark.timeout(20)
+def test_a_manifest_that_links_to_nothing_is_damage(tmp_path):
+    saver, box = saved(tmp_path, [1])
+    (tmp_path / "000000000002.manifest").symlink_to("nowhere")
+    (tmp_path / "0000000000003.manifest").touch()  # No save gives a step that name.
+    with pytest.raises(its.CorruptError, match="link to nothing"):
+        saver.restore(2)
+    with pytest.warns(UserWarning, match="Checkpoint 2 is damaged"):
+        assert list(its.Saver(tmp_path, {"box": {}}).follow(timeout=0)) == [1]
+    with pytest.warns(UserWarning, match="Checkpoint 2 is damaged"):
+        assert saver.restore() == 1
+    saver.save(2)
+    assert (saver.restore(), box) == (2, {"step": 1})
+
+
+@pytest.mark.parametrize("error", [OSError(5, "EIO"), ValueError("closed"), MemoryError()])
+def test_an_error_of_the_store_is_raised_and_not_called_damage(tmp_path, monkeypatch, error):
+    (saver, _), get = saved(tmp_path, [1, 2]), Folder.get
+
+    def failing(store, name, *args):
+        if name.startswith("000000000002-"):
+            raise error
+        return get(store, name, *args)
+
+    monkeypatch.setattr(Folder, "get", failing)
+    with pytest.raises(type(error)):
+        saver.restore()
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError])
+def test_a_full_device_is_raised_and_not_called_damage(tmp_path, monkeypatch, kind):
+    jax = pytest.importorskip("jax")
+    saver, box = saved(tmp_path, [1])
+    box["w"] = jax.numpy.ones(2)
+    saver.save(2)
+    monkeypatch.setattr(jax, "device_put", mock.Mock(side_effect=kind("out of memory")))
+    with pytest.raises(kind, match="out of memory"):
+        saver.restore()
+
+
+@pytest.mark.parametrize("items", [{"data": iter(its.range(6))}, {"other": {}}])
+def test_a_refusal_never_advises_restoring_nothing(tmp_path, items):
+    its.Saver(tmp_path, {"data": iter(its.range(5))}).save(1)
+    with pytest.raises(its.MismatchError, match="a new folder") as caught:
+        its.Saver(tmp_path, items).restore()
+    assert "only=" not in str(caught.value)
+
+
+def test_a_metric_warns_until_it_is_persistent(tmp_path):
+    torch, torchmetrics = pytest.importorskip("torch"), pytest.importorskip("torchmetrics")
+    old, new = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+    for item in (old, torchmetrics.MetricCollection([old]), torch.nn.Sequential(old)):
+        with pytest.warns(UserWarning, match=r'"loss".*persistent\(True\)'):
+            its.Saver(tmp_path, {"loss": item})
+    old.persistent(True), new.persistent(True), old.update(3.0)
+    its.Saver(tmp_path, {"loss": old}).save(1)
+    its.Saver(tmp_path, {"loss": new}).restore()
+    new.update(4.0)
+    assert new.compute() == 7
+
+
+def test_a_torch_generator_goes_on_with_the_same_numbers(tmp_path):
+    torch = pytest.importorskip("torch")
+    old, new = torch.Generator().manual_seed(1), torch.Generator()
+    torch.rand(3, generator=old)
+    its.Saver(tmp_path, {"rng": old}).save(1)
+    its.Saver(tmp_path, {"rng": new}).restore()
+    assert torch.rand(3, generator=new).equal(torch.rand(3, generator=old))
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_tied_weights_are_stored_once(tmp_path, wait):
+    torch = pytest.importorskip("torch")
+
+    def make():
+        model = torch.nn.Sequential(*(torch.nn.Linear(500, 500, bias=False) for _ in range(2)))
+        model[1].weight = model[0].weight
+        return {"model": model, "head": model[1]}
+
+    first, second, turned = make(), make(), {}
+    array = np.random.default_rng(0).bytes(10**6)
+    array = np.frombuffer(array, np.uint8).reshape(1000, 1000)
+    with its.Saver(tmp_path, first | {"arrays": {"a": array, "b": array, "t": array.T}}) as saver:
+        saver.save(1, wait=wait)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) < 3.01e6
+    its.Saver(tmp_path, {"head": second["head"], "arrays": turned}).restore(only=["head", "arrays"])
+    assert second["head"].weight.equal(first["head"].weight)
+    assert plain(turned) == plain({"a": array, "b": array, "t": array.T})
+
+
+def test_the_work_of_a_save_hardly_grows_with_the_checkpoints_kept(tmp_path):
+    def calls(count):
+        folder = tmp_path / str(count)
+        saver, _ = saved(folder, [count], keep=None)
+        for step in range(count):
+            (folder / f"{step:012}.manifest").touch()
+            (folder / f"{step:012}-{0:012}").mkdir()
+        saver.save(count + 1)
+        with cProfile.Profile() as profile:
+            saver.save(count + 2)
+        return sum(row.callcount for row in profile.getstats() if "len" not in str(row.code))
+
+    assert calls(1000) < 1.2 * calls(100)
+
+
+def test_a_save_after_an_interrupted_restore_is_refused(tmp_path):
+    load = mock.Mock(side_effect=[KeyboardInterrupt, None])
+    saver = its.Saver(tmp_path, {"box": {}, "other": its.External(len, load)})
+    saver.save(1)
+    with pytest.raises(KeyboardInterrupt):
+        saver.restore()
+    with pytest.raises(its.Error, match=r"restore\(\) again"):
+        saver.save(2)
+    saver.restore(), saver.save(2)
+    assert saver.steps() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupted_wait_does_not_let_a_second_save_begin(tmp_path, monkeypatch, kind):
+    (saver, box), go, put, writers = saved(tmp_path, [1], keep=1), threading.Event(), Folder.put, []
+
+    def slow_put(*args):
+        go.wait()
+        writers.append(threading.current_thread().name)
+        put(*args)
+
+    def interrupt(*_):
+        raise kind
+
+    monkeypatch.setattr(Folder, "put", slow_put)
+    box["step"] = 2
+    saver.save(2, wait=False)
+    earlier = signal.signal(signal.SIGUSR2, interrupt)
+    timers = [threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGUSR2])]
+    timers += [threading.Timer(0.05, go.set)]
+    try:
+        with pytest.raises(kind):
+            timers[0].start()
+            saver.wait()
+    finally:
+        signal.signal(signal.SIGUSR2, earlier)
+        timers[1].start()
+    saver.save(2)
+    assert writers == ["iterstate-save"] * 2 + ["MainThread"] * 2
+    assert (saved(tmp_path, [])[1], saver.steps()) == ({"step": 2}, [2])

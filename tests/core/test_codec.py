@@ -73,6 +73,11 @@ def test_values_keep_their_types(value):
     [
         "\ud800",
         bytearray(b"a"),
+        collections.deque([(1,), np.int8(2)], maxlen=3),
+        np.dtype(">f4"),
+        np.dtype("O"),
+        np.dtype([("a", "M8[s]"), ("b", "U3")]),
+        zoneinfo.ZoneInfo("Asia/Tokyo"),
         frozenset({1, (2,)}),
         uuid.UUID(int=5),
         decimal.Decimal("NaN"),
@@ -93,7 +98,7 @@ def test_values_keep_their_types(value):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_particular_values(value):
+def test_unusual_values_keep_their_types(value):
     assert plain(trip(value)) == plain(value)
 
 
@@ -101,7 +106,7 @@ def test_arrays_come_back_writable():
     assert all(a.flags.writeable for a in trip([np.zeros(2), np.zeros(10**5)]))
 
 
-def test_tensors_and_state_dicts():
+def test_tensors_and_state_dicts_come_back_equal():
     torch = pytest.importorskip("torch")
     base = torch.arange(60000).reshape(300, 200)
     tensors = [base.to(d).T for d in (torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.int16)]
@@ -140,9 +145,10 @@ def test_jax_arrays_return_to_their_devices():
     assert plain(trip(np.asarray(ones))) == plain(np.asarray(ones))
 
 
-def test_pandas_times():
+def test_pandas_scalars_keep_their_types():
     pd = pytest.importorskip("pandas")
     times = [pd.Timestamp(1), pd.Timestamp(5, tz=zoneinfo.ZoneInfo("Asia/Tokyo")), pd.Timedelta(3)]
+    times += [pd.NaT, pd.NA]
     assert plain(trip(times)) == plain(times)
 
 
@@ -154,8 +160,7 @@ class Zone(dt.tzinfo):
     ("value", "advice"),
     [
         (object(), "Convert it"),
-        (enum.IntEnum("E", "a").a, "Convert it"),
-        (collections.defaultdict(list), "Convert it"),
+        (collections.defaultdict(lambda: 0), "factory such as list"),
         (memoryview(b"a"), "Convert it"),
         (msgpack.ExtType(0, b"tuple"), "register_type"),
         (dataclasses.make_dataclass("Free", [])(), r"register_type\(Free\)"),
@@ -164,12 +169,12 @@ class Zone(dt.tzinfo):
         (dt.time(tzinfo=Zone()), "zoneinfo"),
     ],
 )
-def test_anything_else_is_located(value, advice):
+def test_an_unstorable_value_is_located_with_advice(value, advice):
     with pytest.raises(its.UnstorableError, match=rf"state\['a'\]\[20\]\['b'\]: .*{advice}"):
         trip({"a": [{"b": 1}] * 20 + [{"b": value}]})
 
 
-def test_registration():
+def test_a_registered_class_is_found_by_name_and_checked():
     with pytest.raises(TypeError):
         its.register_type(dict)
     with pytest.raises(ValueError, match="another name"):
@@ -236,17 +241,18 @@ def document(index, rest=b""):
         (document([["", "k", [5]]]), "cut short"),
         (document([["other", "k", [1]]], b"\x01"), "another kind"),
         (document(5), "index"),
+        (document([["", "k", [-1]]]), "impossible size"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
-def test_frames_with_right_checksums_and_wrong_sizes(data, message):
+def test_frames_with_right_checksums_and_wrong_sizes_are_corrupt(data, message):
     with pytest.raises(its.CorruptError, match=message):
         frames.entry_of(data)
 
 
 def test_a_later_format_is_not_taken_for_damage():
     with pytest.raises(its.Error, match="Upgrade") as caught:
-        frames.entry_of(frame(b"", 0, version=2))
+        frames.entry_of(frame(b"", 0, version=frames.VERSION + 1))
     assert not isinstance(caught.value, its.CorruptError)
 
 
@@ -258,6 +264,75 @@ def test_weights_are_stored_as_they_are_and_text_is_compressed():
 
 @pytest.mark.parametrize("item", [2**64, -(2**63) - 1, 2**64 - 1, None, b"x", {"a": [2**70]}])
 @pytest.mark.parametrize("last", [0, (0,)])
-def test_a_list_that_is_encoded_in_runs(item, last):
+def test_a_long_list_keeps_its_values(item, last):
     value = [item] * 3000 + [last]
     assert plain(trip(value)) == plain(value)
+
+
+class Split(enum.StrEnum):
+    TRAIN = "train"
+
+
+def test_enum_members_come_back_as_themselves():
+    Shape = enum.Enum("Shape", {"SQUARE": (1, 1), "ODD": object()})
+    Mode = enum.IntFlag("Mode", "READ WRITE")
+    members = [Split.TRAIN, Shape.SQUARE, Shape.ODD, Mode.READ | Mode.WRITE, Mode(0)] * 3
+    assert all(a is b for a, b in zip(trip(members), members, strict=True))
+    assert next(iter(trip({Split.TRAIN: 1}))) is Split.TRAIN
+
+
+def test_an_enum_that_is_gone_or_changed_is_a_mismatch_until_it_is_registered():
+    head = bytes(codec.pack(Split.TRAIN).head)
+    with pytest.raises(its.MismatchError, match='"OTHER", which the enum Split lacks'):
+        codec.unpack(codec.Packed(head.replace(b"TRAIN", b"OTHER"), []))
+    renamed = codec.Packed(head.replace(b"Split", b"Elder"), [])
+    with pytest.raises(its.MismatchError, match="Import that class"):
+        codec.unpack(renamed)
+    successor = its.register_type(enum.Enum("Successor", "TRAIN"), name="Elder")
+    assert codec.unpack(renamed) is trip(successor.TRAIN) is successor.TRAIN
+
+
+@pytest.mark.parametrize("factory", [None, list, int, collections.Counter])
+def test_a_defaultdict_keeps_its_factory(factory):
+    value = collections.defaultdict(factory, {(1,): [2]})
+    assert (plain(trip(value)), trip(value).default_factory) == (plain(value), factory)
+
+
+def test_times_keep_the_zones_of_pytz_and_dateutil():
+    pytz, tz = pytest.importorskip("pytz"), pytest.importorskip("dateutil.tz")
+    twice = dt.datetime(2024, 10, 27, 2, 30)  # Oslo's clocks showed this twice.
+    times = [pytz.timezone("Europe/Oslo").localize(twice, is_dst=dst) for dst in (True, False)]
+    zones = [pytz.UTC, pytz.FixedOffset(90), pytz.timezone("Etc/GMT+3"), pytz.timezone("CET")]
+    times += [twice.replace(tzinfo=zone) for zone in [*zones, tz.UTC, tz.tzoffset("X", 60)]]
+    assert (plain(trip(times)), trip(times)) == (plain(times), times)
+
+
+def test_a_time_zone_that_this_machine_lacks_is_not_damage():
+    head = bytes(codec.pack(dt.time(tzinfo=ZONES[-1])).head).replace(b"Oslo", b"Oops")
+    with pytest.raises(its.MismatchError, match="Europe/Oops"):
+        codec.unpack(codec.Packed(head, []))
+
+
+def test_torch_sizes_dtypes_devices_and_its_version_keep_their_types():
+    torch = pytest.importorskip("torch")
+    values = [torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:1"), torch.__version__]
+    assert plain(trip(values)) == plain(values)
+
+
+def test_the_error_for_an_image_names_replay():
+    image = pytest.importorskip("PIL.Image").new("L", (1, 1))
+    iterator = iter(its.range(9).map(lambda _: {"image": image}).shuffle(buffer=3))
+    next(iterator)
+    with pytest.raises(its.UnstorableError, match='PIL.*save="replay"'):
+        iterator.state_dict()
+
+
+def test_tuples_in_the_attribute_dicts_of_instances_stay_tuples():
+    """Python 3.13.0 hides the values of such a dict from `gc.get_referents`."""
+
+    class Row:
+        def __init__(self):
+            self.span = (1, 2)
+
+    rows = [Row() for _ in range(20)]
+    assert trip([vars(row) for row in rows]) == [{"span": (1, 2)}] * 20

@@ -1,0 +1,152 @@
+"""Restoring the values of a dict into the objects that the program already holds.
+
+Filling an object is wrong if another place holds it too, and the two places were separate when they
+were saved. So a save records which places are aliases, and a restore compares.
+"""
+
+import dataclasses
+from collections import defaultdict, deque
+from collections.abc import Iterator, MutableMapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..core import frameworks, trees
+
+Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_LONGEST = 1024  # The elements of a longer sequence are replaced, to keep a save quick.
+
+
+def find_aliases(dicts: dict[str, Any], others: dict[str, Any]) -> dict[str, Aliases]:
+    """For each of `dicts`, the places whose object or memory was first seen somewhere else.
+
+    `others` are the remaining items. Their arrays count, as in `{"best": model.state_dict()}`.
+    """
+    places = [place for name, item in dicts.items() for place in _walk(item, (name,), set())]
+    places.sort(key=lambda place: (len(place[0]) > 1, not frameworks.is_trained(place[1])))
+    if any(frameworks.memory_of(value) for _, value in places):
+        skipped = set(map(id, dicts.values()))
+        places[:0] = [
+            ((name,), value)
+            for name, item in others.items()
+            for _, value in _walk(getattr(item, "__dict__", {}), (), skipped, modules=True)
+            if frameworks.memory_of(value)
+        ]
+    aliases: dict[str, Aliases] = {name: {} for name in dicts}
+    first: dict[Any, tuple[Any, ...]] = {}
+    for path, value in places:
+        buffer, address, strides = frameworks.memory_of(value) or (id(value), 0, ())
+        origin, start, first_strides = first.setdefault(buffer, (path, address, strides))
+        if origin is not path and path[0] in aliases:
+            aliases[path[0]][path[1:]] = (origin, address - start, strides, first_strides)
+    return aliases
+
+
+def _children(value: Any) -> dict[Any, Any]:
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value)) if len(value) <= _LONGEST else {}
+    return trees.branches(value) or {}
+
+
+def _walk(
+    value: Any, path: trees.Path, ancestors: set[int], modules: bool = False
+) -> Iterator[tuple[trees.Path, Any]]:
+    """The mutable values in `value`, with their paths."""
+    if id(value) in ancestors or len(path) > 200:  # The codec refuses these, and says where.
+        return
+    if _is_mutable(value):
+        yield path, value
+    children = vars(value) if modules and frameworks.is_module(value) else _children(value)
+    if not _ATOMS.issuperset(map(type, children.values())):
+        inner = ancestors | {id(value)}
+        for key, child in children.items():
+            if type(child) not in _ATOMS:
+                yield from _walk(child, (*path, key), inner, modules)
+
+
+def _is_mutable(value: Any) -> bool:
+    if dataclasses.is_dataclass(value):
+        return not value.__dataclass_params__.frozen  # type: ignore[union-attr]
+    containers = (MutableMapping, list, deque, set, bytearray, np.ndarray)
+    return isinstance(value, containers) or frameworks.is_tensor(value)
+
+
+@dataclasses.dataclass
+class Filler:
+    """Puts a saved state into one dict item."""
+
+    saved_aliases: Aliases
+    present_aliases: Aliases
+    trained: set[int] = dataclasses.field(default_factory=set)  # The ids of those filled so far.
+
+    def fill_mapping(self, saved: Any, present: Any, path: trees.Path = ()) -> None:
+        old = dict(present)
+        new = {key: self.fill(part, old.get(key), (*path, key)) for key, part in saved.items()}
+        present.clear()
+        for key, part in new.items():
+            present[key] = part
+
+    def fill(self, saved: Any, present: Any, path: trees.Path) -> Any:
+        """`present` with the contents of `saved`, or `saved` itself where that is impossible."""
+        if type(present) in _ATOMS:
+            return saved
+        alias = self.present_aliases.get(path)
+        separate = alias is not None and alias != self.saved_aliases.get(path)
+        if frameworks.is_tensor(present):
+            return present if self.fill_tensor(saved, present, separate) else saved
+        if separate or type(saved) is not type(present) or not _is_mutable(present):
+            return self.replace(saved, present, path)
+        if isinstance(present, np.ndarray):
+            fits = (present.shape, present.dtype) == (saved.shape, saved.dtype)
+            if not fits or not present.flags.writeable or (present.size and 0 in present.strides):
+                return saved
+            present[...] = saved
+        elif isinstance(present, MutableMapping):
+            self.fill_mapping(saved, present, path)
+            if isinstance(present, defaultdict):
+                present.default_factory = saved.default_factory
+            if hasattr(saved, "_metadata"):
+                vars(present)["_metadata"] = saved._metadata
+        elif isinstance(present, set):
+            present.clear()
+            present.update(saved)
+        elif isinstance(present, list | deque | bytearray):
+            if getattr(present, "maxlen", None) != getattr(saved, "maxlen", None):
+                return saved
+            new = list(saved)
+            for index, old in _children(present).items():
+                if index < len(new):
+                    new[index] = self.fill(new[index], old, (*path, index))
+            present.clear()
+            present.extend(new)
+        else:
+            for name, part in _children(saved).items():
+                setattr(present, name, self.fill(part, getattr(present, name), (*path, name)))
+        return present
+
+    def fill_tensor(self, saved: Any, present: Any, separate: bool) -> bool:
+        if not frameworks.can_fill(present, saved):
+            return False
+        if frameworks.is_trained(present):  # An optimizer holds this very object.
+            if separate and id(present) in self.trained:
+                return bool(present.equal(saved.to(present.device)))
+            self.trained.add(id(present))
+        elif separate or saved.requires_grad or type(saved) is not type(present):
+            return False
+        present.detach().copy_(saved.detach())
+        return True
+
+    def replace(self, saved: Any, present: Any, path: trees.Path) -> Any:
+        """`saved`, but holding those values inside `present` that can be filled."""
+        old, parts = _children(present), trees.branches(saved)
+        if not old or not parts:
+            return saved
+        keys = range(len(parts)) if isinstance(saved, tuple) else parts
+        new = {
+            name: self.fill(part, old.get(key), (*path, key))
+            for key, (name, part) in zip(keys, parts.items(), strict=True)
+        }
+        unchanged = all(new[name] is part for name, part in parts.items())
+        return saved if unchanged else trees.rebuild(saved, new)

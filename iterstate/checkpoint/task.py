@@ -1,0 +1,74 @@
+"""Work that runs on a thread, which Ctrl-C in the caller can neither lose nor start twice."""
+
+import _thread
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+log = logging.getLogger("iterstate")
+
+
+class Task:
+    """Runs `work` once: on a thread if `background`, and otherwise inside `start`.
+
+    A KeyboardInterrupt inside `Thread.start` or `Thread.join` leaves the thread's own flags wrong,
+    so only `done` says whether the work is over. Any method may be called again after one.
+    """
+
+    def __init__(self, work: Callable[[], Any], background: bool) -> None:
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.done = False
+        self._work, self._background, self._started = work, background, False
+        self._thread: threading.Thread | None = None
+        self._claim, self._running = threading.Lock(), threading.Lock()
+        self._running.acquire()
+
+    def start(self) -> None:
+        if self._started:
+            return
+        if self._background:
+            try:
+                _thread.start_new_thread(self._launch, ())  # One call, so never half done.
+            except RuntimeError:  # The system, or a Python that is exiting, gives no more threads.
+                self._launch()
+        else:
+            try:
+                self.value = self._work()
+            except Exception as error:
+                self.error = error
+            self.done = True
+        self._started = True
+
+    def join(self) -> None:
+        self.start()
+        while not self.done:
+            self._running.acquire(timeout=0.1)
+        if self._thread:
+            self._thread.join()
+
+    def result(self) -> Any:
+        self.join()
+        if self.error:
+            raise self.error
+        return self.value
+
+    def _launch(self) -> None:
+        if self._claim.acquire(blocking=False):
+            try:
+                self._thread = threading.Thread(None, self._run, "iterstate-save", daemon=False)
+                self._thread.start()
+            except RuntimeError:
+                self._thread = None
+                self._run()
+
+    def _run(self) -> None:
+        try:
+            self.value = self._work()
+        except BaseException as error:
+            self.error = error
+            log.error("a background save failed: %s", error)  # The caller may not ask for hours.
+        finally:
+            self.done = True
+            self._running.release()

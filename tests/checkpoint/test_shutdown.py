@@ -1,0 +1,91 @@
+"""A program that ends while a background save is under way."""
+
+import json
+
+import pytest
+
+import iterstate as its
+
+from ..support import python
+
+
+def test_the_save_completes(place):
+    code = """
+        model = {"w": np.random.default_rng(0).random(2_000_000)}
+        saver = its.Saver(sys.argv[1], {"model": model}, storage_options=json.loads(sys.argv[2]))
+        saver.save(1, wait=False)
+    """
+    python(code, place[0], json.dumps(place[1]))
+    assert its.Saver(place[0], {"model": {}}, storage_options=place[1]).restore() == 1
+
+
+FULL_DISK = """
+        import atexit, logging, multiprocessing, resource
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        def train():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+            saver = its.Saver(sys.argv[1], {"model": {"w": os.urandom(100_000)}})
+            saver.save(1, wait=False)
+            return saver
+"""
+
+
+def test_a_lost_save_fails_the_process_after_its_other_exit_work(tmp_path):
+    code = f"""{FULL_DISK}
+        atexit.register(print, "before")
+        notes = open(sys.argv[2], "w")
+        notes.write("unflushed")
+        train()
+        atexit.register(print, "after")
+    """
+    lines = python(code, tmp_path / "run", tmp_path / "notes", code_is=1).splitlines()
+    assert lines[1].startswith("step 1 was not saved") and lines[1].endswith("File too large")
+    assert (lines[2:], (tmp_path / "notes").read_text()) == (["after", "before"], "unflushed")
+
+
+def test_a_lost_save_fails_a_process_of_multiprocessing(tmp_path):
+    code = f"""{FULL_DISK}
+        (child := multiprocessing.get_context("fork").Process(target=train)).start()
+        child.join()
+        sys.exit(40 + child.exitcode)
+    """
+    python(code, tmp_path, code_is=41)
+
+
+def test_a_failure_that_the_program_has_handled_leaves_the_exit_code_alone(tmp_path):
+    code = f"""{FULL_DISK}
+        try:
+            train().wait()
+        except its.Error:
+            print("handled")
+    """
+    assert python(code, tmp_path).endswith("handled\n")
+
+
+@pytest.mark.parametrize(("fate", "result"), [("ends", "0 [1]"), ("dies", "1 []")])
+def test_ranks_commit_without_their_group_or_else_fail(tmp_path, fate, result):
+    code = """
+        import multiprocessing, time
+        from iterstate.checkpoint import writing
+        writing._EXIT_SECONDS = 30 if sys.argv[2] == "ends" else 0.2
+        context = multiprocessing.get_context("fork")
+        pipes = context.Pipe()
+
+        class Group:
+            world_size = 2
+            def all_gather(self, value):
+                pipes[self.rank].send(value)
+                return [value, pipes[self.rank].recv()][:: -1 if self.rank else 1]
+
+        def train(rank):
+            Group.rank = rank
+            its.Saver(sys.argv[1], {"own": {"rank": rank}}, group=Group()).save(1, wait=False)
+            del Group.all_gather
+            if rank and sys.argv[2] == "dies":
+                os._exit(9)
+
+        ranks = [context.Process(target=train, args=[rank]) for rank in range(2)]
+        [rank.start() for rank in ranks], [rank.join() for rank in ranks]
+        print(ranks[0].exitcode, its.Saver(sys.argv[1], {}).steps())
+    """
+    assert python(code, tmp_path, fate) == result + "\n"

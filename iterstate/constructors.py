@@ -92,19 +92,23 @@ def read_csv(
     *,
     header: bool = True,
     delimiter: str | None = None,
+    quoting: bool | None = None,
     encoding: str = "utf-8",
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline[Any]:
-    """Each row as a dict of strings, or as a list of them if there is no header."""
+    """Each row as a dict of strings, or as a list of them if there is no header.
+
+    Without `delimiter`, it is found from the first lines of each file. `quoting=False` makes `"` a
+    plain character, as in many tab-separated data sets, and `True` insists on CSV's quotes. If it
+    is left out, quotes are CSV's, and one that seems to be a plain character is a `DataError`.
+    """
     from .sources import csv, text
 
-    if not isinstance(header, bool):
-        raise TypeError(f"header must be True or False, not {header!r}")
     common = paths, on_error, max_record_bytes, storage_options
-    layout: dict[str, Any] = {"header": header, "delimiter": csv.check_delimiter(delimiter)}
-    return Pipeline(csv.Csv.plan(*common, **layout, encoding=text.check_encoding(encoding)))
+    settings = csv.check_settings(header, delimiter, quoting)
+    return Pipeline(csv.Csv.plan(*common, **settings, encoding=text.check_encoding(encoding)))
 
 
 def read_parquet(

@@ -23,7 +23,8 @@ API = {
         "files(paths, *, storage_options=None)": [],
         f"read_lines(paths, *, encoding='utf-8', {COMMON})": [],
         f"read_jsonl(paths, *, encoding='utf-8', {COMMON})": [],
-        f"read_csv(paths, *, header=True, delimiter=None, encoding='utf-8', {COMMON})": [],
+        "read_csv(paths, *, header=True, delimiter=None, quoting=None, "
+        f"encoding='utf-8', {COMMON})": [],
         f"read_parquet(paths, *, columns=None, {COMMON})": [],
         f"read_tfrecord(paths, *, {COMMON})": [],
         f"read_webdataset(paths, *, {COMMON})": [],

@@ -1,6 +1,8 @@
 """JSON Lines."""
 
+import contextlib
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -12,6 +14,7 @@ from .file import Damage, File
 from .lines import Lines
 from .reader import Bad, Page
 
+_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*\{.*\}\s*\]", re.DOTALL)
 _SHORT = 1024  # Going through a longer line twice costs more than keeping and copying its value.
 
 
@@ -19,6 +22,7 @@ class JsonLines(Lines):
     """msgspec parses what it can, and the lines that it refuses go to `json.loads`."""
 
     kind = "read_jsonl"
+    skips_blank_lines = True
 
     def setup(self) -> None:
         import msgspec
@@ -31,7 +35,7 @@ class JsonLines(Lines):
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         pages = super().scan(file, cursor)
         if cursor is None:
-            pages = chain(_opening(pages), pages)
+            pages = chain(_refuse_json_array(pages), pages)
         yield from filter(_has_records, map(self.seal_page if self.sealed else _no_blanks, pages))
 
     def parse(self, records: list[Any]) -> list[Any]:
@@ -80,20 +84,32 @@ class JsonLines(Lines):
         return record if stands_in else value
 
 
-def _opening(pages: Iterator[Page]) -> list[Page]:
-    """Take the first page or two, which tell JSON Lines from one JSON array."""
+def _refuse_json_array(pages: Iterator[Page]) -> list[Page]:
+    """Raise if the file is one JSON array, or else return the pages that it took to tell."""
     pages = filter(_has_records, map(_no_blanks, pages))
-    first = list(islice(pages, 1))
-    line = first[0].records[0].strip() if first and first[0].clean else b""
-    if line[:1] == b"[" and len(first[0].records) == 1:
-        first += islice(pages, 1)
-    alone = sum(len(page.records) for page in first) == 1
-    if line[:1] == b"[" and (alone or line[-1:] in b"[{,}"):
+    taken = list(islice(pages, 1))
+    first = taken[0].records[0].strip() if taken and taken[0].clean else b""
+    unfinished = first.startswith(b"[") and first[-1] in b"[{,}"
+    if not unfinished and not _ARRAY_OF_OBJECTS.fullmatch(first):
+        return taken
+    while sum(len(page.records) for page in taken) < 3 and (page := next(pages, None)):
+        taken.append(page)
+    following = list(islice(chain.from_iterable(page.records for page in taken), 1, 3))
+    # Inside an array, whole values cannot follow each other without a comma, or end the file.
+    if not following or (unfinished and not all(map(_is_json, following))):
         raise Damage(
-            f"line {first[0].places[0]}: the file is one JSON array, not JSON Lines with "
+            f"line {taken[0].places[0]}: the file is one JSON array, not JSON Lines with "
             "one value on each line (`jq -c '.[]'` converts it)"
         )
-    return first
+    return taken
+
+
+def _is_json(line: bytes | Bad) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        if not isinstance(line, Bad):
+            json.loads(line)
+            return True
+    return False
 
 
 def _has_records(page: Page) -> bool:

@@ -10,15 +10,21 @@ from .reader import Bad, Page, Reader
 
 class Lines(Reader):
     kind, unit = "read_lines", "line"
+    skips_blank_lines = False  # If so, a block that is all blank is not even split.
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         if cursor is None:
             cursor = text.start_of(file, self.node.settings["encoding"], self.limit)
-        self.encoding, self.newline = cursor[2:]
-        for start, data in text.runs(file, text.Cursor(*cursor), self.limit):
-            lines = [data] if isinstance(data, Bad) else data
-            numbers = range(start.line, start.line + len(lines))
-            yield Page(tuple(start), lines, numbers, not isinstance(data, Bad))
+        start = text.Cursor(*cursor)
+        _, line, self.encoding, self.newline = start
+        for offset, block in text.blocks(file, start, self.limit):
+            if self.skips_blank_lines and not isinstance(block, Bad) and block.isspace():
+                line += block.count(self.newline.encode())
+                continue
+            lines = [block] if isinstance(block, Bad) else text.split(block, self.newline)
+            numbers = range(line, line + len(lines))
+            yield Page((offset, line, *start[2:]), lines, numbers, not isinstance(block, Bad))
+            line = numbers.stop
 
     def parse(self, records: list[Any]) -> list[Any]:
         joined = b"".join(records).decode()

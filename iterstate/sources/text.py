@@ -1,29 +1,26 @@
-"""Text files as runs of whole lines in UTF-8, whatever their encoding and line ends."""
+"""Text files as blocks of whole lines in UTF-8, whatever their encoding and line ends.
+
+Lines are cut before they are decoded, because a saved state holds a byte offset and
+`io.TextIOWrapper` cannot tell one.
+"""
 
 import codecs
 import contextlib
 import io
+import json
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 from .file import Damage, File
 from .reader import Bad, too_large
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
-_RUN_BYTES = 1 << 17
-
-# Bytes that do not decode become 0xFF, which is never valid UTF-8. So the error comes at its line.
-codecs.register_error("iterstate.poison", lambda error: ("\udcff", error.end))
+_BLOCK_BYTES = 1 << 17
 
 
 class Cursor(NamedTuple):
+    """The start of a line, with what is needed to read on from there. Saved states hold it."""
+
     offset: int
     line: int
     encoding: str
@@ -31,9 +28,10 @@ class Cursor(NamedTuple):
 
 
 def check_encoding(encoding: str) -> str:
+    """Return the name of a codec that can start at any line, and so expects no byte order mark."""
     try:
-        name = codecs.lookup(encoding).name
-        name = _WITHOUT_MARK.get(name, name)
+        name = codecs.lookup(encoding).name.removesuffix("-sig")
+        name += "-le" if name in ("utf-16", "utf-32") else ""
         newline = "\n".encode(name)
     except LookupError:
         raise ValueError(f"encoding={encoding!r} is not a text encoding") from None
@@ -47,79 +45,87 @@ def undecodable(encoding: str) -> Bad:
 
 
 def start_of(file: File, encoding: str, limit: int) -> Cursor:
-    """Find the encoding, where a byte order mark overrules the argument, and the line end."""
-    head, offset = file.stream().read(4), 0
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            encoding, offset = name, len(mark)
-            break
-    if encoding == "utf-8" and head.count(0) == 2 and b"\0\0" in (head[::2], head[1::2]):
-        order = "be" if head[0] == 0 else "le"
-        raise Damage(f'line 1: this looks like UTF-16. Give encoding="utf-16-{order}"')
-    decoder, has_cr, seen = codecs.getincrementaldecoder(encoding)("ignore"), False, 0
-    with contextlib.suppress(Damage):  # It comes again, after the lines before it.
-        for chunk in file.chunks(offset):
-            text, seen = decoder.decode(chunk), seen + len(chunk)
-            has_cr = has_cr or "\r" in text
-            if "\n" in text or (seen > limit + 4 and not has_cr):
+    """Return the cursor of the first line. A byte order mark overrules `encoding`."""
+    head = file.stream().read(4)
+    detected = json.detect_encoding(head)
+    if offset := len("".encode(detected)):  # Empty text encodes to the byte order mark alone.
+        # A restore starts after the mark, so the cursor has to name the byte order.
+        encoding = check_encoding(detected if head[0] in b"\xef\xff" else f"{detected}-be")
+    elif encoding == "utf-8" != detected and head.count(0) > 1:
+        # Such bytes are valid UTF-8 too, and would silently give text that is full of NULs.
+        raise Damage(f'line 1: this does not look like UTF-8. Try encoding="{detected}"')
+    has_cr, size = False, 0
+    with contextlib.suppress(Damage):  # Reading meets it again, after the lines before it.
+        for text in codecs.iterdecode(file.chunks(offset), encoding, "replace"):
+            has_cr, size = has_cr or "\r" in text, size + len(text)
+            if "\n" in text or (size > limit + 1 and not has_cr):
                 return Cursor(offset, 1, encoding, "\n")
     return Cursor(offset, 1, encoding, "\r" if has_cr else "\n")
 
 
-def runs(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[Cursor, list[bytes] | Bad]]:
-    """Lines with their ends, some at a time. A long one comes as Bad, before its end is read."""
-    offset, line, encoding, newline = cursor
-    end, wide_cr = newline.encode(encoding), "\r".encode(encoding)
-    width = len(end)
-    step = max(
-        width, min(_RUN_BYTES, limit) // width * width
-    )  # Only a run's first line can be longer.
-    held, refused, odd = bytearray(), 0, b""
+def blocks(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[int, bytes | Bad]]:
+    """Yield blocks of whole lines, each with its offset.
 
-    for chunk in file.chunks(offset):
-        chunk = odd + chunk if odd else chunk
-        whole = len(chunk) - len(chunk) % width
-        odd = chunk[whole:]
-        for at in range(0, whole, step):
-            piece = chunk[at : min(at + step, whole)]
-            first = _find(piece, end, last=False)
-            tail = piece if first < 0 else piece[:first]
-            size = len(held) + len(tail)
-            if (
-                not refused
-                and size > limit
-                and size - width * (tail or held).endswith(wide_cr) > limit
-            ):
-                yield Cursor(offset, line, encoding, newline), too_large(limit)
-                refused, held = len(held) + 1, bytearray()  # One more, so that it is never 0.
-            if refused:
-                refused += len(tail)
-                if first < 0:
-                    continue
-                offset, line, refused = offset + refused - 1 + width, line + 1, 0
-                piece = piece[first + width :]
-            cut = _find(piece, end, last=True) + width if first >= 0 else 0
-            if cut < width:
-                held += piece
-                continue
-            lines = _lines(b"".join([held, memoryview(piece)[:cut]]), encoding, newline)
-            yield Cursor(offset, line, encoding, newline), lines
-            offset, line = offset + len(held) + cut, line + len(lines)
-            held = bytearray(piece[cut:])
-    if not refused and (held or odd):
-        yield Cursor(offset, line, encoding, newline), _lines(bytes(held + odd), encoding, newline)
+    A line of more than `limit` bytes is a `Bad`, which comes before the line is read to its end.
+    """
+    offset = position = cursor.offset
+    newline, cr = cursor.newline.encode(cursor.encoding), "\r".encode(cursor.encoding)
+    unfinished, dropping = bytearray(), False
+    # No piece is above the limit, so only the line that runs into a piece can be too long.
+    for piece in _pieces(file.chunks(offset), min(_BLOCK_BYTES, limit), len(newline)):
+        start, position = position, position + len(piece)
+        first = _find(piece, newline, last=False)
+        if not dropping:
+            unfinished += piece if first < 0 else piece[:first]
+            if dropping := len(unfinished) - len(cr) * unfinished.endswith(cr) > limit:
+                unfinished.clear()
+                yield offset, too_large(limit)
+        if first < 0:
+            continue
+        if dropping:
+            first += len(newline)
+            offset, dropping = start + first, False
+        end = _find(piece, newline, last=True) + len(newline)
+        if data := b"".join([unfinished, memoryview(piece)[first:end]]):
+            yield offset, _to_utf8(data, cursor)
+        offset, unfinished = start + end, bytearray(piece[end:])
+    if unfinished:
+        yield offset, _to_utf8(bytes(unfinished), cursor)
 
 
-def _find(data: bytes, end: bytes, last: bool) -> int:
-    """Where a line end is, counting only those that start a character."""
-    at = data.rfind(end) if last else data.find(end)
-    while at > 0 and at % len(end):
-        at = data.rfind(end, 0, at + len(end) - 1) if last else data.find(end, at + 1)
+def split(block: bytes, newline: str) -> list[bytes]:
+    """Return the lines of a block with their ends. `readlines` is the fastest way to do so."""
+    return io.BytesIO(block).readlines() if newline == "\n" else block.splitlines(keepends=True)
+
+
+def _pieces(chunks: Iterator[bytes], size: int, width: int) -> Iterator[bytes]:
+    """Cut chunks into pieces of up to `size` bytes, between code units of `width` bytes."""
+    size, rest = max(width, size - size % width), b""
+    for chunk in chunks:
+        chunk = rest + chunk
+        end = len(chunk) - len(chunk) % width
+        yield from (chunk[at : min(at + size, end)] for at in range(0, end, size))
+        rest = chunk[end:]
+    yield rest
+
+
+def _find(data: bytes, newline: bytes, last: bool) -> int:
+    """Find the first or last line end, passing over matches that straddle two code units."""
+    at = data.rfind(newline) if last else data.find(newline)
+    while at > 0 and at % len(newline):
+        at = data.rfind(newline, 0, at + len(newline) - 1) if last else data.find(newline, at + 1)
     return at
 
 
-def _lines(data: bytes, encoding: str, newline: str) -> list[bytes]:
-    if encoding != "utf-8":
-        data = data.decode(encoding, "iterstate.poison").encode("utf-8", "surrogateescape")
-    # readlines is several times as fast as split.
-    return io.BytesIO(data).readlines() if newline == "\n" else data.splitlines(keepends=True)
+def _to_utf8(data: bytes, cursor: Cursor) -> bytes:
+    try:
+        return data if cursor.encoding == "utf-8" else data.decode(cursor.encoding).encode()
+    except UnicodeDecodeError:
+        # The error belongs to one record, which may be skipped. So the lines that hold bad bytes
+        # are passed on as invalid UTF-8, and fail when their turn comes.
+        marked, bare = (
+            split(data.decode(cursor.encoding, errors).encode(), cursor.newline)
+            for errors in ("replace", "ignore")
+        )
+        pairs = zip_longest(marked, bare, fillvalue=b"")
+        return b"".join(a if a == b else a.replace("\ufffd".encode(), b"\xff") for a, b in pairs)

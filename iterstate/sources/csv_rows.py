@@ -35,17 +35,18 @@ class Dialect:
         quoting: Any = csv.QUOTE_NONE if self.quoting is False else csv.QUOTE_MINIMAL
         return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=strict)
 
-    def hides_rows(self, row: list[str], lines: list[str], width: int) -> bool:
-        """Say whether the lines of one quoted row would also pass for rows of their own.
+    def doubts_quotes(self) -> bool:
+        """Say whether to look for hidden rows. Quoted prose is full of commas and semicolons."""
+        return self.quoting is None and self.delimiter not in ",;"
 
-        Commas and semicolons are so common in quoted prose that they prove nothing.
-        """
-        if self.quoting or self.delimiter in ",;" or width == 1:
-            return False
-        if any(line.count(self.delimiter) < width - 1 for line in lines if line.strip()):
+    def hides_rows(self, row: list[str], lines: list[str], width: int) -> bool:
+        """Say whether the lines of one quoted row would also pass for rows of their own."""
+        if lines[-1].count(self.delimiter) < width - 1 or width == 1 or not self.doubts_quotes():
             return False
         line_end = lines[0][-1]
-        return any(self.delimiter in cell and line_end in cell for cell in row)
+        return any(self.delimiter in cell and line_end in cell for cell in row) and all(
+            line.count(self.delimiter) >= width - 1 for line in lines if line.strip()
+        )
 
 
 class Block(NamedTuple):
@@ -54,13 +55,16 @@ class Block(NamedTuple):
     end: int  # The number of the line after its last.
     too_large: bool  # It stands for one line above the limit, and `data` is an empty line.
 
-    def lines(self) -> list[str]:
-        """Return the lines with their ends. Bytes that do not decode match `UNDECODED`."""
+    def decode(self) -> tuple[list[str], bool]:
+        """Return the lines, and whether they all decode. Bytes that do not match `UNDECODED`."""
         lines = text.split(self.data, self.cursor.newline)
         try:
-            return list(map(bytes.decode, lines))
+            return list(map(bytes.decode, lines)), True
         except UnicodeDecodeError:
-            return [line.decode(errors="surrogateescape") for line in lines]
+            return [line.decode(errors="surrogateescape") for line in lines], False
+
+    def lines(self) -> list[str]:
+        return self.decode()[0]
 
 
 def blocks(file: File, cursor: text.Cursor, limit: int) -> Iterator[Block]:
@@ -91,10 +95,6 @@ def _is_unfinished(error: csv.Error) -> bool:
 
 def _size(lines: list[str]) -> int:
     return len("".join(lines).encode(errors="surrogateescape"))
-
-
-def _decodes(data: bytes) -> bool:
-    return data.isascii() or data.decode(errors="ignore").encode() == data
 
 
 class Rows:
@@ -132,19 +132,20 @@ class Rows:
         return Page((block.cursor, self.line), [row], [self.line], clean=False)
 
     def pages_in(self, block: Block) -> Iterator[Page]:
-        lines, base, clean = block.lines(), block.cursor.line, _decodes(block.data)
-        may_be_large, hides_rows = len(block.data) > self.limit, self.dialect.hides_rows
+        (lines, clean), base = block.decode(), block.cursor.line
+        may_be_large, dialect = len(block.data) > self.limit, self.dialect
+        careful = may_be_large or dialect.doubts_quotes()
         while self.line < block.end:
             first = line = self.line
-            reader = self.dialect.reader(islice(lines, first - base, None))
+            reader = dialect.reader(islice(lines, first - base, None))
             rows, places = list[list[str]](), list[int]()
             fault, doubtful = None, False
             try:
                 for row in islice(reader, _PAGE_ROWS):
                     after = first + reader.line_num
-                    if after > line + 1:
+                    if careful and after > line + 1:
                         own = lines[line - base : after - base]
-                        if doubtful := may_be_large or hides_rows(row, own, self.width):
+                        if doubtful := may_be_large or dialect.hides_rows(row, own, self.width):
                             break
                     rows.append(row)
                     places.append(line)

@@ -51,7 +51,7 @@ def start_of(file: File, encoding: str, limit: int) -> Cursor:
     if offset := len("".encode(detected)):  # Empty text encodes to the byte order mark alone.
         # A restore starts after the mark, so the cursor has to name the byte order.
         encoding = check_encoding(detected if head[0] in b"\xef\xff" else f"{detected}-be")
-    elif encoding == "utf-8" != detected and head.count(0) > 1:
+    elif encoding == "utf-8" != detected and head.count(0) in (2, 3):
         # Such bytes are valid UTF-8 too, and would silently give text that is full of NULs.
         raise Damage(f'line 1: this does not look like UTF-8. Try encoding="{detected}"')
     has_cr, size = False, 0

@@ -129,8 +129,8 @@ def _rows(lines: dict[int, str], dialect: Dialect) -> list[Row]:
 def _find_delimiter(lines: dict[int, str], quoting: bool | None) -> str:
     """Return the delimiter that splits the header, and the most rows into as many cells.
 
-    `csv.Sniffer` cannot stand in for this: it gives up on a title, on ragged rows and on many
-    quoted fields, splits one column of sentences, and settles a tie silently.
+    `csv.Sniffer` cannot stand in for this: it gives up on a title above the header and on ragged
+    rows, and it settles a tie silently.
     """
     scores, leaves_quotes = {}, {}
     if "".join(lines.values()).rfind('"') == 0:  # A lone quote at the start hides every delimiter.

@@ -15,7 +15,18 @@ def test_the_save_completes(place):
         saver = its.Saver(sys.argv[1], {"model": model}, storage_options=json.loads(sys.argv[2]))
         saver.save(1, wait=False)
     """
-    python(code, place[0], json.dumps(place[1]))
+    options = place[1] and place[1] | {
+        # Each request then looks up the name, which asyncio does through concurrent.futures.
+        "endpoint_url": place[1]["endpoint_url"].replace("127.0.0.1", "localhost"),
+        "config_kwargs": {
+            "connector_args": {
+                "force_close": True,
+                "keepalive_timeout": None,
+                "use_dns_cache": False,
+            }
+        },
+    }
+    python(code, place[0], json.dumps(options))
     assert its.Saver(place[0], {"model": {}}, storage_options=place[1]).restore() == 1
 
 

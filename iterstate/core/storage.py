@@ -1,69 +1,31 @@
-"""A folder or bucket, as the few operations that behave alike on both."""
+"""Where checkpoints and caches are kept: a folder or a bucket, with the same few operations."""
 
 import contextlib
 import errno
-import logging
 import os
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from .errors import need
+from . import remote
 
 T = TypeVar("T")
-log = logging.getLogger("iterstate")
 
-_PAUSES = (0.1, 0.4, 1.5, 4.0)
-_PASSING = {errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ECONNRESET, 121}  # 121: EREMOTEIO
-
-
-def is_url(path: str) -> bool:
-    return "://" in path and not path.startswith("file://")
+# How a mount says that it does not offer an operation.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL}
 
 
 def local_path(path: str) -> str:
     return os.path.expanduser(path.removeprefix("file://"))
 
 
-def filesystem(url: str, options: dict[str, Any] | None) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path in it."""
-    fsspec = need("fsspec", "s3")
-    if url.startswith(("s3://", "s3a://")):
-        need("s3fs", "s3")
-    # A cached listing would hide what other processes write, and it never expires.
-    fs, path = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
-    return fs, path
-
-
-def _s3_code(error: BaseException) -> str:
-    response = getattr(error.__cause__ or error, "response", None)
-    return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
-
-
-def _is_passing(error: Exception) -> bool:
-    families = {kind.__name__ for kind in type(error).__mro__}
-    network = {"ConnectionError", "TimeoutError", "HTTPClientError", "ClientPayloadError"}
-    return (
-        bool(families & network)
-        or getattr(error, "errno", None) in _PASSING
-        or _s3_code(error) == "ConditionalRequestConflict"
-    )
-
-
-def patiently(action: Callable[[], T]) -> T:
-    """Run a remote operation, again after a fault that may pass. All failures are OSErrors."""
-    pauses = iter(_PAUSES)
-    while True:
-        try:
-            return action()
-        except Exception as error:
-            pause = next(pauses, None) if _is_passing(error) else None
-            if pause is None:
-                if isinstance(error, OSError):
-                    raise
-                raise OSError(f"{type(error).__name__}: {error}") from error
-            log.warning("storage fault, trying again in %s s: %r", pause, error)
-            time.sleep(pause)
+def retry_if_stale(action: Callable[[], T]) -> T:
+    """NFS fails with ESTALE after another machine replaced a file. Opening it again cures that."""
+    try:
+        return action()
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+    return remote.with_retries(action)
 
 
 class Folder:
@@ -78,19 +40,27 @@ class Folder:
     def names(self, folder: str = "") -> list[str]:
         """What lies directly in a folder, or nothing if it does not exist."""
         try:
-            return os.listdir(self.locate(folder))
+            return retry_if_stale(lambda: os.listdir(self.locate(folder)))
         except FileNotFoundError:
             return []
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Every file below `folder`, by its name in the store."""
-        paths = [f"{top}/{f}" for top, _, files in os.walk(self.locate(folder)) for f in files]
-        return {path[len(self.root) + 1 :]: os.path.getsize(path) for path in paths}
+
+        def walk() -> dict[str, int]:
+            levels = os.walk(self.locate(folder), onerror=remote.raise_unless_missing)
+            paths = [f"{top}/{file}" for top, _, files in levels for file in files]
+            return {path[len(self.root) + 1 :]: os.path.getsize(path) for path in paths}
+
+        return retry_if_stale(walk)
 
     def get(self, name: str, start: int = 0, size: int = -1) -> bytes:
-        with open(self.locate(name), "rb") as file:
-            file.seek(start)
-            return file.read(size)
+        def read() -> bytes:
+            with open(self.locate(name), "rb") as file:
+                file.seek(start)
+                return file.read(size)
+
+        return retry_if_stale(read)
 
     def make(self, folder: str) -> None:
         _make_folders(os.path.abspath(self.locate(folder)))
@@ -111,16 +81,10 @@ class Folder:
         draft = f"{via}/{os.urandom(4).hex()}.draft"
         self.put(draft, [data])
         source, target = self.locate(draft), self.locate(name)
-        if not replace:
-            try:
-                os.link(source, target)
-                os.unlink(source)
-            except OSError as error:
-                if os.path.exists(target) or error.errno == errno.ENOSPC:
-                    raise
-                replace = True  # Some file systems have no hard links.
-        if replace:
-            os.replace(source, target)
+        if replace or not _link(source, target):
+            _rename(source, target)
+        else:
+            os.unlink(source)
         _sync(self.root)
 
     def remove(self, name: str) -> None:
@@ -135,27 +99,37 @@ class Folder:
 
 
 class Bucket(Folder):
-    """Any fsspec store. Each file is one request, so none is ever partial."""
+    """A folder in any fsspec store."""
 
     def __init__(self, url: str, options: dict[str, Any] | None) -> None:
-        super().__init__(url)
-        self.fs, self.path = filesystem(url, options)
+        super().__init__(remote.printed(url))
+        self.url, self.connection = url, remote.Connection(url, options)
+        self.path = self.connection.path
+
+    @property
+    def fs(self) -> Any:
+        return self.connection.fs
+
+    def locate(self, name: str) -> str:
+        return f"{self.url}/{name}"
 
     def _run(self, operation: str, name: str, *args: Any, **kwargs: Any) -> Any:
         path = f"{self.path}/{name}".rstrip("/")
-        return patiently(lambda: getattr(self.fs, operation)(path, *args, **kwargs))
+        return self.connection.run(lambda: getattr(self.fs, operation)(path, *args, **kwargs))
 
     def names(self, folder: str = "") -> list[str]:
         try:
             paths = self._run("ls", folder, detail=False)
         except FileNotFoundError as error:
-            if _s3_code(error) == "NoSuchBucket":  # A typing error must not look like a new run.
+            # A mistyped bucket must not look like a new run.
+            if remote.s3_code(error) == "NoSuchBucket":
                 raise
+            self.connection.check_bucket()
             return []
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     def sizes(self, folder: str) -> dict[str, int]:
-        found = self._run("find", folder, detail=True).items()
+        found = self._run("find", folder, detail=True, **remote.walk_options(self.fs)).items()
         return {p[len(self.path) + 1 :]: info["size"] for p, info in found if p[-1] != "/"}
 
     def get(self, name: str, start: int = 0, size: int = -1) -> bytes:
@@ -163,8 +137,17 @@ class Bucket(Folder):
         return bytes(self._run("cat_file", name, **span))
 
     def make(self, folder: str) -> None:
-        if not self.fs.async_impl:  # Object stores have no folders; s3fs would make the bucket.
-            self._run("makedirs", folder, exist_ok=True)
+        if self.fs.async_impl:  # Object stores have no folders; s3fs would make the bucket.
+            return
+        # Ranks race to make the same folders, and over SFTP the loser gets an error. It can lose
+        # once for each level of the path.
+        for retries_left in range(f"{self.path}/{folder}".count("/"), -1, -1):
+            try:
+                self._run("makedirs", folder, exist_ok=True)
+                return
+            except OSError as error:
+                if not retries_left or type(error) not in (OSError, FileExistsError):
+                    raise
 
     def put(self, name: str, pieces: Sequence[Any]) -> None:
         self._run("pipe_file", name, b"".join(pieces))
@@ -174,12 +157,30 @@ class Bucket(Folder):
 
     def publish(self, name: str, data: bytes, *, via: str, replace: bool) -> None:
         try:
-            self._run("pipe_file", name, data, mode="overwrite" if replace else "create")
+            if "sftp" in remote.protocols(self.fs):
+                self._publish_by_rename(name, data, via, replace)
+            else:  # An object appears only when its upload is complete.
+                self._run("pipe_file", name, data, mode="overwrite" if replace else "create")
         except OSError as error:
-            if not isinstance(error, FileExistsError) and _s3_code(error) != "PreconditionFailed":
+            exists = isinstance(error, FileExistsError)
+            if not exists and remote.s3_code(error) != "PreconditionFailed":
                 raise
             if self.get(name) != data:  # Else it was our own request, whose reply got lost.
-                raise FileExistsError(errno.EEXIST, "it exists", self.locate(name)) from error
+                raise FileExistsError(errno.EEXIST, "it exists", f"{self.root}/{name}") from error
+
+    def _publish_by_rename(self, name: str, data: bytes, via: str, replace: bool) -> None:
+        draft, target = f"{self.path}/{via}/{os.urandom(4).hex()}.draft", f"{self.path}/{name}"
+
+        def upload_and_rename() -> None:
+            self.fs.pipe_file(draft, data)
+            try:  # SFTP's own rename never replaces a file.
+                (self.fs.mv if replace else self.fs.ftp.rename)(draft, target)
+            except OSError as error:
+                if replace or not self.fs.exists(target):
+                    raise
+                raise FileExistsError(errno.EEXIST, "it exists") from error
+
+        self.connection.run(upload_and_rename)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -198,9 +199,38 @@ def open_store(where: str | os.PathLike[str], options: dict[str, Any] | None = N
     path = os.fspath(where)
     if not path:
         raise ValueError("the directory is an empty string")
-    if is_url(path):
+    if remote.is_url(path):
         return Bucket(path.rstrip("/"), options)
     return Folder(os.path.abspath(local_path(path)))
+
+
+def _link(source: str, target: str) -> bool:
+    """Give a file a second name that must be free. Return False if the mount has no hard links."""
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        if not os.path.samefile(source, target):  # NFS may repeat a request that had succeeded.
+            raise
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EXDEV, errno.EMLINK, errno.EACCES):
+            raise
+        if os.path.exists(target):
+            raise FileExistsError(errno.EEXIST, "it exists", target) from error
+        return False
+    return True
+
+
+def _rename(source: str, target: str) -> None:
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EXDEV):
+            raise
+        raise OSError(
+            error.errno,
+            f"this file system cannot rename a file ({error.strerror}), so a save cannot be "
+            "committed. If it is a mounted bucket, give the bucket's URL, such as s3://bucket/run",
+        ) from error
 
 
 def _sync(path: str) -> None:
@@ -208,7 +238,7 @@ def _sync(path: str) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not all mounts can sync a folder.
+        if error.errno not in _UNSUPPORTED - {errno.EPERM}:  # Not all mounts can sync a folder.
             raise
     finally:
         os.close(descriptor)
@@ -217,5 +247,10 @@ def _sync(path: str) -> None:
 def _make_folders(path: str) -> None:
     if not os.path.isdir(path):
         _make_folders(os.path.dirname(path))
-        os.makedirs(path, exist_ok=True)
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            # Another rank has made it. NFS may not show it yet, so only a visible file is an error.
+            if os.path.isfile(path):
+                raise
         _sync(os.path.dirname(path))

@@ -2,21 +2,20 @@
 
 import contextlib
 import io
-import os
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import xxhash
-import zstandard
 
-from ..core import storage
-from ..core.errors import DataError, MissingFileError, quoted
+from ..core import remote
+from ..core.errors import DataError, MissingFileError, StorageError, quoted
+from . import compression
+from .access import Stamp, open_access
+from .compression import CHUNK_BYTES
 from .listing import Listing
 
-_LOCAL_BYTES, _REMOTE_BYTES = 1 << 17, 4 << 20
+_REQUEST_BYTES = 4 << 20
 _SAMPLE_BYTES = 4096
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 class Damage(Exception):
@@ -24,38 +23,39 @@ class Damage(Exception):
 
 
 class File:
+    """`seen` has the stamps that files had earlier in this run. Any other stamp is an error."""
+
     def __init__(self, listing: Listing, index: int, seen: dict[str, Any]) -> None:
-        self.path, location = listing.paths[index], listing.locations[index]
-        self.remote = storage.is_url(location)
-        self.handle: Any = None
+        self.path, self.location = listing.public_paths[index], listing.locations[index]
+        self.remote, self.seen = remote.is_url(self.location), seen
+        self.stamp = Stamp(*seen.get(self.location, (listing.sizes[index], None)))
+        self.size = self.stamp.size
+        # Of a remote file, the first bytes and the latest block are kept: both are read again.
+        self.head, self.block, self.block_offset = b"", b"", 0
+        self.detect = compression.detect  # A format may know better.
         try:
-            if self.remote:
-                self.fs, self.key = storage.filesystem(location, listing.options)
-                info = storage.patiently(lambda: self.fs.info(self.key))
-                self.stamp = info["size"], info.get("ETag") or info.get("mtime")
-            else:
-                self.handle = io.FileIO(location)
-                self.stamp = self.local_stamp()
+            self.access = open_access(self.location, listing.options)
+            try:
+                self.check(self.access.stamp() or self.stamp._replace(size=listing.sizes[index]))
+            except BaseException:
+                self.close()
+                raise
         except FileNotFoundError:
-            raise MissingFileError(f"{quoted(self.path)} is gone") from None
-        self.size: int = self.stamp[0]
-        size, version = seen.get(location, (listing.sizes[index], None))
-        if size != self.size or version not in (None, self.stamp[1]):
-            self.close()
-            raise self.changed(size, self.size)
-        seen[location] = self.stamp
+            raise self.gone() from None
 
-    def local_stamp(self) -> tuple[int, Any]:
-        status = os.fstat(self.handle.fileno())
-        return status.st_size, status.st_mtime_ns
+    def check(self, stamp: Stamp, offset: int | None = None) -> None:
+        if stamp != self.stamp:
+            if stamp.size != self.size or self.stamp.version is not None:
+                raise self.changed(stamp.size, offset)
+            self.stamp = self.seen[self.location] = stamp
 
-    def changed(self, before: int, now: int | None, at: int | None = None) -> DataError:
-        how = (
-            "was rewritten, or touched,"
-            if now in (before, None)
-            else f"went from {before} to {now} bytes"
-        )
-        where = "" if at is None else f" (seen at offset {at})"
+    def gone(self) -> MissingFileError:
+        return MissingFileError(f"{quoted(self.path)} is gone")
+
+    def changed(self, size: int, offset: int | None) -> DataError:
+        resized = f"went from {self.size} to {size} bytes"
+        how = "was rewritten, or touched," if size == self.size else resized
+        where = "" if offset is None else f" (seen at offset {offset})"
         return DataError(
             f"{quoted(self.path)} {how} during this run{where}. Put it back and restore, or start "
             'again and restore with allow={"data"}'
@@ -63,32 +63,52 @@ class File:
 
     def read(self, offset: int, size: int) -> bytes:
         """Stored bytes; fewer only at the end of the file."""
-        size = min(size, self.size - offset)
-        if self.remote:
-            data = storage.patiently(lambda: self.read_remote(offset, size)) if size > 0 else b""
-            if data is None or len(data) < size:
-                raise self.changed(self.size, None, offset)
-            return data
-        data = os.pread(self.handle.fileno(), max(size, 0), offset)
-        while len(data) < size and (
-            more := os.pread(self.handle.fileno(), size - len(data), offset + len(data))
-        ):
-            data += more
-        if (stamp := self.local_stamp()) != self.stamp:
-            raise self.changed(self.size, stamp[0], offset)
+        size = max(0, min(size, self.size - offset))
+        if not self.remote:
+            return self.fetch(offset, size)
+        for start, kept in ((0, self.head), (self.block_offset, self.block)):
+            if not size or start <= offset <= start + len(kept) - size:
+                return kept[offset - start : offset - start + size]
+        data = self.fetch(offset, size)
+        if not offset:
+            self.head = data[: 16 * _SAMPLE_BYTES]
         return data
 
-    def read_remote(self, offset: int, size: int) -> bytes | None:
-        """None if the object is no longer the one that was opened."""
+    def fetch(self, offset: int, size: int) -> bytes:
         try:
-            if self.handle is None:
-                self.handle = self.fs.open(self.key, "rb", cache_type="none")
-            self.handle.seek(offset)
-            return bytes(self.handle.read(size))
+            data, stamp = self.access.read(offset, size)
+        except FileNotFoundError:
+            if self.stamp.version is None:
+                raise self.gone() from None
+            raise self.changed(self.size, offset) from None
         except OSError as error:
-            if isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired":
-                return None
-            raise
+            if remote.http_status(error) in (412, 416) or " 416, " in str(error):
+                raise self.changed(self.size, offset) from None
+            if not self.remote or isinstance(error, PermissionError):
+                error.add_note(f"while reading {quoted(self.path)} at offset {offset}")
+                raise
+            message = f"could not read {quoted(self.path)} at offset {offset}: {error}"
+            raise StorageError(message) from error
+        self.check(stamp, offset)
+        if len(data) != size:
+            raise self.changed(self.size, offset)
+        return data
+
+    def preload(self) -> None:
+        """Get a small remote file with one request. Call this if all of it is going to be read."""
+        if self.remote and self.size <= _REQUEST_BYTES:
+            self.block, self.block_offset = self.read(0, self.size), 0
+
+    def read_some(self, offset: int, size: int) -> bytes:
+        """Up to `size` stored bytes, for a caller that goes on to read what follows them."""
+        if not self.remote:
+            return self.read(offset, size)
+        if offset >= self.size:
+            return b""
+        if not 0 <= offset - self.block_offset < len(self.block):
+            self.block, self.block_offset = self.read(offset, _REQUEST_BYTES), offset
+        start = offset - self.block_offset
+        return self.block[start : start + size]
 
     def sample(self) -> str:
         """A digest of the start, the middle and the end, or of all of a small file."""
@@ -98,48 +118,38 @@ class File:
         return xxhash.xxh3_64_hexdigest(b"".join(self.read(at, _SAMPLE_BYTES) for at in starts))
 
     def compression(self) -> str | None:
-        """Told by the content. Binary records may start like gzip by chance, so that is tried."""
-        head = self.read(0, 512)
-        if head[:4] == _ZSTD_MAGIC or (head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5):
-            return "zstd"
-        if head[:2] == b"\x1f\x8b"[: len(head) or 2] and self.path.lower().endswith("gz"):
-            return "gzip"
-        if head[:3] == b"\x1f\x8b\x08":
-            with contextlib.suppress(zlib.error):
-                zlib.decompressobj(31).decompress(head, 1 << 16)
-                return "gzip"
-        return None
-
-    def stored(self, offset: int) -> Iterator[bytes]:
-        size = _REMOTE_BYTES if self.remote else _LOCAL_BYTES
-        while data := self.read(offset, size):
-            offset += len(data)
-            for at in range(0, len(data), _LOCAL_BYTES):
-                yield data[at : at + _LOCAL_BYTES]
+        kind = self.detect(self.read(0, compression.HEAD_BYTES), self.path)
+        if kind in compression.UNSUPPORTED:
+            advice = f", or name its members: {quoted('zip://*::' + self.path)}"
+            raise DataError(
+                f"{quoted(self.path)} is a {kind} file, which cannot be read as it is. "
+                f"Unpack it{advice if kind == 'zip' else ''}"
+            )
+        return kind
 
     def chunks(self, offset: int = 0) -> Iterator[bytes]:
         """The content from `offset` on. A compressed file is unpacked from its start."""
         kind = self.compression()
         if kind is None:
-            yield from self.stored(offset)
+            while chunk := self.read_some(offset, CHUNK_BYTES):
+                offset += len(chunk)
+                yield chunk
             return
         at = 0
         try:
-            for chunk in (_gunzip if kind == "gzip" else _unzstd)(self.stored(0)):
+            for chunk in compression.unpack(kind, _Sequential(self)):
                 at += len(chunk)
-                if chunk and at > offset:
+                if at > offset:
                     yield chunk[max(0, offset - at + len(chunk)) :]
-        except EOFError:
-            raise Damage(f"offset {at}: the {kind} data is cut short") from None
-        except (zlib.error, zstandard.ZstdError) as error:
-            raise Damage(f"offset {at}: the {kind} data is damaged ({error})") from None
+        except compression.BadDataError as error:
+            raise Damage(f"offset {at}: {error}") from None
 
     def stream(self, offset: int = 0) -> io.BufferedReader:
-        return io.BufferedReader(_Chunks(self.chunks(offset)), _LOCAL_BYTES)
+        return io.BufferedReader(_Chunks(self.chunks(offset)), CHUNK_BYTES)
 
     def close(self) -> None:
-        if self.handle is not None:
-            self.handle.close()
+        self.head = self.block = b""
+        self.access.close()
 
 
 def samples(listing: Listing, count: int) -> list[str]:
@@ -151,38 +161,28 @@ def samples(listing: Listing, count: int) -> list[str]:
     return found
 
 
-def _gunzip(stored: Iterator[bytes]) -> Iterator[bytes]:
-    member = None
-    for data in stored:
-        full = False
-        while data or full:
-            if member is None:
-                if not (data := data.lstrip(b"\0")):  # Tapes pad with zeros.
-                    break
-                member = zlib.decompressobj(31)
-            chunk = member.decompress(data, _LOCAL_BYTES)
-            yield chunk
-            data, full = member.unconsumed_tail, len(chunk) == _LOCAL_BYTES
-            if member.eof:
-                data, full, member = member.unused_data, False, None
-    if member is not None:
-        raise EOFError
+class _Sequential:
+    """The stored bytes as a file object, which tells its own errors from those of its reader."""
 
+    def __init__(self, file: File) -> None:
+        self.file, self.offset, self.buffer = file, 0, io.BytesIO()
+        self.exhausted = False
+        self.failure: Exception | None = None
 
-def _unzstd(stored: Iterator[bytes]) -> Iterator[bytes]:
-    # Only this interface tells a whole frame from a cut one. It has no limit on its output, so it
-    # is fed a kilobyte at a time, which unpacks to 32 MiB at the most.
-    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None
-    for chunk in stored:
-        for at in range(0, len(chunk), 1024):
-            data = chunk[at : at + 1024]
-            while data:
-                frame = frame or decompressor.decompressobj()
-                out = frame.decompress(data)
-                yield from (out[i : i + _LOCAL_BYTES] for i in range(0, len(out), _LOCAL_BYTES))
-                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame is not None:
-        raise EOFError
+    def read(self, size: int) -> bytes:
+        data = self.buffer.read(size)
+        while len(data) < size and not self.exhausted:
+            try:
+                more = self.file.read_some(self.offset, CHUNK_BYTES)
+            except Exception as error:
+                self.failure = error
+                raise
+            if data and not more:
+                break
+            self.offset += len(more)
+            self.buffer, self.exhausted = io.BytesIO(more), not more
+            data += self.buffer.read(size - len(data))
+        return data
 
 
 class _Chunks(io.RawIOBase):

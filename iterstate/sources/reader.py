@@ -16,7 +16,7 @@ from ..core.restore import Rules, Saved, Snapshot
 from ..core.stage import Block, Builtin, between
 from .file import Damage, File, samples
 from .files import check_listing
-from .listing import Listing, Paths
+from .listing import Listing, Paths, list_files
 
 log = logging.getLogger("iterstate")
 
@@ -26,7 +26,7 @@ _PAGE_BYTES = 1 << 17
 
 @dataclass
 class Bad:
-    """Stands in a page for a record that is wrong."""
+    """Takes the place of a bad record in a page."""
 
     why: str
 
@@ -86,8 +86,8 @@ class Reader(Builtin):
         limit = args.whole("max_record_bytes", max_record_bytes, 1)
         if on_error == "skip":  # Only then does the limit decide which records come.
             settings["max_record_bytes"] = limit
-        listing = Listing(paths, storage_options)
-        node = Node(cls.kind, cls, (), settings, {"paths": listing.shown}, listing.identity())
+        listing = list_files(paths, storage_options)
+        node = Node(cls.kind, cls, (), settings, {"paths": listing.shown}, dict(listing.identity))
         node.payload, node.probe = (listing, limit), lambda: samples(listing, 256)
         return node
 
@@ -108,6 +108,8 @@ class Reader(Builtin):
         self.limit: int = self.node.payload[1]
         self.skips = self.node.settings["on_error"] == "skip"
         self.file: File | None = None
+        # The folder tells which files a pattern matched, if it matches others at a restore.
+        self.folder = () if self.listing.paths == self.listing.patterns else (self.listing.folder,)
         self.go_to(0)
 
     def go_to(self, index: int, cursor: Any = None, before: int = 0, used: int = 0) -> None:
@@ -120,10 +122,15 @@ class Reader(Builtin):
         self.page, self.records = page, page.records
         self.quick = len(page.records) if page.clean else 0
         name = self.listing.names[self.index] if self.index < len(self.listing.names) else None
-        self.origin = (self.index, name, self.sample, page.cursor, self.before)
+        self.origin = (self.index, name, self.sample, page.cursor, self.before, *self.folder)
+
+    def prepare(self, file: File) -> None:
+        """Set up a file that has just been opened."""
+        file.preload()
 
     def open(self) -> File:
         self.file = File(self.listing, self.index, self.context.files)
+        self.prepare(self.file)
         self.sample = self.file.sample()
         self.show(self.page)
         return self.file
@@ -140,6 +147,8 @@ class Reader(Builtin):
             except Damage as damage:
                 self.complain(str(damage), "the rest of the file")
                 page = None
+            except MemoryError as error:
+                raise self.out_of_memory(len(self.records)) from error
             if page is None:
                 self.go_to(self.index + 1)
             else:
@@ -148,8 +157,19 @@ class Reader(Builtin):
                 self.show(page)
         return True
 
+    def out_of_memory(self, index: int) -> MemoryError:
+        """The error for running out of memory at a record of this page, or after its last."""
+        places, path = self.page.places, quoted(self.listing.public_paths[self.index])
+        if index < len(places):
+            place = places[index]
+        elif places:
+            place = places[-1] + (self.unit != "offset")
+        else:
+            place = int(self.unit == "line")
+        return MemoryError(f"{path}, {self.unit} {place} or later: there is not enough memory")
+
     def complain(self, text: str, what: str) -> None:
-        text = f"{quoted(self.listing.paths[self.index])}, {text}"
+        text = f"{quoted(self.listing.public_paths[self.index])}, {text}"
         if not self.skips:
             raise DataError(f'{text}. (on_error="skip" would pass over {what}.)')
         log.warning("%s skipped %s: %s", self.kind, what, text)
@@ -158,11 +178,14 @@ class Reader(Builtin):
         if self.page.clean:
             try:
                 return self.parse(records)
-            except (ValueError, RecursionError):
+            except (ValueError, RecursionError, MemoryError):
                 pass
         out = []
         for index, record in zip(indices, records, strict=True):
-            element = record if type(record) is Bad else self.parse_one(record)
+            try:
+                element = record if type(record) is Bad else self.parse_one(record)
+            except MemoryError as error:
+                raise self.out_of_memory(index) from error
             if type(element) is Bad:
                 self.complain(
                     f"{self.unit} {self.page.places[index]}: {element.why}", "this record"
@@ -176,7 +199,7 @@ class Reader(Builtin):
         if start + n <= self.quick:  # The usual case, in as few steps as can be.
             try:
                 block = self.parse(self.records[start : start + n])
-            except (ValueError, RecursionError):
+            except (ValueError, RecursionError, MemoryError):
                 pass
             else:
                 self.used += n
@@ -188,7 +211,7 @@ class Reader(Builtin):
         node, origin, position, used = self.node, self.origin, self.position, self.used
         try:
             block = self.parse(self.records[used : self.quick])
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, MemoryError):
             self.quick = 0  # So that the rest of this page is not parsed again for each record.
             return None
         self.used += len(block)
@@ -225,24 +248,24 @@ class Reader(Builtin):
         return self.node, self.position, (self.origin, self.used)
 
     def resume(self, saved: Saved, rules: Rules) -> None:
-        check_listing(self.node, self.listing, saved, rules)
-        (index, name, sample, cursor, before), used = saved.state
+        (index, name, sample, cursor, before, *folder), used = saved.state
+        listing = check_listing(self.node, self.listing, saved, (*folder, None)[0], rules)
         if not index and not sample:  # It had not begun.
             return
-        if name is not None and self.listing.names[index : index + 1] != [name]:
-            index = self.listing.place_of(name)
-            if name not in self.listing.names:
+        if name is not None and listing.names[index : index + 1] != [name]:
+            index = listing.place_of(name)
+            if name not in listing.names:
                 self.go_to(index)
                 return
         self.go_to(index, cursor, before, used)
         if sample and self.open() and self.sample != sample:
+            name = self.listing.names[index]
             text = f"the bytes of {quoted(name)} had the digest {sample} and now have {self.sample}"
             rules.tolerate(
                 "data", f"{rules.name(self.node)} has other data: {text}", ChangedFileError
             )
-            self.go_to(
-                index, None, 0, before + used
-            )  # The cursor means nothing now: count records.
+            # The cursor means nothing in the new bytes, so count records from the start.
+            self.go_to(index, None, 0, before + used)
             self.open()
 
     def close(self) -> None:

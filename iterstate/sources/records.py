@@ -44,9 +44,8 @@ def plan(paths: Paths, record_bytes: int, header_bytes: int, *options: Any) -> N
     starts = [0, *accumulate(counts)]
     node.stage, node.payload = PlainRecords, (listing, limit, starts)
     node.length, node.indexed = starts[-1], True
-    node.data["_samples"] = samples(
-        listing, 16
-    )  # Under a full shuffle, no one file is the open one.
+    # Under a full shuffle no file is the open one, so the state has samples of several.
+    node.data["_samples"] = samples(listing, 16)
     return node
 
 
@@ -89,7 +88,12 @@ class PlainRecords(Records):
             self.fetching[index] = File(self.listing, index, self.context.files)
         file, size = self.fetching[index], self.size
         offsets = (self.header + (positions - self.starts[index]) * size).tolist()
-        records = [file.read(offset, size) for offset in offsets]
+        start, span = min(offsets), max(offsets) + size - min(offsets)
+        if file.remote and span <= 1.2 * size * len(offsets):  # Neighbours share one request.
+            data = file.read(start, span)
+            records = [data[offset - start : offset - start + size] for offset in offsets]
+        else:
+            records = [file.read(offset, size) for offset in offsets]
         for offset, record in zip(offsets, records, strict=True):
             if len(record) < size:
                 raise DataError(f"{quoted(file.path)}, {_partial(offset, len(record), size)}")

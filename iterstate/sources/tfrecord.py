@@ -2,12 +2,13 @@
 
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import DataError, need
+from . import compression
 from .file import Damage, File
 from .reader import Bad, Page, Reader, discard, paged, too_large
 
@@ -17,16 +18,15 @@ _HEAD = struct.Struct("<QI")  # The length, and its checksum. The data and their
 class TfRecords(Reader):
     kind = "read_tfrecord"
 
+    def prepare(self, file: File) -> None:
+        super().prepare(file)
+        file.detect = _compression
+
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         return paged(self.framed(file, cursor or 0))
 
     def framed(self, file: File, offset: int) -> Iterator[tuple[int, Any]]:
-        crc32c, read = need("google_crc32c", "tfrecord").value, (stream := file.stream(offset)).read
-
-        def checksum(data: bytes) -> int:
-            crc = crc32c(data)
-            return int((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
+        checksum, read = _checksum_function(), (stream := file.stream(offset)).read
         while head := read(_HEAD.size):
             whole = len(head) == _HEAD.size
             size, expected = _HEAD.unpack(head) if whole else (0, 0)
@@ -45,6 +45,24 @@ class TfRecords(Reader):
             if not whole:
                 raise Damage(f"offset {offset}: the file is cut short in this record")
             offset += _HEAD.size + size + 4
+
+
+def _checksum_function() -> Callable[[bytes], int]:
+    crc32c = need("google_crc32c", "tfrecord").value
+
+    def checksum(data: bytes) -> int:
+        crc = crc32c(data)
+        return int((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+    return checksum
+
+
+def _compression(head: bytes, path: str) -> str | None:
+    """A plain file shows itself by its first checksum. TensorFlow also writes bare zlib streams."""
+    if _checksum_function()(head[:8]).to_bytes(4, "little") == head[8:12]:
+        return None
+    is_zlib = len(head) > 1 and compression.inflates(head[:2])
+    return compression.detect(head, path) or ("zlib" if is_zlib else None)
 
 
 def parse_example(data: bytes) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pytest
 
 import iterstate as its
 from iterstate.checkpoint import manifest
-from iterstate.core import storage
+from iterstate.core import remote, storage
 
 from ..support import python
 
@@ -25,7 +25,7 @@ class Crash(BaseException):
 
 
 @contextlib.contextmanager
-def faulty(remote, number, fault, after):
+def faulty(on_bucket, number, fault, after):
     """Make operation `number` fail, before or after it has its effect. Yields the calls so far."""
     calls, thread = [], threading.current_thread()
 
@@ -50,7 +50,7 @@ def faulty(remote, number, fault, after):
             (storage.Folder, "put"),
             (storage.Folder, "get"),
         ]
-        for owner, name in [(storage.Bucket, "_run")] if remote else targets:
+        for owner, name in [(storage.Bucket, "_run")] if on_bucket else targets:
             patch.setattr(owner, name, wrap(getattr(owner, name)))
         yield calls
 
@@ -98,7 +98,7 @@ def test_a_restore_gives_the_old_or_the_new_checkpoint(place, fault, start, step
         assert len(saver._setup.store.names()) == 4 + 2 * len(aside)
 
 
-def test_case_22_a_kill_between_two_items(tmp_path):
+def test_a_kill_between_two_items_leaves_the_previous_checkpoint(tmp_path):
     code = """
         a, die = {"step": 1}, []
         b = its.External(lambda folder: die and os.kill(os.getpid(), 9), print)
@@ -142,7 +142,7 @@ def test_a_pruned_manifest_is_off_the_disk_before_its_data(tmp_path, monkeypatch
     assert not any(path.exists() for path in old)
 
 
-def test_a_real_limit_on_the_disk(tmp_path):
+def test_a_save_above_the_file_size_limit_fails_and_leaves_nothing(tmp_path):
     code = """
         import resource
         model = {"w": b""}
@@ -161,9 +161,9 @@ def test_a_real_limit_on_the_disk(tmp_path):
     )
 
 
-def test_passing_faults_are_retried_and_lasting_ones_are_named(s3, monkeypatch):
+def test_transient_faults_are_retried_and_lasting_ones_are_named(s3, monkeypatch):
     url, options, _ = s3
-    monkeypatch.setattr(storage, "_PAUSES", (0, 0))
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0)
     saver, lost = its.Saver(url, {"a": {}}, storage_options=options), []
     fs = saver._setup.store.fs
     pipe_file = fs.pipe_file
@@ -184,7 +184,7 @@ def test_passing_faults_are_retried_and_lasting_ones_are_named(s3, monkeypatch):
         its.Saver("s3://no-such-bucket/run", {}, storage_options=options).restore()
 
 
-def test_a_store_that_is_not_s3():
+def test_the_memory_store_saves_prunes_and_restores():
     saver = its.Saver("memory://run", {"a": {"x": 1}}, keep=1)
     saver.save(1), saver.save(2)
     assert (saver.restore(), len(saver._setup.store.names())) == (2, 2)
@@ -240,7 +240,7 @@ def test_a_save_makes_at_most_one_copy(tmp_path, wait, copies):
     tracemalloc.stop()
 
 
-def test_a_short_soak():
+def test_random_kills_and_damage_never_give_a_wrong_resume():
     report = python("from tests import soak; soak.main(['--kills=12', '--damages=60'])")
     assert "no wrong resume" in report and "fell back each time" in report
 

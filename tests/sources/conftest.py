@@ -1,4 +1,10 @@
+import socket
+
 import pytest
+
+from iterstate.core import remote
+
+from .. import servers
 
 
 @pytest.fixture
@@ -10,3 +16,41 @@ def put(tmp_path):
         return path
 
     return put
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """Make retries immediate, and fail a test that looks up any host but this one."""
+    resolve = socket.getaddrinfo
+
+    def only_loopback(host, *args, **kwargs):
+        assert host == "127.0.0.1"
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0)
+
+
+@pytest.fixture
+def web(offline):
+    with servers.Web() as server:
+        yield server
+
+
+@pytest.fixture
+def proxied_s3(s3, offline):
+    """A bucket's URL, storage options that go through a proxy, the proxy, and direct access."""
+    url, options, fs = s3
+    with servers.Proxy(options["endpoint_url"]) as proxy:
+        # The client's own retries are off, so that ours are the ones under test.
+        config = {"retries": {"total_max_attempts": 1}}
+        yield url, options | {"endpoint_url": proxy.url, "config_kwargs": config}, proxy, fs
+
+
+@pytest.fixture
+def sftp(tmp_path, offline):
+    pytest.importorskip("asyncssh"), pytest.importorskip("paramiko")
+    with servers.Sftp(tmp_path) as server:
+        server.options = {"look_for_keys": False, "allow_agent": False}
+        yield server

@@ -53,12 +53,12 @@ def test_mangled_files_give_an_error_or_a_right_result(scratch, name, data):
 
 
 @given(st.binary(max_size=30))
-def test_mangled_examples(data):
+def test_a_mangled_example_parses_or_is_a_data_error(data):
     with contextlib.suppress(its.DataError):
         assert all(isinstance(key, str) for key in its.parse_example(data))
 
 
-def test_example_kinds():
+def test_an_example_gives_arrays_and_lists_of_bytes():
     def field(number, body):
         return bytes([number << 3 | 2, len(body)]) + body
 
@@ -92,7 +92,7 @@ def test_long_names_and_joined_archives(put, style):
     assert read(its.read_webdataset(path)) == SAMPLES * 2
 
 
-def test_members_that_are_no_data(put):
+def test_members_that_hold_no_data_are_passed_over_or_refused(put):
     members = [
         ("d.x", None),
         ("README", b"r"),
@@ -142,7 +142,7 @@ def test_a_far_skip_in_plain_records_and_a_change_under_a_full_shuffle(put):
         restored(its.read_records(path, 8).shuffle(), state)
 
 
-def test_a_partial_record(put):
+def test_a_partial_record_is_an_error(put):
     path = put(b"HHabcdef")
     for pipeline in (
         its.read_records(path, 4, header_bytes=2),
@@ -157,7 +157,7 @@ def test_a_partial_record(put):
         its.read_records(path, 2**30)
 
 
-def test_parquet_columns_and_large_rows(put):
+def test_parquet_columns_are_chosen_and_checked(put):
     path = put(FILES["parquet"][2])
     assert read(its.read_parquet(path, columns=["b"])) == [{"b": row["b"]} for row in ROWS]
     with pytest.raises(its.DataError, match=r"no column \['c'\], only \['a', 'b'\]"):

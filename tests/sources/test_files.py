@@ -1,9 +1,11 @@
 """What all readers share: paths, compression, damage, changes, seeking and remote stores."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import random
 import shutil
@@ -84,10 +86,12 @@ PACKINGS = [
     in_two(zstandard.compress),
     long_window,
     lambda d: gzip.compress(d) + bytes(9),
+    in_two(bz2.compress),
+    in_two(lzma.compress),
 ]
 
 
-@pytest.mark.parametrize("pack", PACKINGS, ids=range(5))
+@pytest.mark.parametrize("pack", PACKINGS, ids=range(7))
 def test_any_name_any_compression_and_an_empty_file_between(form, put, pack):
     reader, sample = form
     elements, content = sample(5)
@@ -129,7 +133,7 @@ def test_a_restore_seeks_and_memory_stays_small(form, put, monkeypatch):
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, checked_zstd])
-def test_a_cut_or_damaged_compressed_file(form, put, compress, caplog):
+def test_a_cut_or_damaged_compressed_file_is_an_error(form, put, compress, caplog):
     reader, sample = form
     elements, content = sample(300)
     packed, good = compress(content), put(content, "good")
@@ -160,7 +164,7 @@ def test_a_compression_bomb_is_unpacked_a_little_at_a_time(put):
 
 
 @pytest.mark.parametrize("name", [name for name in READERS if name != "records"])
-def test_a_record_above_the_limit(put, name):
+def test_a_record_above_the_limit_is_refused_or_skipped(put, name):
     reader, element, write = READERS[name]
     elements = list(map(element, [*payloads(3), "000003" + "x" * 70_000, "000004"]))
     path = put(write(elements))
@@ -184,7 +188,7 @@ def rewrite(path):
 
 @pytest.mark.parametrize("harm", [halve, rewrite])
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
-def test_a_file_that_changes_while_it_is_read(form, put, harm, on_error):
+def test_a_file_that_changes_while_it_is_read_is_an_error(form, put, harm, on_error):
     reader, sample = form
     path = put(sample(1000 if reader is its.read_webdataset else 10_000)[1], "shard")
     iterator = iter(reader(path, on_error=on_error))
@@ -222,7 +226,9 @@ def test_a_file_that_changes_between_listing_and_opening(put, harm):
         (os.remove, '"a" is gone'),
     ],
 )
-def test_case_15_a_file_edited_halved_or_gone(put, tmp_path, harm, message, nested):
+def test_a_restore_names_a_file_that_was_edited_halved_or_removed(
+    put, tmp_path, harm, message, nested
+):
     def make():
         pattern = tmp_path / "*"
         return (
@@ -303,14 +309,14 @@ def test_the_state_does_not_grow_with_100_000_files_and_still_names_the_one(tmp_
         (lambda paths: paths[::-1], "another order"),
     ],
 )
-def test_changes_in_a_long_list(put, change, message):
+def test_changes_in_a_long_list_are_named(put, change, message):
     paths = [put("x", f"{i:02}") for i in range(30)]
     put("x", "new")
     with pytest.raises(its.MismatchError, match=message):
         restored(its.read_lines(change(paths)), state_after(its.read_lines(paths), 1))
 
 
-def test_patterns(put, tmp_path):
+def test_patterns_are_expanded_and_bad_ones_are_named(put, tmp_path):
     paths = [str(put("", f"s-{i:03}.txt")) for i in (8, 9, 10)]
     assert (
         read(its.files(tmp_path / "s-{008..010}.txt")) == read(its.files(tmp_path / "*")) == paths
@@ -331,7 +337,7 @@ def test_patterns(put, tmp_path):
         its.files(tmp_path / "*")
 
 
-def test_reading_from_s3(form, s3):
+def test_every_format_is_read_and_resumed_on_s3(form, s3):
     (reader, sample), (url, options, fs) = form, s3
     elements, content = sample(40)
     fs.pipe({f"{url}/d/0": content, f"{url}/d/1": b"", f"{url}/d/2": gzip.compress(content)})

@@ -1,0 +1,21 @@
+"""Lets a stage share file listings with the pipelines that a user's function builds for it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Scope = ContextVar[dict[Any, Any] | None]
+
+# While `lanes` builds a lane: the listings that its lanes have made so far.
+shared_listings: Scope = ContextVar("shared_listings", default=None)
+# While `interleave` builds a pipeline: the `Context.files` of the running iterator.
+seen_files: Scope = ContextVar("seen_files", default=None)
+
+
+def call_with(scope: Scope, value: dict[Any, Any], fn: Callable[..., T], *args: Any) -> T:
+    token = scope.set(value)
+    try:
+        return fn(*args)
+    finally:
+        scope.reset(token)

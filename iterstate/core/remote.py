@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -114,11 +115,26 @@ def raise_unless_missing(error: OSError) -> None:
         raise error
 
 
-def walk_options(fs: Any) -> dict[str, Any]:
-    """The arguments that make `find` and `glob` raise. A store with its own `find` needs none."""
+def hides_listing_errors(fs: Any) -> bool:
+    """Whether a store uses fsspec's general `find`, which drops the errors of subfolders."""
     find = getattr(type(fs), "_find", None) or type(fs).find
-    inherited = find.__module__ in ("fsspec.spec", "fsspec.asyn")
-    return {"on_error": raise_unless_missing} if inherited else {}
+    return find.__module__ in ("fsspec.spec", "fsspec.asyn")
+
+
+def list_tree(fs: Any, folder: str, depth: float = math.inf) -> dict[str, Any]:
+    """The files down to `depth` levels below a folder, by name. A failed listing raises."""
+    try:
+        entries = fs.ls(folder, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    found = {}
+    for entry in entries:
+        name = entry["name"]
+        if entry["type"] != "directory":
+            found[name] = entry
+        elif depth > 1 and name.rstrip("/") != folder.rstrip("/"):
+            found |= list_tree(fs, name, depth - 1)
+    return found
 
 
 def with_retries(action: Callable[[], T]) -> T:

@@ -129,7 +129,11 @@ class Bucket(Folder):
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     def sizes(self, folder: str) -> dict[str, int]:
-        found = self._run("find", folder, detail=True, **remote.walk_options(self.fs)).items()
+        if remote.hides_listing_errors(self.fs):
+            path = f"{self.path}/{folder}"
+            found = self.connection.run(lambda: remote.list_tree(self.fs, path)).items()
+        else:
+            found = self._run("find", folder, detail=True).items()
         return {p[len(self.path) + 1 :]: info["size"] for p, info in found if p[-1] != "/"}
 
     def get(self, name: str, start: int = 0, size: int = -1) -> bytes:

@@ -7,6 +7,7 @@ import contextlib
 import errno
 import fnmatch
 import glob
+import math
 import os
 import re
 import stat
@@ -149,6 +150,8 @@ def _look_up(urls: list[str], options: Options) -> dict[str, int]:
     """Ask for the size of each URL, and leave out those that are no file."""
 
     def size_of(connection: remote.Connection) -> int | None:
+        if "hf" in remote.protocols(connection.fs):  # It keeps listings even when told not to.
+            connection.fs.dircache.clear()
         try:
             info = connection.run(lambda: connection.fs.info(connection.path))
         except FileNotFoundError:
@@ -198,10 +201,20 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
         fs = connection.fs
         if any(protocol.endswith("cache") for protocol in remote.protocols(fs)):
             fs = fs.fs
-            fs.invalidate_cache()
-        if "s3" in remote.protocols(fs) and folder:
-            return _s3_glob(fs, pattern, folder, pattern[len(folder) : wildcard.start()])
-        return dict(fs.glob(pattern, detail=True, **remote.walk_options(fs)))
+        fs.invalidate_cache()  # Some stores keep listings even when they are told not to.
+        rest = pattern[len(folder) :]
+        depth = math.inf if "**" in rest else rest.count("/") + 1
+        prefix = pattern[len(folder) : wildcard.start()]
+        # On S3 and the plainer stores, fsspec's glob leaves out a folder that cannot be listed.
+        is_s3 = "s3" in remote.protocols(fs) and bool(folder)
+        if is_s3 and (prefix or depth > 1):
+            entries = fs.find(folder, prefix=prefix, detail=True)
+        elif is_s3 or remote.hides_listing_errors(fs):
+            entries = remote.list_tree(fs, folder, depth)
+        else:
+            return dict(fs.glob(pattern, detail=True))
+        matches = re.compile(need("fsspec.utils", "s3").glob_translate(pattern)).match
+        return {name: entry for name, entry in entries.items() if matches(name)}
 
     def url_of(name: str) -> str:
         # fsspec's names lack the host, and the other links of a chain. The pattern has them.
@@ -218,14 +231,3 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
     if dead := [url for url in unknown if sizes.get(url, 0) is None]:
         raise DataError(f"{quoted(remote.printed(dead[0]))} is listed, but is not there")
     return list(sizes.items())
-
-
-def _s3_glob(fs: Any, pattern: str, folder: str, prefix: str) -> dict[str, Any]:
-    """Glob with one listing. s3fs lists each subfolder, and leaves out those where that fails."""
-    rest = pattern[len(folder) :]
-    if prefix or "/" in rest or "**" in rest:
-        entries = fs.find(folder, prefix=prefix, detail=True).values()
-    else:
-        entries = fs.ls(folder, detail=True)
-    matches = re.compile(need("fsspec.utils", "s3").glob_translate(pattern)).match
-    return {entry["name"]: entry for entry in entries if matches(entry["name"])}

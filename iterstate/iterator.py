@@ -1,16 +1,18 @@
 """One pass over a pipeline."""
 
+import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from itertools import islice
 from operator import length_hint
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from .core import args
 from .core.errors import MismatchError, warn
-from .core.node import Context, Node, Run
+from .core.node import CLOSED, Context, Node, Run
 from .core.restore import (
     OtherShardError,
     Rules,
@@ -48,6 +50,9 @@ class Running:
 
     def build(self, node: Node, about: Pass) -> Builtin:
         self.halt()
+        if self.run.closed:
+            self.run.close()  # Ctrl-C may have cut the last call short.
+            self.run = Run()
         stage: Builtin = node.build(Context(self.run, self.files, about.excused, (about.epoch,)))
         return stage
 
@@ -67,8 +72,7 @@ class Running:
             stage.shutdown()
 
     def close(self) -> None:
-        run, self.run = self.run, Run()
-        run.close()  # First, as that wakes any stage that waits for a worker.
+        self.run.close()
         self.halt()
 
 
@@ -81,6 +85,7 @@ class Iterator(Resumable, Generic[T]):
 
     _kind = "Iterator"
     _now: Mark
+    _busy = False  # Whether the stages may stand elsewhere than `_now`, as they do during a read.
     _loan: Any = ()  # An iterator over elements that the last stage has lent...
     _lent: Callable[[], Mark] | None = None  # ...and what gives the mark while it is in use.
 
@@ -92,6 +97,7 @@ class Iterator(Resumable, Generic[T]):
         self._running = Running()
         self._finalizer = weakref.finalize(self, self._running.close)
         self._begin(args.whole("epoch", epoch))
+        _iterators.add(self)
 
     @property
     def position(self) -> int:
@@ -105,25 +111,39 @@ class Iterator(Resumable, Generic[T]):
         element: T
         for element in self._loan:
             return element
-        with self._lock:
-            if self._lent:
-                self._end_loan(self._lent())
-            before = self._now
-            try:
-                stage = self._running.stage or self._revive()
+        before = after = None
+        try:  # It is outside the lock, as Python looks for Ctrl-C just after releasing one.
+            with self._lock:
+                if self._lent:
+                    for element in self._loan:  # Another thread has borrowed in the meantime.
+                        return element
+                    self._end_loan()
+                before, running = self._now, self._running
+                if self._busy or running.run.closed:
+                    running.halt()
+                self._busy = True
+                stage = running.stage or self._revive()
                 if stage and (block := stage.read(1)):
                     element = block[0]
-                    self._now = (before[0], before[1] + 1, stage.snapshot())
+                    self._now = after = (before[0], before[1] + 1, stage.snapshot())
                     if stage.lends and (loan := stage.lend()):
                         self._borrow(*loan)
+                    self._busy = False
+                    if running.run.closed:
+                        self.close()
                     return element
-            except BaseException as error:
-                self._rewind(before)
-                if isinstance(error, StopIteration):
-                    raise RuntimeError("a stage raised StopIteration") from error
-                raise
-            self._finish()
-            raise StopIteration
+                self._busy = False
+                self._finish()
+        except BaseException as error:
+            with self._lock:
+                if before and (self._now is before or self._now is after):
+                    self._rewind(before)
+            if isinstance(error, StopIteration):
+                raise RuntimeError("a stage raised StopIteration") from error
+            if isinstance(error, CancelledError) and self._running.run.closed:
+                raise RuntimeError(CLOSED) from None
+            raise
+        raise StopIteration
 
     def skip(self, n: int) -> int:
         """Pass `n` elements, computing as little as it can, and return how many there were.
@@ -131,27 +151,38 @@ class Iterator(Resumable, Generic[T]):
         An element that a map fails on counts as one, so `skip(1)` gets past it.
         """
         n = args.whole("n", n)
-        with self._lock:
-            self._on_end = None
-            lent = len(list(islice(self._loan, min(n, sys.maxsize))))
-            if lent == n:
-                return n
-            self._end_loan(before := self._mark())
-            n, failures = n - lent, 0
-            try:
+        before = None
+        try:
+            with self._lock:
+                before, self._on_end = self._mark(), None
+                lent = len(list(islice(self._loan, min(n, sys.maxsize))))
+                if lent == n:
+                    return n
+                self._end_loan()
+                n, failures = n - lent, 0
                 while (passed := self._try_skip(n - failures)) is None:
                     failures += 1
-            except BaseException:
+                about, position, snapshot = self._now
+                self._now = (about, position + passed + failures, snapshot)
+                self._busy = False
+                if self._running.run.closed:
+                    self.close()
+                return lent + passed + failures
+        except BaseException:
+            if before:
                 self._rewind(before)
-                raise
-            about, position, snapshot = self._now
-            self._now = (about, position + passed + failures, snapshot)
-            return lent + passed + failures
+            raise
 
     def close(self) -> None:
-        if self._lent:
-            self._end_loan(self._lent())
-        self._running.close()
+        self._running.run.close()
+        # Stages that are being read must be left alone. That read closes them when it is over.
+        if not self._busy and self._lock.acquire(blocking=False):
+            try:
+                self._end_loan()
+                self._running.close()
+                self._busy = False
+            finally:
+                self._lock.release()
 
     def __repr__(self) -> str:
         return f"<Iterator at {self.position} of {self._node!r}>"
@@ -166,16 +197,20 @@ class Iterator(Resumable, Generic[T]):
         self._lent = mark
         self._loan = loan
 
-    def _end_loan(self, mark: Mark) -> None:
-        self._loan = ()
-        self._now = mark
+    def _end_loan(self, mark: Mark | None = None) -> None:
+        if self._lent:  # The stages have moved past all that they lent.
+            self._busy |= bool(length_hint(self._loan))
+        self._loan = ()  # First, so that no other thread takes an element after the count.
+        self._now = mark or self._mark()
         self._lent = None
 
     def _try_skip(self, n: int) -> int | None:
         """Pass `n` elements, or return None after excusing the one that failed."""
         about, position, snapshot = self._now
-        if self._node.ahead:  # What has been read ahead stands in the way of passing for free.
+        # What has been read ahead stands in the way of passing for free.
+        if self._node.ahead or self._busy or self._running.run.closed:
             self._running.halt()
+        self._busy = True
         try:
             stage = self._running.stage or self._revive()
             if not stage or not n:
@@ -199,7 +234,7 @@ class Iterator(Resumable, Generic[T]):
         about = Pass(epoch)
         stage = self._running.build(self._node, about)
         self._end_loan((about, 0, stage.snapshot()))
-        self._running.stage, self._finished = stage, False
+        self._running.stage, self._finished, self._busy = stage, False, False
 
     def _revive(self) -> Builtin | None:
         if self._finished:
@@ -218,9 +253,19 @@ class Iterator(Resumable, Generic[T]):
         return lent() if lent else self._now
 
     def _rewind(self, mark: Mark) -> None:
+        self._busy, self._finished = True, False
         self._end_loan(mark)
-        self._finished = False
         self._running.halt()
+        self._busy = False
+
+    def _after_fork(self) -> None:
+        """A forked child has none of the threads, and the worker processes are its parent's."""
+        self._lock = threading.RLock()
+        if self._running.run.pools:
+            self._finalizer.detach()
+            _inherited.append(self._running)
+            self._running = Running()
+            self._finalizer = weakref.finalize(self, self._running.close)
 
     def _describe(self, mark: Mark) -> Any:
         about, position, snapshot = mark
@@ -245,11 +290,13 @@ class Iterator(Resumable, Generic[T]):
                     "Resume at the saved world size"
                 )
             state = max(states, key=lambda state: state["position"])
-            return self._try(state | {"altered": True}, tree, allow)
+            return self._try(state | {"altered": True}, tree, allow, trees)
         fitting, refusals = [], []
         for state, tree in zip(states, trees, strict=True):
             try:
-                fitting.append((self._try(state, tree, allow), state["epoch"], state["position"]))
+                fitting.append(
+                    (self._try(state, tree, allow, trees), state["epoch"], state["position"])
+                )
             except MismatchError as error:
                 refusals.append(error)
         if not fitting:
@@ -261,18 +308,22 @@ class Iterator(Resumable, Generic[T]):
             )
         return fitting[0][0]
 
-    def _try(self, state: Any, tree: Saved, allow: frozenset[str]) -> Callable[[], None]:
+    def _try(
+        self, state: Any, tree: Saved, allow: frozenset[str], trees: list[Saved]
+    ) -> Callable[[], None]:
         """Load into new stages. The present ones are left alone until the result is called."""
-        rules, running = Rules(allow, state["epoch"]), Running()
+        rules, running = Rules(allow, state["epoch"], all_ranks=trees), Running()
         about = Pass(state["epoch"], state["altered"], frozenset(state["excused"]))
 
         def commit() -> None:
             with self._lock:
-                self._finalizer()
-                unused.detach()
+                self._running.close()
+                self._finalizer.detach()
+                self._busy, self._finished, self._on_end = True, False, None
                 self._running, self._finalizer = running, weakref.finalize(self, running.close)
+                unused.detach()
                 self._end_loan(now)
-                self._finished, self._on_end = False, None
+                self._busy = False
             for text in rules.findings.warnings:
                 warn(f"restored although {text}")
 
@@ -281,3 +332,15 @@ class Iterator(Resumable, Generic[T]):
         about = about._replace(altered=about.altered or rules.findings.altered)
         now = (about, state["position"], snapshot)
         return commit
+
+
+_iterators: weakref.WeakSet[Iterator[Any]] = weakref.WeakSet()
+_inherited: list[Running] = []  # A child must not even free these, which would run their clean-up.
+
+
+def _after_fork() -> None:
+    for iterator in _iterators:
+        iterator._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -41,8 +41,12 @@ class Loader(Epochs, Generic[T]):
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless that is the current one."""
         if args.whole("epoch", epoch) != self.epoch:
-            self._iterator._begin(int(epoch))
-            self._now, self._ahead = self._iterator._mark(), []
+            try:
+                self._iterator._begin(int(epoch))
+                self._now, self._ahead = self._iterator._mark(), []
+            except BaseException:
+                self._rewind(self._now)
+                raise
 
     def __len__(self) -> int:
         return len(self._pipeline)
@@ -57,7 +61,6 @@ class Loader(Epochs, Generic[T]):
         return _Epoch(self._step)
 
     def close(self) -> None:
-        self._rewind(self._now)
         self._iterator.close()
 
     def __repr__(self) -> str:

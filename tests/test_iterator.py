@@ -1,5 +1,6 @@
 """Restoring, changes and failures. The numbered cases are faults that other loaders have had."""
 
+import contextlib
 import gc
 import io
 import json
@@ -8,6 +9,7 @@ import signal
 import threading
 import time
 import weakref
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -427,3 +429,158 @@ def test_a_second_pass_over_a_reshuffling_pipeline_warns_once():
         assert list(pipeline) == list(pipeline) == first
     assert [warning.filename for warning in caught] == [__file__]
     assert list(fixed) == list(fixed)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        "iter(its.range(10**9))",
+        "iter(its.range(10**9).map(int).prefetch(2))",
+        "iter(its.read_lines(sys.argv[1]).repeat().enumerate().map(lambda pair: pair[0]))",
+        "its.Loader(its.range(10**9).filter(lambda _: True))",
+        "its.Switch({'a': its.range(10**9)})",
+    ],
+)
+def test_ctrl_c_inside_next_never_counts_an_element_that_was_not_returned(make, tmp_path):
+    (tmp_path / "lines").write_text("line\n" * 1000)
+    code = f"""
+        import random
+        numbers, expected, random = {make}, 0, random.Random(0)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        # Python drops an interrupt that lands in a finalizer.
+        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        for _ in range(600):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-5, -2.3))
+                for number in numbers:
+                    assert number == expected
+                    expected += 1
+            except KeyboardInterrupt:
+                pass
+        print(expected)
+    """
+    assert int(python(code, tmp_path / "lines")) > 0
+
+
+@pytest.mark.parametrize("speed", [{}, {"workers": 2}])
+@pytest.mark.parametrize("wrap", [iter, its.Loader, lambda p: iter(p.prefetch(2))])
+def test_closing_from_another_thread_during_a_read_repeats_nothing(tmp_path, wrap, speed):
+    (tmp_path / "lines").write_text("".join(f"{i}\n" for i in range(40_000)))
+    entered, release, seen = threading.Event(), threading.Event(), []
+
+    def pause(line):
+        if line == "5":
+            entered.set()
+            release.wait()
+        return int(line)
+
+    def read_until_closed():
+        with contextlib.suppress(RuntimeError):
+            seen.extend(islice(items, 2))
+
+    batches = its.read_lines(tmp_path / "lines").map(pause, **speed).filter(lambda x: x != 5)
+    items = wrap(batches.batch(4, collate=list))
+    reader = threading.Thread(target=read_until_closed)
+    reader.start()
+    entered.wait()
+    items.close()
+    release.set()
+    reader.join()
+    wait_for(lambda: not our_threads())
+    items.load_state_dict(items.state_dict())
+    assert [x for batch in [*seen, *items] for x in batch] == [x for x in range(40_000) if x != 5]
+
+
+def test_closing_while_work_is_submitted_ends_cleanly():
+    iterator, seen, errors = iter(its.range(3000).map(int, workers=2)), [], set()
+
+    def read_all():
+        while len(seen) < 3000:
+            try:
+                seen.append(next(iterator))
+            except Exception as error:
+                errors.add(repr(error))
+
+    reader = threading.Thread(target=read_all)
+    reader.start()
+    while reader.is_alive():
+        iterator.close()
+        reader.join(0.001)
+    iterator.close()
+    assert seen == list(range(3000))
+    assert errors <= {"RuntimeError('the iterator was closed while it was being read')"}
+    wait_for(lambda: not our_threads())
+
+
+def test_ctrl_c_while_threads_start_leaves_none_after_close():
+    python("""
+        import random, threading
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        # Python drops an interrupt that lands in a finalizer.
+        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        random = random.Random(0)
+        for _ in range(300):
+            iterator = iter(its.range(10**9).prefetch(1).map(int, workers=6))
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+                for _ in iterator:
+                    pass
+            except KeyboardInterrupt:
+                iterator.close()
+            assert len(threading.enumerate()) == 1, threading.enumerate()
+    """)
+
+
+@pytest.mark.parametrize("ahead", [".prefetch(2)", ".map(int, workers=1, executor='process')"])
+def test_a_forked_child_and_its_parent_both_read_on(ahead):
+    python(f"""
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        iterator = iter(its.range(500){ahead})
+        next(iterator)
+        if not (child := os.fork()):
+            sys.exit(list(iterator) != list(range(1, 500)))
+        assert os.waitpid(child, 0)[1] == 0
+        assert list(iterator) == list(range(1, 500))
+    """)
+
+
+@pytest.mark.parametrize(
+    "both",
+    [
+        lambda p: its.mix({"a": p, "b": p}),
+        lambda p: its.concat(p, p),
+        lambda p: its.lanes(lambda _: p.shard(0, 1), 2),
+        lambda p: its.range(2).interleave(lambda _: p, cycle=2),
+    ],
+)
+def test_skip_passes_only_the_element_that_failed(both):
+    pipeline = both(its.from_sequence([1, 0, 2]).map(lambda x: 4 // x))
+    iterator, seen, failures = iter(pipeline), [], 0
+    while len(seen) < 4:
+        try:
+            seen.append(next(iterator))
+        except ZeroDivisionError:
+            failures += iterator.skip(1)
+            iterator = restored(pipeline, iterator.state_dict())
+    assert (sorted(seen), failures) == ([2, 2, 4, 4], 2)
+
+
+def test_a_mismatch_lists_the_stages_as_they_were_written():
+    opened = its.range(9).interleave(lambda n: its.range(n + 5), cycle=3)
+    lanes = its.lanes(lambda _: its.range(9), 3)
+    for pipeline, stages in [(opened, "range > interleave"), (lanes, "range > lanes")]:
+        with pytest.raises(its.MismatchError, match=f"were {stages} and now are {stages} > map"):
+            restored(pipeline.map(int), state_after(pipeline, 4))
+
+
+@pytest.mark.xfail(strict=True, raises=RecursionError, reason="each stage takes many frames")
+@pytest.mark.parametrize(("depth", "grow"), [(250, lambda p: p.map(int)), (166, its.concat)])
+def test_a_deep_pipeline_works_up_to_a_stated_limit(depth, grow):
+    pipeline = its.range(3)
+    for _ in range(depth):
+        pipeline = grow(pipeline)
+    assert assert_exact(lambda: pipeline) == 3
+    with pytest.raises(ValueError, match="at most 256 stages deep"):
+        for _ in range(256):
+            pipeline = grow(pipeline)

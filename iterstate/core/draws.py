@@ -91,12 +91,26 @@ class Permutation:
     def __getitem__(self, positions: Positions) -> Positions:
         if self.sorted is not None:
             return np.asarray(self.sorted[positions], np.int64)
+        if len(positions) <= 8 and self.tables:  # NumPy's overhead would be most of the time.
+            return np.array(list(map(self._look_up, positions.tolist())), np.int64)
         values = self._encrypt(positions)
         outside = np.flatnonzero(values >= self.length)
         while len(outside):  # The last row is not full: walk on until back in range.
             values[outside] = again = self._encrypt(values[outside])
             outside = outside[again >= self.length]
         return values
+
+    def _look_up(self, value: int) -> int:
+        """What `_encrypt`, and the walk back into range, do to one position."""
+        a, b, c, d, e, f = self.tables
+        height, bits = self.sides[0], self.bits
+        row, column = value >> bits, value & self.sides[1] - 1
+        while True:
+            column ^= b.item(row := (row + a.item(column)) % height)
+            column ^= d.item(row := (row + c.item(column)) % height)
+            column ^= f.item(row := (row + e.item(column)) % height)
+            if (value := row << bits | column) < self.length:
+                return value
 
     def _shift(self, turn: int, values: Positions) -> Positions:
         if self.tables:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .draws import Key, make_key
+from .errors import warn
 
 ENDLESS = math.inf
+CLOSED = "the iterator was closed while it was being read"
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class Node:
 
     # What a restore may do
     transparent: bool = False  # It leaves no trace in the state.
+    strict: bool = False  # Its settings are a user's, so none of them has a special meaning.
     resizable: tuple[str, ...] = ()  # The settings that may change at the end of a pipeline.
     passive: bool = False  # It does not mind a resized stage upstream.
     reshards: bool = False  # It does not mind a new world size upstream.
@@ -51,6 +53,9 @@ class Node:
         self.moved: bool = any(node.moved for node in inputs)
         # Whether it never ends unless it is empty. That may be known where the length is not.
         self.endless: bool = any(node.endless for node in inputs)
+        self.draws_itself = False
+        # How many elements this shard gives before a repeat brings the same ones again.
+        self.period: float = inputs[0].period if len(inputs) == 1 else math.inf
         # Whether a function up to here needs the global generators, and so the caller's thread.
         self.foreground: bool = any(node.foreground for node in inputs)
 
@@ -58,6 +63,7 @@ class Node:
         """Mark a stage that draws."""
         self.draws += 1
         self.varies |= varies
+        self.draws_itself = self.kind != "interleave"
         return self
 
     def keeping(self) -> Node:
@@ -67,6 +73,8 @@ class Node:
         return self
 
     def build(self, context: Context) -> Any:
+        if self.draws_itself:
+            context = context._replace(drawn_by=self.label)
         return self.stage(self, context)
 
     def walk(self) -> Iterator[Node]:
@@ -107,22 +115,28 @@ class Run:
     """What all the stages of one iterator share, through its epochs and lanes."""
 
     def __init__(self) -> None:
-        self.pools: dict[Any, Any] = {}
-        self.lock = threading.Lock()
+        self.pools: dict[Any, Any] = {}  # Whatever has threads: worker pools and prefetch stages.
+        self.warned: set[str] = set()
         self.closed = False
 
     def pool(self, key: Any, make: Callable[[], Any]) -> Any:
-        with self.lock:
-            if self.closed:  # A prefetch thread may outlive its iterator by one element.
-                raise RuntimeError("the iterator was closed")
-            if key not in self.pools:
-                self.pools[key] = make()
-            return self.pools[key]
+        """The pool for `key`. `make` must start nothing, as its result may be thrown away."""
+        pool = self.pools.get(key) or self.pools.setdefault(key, make())
+        if self.closed:  # A prefetch thread may outlive its iterator by one element.
+            raise RuntimeError(CLOSED)
+        return pool
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warn(message)
 
     def close(self) -> None:
+        """Stop all threads, which wakes any stage that waits for one. It may be called again."""
         self.closed = True
-        while self.pools:
-            self.pools.popitem()[1].close()
+        for pool in list(self.pools.values()):
+            pool.close()
+        self.pools.clear()
 
 
 class Context(NamedTuple):
@@ -137,6 +151,13 @@ class Context(NamedTuple):
     lane: tuple[int, ...] = ()  # Emptied upstream of a shard, where all lanes draw alike.
     aligned: bool = False  # Whether a stage downstream pairs or deals out elements by position.
     background: bool = False  # Whether a prefetch thread runs it.
+    # Which input it is in, of each stage downstream that has several. Inputs that are named by a
+    # string run side by side and have their own workers; those with a number share theirs.
+    path: tuple[str | int, ...] = ()
+    drawn_by: str = ""  # A random stage downstream, with no shard between.
+
+    def within(self, step: str | int) -> Context:
+        return self._replace(path=(*self.path, step))
 
     def key(self, node: Node, seed: int, reshuffle: bool = True, *, shared: bool = False) -> Key:
         """The key of a stage's draws. With `shared`, all shards of the last cut get the same."""

@@ -34,6 +34,11 @@ class Saved(NamedTuple):
             yield from saved.walk()
         yield self
 
+    def written(self) -> list[str]:
+        """The kinds of the stages, without those that were opened as the pipeline ran."""
+        inputs = self.inputs[:1] if self.kind in ("interleave", "lanes") else self.inputs
+        return [*(kind for saved in inputs for kind in saved.written()), self.kind]
+
     def outline(self) -> list[Any]:
         """What was built, without how far it had come."""
         return [[saved.kind, saved.settings, saved.data] for saved in self.walk()]
@@ -88,6 +93,7 @@ class Rules:
     branch: str = ""
     last: bool = True  # Only passive stages follow.
     reread_by: str = ""  # The stage downstream that will read these elements again, if any.
+    all_ranks: list[Saved] = field(default_factory=list)  # The states that are at hand.
 
     def above(self, node: Node) -> Rules:
         return replace(self, last=False) if self.last and not node.passive else self
@@ -103,7 +109,7 @@ class Rules:
 
     def check_kind(self, node: Node, saved: Saved) -> None:
         if saved.kind != node.kind:
-            before = " > ".join(stage.kind for stage in saved.walk())
+            before = " > ".join(saved.written())
             now = " > ".join(stage.kind for stage in node.walk() if not stage.transparent)
             raise MismatchError(
                 f"{self.name(node)} stands where {saved.kind} was saved: the stages were {before} "
@@ -113,6 +119,8 @@ class Rules:
     def check_setting(self, node: Node, name: str, before: Any, now: Any) -> None:
         """Judge a setting that differs."""
         text = f"{self.name(node)} was saved with {name}={before!r} and now has {name}={now!r}"
+        if node.strict and name != "after_to_device":
+            raise MismatchError(f"{text}. Set {name}={before!r} to resume")
         if name == "weights" and node.kind == "mix":
             return self.tolerate("mix", text)
         # A reader's limit is a setting only while it skips, so it comes and goes with on_error.

@@ -250,7 +250,7 @@ class Listed(Fan):
     def setup(self) -> None:
         context = self.context._replace(aligned=True) if self.aligns else self.context
         for key, node in enumerate(self.node.inputs):
-            self.attach(key, node, context)
+            self.attach(key, node, context.within(str(key) if self.aligns else key))
 
     def resume(self, saved: Saved, rules: Rules) -> None:
         for key, state in enumerate(saved.inputs):

@@ -112,6 +112,7 @@ def copy_each(block: Sequence[Any]) -> list[Any]:
     if len(block) > 3:
         if _all_atoms(map(type, block)):
             return list(block)
+        # The collector's view of a dict has all of its values, and at most its keys besides.
         if all_are(dict, block) and _all_atoms(map(type, gc.get_referents(*block))):
             return list(map(dict.copy, block))
     return list(map(copy, block))

@@ -11,10 +11,16 @@ from ..core.stage import Block, Builtin, Stage, Unary
 def plan(upstream: Node, cls: type[Stage], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
     if not (isinstance(cls, type) and issubclass(cls, Stage)):
         raise TypeError(f"apply takes a subclass of its.Stage, not {cls!r}")
-    node = Node(cls.__name__, Applied, (upstream,), payload=(cls, args, kwargs))
+    node = Node(cls.__name__, Applied, (upstream,), payload=(cls, args, kwargs), strict=True)
     node.endless = False
-    node.probe = lambda: list(map(codec.fingerprint, [*args, *sorted(kwargs.items())]))
+    node.probe = lambda: _fingerprints([*args, *sorted(kwargs.items())])
     return node.keeping()
+
+
+def _fingerprints(arguments: list[Any]) -> list[str | None] | None:
+    """None if an argument that is no function cannot be looked into."""
+    data = [leaf for _, leaf in trees.leaves(arguments) if not callable(leaf)]
+    return list(map(codec.fingerprint, arguments)) if codec.fingerprint(data) else None
 
 
 class Upstream(Stage):

@@ -11,7 +11,7 @@ import re
 from typing import Any, NamedTuple
 
 from ..core import codec, frames, trees
-from ..core.errors import CorruptError, UnstorableError, warn
+from ..core.errors import CorruptError, UnstorableError, quoted, warn
 from ..core.node import Context, Node
 from ..core.restore import Rules, Saved, Snapshot, describe, flatten, unflatten
 from ..core.stage import Block, Builtin, Unary
@@ -117,7 +117,18 @@ class Cache(Unary):
         if isinstance(home, dict):
             shelf: InMemory = home.setdefault(repr(identity), InMemory())
             return shelf
-        probes = [stage.probe() for stage in node.walk() if stage.probe]
+        probed = [stage for stage in node.walk() if stage.probe]
+        probes = [stage.probe() for stage in probed if stage.probe]
+        unknown = [
+            stage.label for stage, found in zip(probed, probes, strict=True) if found is None
+        ]
+        unknown += ["the input of an interleave"] * (not codec.fingerprint(context.given))
+        if unknown and not node.options["key"]:
+            context.run.warn_once(
+                f"the cache in {quoted(node.options['path'])} cannot tell whether the data of "
+                f"{unknown[0]}, has changed, so it may give old elements. Give cache() a key, and "
+                "change the key whenever the data changes"
+            )
         probes += [[stage.options["pad"]] for stage in node.walk() if "pad" in stage.options]
         probes += [codec.fingerprint(context.given) or context.place]
         outline = describe(self.origin).outline()

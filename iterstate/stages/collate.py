@@ -24,8 +24,7 @@ def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
             struct.pack_into(f"{len(values)}q", array, 0, *values)
             return array
         except (struct.error, TypeError):
-            if trees.all_are(int, values):
-                raise _too_large(path) from None
+            pass
     kinds = set(map(type, values))
     if kinds == {float}:
         return np.fromiter(values, np.float64, len(values))
@@ -39,9 +38,7 @@ def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
         parts = [trees.branches(value) for value in values]
         return trees.rebuild(first, _mappings(parts, pad, path))
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
-        if (array := np.array(values)).dtype == object:
-            raise _too_large(path)
-        return array
+        return exact_array(values, path)
     if any(map(frameworks.is_array, values)) or (kinds == {list} and _hold_numbers(values)):
         return _arrays(values, pad, path)
     return list(values)
@@ -66,8 +63,43 @@ def _unlike(path: Path, what: str, found: Any, advice: str = "") -> ValueError:
     return ValueError(f"{trees.spell(path)} has different {what} in one batch: {found}{advice}")
 
 
-def _too_large(path: Path) -> ValueError:
-    return ValueError(f"{trees.spell(path)} has an integer that does not fit in 64 bits")
+def exact_array(values: Sequence[Any], path: Path) -> Any:
+    """`np.array(values)`, but never with an integer rounded to a float."""
+    array = np.array(values)
+    if array.dtype.kind in "fcO" and any(
+        issubclass(t, int | np.integer) for t in set(map(type, values))
+    ):
+        parts = [np.array(value) for value in values]
+        if array.dtype != object or all(isinstance(value, _NUMBERS) for value in values):
+            return np.array(parts, common_dtype(parts, path))
+    return array
+
+
+def common_dtype(arrays: Sequence[Any], path: Path) -> Any:
+    """The dtype that holds all the arrays' values. NumPy would join int64 and uint64 as floats."""
+    dtypes = {array.dtype for array in arrays}
+    dtype = next(iter(dtypes)) if len(dtypes) == 1 else np.result_type(*dtypes)
+    integers = [array for array in arrays if array.dtype.kind in "iuO" and array.size]
+    if dtype.kind not in "fcO" or not integers:
+        return dtype
+    if dtype.kind == "O":
+        if not any(
+            array.ndim == 0 and type(array.item()) is int
+            for array in integers
+            if array.dtype.kind == "O"
+        ):
+            return dtype
+    elif all(kind.kind in "biu" for kind in dtypes):
+        for whole in (np.uint64, np.int64):
+            limits = np.iinfo(whole)
+            if all(limits.min <= int(a.min()) and int(a.max()) <= limits.max for a in integers):
+                return np.dtype(whole)
+    elif all(array.astype(dtype).tolist() == array.tolist() for array in integers):
+        return dtype
+    raise ValueError(
+        f"{trees.spell(path)} has an integer that does not fit in 64 bits, or that the dtype of "
+        "the values beside it would round. Convert the values to one dtype first"
+    )
 
 
 def _mappings(rows: Sequence[Any], pad: Any, path: Path) -> dict[Any, Any]:
@@ -80,7 +112,14 @@ def _mappings(rows: Sequence[Any], pad: Any, path: Path) -> dict[Any, Any]:
         other = next(row for row in rows if set(row) != set(rows[0]))
         raise _unlike(path, "keys", f"{list(rows[0])} and {list(other)}")
     for key, column in columns.items():
-        columns[key] = stack(column, pad.get(key) if isinstance(pad, dict) else pad, (*path, key))
+        try:
+            columns[key] = stack(
+                column, pad.get(key) if isinstance(pad, dict) else pad, (*path, key)
+            )
+        except ValueError as error:
+            if isinstance(pad, dict) and (unknown := pad.keys() - columns.keys()):
+                error.add_note(f"pad has the keys {list(unknown)}, which the element does not")
+            raise
     return columns
 
 
@@ -109,9 +148,11 @@ def _arrays(values: Sequence[Any], pad: Any, path: Path) -> Any:
         raise _unlike(path, "shapes", sorted(shapes)[:4], advice)
     shape = tuple(map(max, zip(*(array.shape for array in typed or arrays), strict=True)))
     if not native[0]:
+        for name in {frameworks.dtype_name(a.dtype) for a in arrays if len(shapes) > 1}:
+            if name in np.sctypeDict:
+                fill_value(pad, np.dtype(name), path)
         return frameworks.stack(arrays, shape, pad if len(shapes) > 1 else None)
-    dtypes = {array.dtype for array in typed} or {np.dtype(np.int64)}
-    dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
+    dtype = common_dtype(typed, path) if typed else np.dtype(np.int64)
     if len(shapes) == 1:
         return np.array(arrays, dtype)
     out = np.full((len(arrays), *shape), fill_value(pad, dtype, path), dtype)

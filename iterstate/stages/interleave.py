@@ -1,5 +1,6 @@
 """Several pipelines, one for each input element, read in turn."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ def plan(upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> No
     settings = {"cycle": args.whole("cycle", cycle, 1), "block": args.whole("block", block, 1)}
     options = {"fn": args.function("fn", fn)}
     node = Node("interleave", Interleave, (upstream,), settings, options)
+    node.period = math.inf
     return node.keeping().random(varies=False)
 
 
@@ -66,10 +68,29 @@ class Interleave(Fan):
             return node_of(pipeline, "what interleave's fn returns (else use flat_map)")
 
         place = (*self.context.place, (self.node.draws, tuple(sorted(set(self.node.cuts))), number))
-        context = self.context._replace(place=place, given=(*self.context.given, element))
-        stage = self.attach(slot, self.call(number, make), context)
+        given = (*self.context.given, element)
+        context = self.context.within("interleave")._replace(place=place, given=given)
+        self.warn_of_overlaps(opened := self.call(number, make))
+        stage = self.attach(slot, opened, context)
         self.slots = {**self.slots, slot: (number, element)}
         return stage
+
+    def warn_of_overlaps(self, opened: Node) -> None:
+        node, context = self.node, self.context
+        if node.inputs[0].period < self.cycle and any("files" in n.data for n in opened.walk()):
+            context.run.warn_once(
+                f"{node.label}, follows a repeat of too few files: cycle={self.cycle}, times the "
+                "number of shards or lanes, is above their number. So a file is open twice, and "
+                "its records come twice close together. Repeat after the interleave, as in "
+                "files(...).shuffle().interleave(...).repeat(), or lower cycle"
+            )
+        sharded = any(count > 1 for _, count in set(opened.cuts) - set(node.cuts))
+        if sharded and context.drawn_by and not context.lane:
+            context.run.warn_once(
+                f"{context.drawn_by}, draws alike on all ranks, because it cannot see the shard "
+                f"inside the function of {node.label}. Shard before or after the interleave, or "
+                "give each rank another seed"
+            )
 
     def save(self) -> Any:
         return {"turn": self.turn, "taken": self.taken, "slots": self.slots}

@@ -90,7 +90,11 @@ class Job:
         except Exception as error:
             if len(items) == 1:
                 return [Failed(error)]
-            return [result for item in items for result in self.run_list([item])]
+            singly = [result for item in items for result in self.run_list([item])]
+            if any(type(result) is Failed for result in singly):
+                return singly
+            error.add_note(f"fn fails on this list of {len(items)}, but on none of them alone")
+            return [Failed(error, fatal=True)] * len(items)
         listed = hasattr(results, "__len__") and not hasattr(results, "keys")
         if listed and len(results) == len(items):
             return list(results)

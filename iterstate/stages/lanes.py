@@ -6,6 +6,7 @@ elements of its lanes in the order of their slots.
 
 import functools
 import heapq
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +40,13 @@ def plan(make_lane: Callable[[int], Any], count: int, rank: int, world_size: int
     node.share = (rank, world_size)
     node.cuts, node.draws = (node.share,), _DRAWS
     node.inputs = ours[:1]  # One stands for all, when the pipeline is shown.
-    node.probe = lambda: [part.probe() for lane in ours for part in lane.walk() if part.probe]
+    node.probe, node.period = functools.partial(_probe, ours), math.inf
     return node
+
+
+def _probe(lanes: tuple[Node, ...]) -> list[Any] | None:
+    found = [part.probe() for lane in lanes for part in lane.walk() if part.probe]
+    return None if None in found else found
 
 
 class Lanes(Fan):
@@ -52,7 +58,7 @@ class Lanes(Fan):
         for lane in list(self.inputs):
             self.detach(lane)
         for lane in lanes:
-            context = self.context._replace(lane=(*self.context.lane, lane))
+            context = self.context.within(lane)._replace(lane=(*self.context.lane, lane))
             self.attach(lane, self.node.payload(lane), context)
         self.lanes, self.slots = lanes, lanes[:]
 

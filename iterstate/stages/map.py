@@ -8,7 +8,7 @@ from concurrent import futures  # It loads ThreadPoolExecutor only when that is 
 from typing import Any
 
 from ..core import args
-from ..core.draws import Positions
+from ..core.draws import Positions, make_key
 from ..core.node import Node
 from ..core.restore import Snapshot
 from ..core.stage import CHUNK, Block, Unary
@@ -83,9 +83,12 @@ class Map(Unary):
         self.place = 0
         seed = node.settings.get("seed", node.settings.get("global_seed", 0))
         self.key = context.key(node, seed, shared=node.share is not None)
-        self.name = self.key[0] ^ sum(not stage.transparent for stage in node.walk())
+        # Format 1 named a map without its path, which made it one with its twins in other inputs.
+        old_name = self.key[0] ^ sum(not stage.transparent for stage in node.walk())
+        self.name = make_key(old_name, context.path)[0] if context.path else old_name
+        self.excused = {place for name, place in context.excused if name in (self.name, old_name)}
         self.skips = node.settings["on_error"] == "skip"
-        self.drops = self.skips or any(name == self.name for name, _ in context.excused)
+        self.drops = self.skips or bool(self.excused)
         self.simple = not (self.drops or self.job.takes_rng or self.job.seeds_globals)
 
     def places(self, start: int, count: int) -> range:
@@ -101,7 +104,7 @@ class Map(Unary):
     def drop(self, failed: Failed, place: int) -> bool:
         """Log a failure that may be passed over; raise any other."""
         error: Any = self.blame(failed.error, place)
-        if (self.skips and not failed.fatal) or (self.name, place) in self.context.excused:
+        if (self.skips and not failed.fatal) or place in self.excused:
             log.warning("%s, skipped the element at position %d: %r", self.node.label, place, error)
             return True
         if not self.context.aligned:  # Else leaving it out would shift all later pairs or shards.
@@ -163,7 +166,7 @@ class MapAhead(Map):
         self.end: Snapshot | Exception | None = None
 
     def submit(self, block: Block, places: Sequence[int]) -> Any:
-        pool = pool_for(self.context.run, self.node)
+        pool = pool_for(self.context, self.node)
         return pool.submit(self.job, (block, places, self.key, not self.drops))
 
     def send(self) -> None:

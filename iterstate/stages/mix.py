@@ -56,7 +56,7 @@ class Mix(Fan):
     def setup(self) -> None:
         self.weights = self.node.settings["weights"]
         for name, upstream in zip(self.weights, self.node.inputs, strict=True):
-            self.attach(name, upstream, self.context)
+            self.attach(name, upstream, self.context.within(name))
         self.draws = Draws(self.context.key(self.node, self.node.settings["seed"]))
         self.drawn = 0
         self.parked: dict[str, Saved] = {}  # Dropped sources, kept for their return.

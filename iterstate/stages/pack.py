@@ -8,7 +8,7 @@ import numpy as np
 from ..core import args, frameworks
 from ..core.node import Node
 from ..core.stage import Block, Unary
-from .collate import check_pad, fill_value
+from .collate import check_pad, common_dtype, exact_array, fill_value
 
 Columns: TypeAlias = dict[Any, Any]  # One-dimensional arrays of one length, by key.
 
@@ -64,8 +64,10 @@ class Pack(Unary):
         for other in segments:
             if other.keys() != keys:
                 raise ValueError(f"one element has the keys {list(keys)}, another {list(other)}")
+        if isinstance(pad, dict) and (unknown := pad.keys() - keys):
+            raise ValueError(f"pad has the keys {list(unknown)}, but the element has {list(keys)}")
         sizes = list(map(_size, segments))
-        row = {key: np.concatenate([segment[key] for segment in segments]) for key in keys}
+        row = {key: _join([segment[key] for segment in segments], key) for key in keys}
         row["segment_ids"] = np.arange(1, len(sizes) + 1, dtype=np.int32).repeat(sizes)
         row["positions"] = np.concatenate([self.steps[:size] for size in sizes])
         if gap := self.length - sum(sizes):
@@ -80,6 +82,13 @@ class Pack(Unary):
 
     def restore(self, state: Any) -> None:
         self.rest = state
+
+
+def _join(parts: list[Any], key: Any) -> Any:
+    joined = np.concatenate(parts)
+    if joined.dtype.kind == "f":
+        return np.concatenate(parts, dtype=common_dtype(parts, (key,)), casting="unsafe")
+    return joined
 
 
 def _size(columns: Columns) -> int:
@@ -101,7 +110,10 @@ def _columns(element: Any) -> Columns:
 def _column(name: str, value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return np.frombuffer(value, np.uint8)
-    column = np.asarray(value.cpu() if frameworks.is_tensor(value) else value)
+    if isinstance(value, list | tuple):
+        column = exact_array(value, ())
+    else:
+        column = np.asarray(value.cpu() if frameworks.is_tensor(value) else value)
     if column.ndim != 1 or column.dtype.kind not in "biuf":
         found = f"{type(value).__name__} of {column.dtype} and shape {column.shape}"
         raise TypeError(f"{name} must be one-dimensional and hold numbers, but is a {found}")

@@ -1,17 +1,16 @@
 """A thread that reads ahead. Each element is queued with the snapshot that belongs to it."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from ..core import args
-from ..core.node import Context, Node
+from ..core.node import CLOSED, Context, Node
 from ..core.restore import Snapshot
 from ..core.stage import Block, Transparent
+from .workers.thread import Thread, join
 
-_JOIN_SECONDS = 0.5  # After that the thread is stalled, and cleans up whenever it comes back.
 _NAP_SECONDS = 0.003
 
 
@@ -34,7 +33,7 @@ class Prefetch(Transparent):
         return context._replace(background=True)
 
     def setup(self) -> None:
-        self.thread: threading.Thread | None = None
+        self.thread: Thread | None = None
         self.mark: Snapshot = ()
         self.elements: deque[Any] = deque()
         # The snapshot after each of those, and then that of the end, or an error. One queue of
@@ -46,7 +45,8 @@ class Prefetch(Transparent):
 
     def start(self) -> None:
         self.mark = self.upstream.snapshot()
-        self.thread = threading.Thread(target=self.run, name="iterstate-prefetch", daemon=True)
+        self.thread = Thread(self.run, "iterstate-prefetch")
+        self.context.run.pool(self, lambda: self)
         self.thread.start()
 
     def run(self) -> None:
@@ -117,13 +117,16 @@ class Prefetch(Transparent):
     def snapshot(self) -> Snapshot:
         return self.mark or self.upstream.snapshot()
 
-    def shutdown(self) -> None:
-        if self.thread is None:
-            return self.upstream.shutdown()
+    def close(self) -> None:
+        """Stop the thread, which then closes the upstream. Any thread may call this."""
         self.stopped = True
         self.room.put(None)
-        self.ready.append(RuntimeError("the iterator was closed while it was being read"))
+        self.ready.append(RuntimeError(CLOSED))
         self.bell.put(None)
-        if self.thread.is_alive() and self.thread is not threading.current_thread():
-            self.thread.join(_JOIN_SECONDS)
-        return None
+        join([self.thread] if self.thread else [])
+        self.context.run.pools.pop(self, None)
+
+    def shutdown(self) -> None:
+        self.close()
+        if not (self.thread and self.thread.ident):
+            self.upstream.shutdown()

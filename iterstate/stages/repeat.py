@@ -23,6 +23,8 @@ def plan(upstream: Node, count: int | None) -> Node:
     elif upstream.length is not None:
         node.length = upstream.length * (count or ENDLESS)
     node.indexed = upstream.indexed
+    if count != 1 and upstream.length:
+        node.period = min(node.period, upstream.length)
     node.endless = node.length != 0 and (count is None or upstream.endless)
     return node
 

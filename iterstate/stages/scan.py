@@ -18,13 +18,15 @@ def plan(upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> Node:
 class Scan(Unary):
     def setup(self) -> None:
         self.carry = self.node.payload
+        self.shared = True  # Whether the recipe or a snapshot holds the carry too.
 
     def produce(self, n: int) -> Block:
-        carry, out = trees.copy(self.carry), []  # The function may change it in place.
+        out = []
         for position, element in enumerate(self.upstream.read(n), self.position):
-            carry, output = self.call(position, self.step, carry, element)
+            if self.shared:  # The function may change it in place.
+                self.carry, self.shared = trees.copy(self.carry), False
+            self.carry, output = self.call(position, self.step, self.carry, element)
             out.append(trees.copy(output))
-        self.carry = carry
         return out
 
     def step(self, carry: Any, element: Any) -> tuple[Any, Any]:
@@ -34,6 +36,7 @@ class Scan(Unary):
         return pair[0], pair[1]
 
     def save(self) -> Any:
+        self.shared = True
         return {"carry": self.carry}
 
     def restore(self, state: Any) -> None:

@@ -23,6 +23,7 @@ def plan(upstream: Node, index: int, count: int, drop_remainder: bool) -> Node:
         node.length = _share(upstream.length, index, count, drop_remainder)
     node.share = (index, count)
     node.cuts += (node.share,)
+    node.period /= count
     return node
 
 
@@ -35,7 +36,8 @@ class Shard(Unary):
         self.count, self.index, self.drop_remainder = self.node.settings.values()
 
     def upstream_context(self, context: Context) -> Context:
-        return context._replace(lane=(), aligned=context.aligned or self.node.settings["count"] > 1)
+        aligned = context.aligned or self.node.settings["count"] > 1
+        return context._replace(lane=(), aligned=aligned, drawn_by="")
 
     def produce(self, n: int) -> Block:
         if self.count == 1:
@@ -68,6 +70,35 @@ class Shard(Unary):
 
     def fetch(self, positions: Positions) -> Block:
         return self.upstream.fetch(positions * self.count + self.index)
+
+    def resume(self, saved: Saved, rules: Rules) -> None:
+        """Shards that meet a change at different places would no longer divide one stream."""
+        findings = rules.findings
+        changes, shifts = len(findings.warnings), findings.shifts
+        super().resume(saved, rules)
+        if self.count == 1 or len(findings.warnings) == changes:
+            return
+        kinds = {stage.kind for stage in saved.walk()}
+        moved = findings.shifts > shifts or bool(kinds & {"concat", "mix"})
+        if not moved and "repeat" not in kinds:  # The stream only has a new end.
+            return
+        stages = [stage for tree in rules.all_ranks for stage in tree.walk()]
+        if not any(stage is saved for stage in stages):  # `_regroup` has compared the ranks.
+            return
+        places: dict[object, set[int]] = {}
+        for other in stages:
+            if other.kind == "shard" and other.settings["count"] == self.count:
+                stream = other.inputs[0]
+                if repr(stream.outline()) == repr(saved.inputs[0].outline()):
+                    passes = tuple(stage.state for stage in stream.walk() if stage.kind == "repeat")
+                    place = stream.position if moved else passes
+                    places.setdefault(place, set()).add(other.settings["index"])
+        if len(places) > 1 or len(places.popitem()[1]) < self.count:
+            raise MismatchError(
+                f"{findings.warnings[changes]}. {rules.name(self.node).capitalize()} can accept "
+                "that only if all shards stood at one place, or they would overlap from then on. "
+                "Put it back to resume, or, if they did, give all ranks' states (its.merge_states)"
+            )
 
 
 def _regroup(node: Node, ranks: list[Saved], rules: Rules) -> Saved | None:

@@ -39,6 +39,7 @@ class Shuffle(Indexed, Unary):
         self.ends: tuple[int, ...] = (self.node.length,)
         self.orders: list[Permutation] = []
         self.start, self.stop, self.window = 0, 0, np.empty(0, np.int64)
+        self.fetched = 0
         self.source = self.upstream.snapshot()
 
     def permuted(self, positions: Positions) -> Positions:
@@ -77,10 +78,14 @@ class Shuffle(Indexed, Unary):
         return block
 
     def fetch(self, positions: Positions) -> Block:
-        start, stop = int(positions.min()), int(positions.max()) + 1
-        if stop - start > _WINDOW:
-            return self.upstream.fetch(self.permuted(positions))
-        self.cover(start, stop)
+        few = positions.tolist() if len(positions) <= 8 else None
+        start, last = (min(few), max(few)) if few else (int(positions.min()), int(positions.max()))
+        step, self.fetched = start - self.fetched, last
+        if start < self.start or last >= self.stop:
+            # A window pays only for a reader that moves forward, not for another shuffle.
+            if last - start >= _WINDOW or not 0 <= step < _WINDOW // 256:
+                return self.upstream.fetch(self.permuted(positions))
+            self.cover(start, last + 1)
         return self.upstream.fetch(self.window[positions - self.start])
 
     def snapshot(self) -> Snapshot:
@@ -100,5 +105,6 @@ class Shuffle(Indexed, Unary):
                 f"not the first of its present {now}, so the rest of its order is lost. Put the "
                 "data back to resume, with any new data last"
             )
-        if self.position:
+        # Another shard may have begun this pass, so one that has not keeps the old order too.
+        if self.position or (self.context.aligned and not shifted):
             self.ends = (*saved.state, now) if now > before else saved.state

@@ -20,6 +20,7 @@ from ..core.node import node_of
 from ..core.restore import describe
 from ..pipeline import Pipeline
 from ..stages.apply import Applied
+from ..stages.workers import pickling
 from .digest import digest
 from .tap import Heard, Tap
 
@@ -232,11 +233,9 @@ def child() -> None:
 
 def _parcel(make: Make) -> bytes:
     """The function as it is before any run has changed its closure."""
-    import cloudpickle
-
     node_of(make(), "what make_pipeline returns")
     try:
-        return bytes(cloudpickle.dumps((make, cloudpickle.dumps(list(codec.registered().items())))))
+        return pickling.dumps((make, pickling.dumps(list(codec.registered().items()))))
     except Exception as error:
         raise TypeError(
             f"make_pipeline cannot be sent to a fresh process ({error}). Let it make what it "

@@ -136,3 +136,46 @@ def test_case_7_a_whole_sequence_that_waits_for_the_next_row():
 def test_what_cannot_be_packed_is_named(elements, message):
     with pytest.raises((ValueError, TypeError), match=message):
         read(its.from_sequence(elements).pack(5, split=False))
+
+
+@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+@pytest.mark.parametrize(("dtype", "pad"), [("uint8", -100), ("int32", 0.5), ("bool", 2)])
+def test_a_pad_that_does_not_fit_a_tensor_is_refused(library, dtype, pad):
+    module = pytest.importorskip(library)
+    rows = [module.ones(n, dtype=getattr(module, dtype)) for n in (1, 2)]
+    with pytest.raises(ValueError, match=f"pad={pad} does not fit"):
+        read(its.from_sequence(rows).batch(2, pad=pad))
+
+
+def test_a_misspelt_key_of_pad_is_named():
+    rows = its.from_sequence([{"labels": [1]}, {"labels": [1, 2, 3]}])
+    for pipeline in (rows.pack(4, pad={"label": -100}), rows.batch(2, pad={"label": -100})):
+        with pytest.raises(ValueError, match=r"pad has the keys \['label'\]"):
+            read(pipeline)
+
+
+BIG = 2**63 + 1
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        its.from_sequence([BIG, 5]).batch(2),
+        its.from_sequence([np.uint64(BIG), 5]).batch(2),
+        its.from_sequence([[BIG, 5]]).batch(1),
+        its.from_sequence([[BIG], [5]]).batch(2),
+        its.from_sequence([[BIG, 5]]).pack(2).map(lambda row: row["tokens"]),
+        its.from_sequence([[BIG], [5]]).pack(2).map(lambda row: row["tokens"]),
+    ],
+)
+def test_large_integers_stay_exact(pipeline):
+    (array,) = read(pipeline)
+    assert (array.dtype, array.ravel().tolist()) == (np.uint64, [BIG, 5])
+
+
+@pytest.mark.parametrize("values", [[BIG, -1], [2**53 + 1, 0.5], [2**64, 1]])
+def test_integers_that_would_be_rounded_are_refused(values):
+    apart = its.from_sequence([[value] for value in values])
+    for pipeline in (apart.batch(2), apart.pack(2), its.from_sequence([values]).pack(2)):
+        with pytest.raises(ValueError, match="64 bits"):
+            read(pipeline)

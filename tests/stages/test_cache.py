@@ -147,3 +147,15 @@ def test_caches_inside_an_interleave_go_by_their_input(tmp_path):
     elements = read(its.range(3).shuffle().repeat(2).interleave(inner, cycle=1))
     assert sorted(elements) == sorted([(i, x) for i in range(3) for x in range(2)] * 2)
     assert len(calls) == 6
+
+
+def test_a_cache_that_cannot_see_its_data_asks_for_a_key(tmp_path):
+    class Opaque(its.Stage):
+        def __init__(self, upstream, _):
+            super().__init__(upstream)
+            self.read = upstream.read
+
+    pipeline = its.range(3).apply(Opaque, object())
+    with pytest.warns(UserWarning, match="stage 2, Opaque, has changed.*Give cache.. a key"):
+        assert read(pipeline.cache(tmp_path)) == [0, 1, 2]
+    assert read(pipeline.cache(tmp_path, key="1")) == [0, 1, 2]

@@ -1,4 +1,5 @@
 import gc
+import os
 import weakref
 from collections import Counter
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import iterstate as its
+from iterstate.core.draws import Permutation
 
 from ..support import assert_exact, plain, read, restored, state_after, take
 
@@ -139,7 +141,7 @@ def test_a_replay_keeps_an_element_that_came_just_before_a_mark(buffer):
 
 
 def test_a_replayed_buffer_takes_elements_that_cannot_be_stored():
-    assert_exact(lambda: P.map(lambda x: range(x)).shuffle(buffer=4, save="replay"))
+    assert_exact(lambda: P.map(lambda x: slice(x)).shuffle(buffer=4, save="replay"))
 
 
 def test_a_replay_reads_no_further_back_than_the_oldest_element():
@@ -337,3 +339,127 @@ def test_a_large_buffer_gives_one_order_in_blocks_and_one_at_a_time():
     whole, blocks = read(shuffled), shuffled.batch(100).prefetch(3)
     rest = restored(blocks, state_after(blocks, 20))
     assert [x for batch in rest for x in batch.tolist()] == whole[2000:]
+
+
+@pytest.mark.parametrize("name", ["on_error", "max_record_bytes", "weights", "size"])
+def test_every_setting_of_a_users_stage_is_compared(name):
+    def make(value):
+        methods = {
+            "read": lambda self, n: self.upstream.read(n),
+            "settings": lambda _: {name: value},
+        }
+        return P.apply(type("mix", (its.Stage,), methods))
+
+    with pytest.raises(its.MismatchError, match=f"{name}='raise' and now has {name}='skip'"):
+        restored(make("skip"), state_after(make("raise"), 1), allow={"mix"})
+
+
+def test_a_shard_inside_an_interleave_warns_that_later_draws_are_alike():
+    def opened(shard):
+        return its.range(2).interleave(lambda _: P.shard(*shard), cycle=1)
+
+    with pytest.warns(UserWarning, match="random_map, draws alike on all ranks.*Shard before"):
+        read(opened((0, 2)).random_map(lambda x, rng: rng.random()))
+    assert read(opened((0, 2))) == [0, 2, 4, 6, 8] * 2
+    assert len(read(opened((0, 1)).shuffle(buffer=3))) == 20
+
+
+def test_a_file_that_would_be_open_twice_is_warned_of(tmp_path):
+    for name in "abcd":
+        (tmp_path / name).write_text(f"{name}1\n{name}2\n")
+    files = its.files(tmp_path / "*").shuffle()
+
+    def lanes(count):
+        lane = lambda i: files.repeat().shard(i, count).interleave(its.read_lines, cycle=2)  # noqa: E731
+        return its.lanes(lane, count)
+
+    for doubled in (files.repeat().interleave(its.read_lines, cycle=5), lanes(3)):
+        with pytest.warns(UserWarning, match="open twice.*Repeat after the interleave"):
+            read(doubled, 8)
+    for right in (files.interleave(its.read_lines, cycle=5).repeat(), lanes(2)):
+        assert len(set(read(right, 8))) == 8
+
+
+def repeating(length, index):
+    return its.from_sequence(list(range(length))).shuffle().repeat().shard(index, 2)
+
+
+def test_shards_in_different_passes_refuse_new_data():
+    states = [state_after(repeating(4, index), count) for index, count in enumerate([1, 3])]
+    for state in (states[0], its.merge_states(states)):
+        with pytest.raises(its.MismatchError, match="would overlap"):
+            restored(repeating(5, 0), state, allow={"data"})
+    state = state_after(its.lanes(lambda i: repeating(4, i), 2), 5)
+    with pytest.raises(its.MismatchError, match="would overlap"):
+        restored(its.lanes(lambda i: repeating(5, i), 2), state, allow={"data"})
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (0, 1), (3, 3)])
+@pytest.mark.filterwarnings("ignore:restored although")
+def test_shards_in_one_pass_divide_the_new_data(counts):
+    state = its.merge_states([state_after(repeating(4, i), n) for i, n in enumerate(counts)])
+    shards = [
+        read(repeating(4, i), n) + take(restored(repeating(5, i), state, allow={"data"}), 20)
+        for i, n in enumerate(counts)
+    ]
+    stream = [x for pair in zip(*shards, strict=False) for x in pair][4 * (counts[0] > 2) :]
+    assert [sorted(stream[at : at + 5]) for at in range(0, 35, 5)] == [list(range(5))] * 7
+
+
+def test_shards_that_stand_apart_refuse_a_file_added_between_them(tmp_path):
+    for name in "abdefg":
+        (tmp_path / name).touch()
+    states = [state_after(its.files(tmp_path / "*").shard(i, 2), 1 + i) for i in range(2)]
+    (tmp_path / "c").touch()
+    with pytest.raises(its.MismatchError, match="would overlap"):
+        restored(its.files(tmp_path / "*").shard(0, 2), its.merge_states(states), allow={"data"})
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_function_that_fails_only_on_a_whole_list_raises(on_error):
+    def one_at_a_time(items):
+        (item,) = items
+        return [item]
+
+    with pytest.raises(ValueError, match="too many values"):
+        read(P.map(one_at_a_time, batch_size=4, on_error=on_error))
+
+
+def test_scan_copies_its_carry_only_after_a_snapshot():
+    carries = []
+
+    def grow(carry, x):
+        carries.append(carry)
+        carry.append(x)
+        return carry, x
+
+    pipeline = its.range(100).scan(grow, []).filter(lambda x: x % 25 == 24)
+    assert read(pipeline) == [24, 49, 74, 99]
+    assert len(set(map(id, carries))) == 4
+    assert_exact(lambda: pipeline)
+
+
+def test_a_shuffle_of_a_shuffle_permutes_only_what_it_needs(monkeypatch):
+    looked_up, original = [], Permutation.__getitem__
+    inner = its.range(10**6).shuffle(reshuffle=False)
+    expected = set(read(inner.take(900_000).batch(900_000))[0].tolist())
+
+    def counting(self, positions):
+        looked_up.append(len(positions) if self.length == 10**6 else 0)
+        return original(self, positions)
+
+    monkeypatch.setattr(Permutation, "__getitem__", counting)
+    assert len(set(read(inner.take(900_000).shuffle(), 1000)) & expected) == 1000
+    assert sum(looked_up) < 20_000
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="stages stay open until the end")
+@pytest.mark.parametrize("position", [0, 70])
+def test_finished_inputs_hold_no_file_open(tmp_path, position):
+    for i in range(40):
+        (tmp_path / f"{i}").write_text("1\n2\n3\n")
+    pipeline = its.concat(*(its.read_jsonl(tmp_path / f"{i}").take(2) for i in range(40)))
+    state, before = state_after(pipeline, position), len(os.listdir("/dev/fd"))
+    with restored(pipeline, state) as iterator:
+        take(iterator, 75 - position)
+        assert len(os.listdir("/dev/fd")) <= before + 1

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import iterstate as its
 
-from ..support import alive, our_threads, plain, read, restored, spawn, take, wait_for
+from ..support import alive, our_threads, plain, python, read, restored, spawn, take, wait_for
 
 PROCESSES = {"workers": 2, "executor": "process"}
 
@@ -246,3 +246,37 @@ def test_case_23_kill_9_leaves_no_worker_and_no_shared_memory(tmp_path):
     wait_for(lambda: not any(map(alive, pids)))
     with spawn(JOB, tmp_path, 0) as job:
         assert len(job.stdout.readlines()) == 60
+
+
+@pytest.mark.parametrize("executor", ['"process"', "ProcessPoolExecutor(1, get_context('spawn'))"])
+def test_a_submodule_that_is_named_only_in_a_comprehension_reaches_the_worker(executor):
+    printed = python(f"""
+        import xml.sax.saxutils
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context
+        escape = lambda texts: [xml.sax.saxutils.escape(text) for text in texts]
+        print(*its.from_sequence(["<>"]).map(escape, workers=1, executor={executor}))
+    """)
+    assert printed == "['&lt;', '&gt;']\n"
+
+
+@pytest.mark.parametrize("both", [its.zip, lambda a, b: its.mix({"a": a, "b": b})])
+def test_maps_side_by_side_each_have_their_own_workers(both):
+    names = its.range(50).map(lambda _: threading.get_ident(), workers=1)
+    assert len(set(np.ravel(read(both(names, names))))) == 2
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="reading ahead computes all shards")
+@pytest.mark.parametrize(
+    "ahead",
+    [
+        lambda p, fn: p.map(fn, workers=1),
+        lambda p, fn: p.map(fn).prefetch(2),
+        lambda p, fn: p.map(fn, workers=1).map(int, workers=2).enumerate().take(500),
+        lambda p, fn: p.map(fn, workers=1).repeat(2).skip(3),
+    ],
+)
+def test_reading_ahead_computes_only_the_elements_of_its_shard(ahead):
+    calls = []
+    shard = read(ahead(its.range(100), lambda x: calls.append(x) or x).shard(1, 8))
+    assert len(calls) == len(shard)

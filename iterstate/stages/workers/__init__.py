@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ...core.node import Node, Run
+from ...core.node import Context, Node
 from .pool import Borrowed, Inline, Pool, Threaded
 
 
-def pool_for(run: Run, node: Node) -> Any:
+def pool_for(context: Context, node: Node) -> Any:
     """The pool of a map. The same stage of every lane, pass and epoch gets the same one."""
     workers, executor = node.options.get("workers", 0), node.options.get("executor")
     if not workers:
@@ -16,4 +16,6 @@ def pool_for(run: Run, node: Node) -> Any:
     from .process import Subprocess
 
     kind = Threaded if executor == "thread" else Subprocess
-    return run.pool((executor, workers, node.number), lambda: Pool(kind, workers))
+    branch = tuple(step for step in context.path if isinstance(step, str))
+    key = executor, workers, node.number, branch
+    return context.run.pool(key, lambda: Pool(kind, workers))

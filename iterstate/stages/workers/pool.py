@@ -2,20 +2,19 @@
 
 import contextlib
 import pickle
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, CancelledError, Future
+from concurrent.futures import BrokenExecutor, CancelledError
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from ...core.errors import WorkerError
 from ..job import Failed, Job, detached
+from .thread import Thread, join
 
 Task: TypeAlias = tuple[Any, ...]  # The arguments of Job.run.
 Outcome: TypeAlias = tuple[list[Any], float]
-
-_JOIN_SECONDS = 0.5
 
 
 def timed(run: Callable[..., list[Any]], task: Task) -> Outcome:
@@ -36,61 +35,76 @@ class Threaded:
         """Free what is left. Called from its own thread."""
 
 
+class Pending:
+    """A task and, in time, its outcome. A Future has locks that Ctrl-C could leave held."""
+
+    def __init__(self, job: Job, task: Task) -> None:
+        self.job, self.task, self.cancelled = job, task, False
+        self.outcome: SimpleQueue[Outcome | BaseException] = SimpleQueue()
+
+    def result(self) -> Outcome:
+        if isinstance(outcome := self.outcome.get(), BaseException):
+            raise outcome
+        return outcome
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.outcome.put(CancelledError())
+
+
 class Pool:
     """One daemon thread for each worker. ThreadPoolExecutor's would hold up the program's exit."""
 
     def __init__(self, kind: type[Threaded], size: int) -> None:
-        self.queue: SimpleQueue[tuple[Future[Outcome], Job, Task] | None] = SimpleQueue()
+        self.queue: SimpleQueue[Pending | None] = SimpleQueue()
         self.closed = False
         self.workers = [kind() for _ in range(size)]
-        self.threads = [
-            threading.Thread(target=self.serve, args=[worker], name="iterstate-worker", daemon=True)
-            for worker in self.workers
-        ]
-        for thread in self.threads:
-            thread.start()
+        self.threads = [Thread(partial(self.serve, w), "iterstate-worker") for w in self.workers]
+        self.unstarted = self.threads[:]
 
-    def submit(self, job: Job, task: Task) -> Future[Outcome]:
-        if self.closed:
-            raise CancelledError
-        future: Future[Outcome] = Future()
-        self.queue.put((future, job, task))
-        return future
+    def submit(self, job: Job, task: Task) -> Pending:
+        self.queue.put(pending := Pending(job, task))
+        if self.unstarted:
+            self.start()
+        if self.closed:  # The workers may have left before the task came.
+            pending.cancel()
+        return pending
+
+    def start(self) -> None:
+        with contextlib.suppress(IndexError):  # Several prefetch threads may share the pool.
+            while True:
+                self.unstarted.pop().start()
 
     def serve(self, worker: Threaded) -> None:
         with contextlib.closing(worker):
-            while work := self.queue.get():
-                future, job, task = work
-                if self.closed:
-                    future.cancel()
-                elif future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(worker.run(job, task))
-                    except BaseException as error:
-                        future.set_exception(error)
-                del work, future, job, task
+            while pending := self.queue.get():
+                try:
+                    if self.closed or pending.cancelled:
+                        raise CancelledError
+                    pending.outcome.put(worker.run(pending.job, pending.task))
+                except BaseException as error:
+                    pending.outcome.put(error)
+                del pending
+            self.queue.put(None)  # For the next worker.
 
     def close(self) -> None:
         self.closed = True
+        self.queue.put(None)
         for worker in self.workers:
-            self.queue.put(None)
             worker.interrupt()
-        deadline = time.monotonic() + _JOIN_SECONDS
-        for thread in self.threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+        join(self.threads)
 
 
 class Inline:
     """No workers: the task runs now."""
 
-    def submit(self, job: Job, task: Task) -> Future[Outcome]:
-        future: Future[Outcome] = Future()
-        future.set_result(outcome := timed(job.run, task))
+    def submit(self, job: Job, task: Task) -> Pending:
+        pending = Pending(job, task)
+        pending.outcome.put(outcome := timed(job.run, task))
         for result in outcome[0]:
             if type(result) is Failed:
                 detached(result.error)
-        return future
+        return pending
 
 
 class Borrowed:
@@ -130,9 +144,9 @@ class _Parcel:
         self.job = job
 
     def __reduce__(self) -> Any:
-        import cloudpickle
+        from . import pickling
 
-        return _unwrap, (cloudpickle.dumps(self.job),)
+        return _unwrap, (pickling.dumps(self.job),)
 
 
 def _unwrap(data: bytes) -> _Parcel:

@@ -13,10 +13,9 @@ import sys
 import weakref
 from typing import Any
 
-import cloudpickle
-
 from ...core.errors import WorkerError
 from ..job import Failed, Job
+from . import pickling
 from .channel import Channel, new_memory
 from .pool import Outcome, Task, Threaded
 
@@ -82,7 +81,7 @@ class Subprocess(Threaded):
         if self.interrupted:
             raise WorkerError("the iterator was closed")
         try:
-            code = None if job in self.known else cloudpickle.dumps(job)
+            code = None if job in self.known else pickling.dumps(job)
             number = self.known[job] if code is None else next(self.numbers)
             message = self.channel.encode((number, code, list(self.known.values()), task))
         except Exception as error:

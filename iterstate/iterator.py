@@ -1,5 +1,6 @@
 """One pass over a pipeline."""
 
+import functools
 import os
 import sys
 import threading
@@ -24,7 +25,7 @@ from .core.restore import (
     unflatten,
 )
 from .core.stage import Builtin
-from .core.state import Resumable
+from .core.state import RestoreOptions, Resumable
 
 T = TypeVar("T", covariant=True)
 
@@ -280,9 +281,15 @@ class Iterator(Resumable, Generic[T]):
     def _cuts(self) -> list[tuple[tuple[int, int], ...]]:
         return [self._node.cuts]
 
-    def _prepare(self, states: list[Any], allow: frozenset[str]) -> Callable[[], None]:
+    def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
         trees = [unflatten(state["stages"]) for state in states]
-        rules = Rules(allow, states[0]["epoch"])
+        rules = Rules(options.allow, states[0]["epoch"])
+
+        @functools.cache
+        def all_ranks() -> list[Saved]:
+            others = options.all_states() if options.all_states and len(states) == 1 else []
+            return trees + [unflatten(state["stages"]) for state in others]
+
         if (tree := regroup(self._node, trees, rules)) is not None:
             if len({state["epoch"] for state in states}) > 1 or any(s["excused"] for s in states):
                 raise MismatchError(
@@ -290,12 +297,12 @@ class Iterator(Resumable, Generic[T]):
                     "Resume at the saved world size"
                 )
             state = max(states, key=lambda state: state["position"])
-            return self._try(state | {"altered": True}, tree, allow, trees)
+            return self._try(state | {"altered": True}, tree, options, all_ranks)
         fitting, refusals = [], []
         for state, tree in zip(states, trees, strict=True):
             try:
                 fitting.append(
-                    (self._try(state, tree, allow, trees), state["epoch"], state["position"])
+                    (self._try(state, tree, options, all_ranks), state["epoch"], state["position"])
                 )
             except MismatchError as error:
                 refusals.append(error)
@@ -309,10 +316,10 @@ class Iterator(Resumable, Generic[T]):
         return fitting[0][0]
 
     def _try(
-        self, state: Any, tree: Saved, allow: frozenset[str], trees: list[Saved]
+        self, state: Any, tree: Saved, options: RestoreOptions, all_ranks: Callable[[], list[Saved]]
     ) -> Callable[[], None]:
         """Load into new stages. The present ones are left alone until the result is called."""
-        rules, running = Rules(allow, state["epoch"], all_ranks=trees), Running()
+        rules, running = Rules(options.allow, state["epoch"], all_ranks=all_ranks), Running()
         about = Pass(state["epoch"], state["altered"], frozenset(state["excused"]))
 
         def commit() -> None:

@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from .core import args
 from .core.node import node_of
-from .core.state import Epochs
+from .core.state import Epochs, RestoreOptions
 from .iterator import Iterator, Mark
 from .pipeline import Pipeline
 
@@ -109,8 +109,8 @@ class Loader(Epochs, Generic[T]):
     def _cuts(self) -> list[tuple[tuple[int, int], ...]]:
         return self._iterator._cuts()
 
-    def _prepare(self, states: list[Any], allow: frozenset[str]) -> Callable[[], None]:
-        load = self._iterator._prepare(states, allow)
+    def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
+        load = self._iterator._prepare(states, options)
 
         def commit() -> None:
             try:

@@ -1,12 +1,13 @@
 """One iterator, fed by any one of several pipelines."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from .core import spec as specs
 from .core.errors import MismatchError, quoted
 from .core.node import node_of
-from .core.state import Resumable
+from .core.state import RestoreOptions, Resumable
 from .iterator import Iterator, Mark
 from .pipeline import Pipeline
 
@@ -122,16 +123,19 @@ class Switch(Resumable, Generic[T]):
     def _cuts(self) -> list[tuple[tuple[int, int], ...]]:
         return [iterator._node.cuts for iterator in self._iterators.values()]
 
-    def _prepare(self, states: list[Any], allow: frozenset[str]) -> Callable[[], None]:
+    def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
         state, commits, parked = states[0], [], {}
         if any(other["pipelines"].keys() != state["pipelines"].keys() for other in states):
             raise MismatchError("its ranks had different pipelines. Load this rank's own state")
         for name in state["pipelines"]:
             ranks = [one for other in states for one in other["pipelines"][name]]
             if name in self._iterators:
-                commits.append(_prepare_one(name, self._iterators[name], ranks, allow))
+                own = options._replace(
+                    all_states=options.all_states and partial(_states_of, name, options.all_states)
+                )
+                commits.append(_prepare_one(name, self._iterators[name], ranks, own))
             elif name in state["added"]:
-                parked[name] = (ranks, allow)
+                parked[name] = (ranks, RestoreOptions(options.allow))
             else:
                 raise MismatchError(
                     f"it was saved with the pipeline {quoted(name)} and now has only "
@@ -159,11 +163,15 @@ def _start(name: str, pipeline: Pipeline[T]) -> Iterator[T]:
     return Iterator(node_of(pipeline, f"pipeline {quoted(name)}"))
 
 
+def _states_of(name: str, all_states: Callable[[], list[Any]]) -> list[Any]:
+    return [one for state in all_states() for one in state["pipelines"].get(name, ())]
+
+
 def _prepare_one(
-    name: str, iterator: Iterator[Any], states: list[Any], allow: frozenset[str]
+    name: str, iterator: Iterator[Any], states: list[Any], options: RestoreOptions
 ) -> Callable[[], None]:
     try:
-        return iterator._prepare(states, allow)
+        return iterator._prepare(states, options)
     except MismatchError as error:
         error.args = (f"in pipeline {quoted(name)}, {error}",)
         raise

@@ -486,9 +486,10 @@ def test_closing_from_another_thread_during_a_read_repeats_nothing(tmp_path, wra
     items.close()
     release.set()
     reader.join()
-    wait_for(lambda: not our_threads())
     items.load_state_dict(items.state_dict())
     assert [x for batch in [*seen, *items] for x in batch] == [x for x in range(40_000) if x != 5]
+    items.close()
+    wait_for(lambda: not our_threads())
 
 
 def test_closing_while_work_is_submitted_ends_cleanly():

@@ -118,7 +118,7 @@ def len_and_text(word):
         (counter, "stage 2, map.*keeps a count"),
         (hashed, "fresh process.*stage 1, from_iterable, inside an interleave.*PYTHONHASHSEED"),
         (
-            lambda: its.range(9).map(range).shuffle(buffer=3),
+            lambda: its.range(9).map(slice).shuffle(buffer=3),
             "position 1, .*stage 3, shuffle.*cannot be stored",
         ),
     ],

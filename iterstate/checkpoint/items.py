@@ -12,7 +12,7 @@ from ..core.errors import MismatchError, quoted, warn
 from ..core.frames import Entry
 from ..core.generators import GlobalRNG
 from ..core.node import Recipe
-from ..core.state import Gathered, Resumable
+from ..core.state import Gathered, RestoreOptions, Resumable
 from .inplace import Aliases, Filler
 from .ref import Ref, graft, keep_parameters, strip
 
@@ -100,7 +100,7 @@ def prepare(
     name: str,
     item: Any,
     entries: list[Entry],
-    allow: frozenset[str],
+    options: RestoreOptions,
     *,
     resized: bool,
     replicated: bool,
@@ -111,7 +111,7 @@ def prepare(
     `entries` has this rank's state, or those of all ranks if the world size has changed.
     """
     if isinstance(item, Resumable):
-        return item._prepare_entries(entries, allow, resized)
+        return item._prepare_entries(entries, options, resized)
     kind, saved = kind_of(item), entries[0].kind
     if kind != saved:
         raise MismatchError(

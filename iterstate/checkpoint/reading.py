@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.errors import CorruptError, Error, MismatchError, quoted, warn
 from ..core.frames import Entry
-from ..core.state import Resumable
+from ..core.state import RestoreOptions, Resumable, unpack_all
 from . import items as kinds
 from .catalog import Catalog, explained, read_manifest
 from .context import Setup
@@ -103,7 +103,7 @@ class Restore:
                     name,
                     item,
                     entries[name],
-                    self.allow,
+                    RestoreOptions(self.allow, partial(self.all_states, manifest, name)),
                     resized=name in resized,
                     replicated=name in self.setup.replicated,
                     aliases=aliases.get(name, {}),
@@ -119,6 +119,14 @@ class Restore:
                 others.append(partial(_noting, name, commit))
         commits += others + pipelines  # If another item raises, no pipeline has moved.
         return cuts
+
+    def all_states(self, manifest: Manifest, name: str) -> list[Any]:
+        """Every rank's saved state of one pipeline."""
+        ranks = range(manifest.world_size * (manifest.items[name] == "rank"))
+        with explained(self.store, f"read step {manifest.step}"):
+            return unpack_all(
+                read_part(self.store, manifest, rank_part(rank), [name])[name] for rank in ranks
+            )
 
     def misfit(self, manifest: Manifest, name: str, why: str) -> str:
         others = [other for other in self.names if other != name]

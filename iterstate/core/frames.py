@@ -17,7 +17,7 @@ from . import codec
 from .codec import Packed
 from .errors import CorruptError, Error
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"ITST"
 _HEADER = struct.Struct("<4sB?II")  # magic, version, compressed, stored size, unpacked size
 _NUMBER = struct.Struct("<Q")

@@ -31,6 +31,8 @@ class Node:
     length: Any = None  # An int, ENDLESS, or None where it is unknown.
     indexed: bool = False
     probe: Callable[[], Any] | None = None  # A closer look at a source's data, for a cache.
+    # Elements that hold a secret, such as signed URLs, and what a state stores in their place.
+    redacted: dict[str, str] = field(default_factory=dict)
 
     # What a restore may do
     transparent: bool = False  # It leaves no trace in the state.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, NamedTuple, TypeAlias
@@ -44,12 +44,18 @@ class Saved(NamedTuple):
         return [[saved.kind, saved.settings, saved.data] for saved in self.walk()]
 
 
-def describe(snapshot: Snapshot) -> Saved:
+def describe(snapshot: Snapshot, redacted: dict[str, str] | None = None) -> Saved:
+    """The saved form of a snapshot. `redacted` collects the secrets of the sources met so far."""
     if isinstance(snapshot, Saved):
         return snapshot
     node, position, state, *inputs = snapshot
     state = state() if callable(state) else state
-    return Saved(node.kind, node.settings, node.data, position, state, list(map(describe, inputs)))
+    secrets = {} if redacted is None else redacted
+    upstream = [describe(one, secrets) for one in inputs]
+    secrets.update(node.redacted)
+    if secrets:  # `Rules.relocate` puts the URLs back, as they are signed at the restore.
+        state = trees.map_leaves(lambda x: secrets.get(x, x) if type(x) is str else x, state)
+    return Saved(node.kind, node.settings, node.data, position, state, upstream)
 
 
 def flatten(tree: Saved) -> list[dict[str, Any]]:
@@ -93,7 +99,7 @@ class Rules:
     branch: str = ""
     last: bool = True  # Only passive stages follow.
     reread_by: str = ""  # The stage downstream that will read these elements again, if any.
-    all_ranks: list[Saved] = field(default_factory=list)  # The states that are at hand.
+    all_ranks: Callable[[], list[Saved]] = list  # Gives the ranks' states, as far as it can.
 
     def above(self, node: Node) -> Rules:
         return replace(self, last=False) if self.last and not node.passive else self

@@ -80,6 +80,7 @@ def _timestamp(stamp: Any, zone: Any) -> Any:
 
 _PARTS: dict[type, tuple[str, Callable[[Any], list[Any]]]] = {
     complex: ("complex", lambda z: [z.real, z.imag]),
+    range: ("range", lambda span: [span.start, span.stop, span.step]),
     bytearray: ("bytearray", lambda data: [bytes(data)]),
     decimal.Decimal: ("decimal", lambda number: [str(number)]),
     uuid.UUID: ("uuid", lambda value: [value.bytes]),
@@ -94,6 +95,7 @@ _PARTS: dict[type, tuple[str, Callable[[Any], list[Any]]]] = {
 
 MAKERS: dict[str, Callable[..., Any]] = {
     "complex": complex,
+    "range": range,
     "time zone": _make_zone,
     "bytearray": lambda data: bytearray(memoryview(data)),
     "decimal": decimal.Decimal,

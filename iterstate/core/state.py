@@ -2,7 +2,8 @@
 
 import base64
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Protocol, Self
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from . import args, codec, frames
 from .errors import CorruptError, MismatchError
@@ -23,6 +24,14 @@ class Group(Protocol):
     def all_gather(self, value: Any) -> list[Any]: ...
 
 
+class RestoreOptions(NamedTuple):
+    """What the caller of a restore gives besides the state."""
+
+    allow: frozenset[str] = frozenset()
+    # Gives the states of all ranks, where only this rank's is being loaded. Few checks need them.
+    all_states: Callable[[], list[Any]] | None = None
+
+
 class Resumable:
     """The base of Iterator, Loader and Switch, and all that the saver knows of them."""
 
@@ -40,7 +49,7 @@ class Resumable:
         """Go back to a mark."""
         raise NotImplementedError
 
-    def _prepare(self, states: list[Any], allow: frozenset[str]) -> Callable[[], None]:
+    def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
         """Check one rank's state, or those of all, and return the function that takes it up."""
         raise NotImplementedError
 
@@ -49,7 +58,7 @@ class Resumable:
         raise NotImplementedError
 
     def _prepare_entries(
-        self, entries: list[frames.Entry], allow: frozenset[str], resized: bool = False
+        self, entries: list[frames.Entry], options: RestoreOptions, resized: bool = False
     ) -> Callable[[], None]:
         for entry in entries:
             if entry.kind != self._kind:
@@ -62,18 +71,19 @@ class Resumable:
                 f"it was saved at world size {len(entries)}, and has no shard. {USE_LANES}, or "
                 "name it in replicated= if all ranks read the same"
             )
-        return self._prepare([codec.unpack(entry.packed) for entry in entries], allow)
+        return self._prepare(unpack_all(entries), options)
 
     def _load(
         self, state: Any, allow: Iterable[str], group: Group | None = None, resized: bool = False
     ) -> None:
         allowed = allowances(allow)
         try:
-            documents = _documents(state)
-            resized |= group is not None and len(documents) != group.world_size
+            entries = list(map(frames.entry_of, _documents(state)))
+            options = RestoreOptions(allowed, partial(unpack_all, entries))
+            resized |= group is not None and len(entries) != group.world_size
             if group is not None and not resized:
-                documents = [documents[group.rank]]
-            commit = self._prepare_entries(list(map(frames.entry_of, documents)), allowed, resized)
+                entries = [entries[group.rank]]
+            commit = self._prepare_entries(entries, options, resized)
         except (MismatchError, CorruptError) as error:
             verdict = "is damaged" if isinstance(error, CorruptError) else "does not fit"
             error.args = (f"the state {verdict}: {error}.",)
@@ -119,6 +129,10 @@ class Epochs(Resumable):
     def _rest(self) -> Iterator[Any]:
         """The elements from where it stands to the end of the epoch."""
         raise NotImplementedError
+
+
+def unpack_all(entries: Iterable[frames.Entry]) -> list[Any]:
+    return [codec.unpack(entry.packed) for entry in entries]
 
 
 def allowances(allow: Iterable[str]) -> frozenset[str]:

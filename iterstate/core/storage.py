@@ -92,10 +92,15 @@ class Folder:
             os.unlink(self.locate(name))
 
     def remove_folder(self, name: str) -> None:
-        import shutil
-
+        # Ctrl-C can make shutil.rmtree close a descriptor twice, and raise EBADF in its place.
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.locate(name))
+            path = self.locate(name)
+            if os.path.islink(path) or not os.path.isdir(path):
+                os.unlink(path)
+            else:
+                for child in os.listdir(path):
+                    self.remove_folder(f"{name}/{child}")
+                os.rmdir(path)
 
 
 class Bucket(Folder):

@@ -2,9 +2,9 @@
 
 import copy as stdlib_copy
 import dataclasses
-import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import chain
 from operator import countOf
 from typing import Any, TypeAlias
 
@@ -19,7 +19,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes}).union(
 )
 # The modules of other common mutable values: array.array, SimpleNamespace and random generators.
 _DEEP = frozenset({"array", "types", "random", "numpy.random._generator", "numpy.random.mtrand"})
-_all_atoms = _ATOMS.issuperset
+_all_atoms, _chain = _ATOMS.issuperset, chain.from_iterable
 
 
 def branches(value: Any) -> dict[Any, Any] | None:
@@ -112,7 +112,6 @@ def copy_each(block: Sequence[Any]) -> list[Any]:
     if len(block) > 3:
         if _all_atoms(map(type, block)):
             return list(block)
-        # The collector's view of a dict has all of its values, and at most its keys besides.
-        if all_are(dict, block) and _all_atoms(map(type, gc.get_referents(*block))):
+        if all_are(dict, block) and _all_atoms(map(type, _chain(map(dict.values, block)))):
             return list(map(dict.copy, block))
     return list(map(copy, block))

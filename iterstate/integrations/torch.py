@@ -146,8 +146,8 @@ class DataLoader(Loader[Any]):
             self._may_be_unsharded = False
         return super()._rest()
 
-    def _prepare(self, states: list[Any], allow: frozenset[str]) -> Callable[[], None]:
-        load = super()._prepare(states, allow)
+    def _prepare(self, states: list[Any], options: state.RestoreOptions) -> Callable[[], None]:
+        load = super()._prepare(states, options)
 
         def commit() -> None:
             self._restored = True

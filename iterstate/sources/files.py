@@ -18,6 +18,8 @@ def plan(paths: Paths, storage_options: dict[str, Any] | None) -> Node:
     node = Node("files", Files, options={"paths": listing.shown}, data=dict(listing.identity))
     node.payload, node.length, node.indexed = listing, len(listing.paths), True
     node.probe = lambda: [listing.public_paths, samples(listing, 256)]
+    pairs = zip(listing.paths, listing.public_paths, strict=True)
+    node.redacted = {path: public for path, public in pairs if path != public}
     return node
 
 

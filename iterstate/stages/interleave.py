@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core import args, trees
 from ..core.errors import DataError
+from ..core.listing_scope import call_with, seen_files
 from ..core.node import Node, node_of
 from ..core.restore import Rules, Saved
 from ..core.stage import Block, Builtin, Fan
@@ -64,7 +65,8 @@ class Interleave(Fan):
 
     def open(self, slot: int, number: int, element: Any) -> Builtin:
         def make() -> Node:
-            pipeline = self.node.options["fn"](trees.copy(element))
+            fn = self.node.options["fn"]
+            pipeline = call_with(seen_files, self.context.files, fn, trees.copy(element))
             return node_of(pipeline, "what interleave's fn returns (else use flat_map)")
 
         place = (*self.context.place, (self.node.draws, tuple(sorted(set(self.node.cuts))), number))

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..core import args
 from ..core.errors import MismatchError
+from ..core.listing_scope import call_with, shared_listings
 from ..core.node import Context, Node, Run, node_of
 from ..core.restore import Rules, Saved, one_each
 from ..core.stage import Block, Fan
@@ -28,9 +29,12 @@ def plan(make_lane: Callable[[int], Any], count: int, rank: int, world_size: int
     if count % world_size:
         raise ValueError(f"world_size={world_size} must divide the count of lanes, {count}")
 
+    listings: dict[Any, Any] = {}
+
     @functools.cache
     def lane(number: int) -> Node:
-        return node_of(make_lane(number), "what make_lane returns")
+        pipeline = call_with(shared_listings, listings, make_lane, number)
+        return node_of(pipeline, "what make_lane returns")
 
     ours = tuple(map(lane, range(rank, count, world_size)))
     settings = {"count": count, "world_size": world_size, "rank": rank}

@@ -82,7 +82,7 @@ class Shard(Unary):
         moved = findings.shifts > shifts or bool(kinds & {"concat", "mix"})
         if not moved and "repeat" not in kinds:  # The stream only has a new end.
             return
-        stages = [stage for tree in rules.all_ranks for stage in tree.walk()]
+        stages = [stage for tree in rules.all_ranks() for stage in tree.walk()]
         if not any(stage is saved for stage in stages):  # `_regroup` has compared the ranks.
             return
         places: dict[object, set[int]] = {}
@@ -97,7 +97,8 @@ class Shard(Unary):
             raise MismatchError(
                 f"{findings.warnings[changes]}. {rules.name(self.node).capitalize()} can accept "
                 "that only if all shards stood at one place, or they would overlap from then on. "
-                "Put it back to resume, or, if they did, give all ranks' states (its.merge_states)"
+                "Put it back to resume. If they did, show that by loading all ranks' states, with "
+                "its.merge_states or a Saver that has a group"
             )
 
 

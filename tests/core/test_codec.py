@@ -73,6 +73,7 @@ def test_values_keep_their_types(value):
     [
         "\ud800",
         bytearray(b"a"),
+        range(2**70, 0, -3),
         collections.deque([(1,), np.int8(2)], maxlen=3),
         np.dtype(">f4"),
         np.dtype("O"),

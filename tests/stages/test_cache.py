@@ -88,12 +88,12 @@ def test_other_data_of_the_same_size_is_not_taken_for_the_old(tmp_path):
 
 def test_an_upstream_whose_state_cannot_be_stored(tmp_path):
     def make():
-        return its.range(300).map(range).shuffle(buffer=3).map(len)
+        return its.range(300).map(slice).shuffle(buffer=3).map(repr)
 
     read(make().cache(tmp_path), 100)
     assert read(make().cache(tmp_path)) == read(make())
     with pytest.raises(its.UnstorableError, match="element"):
-        read(its.range(3).map(range).cache(tmp_path))
+        read(its.range(3).map(slice).cache(tmp_path))
 
 
 def test_two_iterators_fill_at_once(make):

@@ -9,7 +9,7 @@ import pytest
 import iterstate as its
 from iterstate.core.draws import Permutation
 
-from ..support import assert_exact, plain, read, restored, state_after, take
+from ..support import assert_exact, on_ranks, plain, read, restored, state_after, take
 
 P = its.range(10)
 
@@ -463,3 +463,16 @@ def test_finished_inputs_hold_no_file_open(tmp_path, position):
     with restored(pipeline, state) as iterator:
         take(iterator, 75 - position)
         assert len(os.listdir("/dev/fd")) <= before + 1
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (1, 3)])
+@pytest.mark.filterwarnings("ignore:restored although")
+def test_a_saver_compares_the_passes_of_all_shards(tmp_path, counts):
+    def job(group):
+        old, new = (iter(repeating(length, group.rank)) for length in (4, 5))
+        take(old, counts[group.rank])
+        its.Saver(tmp_path, {"data": old}, group=group).save(1)
+        return its.Saver(tmp_path, {"data": new}, group=group).restore(allow={"data"})
+
+    results = on_ranks(2, job, errors=True)
+    assert list(map(type, results)) == [int if counts == (1, 2) else its.MismatchError] * 2

@@ -1,9 +1,6 @@
 """Input pipelines that resume exactly, and a saver that checkpoints them with the model."""
 
-from .checkpoint.items import External
-from .checkpoint.ref import Ref
-from .checkpoint.saver import Saver
-from .constructors import (
+from .api.constructors import (
     concat,
     files,
     from_arrays,
@@ -21,8 +18,16 @@ from .constructors import (
     read_webdataset,
     zip,
 )
-from .core.codec import register_type
-from .core.errors import (
+from .api.loader import Loader
+from .api.pipeline import Pipeline
+from .api.switch import Switch
+from .checkpoint.items import External
+from .checkpoint.ref import Ref
+from .checkpoint.saver import Saver
+from .engine.iterator import Iterator
+from .engine.stage import Stage
+from .engine.state import Gathered, merge_states
+from .errors import (
     CorruptError,
     DataError,
     Error,
@@ -31,14 +36,9 @@ from .core.errors import (
     UnstorableError,
     WorkerError,
 )
-from .core.generators import GlobalRNG
-from .core.stage import Stage
-from .core.state import Gathered, merge_states
-from .iterator import Iterator
-from .loader import Loader
-from .pipeline import Pipeline
-from .sources.tfrecord import parse_example
-from .switch import Switch
+from .sources.formats.tfrecord import parse_example
+from .store.codec import register_type
+from .store.generators import GlobalRNG
 
 __version__ = "0.1.0"
 

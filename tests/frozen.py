@@ -17,7 +17,7 @@ import numpy as np
 import zstandard
 
 import iterstate as its
-from iterstate.core.frames import VERSION
+from iterstate.store.frames import VERSION
 
 from . import formats
 from .support import ROOT, on_ranks, take

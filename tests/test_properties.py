@@ -89,7 +89,7 @@ def test_a_snapshot_never_changes(folder, recipe, counts):
     iterator, pairs = build(recipe, folder).iterate(), []
     for count in counts:
         list(map(bump, take(iterator, count)))
-        pairs.append((iterator._mark(), iterator.state_dict()))
+        pairs.append((iterator._snapshot(), iterator.state_dict()))
     list(map(bump, iterator))
     assert [iterator._state_at(mark) for mark, _ in pairs] == [state for _, state in pairs]
 

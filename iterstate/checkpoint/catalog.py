@@ -9,8 +9,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from ..core.errors import CorruptError, Error, StorageError, quoted
-from ..core.storage import Folder
+from ..errors import CorruptError, Error, StorageError, quoted
+from ..store.storage import Folder
 from .manifest import FOLDER, Manifest, decode
 
 log = logging.getLogger("iterstate")

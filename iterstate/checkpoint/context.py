@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.frames import Entry
-from ..core.storage import Folder
+from ..store.frames import Entry
+from ..store.storage import Folder
 from . import inplace
 from . import items as kinds
 from .catalog import Catalog

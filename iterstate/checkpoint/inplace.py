@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..core import frameworks, trees
+from ..store import frameworks, trees
 
 Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
 

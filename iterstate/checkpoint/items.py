@@ -7,12 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..core import args, codec, frameworks, trees
-from ..core.errors import MismatchError, quoted, warn
-from ..core.frames import Entry
-from ..core.generators import GlobalRNG
-from ..core.node import Recipe
-from ..core.state import Gathered, RestoreOptions, Resumable
+from .. import args
+from ..engine.recipe import Recipe
+from ..engine.state import Gathered, RestoreOptions, Resumable
+from ..errors import MismatchError, quoted, warn
+from ..store import codec, frameworks, trees
+from ..store.frames import Entry
+from ..store.generators import GlobalRNG
 from .inplace import Aliases, Filler
 from .ref import Ref, graft, keep_parameters, strip
 
@@ -39,7 +40,7 @@ def checked(name: str, item: Any, replicated: bool) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"an item's name must be a string, not {name!r}")
     item = item.item if isinstance(item, Gathered) else item  # The saver joins states by itself.
-    cuts = item._cuts() if replicated and isinstance(item, Resumable) else []
+    cuts = item._shards() if replicated and isinstance(item, Resumable) else []
     if any(count > 1 for pipeline in cuts for _, count in pipeline):
         raise ValueError(f"{quoted(name)} reads one shard, so it cannot be in replicated=")
     if any(False in metric._persistent.values() for metric in frameworks.metrics_in(item)):
@@ -79,8 +80,8 @@ def capture(
     """
     kind = str(kind_of(item))
     if isinstance(item, Resumable):
-        mark = item._mark()
-        return lambda: Entry(kind, codec.pack(item._describe(mark), quoted(name)))
+        mark = item._snapshot()
+        return lambda: Entry(kind, codec.pack(item._saved_form(mark), quoted(name)))
     if kind == "Ref":
         state = strip(item.value)
     elif kind == "Generator":

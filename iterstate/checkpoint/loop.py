@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..core.errors import Preempted, warn
-from ..core.state import Epochs, Resumable
+from ..engine.state import Epochs, Resumable
+from ..errors import Preempted, warn
 from .context import Setup
 from .preemption import Signals, Stalled
 
@@ -84,7 +84,7 @@ class Loop:
         """Begin from where the saver stands: at the start, and after a restore inside a step."""
         self.saved = self.setup.base  # The step whose checkpoint holds the present state.
         self.restores = self.setup.restores
-        self.elements = self.loader._rest() if self.loader else iter(self.source)
+        self.elements = self.loader._rest_of_epoch() if self.loader else iter(self.source)
         if self.loader and self.setup.ending is not None:  # It was saved inside its last step.
             self.end_epoch(self.loader, self.setup.ending)
 
@@ -122,7 +122,7 @@ class Loop:
     def fetch(self) -> tuple[list[Any], int]:
         """The next element if every rank has one, or else the signal that cut a wait short."""
         is_pipeline = isinstance(self.source, Resumable)
-        snapshot = self.source._mark() if is_pipeline else None
+        snapshot = self.source._snapshot() if is_pipeline else None
         block, stalled = [], 0
         try:
             try:
@@ -174,7 +174,7 @@ class Loop:
     def end_epoch(self, loader: Epochs, epoch: int) -> None:
         loader.set_epoch(epoch + 1)
         self.setup.ending = None
-        self.elements, self.saved = loader._rest(), None
+        self.elements, self.saved = loader._rest_of_epoch(), None
         if self.on_epoch_end:
             self.on_epoch_end(epoch)
         self.setup.ranks.gather("epoch ends")  # A long validation must not pass for a stall.

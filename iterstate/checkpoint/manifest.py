@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ..core import codec, frames
-from ..core.errors import CorruptError, quoted
-from ..core.frames import Entry
-from ..core.storage import Folder
+from ..errors import CorruptError, quoted
+from ..store import codec, frames
+from ..store.frames import Entry
+from ..store.storage import Folder
 
 FOLDER = re.compile(r"(\d{12,})-[0-9a-f]{12}")
 REPLICATED = "replicated"

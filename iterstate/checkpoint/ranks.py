@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..core import args, errors
-from ..core.state import Group
+from .. import args, errors
+from ..engine.state import Group
 
 
 class Ranks:

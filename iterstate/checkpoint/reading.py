@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..core.errors import CorruptError, Error, MismatchError, quoted, warn
-from ..core.frames import Entry
-from ..core.state import RestoreOptions, Resumable, unpack_all
+from ..engine.state import RestoreOptions, Resumable, unpack_all
+from ..errors import CorruptError, Error, MismatchError, quoted, warn
+from ..store.frames import Entry
 from . import items as kinds
 from .catalog import Catalog, explained, read_manifest
 from .context import Setup
@@ -114,7 +114,7 @@ class Restore:
             if isinstance(item, Resumable):
                 pipelines.append(commit)
                 if name in resized:
-                    cuts[name] = [cut for pipeline in item._cuts() for cut in pipeline]
+                    cuts[name] = [cut for pipeline in item._shards() for cut in pipeline]
             else:
                 others.append(partial(_noting, name, commit))
         commits += others + pipelines  # If another item raises, no pipeline has moved.

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ..core import codec, frameworks, trees
-from ..core.errors import MismatchError
+from ..errors import MismatchError
+from ..store import codec, frameworks, trees
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
-from ..core import args
-from ..core.errors import CorruptError, quoted, warn
-from ..core.state import Epochs, Gathered, Group, allowances
-from ..core.storage import open_store
+from .. import args
+from ..engine.state import Epochs, Gathered, Group, allowances
+from ..errors import CorruptError, quoted, warn
+from ..store.storage import open_store
 from . import items as kinds
 from . import shutdown
 from .catalog import Catalog

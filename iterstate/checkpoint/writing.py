@@ -10,8 +10,8 @@ import os
 import time
 from typing import Any
 
-from ..core import codec, frames
-from ..core.errors import CorruptError, Error, MismatchError, quoted
+from ..errors import CorruptError, Error, MismatchError, quoted
+from ..store import codec, frames
 from . import shutdown
 from .catalog import Catalog, explained, new_folder, read_manifest
 from .context import Setup

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from ..core.errors import CorruptError, Error, printable
+from ..errors import CorruptError, Error, printable
 from . import check, demo, inspect, show
 from .report import Report, UsageError
 

@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
-from ..core.errors import quoted
-from ..pipeline import Pipeline
+from ..api.pipeline import Pipeline
+from ..errors import quoted
 from ..testing import check_resume
 from .report import Report, UsageError
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from ..core.errors import Error
+from ..errors import Error
 from . import demo_trainer
 from .demo_trainer import STEPS
 from .report import Report, UsageError

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import constructors as its
+from ..api import constructors as its
+from ..api.loader import Loader
+from ..api.pipeline import Pipeline
 from ..checkpoint.saver import Saver
-from ..loader import Loader
-from ..pipeline import Pipeline
 
 STEPS, ROWS, SAVE_EVERY = 400, 8, 20
 _LENGTH, _CONTEXT, _WIDTH, _RATE = 64, 3, 48, 1.5

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..checkpoint.catalog import Catalog, read_manifest
 from ..checkpoint.manifest import Manifest, check_external, decode, read_part
-from ..core.errors import CorruptError, quoted
-from ..core.storage import Bucket, open_store
+from ..errors import CorruptError, quoted
+from ..store.storage import Bucket, open_store
 from .report import Report, UsageError, size_text
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from ..checkpoint.catalog import read_manifest
 from ..checkpoint.manifest import decode, read_part
-from ..core import codec
-from ..core.errors import CorruptError, quoted
-from ..core.frames import Entry
-from ..core.restore import Saved, unflatten
+from ..engine.restore import Saved, unflatten
+from ..errors import CorruptError, quoted
+from ..store import codec
+from ..store.frames import Entry
 from .inspect import open_catalog, summary
 from .report import Report, UsageError, size_text
 

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..core import frameworks
-from ..core.errors import CorruptError, MismatchError, quoted
-from ..core.node import node_of
-from ..core.state import Resumable, merge_states
-from ..loader import Loader
-from ..pipeline import Pipeline
+from ..api.loader import Loader
+from ..api.pipeline import Pipeline
+from ..engine.recipe import node_of
+from ..engine.state import Resumable, merge_states
+from ..errors import CorruptError, MismatchError, quoted
 from ..stages.to_device import move_all
+from ..store import frameworks
 
 PerRank: TypeAlias = Callable[[int, int], Pipeline[Any]]
 

@@ -4,7 +4,7 @@ import gc
 import sys
 from typing import Any
 
-from ..core.errors import warn
+from ..errors import warn
 
 _GROUP = "Pass group=iterstate.integrations.torch.Group() to give each rank its own part"
 _OPT_OUT = (

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core import codec, frames
-from ..core.errors import need
-from ..core.state import Resumable
+from ..engine.state import Resumable
+from ..errors import need
+from ..store import codec, frames
 from ._feed import load_rank_files, write_rank_file
 
 jax = need("jax", "jax")
@@ -44,7 +44,7 @@ class Checkpointable:
 
     async def save(self, directory: Any) -> Awaitable[None]:
         # The position is taken at once, because Orbax runs `write` in the background.
-        snapshot, group = self.item._mark(), Group()
+        snapshot, group = self.item._snapshot(), Group()
 
         async def write() -> None:
             folder = await directory.await_creation()

@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..core import args, codec, frames
-from ..core.errors import MismatchError, need, warn
-from ..core.generators import GlobalRNG
-from ..core.state import merge_states
-from ..loader import Loader
-from ..pipeline import Pipeline
+from .. import args
+from ..api.loader import Loader
+from ..api.pipeline import Pipeline
+from ..engine.state import merge_states
+from ..errors import MismatchError, need, warn
+from ..store import codec, frames
+from ..store.generators import GlobalRNG
 from ._feed import PerRank, endless, for_torch, with_tensors
 from .torch import Group
 
@@ -184,12 +185,13 @@ class _Feed(_Batches):
         """The loader's snapshot after the last batch that was trained on."""
         done = self.progress()
         return next(
-            (snapshot for count, snapshot in self.snapshots if count == done), self.loader._mark()
+            (snapshot for count, snapshot in self.snapshots if count == done),
+            self.loader._snapshot(),
         )
 
     def settle(self) -> None:
         """Take back what was read and not trained on."""
-        if (snapshot := self.trained()) is not self.loader._mark():
+        if (snapshot := self.trained()) is not self.loader._snapshot():
             self.loader._rewind(snapshot)
         self.snapshots.clear()
 
@@ -202,12 +204,12 @@ class _Feed(_Batches):
         self.settle()
         self.set_generators()
         count, batches = self.progress(), endless(self.loader) if self.sized else iter(self.loader)
-        self.snapshots.append((count, self.loader._mark()))
+        self.snapshots.append((count, self.loader._snapshot()))
         for batch in batches:
             yield batch
             self.set_generators()
             count += 1
-            self.snapshots.append((count, self.loader._mark()))
+            self.snapshots.append((count, self.loader._snapshot()))
 
     # The DataModule holds the state, because Lightning does not always load a loader's. These two
     # only tell it that the loader can resume.

@@ -1,22 +1,24 @@
 """torch.distributed's ranks, and a DataLoader that resumes exactly."""
 
-import contextlib
 import dataclasses
 import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from ..core import args, draws, frameworks, generators, state, trees
-from ..core.errors import DataError, need, warn
-from ..core.node import Node
-from ..core.restore import Rules, Saved
-from ..core.stage import Block, Unary
-from ..loader import Loader
-from ..pipeline import Pipeline
+from .. import args
+from ..api.loader import Loader
+from ..api.pipeline import Pipeline
+from ..engine import draws, state
+from ..engine.recipe import Node
+from ..engine.restore import Rules, Saved
+from ..engine.stage import Block, Unary
+from ..errors import DataError, need, warn
 from ..sources import range as range_source
 from ..sources.held_generators import warn_of_generators
-from ..sources.sample import by_position, check_sample, sample_of
+from ..sources.sample import check_sample, sample_of
+from ..store import trees
+from ._fetch import Fetch
 from ._unsharded import check_unsharded
 
 torch = need("torch", "torch")
@@ -112,7 +114,7 @@ class DataLoader(Loader[Any]):
             length=node.length,
         )
         node.passive = node.reshards = True
-        fetch = _Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
+        fetch = Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
         batches = Pipeline[Any](node).map(fetch, workers=num_workers, executor="process")
         self._map, self._persistent = batches._node, bool(others.get("persistent_workers"))
         if pin_memory and _can_pin():
@@ -138,13 +140,13 @@ class DataLoader(Loader[Any]):
         if self.position and not self._restored:
             self.set_epoch(self.epoch + 1)
         self._restored = False
-        yield from self._rest()
+        yield from self._rest_of_epoch()
 
-    def _rest(self) -> Iterator[Any]:
+    def _rest_of_epoch(self) -> Iterator[Any]:
         if self._may_be_unsharded:  # Not in __init__: the process group may start after that.
             check_unsharded()
             self._may_be_unsharded = False
-        return super()._rest()
+        return super()._rest_of_epoch()
 
     def _prepare(self, states: list[Any], options: state.RestoreOptions) -> Callable[[], None]:
         load = super()._prepare(states, options)
@@ -202,61 +204,3 @@ class _WithEpoch(Unary):
         super().resume(saved, rules)
         if saved.data.get("_length") == self.node.data["_length"]:
             check_sample(self.node, saved, rules)
-
-
-class _Fetch:
-    """Loads and collates one batch."""
-
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
-        self.dataset, self.collate, self.batched = dataset, collate, batched
-        self.draws = False  # Whether the data set has been seen to draw. It only saves time.
-        data = torch.utils.data
-        self.gathers = (
-            type(dataset) is data.TensorDataset
-            and collate is data.default_collate
-            and batched
-            and all(map(frameworks.is_plain_tensor, dataset.tensors))
-        )
-
-    def __call__(self, task: tuple[draws.Key, list[int]]) -> Any:
-        key, indices = task
-        if self.gathers:
-            rows = torch.tensor(indices)
-            return [tensor[rows].contiguous() for tensor in self.dataset.tensors]
-        with _one_thread():
-            if not self.draws:  # If nothing is drawn, seeding would change nothing.
-                before = generators.capture(cuda=False)
-                batch = self.collated(self.load(indices))
-                if not generators.drawn_since(before):
-                    return batch
-                generators.put_back(before)
-                self.draws = True
-            with generators.borrowed() as seed:
-                words, samples = draws.words(key, indices).tolist(), []
-                for index, word in zip(indices, words, strict=True):
-                    seed(word)
-                    samples.append(self.load([index]))
-                    if not isinstance(samples[0], list):  # Its __getitems__ gives whole batches.
-                        seed(words[0] ^ 1)
-                        return self.collated(self.load(indices))
-                seed(words[0] ^ 1)
-                return self.collated([sample for (sample,) in samples])
-
-    def collated(self, samples: Any) -> Any:
-        return self.collate(samples if self.batched else samples[0])
-
-    def load(self, indices: list[int]) -> Any:
-        rows = by_position(self.dataset)
-        bulk = self.batched and getattr(rows, "__getitems__", None)
-        return bulk(indices) if bulk else [rows[index] for index in indices]
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """As in torch's workers, and also without any: the thread count changes a sum's last bits."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

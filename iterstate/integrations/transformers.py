@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..core import args as checks
-from ..core.errors import MismatchError, need, warn
-from ..core.node import Node
-from ..loader import Loader
-from ..pipeline import Pipeline
+from .. import args as checks
+from ..api.loader import Loader
+from ..api.pipeline import Pipeline
+from ..engine.recipe import Node
+from ..errors import MismatchError, need, warn
 from ._feed import PerRank, endless, for_torch, load_rank_files, with_tensors, write_rank_file
 
 _transformers = need("transformers", "transformers")
@@ -92,7 +92,7 @@ class Trainer(_Base):  # type: ignore[misc]
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if self._loader:
-            self._before = self.state.global_step, self._loader._mark()
+            self._before = self.state.global_step, self._loader._snapshot()
         return super().get_batch_samples(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -103,7 +103,7 @@ class Trainer(_Base):  # type: ignore[misc]
             snapshot = (
                 self._before[1]
                 if self._before and self._before[0] == step
-                else self._loader._mark()
+                else self._loader._snapshot()
             )
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{step}")
             folder.mkdir(parents=True, exist_ok=True)

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core import codec, frameworks, trees
-from ..core.draws import Positions
-from ..core.node import Node
-from ..core.rows import Rows
-from ..core.stage import Block
+from ..engine.blocks import Rows
+from ..engine.draws import Positions
+from ..engine.recipe import Node
+from ..engine.stage import Block
+from ..store import codec, frameworks, trees
 from .content import content_of
 from .sample import Sampled, sample_of
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..core import codec, frameworks
-from .file import samples
-from .listing import Listing
+from ..store import codec, frameworks
+from .filesystem.file import samples
+from .filesystem.listing import Listing
 from .sample import is_a, is_container
 
 _CHUNK_BYTES = 64 << 20

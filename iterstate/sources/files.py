@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
-from ..core import remote
-from ..core.draws import Positions
-from ..core.errors import ChangedFileError
-from ..core.node import Node
-from ..core.restore import Rules, Saved
-from ..core.stage import Block, Indexed
-from .file import samples
-from .listing import LISTED, Listing, Paths, list_files, path_key, working_folder
+from ..engine.draws import Positions
+from ..engine.recipe import Node
+from ..engine.restore import Rules, Saved
+from ..engine.stage import Block, Indexed
+from ..errors import ChangedFileError
+from ..store import remote
+from .filesystem.file import samples
+from .filesystem.listing import LISTED, Listing, Paths, list_files, path_key, working_folder
 
 
 def plan(paths: Paths, storage_options: dict[str, Any] | None) -> Node:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import printable, warn
+from ..errors import printable, warn
 from .sample import is_a
 
 _MOST_OBJECTS = 2000

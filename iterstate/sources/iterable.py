@@ -13,10 +13,11 @@ from typing import Any
 
 import xxhash
 
-from ..core import args, codec, trees
-from ..core.node import Node
-from ..core.restore import Rules, Saved
-from ..core.stage import Block, Builtin
+from .. import args
+from ..engine.recipe import Node
+from ..engine.restore import Rules, Saved
+from ..engine.stage import Block, Builtin
+from ..store import codec, trees
 from .content import content_of
 from .sample import is_a
 

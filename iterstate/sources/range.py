@@ -1,9 +1,9 @@
 """Python ints."""
 
-from ..core import args
-from ..core.draws import Positions
-from ..core.node import Node
-from ..core.stage import Block, Indexed
+from .. import args
+from ..engine.draws import Positions
+from ..engine.recipe import Node
+from ..engine.stage import Block, Indexed
 
 
 def plan(start: int, stop: int | None, step: int) -> Node:

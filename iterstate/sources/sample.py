@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..core import frameworks
-from ..core.node import Node
-from ..core.restore import Rules, Saved
-from ..core.stage import Indexed
+from ..engine.recipe import Node
+from ..engine.restore import Rules, Saved
+from ..engine.stage import Indexed
+from ..store import frameworks
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
 _DEPTH = 4

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..core import trees
-from ..core.draws import Positions
-from ..core.node import Node, Recipe
-from ..core.stage import Block
+from ..engine.draws import Positions
+from ..engine.recipe import Node, Recipe
+from ..engine.stage import Block
+from ..store import trees
 from .content import content_of
 from .held_generators import warn_of_generators
 from .sample import Sampled, by_position, is_container, sample_of

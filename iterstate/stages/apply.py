@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
-from ..core import codec, trees
-from ..core.node import Node
-from ..core.stage import Block, Builtin, Stage, Unary
+from ..engine.recipe import Node
+from ..engine.stage import Block, Builtin, Stage, Unary
+from ..store import codec, trees
 
 
 def plan(upstream: Node, cls: type[Stage], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:

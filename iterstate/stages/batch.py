@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import args
-from ..core.node import ENDLESS, Node
-from ..core.rows import Rows
-from ..core.stage import Block, Builtin, Unary
+from .. import args
+from ..engine.blocks import Rows
+from ..engine.recipe import ENDLESS, Node
+from ..engine.stage import Block, Builtin, Unary
 from .collate import check_pad, stack
 
 

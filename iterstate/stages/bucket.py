@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ..core import args, trees
-from ..core.node import Node
-from ..core.stage import Block, Unary
+from .. import args
+from ..engine.recipe import Node
+from ..engine.stage import Block, Unary
+from ..store import trees
 from .batch import collated, collating
 
 

@@ -10,12 +10,12 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from ..core import codec, frames, trees
-from ..core.errors import CorruptError, UnstorableError, quoted, warn
-from ..core.node import Context, Node
-from ..core.restore import Rules, Saved, Snapshot, describe, flatten, unflatten
-from ..core.stage import Block, Builtin, Unary
-from ..core.storage import Folder, open_store
+from ..engine.recipe import Context, Node
+from ..engine.restore import Rules, Saved, Snapshot, describe, flatten, unflatten
+from ..engine.stage import Block, Builtin, Unary
+from ..errors import CorruptError, UnstorableError, quoted, warn
+from ..store import codec, frames, trees
+from ..store.storage import Folder, open_store
 
 log = logging.getLogger("iterstate")
 

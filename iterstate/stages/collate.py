@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core import frameworks, trees
-from ..core.trees import Path
+from ..store import frameworks, trees
+from ..store.trees import Path
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.draws import Positions
-from ..core.node import Node
-from ..core.stage import Block, Listed, scatter, shifted
+from ..engine.draws import Positions
+from ..engine.recipe import Node
+from ..engine.stage import Block, Listed, scatter, shifted
 
 
 def plan(inputs: tuple[Node, ...]) -> Node:

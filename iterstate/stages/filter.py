@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..core import args
-from ..core.node import Node
-from ..core.stage import Block, Unary
+from .. import args
+from ..engine.recipe import Node
+from ..engine.stage import Block, Unary
 
 
 def plan(upstream: Node, fn: Callable[[Any], Any]) -> Node:

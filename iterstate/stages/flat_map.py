@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..core import args, trees
-from ..core.errors import MismatchError, UnstorableError
-from ..core.node import Node
-from ..core.stage import Block, Unary
+from .. import args
+from ..engine.recipe import Node
+from ..engine.stage import Block, Unary
+from ..errors import MismatchError, UnstorableError
+from ..store import trees
 from .collate import unstack
 
 

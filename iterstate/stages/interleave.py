@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..core import args, trees
-from ..core.errors import DataError
-from ..core.listing_scope import call_with, seen_files
-from ..core.node import Node, node_of
-from ..core.restore import Rules, Saved
-from ..core.stage import Block, Builtin, Fan
+from .. import args
+from ..engine.listing_scope import call_with, seen_files
+from ..engine.recipe import Node, node_of
+from ..engine.restore import Rules, Saved
+from ..engine.stage import Block, Builtin, Fan
+from ..errors import DataError
+from ..store import trees
 
 _PATIENCE = 10_000
 _INPUTS = -1  # The key of the upstream. The open pipelines have their slots' numbers.

@@ -10,12 +10,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..core import args
-from ..core.errors import MismatchError
-from ..core.listing_scope import call_with, shared_listings
-from ..core.node import Context, Node, Run, node_of
-from ..core.restore import Rules, Saved, one_each
-from ..core.stage import Block, Fan
+from .. import args
+from ..engine.listing_scope import call_with, shared_listings
+from ..engine.recipe import Context, Node, Run, node_of
+from ..engine.restore import Rules, Saved, one_each
+from ..engine.stage import Block, Fan
+from ..errors import MismatchError
 
 # Random stages after the lanes are numbered from here: apart from those inside, and alike on all
 # ranks, whichever lanes they run.

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from concurrent import futures  # It loads ThreadPoolExecutor only when that is named.
 from typing import Any
 
-from ..core import args
-from ..core.draws import Positions, make_key
-from ..core.node import Node
-from ..core.restore import Snapshot
-from ..core.stage import CHUNK, Block, Unary
-from .job import Failed, Job, detached
-from .workers import pool_for
+from .. import args
+from ..engine.draws import Positions, make_key
+from ..engine.recipe import Node
+from ..engine.restore import Snapshot
+from ..engine.stage import CHUNK, Block, Unary
+from ..workers import pool_for
+from ..workers.job import Failed, Job, detached
 
 log = logging.getLogger("iterstate")
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
-from ..core import args
-from ..core.draws import Draws
-from ..core.errors import quoted
-from ..core.node import Node, node_of
-from ..core.restore import Rules, Saved, Snapshot
-from ..core.stage import Block, Fan
+from .. import args
+from ..engine.draws import Draws
+from ..engine.recipe import Node, node_of
+from ..engine.restore import Rules, Saved, Snapshot
+from ..engine.stage import Block, Fan
+from ..errors import quoted
 
 _DRAWS = 1 << 20
 

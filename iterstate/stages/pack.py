@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..core import args, frameworks
-from ..core.node import Node
-from ..core.stage import Block, Unary
+from .. import args
+from ..engine.recipe import Node
+from ..engine.stage import Block, Unary
+from ..store import frameworks
 from .collate import check_pad, common_dtype, exact_array, fill_value
 
 Columns: TypeAlias = dict[Any, Any]  # One-dimensional arrays of one length, by key.

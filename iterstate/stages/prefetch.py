@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ..core import args
-from ..core.node import CLOSED, Context, Node
-from ..core.restore import Snapshot
-from ..core.stage import Block, Transparent
-from .workers.thread import Thread, join
+from .. import args
+from ..engine.recipe import CLOSED, Context, Node
+from ..engine.restore import Snapshot
+from ..engine.stage import Block, Transparent
+from ..workers.thread import Thread, join
 
 _NAP_SECONDS = 0.003
 

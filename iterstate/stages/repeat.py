@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core import args
-from ..core.draws import Positions
-from ..core.node import ENDLESS, Context, Node
-from ..core.restore import Rules, Saved
-from ..core.stage import Block, Builtin, Unary, between, scatter, shifted
+from .. import args
+from ..engine.draws import Positions
+from ..engine.recipe import ENDLESS, Context, Node
+from ..engine.restore import Rules, Saved
+from ..engine.stage import Block, Builtin, Unary, between, scatter, shifted
 
 _PATIENCE = 100  # A random upstream may be empty by chance. So many times in a row, it is empty.
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..core import args, codec, trees
-from ..core.node import Node
-from ..core.stage import Block, Unary
+from .. import args
+from ..engine.recipe import Node
+from ..engine.stage import Block, Unary
+from ..store import codec, trees
 
 
 def plan(upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> Node:

@@ -6,12 +6,12 @@ same upstream state. That one state is all that another number of ranks needs.
 
 from collections.abc import Sequence
 
-from ..core import args
-from ..core.draws import Positions
-from ..core.errors import MismatchError
-from ..core.node import ENDLESS, Context, Node
-from ..core.restore import Rules, Saved, describe, one_each
-from ..core.stage import Block, Builtin, Unary
+from .. import args
+from ..engine.draws import Positions
+from ..engine.recipe import ENDLESS, Context, Node
+from ..engine.restore import Rules, Saved, describe, one_each
+from ..engine.stage import Block, Builtin, Unary
+from ..errors import MismatchError
 
 
 def plan(upstream: Node, index: int, count: int, drop_remainder: bool) -> Node:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ..core import args
-from ..core.draws import Permutation, Positions, make_key
-from ..core.errors import MismatchError
-from ..core.node import ENDLESS, Context, Node
-from ..core.restore import Rules, Saved, Snapshot
-from ..core.stage import Block, Indexed, Unary
+from .. import args
+from ..engine.draws import Permutation, Positions, make_key
+from ..engine.recipe import ENDLESS, Context, Node
+from ..engine.restore import Rules, Saved, Snapshot
+from ..engine.stage import Block, Indexed, Unary
+from ..errors import MismatchError
 
 _WINDOW = 1 << 14
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core import args, draws
-from ..core.node import Node
-from ..core.restore import Rules, Saved, Snapshot
-from ..core.stage import CHUNK, Block, Unary
+from .. import args
+from ..engine import draws
+from ..engine.recipe import Node
+from ..engine.restore import Rules, Saved, Snapshot
+from ..engine.stage import CHUNK, Block, Unary
 
 
 def plan(upstream: Node, buffer: int, seed: int, reshuffle: bool, save: str) -> Node:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..core import args
-from ..core.draws import Positions
-from ..core.node import Node
-from ..core.stage import Block, Unary
+from .. import args
+from ..engine.draws import Positions
+from ..engine.recipe import Node
+from ..engine.stage import Block, Unary
 
 
 def plan(upstream: Node, n: int) -> Node:

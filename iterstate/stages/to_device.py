@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core import frameworks, trees
-from ..core.draws import Positions
-from ..core.node import Node
-from ..core.stage import Block, Transparent
+from ..engine.draws import Positions
+from ..engine.recipe import Node
+from ..engine.stage import Block, Transparent
+from ..store import frameworks, trees
 
 
 def plan(upstream: Node, device: Any) -> Node:

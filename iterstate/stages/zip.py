@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ..core.draws import Positions
-from ..core.node import Node
-from ..core.stage import Block, Listed, between
+from ..engine.draws import Positions
+from ..engine.recipe import Node
+from ..engine.stage import Block, Listed, between
 
 
 def plan(inputs: tuple[Node, ...]) -> Node:

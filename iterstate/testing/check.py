@@ -14,13 +14,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..core import args, codec, generators
-from ..core.errors import UnstorableError
-from ..core.node import node_of
-from ..core.restore import describe
-from ..pipeline import Pipeline
+from .. import args
+from ..api.pipeline import Pipeline
+from ..engine.recipe import node_of
+from ..engine.restore import describe
+from ..errors import UnstorableError
 from ..stages.apply import Applied
-from ..stages.workers import pickling
+from ..store import codec, generators
+from ..workers import pickling
 from .digest import digest
 from .tap import Heard, Tap
 
@@ -76,7 +77,7 @@ class Check:
                     self.states.append(json.loads(json.dumps(iterator.state_dict())))
                 except UnstorableError as error:
                     raise AssertionError(f"at position {position}, {error}") from error
-                marks.append((iterator._mark()[2], _prints(iterator._mark()[2])))
+                marks.append((iterator._snapshot()[2], _prints(iterator._snapshot()[2])))
                 if position == self.limit or _END in self.digests[-1:]:
                     break
                 self.digests += [*map(digest, islice(iterator, 1)), _END][:1]

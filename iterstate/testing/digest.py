@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import codec, trees
+from ..store import codec, trees
 
 
 def digest(value: Any) -> str:

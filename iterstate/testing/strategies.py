@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .. import constructors as its
-from ..core.errors import need
-from ..pipeline import Pipeline
+from ..api import constructors as its
+from ..api.pipeline import Pipeline
+from ..errors import need
 from .digest import digest
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..core import frameworks, trees
-from ..core.node import Context, Node, node_of
-from ..pipeline import Pipeline
+from ..api.pipeline import Pipeline
+from ..engine.recipe import Context, Node, node_of
 from ..stages.apply import Applied
+from ..store import frameworks, trees
 from .digest import digest
 
 _END = "the end"

@@ -13,7 +13,7 @@ import pytest
 
 import iterstate as its
 from iterstate.checkpoint import manifest
-from iterstate.core import remote, storage
+from iterstate.store import remote, storage
 
 from ..support import python
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import iterstate as its
 from iterstate.checkpoint import loop
-from iterstate.core.storage import Folder
+from iterstate.store.storage import Folder
 
 from ..support import flip, on_ranks, read, restored, state_after, take
 

@@ -13,8 +13,8 @@ import pytest
 
 import iterstate as its
 from iterstate.checkpoint import manifest
-from iterstate.core import frames
-from iterstate.core.storage import Folder
+from iterstate.store import frames
+from iterstate.store.storage import Folder
 
 from ..support import flip, plain, python, read, take
 

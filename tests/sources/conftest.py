@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from iterstate.core import remote
+from iterstate.store import remote
 
 from .. import servers
 

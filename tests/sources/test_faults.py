@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 import iterstate as its
-from iterstate.core.storage import Folder
+from iterstate.store.storage import Folder
 
 from .. import formats
 from ..support import assert_exact, read, restored, state_after

@@ -17,7 +17,7 @@ import pytest
 import zstandard
 
 import iterstate as its
-from iterstate.sources.file import File
+from iterstate.sources.filesystem.file import File
 
 from .. import formats
 from ..support import assert_exact, read, restored, state_after, take

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import iterstate as its
-from iterstate.sources import text as text_module
+from iterstate.sources.formats import text as text_module
 
 from ..support import assert_exact, plain, read, restored, state_after, take
 from .text_support import in_tiny_blocks, read_under_memory_cap

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from iterstate.sources import text
+from iterstate.sources.formats import text
 
 from ..support import python
 

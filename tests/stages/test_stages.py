@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import iterstate as its
-from iterstate.core.draws import Permutation
+from iterstate.engine.draws import Permutation
 
 from ..support import assert_exact, on_ranks, plain, read, restored, state_after, take
 
@@ -165,7 +165,7 @@ def test_a_buffer_frees_what_has_left_it():
             alive.add(self)
 
     iterator = iter(its.range(10**4).map(Element).shuffle(buffer=500).prefetch(4))
-    old = iterator.state_dict(), next(iterator), iterator._mark()
+    old = iterator.state_dict(), next(iterator), iterator._snapshot()
     iterator.skip(5000)
     assert len(alive) < 1600
     del old

@@ -1,0 +1,1 @@
+"""What users call: Pipeline, the functions that start one, Loader and Switch."""

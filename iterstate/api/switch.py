@@ -1,0 +1,181 @@
+"""One iterator, fed by any one of several pipelines."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from ..engine.iterator import Iterator, Mark
+from ..engine.recipe import node_of
+from ..engine.state import RestoreOptions, Resumable
+from ..errors import MismatchError, quoted
+from . import spec as specs
+from .pipeline import Pipeline
+
+T = TypeVar("T")
+
+
+class _Now(NamedTuple):
+    active: str
+    marks: dict[str, Mark]
+    structure: dict[str, str] | None
+    added: frozenset[str] = frozenset()  # The names that came from `add`.
+    parked: Mapping[str, Any] = {}  # Restored states that wait for their `add`.
+
+
+class Switch(Resumable, Generic[T]):
+    """One iterator fed by several named pipelines of one structure. The first starts as active.
+
+    An element whose structure or dtypes differ from `spec`, or else the first one's, is an error.
+    """
+
+    _kind = "Switch"
+
+    def __init__(self, pipelines: Mapping[str, Pipeline[T]], *, spec: Any = None) -> None:
+        if not isinstance(pipelines, Mapping):
+            raise TypeError('pipelines must be a dict by name, as in {"train": pipeline}')
+        if not pipelines:
+            raise ValueError("a Switch needs at least one pipeline")
+        self._iterators = {name: _start(name, pipeline) for name, pipeline in pipelines.items()}
+        self._spec = None if spec is None else specs.structure(spec)
+        marks = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
+        self._now = _Now(next(iter(marks)), marks, self._spec)
+
+    @property
+    def active(self) -> str:
+        return self._now.active
+
+    def select(self, name: str) -> None:
+        """Go on from where that pipeline stood."""
+        self._update(name, self._iterator(name), active=name)
+
+    def restart(self, name: str) -> None:
+        """Select that pipeline, and start its next epoch."""
+        iterator = self._iterator(name)
+        iterator._begin(iterator._snapshot()[0].epoch + 1)
+        self._update(name, iterator, active=name)
+
+    def add(self, name: str, pipeline: Pipeline[T]) -> None:
+        """Add a pipeline, without selecting it. It takes up any state that was restored for it."""
+        if name in self._iterators:
+            raise ValueError(f"there is a pipeline named {quoted(name)} already")
+        iterator, parked = _start(name, pipeline), dict(self._now.parked)
+        if name in parked:
+            _prepare_one(name, iterator, *parked.pop(name))()
+        self._iterators[name] = iterator
+        self._update(name, iterator, added=self._now.added | {name}, parked=parked)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        before = self._now
+        name, iterator = before.active, self._iterator(before.active)
+        try:
+            element = next(iterator)
+            found = specs.structure(element)
+            if notes := specs.disagreements(before.structure or found, found):
+                raise MismatchError(
+                    f"element {iterator.position - 1} of {quoted(name)} has another structure than "
+                    f"this Switch: {'; '.join(notes)}. Map it to the same structure"
+                )
+            self._update(name, iterator, structure=before.structure or found)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._now = before
+            iterator._rewind(before.marks[name])
+            raise
+        return element
+
+    def close(self) -> None:
+        for iterator in self._iterators.values():
+            iterator.close()
+
+    def __repr__(self) -> str:
+        return f"<Switch of {list(self._iterators)}, at {self.active!r}>"
+
+    def _iterator(self, name: str) -> Iterator[T]:
+        if name not in self._iterators:
+            advice = ". It was restored: add() it again" if name in self._now.parked else ""
+            names = list(self._iterators)
+            raise ValueError(f"there is no pipeline {quoted(name)}, only {names}{advice}")
+        return self._iterators[name]
+
+    def _update(self, name: str, iterator: Iterator[T], **changes: Any) -> None:
+        self._now = self._now._replace(
+            marks=self._now.marks | {name: iterator._snapshot()}, **changes
+        )
+
+    def _snapshot(self) -> _Now:
+        return self._now
+
+    def _rewind(self, mark: _Now) -> None:
+        self._now = mark
+        self._iterators[mark.active]._rewind(mark.marks[mark.active])
+
+    def _saved_form(self, mark: _Now) -> Any:
+        pipelines = {
+            name: [self._iterators[name]._saved_form(at)] for name, at in mark.marks.items()
+        }
+        return {
+            "active": mark.active,
+            "structure": mark.structure,
+            "added": sorted(mark.added),
+            "pipelines": pipelines | {name: states for name, (states, _) in mark.parked.items()},
+        }
+
+    def _shards(self) -> list[tuple[tuple[int, int], ...]]:
+        return [iterator._node.cuts for iterator in self._iterators.values()]
+
+    def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
+        state, commits, parked = states[0], [], {}
+        if any(other["pipelines"].keys() != state["pipelines"].keys() for other in states):
+            raise MismatchError("its ranks had different pipelines. Load this rank's own state")
+        for name in state["pipelines"]:
+            ranks = [one for other in states for one in other["pipelines"][name]]
+            if name in self._iterators:
+                own = options._replace(
+                    all_states=options.all_states and partial(_states_of, name, options.all_states)
+                )
+                commits.append(_prepare_one(name, self._iterators[name], ranks, own))
+            elif name in state["added"]:
+                parked[name] = (ranks, RestoreOptions(options.allow))
+            else:
+                raise MismatchError(
+                    f"it was saved with the pipeline {quoted(name)} and now has only "
+                    f"{list(self._iterators)}. Put that pipeline back to resume"
+                )
+        structure = self._spec or state["structure"]
+        if notes := specs.disagreements(state["structure"] or structure or {}, structure or {}):
+            raise MismatchError(f"it was saved with another spec: now {'; '.join(notes)}")
+
+        def commit() -> None:
+            for name in self._iterators.keys() - state["pipelines"].keys():
+                self._iterators[name]._begin(0)
+            for load in commits:
+                load()
+            marks = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
+            added = self._now.added | set(state["added"])
+            self._now = _Now(state["active"], marks, structure, added, parked)
+
+        return commit
+
+
+def _start(name: str, pipeline: Pipeline[T]) -> Iterator[T]:
+    if not isinstance(name, str):
+        raise TypeError(f"a pipeline's name must be a string, not {name!r}")
+    return Iterator(node_of(pipeline, f"pipeline {quoted(name)}"))
+
+
+def _states_of(name: str, all_states: Callable[[], list[Any]]) -> list[Any]:
+    return [one for state in all_states() for one in state["pipelines"].get(name, ())]
+
+
+def _prepare_one(
+    name: str, iterator: Iterator[Any], states: list[Any], options: RestoreOptions
+) -> Callable[[], None]:
+    try:
+        return iterator._prepare(states, options)
+    except MismatchError as error:
+        error.args = (f"in pipeline {quoted(name)}, {error}",)
+        raise

@@ -1,1 +1,0 @@
-"""What every other layer stands on: stages, recipes, the codec, draws, storage and errors."""

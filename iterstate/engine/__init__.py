@@ -1,0 +1,1 @@
+"""Runs any stage, and saves and restores it. It knows no particular stage."""

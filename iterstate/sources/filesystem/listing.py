@@ -1,0 +1,239 @@
+"""A list of files, and whether it is the list that was saved."""
+
+import copy
+import functools
+import operator
+import os
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Self, TypeAlias
+
+import xxhash
+
+from ...engine.listing_scope import seen_files, shared_listings
+from ...errors import quoted
+from ...store import remote
+from ...store.storage import local_path
+from .patterns import Options, find
+
+Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+# Under this key, `Context.files` maps each path that `files` delivers to its listing and index.
+LISTED = "listed"
+_NAMED = 16  # A state lists up to this many files. Of more, it holds a summary of fixed size.
+
+
+def list_files(paths: Paths, options: Options) -> "Listing":
+    """List the files. Within one call of `lanes`, the same patterns are listed only once."""
+    patterns, shared = _patterns(paths), shared_listings.get()
+    if shared is None:
+        return Listing(patterns, options)
+    folder = None if all(map(os.path.isabs, patterns)) else working_folder()
+    earlier: list[Listing] = shared.setdefault((folder, *patterns), [])
+    listing = next((one for one in earlier if one.options == options), None)
+    if listing is None:
+        earlier.append(listing := Listing(patterns, options))
+    return listing
+
+
+class Listing:
+    """Files in order, with their sizes. Each file is known in four ways.
+
+    `paths` are what the patterns matched, and `locations` are absolute. `public_paths` lack
+    passwords and signatures, and only they may be printed or stored. `names` identify the files in
+    a state: they are relative to the common `folder`, so that the data may move.
+    """
+
+    def __init__(self, paths: Paths, options: Options) -> None:
+        self.patterns, self.options = _patterns(paths), options
+        self.working_folder = working_folder()
+        found = _already_listed(self.patterns, options) or [
+            (path, _absolute(path), size) for path, size in find(self.patterns, options)
+        ]
+        self.paths: list[str] = [path for path, _, _ in found]
+        self.locations: list[str] = [location for _, location, _ in found]
+        self.sizes: list[int] = [size for _, _, size in found]
+        self.public_paths, self.public_locations = _public(self.paths), _public(self.locations)
+        self.folder = _common_folder(self.public_locations)
+        self.names = [location[len(self.folder) :] for location in self.public_locations]
+
+    @property
+    def shown(self) -> str | list[str]:
+        patterns = list(map(remote.printed, self.patterns[:4]))
+        return patterns[0] if len(patterns) == 1 else patterns
+
+    @functools.cached_property
+    def by_path(self) -> dict[str, tuple[Self, int]]:
+        return {path_key(path): (self, index) for index, path in enumerate(self.paths)}
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a state records of the list."""
+        rows = list(map(_row, self.names, self.sizes))
+        record: dict[str, Any] = {"files": len(rows), "bytes": sum(self.sizes)}
+        record["_names"] = self.digest_of_names(len(rows))
+        if len(rows) <= _NAMED:
+            return record | {"_sizes": list(map(list, zip(self.names, self.sizes, strict=True)))}
+        # The XOR of all rows: if one file differs, it can be told from this and the present rows.
+        mixed = functools.reduce(operator.xor, map(_number, rows))
+        return record | {"_digest": xxhash.xxh3_64_digest(b"\n".join(rows)), "_xor": _bytes(mixed)}
+
+    def digest_of_names(self, count: int) -> bytes:
+        return xxhash.xxh3_64_digest(os.fsencode("\0".join(self.names[:count])))
+
+    def named_as_in(self, saved: dict[str, Any], saved_folder: str | None) -> Self:
+        """This listing with the names that its files had in a saved identity.
+
+        Adding or removing files can change the common folder, and with it every name.
+        """
+        if saved["_names"] == self.identity["_names"]:
+            return self
+        public, count = self.public_locations, saved["files"]
+        folders = [self.folder, _common_folder(public[:count])]
+        if saved_folder and any(location.startswith(saved_folder) for location in public):
+            folders.insert(0, saved_folder)
+        candidates = [self.relative_to(folder, public) for folder in dict.fromkeys(folders)]
+        if public != self.locations:  # In format 1, the name of a signed URL has its signature.
+            candidates.append(self.relative_to(_common_folder(self.locations), self.locations))
+        saved_names = {name for name, _ in saved.get("_sizes", ())}
+
+        def agreement(listing: Listing) -> tuple[int, bool]:
+            known = len(saved_names.intersection(listing.names))
+            return known, not saved_names and listing.digest_of_names(count) == saved["_names"]
+
+        return max(candidates, key=agreement)  # Of equals, this takes the first.
+
+    def relative_to(self, folder: str, locations: list[str]) -> Self:
+        listing = copy.copy(self)
+        vars(listing).pop("identity", None)
+        listing.names = [
+            one[len(folder) :] if one.startswith(folder) else os.path.relpath(one, folder)
+            for one in locations
+        ]
+        return listing
+
+    def place_of(self, name: str) -> int:
+        """Where a file is in the list; for one that is gone, where the next would be."""
+        names = self.names
+        return names.index(name) if name in names else sum(other < name for other in names)
+
+    def changes(self, saved: dict[str, Any]) -> list[str]:
+        """How the present files differ from a saved identity."""
+        now = self.identity
+        if all(saved.get(key) == now.get(key) for key in ("_sizes", "_digest")):
+            return []
+        sizes = dict(zip(self.names, self.sizes, strict=True))
+        before = dict(saved["_sizes"]) if "_sizes" in saved else self.guess(saved, sizes)
+        if before is None:
+            totals = "{files} files of {bytes} bytes"
+            return [
+                f"there were {totals.format(**saved)}, and now are {totals.format(**now)}, "
+                "with other names or sizes"
+            ]
+        notes = []
+        for name in before | sizes:
+            if name not in sizes:
+                notes.append(f"the file {quoted(name)} is gone")
+            elif name not in before:
+                notes.append(f"the file {quoted(name)} is new")
+            elif before[name] != sizes[name]:
+                notes.append(
+                    f"the file {quoted(name)} had {before[name]} bytes and now has {sizes[name]}"
+                )
+        return notes or ["the same files are listed in another order, or another number of times"]
+
+    def guess(self, saved: dict[str, Any], sizes: dict[str, int]) -> dict[str, int] | None:
+        """The saved sizes, if just one file was added, removed, renamed or resized."""
+        rows = {name: _number(_row(name, size)) for name, size in sizes.items()}
+        gap = functools.reduce(operator.xor, rows.values(), _number(saved["_xor"]))
+        for name, row in [(None, 0), *rows.items()]:
+            other = _parse(gap ^ row)
+            if other is not None:
+                before = {key: size for key, size in sizes.items() if key != name} | other
+                if (len(before), sum(before.values())) == (saved["files"], saved["bytes"]):
+                    return before
+        return None
+
+
+def working_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def path_key(path: str) -> str:
+    """The same key for a local path and for `str(Path(path))`."""
+    return path if remote.is_url(path) else os.path.normpath(path)
+
+
+def _patterns(paths: Paths) -> list[str]:
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    patterns: list[Any] = list(paths) if several else [paths]  # type: ignore[arg-type]
+    if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
+        shown = remote.redact(repr(paths))
+        raise TypeError(f"paths must be a path, URL or pattern, or a list of them: {shown}")
+    if not patterns:
+        raise ValueError("paths is empty")
+    return list(map(os.fsdecode, patterns))
+
+
+def _already_listed(patterns: list[str], options: Options) -> list[tuple[str, str, int]]:
+    """The path, location and size of each file, if a `files` upstream has listed them all."""
+    listed, found = (seen_files.get() or {}).get(LISTED, {}), []
+    for path in patterns:
+        if path_key(path) not in listed:
+            return []
+        listing, index = listed[path_key(path)]
+        location, size = listing.locations[index], listing.sizes[index]
+        if not remote.is_url(location):
+            ((_, size),) = find([location], None)
+        elif listing.options != options:
+            return []
+        found.append((path, location, size))
+    return found
+
+
+def _absolute(path: str) -> str:
+    if not remote.is_url(path):
+        return os.path.abspath(path)
+    chain, separator, archive = path.rpartition("::")
+    in_local_archive = "://" in chain and "://" not in archive and "]" not in archive
+    return chain + separator + os.path.abspath(local_path(archive)) if in_local_archive else path
+
+
+def _public(paths: list[str]) -> list[str]:
+    """The paths without their secrets. URLs that differ in nothing else are numbered."""
+    public, counts = {}, Counter[str]()
+    for url in filter(remote.is_url, dict.fromkeys(paths)):
+        counts[redacted := remote.redact(url)] += 1
+        public[url] = redacted if counts[redacted] == 1 else f"{redacted}#{counts[redacted]}"
+    return [public.get(path, path) for path in paths] if public else paths
+
+
+def _common_folder(locations: list[str]) -> str:
+    prefix = os.path.commonprefix(locations)  # noqa: RUF071 - commonpath would mangle URLs
+    return prefix[: prefix.rfind("/") + 1]
+
+
+def _row(name: str, size: int) -> bytes:
+    text = os.fsencode(f"{size}/{name}")
+    return xxhash.xxh3_64_digest(text) + text
+
+
+def _parse(number: int) -> dict[str, int] | None:
+    row = _bytes(number)
+    if not row:
+        return {}
+    if xxhash.xxh3_64_digest(row[8:]) != row[:8]:
+        return None
+    size, _, name = os.fsdecode(row[8:]).partition("/")
+    return {name: int(size)}
+
+
+def _number(row: bytes) -> int:
+    return int.from_bytes(row, "little")
+
+
+def _bytes(number: int) -> bytes:
+    return number.to_bytes((number.bit_length() + 7) // 8, "little")

@@ -1,0 +1,233 @@
+"""Finding the files that paths, URLs, globs and brace patterns name.
+
+A folder that cannot be listed is an error here, and is never taken for an empty one.
+"""
+
+import contextlib
+import errno
+import fnmatch
+import glob
+import math
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from ...errors import DataError, MissingFileError, need, quoted
+from ...store import remote, storage
+
+Match: TypeAlias = tuple[str, int]  # A path and its size.
+Options: TypeAlias = dict[str, Any] | None
+
+_LIST_FROM = 4  # For this many files of one remote folder, a listing replaces the single lookups.
+_PARALLEL_LOOKUPS = 16
+
+
+def find(patterns: list[str], options: Options) -> list[Match]:
+    """The matches of each pattern in turn, sorted within each."""
+    urls = {pattern: _expand_braces(pattern) for pattern in patterns if remote.is_url(pattern)}
+    sizes = _remote_sizes([url for group in urls.values() for url in group], options)
+    found = []
+    for pattern in patterns:
+        if pattern not in urls:
+            found += _find_local(storage.local_path(pattern))
+            continue
+        try:
+            found += [match for url in urls[pattern] for match in _find_remote(url, sizes, options)]
+        except MissingFileError:
+            # The braces may be part of the name.
+            literal = {} if urls[pattern] == [pattern] else _remote_sizes([pattern], options)
+            if not literal:
+                raise
+            found += literal.items()
+    return found
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern:
+        return [pattern]
+    import bracex
+
+    for span in re.finditer(r"\{(\d+)\.\.(\d+)\}", pattern):
+        if int(span[2]) < int(span[1]):
+            raise ValueError(f"the range {span[0]} in {quoted(remote.printed(pattern))} must rise")
+    return bracex.expand(pattern, keep_escapes=True, limit=0)
+
+
+def _no_match(pattern: str, advice: str = "") -> MissingFileError:
+    return MissingFileError(f"no file matches {quoted(remote.printed(pattern))}{advice}")
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return storage.retry_if_stale(lambda: os.stat(path))
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise
+        return None
+
+
+def _find_local(pattern: str) -> list[Match]:
+    """A file or folder of exactly that name comes first, so names may hold brackets and braces."""
+    if status := _status(pattern):
+        if stat.S_ISREG(status.st_mode):
+            return [(pattern, status.st_size)]
+        if stat.S_ISDIR(status.st_mode):
+            advice = f": it is a folder. For its files, use {quoted(pattern + '/*')}"
+            raise _no_match(pattern, advice)
+    folder = pattern
+    while (folder := os.path.dirname(folder)) and not os.path.isdir(folder):
+        pass
+    rest = pattern[len(folder) :].lstrip("/")
+    if (choices := _expand_braces(rest)) != [rest]:
+        return [match for one in choices for match in _find_local(os.path.join(folder, one))]
+    matches = []
+    for path in _local_glob(folder, rest.split("/")):
+        if (status := _status(path)) is None and os.path.islink(path):
+            raise MissingFileError(f"{quoted(path)} is a link to nothing")
+        if status and stat.S_ISREG(status.st_mode):
+            matches.append((path, status.st_size))
+    if not matches:
+        raise _no_match(pattern)
+    return sorted(matches)
+
+
+def _local_glob(path: str, parts: list[str]) -> Iterator[str]:
+    """Match as `glob.glob` does. It is not used, since it hides errors and has no way to raise."""
+    if not parts:
+        yield path
+    elif not glob.has_magic(parts[0]):
+        yield from _local_glob(os.path.join(path, parts[0]), parts[1:])
+    else:
+        try:
+            names = storage.retry_if_stale(lambda: os.listdir(path or "."))
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        if not parts[0].startswith("."):
+            names = [name for name in names if not name.startswith(".")]
+        recursive = parts[0] == "**"
+        if recursive and parts[1:]:
+            yield from _local_glob(path, parts[1:])
+        for name in fnmatch.filter(names, parts[0]):
+            child = os.path.join(path, name)
+            if recursive and not parts[1:]:
+                yield child
+            yield from _local_glob(child, parts if recursive else parts[1:])
+
+
+def _is_http(url: str) -> bool:
+    return url.rpartition("::")[2].startswith(("http://", "https://"))
+
+
+def _without_query(url: str) -> str:
+    return url.partition("?")[0] if _is_http(url) else url
+
+
+def _remote_sizes(urls: list[str], options: Options) -> dict[str, int]:
+    """The sizes of those URLs that name a file as they stand."""
+    folders = defaultdict(list)
+    urls = [url for url in dict.fromkeys(urls) if "*" not in _without_query(url)]
+    for url in urls:
+        if not _is_http(url) and not glob.has_magic(url):
+            folders[url.rpartition("/")[0]].append(url)
+    sizes: dict[str, int] = {}
+    for group in folders.values():
+        if len(group) >= _LIST_FROM and "::" not in group[0].rpartition("://")[2]:
+            prefix = os.path.commonprefix(group)  # noqa: RUF071 - a part of a name is wanted
+            try:
+                listed = _remote_glob(prefix + "*", options)
+            except OSError:  # Listing may be forbidden. Any other failure comes again below.
+                continue
+            by_name = {url.rpartition("/")[2]: size for url, size in listed}
+            names = {url: url.rpartition("/")[2] for url in group}
+            sizes |= {url: by_name[name] for url, name in names.items() if name in by_name}
+    return sizes | _look_up([url for url in urls if url not in sizes], options)
+
+
+def _look_up(urls: list[str], options: Options) -> dict[str, int]:
+    """Ask for the size of each URL, and leave out those that are no file."""
+
+    def size_of(connection: remote.Connection) -> int | None:
+        if "hf" in remote.protocols(connection.fs):  # It keeps listings even when told not to.
+            connection.fs.dircache.clear()
+        try:
+            info = connection.run(lambda: connection.fs.info(connection.path))
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            error.add_note(f"while looking up {quoted(remote.printed(connection.url))}")
+            raise
+        if info["type"] != "file":
+            return None
+        if info["size"] is None:
+            shown = quoted(remote.printed(connection.url))
+            raise OSError(f"{shown} has no known size, so it cannot be resumed")
+        return int(info["size"])
+
+    connections = (remote.Connection(url, options) for url in urls)
+    if len(urls) > 1 and all(url.startswith(("http", "s3", "gs", "gcs")) for url in urls):
+        from concurrent.futures import ThreadPoolExecutor
+
+        # Threads can share the clients of these stores. An error cancels the lookups that wait.
+        with ThreadPoolExecutor(_PARALLEL_LOOKUPS, "iterstate-lookup") as pool:
+            sizes = list(pool.map(size_of, connections))
+    else:
+        sizes = list(map(size_of, connections))
+    return {url: size for url, size in zip(urls, sizes, strict=True) if size is not None}
+
+
+def _find_remote(url: str, sizes: dict[str, int], options: Options) -> list[Match]:
+    if url in sizes:
+        return [(url, sizes[url])]
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            if glob.has_magic(_without_query(url)) and (matches := _remote_glob(url, options)):
+                return sorted(matches)
+        remote.Connection(url, options).check_bucket()
+    except FileNotFoundError as error:
+        raise _no_match(url, f": {error}") from None
+    raise _no_match(url)
+
+
+def _remote_glob(url: str, options: Options) -> list[Match]:
+    connection = remote.Connection(url, options)
+    if not (wildcard := re.search(r"[*?[]", pattern := connection.path)):
+        return []
+    folder = pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
+
+    def list_matches() -> dict[str, Any]:
+        fs = connection.fs
+        if any(protocol.endswith("cache") for protocol in remote.protocols(fs)):
+            fs = fs.fs
+        fs.invalidate_cache()  # Some stores keep listings even when they are told not to.
+        rest = pattern[len(folder) :]
+        depth = math.inf if "**" in rest else rest.count("/") + 1
+        prefix = pattern[len(folder) : wildcard.start()]
+        # On S3 and the plainer stores, fsspec's glob leaves out a folder that cannot be listed.
+        is_s3 = "s3" in remote.protocols(fs) and bool(folder)
+        if is_s3 and (prefix or depth > 1):
+            entries = fs.find(folder, prefix=prefix, detail=True)
+        elif is_s3 or remote.hides_listing_errors(fs):
+            entries = remote.list_tree(fs, folder, depth)
+        else:
+            return dict(fs.glob(pattern, detail=True))
+        matches = re.compile(need("fsspec.utils", "s3").glob_translate(pattern)).match
+        return {name: entry for name, entry in entries.items() if matches(name)}
+
+    def url_of(name: str) -> str:
+        # fsspec's names lack the host, and the other links of a chain. The pattern has them.
+        if "::" not in url and not connection.fs._get_kwargs_from_urls(url):
+            return str(connection.fs.unstrip_protocol(name))
+        before, _, after = url.partition(pattern[len(folder) :])
+        return f"{before}{name[len(folder) :]}{after}"
+
+    found = {url_of(name): info for name, info in connection.run(list_matches).items()}
+    sizes = {url: info["size"] for url, info in found.items() if info["type"] == "file"}
+    # An HTML index has no sizes, and a listing does not follow links.
+    unknown = [url for url in found if sizes.get(url, 0) is None or found[url]["type"] == "link"]
+    sizes |= _look_up(unknown, options)
+    if dead := [url for url in unknown if sizes.get(url, 0) is None]:
+        raise DataError(f"{quoted(remote.printed(dead[0]))} is listed, but is not there")
+    return list(sizes.items())

@@ -1,0 +1,221 @@
+"""Parquet, through pyarrow."""
+
+import contextlib
+import io
+import re
+import tempfile
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from ...errors import DataError, need, printable, quoted
+from ..filesystem.file import Damage, File
+from .reader import Bad, Page, Reader, too_large
+
+_PAGE_BYTES = 4 << 20
+# The column chunks of a remote file are fetched for about this many bytes of row groups at a time,
+# and those with only a small gap between them in one request. A huge row group is streamed.
+_WINDOW_BYTES, _GAP_BYTES, _HUGE_BYTES = 32 << 20, 8 << 10, 256 << 20
+# Failures of this machine, which pyarrow's C++ libraries report with the classes of bad data.
+_NO_MEMORY = re.compile(r"bad_alloc|out of memory|not enough memory|alloc\w* .*failed", re.I)
+_NO_SUPPORT = re.compile(r"support for codec .* not built|failed to launch worker thread", re.I)
+
+
+def check_columns(columns: Sequence[str] | None) -> list[str] | None:
+    need("pyarrow.parquet", "parquet")
+    if columns is None:
+        return None
+    if isinstance(columns, str) or not all(isinstance(name, str) for name in columns):
+        raise TypeError(f"columns must be a list of names, not {columns!r}")
+    if not columns or len(set(columns)) < len(columns):
+        raise ValueError(f"columns must have at least one name, and none twice: {columns!r}")
+    return list(columns)
+
+
+class Parquet(Reader):
+    """The cursor is a row group, and a row in it."""
+
+    kind, unit = "read_parquet", "row"
+
+    def prepare(self, file: File) -> None:
+        if self.node.settings["columns"] is None:
+            file.preload()
+
+    def scan(self, file: File, cursor: Any) -> Iterator[Page]:
+        arrow = need("pyarrow", "parquet")
+        where = "offset 0"
+        if not file.size:
+            return
+        with _seekable(file) as source:
+            try:
+                for page in self.groups(source, file, *(cursor or (0, 0))):
+                    yield page
+                    where = f"row {page.places[-1] + 1}"
+            except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
+                if error is getattr(source, "failure", None) or getattr(error, "errno", None):
+                    raise  # The storage has failed, and not the file.
+                if isinstance(error, MemoryError) or _NO_SUPPORT.search(str(error)):
+                    raise
+                if _NO_MEMORY.search(str(error)):
+                    raise MemoryError(str(error)) from error
+                reason = printable(str(error))
+                raise Damage(
+                    f"{where}: the file is damaged, or is not Parquet ({reason})"
+                ) from None
+
+    def groups(self, source: Any, file: File, first: int, skipped: int) -> Iterator[Page]:
+        table = need("pyarrow.parquet", "parquet").ParquetFile(
+            source,
+            buffer_size=(16 if file.remote else 1) << 20,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        metadata = table.metadata
+        columns, constants = self.choose_columns(table, file.path)
+        row = sum(metadata.row_group(group).num_rows for group in range(first))
+        planned = (
+            first if file.remote and isinstance(source, _Seekable) else metadata.num_row_groups
+        )
+        for group in range(first, metadata.num_row_groups):
+            if group == planned:
+                planned, spans = _next_window(metadata, group, columns)
+                source.expect(spans)
+            info, at = metadata.row_group(group), 0
+            size = max(1, min(1024, _PAGE_BYTES * info.num_rows // max(1, info.total_byte_size)))
+            for batch in table.iter_batches(size, [group], columns, use_threads=False):
+                start = max(0, skipped - at) if group == first else 0
+                if start < len(batch):
+                    rows, clean = self.rows(batch.slice(start), file.path)
+                    if constants:
+                        rows = [self.with_constants(one, constants) for one in rows]
+                    numbers = range(row + at + start, row + at + len(batch))
+                    yield Page((group, at + start), rows, numbers, clean)
+                at += len(batch)
+            if at != info.num_rows:
+                raise ValueError(f"row group {group} has {at} of its {info.num_rows} rows")
+            row += at
+
+    def choose_columns(self, table: Any, path: str) -> tuple[list[str] | None, dict[str, Any]]:
+        """The columns to read from the file, and the values of those that its folders name."""
+        columns, names = self.node.settings["columns"], table.schema_arrow.names
+        if columns is None:
+            return None, {}
+        paths = table.reader.column_paths
+        fields = {".".join(parts[: n + 1]) for parts in paths for n in range(len(parts))}
+        absent = [name for name in columns if name not in fields]
+        partitions = _partitions(self.listing.public_locations[self.index]) if absent else {}
+        if missing := [name for name in absent if name not in partitions]:
+            parents = {name.split(".")[0] for name in missing}
+            nested = [".".join(parts) for parts in paths if parts[0] in parents]
+            present = [*names, *nested, *partitions]
+            raise DataError(f"{quoted(path)} has no column {missing}, only {present}")
+        constants = {name: partitions[name] for name in absent}
+        return [name for name in columns if name in fields], constants
+
+    def with_constants(self, row: Any, constants: dict[str, Any]) -> Any:
+        if type(row) is Bad:
+            return row
+        row |= constants
+        return {name: row[name] for name in self.node.settings["columns"] if name in row} | row
+
+    def rows(self, batch: Any, path: str) -> tuple[list[Any], bool]:
+        """The rows of a batch, and whether none of them is Bad."""
+        try:
+            if batch.nbytes <= self.limit:
+                with contextlib.suppress(UnicodeDecodeError, OverflowError):
+                    return batch.to_pylist(), True
+            return [self.row(batch.slice(i, 1)) for i in range(len(batch))], False
+        except ValueError as error:  # For example, a time zone that this machine does not know.
+            raise DataError(
+                f"{quoted(path)} has values that cannot be converted: {error}"
+            ) from error
+
+    def row(self, batch: Any) -> Any:
+        try:
+            return too_large(self.limit) if batch.nbytes > self.limit else batch.to_pylist()[0]
+        except (UnicodeDecodeError, OverflowError) as error:
+            return Bad(f"a value is invalid ({error})")
+
+
+def _partitions(location: str) -> dict[str, Any]:
+    """The values that Hive-style folders, such as `label=0/`, give to the files below them."""
+    values: dict[str, Any] = {}
+    for folder in location.split("/")[:-1]:
+        name, equals, text = map(unquote, folder.partition("="))
+        # Each value is typed by itself, so that it does not depend on which files are listed.
+        if equals and re.fullmatch(r"0|-?[1-9][0-9]*", text):
+            values[name] = int(text)
+        elif equals:
+            values[name] = None if text == "__HIVE_DEFAULT_PARTITION__" else text
+    return values
+
+
+def _next_window(metadata: Any, group: int, columns: list[str] | None) -> tuple[int, list[range]]:
+    """The end of the window of row groups that starts at `group`, and the bytes that it needs."""
+    prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
+    chunks, total = [], 0
+    while group < metadata.num_row_groups and total < _WINDOW_BYTES:
+        info, group = metadata.row_group(group), group + 1
+        for chunk in map(info.column, range(info.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(prefixes):
+                start = min(chunk.dictionary_page_offset or 1 << 63, chunk.data_page_offset)
+                total += chunk.total_compressed_size
+                if total < _HUGE_BYTES:
+                    chunks.append((start, start + chunk.total_compressed_size))
+    spans: list[range] = []
+    for start, stop in sorted(chunks):
+        if spans and start - spans[-1].stop <= _GAP_BYTES:
+            start = spans.pop().start
+        spans.append(range(start, stop))
+    return group, spans
+
+
+@contextlib.contextmanager
+def _seekable(file: File) -> Iterator[Any]:
+    if not file.compression():
+        yield _Seekable(file)
+        return
+    if file.stream().read(4) not in (b"PAR1", b"PARE"):  # Do not fill the disk to find that out.
+        raise Damage("offset 0: the file is damaged, or is not Parquet (it does not start as one)")
+    with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, so it is unpacked first.
+        copy.writelines(file.chunks())
+        yield copy
+
+
+class _Seekable(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self.file, self.offset = file, 0
+        self.failure: OSError | None = None
+        self.expect([])
+
+    def expect(self, spans: list[range]) -> None:
+        """Fetch each of these spans whole when a part of it is read, and forget earlier ones."""
+        self.spans, self.fetched = spans, dict[range, bytes]()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self.offset = max(0, offset + (0, self.offset, self.file.size)[whence])
+        return self.offset
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            data = self.read_at(self.offset, self.file.size if size < 0 else size)
+        except OSError as error:
+            self.failure = error
+            raise
+        self.offset += len(data)
+        return data
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        index = bisect_right(self.spans, offset, key=lambda span: span.start) - 1
+        if index < 0 or offset + size > (span := self.spans[index]).stop or span.start < 0:
+            return self.file.read(offset, size)
+        if span not in self.fetched:
+            self.fetched[span] = self.file.read(span.start, len(span))
+        return self.fetched[span][offset - span.start : offset - span.start + size]

@@ -1,0 +1,131 @@
+"""Text files as blocks of whole lines in UTF-8, whatever their encoding and line ends.
+
+Lines are cut before they are decoded, because a saved state holds a byte offset and
+`io.TextIOWrapper` cannot tell one.
+"""
+
+import codecs
+import contextlib
+import io
+import json
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import NamedTuple
+
+from ..filesystem.file import Damage, File
+from .reader import Bad, too_large
+
+_BLOCK_BYTES = 1 << 17
+
+
+class Cursor(NamedTuple):
+    """The start of a line, with what is needed to read on from there. Saved states hold it."""
+
+    offset: int
+    line: int
+    encoding: str
+    newline: str
+
+
+def check_encoding(encoding: str) -> str:
+    """Return the name of a codec that can start at any line, and so expects no byte order mark."""
+    try:
+        name = codecs.lookup(encoding).name.removesuffix("-sig")
+        name += "-le" if name in ("utf-16", "utf-32") else ""
+        newline = "\n".encode(name)
+    except LookupError:
+        raise ValueError(f"encoding={encoding!r} is not a text encoding") from None
+    if newline.strip(b"\0") != b"\n" or name.startswith(("iso2022", "utf-7", "hz")):
+        raise ValueError(f"encoding={encoding!r} cannot be read line by line. Convert the files")
+    return name
+
+
+def undecodable(encoding: str) -> Bad:
+    return Bad(f"the bytes are not {encoding}. Name the file's encoding with encoding=")
+
+
+def start_of(file: File, encoding: str, limit: int) -> Cursor:
+    """Return the cursor of the first line. A byte order mark overrules `encoding`."""
+    head = file.stream().read(4)
+    detected = json.detect_encoding(head)
+    if offset := len("".encode(detected)):  # Empty text encodes to the byte order mark alone.
+        # A restore starts after the mark, so the cursor has to name the byte order.
+        encoding = check_encoding(detected if head[0] in b"\xef\xff" else f"{detected}-be")
+    elif encoding == "utf-8" != detected and head.count(0) in (2, 3):
+        # Such bytes are valid UTF-8 too, and would silently give text that is full of NULs.
+        raise Damage(f'line 1: this does not look like UTF-8. Try encoding="{detected}"')
+    has_cr, size = False, 0
+    with contextlib.suppress(Damage):  # Reading meets it again, after the lines before it.
+        for text in codecs.iterdecode(file.chunks(offset), encoding, "replace"):
+            has_cr, size = has_cr or "\r" in text, size + len(text)
+            if "\n" in text or (size > limit + 1 and not has_cr):
+                return Cursor(offset, 1, encoding, "\n")
+    return Cursor(offset, 1, encoding, "\r" if has_cr else "\n")
+
+
+def blocks(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[int, bytes | Bad]]:
+    """Yield blocks of whole lines, each with its offset.
+
+    A line of more than `limit` bytes is a `Bad`, which comes before the line is read to its end.
+    """
+    offset = position = cursor.offset
+    newline, cr = cursor.newline.encode(cursor.encoding), "\r".encode(cursor.encoding)
+    unfinished, dropping = bytearray(), False
+    # No piece is above the limit, so only the line that runs into a piece can be too long.
+    for piece in _pieces(file.chunks(offset), min(_BLOCK_BYTES, limit), len(newline)):
+        start, position = position, position + len(piece)
+        first = _find(piece, newline, last=False)
+        if not dropping:
+            unfinished += piece if first < 0 else piece[:first]
+            if dropping := len(unfinished) - len(cr) * unfinished.endswith(cr) > limit:
+                unfinished.clear()
+                yield offset, too_large(limit)
+        if first < 0:
+            continue
+        if dropping:
+            first += len(newline)
+            offset, dropping = start + first, False
+        end = _find(piece, newline, last=True) + len(newline)
+        if data := b"".join([unfinished, memoryview(piece)[first:end]]):
+            yield offset, _to_utf8(data, cursor)
+        offset, unfinished = start + end, bytearray(piece[end:])
+    if unfinished:
+        yield offset, _to_utf8(bytes(unfinished), cursor)
+
+
+def split(block: bytes, newline: str) -> list[bytes]:
+    """Return the lines of a block with their ends. `readlines` is the fastest way to do so."""
+    return io.BytesIO(block).readlines() if newline == "\n" else block.splitlines(keepends=True)
+
+
+def _pieces(chunks: Iterator[bytes], size: int, width: int) -> Iterator[bytes]:
+    """Cut chunks into pieces of up to `size` bytes, between code units of `width` bytes."""
+    size, rest = max(width, size - size % width), b""
+    for chunk in chunks:
+        chunk = rest + chunk
+        end = len(chunk) - len(chunk) % width
+        yield from (chunk[at : min(at + size, end)] for at in range(0, end, size))
+        rest = chunk[end:]
+    yield rest
+
+
+def _find(data: bytes, newline: bytes, last: bool) -> int:
+    """Find the first or last line end, passing over matches that straddle two code units."""
+    at = data.rfind(newline) if last else data.find(newline)
+    while at > 0 and at % len(newline):
+        at = data.rfind(newline, 0, at + len(newline) - 1) if last else data.find(newline, at + 1)
+    return at
+
+
+def _to_utf8(data: bytes, cursor: Cursor) -> bytes:
+    try:
+        return data if cursor.encoding == "utf-8" else data.decode(cursor.encoding).encode()
+    except UnicodeDecodeError:
+        # The error belongs to one record, which may be skipped. So the lines that hold bad bytes
+        # are passed on as invalid UTF-8, and fail when their turn comes.
+        marked, bare = (
+            split(data.decode(cursor.encoding, errors).encode(), cursor.newline)
+            for errors in ("replace", "ignore")
+        )
+        pairs = zip_longest(marked, bare, fillvalue=b"")
+        return b"".join(a if a == b else a.replace("\ufffd".encode(), b"\xff") for a, b in pairs)

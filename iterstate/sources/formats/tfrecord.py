@@ -1,0 +1,123 @@
+"""TFRecord files, and the tf.train.Example messages in them."""
+
+import functools
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ...errors import DataError, need
+from ..filesystem import compression
+from ..filesystem.file import Damage, File
+from .reader import Bad, Page, Reader, discard, paged, too_large
+
+_HEAD = struct.Struct("<QI")  # The length, and its checksum. The data and theirs follow.
+
+
+class TfRecords(Reader):
+    kind = "read_tfrecord"
+
+    def prepare(self, file: File) -> None:
+        super().prepare(file)
+        file.detect = _compression
+
+    def scan(self, file: File, cursor: Any) -> Iterator[Page]:
+        return paged(self.framed(file, cursor or 0))
+
+    def framed(self, file: File, offset: int) -> Iterator[tuple[int, Any]]:
+        checksum, read = _checksum_function(), (stream := file.stream(offset)).read
+        while head := read(_HEAD.size):
+            whole = len(head) == _HEAD.size
+            size, expected = _HEAD.unpack(head) if whole else (0, 0)
+            if whole and checksum(head[:8]) != expected:
+                raise Damage(
+                    f"offset {offset}: a length fails its checksum, or this is no TFRecord"
+                )
+            if size > self.limit:
+                yield offset, too_large(self.limit)
+                whole = discard(stream, size + 4)
+            else:
+                data, tail = read(size), read(4)
+                if whole := len(tail) == 4:
+                    right = checksum(data) == int.from_bytes(tail, "little")
+                    yield offset, data if right else Bad("the record fails its checksum")
+            if not whole:
+                raise Damage(f"offset {offset}: the file is cut short in this record")
+            offset += _HEAD.size + size + 4
+
+
+def _checksum_function() -> Callable[[bytes], int]:
+    crc32c = need("google_crc32c", "tfrecord").value
+
+    def checksum(data: bytes) -> int:
+        crc = crc32c(data)
+        return int((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+    return checksum
+
+
+def _compression(head: bytes, path: str) -> str | None:
+    """A plain file shows itself by its first checksum. TensorFlow also writes bare zlib streams."""
+    if _checksum_function()(head[:8]).to_bytes(4, "little") == head[8:12]:
+        return None
+    is_zlib = len(head) > 1 and compression.inflates(head[:2])
+    return compression.detect(head, path) or ("zlib" if is_zlib else None)
+
+
+def parse_example(data: bytes) -> dict[str, Any]:
+    """A tf.train.Example as a dict of int64 arrays, float32 arrays and lists of bytes."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"parse_example takes the bytes of one record, not {type(data).__name__}")
+    example_type, decode_error = _protobuf()
+    try:
+        example = example_type.FromString(bytes(data))
+    except decode_error as error:
+        raise DataError(f"this record is not a tf.train.Example: {error}") from None
+    if example.feature_lists:
+        raise DataError("this record is a tf.train.SequenceExample, not a tf.train.Example")
+    parsed: dict[str, Any] = {}
+    for entry in example.features.feature:
+        feature = entry.value
+        kind = feature.WhichOneof("kind")
+        values = getattr(feature, kind or "bytes_list").value
+        dtype = {"int64_list": np.int64, "float_list": np.float32}.get(kind)
+        parsed[entry.key] = list(values) if dtype is None else np.array(values, dtype)
+    return dict(sorted(parsed.items()))
+
+
+@functools.cache
+def _protobuf() -> tuple[Any, Any]:
+    """The message class, described here and kept in a pool apart from TensorFlow's."""
+    modules = "descriptor_pb2", "descriptor_pool", "message_factory", "message"
+    descriptors, pools, factory, message = (
+        need(f"google.protobuf.{m}", "tfrecord") for m in modules
+    )
+    field = descriptors.FieldDescriptorProto
+    schema = {  # A field is (name, type, repeated), and is numbered from 1.
+        "Bytes": [("value", field.TYPE_BYTES, True)],
+        "Floats": [("value", field.TYPE_FLOAT, True)],
+        "Ints": [("value", field.TYPE_INT64, True)],
+        "Feature": [
+            ("bytes_list", "Bytes", False),
+            ("float_list", "Floats", False),
+            ("int64_list", "Ints", False),
+        ],
+        "Entry": [("key", field.TYPE_STRING, False), ("value", "Feature", False)],
+        "Features": [("feature", "Entry", True)],
+        "Example": [("features", "Features", False), ("feature_lists", field.TYPE_BYTES, False)],
+    }
+    file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, fields in schema.items():
+        described = file.message_type.add(name=name)
+        for number, (label, kind, repeated) in enumerate(fields, 1):
+            typed = {"type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
+            count = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+            added = described.field.add(name=label, number=number, label=count, **typed)
+            if name == "Feature":
+                added.oneof_index = 0
+        if name == "Feature":
+            described.oneof_decl.add(name="kind")
+    pool = pools.DescriptorPool()
+    pool.Add(file)
+    return factory.GetMessageClass(pool.FindMessageTypeByName("Example")), message.DecodeError

@@ -1,0 +1,104 @@
+"""Tar files in which neighbouring members with one key are one sample.
+
+`tarfile` decodes each header. The walk is ours, as `tarfile` takes damage for the archive's end.
+"""
+
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import Any
+
+from ...errors import quoted
+from ..filesystem.file import Damage, File
+from .reader import Bad, Page, Reader, discard, paged, too_large
+
+_BLOCK = 512
+_META = re.compile(r"__[^/]*__($|/)")
+_ZEROS = bytes(_BLOCK)
+_PREFIXES = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
+
+
+class WebDataset(Reader):
+    kind = "read_webdataset"
+
+    def scan(self, file: File, cursor: Any) -> Iterator[Page]:
+        return paged(self.samples(file, cursor or 0))
+
+    def samples(self, file: File, offset: int) -> Iterator[tuple[int, Any]]:
+        stream = file.stream(offset)
+        key, start, weight = None, offset, 0
+        sample: dict[str, Any] | None = None  # None once it has been refused.
+        for offset, info in _members(stream, offset):  # noqa: B020
+            folder, slash, base = info.name.rpartition("/")
+            stem, _, extension = base.partition(".")
+            extension, padding = extension.lower(), -info.size % _BLOCK
+            wanted = stem and extension and not info.isdir() and not _META.match(info.name)
+            if wanted and folder + slash + stem != key:
+                if sample:
+                    yield start, sample
+                key, start, weight = folder + slash + stem, offset, 0
+                sample = {"__key__": key}
+            if wanted and sample:
+                weight += info.size
+                if fault := self.fault(info, extension in sample, weight):
+                    sample = None
+                    yield start, fault
+                else:
+                    sample[extension] = stream.read(info.size)
+                    padding -= len(sample[extension])
+            if not discard(stream, info.size + padding):
+                raise Damage(f"offset {offset}: the file is cut short in {quoted(info.name)}")
+        if sample:
+            yield start, sample
+
+    def fault(self, info: tarfile.TarInfo, repeated: bool, weight: int) -> Bad | None:
+        if info.type not in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE):
+            return Bad(f"{quoted(info.name)} is a link or a special file, and holds no data")
+        if repeated:
+            return Bad(f"{quoted(info.name)} is there twice")
+        return too_large(self.limit) if weight > self.limit else None
+
+
+def _members(stream: Any, offset: int) -> Iterator[tuple[int, tarfile.TarInfo]]:
+    """Each header, with its offset. The caller passes the member's data and padding."""
+    start, ended, extended = offset, not offset, dict[str, str]()
+    while block := stream.read(_BLOCK):
+        at, offset = offset, offset + _BLOCK
+        if block == _ZEROS[: len(block)] and (len(block) == _BLOCK or (ended and at)):
+            start, ended = offset, True  # Another archive may follow.
+            continue
+        try:
+            info = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+            if info.type not in _PREFIXES:
+                info.name = extended.get("path", info.name)
+                info.size = int(extended.get("size", info.size))
+            if info.size < 0 or (info.type in _PREFIXES and info.size > 1 << 20):
+                raise ValueError(f"a size of {info.size}")
+            if info.type in _PREFIXES:
+                extended |= _extension(info, stream.read(info.size + -info.size % _BLOCK))
+        except (tarfile.HeaderError, ValueError) as error:
+            why = "is cut short" if len(block) < _BLOCK else f"is damaged, or is no tar ({error})"
+            raise Damage(f"offset {at}: the file {why}") from None
+        offset, ended = offset + info.size + -info.size % _BLOCK, False
+        if info.type not in _PREFIXES:
+            yield start, info
+            start, extended = offset, {}
+    if not ended:
+        raise Damage(f"offset {offset}: the file is cut short, as the end of the tar is missing")
+
+
+def _extension(info: tarfile.TarInfo, data: bytes) -> dict[str, str]:
+    """What a GNU long name or a PAX header says of the next member."""
+    data, fields = data[: info.size], {}
+    if info.type == tarfile.GNUTYPE_LONGNAME:
+        return {"path": data.rstrip(b"\0").decode(errors="surrogateescape")}
+    while data and info.type == tarfile.XHDTYPE:
+        digits = data.partition(b" ")[0]
+        if int(digits) <= len(digits):
+            raise ValueError("a bad PAX header")
+        field, data = data[len(digits) + 1 : int(digits) - 1], data[int(digits) :]
+        name, _, value = field.decode(errors="surrogateescape").partition("=")
+        fields[name] = value
+    if any(name.startswith("GNU.sparse") for name in fields):
+        raise ValueError("a sparse member")
+    return fields

@@ -1,0 +1,200 @@
+"""The container of every stored thing: named entries, in checksummed and compressed frames.
+
+docs/format.md describes the bytes.
+"""
+
+import operator
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+import xxhash
+import zstandard
+
+from ..errors import CorruptError, Error
+from . import codec
+from .codec import Packed
+
+VERSION = 2
+_MAGIC = b"ITST"
+_HEADER = struct.Struct("<4sB?II")  # magic, version, compressed, stored size, unpacked size
+_NUMBER = struct.Struct("<Q")
+_FRAME_BYTES = 4 << 20
+_PROBE_BYTES = 8 << 10
+_BEST_RATIO = 1 << 16  # No frame unpacks to more than this many times its stored size.
+
+
+class Entry(NamedTuple):
+    kind: str
+    packed: Packed
+
+
+class Frame(NamedTuple):
+    header: bytes
+    payload: Any
+    checksum: bytes
+
+
+def write(entries: dict[str, Entry]) -> Iterator[Frame]:
+    """Frame the entries lazily. Each checksum also covers all the frames before it."""
+    rows, buffers, numbers = [], list[Any](), dict[int, int]()
+    for name, entry in entries.items():
+        sizes = [len(entry.packed.head)]
+        buffers.append(entry.packed.head)
+        for blob in entry.packed.blobs:
+            if id(blob) in numbers:  # Tied weights: the index refers to the earlier buffer.
+                sizes.append(~numbers[id(blob)])
+            else:
+                numbers[id(blob)] = len(buffers)
+                sizes.append(len(blob))
+                buffers.append(blob)
+        rows.append([name, entry.kind, sizes])
+    index = msgpack.packb(rows, unicode_errors="surrogatepass")
+    pieces = [_NUMBER.pack(len(index)), index, *buffers]
+    compressor, seed = zstandard.ZstdCompressor(level=1), 0
+    for chunk in _chunks(pieces):
+        compressed = _compresses(compressor, chunk)
+        # zstandard's result keeps the memory of the worst case, so it is copied.
+        payload = bytearray(compressor.compress(chunk)) if compressed else chunk
+        header = _HEADER.pack(_MAGIC, VERSION, compressed, len(payload), len(chunk))
+        seed = _checksum(header, payload, seed)
+        yield Frame(header, payload, _NUMBER.pack(seed))
+
+
+def read(
+    files: Iterable[bytes], stored: int, only: Iterable[str] | None = None
+) -> dict[str, Entry]:
+    """Check all `stored` bytes of `files`, which hold whole frames, and keep `only` some entries.
+
+    The others are listed with their kind and no content.
+    """
+    stream = _Stream(files, stored * _BEST_RATIO)
+    rows = _parse_index(stream.take(_NUMBER.unpack(stream.take(_NUMBER.size))[0]))
+    wanted = {name for name, _, _ in rows} if only is None else set(only)
+    repeated = {~size for name, _, sizes in rows if name in wanted for size in sizes if size < 0}
+    entries, buffers = {}, list[Any]()
+    for name, kind, sizes in rows:
+        own = []
+        for size in sizes:
+            if size >= 0:
+                buffers.append(stream.take(size, name in wanted or len(buffers) in repeated))
+                own.append(buffers[-1])
+            elif ~size >= len(buffers):
+                raise CorruptError(f"it states an impossible size, {size}")
+            elif name in wanted:
+                own.append(buffers[~size].copy())
+        entries[name] = Entry(kind, Packed(own[0], own[1:]) if name in wanted else Packed(b"", []))
+    if stream.rest or next(stream.chunks, None) is not None:
+        raise CorruptError("it unpacks to more than its stated size")
+    return entries
+
+
+def _parse_index(data: Any) -> list[tuple[str, str, list[int]]]:
+    try:
+        rows = msgpack.unpackb(data, unicode_errors="surrogatepass")
+        return [
+            (str(name), kind, [operator.index(size) for size in (head, *blobs)])
+            for name, kind, (head, *blobs) in rows
+        ]
+    except (ValueError, TypeError) as error:
+        raise CorruptError(f"its index does not decode: {error!r}") from error
+
+
+def dumps(kind: str, value: Any) -> bytes:
+    """One value as a whole document."""
+    entries = {"": Entry(kind, codec.pack(value))}
+    return b"".join(piece for frame in write(entries) for piece in frame)
+
+
+def entry_of(data: bytes) -> Entry:
+    """The one entry of a document that `dumps` made."""
+    entries = read([data], len(data))
+    if list(entries) != [""]:
+        raise CorruptError("it is another kind of file")
+    return entries[""]
+
+
+def _checksum(header: Any, payload: Any, seed: int) -> int:
+    return xxhash.xxh3_64_intdigest(payload, xxhash.xxh3_64_intdigest(header, seed))
+
+
+def _chunks(pieces: Iterable[Any]) -> Iterator[Any]:
+    """Join small pieces and slice large ones, which are never copied."""
+    joined = bytearray()
+    for piece in pieces:
+        large = len(piece) >= _FRAME_BYTES // 8
+        if joined and (large or len(joined) + len(piece) > _FRAME_BYTES):
+            yield joined
+            joined = bytearray()
+        if large:
+            view = memoryview(piece)
+            yield from (view[at : at + _FRAME_BYTES] for at in range(0, len(view), _FRAME_BYTES))
+        else:
+            joined += memoryview(piece)
+    if joined:
+        yield joined
+
+
+def _compresses(compressor: zstandard.ZstdCompressor, chunk: Any) -> bool:
+    """Try a sample first: weights barely shrink, and compressing them is slower than a disk."""
+    if len(chunk) <= 8 * _PROBE_BYTES:
+        return True
+    sample = chunk[len(chunk) // 2 : len(chunk) // 2 + _PROBE_BYTES]
+    return len(compressor.compress(sample)) < 0.72 * len(sample)
+
+
+def _unframe(files: Iterable[bytes]) -> Iterator[memoryview]:
+    decompressor, seed = zstandard.ZstdDecompressor(), 0
+    for file in files:
+        rest = memoryview(file)
+        while rest:
+            if len(rest) < _HEADER.size:
+                raise CorruptError("it is cut short")
+            magic, version, compressed, stored, size = _HEADER.unpack_from(rest)
+            end = _HEADER.size + stored
+            if magic != _MAGIC:
+                raise CorruptError("it has bytes that iterstate did not write")
+            if len(rest) < end + _NUMBER.size:
+                raise CorruptError("it is cut short")
+            payload: Any = rest[_HEADER.size : end]
+            seed = _checksum(rest[: _HEADER.size], payload, seed)
+            if seed != _NUMBER.unpack_from(rest, end)[0]:
+                raise CorruptError("a checksum is wrong")
+            if version > VERSION:
+                raise Error(f"this is format {version}, from a later iterstate. Upgrade to read it")
+            try:
+                # zstandard trusts the size in its own header over any limit that it is given.
+                found = zstandard.frame_content_size(payload) if compressed else stored
+                if found != size or size > _FRAME_BYTES:
+                    raise CorruptError("a frame does not unpack to its stated size")
+                if compressed:
+                    payload = decompressor.decompress(payload, allow_extra_data=False)
+            except zstandard.ZstdError as error:
+                if "not enough memory" in str(error):
+                    raise MemoryError(str(error)) from error
+                raise CorruptError(f"a frame does not unpack: {error}") from error
+            yield memoryview(payload)
+            rest = rest[end + _NUMBER.size :]
+
+
+class _Stream:
+    def __init__(self, files: Iterable[bytes], limit: int) -> None:
+        self.chunks, self.limit, self.rest = _unframe(files), limit, memoryview(b"")
+
+    def take(self, size: int, keep: bool = True) -> Any:
+        if not 0 <= size <= self.limit:
+            raise CorruptError(f"it states an impossible size, {size}")
+        buffer, filled = np.empty(size if keep else 0, np.uint8), 0
+        while filled < size:
+            if not self.rest:
+                chunk = next(self.chunks, None)
+                if chunk is None:
+                    raise CorruptError("it is cut short")
+                self.rest = chunk
+            piece, self.rest = self.rest[: size - filled], self.rest[size - filled :]
+            if keep:
+                buffer.data[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return buffer

@@ -1,0 +1,320 @@
+"""All that the core knows of torch and JAX. Neither is imported before it is needed."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import MismatchError, UnstorableError, need, quoted
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_plain_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    special = value.is_quantized or value.is_meta or value.is_nested
+    return bool(value.layout == torch.strided and not special)
+
+
+def is_jax(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value) or is_jax(value)
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def is_torch_generator(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Generator", ()))
+
+
+def is_trained(value: Any) -> bool:
+    """Whether it is a tensor that an optimizer may hold."""
+    return bool(is_tensor(value) and value.requires_grad and value.is_leaf)
+
+
+def metrics_in(item: Any) -> list[Any]:
+    """The torchmetrics metrics among a module and its submodules."""
+    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    modules = item.modules() if metric and is_module(item) else ()
+    return [module for module in modules if metric and isinstance(module, metric)]
+
+
+def memory_of(value: Any) -> tuple[Any, int, tuple[int, ...]] | None:
+    """The buffer that an array or tensor is a view of, and its own address and strides there."""
+    if isinstance(value, np.ndarray) and value.size:
+        owner: Any = value
+        while isinstance(getattr(owner, "base", None), np.ndarray) or is_tensor(
+            getattr(owner, "base", None)
+        ):
+            owner = owner.base
+        start = owner.untyped_storage().data_ptr() if is_tensor(owner) else owner.ctypes.data
+        return ("cpu", start), value.ctypes.data, value.strides
+    if is_plain_tensor(value) and value.numel():
+        buffer = str(value.device), value.untyped_storage().data_ptr()
+        return buffer, value.data_ptr(), value.stride()
+    return None
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def stack(arrays: Sequence[Any], shape: tuple[int, ...], fill: Any) -> Any:
+    """Stack tensors or JAX arrays, padding each at its end to `shape`."""
+    if is_jax(arrays[0]):
+        jnp = need("jax.numpy", "jax")
+        if any(a.shape != shape for a in arrays):
+            gaps = [[(0, n - m) for n, m in zip(shape, a.shape, strict=True)] for a in arrays]
+            arrays = [
+                jnp.pad(a, g, constant_values=fill) for a, g in zip(arrays, gaps, strict=True)
+            ]
+        return jnp.stack(arrays)
+    torch = sys.modules["torch"]
+    if fill is not None:
+        padded = [a.new_full(shape, fill) for a in arrays]
+        for target, array in zip(padded, arrays, strict=True):
+            target[tuple(map(slice, array.shape))] = array
+        arrays = padded
+    return torch.stack(list(arrays))
+
+
+# Stored forms
+
+
+def tensor_parts(tensor: Any, copy: bool) -> tuple[list[Any], Any]:
+    """Return a tensor's description and its bytes."""
+    return describe_tensor(tensor), tensor_bytes(tensor, copy)
+
+
+def describe_tensor(tensor: Any) -> list[Any]:
+    if not is_plain_tensor(tensor):
+        raise UnstorableError(
+            "a sharded, sparse, quantized or meta tensor cannot be stored. Make it a dense "
+            "tensor, or let its own library write it through its.External"
+        )
+    layout = [dtype_name(tensor.dtype), list(tensor.shape), str(tensor.device)]
+    return [*layout, tensor.requires_grad, type(tensor) is sys.modules["torch"].nn.Parameter]
+
+
+def tensor_bytes(tensor: Any, copy: bool) -> Any:
+    torch = sys.modules["torch"]
+    dense = tensor.detach().resolve_conj().resolve_neg()
+    dense = dense.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+
+
+def torch_dtype(name: str) -> Any:
+    torch = need("torch", "torch")
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise MismatchError(f"it holds the dtype {quoted(name)}, which torch lacks. Upgrade torch")
+    return dtype
+
+
+def make_tensor(description: Sequence[Any], data: Any, place: Any = True) -> Any:
+    """Undo `tensor_parts`. `place` says which device it goes to:
+
+    True, the saved one if that is here; False, the CPU; a tensor, the device of that tensor; and
+    "local", this process's current device of the saved type.
+    """
+    torch = need("torch", "torch")
+    name, shape, device, requires_grad, parameter = description
+    dtype = torch_dtype(name)
+    flat = torch.from_numpy(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype)
+    tensor, kind = flat.reshape(shape), device.partition(":")[0]
+    if is_tensor(place):
+        tensor = tensor.to(place.device)
+    elif place is not False and kind != "cpu":
+        backend = getattr(torch, kind, None)  # Another vendor's may not be installed here.
+        if backend and backend.is_available():
+            present = (torch.device(device).index or 0) < backend.device_count()
+            tensor = tensor.to(device if present and place is True else kind)
+    if parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def jax_parts(array: Any) -> tuple[list[Any], Any]:
+    """Return a JAX array's description and its values as a NumPy array."""
+    jax = sys.modules["jax"]
+    generator = None
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        generator, array = str(jax.random.key_impl(array)), jax.random.key_data(array)
+    if not array.is_fully_addressable and not array.is_fully_replicated:
+        raise UnstorableError(
+            "a JAX array that is spread over several processes cannot be stored. "
+            "Let Orbax write it through its.External"
+        )
+    where, sharding = None, array.sharding
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        mesh = sharding.mesh
+        explicit = [kind == jax.sharding.AxisType.Explicit for kind in mesh.axis_types]
+        where = [mesh.device_ids.tolist(), list(mesh.axis_names), explicit, list(sharding.spec)]
+    elif array.committed:
+        where = [min(device.id for device in array.devices())]
+    return [generator, bool(array.weak_type), where], np.asarray(array)
+
+
+def make_jax(description: Sequence[Any], values: Any, place: Any = True) -> Any:
+    """Undo `jax_parts`. `place` is as for `make_tensor`."""
+    jax = need("jax", "jax")
+    generator, weak, where = description
+    target = None if place is False else _saved_sharding(where)
+    default = jax.config.jax_default_device
+    if is_jax(place) and place.committed:
+        if len(place.devices()) == 1 or values.shape[: place.ndim] == place.shape:
+            target = place.sharding if values.ndim >= place.ndim else next(iter(place.devices()))
+    elif is_jax(place) and not isinstance(target, jax.sharding.Sharding):
+        target, (default,) = None, place.devices()
+    wide = jax.config.jax_enable_x64 or values.dtype.itemsize >= 8
+    with jax.default_device(default):
+        with jax.enable_x64(wide):
+            array = jax.device_put(values.item() if weak and not values.ndim else values, target)
+        if weak and array.dtype != values.dtype:
+            array = jax.device_put(values, target)
+        return jax.random.wrap_key_data(array, impl=generator) if generator else array
+
+
+def _saved_sharding(where: list[Any] | None) -> Any:
+    """The device or sharding that `jax_parts` recorded, or None if this process lacks it."""
+    jax = sys.modules["jax"]
+    if not where:
+        return None
+    if len(where) == 1:
+        return next((device for device in jax.local_devices() if device.id == where[0]), None)
+    devices = {device.id: device for device in jax.devices()}
+    ids = set(np.ravel(where[0]).tolist())
+    if not ids <= devices.keys() or ids.isdisjoint(d.id for d in jax.local_devices()):
+        return None
+    kind = jax.sharding.AxisType
+    kinds = tuple(kind.Explicit if explicit else kind.Auto for explicit in where[2])
+    grid = np.vectorize(devices.get, otypes=[object])(where[0])[()]
+    mesh = jax.sharding.Mesh(grid, tuple(where[1]), axis_types=kinds)
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*where[3]))
+
+
+def placed_like(value: Any, model: Any) -> Any:
+    """Put an array where `model` is."""
+    if is_tensor(value) and is_tensor(model):
+        return value.to(model.device)
+    if is_jax(value) and is_jax(model) and model.committed:
+        source = value if model.is_fully_addressable else jax_parts(value)[1]
+        return sys.modules["jax"].device_put(source, model.sharding)
+    return value
+
+
+def can_fill(present: Any, saved: Any) -> bool:
+    """Whether the tensor `present` can take the values of `saved` in place."""
+    if not is_plain_tensor(present) or not is_tensor(saved):
+        return False
+    expanded = any(n > 1 and not s for n, s in zip(present.shape, present.stride(), strict=True))
+    writable = present.is_leaf and not expanded and not present.is_inference()
+    return bool(writable and (present.shape, present.dtype) == (saved.shape, saved.dtype))
+
+
+def places_its_state(item: object) -> bool:
+    """Whether `load_state_dict` copies to the right device, so that a copy there is a waste."""
+    torch = sys.modules.get("torch")
+    copies = torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
+    return copies and not metrics_in(item)  # A metric keeps the very tensors that it is given.
+
+
+def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]] | None:
+    """Take apart an instance of a class that is registered with JAX."""
+    jax = sys.modules.get("jax")
+    if jax is None or value is None or isinstance(value, dict | list | tuple):
+        return None
+    pairs, shape = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
+    children = {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}
+    return None if jax.tree_util.treedef_is_leaf(shape) else (children, shape.unflatten)
+
+
+# Devices
+
+
+def mover(device: Any) -> Callable[[Any], Any]:
+    """Return a function that puts one array on a torch device, or a JAX device or sharding."""
+    jax = sys.modules.get("jax")
+    if jax and isinstance(device, jax.Device | jax.sharding.Sharding):
+        if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
+            return lambda array: jax.make_array_from_process_local_data(device, np.asarray(array))
+        return lambda array: jax.device_put(array.numpy() if is_tensor(array) else array, device)
+    if not isinstance(device, (str, getattr(sys.modules.get("torch"), "device", str))):
+        raise TypeError(
+            f"device must be a torch device, a JAX device or sharding, or a function: {device!r}"
+        )
+    torch = need("torch", "torch")
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"{device!r} is not a torch device: {error}") from None
+    cuda = device.type == "cuda"
+    if cuda and not torch.cuda.is_available():
+        raise ValueError(f"device is {device}, but torch finds no CUDA device")
+    if cuda and device.index is None:  # The current device is a property of the calling thread.
+        device = torch.device("cuda", torch.cuda.current_device())
+
+    def move(array: Any) -> Any:
+        if not is_tensor(array):
+            array = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        if cuda and array.is_cpu:
+            return _copy_to_cuda(array, device)
+        return array.to(device)
+
+    return move
+
+
+@functools.cache
+def _copy_stream(device: Any) -> Any:
+    return sys.modules["torch"].cuda.Stream(device)
+
+
+def _copy_to_cuda(tensor: Any, device: Any) -> Any:
+    """Copy from pinned memory on a side stream, as only that overlaps with the model's kernels."""
+    cuda, stream = sys.modules["torch"].cuda, _copy_stream(device)
+    with cuda.stream(stream):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    stream.synchronize()  # It is then complete for whichever thread and stream reads it.
+    moved.record_stream(cuda.current_stream(device))  # Or its memory could be reused too early.
+    return moved
+
+
+# torch's global generators
+
+
+def torch_generator() -> Any:
+    """torch's CPU generator, or None where torch is not installed."""
+    try:
+        return need("torch", "torch").default_generator
+    except ImportError:
+        return None
+
+
+def torch_rng_state(cuda: bool) -> dict[str, bytes]:
+    torch = sys.modules.get("torch")
+    states = {"cpu": torch.get_rng_state()} if torch else {}
+    if torch and cuda and torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state()
+    return {device: state.numpy().tobytes() for device, state in states.items()}
+
+
+def set_torch_rng_state(states: dict[str, bytes]) -> None:
+    if states and torch_generator() is not None:
+        torch = sys.modules["torch"]
+        for device, data in states.items():
+            state = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            if device == "cpu":
+                torch.set_rng_state(state)
+            elif torch.cuda.is_available():
+                torch.cuda.set_rng_state(state)

@@ -1,0 +1,227 @@
+"""Access to remote stores through fsspec: connecting, retrying, and hiding credentials."""
+
+import errno
+import logging
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from ..errors import need, printable, quoted
+
+T = TypeVar("T")
+log = logging.getLogger("iterstate")
+
+ATTEMPTS = 6
+FIRST_PAUSE = 0.2  # In seconds. Each pause is twice as long as the one before.
+
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ESTALE, 121}  # EREMOTEIO
+# These classes are matched by name, because their libraries are optional.
+_NETWORK_ERRORS = {
+    *("ConnectionError", "TimeoutError"),  # Python, requests and botocore
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    *("HTTPClientError", "IncompleteReadError"),  # botocore and Azure
+    *("ServiceRequestError", "ServiceResponseError"),  # Azure
+    "TransportError",  # httpx
+}
+# The query parameters with which S3, GCS, CloudFront, Azure and others sign a URL.
+_SIGNING_PARAMETER = re.compile(
+    r"(x-(amz|goog|oss)-[\w-]+|[\w-]*(signature|token|secret|credential|hmac|api[_-]?key|jwt)"
+    r"|sig|sign|auth|authorization|password|exp|expires|expiry|policy|key-pair-id|keyname"
+    r"|(aws|oss)accesskeyid|googleaccessid|s[veprts]|s(pr|rt|ip|i|dd|es)|sk(oid|tid|[tesv]))=",
+    re.IGNORECASE,
+)
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and not path.startswith("file://")
+
+
+def redact(text: str) -> str:
+    """Remove the passwords and signatures from the URLs in a text."""
+
+    def unsigned(query: re.Match[str]) -> str:
+        kept = [part for part in query[1].split("&") if not _SIGNING_PARAMETER.match(part)]
+        return "?" + "&".join(kept) if kept else ""
+
+    text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
+    return re.sub(r"""\?([^\s'"]+)""", unsigned, text)
+
+
+def printed(path: str) -> str:
+    """A path or URL in the form that may be shown or stored."""
+    return redact(path) if is_url(path) else path
+
+
+def protocols(fs: Any) -> set[str]:
+    return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
+
+
+class Connection:
+    """The fsspec file system of a URL, and the path that the URL names in it."""
+
+    def __init__(self, url: str, options: dict[str, Any] | None) -> None:
+        self.url_to_fs = need("fsspec", "s3").core.url_to_fs
+        if url.startswith(("s3://", "s3a://")):
+            need("s3fs", "s3")
+        # A cached listing would hide what other processes write, and it never expires.
+        # SFTP has no such cache, and refuses the option.
+        uncached = {} if url.startswith(("sftp://", "ssh://")) else {"use_listings_cache": False}
+        self.url, self.options = url, uncached | (options or {})
+        self.fs: Any = None
+        self.path: str = ""
+        self.run(lambda: None)
+
+    def run(self, action: Callable[[], T]) -> T:
+        """Call `action`, which uses `self.fs`, with retries."""
+
+        def attempt() -> T:
+            if self.fs is None or _is_disconnected(self.fs):
+                self.connect()
+            try:
+                return action()
+            except Exception as error:
+                if _is_disconnected(self.fs) or _is_dropped_ssh(error):
+                    self.fs.client.close()
+                    raise ConnectionError(f"the SSH connection was lost ({error!r})") from error
+                raise
+
+        return with_retries(attempt)
+
+    def connect(self) -> None:
+        self.fs, self.path = self.url_to_fs(self.url, **self.options)
+        if _is_disconnected(self.fs):  # fsspec keeps an SFTP session for reuse after it has died.
+            self.fs.clear_instance_cache()
+            self.fs, self.path = self.url_to_fs(self.url, **self.options)
+
+    def check_bucket(self) -> None:
+        """Raise if the bucket is missing, which object stores report much like an empty folder."""
+        if protocols(self.fs) & {"gs", "gcs", "abfs"}:
+            bucket = self.path.partition("/")[0]
+            try:
+                self.run(lambda: self.fs.info(bucket))
+            except FileNotFoundError:
+                raise FileNotFoundError(f"the bucket {quoted(bucket)} does not exist") from None
+            except OSError as error:
+                # A role may be allowed to use a bucket, and not to look at its properties.
+                if http_status(error) != 403 and "Forbidden" not in str(error):
+                    raise
+
+
+def raise_unless_missing(error: OSError) -> None:
+    """The error handler for walks, which by default leave out a folder that cannot be listed."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
+def hides_listing_errors(fs: Any) -> bool:
+    """Whether a store uses fsspec's general `find`, which drops the errors of subfolders."""
+    find = getattr(type(fs), "_find", None) or type(fs).find
+    return find.__module__ in ("fsspec.spec", "fsspec.asyn")
+
+
+def list_tree(fs: Any, folder: str, depth: float = math.inf) -> dict[str, Any]:
+    """The files down to `depth` levels below a folder, by name. A failed listing raises."""
+    try:
+        entries = fs.ls(folder, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    found = {}
+    for entry in entries:
+        name = entry["name"]
+        if entry["type"] != "directory":
+            found[name] = entry
+        elif depth > 1 and name.rstrip("/") != folder.rstrip("/"):
+            found |= list_tree(fs, name, depth - 1)
+    return found
+
+
+def with_retries(action: Callable[[], T]) -> T:
+    """Call `action`, and again after a transient failure. A store's errors become OSErrors."""
+    import tenacity
+
+    def log_retry(state: Any) -> None:
+        reason = _saved_form(state.outcome.exception())
+        log.warning("storage fault, trying again in %.1f s: %s", state.upcoming_sleep, reason)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_transient),
+        wait=tenacity.wait_exponential(FIRST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        before_sleep=log_retry,
+        reraise=True,
+    )
+    try:
+        return retrying(action)
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:
+        status = http_status(error)
+        # Over HTTP, fsspec reports every failure of `info` as a missing file.
+        disguised = isinstance(error, FileNotFoundError) and (
+            status not in (None, 404) or _is_transient(error)
+        )
+        secret = any(redact(str(link)) != str(link) for link in _causes(error))
+        if isinstance(error, OSError) and not disguised and not secret:
+            raise
+        missing = status == 404 or (isinstance(error, FileNotFoundError) and not disguised)
+        missing &= not any("SSL" in type(link).__name__ for link in _causes(error))
+        kind = FileNotFoundError if missing else PermissionError if status == 403 else OSError
+        failure = kind(_saved_form(error))
+        failure.__cause__ = None if secret else error
+    raise failure  # Out of the handler, so that no traceback can show the original's URL.
+
+
+def s3_code(error: BaseException) -> str:
+    for link in _causes(error):
+        if isinstance(response := getattr(link, "response", None), dict):
+            return str(response.get("Error", {}).get("Code", ""))
+    return ""
+
+
+def http_status(error: BaseException) -> int | None:
+    """The status of the reply behind an error, wherever the store's client keeps it."""
+    for link in _causes(error):
+        response = getattr(link, "response", None)
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        else:
+            status = getattr(response, "status_code", None) or getattr(link, "status", None)
+        if isinstance(status := status or getattr(link, "code", None), int):
+            return status
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _saved_form(error: BaseException) -> str:
+    if isinstance(error, FileNotFoundError) and error.__cause__:
+        error = error.__cause__
+    return printable(redact(f"{type(error).__name__}: {error}"))
+
+
+def _is_transient(error: BaseException) -> bool:
+    classes = {kind.__name__ for link in _causes(error) for kind in type(link).__mro__}
+    return isinstance(error, Exception) and (
+        bool(classes & _NETWORK_ERRORS)
+        or http_status(error) in _TRANSIENT_STATUSES
+        or getattr(error, "errno", None) in _TRANSIENT_ERRNOS
+        or s3_code(error) == "ConditionalRequestConflict"
+    )
+
+
+def _is_disconnected(fs: Any) -> bool:
+    if "sftp" not in protocols(fs):
+        return False
+    transport = fs.client.get_transport()
+    return transport is None or not transport.is_active()
+
+
+def _is_dropped_ssh(error: Exception) -> bool:
+    """paramiko may raise this a moment before it marks its session as ended."""
+    return type(error).__name__ == "SSHException" and "connection dropped" in str(error)

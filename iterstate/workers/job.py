@@ -1,0 +1,116 @@
+"""A map's function, with all that is needed to run it on a list of elements, anywhere."""
+
+import contextlib
+import pickle
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..engine import draws
+from ..store import generators, trees
+
+
+class Failed:
+    """Stands in a list of results for an element that raised."""
+
+    def __init__(self, error: Exception, fatal: bool = False) -> None:
+        self.error, self.fatal = error, fatal  # on_error="skip" does not cover a fatal one.
+
+    def __reduce__(self) -> Any:
+        """Keep the type of any exception, also of one that pickle could not rebuild."""
+        import cloudpickle
+
+        error = self.error
+        trace = "".join(traceback.format_exception(error)).rstrip() if error.__traceback__ else ""
+        whole, attributes = None, {}
+        with contextlib.suppress(Exception):
+            attributes = pickle.loads(cloudpickle.dumps(vars(error)))
+            if str(pickle.loads(data := cloudpickle.dumps(error))) == str(error):
+                whole = data
+        return _arrived, (type(error), whole, str(error), attributes, trace, self.fatal)
+
+
+def _arrived(
+    kind: Any, whole: bytes | None, text: str, attributes: Any, trace: str, fatal: bool
+) -> Failed:
+    error = pickle.loads(whole) if whole else kind.__new__(kind, text)
+    vars(error).update(attributes)
+    if trace:
+        error.add_note(f"in a worker:\n{trace}")
+    return Failed(error, fatal)
+
+
+def detached(error: Exception) -> Exception:
+    """The error with its traceback as text, for one that waits its turn.
+
+    Frames of the caller's thread lead to the iterator, which could then never be freed.
+    """
+    if error.__traceback__:
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        error.add_note(f"while reading ahead:\n{trace}")
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
+
+
+@dataclass(eq=False)
+class Job:
+    fn: Callable[..., Any]
+    takes_rng: bool = False
+    seeds_globals: bool = False
+    batch_size: int | None = None
+
+    def run(self, items: Sequence[Any], places: Sequence[int], key: Any, stop: bool) -> list[Any]:
+        """One result for each item; with `stop`, only up to the first that fails."""
+        if self.batch_size:
+            size = self.batch_size
+            groups = [list(items[i : i + size]) for i in range(0, len(items), size)]
+            return [result for group in groups for result in self.run_list(group)]
+        results: list[Any] = []
+        with generators.borrowed() if self.seeds_globals else contextlib.nullcontext() as seed:
+            words = iter(draws.words(key, places).tolist() if seed else ())
+            for item, place in zip(items, places, strict=True):
+                try:
+                    if seed:
+                        seed(next(words))
+                    results.append(
+                        self.fn(item, _rng(key, place)) if self.takes_rng else self.fn(item)
+                    )
+                except Exception as error:
+                    results.append(Failed(error))
+                    if stop:
+                        break
+        return results
+
+    def run_list(self, items: list[Any]) -> list[Any]:
+        try:
+            results = self.fn(trees.copy_each(items))
+        except Exception as error:
+            if len(items) == 1:
+                return [Failed(error)]
+            singly = [result for item in items for result in self.run_list([item])]
+            if any(type(result) is Failed for result in singly):
+                return singly
+            error.add_note(f"fn fails on this list of {len(items)}, but on none of them alone")
+            return [Failed(error, fatal=True)] * len(items)
+        listed = hasattr(results, "__len__") and not hasattr(results, "keys")
+        if listed and len(results) == len(items):
+            return list(results)
+        found = f"{len(results)} results" if listed else f"a {type(results).__name__}"
+        text = f"with batch_size, fn must map a list to a list: it gave {found} for {len(items)}"
+        return [Failed(ValueError(text), fatal=True)] * len(items)
+
+    def run_away(self, *task: Any) -> list[Any]:
+        """`run`, on an executor that is not ours."""
+        if self.seeds_globals and threading.current_thread() is not threading.main_thread():
+            text = "global_seed needs an executor that runs each task on a process's main thread"
+            return [Failed(ValueError(text), fatal=True)]
+        return self.run(*task)
+
+
+def _rng(key: draws.Key, place: int) -> Any:
+    words = [key[0], key[1], place]
+    return np.random.Generator(np.random.PCG64(np.array(words, "<u8").view("<u4")))

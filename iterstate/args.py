@@ -1,4 +1,7 @@
-"""Checks for users' arguments, so that a mistake is reported where it was made."""
+"""Checks of users' arguments, which report a mistake at the call that made it.
+
+Each takes the argument's name, for the message, and returns the checked value.
+"""
 
 import operator
 from collections.abc import Iterable
@@ -22,7 +25,7 @@ def whole_or_none(name: str, value: Any, least: int | None = 0) -> int | None:
 
 
 def member(name: str, index: Any, count_name: str, count: Any) -> tuple[int, int]:
-    """Return `index` and `count`, where the first is one of `range(count)`."""
+    """Check an index and a count, such as a rank and a world size: `0 <= index < count`."""
     index, count = whole(name, index), whole(count_name, count, 1)
     if index >= count:
         raise ValueError(f"{name} must be below {count_name}={count}, not {index}")

@@ -19,48 +19,128 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Error(Exception):
-    """The base of iterstate's errors."""
+    """The base class of iterstate's errors.
+
+    Example:
+        >>> import iterstate as its
+        >>> try:
+        ...     its.Saver("checkpoints", {}).restore(5)
+        ... except its.Error as error:
+        ...     print("no checkpoint 5" in str(error))
+        True
+    """
 
 
 class MismatchError(Error):
-    """A state or checkpoint does not fit the thing that it is loaded into."""
+    """A state or checkpoint does not fit the object that it is being loaded into.
+
+    The message names the difference, and says how to resume or to start afresh.
+
+    Example:
+        >>> import iterstate as its
+        >>> state = iter(its.range(9).shuffle(seed=0)).state_dict()
+        >>> try:
+        ...     iter(its.range(9).shuffle(seed=1)).load_state_dict(state)
+        ... except its.MismatchError as error:
+        ...     print("seed=0" in str(error))
+        True
+    """
 
 
 class CorruptError(Error):
-    """A state or checkpoint is damaged."""
+    """A state or checkpoint is damaged: it is incomplete, or fails a checksum.
+
+    Example:
+        >>> import iterstate as its
+        >>> try:
+        ...     iter(its.range(9)).load_state_dict({"iterstate": "AAAA"})
+        ... except its.CorruptError as error:
+        ...     print(error)
+        the state is damaged: it is cut short.
+    """
 
 
 class DataError(Error):
-    """An input file is bad, or has changed."""
+    """An input file is missing or malformed, or has changed. The message names the file.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> _ = Path("bad.jsonl").write_text("not JSON")
+        >>> try:
+        ...     list(its.read_jsonl("bad.jsonl"))
+        ... except its.DataError as error:
+        ...     print("bad.jsonl" in str(error))
+        True
+    """
 
 
 class UnstorableError(Error):
-    """A value cannot be put into a checkpoint."""
+    """A value cannot be put into a state or checkpoint. The message says where the value is.
+
+    Example:
+        >>> import iterstate as its
+        >>> try:
+        ...     its.Saver("checkpoints", {"config": {"activation": abs}}).save(1)
+        ... except its.UnstorableError as error:
+        ...     print(str(error).partition(":")[0])
+        "config"['activation']
+    """
 
 
 class WorkerError(Error):
-    """A worker could not run its work."""
+    """A worker could not run its work, for example because its process keeps dying.
+
+    An exception from your own function is raised as itself, and not as a WorkerError.
+
+    Example:
+        >>> import iterstate as its
+        >>> import os
+        >>> try:
+        ...     list(its.range(1).map(os._exit, workers=1, executor="process"))
+        ... except its.WorkerError:
+        ...     print("the worker died")
+        the worker died
+    """
 
 
 class Preempted(SystemExit):
-    """`Saver.loop` saved and stopped on a signal. The exit code is 128 plus the signal."""
+    """`Saver.loop` got SIGTERM or SIGUSR1, saved a checkpoint, and stopped.
+
+    It is a SystemExit, so if you do not catch it, the program exits without a traceback.
+
+    Attributes:
+        code: The exit code, which is 128 plus the signal's number.
+
+    Example:
+        >>> import iterstate as its
+        >>> import signal
+        >>> data = iter(its.range(100))
+        >>> saver = its.Saver("checkpoints", {"data": data})
+        >>> try:
+        ...     for step, element in saver.loop(data):
+        ...         signal.raise_signal(signal.SIGTERM)
+        ... except its.Preempted as stop:
+        ...     print(stop.code, saver.steps())
+        143 [1]
+    """
 
 
 class ChangedFileError(MismatchError, DataError):
-    """A restore met files other than those that were saved: both of its bases are true."""
+    """The input files differ from those that were saved. Either base class catches it."""
 
 
 class MissingFileError(DataError, FileNotFoundError):
-    """An input path names no file."""
+    """An input path or pattern matches no file."""
 
 
 class StorageError(Error, OSError):
-    """The folder or bucket refused an operation."""
+    """An operation on a folder or bucket failed. `errno` is that of the original error."""
 
 
 def quoted(text: object) -> str:
     """Quote a user's name or path so that it cannot act on a terminal."""
-    import json  # Late, for a quick `import iterstate`.
+    import json  # Imported here to keep `import iterstate` quick.
 
     return printable(json.dumps(str(text), ensure_ascii=False))
 

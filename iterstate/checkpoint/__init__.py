@@ -1,1 +1,5 @@
-"""The saver. It knows the state methods and the codec, and nothing of stages."""
+"""The saver, which writes and restores checkpoints.
+
+Start with `saver.py`. It hands a save to `writing.py`, a restore to `reading.py` and the training
+loop to `loop.py`. This package sees a pipeline only through its state, and knows no stages.
+"""

@@ -1,10 +1,9 @@
-"""Which checkpoints a folder holds, and the steps that change that: publish, set aside, prune.
+"""Listing the checkpoints in a folder, committing a new one, and pruning old ones.
 
 A checkpoint exists once its manifest does. Its data is in a folder whose name no other save uses.
 """
 
 import contextlib
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -13,13 +12,12 @@ from ..errors import CorruptError, Error, StorageError, quoted
 from ..store.storage import Folder
 from .manifest import FOLDER, Manifest, decode
 
-log = logging.getLogger("iterstate")
-
 _MANIFEST = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.manifest")
-_ASIDE = ".set-aside"
+_SET_ASIDE = ".set-aside"
 
 
-def new_folder(step: int) -> str:
+def new_folder_name(step: int) -> str:
+    """Return a name for a checkpoint's data folder, with a random suffix."""
     return f"{step:012}-{os.urandom(6).hex()}"
 
 
@@ -28,21 +26,19 @@ def manifest_name(step: int) -> str:
 
 
 def read_manifest(store: Folder, step: int) -> bytes | None:
-    """The bytes of a step's manifest. None if it is gone, and empty if it is a link to nothing."""
+    """Return a step's manifest: None if it does not exist, and empty if it is a broken link."""
     name = manifest_name(step)
-    with contextlib.suppress(FileNotFoundError):
-        return store.get(name)
-    if name not in store.names():
-        return None
-    try:
-        return store.get(name)  # It may have been saved again since the first try.
-    except FileNotFoundError:
-        return b"" if name in store.names() else None
+    for _ in range(2):  # The step may be saved again between the failed read and the listing.
+        with contextlib.suppress(FileNotFoundError):
+            return store.get(name)
+        if name not in store.names():
+            return None
+    return b""
 
 
 @contextlib.contextmanager
-def explained(store: Folder, doing: str) -> Iterator[None]:
-    """Say what a failure of the storage interrupted."""
+def storage_errors(store: Folder, doing: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that says what we were `doing`, and where."""
     try:
         yield
     except OSError as error:
@@ -54,20 +50,30 @@ def explained(store: Folder, doing: str) -> Iterator[None]:
 
 
 class Catalog:
-    """One listing of the folder. Only the names that `previous` did not see are parsed."""
+    """One listing of the checkpoint folder.
+
+    Given the `previous` listing, it parses only the names that changed, so that a save does not get
+    slower as checkpoints pile up.
+
+    Attributes:
+        steps: The steps that have a manifest, in ascending order. `manifests` is the same as a set.
+        folders: The data folders of each step, including those that failed saves left behind.
+        set_aside: The data folders of checkpoints that were abandoned by restoring an earlier step.
+    """
 
     def __init__(self, store: Folder, previous: "Catalog | None" = None) -> None:
         self.store = store
-        with explained(store, "list the checkpoints"):
+        with storage_errors(store, "list the checkpoints"):
             self.names: set[str] = set(store.names())
         self.manifests: set[int] = set(previous.manifests) if previous else set()
-        self.aside: set[str] = set(previous.aside) if previous else set()
+        self.set_aside: set[str] = set(previous.set_aside) if previous else set()
         self.folders: dict[int, frozenset[str]] = dict(previous.folders) if previous else {}
-        for name in self.names ^ previous.names if previous else self.names:  # It came or went.
+        added_or_removed = self.names ^ previous.names if previous else self.names
+        for name in added_or_removed:
             if found := _MANIFEST.fullmatch(name):
                 self.manifests ^= {int(found[1])}
-            elif name.endswith(_ASIDE):
-                self.aside ^= {name.removesuffix(_ASIDE)}
+            elif name.endswith(_SET_ASIDE):
+                self.set_aside ^= {name.removesuffix(_SET_ASIDE)}
             elif found := FOLDER.fullmatch(name):
                 step = int(found[1])
                 if folders := self.folders.pop(step, frozenset()) ^ {name}:
@@ -75,23 +81,25 @@ class Catalog:
         self.steps = sorted(self.manifests)
 
     def publish(
-        self, manifest: Manifest, base: int | None, takes_over: bool, earlier: "Catalog"
+        self, manifest: Manifest, last_step: int | None, after_restore: bool, before_save: "Catalog"
     ) -> None:
-        """Commit a checkpoint that follows step `base`.
+        """Commit a checkpoint by writing its manifest.
 
-        The first save after a restore `takes_over`: it sets aside the later checkpoints that were
-        there `earlier`, before it began. Any other means that a second job writes here, and may be
-        pruning what this save has written. So this one gives way.
+        `last_step` is the step that this saver last saved or restored. The first save after a
+        restore sets aside the later checkpoints that are in the listing `before_save`. Any other
+        later checkpoint means that a second job writes here and may be pruning our files, so this
+        raises.
         """
         store, step = self.store, manifest.step
-        later = [other for other in self.steps if base is None or other > base]
-        if unknown := [
-            other for other in later if not takes_over or other not in earlier.manifests
-        ]:
+        later = [other for other in self.steps if last_step is None or other > last_step]
+        replaceable = before_save.manifests if after_restore else set()
+        if unknown := [other for other in later if other not in replaceable]:
             raise self.conflict(f"checkpoint {unknown[-1]} is not from this one")
-        taken = any(folder.startswith(f"{base or 0:012}-") for folder in self.aside)
-        if taken and base not in self.steps and not takes_over:
-            raise self.conflict(f"it has set aside checkpoint {base}")
+        was_set_aside = any(
+            folder.startswith(f"{last_step or 0:012}-") for folder in self.set_aside
+        )
+        if was_set_aside and last_step not in self.steps and not after_restore:
+            raise self.conflict(f"it has set aside checkpoint {last_step}")
         present = store.sizes(manifest.folder)
         for part, (sizes, _) in manifest.parts.items():
             for number, size in enumerate(sizes):
@@ -101,17 +109,16 @@ class Catalog:
             with contextlib.suppress(FileNotFoundError):
                 data = store.get(manifest_name(other))
                 for folder in self.folders_of(other):
-                    store.publish(folder + _ASIDE, data, via=manifest.folder, replace=True)
-        if replace := step == base or step in later:
-            # Another job may be replacing it too, so of this step only the old data is a leftover.
-            earlier.folders[step] = self.folders_of(step)
+                    store.publish(folder + _SET_ASIDE, data, via=manifest.folder, replace=True)
+        if replace := step == last_step or step in later:
+            # Another job may be replacing it too, so only this step's old data may be pruned.
+            before_save.folders[step] = self.folders_of(step)
+        encoded = manifest.encode()
         try:
-            store.publish(
-                manifest_name(step), manifest.encode(), via=manifest.folder, replace=replace
-            )
+            store.publish(manifest_name(step), encoded, via=manifest.folder, replace=replace)
         except FileExistsError:
             raise self.conflict(f"it has just saved step {step}") from None
-        for other in later:  # The newest goes last: until then, a restore gives the old run whole.
+        for other in later:  # Remove the newest last, so a crash here still restores the old run.
             if other != step:
                 store.remove(manifest_name(other))
 
@@ -122,30 +129,32 @@ class Catalog:
         )
 
     def folders_of(self, step: int) -> frozenset[str]:
-        """The folder of a checkpoint; all that may be its own if the manifest is damaged."""
-        folders = self.folders.get(step, frozenset()) - self.aside
+        """Return a checkpoint's data folder, or every candidate if its manifest is damaged."""
+        folders = self.folders.get(step, frozenset()) - self.set_aside
         if len(folders) > 1:
             with contextlib.suppress(CorruptError, FileNotFoundError):
                 return frozenset({decode(self.store.get(manifest_name(step)), step).folder})
         return folders
 
     def prune(
-        self, step: int, keep: int | None, keep_every: int | None, earlier: "Catalog"
+        self, step: int, keep: int | None, keep_every: int | None, before_save: "Catalog"
     ) -> None:
-        """Remove old checkpoints, and what killed saves left.
+        """Remove old checkpoints, and the folders that killed saves left behind.
 
-        Only folders that were there `earlier`, before this save began, can be leftovers; and only
-        up to this step. Any other may belong to a save that is still going on.
+        A folder is removed only if it is in the listing `before_save` and its step is at most
+        `step`. Any other folder may belong to a save that is still running.
         """
         steps = [other for other in self.steps if other <= step]
         old = [s for s in steps[: -keep if keep else 0] if not keep_every or s % keep_every]
         for other in old:
             self.store.remove(manifest_name(other))
-        if old:  # No manifest may come back, after a power cut, to data that is gone.
-            self.store.settle("")
+        if old:  # Otherwise a power cut could bring back a manifest whose data is deleted.
+            self.store.sync("")
         kept = self.manifests.difference(old)
         for other, folders in self.folders.items():
             if (len(folders) > 1 or other not in kept) and other <= step:
                 used = self.folders_of(other) if other in kept else frozenset()
-                for folder in (folders - used - self.aside) & earlier.folders.get(other, set()):
+                for folder in (folders - used - self.set_aside) & before_save.folders.get(
+                    other, set()
+                ):
                     self.store.remove_folder(folder)

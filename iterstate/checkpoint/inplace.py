@@ -1,7 +1,9 @@
 """Restoring the values of a dict into the objects that the program already holds.
 
-Filling an object is wrong if another place holds it too, and the two places were separate when they
-were saved. So a save records which places are aliases, and a restore compares.
+A restore fills lists, arrays and tensors in place, so that other references to them stay valid.
+That is wrong when two keys hold one object today but held different objects at the save: the second
+would overwrite the first. So a save records which values are aliases, and a restore replaces a
+value if it has become an alias since.
 """
 
 import dataclasses
@@ -12,20 +14,23 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..store import frameworks, trees
+from . import models
 
 Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-_LONGEST = 1024  # The elements of a longer sequence are replaced, to keep a save quick.
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_MAX_FILLED_LENGTH = 1024  # The elements of a longer sequence are replaced, to keep a save quick.
 
 
 def find_aliases(dicts: dict[str, Any], others: dict[str, Any]) -> dict[str, Aliases]:
-    """For each of `dicts`, the places whose object or memory was first seen somewhere else.
+    """For each of `dicts`, find the values whose object or memory also appears earlier.
 
-    `others` are the remaining items. Their arrays count, as in `{"best": model.state_dict()}`.
+    The result maps the path of each such value to the path of its first appearance, its offset from
+    that in memory, and the strides of both. `others` are the saver's remaining items. Their arrays
+    count too, because `{"best": model.state_dict()}` shares memory with the model.
     """
     places = [place for name, item in dicts.items() for place in _walk(item, (name,), set())]
-    places.sort(key=lambda place: (len(place[0]) > 1, not frameworks.is_trained(place[1])))
+    places.sort(key=lambda place: (len(place[0]) > 1, not models.is_trainable(place[1])))
     if any(frameworks.memory_of(value) for _, value in places):
         skipped = set(map(id, dicts.values()))
         places[:0] = [
@@ -46,23 +51,23 @@ def find_aliases(dicts: dict[str, Any], others: dict[str, Any]) -> dict[str, Ali
 
 def _children(value: Any) -> dict[Any, Any]:
     if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value)) if len(value) <= _LONGEST else {}
+        return dict(enumerate(value)) if len(value) <= _MAX_FILLED_LENGTH else {}
     return trees.branches(value) or {}
 
 
 def _walk(
     value: Any, path: trees.Path, ancestors: set[int], modules: bool = False
 ) -> Iterator[tuple[trees.Path, Any]]:
-    """The mutable values in `value`, with their paths."""
-    if id(value) in ancestors or len(path) > 200:  # The codec refuses these, and says where.
+    """Yield the mutable values in `value`, with their paths."""
+    if id(value) in ancestors or len(path) > 200:  # The codec reports cycles and deep nesting.
         return
     if _is_mutable(value):
         yield path, value
-    children = vars(value) if modules and frameworks.is_module(value) else _children(value)
-    if not _ATOMS.issuperset(map(type, children.values())):
+    children = vars(value) if modules and models.is_module(value) else _children(value)
+    if not _SCALARS.issuperset(map(type, children.values())):
         inner = ancestors | {id(value)}
         for key, child in children.items():
-            if type(child) not in _ATOMS:
+            if type(child) not in _SCALARS:
                 yield from _walk(child, (*path, key), inner, modules)
 
 
@@ -74,12 +79,12 @@ def _is_mutable(value: Any) -> bool:
 
 
 @dataclasses.dataclass
-class Filler:
-    """Puts a saved state into one dict item."""
+class InPlaceLoader:
+    """Loads a saved state into one dict item, keeping the existing objects where it can."""
 
     saved_aliases: Aliases
     present_aliases: Aliases
-    trained: set[int] = dataclasses.field(default_factory=set)  # The ids of those filled so far.
+    filled_parameters: set[int] = dataclasses.field(default_factory=set)  # By id.
 
     def fill_mapping(self, saved: Any, present: Any, path: trees.Path = ()) -> None:
         old = dict(present)
@@ -89,14 +94,14 @@ class Filler:
             present[key] = part
 
     def fill(self, saved: Any, present: Any, path: trees.Path) -> Any:
-        """`present` with the contents of `saved`, or `saved` itself where that is impossible."""
-        if type(present) in _ATOMS:
+        """Fill `present` from `saved` and return it, or return `saved` if that is impossible."""
+        if type(present) in _SCALARS:
             return saved
         alias = self.present_aliases.get(path)
-        separate = alias is not None and alias != self.saved_aliases.get(path)
+        newly_shared = alias is not None and alias != self.saved_aliases.get(path)
         if frameworks.is_tensor(present):
-            return present if self.fill_tensor(saved, present, separate) else saved
-        if separate or type(saved) is not type(present) or not _is_mutable(present):
+            return present if self.fill_tensor(saved, present, newly_shared) else saved
+        if newly_shared or type(saved) is not type(present) or not _is_mutable(present):
             return self.replace(saved, present, path)
         if isinstance(present, np.ndarray):
             fits = (present.shape, present.dtype) == (saved.shape, saved.dtype)
@@ -126,20 +131,21 @@ class Filler:
                 setattr(present, name, self.fill(part, getattr(present, name), (*path, name)))
         return present
 
-    def fill_tensor(self, saved: Any, present: Any, separate: bool) -> bool:
-        if not frameworks.can_fill(present, saved):
+    def fill_tensor(self, saved: Any, present: Any, newly_shared: bool) -> bool:
+        """Copy `saved` into the tensor `present`. Return False if it has to be replaced."""
+        if not models.can_fill(present, saved):
             return False
-        if frameworks.is_trained(present):  # An optimizer holds this very object.
-            if separate and id(present) in self.trained:
+        if models.is_trainable(present):  # An optimizer may hold it, so it must be kept.
+            if newly_shared and id(present) in self.filled_parameters:
                 return bool(present.equal(saved.to(present.device)))
-            self.trained.add(id(present))
-        elif separate or saved.requires_grad or type(saved) is not type(present):
+            self.filled_parameters.add(id(present))
+        elif newly_shared or saved.requires_grad or type(saved) is not type(present):
             return False
         present.detach().copy_(saved.detach())
         return True
 
     def replace(self, saved: Any, present: Any, path: trees.Path) -> Any:
-        """`saved`, but holding those values inside `present` that can be filled."""
+        """Return `saved`, but reuse the objects inside `present` that can be filled."""
         old, parts = _children(present), trees.branches(saved)
         if not old or not parts:
             return saved

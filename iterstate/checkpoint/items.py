@@ -1,30 +1,51 @@
-"""The kinds of thing that a Saver holds, each captured and put back in its own way."""
+"""The kinds of item that a Saver accepts, and how each is captured and loaded."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from .. import args
 from ..engine.recipe import Recipe
-from ..engine.state import Gathered, RestoreOptions, Resumable
+from ..engine.state import Gathered, Resumable
 from ..errors import MismatchError, quoted, warn
 from ..store import codec, frameworks, trees
 from ..store.frames import Entry
 from ..store.generators import GlobalRNG
-from .inplace import Aliases, Filler
-from .ref import Ref, graft, keep_parameters, strip
-
-Commit: TypeAlias = Callable[[], None]
+from . import models
+from .inplace import Aliases, InPlaceLoader
+from .ref import Ref, keep_parameters, plain_tree, restore_tree
 
 
 @dataclass
 class External:
-    """An item that another library writes: `save(folder)` and `load(folder)` run on every rank.
+    """An item that another library writes, such as torch.distributed.checkpoint or Orbax.
 
-    The folder is inside the checkpoint, and is committed, checked and pruned with the rest.
+    Both functions run on every rank, in the foreground. They get the path or URL of an existing
+    folder inside the checkpoint. The files in it are checksummed, committed and pruned with the
+    rest.
+
+    Args:
+        save: Called as `save(folder)` to write the files.
+        load: Called as `load(folder)` to read them back.
+
+    Raises:
+        TypeError: If `save` or `load` is not callable.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> notes = its.External(
+        ...     save=lambda folder: Path(folder, "notes.txt").write_text("hello"),
+        ...     load=lambda folder: print(Path(folder, "notes.txt").read_text()),
+        ... )
+        >>> saver = its.Saver("checkpoints", {"notes": notes})
+        >>> saver.save(1)
+        >>> saver.restore()
+        hello
+        1
     """
 
     save: Callable[[str], object]
@@ -35,15 +56,15 @@ class External:
         args.function("load", self.load)
 
 
-def checked(name: str, item: Any, replicated: bool) -> Any:
-    """The item that the saver works with."""
+def check_item(name: str, item: Any, replicated: bool) -> Any:
+    """Check that an item can be saved, and return it without any `Gathered` around it."""
     if not isinstance(name, str):
         raise TypeError(f"an item's name must be a string, not {name!r}")
-    item = item.item if isinstance(item, Gathered) else item  # The saver joins states by itself.
-    cuts = item._shards() if replicated and isinstance(item, Resumable) else []
-    if any(count > 1 for pipeline in cuts for _, count in pipeline):
+    item = item.item if isinstance(item, Gathered) else item  # The saver stores every rank's state.
+    shards = item._shards() if replicated and isinstance(item, Resumable) else []
+    if any(count > 1 for pipeline in shards for _, count in pipeline):
         raise ValueError(f"{quoted(name)} reads one shard, so it cannot be in replicated=")
-    if any(False in metric._persistent.values() for metric in frameworks.metrics_in(item)):
+    if any(False in metric._persistent.values() for metric in models.metrics_in(item)):
         warn(
             f"{quoted(name)} is or holds a torchmetrics metric whose state_dict() leaves out its "
             "counts, so a restore would not bring them back. Call persistent(True) on the metric"
@@ -58,6 +79,7 @@ def checked(name: str, item: Any, replicated: bool) -> Any:
 
 
 def kind_of(item: Any) -> str | None:
+    """Return the name under which this kind of item is stored, or None if it has no state."""
     if isinstance(item, Resumable):
         return item._kind
     if isinstance(item, Ref | GlobalRNG):
@@ -71,19 +93,20 @@ def kind_of(item: Any) -> str | None:
     return "Generator" if isinstance(item, np.random.Generator) else None
 
 
-def capture(
+def capture_item(
     name: str, item: Any, copy: bool, aliases: Aliases | None, blobs: dict[Any, Any]
 ) -> Callable[[], Entry]:
-    """Fix an item's state now. A pipeline's is immutable already, so encoding that can wait.
+    """Capture an item's state, and return a function that gives it in encoded form.
 
-    `blobs` is shared by the items of one save, so that tied weights are stored once.
+    A pipeline's snapshot is immutable, so it is encoded later, on the background thread. Other
+    items are encoded at once. All items of one save share `blobs`, so tied weights are stored once.
     """
     kind = str(kind_of(item))
     if isinstance(item, Resumable):
-        mark = item._snapshot()
-        return lambda: Entry(kind, codec.pack(item._saved_form(mark), quoted(name)))
+        snapshot = item._snapshot()
+        return lambda: Entry(kind, codec.pack(item._saved_form(snapshot), quoted(name)))
     if kind == "Ref":
-        state = strip(item.value)
+        state = plain_tree(item.value)
     elif kind == "Generator":
         state = item.bit_generator.state
     elif kind == "torch.Generator":
@@ -97,43 +120,39 @@ def capture(
     return lambda: entry
 
 
-def prepare(
-    name: str,
-    item: Any,
-    entries: list[Entry],
-    options: RestoreOptions,
-    *,
-    resized: bool,
-    replicated: bool,
-    aliases: Aliases,
-) -> Commit:
-    """Check an item's state, and return the function that loads it.
+def _check_kind(item: Any, entry: Entry) -> str:
+    if (kind := kind_of(item)) != entry.kind:
+        raise MismatchError(
+            f"it was saved as the kind {entry.kind} and now is {kind}. Put the saved kind back"
+        )
+    return entry.kind
 
-    `entries` has this rank's state, or those of all ranks if the world size has changed.
-    """
-    if isinstance(item, Resumable):
-        return item._prepare_entries(entries, options, resized)
-    kind, saved = kind_of(item), entries[0].kind
-    if kind != saved:
-        raise MismatchError(
-            f"it was saved as the kind {saved} and now is {kind}. Put the saved kind back"
-        )
-    if resized and kind == "GlobalRNG":
+
+def prepare_resized_item(name: str, item: Any, entries: list[Entry]) -> Callable[[], None]:
+    """Handle an item, other than a pipeline, that each rank saved at another world size."""
+    if _check_kind(item, entries[0]) == "GlobalRNG":
         return lambda: warn(f"{quoted(name)} is left as it is: the world size was {len(entries)}")
-    if resized:
-        raise MismatchError(
-            f"each of {len(entries)} ranks saved its own, and the world size has changed. If it is "
-            "the same on all ranks, save it with its name in replicated=; if it is sharded, as an "
-            "its.External"
-        )
-    if frameworks.places_its_state(item):
-        state = codec.unpack(entries[0].packed, place=lambda make: make(False))
+    raise MismatchError(
+        f"each of {len(entries)} ranks saved its own, and the world size has changed. If it is "
+        "the same on all ranks, save it with its name in replicated=; if it is sharded, as an "
+        "its.External"
+    )
+
+
+def prepare_item(item: Any, entry: Entry, replicated: bool, aliases: Aliases) -> Callable[[], None]:
+    """Decode and check the saved state of an item that is not a pipeline.
+
+    The item is unchanged until the returned function is called.
+    """
+    kind = _check_kind(item, entry)
+    if models.copies_state_to_device(item):
+        state = codec.unpack(entry.packed, place=lambda make: make(False))
     elif replicated and kind in ("Ref", "dict", "object"):
-        state = _unpack_like(entries[0].packed, item)
+        state = _unpack_to_own_devices(entry.packed, item)
     else:
-        state = codec.unpack(entries[0].packed)
+        state = codec.unpack(entry.packed)
     if kind == "Ref":
-        value = graft(state, item.value)
+        value = restore_tree(state, item.value)
         return lambda: setattr(item, "value", keep_parameters(value, item.value))
     if kind == "Generator":
         before, now = state["bit_generator"], item.bit_generator.state["bit_generator"]
@@ -148,11 +167,11 @@ def prepare(
         return lambda: item.set_state(state["state"])
     if kind == "dict":
         state, saved_aliases = state if isinstance(state, tuple) else (state, {})
-        return lambda: Filler(saved_aliases, aliases).fill_mapping(state, item)
+        return lambda: InPlaceLoader(saved_aliases, aliases).fill_mapping(state, item)
     return lambda: item.load_state_dict(state)
 
 
-def _unpack_like(packed: codec.Packed, item: Any) -> Any:
+def _unpack_to_own_devices(packed: codec.Packed, item: Any) -> Any:
     """Decode rank 0's state, with each array on the device of the value that it replaces.
 
     A first pass finds where the arrays belong, so that none is ever put on rank 0's device.
@@ -169,19 +188,20 @@ def _unpack_like(packed: codec.Packed, item: Any) -> Any:
     if kind_of(item) == "dict":
         outline, present = outline[0] if isinstance(outline, tuple) else outline, item
     else:
-        present = strip(item.value) if isinstance(item, Ref) else item.state_dict()
-    replaced = dict(_replaced_arrays(outline, present))
+        present = plain_tree(item.value) if isinstance(item, Ref) else item.state_dict()
+    replaced = dict(_match_arrays(outline, present))
     arrays = (make(replaced.get(id(make), "local")) for make in makers)
     return codec.unpack(packed, place=lambda _: next(arrays))
 
 
-def _replaced_arrays(saved: Any, present: Any) -> Iterator[tuple[int, Any]]:
+def _match_arrays(saved: Any, present: Any) -> Iterator[tuple[int, Any]]:
+    """Yield each array in `present`, with the id of the value that will replace it."""
     if frameworks.is_array(present):
         yield id(saved), present
         return
     parts, old = (trees.branches(list(v) if isinstance(v, deque) else v) for v in (saved, present))
     if parts and old:
-        # An element that is new in a list goes where the last one is.
+        # If the saved list is longer, its extra elements go to the device of the last one.
         last = present[-1] if isinstance(present, list | deque) else None
         for key, part in parts.items():
-            yield from _replaced_arrays(part, old.get(key, last))
+            yield from _match_arrays(part, old.get(key, last))

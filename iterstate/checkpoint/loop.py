@@ -1,33 +1,25 @@
-"""The training loop: steps, epochs, periodic saves and preemption, alike on all ranks."""
+"""The training loop behind `Saver.loop`. All ranks step, save and stop together."""
 
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ..engine.state import Epochs, Resumable
 from ..errors import Preempted, warn
-from .context import Setup
-from .preemption import Signals, Stalled
+from .context import SaverContext
+from .preemption import FetchInterrupted, Signals
+from .writing import dry_run
+
+if TYPE_CHECKING:
+    from .saver import Saver
 
 
-class Driven(Protocol):
-    """What the loop needs of its Saver."""
+class StepIterator:
+    """What `Saver.loop` returns. It uninstalls the signal handlers when a `for` loop leaves it.
 
-    step: int
-
-    def save(self, step: int, *, wait: bool = True) -> None: ...
-    def wait(self) -> None: ...
-    def _idle(self) -> bool: ...
-    def _advance(self) -> None: ...
-    def _rehearse(self) -> None: ...
-    def _finish_writing(self) -> None: ...
-
-
-class Steps:
-    """What `Saver.loop` returns: an iterator that notices when a `for` statement leaves it.
-
-    A progress bar keeps this object after a `break`, but drops the generator that `iter` gave it.
+    A progress bar keeps this object alive after a `break`, but drops the generator that `iter` gave
+    it. So that generator is what uninstalls them.
     """
 
     def __init__(self, run: Generator[tuple[int, Any], None, None], signals: Signals) -> None:
@@ -38,9 +30,9 @@ class Steps:
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         try:
-            yield from iter(self._run.__next__, None)  # Hidden, or `yield from` would close it.
+            yield from iter(self._run.__next__, None)  # A bare generator would get closed.
         finally:
-            self._signals.release()
+            self._signals.uninstall()
 
     def close(self) -> None:
         self._run.close()
@@ -48,8 +40,10 @@ class Steps:
 
 @dataclass
 class Loop:
-    saver: Driven
-    setup: Setup
+    """One run of `Saver.loop`, whose arguments are the fields from `source` on."""
+
+    saver: "Saver"
+    context: SaverContext
     signals: Signals
     source: Any
     every_steps: int | None
@@ -59,106 +53,107 @@ class Loop:
     on_epoch_end: Callable[[int], object] | None
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
-        self.saved_at, self.first = time.monotonic(), self.saver.step + 1
+        """Yield the steps, make the final save, and raise Preempted if any rank got a signal."""
+        self.saved_at, self.first_step = time.monotonic(), self.saver.step + 1
         self.loader = self.source if isinstance(self.source, Epochs) else None
         try:
-            self.signals.hold()
-            self.setup.ranks.gather("loop begins")  # A late rank must not pass for a stalled one.
+            self.signals.install()
+            self.context.ranks.gather("loop begins")  # So a slow start does not count as a stall.
             signal = yield from self.steps()
-            if self.saved != self.saver.step:
+            if self.saved_step != self.saver.step:
                 self.saver.save(self.saver.step)
             self.saver.wait()
-            signal = max(self.setup.ranks.gather("loop ends", signal or self.signals.received))
+            signal = max(self.context.ranks.gather("loop ends", signal or self.signals.received))
             if signal:
-                self.signals.call_earlier_handler()
+                self.signals.call_previous_handler()
                 raise Preempted(128 + signal)
         except BaseException as error:
             self.saver._finish_writing()
             if not isinstance(error, GeneratorExit):
-                self.signals.received = 0  # The exception ends the program in the signal's place.
+                self.signals.received = 0  # The exception will end the program, so drop the signal.
             raise
         finally:
-            self.signals.release()
+            self.signals.uninstall()
 
-    def start_from_saver(self) -> None:
-        """Begin from where the saver stands: at the start, and after a restore inside a step."""
-        self.saved = self.setup.base  # The step whose checkpoint holds the present state.
-        self.restores = self.setup.restores
+    def seek_to_saver(self) -> None:
+        """Continue from the saver's step. This runs at the start, and after a step restores."""
+        self.saved_step = self.context.last_step  # Its checkpoint holds the present state.
+        self.restore_count = self.context.restore_count
         self.elements = self.loader._rest_of_epoch() if self.loader else iter(self.source)
-        if self.loader and self.setup.ending is not None:  # It was saved inside its last step.
-            self.end_epoch(self.loader, self.setup.ending)
+        if self.loader and self.context.finishing_epoch is not None:  # on_epoch_end is still due.
+            self.end_epoch(self.loader, self.context.finishing_epoch)
 
     def steps(self) -> Any:
-        """Run to the end, or to a signal, whose number it returns."""
+        """Yield steps until the end or a signal. Return the signal's number, or 0."""
         saver, loader = self.saver, self.loader
-        self.start_from_saver()
+        self.seek_to_saver()
         while self.until is None or saver.step < self.until:
             epoch = loader.epoch if loader else 0
             if self.epochs is not None and epoch >= self.epochs:
                 break
-            fresh = not (loader and loader.position)
+            at_epoch_start = not (loader and loader.position)
             try:
                 self.signals.fetching_since = time.monotonic()
-                block, signal = self.fetch()
+                fetched, signal = self.fetch()
             finally:
                 self.signals.fetching_since = None
             if signal:
                 return signal
-            if not block:
-                if not loader or (fresh and self.epochs is None):  # Every epoch would be empty.
+            if not fetched:
+                if not loader or (at_epoch_start and self.epochs is None):  # No data at all.
                     break
                 self.end_epoch(loader, epoch)
                 continue
             saver.step += 1
-            self.setup.ending = epoch if loader and loader.epoch != epoch else None
-            yield saver.step, block.pop()
-            self.signals.hold()  # Again, if the program left the loop and has come back.
-            if self.restores != self.setup.restores:
-                self.start_from_saver()
+            self.context.finishing_epoch = epoch if loader and loader.epoch != epoch else None
+            yield saver.step, fetched.pop()
+            self.signals.install()  # The program may have left the loop and come back.
+            if self.restore_count != self.context.restore_count:
+                self.seek_to_saver()
             elif signal := self.after_step(epoch):
                 return signal
         return 0
 
     def fetch(self) -> tuple[list[Any], int]:
-        """The next element if every rank has one, or else the signal that cut a wait short."""
+        """Return `([element], 0)` if every rank has a next element, and otherwise `([], signal)`.
+
+        The signal is 0 if the data ran out. An element that was fetched but is not used is put
+        back.
+        """
         is_pipeline = isinstance(self.source, Resumable)
         snapshot = self.source._snapshot() if is_pipeline else None
-        block, stalled = [], 0
+        fetched, stalled = [], 0
         try:
             try:
-                self.signals.may_interrupt = is_pipeline  # Only a pipeline can be put back.
-                block.append(next(self.elements))
+                self.signals.may_interrupt = is_pipeline  # Only a pipeline can be rewound.
+                fetched.append(next(self.elements))
             finally:
                 self.signals.may_interrupt = False
         except StopIteration:
             pass
-        except Stalled:
+        except FetchInterrupted:
             stalled = self.signals.received
-        votes = self.setup.ranks.gather("loop reads", [bool(block), stalled])
-        signal = max(signal for _, signal in votes)
-        if not signal and all(has for has, _ in votes):
-            return block, 0
-        if is_pipeline and (block or signal):
+        answers = self.context.ranks.gather("loop reads", [bool(fetched), stalled])
+        signal = max(signal for _, signal in answers)
+        if not signal and all(has_element for has_element, _ in answers):
+            return fetched, 0
+        if is_pipeline and (fetched or signal):
             self.source._rewind(snapshot)
-        if not signal and any(has for has, _ in votes):
-            self.warn_uneven([not has for has, _ in votes])
+        if not signal and any(has_element for has_element, _ in answers):
+            self.warn_uneven([not has_element for has_element, _ in answers])
         return [], signal
 
     def after_step(self, epoch: int) -> int:
+        """End the epoch and start a save if they are due. Return any rank's signal, or 0."""
         saver, loader = self.saver, self.loader
-        if saver.step == self.first:
-            saver._rehearse()
-        due = (
-            self.every_seconds is not None
-            and time.monotonic() - self.saved_at >= self.every_seconds
-        )
-        own = [
-            self.signals.received,
-            due,
-            saver._idle(),
-            loader is not None and loader.epoch != epoch,
-        ]
-        signals, dues, idle, ended = zip(*self.setup.ranks.gather("loop steps", own), strict=True)
+        if saver.step == self.first_step:  # It uses the next step, whose folder is not pruned yet.
+            self.context.ranks.run_on_all("rehearse", lambda: dry_run(self.context, saver.step + 1))
+        elapsed = time.monotonic() - self.saved_at
+        due = self.every_seconds is not None and elapsed >= self.every_seconds
+        epoch_ended = loader is not None and loader.epoch != epoch
+        status = [self.signals.received, due, saver._idle(), epoch_ended]
+        answers = self.context.ranks.gather("loop steps", status)
+        signals, dues, idle, ended = zip(*answers, strict=True)
         if all(idle):
             saver._advance()
         if loader and any(ended):
@@ -168,16 +163,16 @@ class Loop:
         signal: int = max(signals)
         if not signal and (any(dues) or (self.every_steps and saver.step % self.every_steps == 0)):
             saver.save(saver.step, wait=False)
-            self.saved, self.saved_at = saver.step, time.monotonic()
+            self.saved_step, self.saved_at = saver.step, time.monotonic()
         return signal
 
     def end_epoch(self, loader: Epochs, epoch: int) -> None:
         loader.set_epoch(epoch + 1)
-        self.setup.ending = None
-        self.elements, self.saved = loader._rest_of_epoch(), None
+        self.context.finishing_epoch = None
+        self.elements, self.saved_step = loader._rest_of_epoch(), None
         if self.on_epoch_end:
             self.on_epoch_end(epoch)
-        self.setup.ranks.gather("epoch ends")  # A long validation must not pass for a stall.
+        self.context.ranks.gather("epoch ends")  # So validation does not count as a stall.
 
     def warn_uneven(self, ended: list[bool]) -> None:
         warn(

@@ -1,4 +1,8 @@
-"""A checkpoint's manifest, and the parts and external files that it vouches for."""
+"""A checkpoint's manifest, and the reading and writing of the files that it lists.
+
+A part is the data that one rank writes: `rank-N` for its own items and, on rank 0, `replicated` for
+the items that are the same on all ranks. A large part is split into numbered files.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +17,7 @@ from ..store.storage import Folder
 
 FOLDER = re.compile(r"(\d{12,})-[0-9a-f]{12}")
 REPLICATED = "replicated"
-_FILE_BYTES = 64 << 20  # Small enough for one request, so that S3 never holds half an upload.
+_FILE_BYTES = 64 << 20  # This fits in one request, so S3 never keeps a partial upload.
 
 
 class Manifest(NamedTuple):
@@ -24,7 +28,7 @@ class Manifest(NamedTuple):
     items: dict[str, str]  # Where each is: "rank", "replicated", or an external folder.
     parts: dict[str, Any]  # For each part, the sizes of its files and its last checksum.
     external: dict[str, Any]  # For each file that another library wrote, its size and checksum.
-    ending: int | None  # The epoch whose on_epoch_end had still to run.
+    ending: int | None  # The epoch whose on_epoch_end had not run yet. Field names are stored.
 
     @property
     def size(self) -> int:
@@ -36,7 +40,7 @@ class Manifest(NamedTuple):
 
 
 def decode(data: bytes, step: int) -> Manifest:
-    """Nothing in a manifest that passes here can lead outside its own folder."""
+    """Parse the manifest of `step`, and check that it names no file outside its own folder."""
     if not data:
         raise CorruptError("its manifest is empty, or is a link to nothing")
     try:
@@ -45,14 +49,13 @@ def decode(data: bytes, step: int) -> Manifest:
         if not match or step != manifest.step or step != int(match[1]):
             raise CorruptError(f"it belongs to step {manifest.step}, in {quoted(manifest.folder)}")
         ranks = map(rank_part, range(min(manifest.world_size, len(manifest.parts) + 1)))
-        homes = set(manifest.items.values()) - {"rank", REPLICATED}
+        locations = set(manifest.items.values()) - {"rank", REPLICATED}
         paths = [name.split("/") for name in manifest.external]
         if (
             manifest.world_size < 1
-            or manifest.parts.keys()
-            != {*ranks, *[REPLICATED] * (REPLICATED in manifest.items.values())}
-            or not all(re.fullmatch(r"external-\d+", home) for home in homes)
-            or not all(path[0] in homes and not {"", ".", ".."} & set(path) for path in paths)
+            or manifest.parts.keys() != {*ranks, *({REPLICATED} & set(manifest.items.values()))}
+            or not all(re.fullmatch(r"external-\d+", location) for location in locations)
+            or not all(path[0] in locations and not {"", ".", ".."} & set(path) for path in paths)
             or manifest.size < 0
         ):
             raise CorruptError("it names files that are not a checkpoint's")
@@ -66,6 +69,7 @@ def rank_part(rank: int) -> str:
 
 
 def write_part(store: Folder, folder: str, part: str, entries: dict[str, Entry]) -> list[Any]:
+    """Write a part, and return its record for the manifest: its file sizes and last checksum."""
     sizes, pieces, size, checksum = list[int](), list[Any](), 0, b""
     for frame in frames.write(entries):
         if size >= _FILE_BYTES:
@@ -80,6 +84,7 @@ def write_part(store: Folder, folder: str, part: str, entries: dict[str, Entry])
 def read_part(
     store: Folder, manifest: Manifest, part: str, only: Iterable[str] | None = None
 ) -> dict[str, Entry]:
+    """Read and verify a whole part. If `only` is given, keep the contents of just those items."""
     sizes, checksum = manifest.parts[part]
 
     def files() -> Iterator[bytes]:
@@ -99,7 +104,7 @@ def read_part(
         raise CorruptError(f"in the part {manifest.folder}/{part}, {error}") from error
 
 
-def digest(store: Folder, name: str, size: int) -> bytes:
+def file_checksum(store: Folder, name: str, size: int) -> bytes:
     running = xxhash.xxh3_64()
     for start in range(0, size, _FILE_BYTES):
         running.update(store.get(name, start, min(_FILE_BYTES, size - start)))
@@ -107,12 +112,13 @@ def digest(store: Folder, name: str, size: int) -> bytes:
 
 
 def check_external(store: Folder, manifest: Manifest, names: list[str]) -> None:
+    """Raise CorruptError unless these files of External items match the manifest."""
     sizes = store.sizes(manifest.folder) if names else {}
     for name in names:
         (size, checksum), path = manifest.external[name], f"{manifest.folder}/{name}"
         try:
-            whole = sizes.get(path) == size and digest(store, path, size) == checksum
+            intact = sizes.get(path) == size and file_checksum(store, path, size) == checksum
         except FileNotFoundError:
-            whole = False
-        if not whole:
+            intact = False
+        if not intact:
             raise CorruptError(f"the file {quoted(path)} is missing or fails its checksum")

@@ -1,4 +1,4 @@
-"""The signals that announce a preemption, held until the loop can act on them."""
+"""Catching the signals that announce a preemption, so that the loop can save before it exits."""
 
 import _thread
 import logging
@@ -15,39 +15,43 @@ from .shutdown import exit_now
 log = logging.getLogger("iterstate")
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-_GRACE_SECONDS = 0.5  # After a signal, a wait for our own pipeline is cut off at this age.
-_GIVE_UP_SECONDS = 25.0  # A wait for data that cannot be cut off then ends the process.
+_GRACE_SECONDS = 0.5  # After a signal, a pipeline gets this long to deliver its element.
+_GIVE_UP_SECONDS = 25.0  # If the wait cannot be interrupted, the process exits after this long.
 
 
-class Stalled(BaseException):
-    """Breaks out of a wait for data that has outlasted a signal."""
+class FetchInterrupted(BaseException):
+    """Raised by the signal handler to stop waiting for a source that has stalled."""
 
 
 class Signals:
-    """Catches SIGTERM and SIGUSR1 between `hold` and `release`. Only the main thread can."""
+    """Records SIGTERM and SIGUSR1 between `install` and `uninstall`.
+
+    Only the main thread can change handlers. So ours may be left in place after `uninstall`, if
+    that ran on another thread, or be put back later by a second loop. It then passes signals on.
+    """
 
     def __init__(self, finish_writing: Callable[[], None]) -> None:
         self.received = 0
         self.fetching_since: float | None = None  # Set while the loop waits for any rank's data.
-        self.may_interrupt = False  # Set while that wait can be broken by raising Stalled.
+        self.may_interrupt = False  # Set while FetchInterrupted may be raised in that wait.
         self._finish_writing = finish_writing
-        self._holding = False
+        self._installed = False
         self._frame: FrameType | None = None
-        self._earlier: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
         self._lock = threading.RLock()
 
-    def hold(self) -> None:
-        if not self._holding and threading.current_thread() is threading.main_thread():
-            self._holding = True
+    def install(self) -> None:
+        if not self._installed and threading.current_thread() is threading.main_thread():
+            self._installed = True
             for number in _SIGNALS:
                 if (handler := signal.getsignal(number)) != self._handle:
-                    self._earlier[number] = handler
+                    self._previous_handlers[number] = handler
                     signal.signal(number, self._handle)
 
-    def release(self) -> None:
-        """Give the signals back, along with one that the loop has not acted on."""
+    def uninstall(self) -> None:
+        """Restore the previous handlers, and resend a signal that the loop has not acted on."""
         with self._lock:
-            self._holding = False
+            self._installed = False
         if threading.current_thread() is threading.main_thread():
             self._restore_handlers()
         number, self.received = self.received, 0
@@ -55,14 +59,14 @@ class Signals:
             self._finish_writing()
             os.kill(os.getpid(), number)
 
-    def call_earlier_handler(self) -> None:
+    def call_previous_handler(self) -> None:
         """Call the handler that was there before, if this process got a signal."""
         number, self.received = self.received, 0
-        if callable(handler := self._earlier.get(number)):
+        if callable(handler := self._previous_handlers.get(number)):
             handler(number, self._frame)
 
     def _restore_handlers(self) -> None:
-        for number, handler in self._earlier.items():
+        for number, handler in self._previous_handlers.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -74,26 +78,26 @@ class Signals:
         return self.may_interrupt and self._waited() > _GRACE_SECONDS
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if not self._holding:  # Released on another thread, or put back by a loop that came later.
-            if callable(handler := self._earlier[number]):
+        if not self._installed:  # A leftover handler: act as the previous one would.
+            if callable(handler := self._previous_handlers[number]):
                 handler(number, frame)
             elif handler != signal.SIG_IGN:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
         elif not self.received:
             self.received, self._frame = number, frame
-            _thread.start_new_thread(self._watch, (number,))  # `threading` would take locks.
+            _thread.start_new_thread(self._watchdog, (number,))  # `threading` would take locks.
         elif self._stalled():
             self.may_interrupt = False
-            raise Stalled
+            raise FetchInterrupted
 
-    def _watch(self, number: int) -> None:
-        """Leave a source that answers soon to finish, and break or end the wait for any other."""
+    def _watchdog(self, number: int) -> None:
+        """After a signal, interrupt a stalled fetch, or exit if it cannot be interrupted."""
         began = time.monotonic()
         while min(self._waited(), time.monotonic() - began) < _GIVE_UP_SECONDS:
             time.sleep(_GRACE_SECONDS / 2)
             with self._lock:
-                if not self._holding or not self.received:
+                if not self._installed or not self.received:
                     return
                 if self._stalled():
                     signal.pthread_kill(threading.main_thread().ident or 0, number)

@@ -1,13 +1,21 @@
-"""Agreement among the ranks of a job, or with nobody."""
+"""The collective operations of a saver. In a single process they are plain calls."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from .. import args, errors
+from .. import args
 from ..engine.state import Group
+from ..errors import CorruptError, DataError, Error, MismatchError, StorageError, UnstorableError
+
+T = TypeVar("T")
+
+# An error reaches the other ranks as the first of these classes that it belongs to.
+_ERRORS = (MismatchError, CorruptError, DataError, UnstorableError, StorageError, ValueError, Error)
 
 
 class Ranks:
+    """This process's view of the user's `Group`. Every rank must make the same calls in order."""
+
     def __init__(self, group: Group | None) -> None:
         self.group, self.rank, self.size = group, 0, 1
         if group is not None:
@@ -19,21 +27,21 @@ class Ranks:
             self.rank, self.size = args.member("rank", group.rank, "world_size", group.world_size)
 
     def gather(self, topic: str, value: Any = None) -> list[Any]:
-        """Every rank's value. The topic shows up ranks that are not doing the same thing."""
+        """Return every rank's value. Raise if the ranks give different topics."""
         if self.group is None or self.size == 1:
             return [value]
         answers = self.group.all_gather([topic, value])
         for rank, answer in enumerate(answers):
             theirs = answer[0] if isinstance(answer, list | tuple) and answer else "something else"
             if theirs != topic:
-                raise errors.MismatchError(
+                raise MismatchError(
                     f'rank {self.rank} is at "{topic}", but rank {rank} is at "{theirs}". '
                     "All ranks must make the same calls of the saver, with the same steps."
                 )
         return [answer[1] for answer in answers]
 
-    def agree(self, topic: str, action: Callable[[], Any]) -> list[Any]:
-        """Every rank's result of `action`. If it fails on any rank, it fails on all."""
+    def run_on_all(self, topic: str, action: Callable[[], Any]) -> list[Any]:
+        """Run `action` and return every rank's result. If it fails on one rank, all raise."""
         if self.size == 1:
             return [action()]
         failure, value = None, None
@@ -43,36 +51,24 @@ class Ranks:
             failure = error
         answers = self.gather(topic, [failure and _summary(failure), value])
         faults = [(rank, fault) for rank, (fault, _) in enumerate(answers) if fault]
-        # All ranks must raise one kind of error, or only some would fall back. Damage comes last.
+        # Only CorruptError makes a restore fall back, so all ranks must raise the same class.
         faults.sort(key=lambda found: found[1][0] == "CorruptError")
         if failure and _summary(failure)[0] == faults[0][1][0]:
             raise failure
         if faults:
-            rank, (kind, text) = faults[0]
-            raise _KINDS[kind](f"on rank {rank}: {text}") from failure
+            rank, (name, text) = faults[0]
+            kind = next(kind for kind in _ERRORS if kind.__name__ == name)
+            raise kind(f"on rank {rank}: {text}") from failure
         return [value for _, value in answers]
 
-    def lead(self, topic: str, action: Callable[[], Any]) -> Any:
-        """Rank 0's result of `action`, on every rank."""
-        return self.agree(topic, action if self.rank == 0 else lambda: None)[0]
-
-
-_KINDS: dict[str, type[Exception]] = {
-    kind.__name__: kind
-    for kind in (
-        errors.MismatchError,
-        errors.CorruptError,
-        errors.DataError,
-        errors.UnstorableError,
-        errors.StorageError,
-        ValueError,
-        errors.Error,
-    )
-}
+    def run_on_rank_zero(self, topic: str, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 only, and return its result on every rank."""
+        return cast(T, self.run_on_all(topic, action if self.rank == 0 else lambda: None)[0])
 
 
 def _summary(error: Exception) -> list[str]:
-    for name, kind in _KINDS.items():
+    """Return the class name and message with which the other ranks raise this error."""
+    for kind in _ERRORS:
         if isinstance(error, kind):
-            return [name, str(error)]
+            return [kind.__name__, str(error)]
     return ["Error", f"{type(error).__name__}: {error}"]

@@ -1,44 +1,43 @@
-"""One restore: choose a checkpoint that is whole on every rank, check all items, then load them."""
+"""One restore: find a checkpoint that is intact on every rank, check all items, then load them."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from ..engine.state import RestoreOptions, Resumable, unpack_all
 from ..errors import CorruptError, Error, MismatchError, quoted, warn
 from ..store.frames import Entry
-from . import items as kinds
-from .catalog import Catalog, explained, read_manifest
-from .context import Setup
-from .items import External
+from .catalog import Catalog, read_manifest, storage_errors
+from .context import SaverContext
+from .items import External, prepare_item, prepare_resized_item
 from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_part
 
 
 class Restore:
-    def __init__(self, setup: Setup, only: frozenset[str] | None, allow: frozenset[str]) -> None:
-        self.setup, self.only, self.allow = setup, only, allow
-        self.store, self.ranks = setup.store, setup.ranks
-        self.names = [name for name in setup.items if only is None or name in only]
-        self.loaded: bytes | None = None  # The manifest of the checkpoint that was last loaded.
+    """Reads checkpoints into a saver's items. All ranks call the same methods together."""
+
+    def __init__(
+        self, context: SaverContext, only: frozenset[str] | None, allow: frozenset[str]
+    ) -> None:
+        self.context, self.only, self.allow = context, only, allow
+        self.store, self.ranks = context.store, context.ranks
+        self.names = [name for name in context.items if only is None or name in only]
+        self.loaded: bytes | None = None  # The manifest of the checkpoint last loaded.
 
     def steps(self) -> list[int]:
-        steps: list[int] = self.ranks.lead("list", lambda: Catalog(self.store).steps)
-        return steps
+        return self.ranks.run_on_rank_zero("list", lambda: Catalog(self.store).steps)
 
     def manifest_bytes(self, step: int) -> bytes | None:
-        def get() -> bytes | None:
-            with explained(self.store, f"read step {step}"):
-                return read_manifest(self.store, step)
+        read = storage_errors(self.store, f"read step {step}")(read_manifest)
+        return self.ranks.run_on_rank_zero(f"restore({step})", lambda: read(self.store, step))
 
-        data: bytes | None = self.ranks.lead(f"restore({step})", get)
-        return data
-
-    def newest(self) -> int | None:
-        """Restore the newest checkpoint that is whole."""
+    def restore_newest(self) -> int | None:
+        """Restore the newest intact checkpoint and return its step, or None if none exists."""
         damaged: dict[int, CorruptError] = {}
         while steps := [step for step in self.steps() if step not in damaged]:
             try:
-                if self.attempt(steps[-1], damaged):
+                if self.try_step(steps[-1], damaged):
                     return steps[-1]
             except _DamagedError as error:
                 damaged[steps[-1]] = error
@@ -49,144 +48,149 @@ class Restore:
             )
         return None
 
-    def exactly(self, step: int) -> int:
+    def restore_step(self, step: int) -> int:
+        """Restore this step, and never fall back to another."""
         while step in (steps := self.steps()):
             try:
-                if self.attempt(step, {}):
+                if self.try_step(step, {}):
                     return step
             except _DamagedError as error:
                 raise CorruptError(f"{error} Restore another of the steps {steps}.") from error
         raise _NoSuchStepError(f"{quoted(self.store.root)} has no checkpoint {step}, only {steps}")
 
-    def attempt(self, step: int, passed_over: dict[int, CorruptError]) -> bool:
-        """Restore one step. False, with nothing loaded, if it was pruned or replaced meanwhile."""
-        data = self.manifest_bytes(step)
-        if data is None:
+    def try_step(self, step: int, skipped: dict[int, CorruptError]) -> bool:
+        """Restore one step. Return False if it was pruned or replaced while we were reading it.
+
+        `skipped` holds the errors of newer, damaged checkpoints, which become warnings. Loading
+        sets `context.partly_loaded`, and the caller clears it once it has recorded the new step.
+        """
+        if (data := self.manifest_bytes(step)) is None:
             return False
-        commits: list[Callable[[], None]] = []
+        loaders: list[Callable[[], None]] = []
         try:
             manifest = decode(data, step)
-            cuts = self.ranks.agree("check", lambda: self.prepare(manifest, commits))
+            shards = self.ranks.run_on_all("check", lambda: self.prepare(manifest, loaders))
         except CorruptError as error:
             if self.manifest_bytes(step) != data:
                 return False
             raise _DamagedError(f"Checkpoint {step} is damaged: {error}.") from error
         if manifest.world_size != self.ranks.size:
-            self.check_cover(manifest, cuts)
-        for damage in passed_over.values():
+            self.check_all_shards_are_read(manifest, shards)
+        for damage in skipped.values():
             warn(f"{damage} Restoring checkpoint {step} instead.")
-        interrupted, self.setup.loading = self.setup.loading, True  # The caller clears it.
+        interrupted, self.context.partly_loaded = self.context.partly_loaded, True
         try:
-            self.ranks.agree("load", lambda: _run(commits))
+            self.ranks.run_on_all("load", lambda: [load() for load in loaders])
         except Exception:
-            self.setup.loading = interrupted
+            self.context.partly_loaded = interrupted
             if manifest.external and self.manifest_bytes(step) != data:
-                return False  # Its files went while the other library was reading them.
+                return False  # It was pruned while an External item was reading it.
             raise
-        self.setup.ending = manifest.ending if self.only is None else None
+        self.context.finishing_epoch = manifest.ending if self.only is None else None
         self.loaded = data
         return True
 
-    def prepare(self, manifest: Manifest, commits: list[Callable[[], None]]) -> dict[str, Any]:
+    def prepare(self, manifest: Manifest, loaders: list[Callable[[], None]]) -> dict[str, Any]:
+        """Read and check every item, and add the functions that load them to `loaders`.
+
+        If the world size has changed, return the shards that each pipeline reads on this rank.
+        """
         self.check_names(manifest)
-        with explained(self.store, f"read step {manifest.step}"):
+        with storage_errors(self.store, f"read step {manifest.step}"):
             entries, resized = self.read(manifest)
-        others, pipelines, cuts, aliases = [], [], {}, self.setup.aliases()
+        pipeline_loaders, shards, aliases = [], {}, self.context.aliases()
         for name in self.names:
-            item = self.setup.items[name]
-            if isinstance(item, External):
-                folder = self.store.locate(f"{manifest.folder}/{manifest.items[name]}")
-                others.append(partial(_noting, name, partial(item.load, folder)))
-                continue
+            item, saved = self.context.items[name], entries[name]
             try:
-                commit = kinds.prepare(
-                    name,
-                    item,
-                    entries[name],
-                    RestoreOptions(self.allow, partial(self.all_states, manifest, name)),
-                    resized=name in resized,
-                    replicated=name in self.setup.replicated,
-                    aliases=aliases.get(name, {}),
-                )
+                if isinstance(item, Resumable):
+                    options = RestoreOptions(self.allow, partial(self.all_states, manifest, name))
+                    pipeline_loaders.append(item._prepare_entries(saved, options, name in resized))
+                    if name in resized:
+                        shards[name] = list(chain.from_iterable(item._shards()))
+                    continue
+                if isinstance(item, External):
+                    folder = self.store.locate(f"{manifest.folder}/{manifest.items[name]}")
+                    load: Callable[[], object] = partial(item.load, folder)
+                elif name in resized:
+                    load = prepare_resized_item(name, item, saved)
+                else:
+                    replicated = name in self.context.replicated
+                    load = prepare_item(item, saved[0], replicated, aliases.get(name, {}))
+                loaders.append(partial(_load_item, name, load))
             except MismatchError as error:
-                error.args = (self.misfit(manifest, name, str(error)),)
+                error.args = (self.mismatch_message(manifest, name, str(error)),)
                 raise
-            if isinstance(item, Resumable):
-                pipelines.append(commit)
-                if name in resized:
-                    cuts[name] = [cut for pipeline in item._shards() for cut in pipeline]
-            else:
-                others.append(partial(_noting, name, commit))
-        commits += others + pipelines  # If another item raises, no pipeline has moved.
-        return cuts
+        loaders += pipeline_loaders  # Pipelines go last, so none moves if another item raises.
+        return shards
 
     def all_states(self, manifest: Manifest, name: str) -> list[Any]:
-        """Every rank's saved state of one pipeline."""
-        ranks = range(manifest.world_size * (manifest.items[name] == "rank"))
-        with explained(self.store, f"read step {manifest.step}"):
+        """Return every rank's saved state of one pipeline."""
+        ranks = range(manifest.world_size if manifest.items[name] == "rank" else 0)
+        with storage_errors(self.store, f"read step {manifest.step}"):
             return unpack_all(
                 read_part(self.store, manifest, rank_part(rank), [name])[name] for rank in ranks
             )
 
-    def misfit(self, manifest: Manifest, name: str, why: str) -> str:
+    def mismatch_message(self, manifest: Manifest, name: str, why: str) -> str:
         others = [other for other in self.names if other != name]
-        way_out = f"restore(only={others[:6]})" if len(others) <= 6 else "leave it out of only="
-        way_out = way_out if others else "use a new folder"
+        advice = f"restore(only={others[:6]})" if len(others) <= 6 else "leave it out of only="
+        advice = advice if others else "use a new folder"
         return (
-            f"checkpoint {manifest.step} does not fit {quoted(name)}: {why}, or {way_out} "
+            f"checkpoint {manifest.step} does not fit {quoted(name)}: {why}, or {advice} "
             "to start it afresh."
         )
 
     def check_names(self, manifest: Manifest) -> None:
         missing = [name for name in self.names if name not in manifest.items]
-        extra = [n for n in manifest.items if self.only is None and n not in self.setup.items]
+        extra = [n for n in manifest.items if self.only is None and n not in self.context.items]
         if missing or extra:
             sides = [f"has no item {missing}"] * bool(missing)
             sides += [f"has the item {extra}, which this saver lacks"] * bool(extra)
             common = [name for name in self.names if name in manifest.items]
-            way_out = f"To load the others, restore(only={common})"
-            way_out = way_out if common else "Use the saved names, or a new folder"
-            raise MismatchError(f"checkpoint {manifest.step} {' and '.join(sides)}. {way_out}.")
+            advice = f"To load the others, restore(only={common})"
+            advice = advice if common else "Use the saved names, or a new folder"
+            raise MismatchError(f"checkpoint {manifest.step} {' and '.join(sides)}. {advice}.")
         for name in self.names:
-            was = manifest.items[name].startswith("external")
-            if was != isinstance(self.setup.items[name], External):
-                why = f"it was{'' if was else ' not'} saved as an External. Put that back"
-                raise MismatchError(self.misfit(manifest, name, why))
+            was_external = manifest.items[name].startswith("external")
+            if was_external != isinstance(self.context.items[name], External):
+                why = f"it was{'' if was_external else ' not'} saved as an External. Put that back"
+                raise MismatchError(self.mismatch_message(manifest, name, why))
 
     def read(self, manifest: Manifest) -> tuple[dict[str, list[Entry]], set[str]]:
-        """The saved states of each item, and the items whose states are those of other ranks."""
-        homes = {name: manifest.items[name] for name in self.names}
-        parts, resized = [REPLICATED] * (REPLICATED in homes.values()), set[str]()
-        if manifest.world_size != self.ranks.size:
-            shared = self.setup.replicated
-            resized = {
-                name for name, home in homes.items() if home == "rank" and name not in shared
-            }
+        """Return the saved states of each item, and the names of the resized items.
+
+        An item is resized if each rank saved its own state and the world size has changed since. It
+        then gets the states of all the old ranks.
+        """
+        locations = {name: manifest.items[name] for name in self.names}
+        per_rank = {name for name, location in locations.items() if location == "rank"}
+        same_size = manifest.world_size == self.ranks.size
+        resized = set() if same_size else per_rank - self.context.replicated
+        parts = [REPLICATED] if REPLICATED in locations.values() else []
         if resized:
             parts += map(rank_part, range(manifest.world_size))
-        elif "rank" in homes.values():
-            parts.append(
-                rank_part(self.ranks.rank if manifest.world_size == self.ranks.size else 0)
-            )
-        entries: dict[str, list[Entry]] = {name: [] for name in homes}
+        elif per_rank:
+            parts.append(rank_part(self.ranks.rank if same_size else 0))
+        entries: dict[str, list[Entry]] = {name: [] for name in locations}
+        pipelines = [name for name in locations if isinstance(self.context.items[name], Resumable)]
         for part in parts:
-            later = bool(resized) and part not in (REPLICATED, rank_part(0))
-            # Of another rank's items only the pipelines can be used, and the rest may be large.
-            wanted = [n for n in homes if not later or isinstance(self.setup.items[n], Resumable)]
+            other_rank = bool(resized) and part not in (REPLICATED, rank_part(0))
+            # Only another rank's pipelines can be used, and its other items may be large.
+            wanted = pipelines if other_rank else list(locations)
             for name, entry in read_part(self.store, manifest, part, wanted).items():
-                if name in homes and (name in resized or not later):
+                if name in locations and (name in resized or not other_rank):
                     entries[name].append(entry)
-        for name, home in homes.items():
-            if not entries[name] and not home.startswith("external"):
+        for name, location in locations.items():
+            if not entries[name] and not location.startswith("external"):
                 raise CorruptError(f"no part holds {quoted(name)}")
-        files = [name for name in manifest.external if name.partition("/")[0] in homes.values()]
+        files = [name for name in manifest.external if name.partition("/")[0] in locations.values()]
         check_external(self.store, manifest, files[self.ranks.rank :: self.ranks.size])
         return entries, resized
 
-    def check_cover(self, manifest: Manifest, cuts: list[dict[str, Any]]) -> None:
-        """At a new world size, every shard must still be read by somebody."""
-        for name in cuts[0]:
-            taken = {(index, count) for rank in cuts for index, count in rank.get(name, ())}
+    def check_all_shards_are_read(self, manifest: Manifest, shards: list[dict[str, Any]]) -> None:
+        """After a change of world size, check that some rank reads every shard."""
+        for name in shards[0]:
+            taken = {(index, count) for rank in shards for index, count in rank.get(name, ())}
             for count in {count for _, count in taken}:
                 if left := [index for index in range(count) if (index, count) not in taken]:
                     why = (
@@ -194,23 +198,18 @@ class Restore:
                         f"{self.ranks.size}, and no rank reads shard {left[0]} of {count}. "
                         "Restore on all ranks, with group="
                     )
-                    raise MismatchError(self.misfit(manifest, name, why))
+                    raise MismatchError(self.mismatch_message(manifest, name, why))
 
 
 class _DamagedError(CorruptError):
-    """Found before anything was loaded, so an earlier checkpoint can still be tried."""
+    """Damage that was found before anything was loaded, so an older checkpoint can be tried."""
 
 
 class _NoSuchStepError(Error, ValueError):
-    pass
+    """The step that was asked for has no checkpoint."""
 
 
-def _run(commits: list[Callable[[], None]]) -> None:
-    for commit in commits:
-        commit()
-
-
-def _noting(name: str, load: Callable[[], object]) -> None:
+def _load_item(name: str, load: Callable[[], object]) -> None:
     try:
         load()
     except Exception as error:

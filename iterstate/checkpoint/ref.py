@@ -4,68 +4,82 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ..errors import MismatchError
-from ..store import codec, frameworks, trees
+from ..store import classes, frameworks, trees
+from . import models
 
 T = TypeVar("T")
 
 
 class Ref(Generic[T]):
-    """An item whose `.value` the program rebinds.
+    """An item that holds an immutable value, such as a JAX parameter tree or an optax state.
 
-    A restore puts the saved leaves into the present value's containers, on its devices. So the
-    containers' classes need no registration.
+    Assign each new value to `.value`. A restore puts the saved leaves into containers of the same
+    types as the present value's, and on the same devices, so the container classes need no
+    registration. It raises `MismatchError` if the structure, a shape or a dtype differs.
+
+    Args:
+        value: The initial value. A None, or an empty list or dict, accepts any saved value.
+
+    Example:
+        >>> import iterstate as its
+        >>> params = its.Ref((1.0, 2.0))
+        >>> saver = its.Saver("checkpoints", {"params": params})
+        >>> saver.save(1)
+        >>> params.value = (0.0, 0.0)
+        >>> saver.restore(), params.value
+        (1, (1.0, 2.0))
     """
 
     def __init__(self, value: T) -> None:
         self.value = value
 
 
-def _open(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None:
-    """A container's parts, and the function that makes one like it from others."""
-    if node := frameworks.pytree_node(value):
+def _flatten_node(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None:
+    """Return a container's children and a function that rebuilds it, or None for a leaf."""
+    if node := models.pytree_node(value):
         return node[0], lambda parts: node[1](list(parts.values()))
     parts = trees.branches(value)
     return None if parts is None else (parts, lambda parts: trees.rebuild(value, parts))
 
 
-def strip(value: Any) -> Any:
-    """The same tree in plain containers."""
-    opened = _open(value)
-    if opened is None:
+def plain_tree(value: Any) -> Any:
+    """Return the tree with a dict in place of every container that the codec may not know."""
+    node = _flatten_node(value)
+    if node is None:
         return value
-    parts = {key: strip(part) for key, part in opened[0].items()}
-    storable = type(value) in (list, tuple) or type(value) in codec.registered()
-    return opened[1](parts) if storable else parts
+    parts = {key: plain_tree(part) for key, part in node[0].items()}
+    storable = type(value) in (list, tuple) or type(value) in classes.names
+    return node[1](parts) if storable else parts
 
 
-def graft(saved: Any, present: Any, path: trees.Path = ()) -> Any:
-    """The saved leaves in the present containers. None and empty containers take anything."""
-    opened, where = _open(present), trees.spell(path, "value")
-    parts = found[0] if (found := _open(saved)) else None
+def restore_tree(saved: Any, present: Any, path: trees.Path = ()) -> Any:
+    """Put the saved leaves into containers like those of `present`, and check that they fit."""
+    node, where = _flatten_node(present), trees.spell(path, "value")
+    parts = found[0] if (found := _flatten_node(saved)) else None
     if present is None or (type(present) in (list, dict) and not present):
         return saved
-    if opened and parts is not None:
-        if parts.keys() != opened[0].keys():
-            raise _differs(where, f"the parts {list(parts)}", f"{list(opened[0])}")
-        return opened[1](
-            {key: graft(parts[key], part, (*path, key)) for key, part in opened[0].items()}
+    if node and parts is not None:
+        if parts.keys() != node[0].keys():
+            raise _structure_error(where, f"the parts {list(parts)}", f"{list(node[0])}")
+        return node[1](
+            {key: restore_tree(parts[key], part, (*path, key)) for key, part in node[0].items()}
         )
-    lost = frameworks.is_array(present) and isinstance(saved, str | bytes | None)
-    if opened or parts is not None or lost:
-        raise _differs(where, f"a {type(saved).__name__}", f"a {type(present).__name__}")
+    not_an_array = frameworks.is_array(present) and isinstance(saved, str | bytes | None)
+    if node or parts is not None or not_an_array:
+        raise _structure_error(where, f"a {type(saved).__name__}", f"a {type(present).__name__}")
     if frameworks.is_array(saved) and frameworks.is_array(present):
         before, now = (f"{array.dtype}{list(array.shape)}" for array in (saved, present))
-        weak = getattr(present, "weak_type", False)  # Its dtype is not settled before a step.
+        weak = getattr(present, "weak_type", False)  # A weak JAX dtype may change in a step.
         if saved.shape != present.shape or (before != now and not weak):
-            raise _differs(where, before, now)
-    return frameworks.placed_like(saved, present)
+            raise _structure_error(where, before, now)
+    return models.to_device_of(saved, present)
 
 
 def keep_parameters(new: Any, present: Any) -> Any:
-    """`new`, but with the trained tensors of `present`, which take the new values."""
+    """Copy new values into the trainable tensors of `present`, and return `new` holding those."""
     parts, old = trees.branches(new), trees.branches(present)
     if parts is None or old is None:
-        if not (frameworks.is_trained(present) and frameworks.can_fill(present, new)):
+        if not (models.is_trainable(present) and models.can_fill(present, new)):
             return new
         present.detach().copy_(new.detach())
         return present
@@ -73,7 +87,7 @@ def keep_parameters(new: Any, present: Any) -> Any:
     return new if all(kept[key] is parts[key] for key in parts) else trees.rebuild(new, kept)
 
 
-def _differs(where: str, before: str, now: str) -> MismatchError:
+def _structure_error(where: str, before: str, now: str) -> MismatchError:
     return MismatchError(
         f"{where} was saved with {before} and now has {now}. Give it the saved structure to resume"
     )

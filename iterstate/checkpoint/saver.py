@@ -1,4 +1,4 @@
-"""The Saver."""
+"""The Saver: the public interface for saving, restoring and running a training loop."""
 
 import contextlib
 import numbers
@@ -13,15 +13,15 @@ from .. import args
 from ..engine.state import Epochs, Gathered, Group, allowances
 from ..errors import CorruptError, quoted, warn
 from ..store.storage import open_store
-from . import items as kinds
 from . import shutdown
 from .catalog import Catalog
-from .context import Setup
-from .loop import Loop, Steps
+from .context import SaverContext
+from .items import check_item
+from .loop import Loop, StepIterator
 from .preemption import Signals
 from .ranks import Ranks
 from .reading import Restore
-from .writing import Save, going_back, try_writing
+from .writing import Save, earlier_step_error
 
 T = TypeVar("T")
 
@@ -32,8 +32,38 @@ _last_seen: "weakref.WeakKeyDictionary[Any, tuple[str, int]]" = weakref.WeakKeyD
 class Saver:
     """Saves named items, such as iterators, a model and an optimizer, in one atomic checkpoint.
 
-    It keeps the newest `keep` checkpoints (all, for None), and those whose step is a multiple of
-    `keep_every`. With a `group`, all its ranks make the same calls.
+    Use `loop` to have it save and restore for you, or call `save` and `restore` yourself. As a
+    context manager, it calls `close` on exit.
+
+    Args:
+        directory: The folder for the checkpoints, as a path or an fsspec URL.
+        items: What to save, by name. An item is a dict, anything with `state_dict` and
+            `load_state_dict`, a NumPy or torch generator, a `Ref` or an `External`.
+        keep: How many of the newest checkpoints to keep. None keeps all.
+        keep_every: Also keep every checkpoint whose step is a multiple of this.
+        group: The ranks of a distributed job, as an object with `rank`, `world_size` and
+            `all_gather(value)`. All ranks must then make the same calls on their savers.
+        replicated: The names of the items that are the same on all ranks. Only rank 0 writes
+            them, and they can be restored at any world size.
+        storage_options: Options for the fsspec file system of a URL.
+
+    Raises:
+        TypeError: If an item has no state that can be saved, or an argument has the wrong type.
+        ValueError: If `keep` or `keep_every` is below 1, or `replicated` names an unknown item
+            or a sharded pipeline.
+
+    Example:
+        >>> import iterstate as its
+        >>> data = iter(its.range(5))
+        >>> saver = its.Saver("checkpoints", {"data": data})
+        >>> next(data)
+        0
+        >>> saver.save(1)
+        >>> resumed = iter(its.range(5))
+        >>> its.Saver("checkpoints", {"data": resumed}).restore()
+        1
+        >>> list(resumed)
+        [1, 2, 3, 4]
     """
 
     def __init__(
@@ -50,9 +80,9 @@ class Saver:
         if not isinstance(items, Mapping):
             raise TypeError('items must be a dict by name, as in {"train": iterator}')
         replicated = args.names("replicated", replicated, items)
-        self._setup = Setup(
+        self._context = SaverContext(
             open_store(directory, storage_options),
-            {name: kinds.checked(name, item, name in replicated) for name, item in items.items()},
+            {name: check_item(name, item, name in replicated) for name, item in items.items()},
             replicated,
             Ranks(group),
             args.whole_or_none("keep", keep, 1),
@@ -62,53 +92,113 @@ class Saver:
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
         self._signals: Signals | None = None
         self.step = 0
-        """The step that was last restored, saved or given out by `loop`."""
+        """The step that was last restored, saved or previous out by `loop`."""
 
     def save(self, step: int, *, wait: bool = True) -> None:
-        """Save all items. With `wait=False`, return once they are captured.
+        """Save all items as the checkpoint of `step`, and prune old checkpoints.
 
-        A failure in the background is raised by the next `save`, `wait` or `close`. If the program
-        ends before any of those, its exit code is 1.
+        Saving the same step again replaces its checkpoint.
+
+        Args:
+            step: The step number. It may not be below `self.step`.
+            wait: If False, return once the items are copied, and write in the background. The
+                next `save`, `wait` or `close` raises any failure. If the program ends before
+                any of those, a failure makes its exit code 1.
+
+        Raises:
+            ValueError: If `step` is before the step that was last saved or restored.
+            UnstorableError: If an item holds a value that cannot be stored.
+            Error: If the folder holds checkpoints and `restore` was not called first, if another
+                job is saving into it, or if the storage fails. The last is also an OSError.
+
+        Example:
+            >>> import iterstate as its
+            >>> saver = its.Saver("checkpoints", {"stats": {"loss": 0.5}})
+            >>> saver.save(100)
+            >>> saver.step
+            100
         """
         step = args.whole("step", step)
         with self._lock:
             self.wait()
-            if step < (present := max(self.step, self._setup.base or 0)):
-                raise going_back(step, present)
-            save = Save(self._setup, step, background=not wait and shutdown.watch())
+            if step < (present := max(self.step, self._context.last_step or 0)):
+                raise earlier_step_error(step, present)
+            save = Save(
+                self._context, step, background=not wait and shutdown.finish_saves_at_exit()
+            )
             if save.background:
                 self.step = step
                 self._pending = save
                 shutdown.unfinished.add(save)
                 save.task.start()
-            else:  # It reads the live items, so after an interrupt it must never be continued.
+            else:  # The items are not copied, so an interrupted save must not be continued.
                 while not save.advance():
                     pass
                 self.step = step
-            self._remember(self._setup.items)
+            self._remember(self._context.items)
 
     def wait(self) -> None:
-        """Wait until a background save is committed."""
+        """Wait until the background save, if there is one, is committed.
+
+        Raises:
+            Error: If that save failed. See `save` for the causes.
+
+        Example:
+            >>> import iterstate as its
+            >>> saver = its.Saver("checkpoints", {"stats": {"loss": 0.5}})
+            >>> saver.save(1, wait=False)
+            >>> saver.wait()
+            >>> saver.steps()
+            [1]
+        """
         with self._lock:
             while self._pending:
                 self._advance()
 
     def close(self) -> None:
-        """Wait for a background save, and stop holding signals for a loop that was left."""
+        """Wait for the background save, and remove the signal handlers of an unfinished `loop`.
+
+        The saver can still be used afterwards.
+
+        Raises:
+            Error: If the background save failed.
+
+        Example:
+            >>> import iterstate as its
+            >>> with its.Saver("checkpoints", {"stats": {"loss": 0.5}}) as saver:
+            ...     saver.save(1, wait=False)
+            >>> saver.steps()
+            [1]
+        """
         self.wait()
         if self._signals:
-            self._signals.release()
+            self._signals.uninstall()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or self._setup.ranks.size == 1:  # Else the other ranks may not come.
+        if kind is None or self._context.ranks.size == 1:  # After an error, waiting could hang.
             self.close()
 
     def steps(self) -> list[int]:
-        """The steps of the complete checkpoints, ascending."""
-        return Catalog(self._setup.store).steps
+        """List the committed checkpoints, without verifying their contents.
+
+        Returns:
+            Their steps, in ascending order.
+
+        Raises:
+            Error: If the folder cannot be listed. It is also an OSError.
+
+        Example:
+            >>> import iterstate as its
+            >>> saver = its.Saver("checkpoints", {"stats": {}}, keep=2)
+            >>> for step in (10, 20, 30):
+            ...     saver.save(step)
+            >>> saver.steps()
+            [20, 30]
+        """
+        return Catalog(self._context.store).steps
 
     def restore(
         self,
@@ -117,26 +207,76 @@ class Saver:
         only: Iterable[str] | None = None,
         allow: Iterable[str] = (),
     ) -> int | None:
-        """Restore `step`, or the newest checkpoint that is whole. None if none was ever saved."""
+        """Load a checkpoint into the items.
+
+        Checksums, item names and pipelines are checked before any item is changed.
+
+        Args:
+            step: The step to restore. By default it is the newest intact checkpoint, and each
+                newer, damaged one causes a warning.
+            only: The names of the items to load. By default all are loaded, and the checkpoint
+                must hold the same names as this saver.
+            allow: The changes to accept in a pipeline: "data" for changed input data, and "mix"
+                for changed sources or weights of a mix.
+
+        Returns:
+            The restored step, or None if the folder holds no checkpoint.
+
+        Raises:
+            MismatchError: If the checkpoint does not fit the items.
+            CorruptError: If `step` is damaged or, without `step`, if every checkpoint is.
+            ValueError: If `step` has no checkpoint, or `only` or `allow` has an unknown name.
+
+        Example:
+            >>> import iterstate as its
+            >>> stats = {"loss": 0.5}
+            >>> saver = its.Saver("checkpoints", {"stats": stats})
+            >>> saver.save(1)
+            >>> stats["loss"] = 9.0
+            >>> saver.restore(), stats
+            (1, {'loss': 0.5})
+        """
         step = args.whole_or_none("step", step)
-        restore = self._restorer(only, allow)
+        restore = self._new_restore(only, allow)
         with self._lock:
             self.wait()
-            found = restore.newest() if step is None else restore.exactly(step)
-            setup = self._setup
-            setup.restored, setup.base, setup.unconfirmed = True, found, None
-            setup.restores += 1
+            found = restore.restore_newest() if step is None else restore.restore_step(step)
+            context = self._context
+            context.just_restored, context.last_step, context.unconfirmed_commit = True, found, None
+            context.restore_count += 1
             if found is not None:
                 self.step = found
                 self._remember(restore.names)
-            setup.loading = False
+            context.partly_loaded = False
             return found
 
     def follow(
         self, *, only: Iterable[str] | None = None, timeout: float | None = None
     ) -> Iterator[int]:
-        """Restore each new checkpoint and yield its step, until `timeout` seconds bring none."""
-        return self._follow(self._restorer(only, ()), _seconds("timeout", timeout))
+        """Watch the folder and restore each new checkpoint, as an evaluation job does.
+
+        It always takes the newest checkpoint, so a slow reader skips some. It never writes.
+
+        Args:
+            only: The names of the items to load. By default all are loaded.
+            timeout: Stop after this many seconds without a new checkpoint. None waits forever.
+
+        Returns:
+            An iterator that yields the step of each checkpoint after restoring it.
+
+        Raises:
+            ValueError: If `only` has an unknown name, or `timeout` is negative.
+            MismatchError: During iteration, if a checkpoint does not fit the items.
+
+        Example:
+            >>> import iterstate as its
+            >>> its.Saver("checkpoints", {"model": {"w": 3}}).save(100)
+            >>> model = {}
+            >>> for step in its.Saver("checkpoints", {"model": model}).follow(timeout=0):
+            ...     print(step, model)
+            100 {'w': 3}
+        """
+        return self._follow(self._new_restore(only, ()), _seconds("timeout", timeout))
 
     def loop(
         self,
@@ -148,12 +288,41 @@ class Saver:
         epochs: int | None = None,
         on_epoch_end: Callable[[int], object] | None = None,
     ) -> Iterator[tuple[int, T]]:
-        """Restore if nobody has, then yield `(step, element)`, saving now and then and at the end.
+        """Run a training loop that resumes from the newest checkpoint and saves as it goes.
 
-        On SIGTERM or SIGUSR1 it lets the step finish, saves, and raises `Preempted`.
+        It first calls `restore`, unless this saver has already saved or restored. It saves in the
+        background at the given intervals, and once more at the end, but not after a `break` or an
+        exception. On SIGTERM or SIGUSR1 it lets the current step finish, saves, and exits.
+
+        Args:
+            source: The data to iterate over. It must be one of this saver's items.
+            every_steps: Save after each step that is a multiple of this.
+            every_seconds: Save after a step if this many seconds have passed since the last save.
+            until: Stop after this step.
+            epochs: For a `Loader`, the total number of epochs. It is 1 if there is no `until`.
+            on_epoch_end: For a `Loader`, a function that is called with the epoch's number after
+                its last step, and before that step is saved.
+
+        Returns:
+            An iterator of `(step, element)` pairs, starting at step `self.step + 1`.
+
+        Raises:
+            ValueError: If `source` is not an item, or if `epochs` or `on_epoch_end` is given and
+                `source` is not a `Loader`.
+            Preempted: During iteration, after a signal, once the checkpoint is saved.
+            Error: If a restore or a save fails. See `restore` and `save`.
+
+        Example:
+            >>> import iterstate as its
+            >>> data = iter(its.range(100))
+            >>> saver = its.Saver("checkpoints", {"data": data})
+            >>> list(saver.loop(data, every_steps=2, until=3))
+            [(1, 0), (2, 1), (3, 2)]
+            >>> saver.steps()
+            [2, 3]
         """
         item = source.item if isinstance(source, Gathered) else source
-        if not any(item is other for other in self._setup.items.values()):
+        if not any(item is other for other in self._context.items.values()):
             raise ValueError("source must be one of the saver's items, or its place is not saved")
         if not isinstance(item, Epochs) and (epochs is not None or on_epoch_end is not None):
             raise ValueError("epochs and on_epoch_end need an its.Loader as the source")
@@ -161,7 +330,7 @@ class Saver:
             epochs = 1
         loop = Loop(
             self,
-            self._setup,
+            self._context,
             signals := Signals(self._finish_writing),
             item,
             args.whole_or_none("every_steps", every_steps, 1),
@@ -171,19 +340,22 @@ class Saver:
             on_epoch_end and args.function("on_epoch_end", on_epoch_end),
         )
         self.wait()
-        if self._setup.loading or (self._setup.base is None and not self._setup.restored):
+        if self._context.partly_loaded or (
+            self._context.last_step is None and not self._context.just_restored
+        ):
             self.restore()
-        if self._setup.base is None and not self.step:
+        if self._context.last_step is None and not self.step:
             self._warn_if_branching(item)
         self._signals = signals
-        return Steps(loop.run(), signals)
+        return StepIterator(loop.run(), signals)
 
     def _remember(self, names: Iterable[str]) -> None:
         for name in names:
             with contextlib.suppress(TypeError):  # Not everything can be a weak key.
-                _last_seen[self._setup.items[name]] = self._setup.store.root, self.step
+                _last_seen[self._context.items[name]] = self._context.store.root, self.step
 
     def _warn_if_branching(self, source: Any) -> None:
+        """Warn if the source is part-way through another folder's run, but steps start at 1."""
         with contextlib.suppress(TypeError, KeyError):
             root, step = _last_seen[source]
             if step:
@@ -193,29 +365,29 @@ class Saver:
                     f"there, call save({step}) on this saver before loop()"
                 )
 
-    def _restorer(self, only: Iterable[str] | None, allow: Iterable[str]) -> Restore:
-        names = None if only is None else args.names("only", only, self._setup.items)
-        return Restore(self._setup, names, allowances(allow))
+    def _new_restore(self, only: Iterable[str] | None, allow: Iterable[str]) -> Restore:
+        names = None if only is None else args.names("only", only, self._context.items)
+        return Restore(self._context, names, allowances(allow))
 
     def _follow(self, restore: Restore, timeout: float | None) -> Iterator[int]:
-        # Manifests are compared, and not steps, as a step may be saved again.
+        # A step may be saved again, so this compares manifests and not step numbers.
         seen, since = None, time.monotonic()
         while True:
             steps = restore.steps()
             newest = (steps[-1], restore.manifest_bytes(steps[-1])) if steps else None
             if newest and newest != seen and newest[1] not in (None, restore.loaded):
-                found, seen, given = None, newest, restore.loaded
+                found, seen, previous = None, newest, restore.loaded
                 try:
-                    found = restore.newest()
+                    found = restore.restore_newest()
                 except CorruptError as error:
                     warn(f"waiting for the next checkpoint, as {error}")
                 if found is not None:
-                    self.step, self._setup.loading = found, False
-                if found is not None and restore.loaded != given:
+                    self.step, self._context.partly_loaded = found, False
+                if found is not None and restore.loaded != previous:
                     yield found
                     since = time.monotonic()
                     continue
-            waited = self._setup.ranks.lead("follow", lambda: time.monotonic() - since)  # noqa: B023
+            waited = self._context.ranks.gather("follow", time.monotonic() - since)[0]
             if timeout is not None and waited >= timeout:
                 return
             pause = min(0.02 + waited / 10, 5.0)
@@ -225,33 +397,23 @@ class Saver:
         return self._pending is None or self._pending.task.done
 
     def _advance(self) -> None:
+        """Wait for the current phase of the background save, and start its next phase."""
         with self._lock:
             if not (save := self._pending):
                 return
             try:
-                if save.pid != os.getpid() or save.advance():  # After a fork it is the parent's.
+                if save.pid != os.getpid() or save.advance():  # A forked child just drops it.
                     self._forget(save)
             except BaseException as error:
-                # An exception from a signal handler says nothing of the save, which goes on.
-                agreed = self._setup.ranks.size > 1 and isinstance(error, Exception)
-                if save.task.done and (agreed or error is save.task.error):
+                # Keep the save if the exception came from a signal handler, and not from the save.
+                raised_on_all = self._context.ranks.size > 1 and isinstance(error, Exception)
+                if save.task.done and (raised_on_all or error is save.task.error):
                     self._forget(save)
                 raise
 
     def _forget(self, save: Save) -> None:
         shutdown.unfinished.discard(save)
         self._pending = None
-
-    def _rehearse(self) -> None:
-        """Encode all items and write one small file, to fail now if a later save would."""
-
-        def rehearse() -> None:
-            for part in self._setup.capture(copy=False).values():
-                for get in part.values():
-                    get()
-            try_writing(self._setup, self.step + 1)  # No save up to this step prunes that.
-
-        self._setup.ranks.agree("rehearse", rehearse)
 
     def _finish_writing(self) -> None:
         """Let a save that is under way get as far as it can without the other ranks."""

@@ -1,4 +1,4 @@
-"""The end of the program: background saves are completed, and a lost one fails the process."""
+"""Completing background saves when the program exits, and exiting with 1 if one fails."""
 
 import atexit
 import contextlib
@@ -8,26 +8,24 @@ import logging
 import os
 import sys
 import threading
-from typing import NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn
 
 log = logging.getLogger("iterstate")
 
 
-class Unfinished(Protocol):
-    def finish_writing(self) -> None: ...
-    def finish_committing(self) -> None: ...
-    def why_lost(self) -> str: ...
+if TYPE_CHECKING:
+    from .writing import Save
 
 
-unfinished: set[Unfinished] = set()
+unfinished: set["Save"] = set()
 """Background saves that are not committed, and whose failure no call has raised."""
 
 _registered = _exiting = False
 os.register_at_fork(after_in_child=unfinished.clear)
 
 
-def watch() -> bool:
-    """Arrange for `unfinished` to be completed at exit. False if the exit has begun already."""
+def finish_saves_at_exit() -> bool:
+    """Register the exit hook. Return False if the program is already exiting."""
     global _registered
     if not _registered:
         # s3fs needs concurrent.futures, which refuses work once its own exit hook has run. That is
@@ -45,23 +43,26 @@ def watch() -> bool:
 def _finish() -> None:
     global _exiting
     _exiting = True
-    atexit.unregister(_fail_if_lost)
-    atexit.register(_fail_if_lost)  # Only now, so that it is the first to run.
+    atexit.unregister(_fail_if_unsaved)
+    atexit.register(_fail_if_unsaved)  # Hooks run in reverse, so this one is now the first.
     for save in list(unfinished):
         save.finish_writing()
     for save in list(unfinished):
         save.finish_committing()
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():  # Its children may skip atexit.
-        _fail_if_lost(run_hooks=False)
+    if multiprocessing and multiprocessing.parent_process():  # A child process may skip atexit.
+        _fail_if_unsaved(run_hooks=False)
 
 
-def _fail_if_lost(run_hooks: bool = True) -> None:
-    """No hook can change the exit code, so this runs the other hooks and then ends the process."""
-    atexit.unregister(_fail_if_lost)
+def _fail_if_unsaved(run_hooks: bool = True) -> None:
+    """If a save failed, run the other exit hooks, flush open files, and exit with code 1.
+
+    An exit hook cannot change the exit code in any other way than by ending the process.
+    """
+    atexit.unregister(_fail_if_unsaved)
     if unfinished:
         for save in list(unfinished):
-            log.error("%s", save.why_lost())
+            log.error("%s", save.failure_message())
         if run_hooks:
             atexit._run_exitfuncs()
         for file in gc.get_objects():

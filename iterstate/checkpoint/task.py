@@ -30,8 +30,8 @@ class Task:
             return
         if self._background:
             try:
-                _thread.start_new_thread(self._launch, ())  # One call, so never half done.
-            except RuntimeError:  # The system, or a Python that is exiting, gives no more threads.
+                _thread.start_new_thread(self._launch, ())  # Ctrl-C cannot split this call.
+            except RuntimeError:  # No thread can be started, so do the work here.
                 self._launch()
         else:
             try:
@@ -55,6 +55,7 @@ class Task:
         return self.value
 
     def _launch(self) -> None:
+        """Start the worker thread, unless an earlier, interrupted `start` has done so."""
         if self._claim.acquire(blocking=False):
             try:
                 self._thread = threading.Thread(None, self._run, "iterstate-save", daemon=False)
@@ -68,7 +69,7 @@ class Task:
             self.value = self._work()
         except BaseException as error:
             self.error = error
-            log.error("a background save failed: %s", error)  # The caller may not ask for hours.
+            log.error("a background save failed: %s", error)  # It may be hours until it is raised.
         finally:
             self.done = True
             self._running.release()

@@ -1,7 +1,7 @@
-"""One save, from the capture of the items to the commit.
+"""One save: capture the items, write each rank's part, then commit the manifest on rank 0.
 
-Storage work runs on a thread; the ranks talk only on the caller's. A single rank has nobody to talk
-to, so its thread goes all the way.
+In a background save, a thread does the storage work, but the ranks communicate only on the caller's
+thread. A single rank needs no communication, so its thread also commits.
 """
 
 import contextlib
@@ -13,10 +13,10 @@ from typing import Any
 from ..errors import CorruptError, Error, MismatchError, quoted
 from ..store import codec, frames
 from . import shutdown
-from .catalog import Catalog, explained, new_folder, read_manifest
-from .context import Setup
+from .catalog import Catalog, new_folder_name, read_manifest, storage_errors
+from .context import SaverContext
 from .items import External
-from .manifest import Manifest, decode, digest, write_part
+from .manifest import Manifest, decode, file_checksum, write_part
 from .task import Task
 
 log = logging.getLogger("iterstate")
@@ -25,146 +25,143 @@ _EXIT_SECONDS = 20.0  # How long rank 0 waits at the program's end for the other
 
 
 class Save:
-    """Making one captures the items. `advance` does the rest, and may be interrupted anywhere."""
+    """One save in progress.
 
-    def __init__(self, setup: Setup, step: int, background: bool) -> None:
-        self.setup, self.step, self.background = setup, step, background
-        self.homes, self.files = setup.homes(), dict[str, int]()
-        self.maybe_published, self.ending = False, setup.ending
-        self.earlier, setup.catalog = setup.catalog, None
+    The constructor captures the items. Then `advance` is called until it returns True. Ctrl-C may
+    interrupt `advance` anywhere.
+    """
+
+    def __init__(self, context: SaverContext, step: int, background: bool) -> None:
+        self.context, self.step, self.background = context, step, background
+        self.locations, self.external_sizes = context.locations(), dict[str, int]()
+        self.may_be_published, self.finishing_epoch = False, context.finishing_epoch
+        self.before_save, context.catalog = context.catalog, None
         self.pid, self.exit_error = os.getpid(), ""
-        answers = setup.ranks.agree(f"save({step})", self.begin)
+        answers = context.ranks.run_on_all(f"save({step})", self.begin)
         self.folder = answers[0][0]
         if len({names for _, names in answers}) > 1:
             raise MismatchError("the ranks' savers differ in their items, or in replicated=")
-        if any(isinstance(item, External) for item in setup.items.values()):
-            setup.ranks.lead("make folders", self.make_external)
-            setup.ranks.agree("save external items", self.save_external)
-            self.files = setup.ranks.lead("list external items", self.list_external)
-        alone = setup.ranks.size == 1
-        self.writer = Task(
-            (lambda: self.commit([self.write()])) if alone else self.write, background
-        )
+        if external := {n: item for n, item in context.items.items() if isinstance(item, External)}:
+            self.save_external_items(external)
+        alone = context.ranks.size == 1
+        work = (lambda: self.commit([self.write()])) if alone else self.write
+        self.writer = Task(work, background)
         self.committer = self.writer if alone else None
 
     @property
     def task(self) -> Task:
+        """The work that is under way: first the writing, and then the commit."""
         return self.committer or self.writer
 
     def begin(self) -> tuple[str, str]:
-        setup = self.setup
-        if setup.loading:
+        """Capture the items. Return a name for the data folder, and the items' locations."""
+        context = self.context
+        if context.partly_loaded:
             raise Error(
                 "a restore was interrupted, so the items may be from different steps. Nothing was "
                 "saved. Call restore() again."
             )
-        if setup.unconfirmed:
-            self.confirm(*setup.unconfirmed)
-        self.parts = setup.capture(copy=self.background)
-        if setup.ranks.rank == 0 and (setup.base is None or setup.restored):
-            self.earlier = Catalog(setup.store)  # Else the listing can wait for the thread.
-            if self.earlier.steps and not setup.restored:
+        if context.unconfirmed_commit:
+            self.confirm(*context.unconfirmed_commit)
+        self.parts = context.capture(copy=self.background)
+        if context.ranks.rank == 0 and (context.last_step is None or context.just_restored):
+            self.before_save = Catalog(context.store)  # Otherwise `write` lists it later.
+            if (steps := self.before_save.steps) and not context.just_restored:
                 raise Error(
-                    f"{quoted(setup.store.root)} already holds checkpoints, up to step "
-                    f"{self.earlier.steps[-1]}. Call restore() first, or save into another folder."
+                    f"{quoted(context.store.root)} already holds checkpoints, up to step "
+                    f"{steps[-1]}. Call restore() first, or save into another folder."
                 )
-        return new_folder(self.step), repr(self.homes)
+        return new_folder_name(self.step), repr(self.locations)
 
     def confirm(self, step: int, folder: str) -> None:
-        """Check if an interrupted commit took place, so as not to take it for another job's."""
-        setup = self.setup
-        with self.explained(), contextlib.suppress(CorruptError):
-            data = read_manifest(setup.store, step)
+        """Find out if an interrupted commit succeeded, so it is not mistaken for another job's."""
+        context = self.context
+        with self.storage_errors(), contextlib.suppress(CorruptError):
+            data = read_manifest(context.store, step)
             if data and decode(data, step).folder == folder:
                 if self.step < step:
-                    raise going_back(self.step, step)
-                setup.base = step
-        setup.unconfirmed = None
+                    raise earlier_step_error(self.step, step)
+                context.last_step = step
+        context.unconfirmed_commit = None
 
-    def externals(self) -> list[tuple[External, str]]:
-        items = self.setup.items.items()
-        return [(i, f"{self.folder}/{self.homes[n]}") for n, i in items if isinstance(i, External)]
+    def storage_errors(self) -> Any:
+        return storage_errors(self.context.store, f"save step {self.step}")
 
-    def explained(self) -> Any:
-        return explained(self.setup.store, f"save step {self.step}")
+    def save_external_items(self, items: dict[str, External]) -> None:
+        """Let every rank write the External items, and record the sizes of their files."""
+        store, ranks = self.context.store, self.context.ranks
 
-    def make_external(self) -> None:
-        with self.explained():
-            for _, folder in self.externals():
-                self.setup.store.make(folder)
+        def make_folders() -> None:
+            with self.storage_errors():
+                for name in items:
+                    store.make(f"{self.folder}/{self.locations[name]}")
 
-    def save_external(self) -> None:
-        for item, folder in self.externals():
-            item.save(self.setup.store.locate(folder))
+        def save_items() -> None:
+            for name, item in items.items():
+                item.save(store.locate(f"{self.folder}/{self.locations[name]}"))
 
-    def list_external(self) -> dict[str, int]:
-        with self.explained():
-            return dict(sorted(self.setup.store.sizes(self.folder).items()))
+        ranks.run_on_rank_zero("make folders", make_folders)
+        ranks.run_on_all("save external items", save_items)
+        list_files = self.storage_errors()(lambda: dict(sorted(store.sizes(self.folder).items())))
+        self.external_sizes = ranks.run_on_rank_zero("list external items", list_files)
 
     def write(self) -> list[Any]:
         """Write this rank's parts, and take the checksums of its share of the external files."""
-        store, ranks = self.setup.store, self.setup.ranks
+        store, ranks = self.context.store, self.context.ranks
         parts, self.parts = self.parts, {}
-        with self.explained():
+        with self.storage_errors():
             if ranks.rank == 0:
-                self.earlier = self.earlier or Catalog(store)
+                self.before_save = self.before_save or Catalog(store)
             store.make(self.folder)
-        # Encoding holds the GIL. Storage calls come first, so that the caller gets away before it.
-        entries = {part: {name: get() for name, get in got.items()} for part, got in parts.items()}
-        with self.explained():
+        # Encoding holds the GIL, so it comes after storage calls, during which `save` can return.
+        entries = {part: {name: get() for name, get in own.items()} for part, own in parts.items()}
+        with self.storage_errors():
             records = {part: write_part(store, self.folder, part, entries[part]) for part in parts}
-            external, unsettled = {}, {self.folder}
-            for path, size in list(self.files.items())[ranks.rank :: ranks.size]:
-                external[path.partition("/")[2]] = [size, digest(store, path, size)]
-                unsettled |= {path.rsplit("/", up)[0] for up in range(path.count("/"))}
-            for path in unsettled:
-                store.settle(path)
+            external, unsynced = {}, {self.folder}
+            for path, size in list(self.external_sizes.items())[ranks.rank :: ranks.size]:
+                external[path.partition("/")[2]] = [size, file_checksum(store, path, size)]
+                unsynced |= {path.rsplit("/", up)[0] for up in range(path.count("/"))}
+            for path in unsynced:
+                store.sync(path)
         return [records, external]
 
     def commit(self, written: list[Any]) -> None:
-        setup, earlier = self.setup, self.earlier
-        assert earlier
+        """Publish the manifest and prune. `written` holds each rank's result of `write`."""
+        context, before_save = self.context, self.before_save
+        assert before_save
         parts = {name: part for records, _ in written for name, part in records.items()}
         external = {name: file for _, files in written for name, file in files.items()}
-        manifest = Manifest(
-            self.step,
-            self.folder,
-            time.time(),
-            len(written),
-            self.homes,
-            parts,
-            external,
-            self.ending,
-        )
-        with self.explained():
-            catalog = Catalog(setup.store, earlier)
-            self.maybe_published, setup.unconfirmed = True, (self.step, self.folder)
-            catalog.publish(manifest, setup.base, setup.restored, earlier)
-        self.note_committed()
+        header = self.step, self.folder, time.time(), len(written)
+        manifest = Manifest(*header, self.locations, parts, external, self.finishing_epoch)
+        with self.storage_errors():
+            catalog = Catalog(context.store, before_save)
+            self.may_be_published, context.unconfirmed_commit = True, (self.step, self.folder)
+            catalog.publish(manifest, context.last_step, context.just_restored, before_save)
+        self.record_commit()
         try:
-            catalog = Catalog(setup.store, catalog)
-            catalog.prune(self.step, setup.keep, setup.keep_every, earlier)
-            setup.catalog = catalog
+            catalog = Catalog(context.store, catalog)
+            catalog.prune(self.step, context.keep, context.keep_every, before_save)
+            context.catalog = catalog
         except OSError as error:
             log.warning("step %d is saved, but pruning has to wait: %s", self.step, error)
         shutdown.unfinished.discard(self)
 
-    def note_committed(self) -> None:
-        self.setup.base = self.step
-        self.setup.restored = False
-        self.setup.unconfirmed = None
+    def record_commit(self) -> None:
+        self.context.last_step = self.step
+        self.context.just_restored = False
+        self.context.unconfirmed_commit = None
 
     def advance(self) -> bool:
-        """Wait, with all ranks, for the writing or for the commit. True if the save is complete."""
-        ranks = self.setup.ranks
+        """Wait with all ranks for the writing or the commit. Return True once committed."""
+        ranks = self.context.ranks
         try:
-            results = ranks.agree(f"finish save({self.step})", self.task.result)
+            results = ranks.run_on_all(f"finish save({self.step})", self.task.result)
         except Exception:
-            if not self.maybe_published and self.task.done and (ranks.size > 1 or self.task.error):
+            if not self.may_be_published and self.task.done and (ranks.size > 1 or self.task.error):
                 self.clean_up()
             raise
         if self.committer:
-            self.note_committed()
+            self.record_commit()
             return True
         work = (lambda: self.commit(results)) if ranks.rank == 0 else lambda: None
         self.committer = Task(work, self.background and ranks.rank == 0)
@@ -172,42 +169,43 @@ class Save:
         return False
 
     def clean_up(self) -> None:
-        """Give the space of a failed save back at once: the disk may be full."""
+        """Remove the files of a failed save at once, because the disk may be full."""
         try:
-            if self.setup.ranks.rank == 0:
-                self.setup.store.remove_folder(self.folder)
+            if self.context.ranks.rank == 0:
+                self.context.store.remove_folder(self.folder)
         except OSError as error:
             log.warning("a later save will clear what this one left: %s", error)
 
-    # At the program's end the ranks' group may be gone. So each rank leaves its result in the
-    # checkpoint's folder, as a receipt, and rank 0 commits when it has them all.
-
     def receipt(self, rank: int) -> str:
+        """Return the name of the file in which a rank reports to rank 0 when the program exits.
+
+        By then the process group may be destroyed, so the ranks communicate through the folder.
+        """
         return f"{self.folder}/receipt-{rank}"
 
     def finish_writing(self) -> None:
+        """At exit, finish writing this rank's part and leave a receipt for rank 0."""
         self.task.join()
-        rank = self.setup.ranks.rank
+        rank = self.context.ranks.rank
         if rank and not self.task.error:
             try:
                 if not self.committer:
-                    data = frames.dumps("receipt", self.writer.value)
-                    self.setup.store.publish(
-                        self.receipt(rank), data, via=self.folder, replace=True
-                    )
+                    store, data = self.context.store, frames.dumps("receipt", self.writer.value)
+                    store.publish(self.receipt(rank), data, via=self.folder, replace=True)
                 shutdown.unfinished.discard(self)
             except OSError as error:
                 self.exit_error = str(error)
 
     def finish_committing(self) -> None:
-        ranks, deadline = self.setup.ranks, time.monotonic() + _EXIT_SECONDS
+        """At exit, on rank 0, wait for the other ranks' receipts and commit."""
+        ranks, deadline = self.context.ranks, time.monotonic() + _EXIT_SECONDS
         if ranks.rank or self.committer or self.writer.error:
             return
         written = [self.writer.value]
         try:
             while len(written) < ranks.size:
                 try:
-                    data = self.setup.store.get(self.receipt(len(written)))
+                    data = self.context.store.get(self.receipt(len(written)))
                     written.append(codec.unpack(frames.entry_of(data).packed))
                 except FileNotFoundError:
                     if time.monotonic() > deadline:
@@ -217,23 +215,26 @@ class Save:
         except (Error, OSError) as error:
             self.exit_error = str(error)
 
-    def why_lost(self) -> str:
+    def failure_message(self) -> str:
         why = self.task.error or self.exit_error or "the program ended first"
-        return f"step {self.step} was not saved in {quoted(self.setup.store.root)}: {why}"
+        return f"step {self.step} was not saved in {quoted(self.context.store.root)}: {why}"
 
 
-def going_back(step: int, present: int) -> ValueError:
+def earlier_step_error(step: int, present: int) -> ValueError:
     return ValueError(
         f"step {step} is before step {present}, where this saver stands. "
         "To go back, restore(step) first"
     )
 
 
-def try_writing(setup: Setup, step: int) -> None:
-    """Do what a save does to the store, with one small file, and remove that again."""
-    store, folder = setup.store, new_folder(step)
+def dry_run(context: SaverContext, step: int) -> None:
+    """Encode all items, and write and remove one small file, to fail now if a save would."""
+    for part in context.capture(copy=False).values():
+        for encode in part.values():
+            encode()
+    store, folder = context.store, new_folder_name(step)
     try:
-        with explained(store, "save"):
+        with storage_errors(store, "save"):
             store.make(folder)
             store.publish(f"{folder}/trial", b"trial", via=folder, replace=False)
     finally:

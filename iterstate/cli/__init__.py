@@ -1,10 +1,10 @@
-"""The `iterstate` command. It exits with 0 if all is well, 1 on a finding, and 2 on bad usage."""
+"""The `iterstate` command."""
 
 import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from .. import __version__
@@ -19,45 +19,41 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> _Parser:
+    """Build the parser. Each command's function takes that command's arguments by name."""
     parser = _Parser(prog="iterstate", description="Input pipelines that resume exactly.")
     parser.add_argument("--version", action="version", version=f"iterstate {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, text: str, folder: bool = False) -> argparse.ArgumentParser:
+    def add_command(name: str, run: Callable[..., Report], text: str) -> Callable[..., object]:
         command = commands.add_parser(name, help=text, description=text)
-        if folder:
+        command.set_defaults(run=run)
+        if name in ("ls", "show", "verify"):
             command.add_argument("directory", metavar="DIR", help="a saver's folder or URL")
         if name != "demo":
             command.add_argument("--json", action="store_true", help="print JSON")
-        return command
+        return command.add_argument
 
-    command = add("demo", "train a small model, kill it again and again, and compare the result")
-    command.add_argument(
-        "files", nargs="*", metavar="FILE", help="text (default: Python's library)"
-    )
-    command.set_defaults(run=lambda given: demo.run(given.files), json=False)
-    command = add("ls", "list the checkpoints", folder=True)
-    command.set_defaults(run=lambda given: inspect.ls(given.directory))
-    command = add("show", "draw what a checkpoint holds", folder=True)
-    command.add_argument("--step", type=int, metavar="N", help="default: the newest")
-    command.set_defaults(run=lambda given: show.run(given.directory, given.step))
-    command = add("verify", "check every byte of every checkpoint", folder=True)
-    command.set_defaults(run=lambda given: inspect.verify(given.directory))
-    command = add("check", "test that a pipeline resumes exactly")
-    command.add_argument("target", metavar="MODULE:FUNCTION", help="a function that makes it")
-    command.add_argument("--limit", type=int, default=200, metavar="N", help="elements to test")
-    command.add_argument(
-        "--no-fresh-process", dest="fresh", action="store_false", help="stay in this one"
-    )
-    command.set_defaults(run=lambda given: check.run(given.target, given.limit, given.fresh))
+    demo_help = "train a small model, kill it again and again, and compare the result"
+    argument = add_command("demo", demo.run, demo_help)
+    argument("files", nargs="*", metavar="FILE", help="text (default: Python's library)")
+    add_command("ls", inspect.ls, "list the checkpoints")
+    argument = add_command("show", show.run, "draw what a checkpoint holds")
+    argument("--step", type=int, metavar="N", help="default: the newest")
+    add_command("verify", inspect.verify, "check every byte of every checkpoint")
+    argument = add_command("check", check.run, "test that a pipeline resumes exactly")
+    argument("target", metavar="MODULE:FUNCTION", help="a function that makes it")
+    argument("--limit", type=int, default=200, metavar="N", help="elements to test")
+    argument("--no-fresh-process", action="store_true", help="stay in this one")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Return 0 if all is well, 1 if it found a problem, and 2 on bad usage."""
     try:
-        given = _parser().parse_args(argv)
-        report: Report = given.run(given)
-        lines = [json.dumps(report.data, indent=2)] if given.json else map(printable, report.lines)
+        options = vars(_parser().parse_args(argv))
+        run, as_json = options.pop("run"), options.pop("json", False)
+        report: Report = run(**options)
+        lines = [json.dumps(report.data, indent=2)] if as_json else map(printable, report.lines)
         encoding = sys.stdout.encoding or "utf-8"
         for line in lines:
             print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)

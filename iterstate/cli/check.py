@@ -1,4 +1,4 @@
-"""`check`: check_resume, on a function that is named on the command line."""
+"""`iterstate check`: run `check_resume` on a function that is named on the command line."""
 
 import contextlib
 import importlib
@@ -12,13 +12,13 @@ from ..testing import check_resume
 from .report import Report, UsageError
 
 
-def run(target: str, limit: int, fresh_process: bool) -> Report:
+def run(target: str, limit: int, no_fresh_process: bool) -> Report:
     if limit < 1:
         raise UsageError(f"--limit must be at least 1, not {limit}")
-    with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is not our report.
-        make = _find(target)
+    with contextlib.redirect_stdout(sys.stderr):  # Keep the user's prints out of the report.
+        make = _import_factory(target)
         try:
-            check_resume(make, limit=limit, fresh_process=fresh_process)
+            check_resume(make, limit=limit, fresh_process=not no_fresh_process)
         except (Exception, SystemExit) as error:
             notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ())[-1:])
             text = str(error) if type(error) is AssertionError else f"it raises {error!r}{notes}"
@@ -26,7 +26,8 @@ def run(target: str, limit: int, fresh_process: bool) -> Report:
     return Report(True, {"ok": True}, [f"{target} resumes exactly, for up to {limit} elements"])
 
 
-def _find(target: str) -> Any:
+def _import_factory(target: str) -> Any:
+    """Import the function named by MODULE:FUNCTION, and check that it returns a Pipeline."""
     module, _, name = target.rpartition(":")
     if not module or not name:
         raise UsageError(f"expected MODULE:FUNCTION, not {quoted(target)}")

@@ -1,12 +1,12 @@
-"""`demo`: one training run that is killed again and again, beside one that is not."""
+"""`iterstate demo`: compare a training run that is killed four times with one that is not."""
 
 import os
 import signal
-import subprocess
 import sys
 import sysconfig
 import tempfile
 from itertools import pairwise
+from subprocess import PIPE, Popen
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -20,6 +20,8 @@ _KILLS = [(70, signal.SIGKILL), (141, signal.SIGKILL), (233, signal.SIGTERM), (3
 
 
 class Step(NamedTuple):
+    """What the trainer prints after a step. `batch` and `weights` are hashes."""
+
     number: int
     rows: int
     batch: str
@@ -36,28 +38,21 @@ def run(files: list[str]) -> Report:
     print(f"Training a byte-level language model for {STEPS} steps on {text}.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         with tqdm(total=STEPS, desc="unbroken", unit="step", disable=None) as bar:
-            unbroken = _job(f"{folder}/unbroken", files, bar, None)
+            unbroken = _train(f"{folder}/unbroken", files, bar, None)
         jobs = []
         with tqdm(total=STEPS, desc="  killed", unit="step", disable=None) as bar:
             for kill in [*_KILLS, None]:
-                jobs.append(_job(f"{folder}/killed", files, bar, kill))
+                jobs.append(_train(f"{folder}/killed", files, bar, kill))
     return _compare(unbroken, jobs)
 
 
-def _job(folder: str, files: list[str], bar: tqdm, kill: tuple[int, int] | None) -> list[Step]:
+def _train(folder: str, files: list[str], bar: tqdm, kill: tuple[int, int] | None) -> list[Step]:
     """Run the trainer in a child process, up to its end or to the step where it gets a signal."""
     steps = []
     threads = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-    command = [sys.executable, "-c", f"from {demo_trainer.__name__} import run; run()", folder]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [*command, *files],
-        stdin=pipe,
-        stdout=pipe,
-        stderr=pipe,
-        env=os.environ | threads,
-        bufsize=0,
-    ) as child:
+    code = f"from {demo_trainer.__name__} import run; run()"
+    command, env = [sys.executable, "-c", code, folder, *files], os.environ | threads
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, bufsize=0) as child:
         assert child.stdin and child.stdout and child.stderr
         for line in child.stdout:
             number, rows, batch, loss, weights = line.decode().split()
@@ -69,9 +64,9 @@ def _job(folder: str, files: list[str], bar: tqdm, kill: tuple[int, int] | None)
                 if kill[1] == signal.SIGKILL:
                     break
             child.stdin.write(b"\n")
-        complaint = child.stderr.read().decode(errors="replace").strip().splitlines()
+        stderr = child.stderr.read().decode(errors="replace").strip().splitlines()
     if child.returncode not in ((-signal.SIGKILL, 128 + signal.SIGTERM) if kill else (0,)):
-        raise Error(f"the trainer ended with {child.returncode}: {''.join(complaint[-2:])}")
+        raise Error(f"the trainer ended with {child.returncode}: {''.join(stderr[-2:])}")
     return steps
 
 
@@ -86,7 +81,7 @@ def _compare(unbroken: list[Step], jobs: list[list[Step]]) -> Report:
         step.batch == unbroken[step.number - 1].batch for step in steps
     )
     weights = steps[-1].weights == unbroken[-1].weights
-    # Without the state, each job would start at the first batch. Only the longest sees new ones.
+    # Without a saved iterator, each job would start at batch 1, so all but the longest only repeat.
     lengths = sorted(stop - start for start, stop in pairwise([*starts, STEPS]))
     repeated = sum(step.rows for length in lengths[:-1] for step in unbroken[:length])
     total = sum(step.rows for step in unbroken)

@@ -10,16 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..api import constructors as its
-from ..api.loader import Loader
-from ..api.pipeline import Pipeline
-from ..checkpoint.saver import Saver
+import iterstate as its
 
 STEPS, ROWS, SAVE_EVERY = 400, 8, 20
 _LENGTH, _CONTEXT, _WIDTH, _RATE = 64, 3, 48, 1.5
 
 
-def batches(files: list[str]) -> Pipeline[Any]:
+def batches(files: list[str]) -> its.Pipeline[Any]:
     return (
         its.files(files)
         .shuffle()
@@ -38,16 +35,16 @@ def train_step(model: dict[str, Any], tokens: Any) -> float:
     targets = tokens[:, _CONTEXT:].ravel()
     hidden = np.tanh(sum(model["embed"][k, context] for k, context in enumerate(contexts)))
     logits = hidden @ model["out"]
-    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    odds /= odds.sum(axis=1, keepdims=True)
-    right = np.arange(len(targets)), targets
-    loss = -np.log(odds[right]).mean()
-    odds[right] -= 1
-    odds *= _RATE / len(targets)
-    back = (odds @ model["out"].T) * (1 - hidden**2)
-    model["out"] -= hidden.T @ odds
+    probs = np.exp(logits - logits.max(axis=1, keepdims=True))
+    probs /= probs.sum(axis=1, keepdims=True)
+    correct = np.arange(len(targets)), targets
+    loss = -np.log(probs[correct]).mean()
+    probs[correct] -= 1
+    probs *= _RATE / len(targets)
+    hidden_grad = (probs @ model["out"].T) * (1 - hidden**2)
+    model["out"] -= hidden.T @ probs
     for k, context in enumerate(contexts):
-        model["embed"][k] -= (np.arange(256)[:, None] == context).astype(np.float32) @ back
+        model["embed"][k] -= (np.arange(256)[:, None] == context).astype(np.float32) @ hidden_grad
     return float(loss)
 
 
@@ -56,8 +53,8 @@ def run() -> None:
     rng = np.random.default_rng(0)
     shapes = {"embed": (_CONTEXT, 256, _WIDTH), "out": (_WIDTH, 256)}
     model = {name: rng.standard_normal(shape, np.float32) / 4 for name, shape in shapes.items()}
-    loader = Loader(batches(files))
-    saver = Saver(folder, {"data": loader, "model": model})
+    loader = its.Loader(batches(files))
+    saver = its.Saver(folder, {"data": loader, "model": model})
     for step, batch in saver.loop(loader, every_steps=SAVE_EVERY, until=STEPS):
         loss = train_step(model, batch["tokens"])
         weights = _digest(*model.values()) if step == STEPS else "-"

@@ -1,4 +1,4 @@
-"""`ls` and `verify`. They need none of the user's code."""
+"""`iterstate ls` and `iterstate verify`. They need none of the user's code."""
 
 import datetime as dt
 import os
@@ -29,12 +29,14 @@ def summary(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _each(catalog: Catalog, look: Callable[[Manifest], dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """A row for each checkpoint, but for those that a running job prunes meanwhile."""
+def _rows(
+    catalog: Catalog, describe: Callable[[Manifest], dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
+    """Yield a row for each checkpoint, skipping any that a running job prunes meanwhile."""
     for step in catalog.steps:
         if (data := read_manifest(catalog.store, step)) is not None:
             try:
-                yield look(decode(data, step)) | {"ok": True}
+                yield describe(decode(data, step)) | {"ok": True}
             except CorruptError as error:
                 if read_manifest(catalog.store, step) == data:
                     yield {"step": step, "ok": False, "error": str(error)}
@@ -42,9 +44,7 @@ def _each(catalog: Catalog, look: Callable[[Manifest], dict[str, Any]]) -> Itera
 
 def ls(directory: str) -> Report:
     catalog = open_catalog(directory)
-    rows = list(
-        _each(catalog, lambda manifest: summary(manifest) | {"items": list(manifest.items)})
-    )
+    rows = list(_rows(catalog, lambda found: summary(found) | {"items": list(found.items)}))
     lines = [f"{'step':>10}  {'saved (UTC)':19}  {'ranks':>5}  {'size':>10}  items"]
     for row in rows:
         if row["ok"]:
@@ -54,8 +54,8 @@ def ls(directory: str) -> Report:
         else:
             lines.append(f"{row['step']:>10}  damaged: {row['error']}")
     lines = lines if rows else ["no checkpoints"]
-    lines += [f"set aside: {folder}" for folder in sorted(catalog.aside)]
-    data = {"checkpoints": rows, "set_aside": sorted(catalog.aside)}
+    lines += [f"set aside: {folder}" for folder in sorted(catalog.set_aside)]
+    data = {"checkpoints": rows, "set_aside": sorted(catalog.set_aside)}
     return Report(all(row["ok"] for row in rows), data, lines)
 
 
@@ -68,7 +68,7 @@ def verify(directory: str) -> Report:
         check_external(catalog.store, manifest, list(manifest.external))
         return summary(manifest)
 
-    rows = list(_each(catalog, check))
+    rows = list(_rows(catalog, check))
     lines = [
         f"step {row['step']}: "
         + (f"whole ({size_text(row['bytes'])})" if row["ok"] else f"damaged: {row['error']}")

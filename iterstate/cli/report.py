@@ -1,10 +1,10 @@
-"""What a command returns, and how it is worded."""
+"""What a command returns to `main` for printing."""
 
 from typing import Any, NamedTuple
 
 
 class UsageError(Exception):
-    pass
+    """The command was called wrongly. It is reported in one line, with exit code 2."""
 
 
 class Report(NamedTuple):

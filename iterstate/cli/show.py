@@ -1,5 +1,6 @@
-"""`show`: each item of a checkpoint, and each pipeline as a tree with its last stage on top."""
+"""`iterstate show`: list a checkpoint's items, and draw each pipeline as a tree of stages."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,13 +9,14 @@ from ..checkpoint.manifest import decode, read_part
 from ..engine.restore import Saved, unflatten
 from ..errors import CorruptError, quoted
 from ..store import codec
+from ..store.decoder import Opaque
 from ..store.frames import Entry
 from .inspect import open_catalog, summary
 from .report import Report, UsageError, size_text
 
 _PIPELINES = ("Iterator", "Loader", "Switch")
-_PLACE = "epoch {epoch}, position {position}"
-_FACTS = {"held": "holds", "pass": "pass", "file": "in"}
+_POSITION = "epoch {epoch}, position {position}"
+_LABELS = {"held": "holds", "pass": "pass", "file": "in"}
 
 
 def run(directory: str, step: int | None) -> Report:
@@ -27,40 +29,42 @@ def run(directory: str, step: int | None) -> Report:
     try:
         manifest = decode(stored, step)
         items = [
-            {"name": name, "part": part, "kind": entry.kind} | _item(entry)
+            {"name": name, "part": part, "kind": entry.kind} | _describe_item(entry)
             for part in manifest.parts
             for name, entry in read_part(catalog.store, manifest, part).items()
         ]
     except CorruptError as error:
         raise CorruptError(f"checkpoint {step} is damaged: {error}") from error
-    for name, home in manifest.items.items():
-        if home.startswith("external"):
+    for name, location in manifest.items.items():
+        if location.startswith("external"):
             files = manifest.external.items()
-            size = sum(size for path, (size, _) in files if path.startswith(home + "/"))
-            items.append({"name": name, "part": home, "kind": "External", "bytes": size})
+            size = sum(size for path, (size, _) in files if path.startswith(location + "/"))
+            items.append({"name": name, "part": location, "kind": "External", "bytes": size})
     data = summary(manifest) | {"items": items}
     return Report(True, data, list(_draw(data)))
 
 
-def _item(entry: Entry) -> dict[str, Any]:
+def _describe_item(entry: Entry) -> dict[str, Any]:
     row: dict[str, Any] = {"bytes": entry.packed.size}
     if entry.kind not in _PIPELINES:
         return row
     state = codec.unpack(entry.packed, inspect=True)
     if entry.kind != "Switch":
-        return row | _pipeline(state)
-    pipelines = {name: _pipeline(states[0]) for name, states in state["pipelines"].items()}
+        return row | _describe_pipeline(state)
+    pipelines = {name: _describe_pipeline(states[0]) for name, states in state["pipelines"].items()}
     return row | {"active": state["active"], "pipelines": pipelines}
 
 
-def _pipeline(state: dict[str, Any]) -> dict[str, Any]:
-    tree = _stage(unflatten(state["stages"]))
+def _describe_pipeline(state: dict[str, Any]) -> dict[str, Any]:
+    tree = _describe_stage(unflatten(state["stages"]))
     return {"epoch": state["epoch"], "position": state["position"], "stage": tree}
 
 
-def _stage(saved: Saved) -> dict[str, Any]:
+def _describe_stage(saved: Saved, label: Any = None) -> dict[str, Any]:
     shown = saved.data | saved.settings
-    settings = {str(name): _plain(value) for name, value in shown.items() if str(name)[:1] != "_"}
+    settings = {
+        str(name): _jsonable(value) for name, value in shown.items() if str(name)[:1] != "_"
+    }
     row = {"kind": saved.kind, "settings": settings, "position": saved.position}
     state, labels = saved.state, [None] * len(saved.inputs)
     if saved.kind == "shuffle" and isinstance(state, dict):
@@ -76,21 +80,19 @@ def _stage(saved: Saved) -> dict[str, Any]:
         row["file"] = state[0][1]
     row["bytes"] = codec.pack(state).size
     inputs = zip(labels, saved.inputs, strict=True)
-    row["inputs"] = [
-        _stage(part) | ({} if name is None else {"name": name}) for name, part in inputs
-    ]
-    return row
+    row["inputs"] = [_describe_stage(part, label) for label, part in inputs]
+    return row if label is None else row | {"name": label}
 
 
-def _plain(value: Any) -> Any:
-    """A setting as JSON can hold it."""
+def _jsonable(value: Any) -> Any:
+    """Convert a stage's setting to something that JSON can hold."""
     if isinstance(value, dict):
-        return {str(key): _plain(part) for key, part in value.items()}
+        return {str(key): _jsonable(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, codec.Opaque):
+        return list(map(_jsonable, value))
+    if isinstance(value, Opaque):
         return f"<{value.kind}>"
-    finite = isinstance(value, float) and value - value == 0
+    finite = isinstance(value, float) and math.isfinite(value)
     return value if finite or value is None or isinstance(value, int | str) else repr(value)
 
 
@@ -104,25 +106,28 @@ def _draw(data: dict[str, Any]) -> Iterator[str]:
         head = f"{quoted(item['name'])}{part}: {item['kind']}, {size_text(item['bytes'])}"
         yield ""
         if "stage" in item:
-            yield f"{head}, {_PLACE.format(**item)}"
-            yield from _tree(item["stage"], "", "")
+            yield f"{head}, {_POSITION.format(**item)}"
+            yield from _draw_stage(item["stage"], "", "")
         else:
             yield head
         for name, pipeline in item.get("pipelines", {}).items():
             active = " (active)" if name == item["active"] else ""
-            yield f"  {quoted(name)}{active}: {_PLACE.format(**pipeline)}"
-            yield from _tree(pipeline["stage"], "  ", "  ")
+            yield f"  {quoted(name)}{active}: {_POSITION.format(**pipeline)}"
+            yield from _draw_stage(pipeline["stage"], "  ", "  ")
 
 
-def _tree(stage: dict[str, Any], first: str, rest: str) -> Iterator[str]:
+def _draw_stage(stage: dict[str, Any], first: str, rest: str) -> Iterator[str]:
+    """Yield the lines of a stage and its inputs. `first` and `rest` are the lines' prefixes."""
     settings = ", ".join(f"{name}={value!r}" for name, value in stage["settings"].items())
     facts = [f"at {stage['position']}"]
     facts += [
-        f"{word} {stage[key]!r}" for key, word in _FACTS.items() if stage.get(key) is not None
+        f"{word} {stage[key]!r}" for key, word in _LABELS.items() if stage.get(key) is not None
     ]
     name = f"{stage['name']!r}: " if "name" in stage else ""
     facts.append(size_text(stage["bytes"]))
     yield f"{first}{name}{stage['kind']}({settings})  {', '.join(facts)}"
     for number, part in enumerate(stage["inputs"], 1):
         last = number == len(stage["inputs"])
-        yield from _tree(part, rest + ("└─ " if last else "├─ "), rest + ("   " if last else "│  "))
+        yield from _draw_stage(
+            part, rest + ("└─ " if last else "├─ "), rest + ("   " if last else "│  ")
+        )

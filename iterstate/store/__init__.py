@@ -1,1 +1,5 @@
-"""Values to bytes, and bytes to folders and buckets. It knows nothing of pipelines."""
+"""Turning values into bytes, and keeping bytes in folders and buckets.
+
+`codec.py` encodes a value, `frames.py` adds compression and checksums, and `storage.py` writes the
+result. This package knows nothing about pipelines.
+"""

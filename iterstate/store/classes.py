@@ -1,4 +1,4 @@
-"""The user's own classes as stored values. Loading finds them by name, and imports nothing."""
+"""Storing users' dataclasses, named tuples and enums. Loading finds them by name."""
 
 import dataclasses
 import enum
@@ -14,10 +14,34 @@ names: dict[type, str] = {}
 
 
 def register_type(cls: C, *, name: str | None = None) -> C:
-    """Let a dataclass or named tuple be stored. Also works as a decorator.
+    """Allow instances of a dataclass or named tuple to be stored in states and checkpoints.
 
-    It is stored under `name`, by default the name of the class, so it may move between modules.
-    An enum is stored without this, and needs it only to be renamed.
+    It also works as a decorator. Register the class before saving and before restoring. A restore
+    sets the fields directly, without calling `__init__` or `__post_init__`. Enums are stored
+    without registration, and need it only if they have been renamed.
+
+    Args:
+        cls: A dataclass, named tuple or enum class.
+        name: The name to store it under. By default it is the class's name without its module, so
+            the class may move. After renaming a class, pass its old name here.
+
+    Returns:
+        `cls`, unchanged.
+
+    Raises:
+        TypeError: If `cls` is any other kind of class or object.
+        ValueError: If the name already belongs to a different class.
+
+    Example:
+        >>> import iterstate as its
+        >>> from typing import NamedTuple
+        >>> @its.register_type
+        ... class BestScore(NamedTuple):
+        ...     loss: float
+        >>> its.Saver("checkpoints", {"stats": {"best": BestScore(0.5)}}).save(1)
+        >>> stats = {}
+        >>> its.Saver("checkpoints", {"stats": stats}).restore(), stats
+        (1, {'best': BestScore(loss=0.5)})
     """
     record = dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")
     if not isinstance(cls, type) or not (record or issubclass(cls, enum.Enum)):
@@ -55,7 +79,10 @@ def make_instance(name: str, fields: list[str], *values: Any) -> Any:
 
 
 def enum_parts(member: enum.Enum) -> list[Any]:
-    """The module, class and name of a member. Its value, if plain, is there for fingerprints."""
+    """Return a member's module, class and name, and its value if that is a plain scalar.
+
+    The value identifies a combination of flags, and lets a fingerprint notice a changed value.
+    """
     cls, value = type(member), member.value
     name = None if isinstance(member, enum.Flag) else member.name  # Flags combine, so go by value.
     plain = value if type(value) in (bool, int, float, str, bytes) else None
@@ -63,7 +90,7 @@ def enum_parts(member: enum.Enum) -> list[Any]:
 
 
 def find_enum(module: str, name: str) -> Any:
-    """The enum of that name: a registered one, that in `module`, or else the only one there is."""
+    """Find an enum: the one registered as `name`, the one in `module`, or the only one so named."""
     found = _classes.get(name) or getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(found, enum.EnumType):
         return found
@@ -72,7 +99,7 @@ def find_enum(module: str, name: str) -> Any:
         known += cls.__subclasses__()
     named = [cls for cls in known if cls.__qualname__ == name]
     if same_module := [cls for cls in named if cls.__module__ == module]:
-        return same_module[-1]  # A class in a function is made anew by each call.
+        return same_module[-1]  # A function defines its classes anew on each call.
     if len(set(named)) != 1:
         raise MismatchError(
             f"it holds a member of the enum {quoted(f'{module}.{name}')}. Import that class before "

@@ -1,6 +1,6 @@
-"""The container of every stored thing: named entries, in checksummed and compressed frames.
+"""The file format of everything that is stored: named entries, in checksummed, compressed frames.
 
-docs/format.md describes the bytes.
+A sequence of frames is called a document. docs/format.md describes the bytes.
 """
 
 import operator
@@ -20,13 +20,15 @@ from .codec import Packed
 VERSION = 2
 _MAGIC = b"ITST"
 _HEADER = struct.Struct("<4sB?II")  # magic, version, compressed, stored size, unpacked size
-_NUMBER = struct.Struct("<Q")
+_UINT64 = struct.Struct("<Q")
 _FRAME_BYTES = 4 << 20
-_PROBE_BYTES = 8 << 10
-_BEST_RATIO = 1 << 16  # No frame unpacks to more than this many times its stored size.
+_SAMPLE_BYTES = 8 << 10
+_MAX_RATIO = 1 << 16  # No frame unpacks to more than this many times its stored size.
 
 
 class Entry(NamedTuple):
+    """One encoded value in a document, and the kind of object that it came from."""
+
     kind: str
     packed: Packed
 
@@ -52,26 +54,26 @@ def write(entries: dict[str, Entry]) -> Iterator[Frame]:
                 buffers.append(blob)
         rows.append([name, entry.kind, sizes])
     index = msgpack.packb(rows, unicode_errors="surrogatepass")
-    pieces = [_NUMBER.pack(len(index)), index, *buffers]
+    pieces = [_UINT64.pack(len(index)), index, *buffers]
     compressor, seed = zstandard.ZstdCompressor(level=1), 0
     for chunk in _chunks(pieces):
-        compressed = _compresses(compressor, chunk)
-        # zstandard's result keeps the memory of the worst case, so it is copied.
+        compressed = _worth_compressing(compressor, chunk)
+        # zstandard's result keeps its worst-case allocation, so copy it to free that.
         payload = bytearray(compressor.compress(chunk)) if compressed else chunk
         header = _HEADER.pack(_MAGIC, VERSION, compressed, len(payload), len(chunk))
         seed = _checksum(header, payload, seed)
-        yield Frame(header, payload, _NUMBER.pack(seed))
+        yield Frame(header, payload, _UINT64.pack(seed))
 
 
 def read(
     files: Iterable[bytes], stored: int, only: Iterable[str] | None = None
 ) -> dict[str, Entry]:
-    """Check all `stored` bytes of `files`, which hold whole frames, and keep `only` some entries.
+    """Verify a document and return its entries. `files` are its pieces, of `stored` bytes in all.
 
-    The others are listed with their kind and no content.
+    If `only` is given, the other entries are verified and returned with their kind but no content.
     """
-    stream = _Stream(files, stored * _BEST_RATIO)
-    rows = _parse_index(stream.take(_NUMBER.unpack(stream.take(_NUMBER.size))[0]))
+    stream = _Stream(files, stored * _MAX_RATIO)
+    rows = _parse_index(stream.take(_UINT64.unpack(stream.take(_UINT64.size))[0]))
     wanted = {name for name, _, _ in rows} if only is None else set(only)
     repeated = {~size for name, _, sizes in rows if name in wanted for size in sizes if size < 0}
     entries, buffers = {}, list[Any]()
@@ -103,13 +105,13 @@ def _parse_index(data: Any) -> list[tuple[str, str, list[int]]]:
 
 
 def dumps(kind: str, value: Any) -> bytes:
-    """One value as a whole document."""
+    """Return a document whose only entry is `value`."""
     entries = {"": Entry(kind, codec.pack(value))}
     return b"".join(piece for frame in write(entries) for piece in frame)
 
 
 def entry_of(data: bytes) -> Entry:
-    """The one entry of a document that `dumps` made."""
+    """Return the only entry of a document that `dumps` made."""
     entries = read([data], len(data))
     if list(entries) != [""]:
         raise CorruptError("it is another kind of file")
@@ -121,7 +123,7 @@ def _checksum(header: Any, payload: Any, seed: int) -> int:
 
 
 def _chunks(pieces: Iterable[Any]) -> Iterator[Any]:
-    """Join small pieces and slice large ones, which are never copied."""
+    """Cut buffers into frame-sized chunks. Small ones are joined, and large ones never copied."""
     joined = bytearray()
     for piece in pieces:
         large = len(piece) >= _FRAME_BYTES // 8
@@ -137,15 +139,16 @@ def _chunks(pieces: Iterable[Any]) -> Iterator[Any]:
         yield joined
 
 
-def _compresses(compressor: zstandard.ZstdCompressor, chunk: Any) -> bool:
+def _worth_compressing(compressor: zstandard.ZstdCompressor, chunk: Any) -> bool:
     """Try a sample first: weights barely shrink, and compressing them is slower than a disk."""
-    if len(chunk) <= 8 * _PROBE_BYTES:
+    if len(chunk) <= 8 * _SAMPLE_BYTES:
         return True
-    sample = chunk[len(chunk) // 2 : len(chunk) // 2 + _PROBE_BYTES]
+    sample = chunk[len(chunk) // 2 : len(chunk) // 2 + _SAMPLE_BYTES]
     return len(compressor.compress(sample)) < 0.72 * len(sample)
 
 
-def _unframe(files: Iterable[bytes]) -> Iterator[memoryview]:
+def _payloads(files: Iterable[bytes]) -> Iterator[memoryview]:
+    """Verify each frame, and yield its decompressed payload."""
     decompressor, seed = zstandard.ZstdDecompressor(), 0
     for file in files:
         rest = memoryview(file)
@@ -156,11 +159,11 @@ def _unframe(files: Iterable[bytes]) -> Iterator[memoryview]:
             end = _HEADER.size + stored
             if magic != _MAGIC:
                 raise CorruptError("it has bytes that iterstate did not write")
-            if len(rest) < end + _NUMBER.size:
+            if len(rest) < end + _UINT64.size:
                 raise CorruptError("it is cut short")
             payload: Any = rest[_HEADER.size : end]
             seed = _checksum(rest[: _HEADER.size], payload, seed)
-            if seed != _NUMBER.unpack_from(rest, end)[0]:
+            if seed != _UINT64.unpack_from(rest, end)[0]:
                 raise CorruptError("a checksum is wrong")
             if version > VERSION:
                 raise Error(f"this is format {version}, from a later iterstate. Upgrade to read it")
@@ -176,14 +179,17 @@ def _unframe(files: Iterable[bytes]) -> Iterator[memoryview]:
                     raise MemoryError(str(error)) from error
                 raise CorruptError(f"a frame does not unpack: {error}") from error
             yield memoryview(payload)
-            rest = rest[end + _NUMBER.size :]
+            rest = rest[end + _UINT64.size :]
 
 
 class _Stream:
+    """Reads the payloads of a document as one stream of bytes."""
+
     def __init__(self, files: Iterable[bytes], limit: int) -> None:
-        self.chunks, self.limit, self.rest = _unframe(files), limit, memoryview(b"")
+        self.chunks, self.limit, self.rest = _payloads(files), limit, memoryview(b"")
 
     def take(self, size: int, keep: bool = True) -> Any:
+        """Return the next `size` bytes as an array, or skip them if `keep` is False."""
         if not 0 <= size <= self.limit:
             raise CorruptError(f"it states an impossible size, {size}")
         buffer, filled = np.empty(size if keep else 0, np.uint8), 0

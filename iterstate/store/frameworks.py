@@ -1,4 +1,8 @@
-"""All that the core knows of torch and JAX. Neither is imported before it is needed."""
+"""The array operations that differ between NumPy, torch and JAX.
+
+Nothing here imports torch or JAX merely to test a value. If the program has not imported a
+framework, it cannot hold one of its arrays.
+"""
 
 import functools
 import sys
@@ -15,6 +19,7 @@ def is_tensor(value: object) -> bool:
 
 
 def is_plain_tensor(value: Any) -> bool:
+    """Return whether `value` is an ordinary dense Tensor or Parameter, and not a subclass."""
     torch = sys.modules.get("torch")
     if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
@@ -30,35 +35,16 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value) or is_jax(value)
 
 
-def is_module(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
-
-
 def is_torch_generator(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Generator", ()))
 
 
-def is_trained(value: Any) -> bool:
-    """Whether it is a tensor that an optimizer may hold."""
-    return bool(is_tensor(value) and value.requires_grad and value.is_leaf)
-
-
-def metrics_in(item: Any) -> list[Any]:
-    """The torchmetrics metrics among a module and its submodules."""
-    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
-    modules = item.modules() if metric and is_module(item) else ()
-    return [module for module in modules if metric and isinstance(module, metric)]
-
-
 def memory_of(value: Any) -> tuple[Any, int, tuple[int, ...]] | None:
-    """The buffer that an array or tensor is a view of, and its own address and strides there."""
+    """Return an array's underlying buffer, address and strides, or None for other values."""
     if isinstance(value, np.ndarray) and value.size:
         owner: Any = value
-        while isinstance(getattr(owner, "base", None), np.ndarray) or is_tensor(
-            getattr(owner, "base", None)
-        ):
-            owner = owner.base
+        while isinstance(base := getattr(owner, "base", None), np.ndarray) or is_tensor(base):
+            owner = base
         start = owner.untyped_storage().data_ptr() if is_tensor(owner) else owner.ctypes.data
         return ("cpu", start), value.ctypes.data, value.strides
     if is_plain_tensor(value) and value.numel():
@@ -76,10 +62,8 @@ def stack(arrays: Sequence[Any], shape: tuple[int, ...], fill: Any) -> Any:
     if is_jax(arrays[0]):
         jnp = need("jax.numpy", "jax")
         if any(a.shape != shape for a in arrays):
-            gaps = [[(0, n - m) for n, m in zip(shape, a.shape, strict=True)] for a in arrays]
-            arrays = [
-                jnp.pad(a, g, constant_values=fill) for a, g in zip(arrays, gaps, strict=True)
-            ]
+            gaps = ([(0, n - m) for n, m in zip(shape, a.shape, strict=True)] for a in arrays)
+            arrays = list(map(functools.partial(jnp.pad, constant_values=fill), arrays, gaps))
         return jnp.stack(arrays)
     torch = sys.modules["torch"]
     if fill is not None:
@@ -99,6 +83,7 @@ def tensor_parts(tensor: Any, copy: bool) -> tuple[list[Any], Any]:
 
 
 def describe_tensor(tensor: Any) -> list[Any]:
+    """Return a tensor's dtype, shape, device and `requires_grad`, and if it is a Parameter."""
     if not is_plain_tensor(tensor):
         raise UnstorableError(
             "a sharded, sparse, quantized or meta tensor cannot be stored. Make it a dense "
@@ -123,10 +108,12 @@ def torch_dtype(name: str) -> Any:
 
 
 def make_tensor(description: Sequence[Any], data: Any, place: Any = True) -> Any:
-    """Undo `tensor_parts`. `place` says which device it goes to:
+    """Rebuild a tensor from the result of `tensor_parts`.
 
-    True, the saved one if that is here; False, the CPU; a tensor, the device of that tensor; and
-    "local", this process's current device of the saved type.
+    Args:
+        place: The device to use. True means the saved device, if this machine has it. False means
+            the CPU. A tensor means that tensor's device. "local" means this process's current
+            device of the saved type.
     """
     torch = need("torch", "torch")
     name, shape, device, requires_grad, parameter = description
@@ -136,7 +123,7 @@ def make_tensor(description: Sequence[Any], data: Any, place: Any = True) -> Any
     if is_tensor(place):
         tensor = tensor.to(place.device)
     elif place is not False and kind != "cpu":
-        backend = getattr(torch, kind, None)  # Another vendor's may not be installed here.
+        backend = getattr(torch, kind, None)  # This backend may not be installed here.
         if backend and backend.is_available():
             present = (torch.device(device).index or 0) < backend.device_count()
             tensor = tensor.to(device if present and place is True else kind)
@@ -156,88 +143,52 @@ def jax_parts(array: Any) -> tuple[list[Any], Any]:
             "a JAX array that is spread over several processes cannot be stored. "
             "Let Orbax write it through its.External"
         )
-    where, sharding = None, array.sharding
+    placement, sharding = None, array.sharding
     if isinstance(sharding, jax.sharding.NamedSharding):
         mesh = sharding.mesh
         explicit = [kind == jax.sharding.AxisType.Explicit for kind in mesh.axis_types]
-        where = [mesh.device_ids.tolist(), list(mesh.axis_names), explicit, list(sharding.spec)]
+        placement = [mesh.device_ids.tolist(), list(mesh.axis_names), explicit, list(sharding.spec)]
     elif array.committed:
-        where = [min(device.id for device in array.devices())]
-    return [generator, bool(array.weak_type), where], np.asarray(array)
+        placement = [min(device.id for device in array.devices())]
+    return [generator, bool(array.weak_type), placement], np.asarray(array)
 
 
 def make_jax(description: Sequence[Any], values: Any, place: Any = True) -> Any:
-    """Undo `jax_parts`. `place` is as for `make_tensor`."""
+    """Rebuild a JAX array from the result of `jax_parts`. `place` is as for `make_tensor`."""
     jax = need("jax", "jax")
-    generator, weak, where = description
-    target = None if place is False else _saved_sharding(where)
+    generator, weak, placement = description
+    target = None if place is False else _saved_sharding(placement)
     default = jax.config.jax_default_device
     if is_jax(place) and place.committed:
         if len(place.devices()) == 1 or values.shape[: place.ndim] == place.shape:
             target = place.sharding if values.ndim >= place.ndim else next(iter(place.devices()))
     elif is_jax(place) and not isinstance(target, jax.sharding.Sharding):
         target, (default,) = None, place.devices()
-    wide = jax.config.jax_enable_x64 or values.dtype.itemsize >= 8
+    needs_x64 = jax.config.jax_enable_x64 or values.dtype.itemsize >= 8
     with jax.default_device(default):
-        with jax.enable_x64(wide):
+        with jax.enable_x64(needs_x64):
             array = jax.device_put(values.item() if weak and not values.ndim else values, target)
         if weak and array.dtype != values.dtype:
             array = jax.device_put(values, target)
         return jax.random.wrap_key_data(array, impl=generator) if generator else array
 
 
-def _saved_sharding(where: list[Any] | None) -> Any:
-    """The device or sharding that `jax_parts` recorded, or None if this process lacks it."""
+def _saved_sharding(placement: list[Any] | None) -> Any:
+    """Return the device or sharding that `jax_parts` recorded, or None if it is not here."""
     jax = sys.modules["jax"]
-    if not where:
+    if not placement:
         return None
-    if len(where) == 1:
-        return next((device for device in jax.local_devices() if device.id == where[0]), None)
+    if len(placement) == 1:
+        return next((device for device in jax.local_devices() if device.id == placement[0]), None)
     devices = {device.id: device for device in jax.devices()}
-    ids = set(np.ravel(where[0]).tolist())
+    ids = set(np.ravel(placement[0]).tolist())
     if not ids <= devices.keys() or ids.isdisjoint(d.id for d in jax.local_devices()):
         return None
     kind = jax.sharding.AxisType
-    kinds = tuple(kind.Explicit if explicit else kind.Auto for explicit in where[2])
-    grid = np.vectorize(devices.get, otypes=[object])(where[0])[()]
-    mesh = jax.sharding.Mesh(grid, tuple(where[1]), axis_types=kinds)
-    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*where[3]))
-
-
-def placed_like(value: Any, model: Any) -> Any:
-    """Put an array where `model` is."""
-    if is_tensor(value) and is_tensor(model):
-        return value.to(model.device)
-    if is_jax(value) and is_jax(model) and model.committed:
-        source = value if model.is_fully_addressable else jax_parts(value)[1]
-        return sys.modules["jax"].device_put(source, model.sharding)
-    return value
-
-
-def can_fill(present: Any, saved: Any) -> bool:
-    """Whether the tensor `present` can take the values of `saved` in place."""
-    if not is_plain_tensor(present) or not is_tensor(saved):
-        return False
-    expanded = any(n > 1 and not s for n, s in zip(present.shape, present.stride(), strict=True))
-    writable = present.is_leaf and not expanded and not present.is_inference()
-    return bool(writable and (present.shape, present.dtype) == (saved.shape, saved.dtype))
-
-
-def places_its_state(item: object) -> bool:
-    """Whether `load_state_dict` copies to the right device, so that a copy there is a waste."""
-    torch = sys.modules.get("torch")
-    copies = torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
-    return copies and not metrics_in(item)  # A metric keeps the very tensors that it is given.
-
-
-def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]] | None:
-    """Take apart an instance of a class that is registered with JAX."""
-    jax = sys.modules.get("jax")
-    if jax is None or value is None or isinstance(value, dict | list | tuple):
-        return None
-    pairs, shape = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
-    children = {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}
-    return None if jax.tree_util.treedef_is_leaf(shape) else (children, shape.unflatten)
+    kinds = tuple(kind.Explicit if explicit else kind.Auto for explicit in placement[2])
+    grid = np.vectorize(devices.get, otypes=[object])(placement[0])[()]
+    mesh = jax.sharding.Mesh(grid, tuple(placement[1]), axis_types=kinds)
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*placement[3]))
 
 
 # Devices
@@ -285,8 +236,8 @@ def _copy_to_cuda(tensor: Any, device: Any) -> Any:
     cuda, stream = sys.modules["torch"].cuda, _copy_stream(device)
     with cuda.stream(stream):
         moved = tensor.pin_memory().to(device, non_blocking=True)
-    stream.synchronize()  # It is then complete for whichever thread and stream reads it.
-    moved.record_stream(cuda.current_stream(device))  # Or its memory could be reused too early.
+    stream.synchronize()  # After this, any thread or stream may read the tensor.
+    moved.record_stream(cuda.current_stream(device))  # Keeps its memory from early reuse.
     return moved
 
 

@@ -11,12 +11,52 @@ from . import frameworks
 
 
 class GlobalRNG:
-    """The global generators of Python, NumPy and torch, as an item for a Saver."""
+    """An item that saves the global random generators of Python, NumPy and torch.
+
+    Add it to a Saver so that dropout and other random draws repeat after a restore. It covers
+    torch's CPU generator if torch is imported, and that of the current CUDA device if CUDA is in
+    use.
+
+    Example:
+        >>> import iterstate as its
+        >>> import random
+        >>> saver = its.Saver("checkpoints", {"rng": its.GlobalRNG()})
+        >>> saver.save(1)
+        >>> draw = random.random()
+        >>> saver.restore()
+        1
+        >>> random.random() == draw
+        True
+    """
 
     def state_dict(self) -> dict[str, Any]:
+        """Capture the generators, without drawing from them.
+
+        Returns:
+            Their states, by library.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.GlobalRNG().state_dict())
+            ['python', 'numpy', 'torch']
+        """
         return capture()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set the generators to an earlier state.
+
+        Args:
+            state: A result of `state_dict`.
+
+        Example:
+            >>> import iterstate as its
+            >>> import random
+            >>> rng = its.GlobalRNG()
+            >>> state, draw = rng.state_dict(), random.random()
+            >>> rng.load_state_dict(state)
+            >>> random.random() == draw
+            True
+        """
         put_back(state)
 
 

@@ -41,16 +41,16 @@ def is_url(path: str) -> bool:
 def redact(text: str) -> str:
     """Remove the passwords and signatures from the URLs in a text."""
 
-    def unsigned(query: re.Match[str]) -> str:
+    def without_signature(query: re.Match[str]) -> str:
         kept = [part for part in query[1].split("&") if not _SIGNING_PARAMETER.match(part)]
         return "?" + "&".join(kept) if kept else ""
 
     text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
-    return re.sub(r"""\?([^\s'"]+)""", unsigned, text)
+    return re.sub(r"""\?([^\s'"]+)""", without_signature, text)
 
 
 def printed(path: str) -> str:
-    """A path or URL in the form that may be shown or stored."""
+    """Return a path or URL without credentials, so that it may be shown or stored."""
     return redact(path) if is_url(path) else path
 
 
@@ -110,7 +110,7 @@ class Connection:
 
 
 def raise_unless_missing(error: OSError) -> None:
-    """The error handler for walks, which by default leave out a folder that cannot be listed."""
+    """Handle an error of `os.walk`, which by default skips a folder that it cannot list."""
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error
 
@@ -142,7 +142,7 @@ def with_retries(action: Callable[[], T]) -> T:
     import tenacity
 
     def log_retry(state: Any) -> None:
-        reason = _saved_form(state.outcome.exception())
+        reason = _safe_message(state.outcome.exception())
         log.warning("storage fault, trying again in %.1f s: %s", state.upcoming_sleep, reason)
 
     retrying = tenacity.Retrying(
@@ -159,36 +159,36 @@ def with_retries(action: Callable[[], T]) -> T:
     except Exception as error:
         status = http_status(error)
         # Over HTTP, fsspec reports every failure of `info` as a missing file.
-        disguised = isinstance(error, FileNotFoundError) and (
+        not_really_missing = isinstance(error, FileNotFoundError) and (
             status not in (None, 404) or _is_transient(error)
         )
-        secret = any(redact(str(link)) != str(link) for link in _causes(error))
-        if isinstance(error, OSError) and not disguised and not secret:
+        leaks_secret = any(redact(str(cause)) != str(cause) for cause in _causes(error))
+        if isinstance(error, OSError) and not not_really_missing and not leaks_secret:
             raise
-        missing = status == 404 or (isinstance(error, FileNotFoundError) and not disguised)
-        missing &= not any("SSL" in type(link).__name__ for link in _causes(error))
+        missing = status == 404 or (isinstance(error, FileNotFoundError) and not not_really_missing)
+        missing &= not any("SSL" in type(cause).__name__ for cause in _causes(error))
         kind = FileNotFoundError if missing else PermissionError if status == 403 else OSError
-        failure = kind(_saved_form(error))
-        failure.__cause__ = None if secret else error
-    raise failure  # Out of the handler, so that no traceback can show the original's URL.
+        failure = kind(_safe_message(error))
+        failure.__cause__ = None if leaks_secret else error
+    raise failure  # Raised outside `except`, so that no traceback shows the original's URL.
 
 
 def s3_code(error: BaseException) -> str:
-    for link in _causes(error):
-        if isinstance(response := getattr(link, "response", None), dict):
+    for cause in _causes(error):
+        if isinstance(response := getattr(cause, "response", None), dict):
             return str(response.get("Error", {}).get("Code", ""))
     return ""
 
 
 def http_status(error: BaseException) -> int | None:
     """The status of the reply behind an error, wherever the store's client keeps it."""
-    for link in _causes(error):
-        response = getattr(link, "response", None)
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
-            status = getattr(response, "status_code", None) or getattr(link, "status", None)
-        if isinstance(status := status or getattr(link, "code", None), int):
+            status = getattr(response, "status_code", None) or getattr(cause, "status", None)
+        if isinstance(status := status or getattr(cause, "code", None), int):
             return status
     return None
 
@@ -199,14 +199,15 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _saved_form(error: BaseException) -> str:
+def _safe_message(error: BaseException) -> str:
+    """Describe an error without credentials or control characters."""
     if isinstance(error, FileNotFoundError) and error.__cause__:
         error = error.__cause__
     return printable(redact(f"{type(error).__name__}: {error}"))
 
 
 def _is_transient(error: BaseException) -> bool:
-    classes = {kind.__name__ for link in _causes(error) for kind in type(link).__mro__}
+    classes = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
     return isinstance(error, Exception) and (
         bool(classes & _NETWORK_ERRORS)
         or http_status(error) in _TRANSIENT_STATUSES

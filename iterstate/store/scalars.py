@@ -1,9 +1,10 @@
-"""Stored forms of the small immutable types that msgpack lacks."""
+"""Stored forms of the small value types that msgpack lacks, such as dates, paths and dtypes."""
 
 import datetime as dt
 import decimal
-import importlib
+import functools
 import pathlib
+import pkgutil
 import sys
 import uuid
 import zoneinfo
@@ -11,17 +12,18 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import MismatchError, UnstorableError, need, quoted
-from . import frameworks
+from .frameworks import dtype_name, torch_dtype
 
 _ZONE_MAKERS = {
-    "pytz": ("pytz.tzinfo", "unpickler"),
-    "pytz offset": ("pytz", "FixedOffset"),
-    "tzutc": ("dateutil.tz", "tzutc"),
-    "tzoffset": ("dateutil.tz", "tzoffset"),
+    "pytz": "pytz.tzinfo:unpickler",
+    "pytz offset": "pytz:FixedOffset",
+    "tzutc": "dateutil.tz:tzutc",
+    "tzoffset": "dateutil.tz:tzoffset",
 }
 
 
 def _zone(zone: dt.tzinfo | None) -> list[Any] | None:
+    """Return the stored form of a time zone: its kind, and the arguments that make it again."""
     if zone is None:
         return None
     if isinstance(zone, zoneinfo.ZoneInfo) and zone.key:
@@ -31,7 +33,7 @@ def _zone(zone: dt.tzinfo | None) -> list[Any] | None:
         named = zone.tzname(None) != dt.timezone(offset).tzname(None)
         return ["fixed", offset // dt.timedelta(microseconds=1), *[zone.tzname(None)] * named]
     module, name = type(zone).__module__.partition(".")[0], type(zone).__name__
-    if module == "pytz":  # A zone of pytz also fixes one of its offsets, as its pickle does.
+    if module == "pytz":  # A pytz zone includes its current offset, so store what pickle would.
         arguments = list(zone.__reduce__()[1])
         return ["pytz offset" if name == "_FixedOffset" else "pytz", *(arguments or ["UTC"])]
     if module == "dateutil" and name in ("tzutc", "tzoffset"):
@@ -51,8 +53,7 @@ def _make_zone(parts: list[Any] | None) -> dt.tzinfo | None:
             return zoneinfo.ZoneInfo(*arguments)
         if kind == "fixed":
             return dt.timezone(dt.timedelta(microseconds=parts[1]), *parts[2:])
-        module, maker = _ZONE_MAKERS[kind]
-        zone: dt.tzinfo = getattr(importlib.import_module(module), maker)(*arguments)
+        zone: dt.tzinfo = pkgutil.resolve_name(_ZONE_MAKERS[kind])(*arguments)
         return zone
     except KeyError as error:  # Both zoneinfo and pytz raise one for a zone that they lack.
         raise MismatchError(
@@ -74,78 +75,69 @@ def _with_clock(kind: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _timestamp(stamp: Any, zone: Any) -> Any:
-    value = need("pandas", "parquet").Timestamp(stamp)
+    value = _pandas().Timestamp(stamp)
     return value.tz_localize("UTC").tz_convert(_make_zone(zone)) if zone else value
 
 
-_PARTS: dict[type, tuple[str, Callable[[Any], list[Any]]]] = {
-    complex: ("complex", lambda z: [z.real, z.imag]),
-    range: ("range", lambda span: [span.start, span.stop, span.step]),
-    bytearray: ("bytearray", lambda data: [bytes(data)]),
-    decimal.Decimal: ("decimal", lambda number: [str(number)]),
-    uuid.UUID: ("uuid", lambda value: [value.bytes]),
-    dt.date: ("date", _day),
-    dt.time: ("time", _clock),
-    dt.datetime: ("datetime", lambda moment: _day(moment) + _clock(moment)),
-    dt.timedelta: ("timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
-    type(pathlib.Path()): ("path", lambda path: [str(path)]),
-    pathlib.PurePosixPath: ("posix path", lambda path: [str(path)]),
-    pathlib.PureWindowsPath: ("windows path", lambda path: [str(path)]),
-}
+def _text(value: object) -> list[str]:
+    return [str(value)]
 
-MAKERS: dict[str, Callable[..., Any]] = {
-    "complex": complex,
-    "range": range,
-    "time zone": _make_zone,
-    "bytearray": lambda data: bytearray(memoryview(data)),
-    "decimal": decimal.Decimal,
-    "uuid": lambda data: uuid.UUID(bytes=data),
-    "date": dt.date,
-    "time": _with_clock(dt.time),
-    "datetime": _with_clock(dt.datetime),
-    "timedelta": dt.timedelta,
-    "path": pathlib.Path,
-    "posix path": pathlib.PurePosixPath,
-    "windows path": pathlib.PureWindowsPath,
-    "pandas timestamp": _timestamp,
-    "pandas timedelta": lambda span: need("pandas", "parquet").Timedelta(span),
-    "pandas NaT": lambda: need("pandas", "parquet").NaT,
-    "pandas NA": lambda: need("pandas", "parquet").NA,
-    "torch size": lambda *sizes: need("torch", "torch").Size(sizes),
-    "torch dtype": frameworks.torch_dtype,
-    "torch device": lambda name: need("torch", "torch").device(name),
-    "torch version": lambda text: need("torch.torch_version", "torch").TorchVersion(text),
+
+def _pandas() -> Any:
+    return need("pandas", "parquet")
+
+
+def _torch_version(text: str) -> Any:
+    return need("torch.torch_version", "torch").TorchVersion(text)
+
+
+# For each stored tag: the type, a function that splits a value into parts, and its inverse. A type
+# from an optional library is given by name. pyarrow returns pandas types for nanosecond columns.
+_FORMS: dict[str, tuple[type | str, Callable[[Any], list[Any]], Callable[..., Any]]] = {
+    "complex": (complex, lambda z: [z.real, z.imag], complex),
+    "range": (range, lambda span: [span.start, span.stop, span.step], range),
+    "bytearray": (bytearray, lambda data: [bytes(data)], lambda data: bytearray(memoryview(data))),
+    "decimal": (decimal.Decimal, _text, decimal.Decimal),
+    "uuid": (uuid.UUID, lambda value: [value.bytes], lambda data: uuid.UUID(bytes=data)),
+    "date": (dt.date, _day, dt.date),
+    "time": (dt.time, _clock, _with_clock(dt.time)),
+    "datetime": (dt.datetime, lambda value: _day(value) + _clock(value), _with_clock(dt.datetime)),
+    "timedelta": (dt.timedelta, lambda t: [t.days, t.seconds, t.microseconds], dt.timedelta),
+    "time zone": (dt.tzinfo, lambda zone: [_zone(zone)], _make_zone),
+    "path": (type(pathlib.Path()), _text, pathlib.Path),
+    "posix path": (pathlib.PurePosixPath, _text, pathlib.PurePosixPath),
+    "windows path": (pathlib.PureWindowsPath, _text, pathlib.PureWindowsPath),
+    "pandas timestamp": ("pandas:Timestamp", lambda t: [t.asm8, _zone(t.tzinfo)], _timestamp),
+    "pandas timedelta": ("pandas:Timedelta", lambda t: [t.asm8], lambda t: _pandas().Timedelta(t)),
+    "pandas NaT": ("pandas:NaT.__class__", lambda _: [], lambda: _pandas().NaT),
+    "pandas NA": ("pandas:NA.__class__", lambda _: [], lambda: _pandas().NA),
+    "torch size": ("torch:Size", list, lambda *sizes: need("torch", "torch").Size(sizes)),
+    "torch dtype": ("torch:dtype", lambda dtype: [dtype_name(dtype)], torch_dtype),
+    "torch device": ("torch:device", _text, lambda name: need("torch", "torch").device(name)),
+    "torch version": ("torch:torch_version.TorchVersion", _text, _torch_version),
 }
+MAKERS = {tag: make for tag, (_, _, make) in _FORMS.items()}
+
+
+@functools.cache
+def _tag_of(kind: type) -> str | None:
+    """Return the tag of exactly this type. Only time zones may be subclasses."""
+    for tag, (known, _, _) in _FORMS.items():
+        if isinstance(known, str) and sys.modules.get(known.partition(":")[0]):
+            known = pkgutil.resolve_name(known)
+        if kind is known:
+            return tag
+    return "time zone" if issubclass(kind, dt.tzinfo) else None
 
 
 def take_apart(value: Any) -> tuple[str, list[Any]] | None:
-    """The name of `value`'s maker and the arguments for it, or None if it has none."""
-    if type(value) in _PARTS:
-        name, parts = _PARTS[type(value)]
-        return name, parts(value)
-    # pyarrow gives these for nanosecond columns wherever pandas is installed.
-    pandas = sys.modules.get("pandas")
-    if pandas and type(value) is pandas.Timestamp:
-        return "pandas timestamp", [value.to_datetime64(), _zone(value.tzinfo)]
-    if pandas and type(value) is pandas.Timedelta:
-        return "pandas timedelta", [value.to_timedelta64()]
-    if pandas and (value is pandas.NaT or value is pandas.NA):
-        return "pandas NaT" if value is pandas.NaT else "pandas NA", []
-    if isinstance(value, dt.tzinfo):
-        return "time zone", [_zone(value)]
-    torch = sys.modules.get("torch")
-    if torch and type(value) is torch.Size:
-        return "torch size", list(value)
-    if torch and type(value) is torch.dtype:
-        return "torch dtype", [frameworks.dtype_name(value)]
-    if torch and type(value) is torch.device:
-        return "torch device", [str(value)]
-    if torch and type(value) is torch.torch_version.TorchVersion:
-        return "torch version", [str(value)]
-    return None
+    """Return a value's tag and the arguments for `MAKERS[tag]`, or None for an unknown type."""
+    kind: type = type(value)
+    tag = _tag_of(kind)
+    return (tag, _FORMS[tag][1](value)) if tag else None
 
 
 def needs_library(name: str, parts: list[Any]) -> bool:
-    """Whether making this value would import a library that the command line can do without."""
+    """Return whether making this value would import a library, which `iterstate show` avoids."""
     zones = [part[0] for part in parts if isinstance(part, list) and part]
     return name.startswith(("pandas", "torch")) or any(zone in _ZONE_MAKERS for zone in zones)

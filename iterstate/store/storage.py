@@ -10,7 +10,7 @@ from . import remote
 
 T = TypeVar("T")
 
-# How a mount says that it does not offer an operation.
+# The errors with which a file system reports an operation that it does not support.
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL}
 
 
@@ -29,23 +29,24 @@ def retry_if_stale(action: Callable[[], T]) -> T:
 
 
 class Folder:
-    """A local folder. What is written is on the disk when the call returns."""
+    """A local folder. Methods take names relative to `root`, and writes are synced to the disk."""
 
     def __init__(self, root: str) -> None:
         self.root = root
 
     def locate(self, name: str) -> str:
+        """Return the full path or URL of a name."""
         return f"{self.root}/{name}"
 
     def names(self, folder: str = "") -> list[str]:
-        """What lies directly in a folder, or nothing if it does not exist."""
+        """List a folder. The list is empty if the folder does not exist."""
         try:
             return retry_if_stale(lambda: os.listdir(self.locate(folder)))
         except FileNotFoundError:
             return []
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Every file below `folder`, by its name in the store."""
+        """Return the size of every file below `folder`, by its name relative to the root."""
 
         def walk() -> dict[str, int]:
             levels = os.walk(self.locate(folder), onerror=remote.raise_unless_missing)
@@ -66,18 +67,21 @@ class Folder:
         _make_folders(os.path.abspath(self.locate(folder)))
 
     def put(self, name: str, pieces: Sequence[Any]) -> None:
-        """Write a file under a name that nobody else uses. Call `settle` on its folder after."""
+        """Write a file under a name that nobody else uses. Call `sync` on its folder after."""
         with open(self.locate(name), "wb") as file:
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
 
-    def settle(self, name: str) -> None:
-        """Make a file, or the names in a folder, durable."""
+    def sync(self, name: str) -> None:
+        """Flush a file, or a folder's list of names, to the disk."""
         _sync(self.locate(name))
 
     def publish(self, name: str, data: bytes, *, via: str, replace: bool) -> None:
-        """Make a file appear whole or not at all. Unless `replace`, it must not exist yet."""
+        """Write a file atomically, through a temporary file in the folder `via`.
+
+        Unless `replace` is set, raise FileExistsError if the name is taken.
+        """
         draft = f"{via}/{os.urandom(4).hex()}.draft"
         self.put(draft, [data])
         source, target = self.locate(draft), self.locate(name)
@@ -161,7 +165,7 @@ class Bucket(Folder):
     def put(self, name: str, pieces: Sequence[Any]) -> None:
         self._run("pipe_file", name, b"".join(pieces))
 
-    def settle(self, name: str) -> None:
+    def sync(self, name: str) -> None:
         pass
 
     def publish(self, name: str, data: bytes, *, via: str, replace: bool) -> None:
@@ -174,7 +178,7 @@ class Bucket(Folder):
             exists = isinstance(error, FileExistsError)
             if not exists and remote.s3_code(error) != "PreconditionFailed":
                 raise
-            if self.get(name) != data:  # Else it was our own request, whose reply got lost.
+            if self.get(name) != data:  # If equal, we wrote it and only the reply was lost.
                 raise FileExistsError(errno.EEXIST, "it exists", f"{self.root}/{name}") from error
 
     def _publish_by_rename(self, name: str, data: bytes, via: str, replace: bool) -> None:
@@ -205,6 +209,7 @@ class Bucket(Folder):
 
 
 def open_store(where: str | os.PathLike[str], options: dict[str, Any] | None = None) -> Folder:
+    """Return a `Bucket` for a URL, and a `Folder` for a local path."""
     path = os.fspath(where)
     if not path:
         raise ValueError("the directory is an empty string")

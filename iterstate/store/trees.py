@@ -14,16 +14,18 @@ from . import frameworks
 
 Path: TypeAlias = tuple[Any, ...]
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes}).union(
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes}).union(
     kind for kind in np.sctypeDict.values() if kind not in (np.void, np.object_)
 )
 # The modules of other common mutable values: array.array, SimpleNamespace and random generators.
-_DEEP = frozenset({"array", "types", "random", "numpy.random._generator", "numpy.random.mtrand"})
-_all_atoms, _chain = _ATOMS.issuperset, chain.from_iterable
+_DEEPCOPY_MODULES = frozenset(
+    {"array", "types", "random", "numpy.random._generator", "numpy.random.mtrand"}
+)
+_all_immutable, _chain = _IMMUTABLE.issuperset, chain.from_iterable
 
 
 def branches(value: Any) -> dict[Any, Any] | None:
-    """A container's parts by key, field or index. None for a leaf."""
+    """Return a container's children by key, field or index, or None for a leaf."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -35,22 +37,22 @@ def branches(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def rebuild(model: Any, parts: dict[Any, Any]) -> Any:
-    """A container of `model`'s type that holds `parts`, which has `model`'s keys."""
-    if type(model) is dict:
+def rebuild(template: Any, parts: dict[Any, Any]) -> Any:
+    """Return a container like `template` that holds `parts`, which has the same keys."""
+    if type(template) is dict:
         return parts
-    if isinstance(model, list | tuple):
-        return getattr(model, "_make", type(model))(parts.values())
-    if isinstance(model, Mapping) and not isinstance(model, MutableMapping):
-        make: Any = type(model)
+    if isinstance(template, list | tuple):
+        return getattr(template, "_make", type(template))(parts.values())
+    if isinstance(template, Mapping) and not isinstance(template, MutableMapping):
+        make: Any = type(template)
         return make(parts)
-    twin = stdlib_copy.copy(model)
+    rebuilt = stdlib_copy.copy(template)
     for key, part in parts.items():
-        if isinstance(twin, MutableMapping):
-            twin[key] = part
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = part
         else:
-            object.__setattr__(twin, key, part)
-    return twin
+            object.__setattr__(rebuilt, key, part)
+    return rebuilt
 
 
 def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
@@ -70,21 +72,23 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def spell(path: Path, root: str = "element") -> str:
-    """A path as Python would index it: `element['a'][0]`."""
+    """Write a path as Python would index it, as in `element['a'][0]`."""
     return root + "".join(f"[{key!r}]" for key in path)
 
 
 def copy(value: Any) -> Any:
     """Copy containers and arrays; share everything else."""
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in _IMMUTABLE:
         return value
     if kind is dict:
-        if _all_atoms(map(type, value.values())):
+        if _all_immutable(map(type, value.values())):
             return value.copy()
         return {key: copy(part) for key, part in value.items()}
     if kind is list or kind is tuple:
-        return value[:] if _all_atoms(map(type, value)) else kind([copy(part) for part in value])
+        return (
+            value[:] if _all_immutable(map(type, value)) else kind([copy(part) for part in value])
+        )
     if isinstance(value, np.ndarray | np.void):
         if value.dtype == object:
             return stdlib_copy.deepcopy(value)
@@ -93,7 +97,7 @@ def copy(value: Any) -> Any:
         return value.clone()
     if isinstance(value, set | bytearray):
         return value.copy()
-    if kind.__module__ in _DEEP and not callable(value):
+    if kind.__module__ in _DEEPCOPY_MODULES and not callable(value):
         return stdlib_copy.deepcopy(value)
     if isinstance(value, deque):
         return deque([copy(part) for part in value], value.maxlen)
@@ -108,10 +112,10 @@ def all_are(kind: type, values: Sequence[Any]) -> bool:
 
 
 def copy_each(block: Sequence[Any]) -> list[Any]:
-    """Copy a block and its elements. Blocks of atoms or of flat dicts never leave C."""
+    """Copy a list of elements, with fast paths for scalars and for dicts of scalars."""
     if len(block) > 3:
-        if _all_atoms(map(type, block)):
+        if _all_immutable(map(type, block)):
             return list(block)
-        if all_are(dict, block) and _all_atoms(map(type, _chain(map(dict.values, block)))):
+        if all_are(dict, block) and _all_immutable(map(type, _chain(map(dict.values, block)))):
             return list(map(dict.copy, block))
     return list(map(copy, block))

@@ -94,8 +94,8 @@ def test_a_restore_gives_the_old_or_the_new_checkpoint(place, fault, start, step
         assert found["b"] == {"weights": weights, "label": found["a"]["label"]}
         saver, items = (fresh, found) if fault is Crash else (saver, items)
         save(saver, items, 5, "later"), save(saver, items, 6, "last")
-        aside = [name for name in saver._setup.store.names() if name.endswith("set-aside")]
-        assert len(saver._setup.store.names()) == 4 + 2 * len(aside)
+        aside = [name for name in saver._context.store.names() if name.endswith("set-aside")]
+        assert len(saver._context.store.names()) == 4 + 2 * len(aside)
 
 
 def test_a_kill_between_two_items_leaves_the_previous_checkpoint(tmp_path):
@@ -165,7 +165,7 @@ def test_transient_faults_are_retried_and_lasting_ones_are_named(s3, monkeypatch
     url, options, _ = s3
     monkeypatch.setattr(remote, "FIRST_PAUSE", 0)
     saver, lost = its.Saver(url, {"a": {}}, storage_options=options), []
-    fs = saver._setup.store.fs
+    fs = saver._context.store.fs
     pipe_file = fs.pipe_file
 
     def lose_reply(path, *args, **kwargs):
@@ -187,10 +187,10 @@ def test_transient_faults_are_retried_and_lasting_ones_are_named(s3, monkeypatch
 def test_the_memory_store_saves_prunes_and_restores():
     saver = its.Saver("memory://run", {"a": {"x": 1}}, keep=1)
     saver.save(1), saver.save(2)
-    assert (saver.restore(), len(saver._setup.store.names())) == (2, 2)
+    assert (saver.restore(), len(saver._context.store.names())) == (2, 2)
 
 
-def test_the_writer_that_is_overtaken_gives_way(place):
+def test_a_writer_that_another_has_overtaken_gets_an_error(place):
     old, new = (
         its.Saver(place[0], {"a": {"by": by}}, storage_options=place[1]) for by in ("old", "new")
     )
@@ -245,7 +245,7 @@ def test_random_kills_and_damage_never_give_a_wrong_resume():
     assert "no wrong resume" in report and "fell back each time" in report
 
 
-def test_the_job_that_was_taken_over_gives_way(tmp_path):
+def test_a_job_whose_checkpoint_was_set_aside_gets_an_error(tmp_path):
     old, new = (its.Saver(tmp_path, {}) for _ in range(2))
     old.save(10), new.restore(), old.save(20), new.save(15)
     with pytest.raises(its.Error, match="has set aside checkpoint 20"):

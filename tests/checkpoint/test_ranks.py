@@ -308,7 +308,7 @@ def test_all_fall_back_when_one_rank_s_part_is_damaged(tmp_path):
 def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, monkeypatch):
     held = {}
     monkeypatch.setattr(
-        loop.Signals, "hold", lambda self: held.setdefault(threading.current_thread(), self)
+        loop.Signals, "install", lambda self: held.setdefault(threading.current_thread(), self)
     )
 
     def job(group):
@@ -322,7 +322,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("wrap", [iter, its.Loader])
-def test_all_stop_when_one_runs_out(tmp_path, wrap):
+def test_all_ranks_stop_when_one_runs_out_of_data(tmp_path, wrap):
     def job(group):
         data = wrap(its.range(10).shard(group.rank, 3))
         limits = {} if wrap is iter else {"epochs": 2}

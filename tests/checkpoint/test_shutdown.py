@@ -9,7 +9,7 @@ import iterstate as its
 from ..support import python
 
 
-def test_the_save_completes(place):
+def test_a_background_save_completes_when_the_program_exits(place):
     code = """
         model = {"w": np.random.default_rng(0).random(2_000_000)}
         saver = its.Saver(sys.argv[1], {"model": model}, storage_options=json.loads(sys.argv[2]))

@@ -1,0 +1,63 @@
+"""What a restore needs to know about torch modules, optimizers and parameters, and JAX trees."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..store.frameworks import is_jax, is_plain_tensor, is_tensor, jax_parts
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def is_trainable(value: Any) -> bool:
+    """Return whether `value` is a tensor that an optimizer may hold."""
+    return bool(is_tensor(value) and value.requires_grad and value.is_leaf)
+
+
+def metrics_in(item: Any) -> list[Any]:
+    """Return the torchmetrics metrics among a module and its submodules."""
+    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    modules = item.modules() if metric and is_module(item) else ()
+    return [module for module in modules if metric and isinstance(module, metric)]
+
+
+def copies_state_to_device(item: object) -> bool:
+    """Return whether the item's `load_state_dict` copies tensors to the right device itself.
+
+    The state of such an item is loaded on the CPU, which saves a second copy on the GPU.
+    """
+    torch = sys.modules.get("torch")
+    copies = torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
+    return copies and not metrics_in(item)  # A metric keeps the very tensors that it is given.
+
+
+def can_fill(present: Any, saved: Any) -> bool:
+    """Whether the tensor `present` can take the values of `saved` in place."""
+    if not is_plain_tensor(present) or not is_tensor(saved):
+        return False
+    expanded = any(n > 1 and not s for n, s in zip(present.shape, present.stride(), strict=True))
+    writable = present.is_leaf and not expanded and not present.is_inference()
+    return bool(writable and (present.shape, present.dtype) == (saved.shape, saved.dtype))
+
+
+def to_device_of(value: Any, target: Any) -> Any:
+    """Move an array to the device, or the JAX sharding, of `target`."""
+    if is_tensor(value) and is_tensor(target):
+        return value.to(target.device)
+    if is_jax(value) and is_jax(target) and target.committed:
+        source = value if target.is_fully_addressable else jax_parts(value)[1]
+        return sys.modules["jax"].device_put(source, target.sharding)
+    return value
+
+
+def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]] | None:
+    """Return the children of a registered JAX pytree node, and a function that rebuilds it."""
+    jax = sys.modules.get("jax")
+    if jax is None or value is None or isinstance(value, dict | list | tuple):
+        return None
+    pairs, shape = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
+    children = {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}
+    return None if jax.tree_util.treedef_is_leaf(shape) else (children, shape.unflatten)

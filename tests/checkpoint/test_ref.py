@@ -1,0 +1,60 @@
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+
+import iterstate as its
+
+State = collections.namedtuple("State", "count parts")
+
+
+Box = dataclasses.make_dataclass("Box", ["inner"], frozen=True)
+
+
+def test_a_ref_takes_the_present_containers(tmp_path):
+    value = State(3, [Box(np.ones(2)), {"history": [1, 2], "best": (0.5,)}])
+    its.Saver(tmp_path, {"ref": its.Ref(value)}).save(1)
+    ref = its.Ref(State(0, [Box(np.zeros(2)), {"history": [], "best": None}]))
+    its.Saver(tmp_path, {"ref": ref}).restore()
+    assert repr(ref.value) == repr(value)
+    for other, message in [
+        (
+            State(0, [Box(np.zeros(3)), {}]),
+            r"value\['parts'\]\[0\]\['inner'\] was saved with float64\[2\]",
+        ),
+        (State(0, [Box(0)]), "the parts"),
+        (State((1,), []), "a int and now has a tuple"),
+    ]:
+        with pytest.raises(its.MismatchError, match=message):
+            its.Saver(tmp_path, {"ref": its.Ref(other)}).restore()
+
+
+def test_a_ref_takes_the_present_sharding_and_static_fields(tmp_path):
+    jax = pytest.importorskip("jax")
+    Train = dataclasses.make_dataclass("Train", ["weights", "apply"])
+    jax.tree_util.register_dataclass(Train, ["weights"], ["apply"])
+    Swapped = jax.tree_util.register_dataclass(
+        dataclasses.make_dataclass("Swapped", "ab"), [*"ba"], []
+    )
+    its.Saver(tmp_path / "order", {"ref": its.Ref({"a": 1, "b": 2})}).save(1)
+    its.Saver(tmp_path / "order", {"ref": (ref := its.Ref(Swapped(0, 0)))}).restore()
+    assert ref.value == Swapped(1, 2)
+    split = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+    its.Saver(tmp_path, {"ref": its.Ref(Train(jax.numpy.arange(4.0), print))}).save(1)
+    ref = its.Ref(Train(jax.device_put(jax.numpy.zeros(4), split), len))
+    its.Saver(tmp_path, {"ref": ref}).restore()
+    assert (ref.value.weights.tolist(), ref.value.weights.sharding, ref.value.apply) == (
+        [0, 1, 2, 3],
+        split,
+        len,
+    )
+
+
+@pytest.mark.parametrize("wrap", [dict, its.Ref])
+def test_trained_tensors_stay_those_of_the_optimizer(tmp_path, wrap):
+    torch = pytest.importorskip("torch")
+    old, new = (torch.nn.Parameter(torch.full((2,), x)) for x in (1.0, 0.0))
+    its.Saver(tmp_path, {"model": wrap({"layers": [old]})}).save(1)
+    its.Saver(tmp_path, {"model": (item := wrap({"layers": [new]}))}).restore()
+    assert getattr(item, "value", item)["layers"][0] is new and new.tolist() == [1, 1]

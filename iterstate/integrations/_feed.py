@@ -1,4 +1,4 @@
-"""What the trainers' integrations share."""
+"""What the integrations share: feeding a trainer, and keeping each rank's state in a file."""
 
 import json
 import re
@@ -19,8 +19,27 @@ from ..store import frameworks
 PerRank: TypeAlias = Callable[[int, int], Pipeline[Any]]
 
 
+class Batches:
+    """What a trainer gets as its data loader: the length of `source`, and `iterate` for a pass.
+
+    It is true even if it has no length, because trainers test their loaders with `if`.
+    """
+
+    def __init__(self, source: Any, iterate: Callable[[], Iterator[Any]]) -> None:
+        self.source, self.iterate = source, iterate
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iterate()
+
+
 def for_torch(make: PerRank, name: str, rank: int, world_size: int) -> Pipeline[Any]:
-    """A rank's pipeline, with its NumPy arrays as tensors."""
+    """Return a rank's pipeline, with its NumPy arrays as tensors."""
     pipeline = make(rank, world_size)
     node_of(pipeline, f"what {name}(rank, world_size) returns")
     return with_tensors(pipeline)
@@ -36,7 +55,7 @@ def with_tensors(pipeline: Pipeline[Any]) -> Pipeline[Any]:
 
 
 def endless(loader: Loader[Any]) -> Iterator[Any]:
-    """Epoch after epoch, for a trainer that counts the batches itself. An empty epoch ends it."""
+    """Yield epoch after epoch until one is empty, for a trainer that counts batches itself."""
     while True:
         empty = not loader.position
         for batch in loader:
@@ -51,7 +70,7 @@ def write_rank_file(folder: Any, rank: int, world_size: int, state: dict[str, st
 
 
 def load_rank_files(item: Resumable, folder: Any, rank: int, world_size: int) -> None:
-    """Load this rank's state, or all ranks' states from another world size."""
+    """Load this rank's state, or the states of all ranks if the world size has changed."""
     found = (re.fullmatch(r"iterstate-\d+-of-(\d+)\.json", path.name) for path in folder.iterdir())
     sizes = {int(match[1]) for match in found if match}
     if not sizes:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import warn
 
-_GROUP = "Pass group=iterstate.integrations.torch.Group() to give each rank its own part"
+_USE_A_GROUP = "Pass group=iterstate.integrations.torch.Group() to give each rank its own part"
 _OPT_OUT = (
     "If the data set is this rank's own, or all ranks are to read all of it, pass group=False"
 )
@@ -18,21 +18,24 @@ def check_unsharded() -> None:
     world_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     if world_size == 1:
         return
-    trainer, replicas = _trainer() or (None, world_size)
+    trainer, replicas = _running_trainer() or (None, world_size)
     if replicas == 1:  # The ranks hold parts of one model, and need the same batches.
         return
     problem = f"all {replicas} ranks would get the same batches from this DataLoader"
     if trainer is None:
-        warn(f"{problem}. {_GROUP}. {_OPT_OUT}")
+        warn(f"{problem}. {_USE_A_GROUP}. {_OPT_OUT}")
         return
-    advice = _GROUP
+    advice = _USE_A_GROUP
     if trainer == "Lightning":
         advice += ", or use iterstate.integrations.lightning.DataModule, which also resumes them"
     raise ValueError(f"{problem}, because {trainer} shards only torch's. {advice}. {_OPT_OUT}")
 
 
-def _trainer() -> tuple[str | None, int] | None:
-    """The name of the trainer that runs this job, and its number of data-parallel ranks."""
+def _running_trainer() -> tuple[str | None, int] | None:
+    """Return the name of the trainer that runs this job, and its number of data-parallel ranks.
+
+    The name is None if the trainer would not have sharded torch's loader either.
+    """
     for trainer in _instances("Trainer", "lightning.pytorch", "pytorch_lightning"):
         if trainer.state.status == "running" and (split := trainer.distributed_sampler_kwargs):
             # Validation on all of the data is slow but right, so it only gets the warning.
@@ -51,6 +54,6 @@ def _trainer() -> tuple[str | None, int] | None:
 
 
 def _instances(name: str, *modules: str) -> list[Any]:
-    """The live objects of a class. Lightning and Fabric keep no record of the current one."""
+    """Find the live objects of a class. Lightning and Fabric keep no record of the current one."""
     kinds = tuple(getattr(sys.modules[module], name) for module in modules if module in sys.modules)
     return [value for value in gc.get_objects() if issubclass(type(value), kinds)] if kinds else []

@@ -16,26 +16,77 @@ __all__ = ["Checkpointable", "Group"]
 
 
 class Group:
-    """The processes of a JAX job. Make it after `jax.distributed.initialize()`."""
+    """The processes of a JAX job, as the ranks that save and restore together.
+
+    Make it after `jax.distributed.initialize()`, and pass it to a `Saver` as `group`. In a job of
+    one process it is a group of one.
+
+    Attributes:
+        rank: The index of this process, from 0.
+        world_size: The number of processes.
+
+    Example:
+        >>> import iterstate as its
+        >>> from iterstate.integrations.jax import Group
+        >>> group = Group()
+        >>> list(its.range(4).shard(group.rank, group.world_size))
+        [0, 1, 2, 3]
+    """
 
     def __init__(self) -> None:
         self.rank: int = jax.process_index()
         self.world_size: int = jax.process_count()
 
     def all_gather(self, value: Any) -> list[Any]:
+        """Exchange a value with all processes. Each of them must call this, or the others wait.
+
+        Args:
+            value: This process's value. It may be anything that a checkpoint can hold.
+
+        Returns:
+            The values of all processes, in the order of their ranks.
+
+        Example:
+            >>> from iterstate.integrations.jax import Group
+            >>> Group().all_gather({"step": 3})
+            [{'step': 3}]
+        """
         if self.world_size == 1:
             return [value]
         gather = need("jax.experimental.multihost_utils", "jax").process_allgather
         data = frames.dumps("value", value)
         sizes = gather(np.int32(len(data))).tolist()
-        # Padded to a power of two, since each new shape is compiled.
+        # JAX compiles the exchange for each new shape, so the length is padded to a power of two.
         rows = gather(np.frombuffer(data.ljust(1 << max(sizes).bit_length(), b"\0"), np.uint8))
         documents = (row[:size].tobytes() for row, size in zip(rows, sizes, strict=True))
         return [codec.unpack(frames.entry_of(document).packed) for document in documents]
 
 
 class Checkpointable:
-    """An iterator, loader or switch as one of the checkpointables of `orbax.checkpoint.v1`."""
+    """Lets `orbax.checkpoint.v1` save and load the position of an input pipeline.
+
+    Each process writes its own state into the checkpoint. Loading moves `item` itself.
+
+    Args:
+        item: The `Iterator`, `Loader` or `Switch` whose position is saved.
+
+    Raises:
+        TypeError: If `item` is none of these. For a pipeline, pass `iter(pipeline)`.
+
+    Example:
+        >>> import pathlib
+        >>> import iterstate as its
+        >>> from iterstate.integrations.jax import Checkpointable
+        >>> from orbax.checkpoint import v1 as ocp
+        >>> numbers, path = iter(its.range(5)), pathlib.Path("step-1").absolute()
+        >>> next(numbers)
+        0
+        >>> ocp.save_checkpointables(path, {"data": Checkpointable(numbers)})
+        >>> resumed = iter(its.range(5))
+        >>> _ = ocp.load_checkpointables(path, {"data": Checkpointable(resumed)})
+        >>> list(resumed)
+        [1, 2, 3, 4]
+    """
 
     def __init__(self, item: Resumable) -> None:
         if not isinstance(item, Resumable):
@@ -43,7 +94,16 @@ class Checkpointable:
         self.item = item
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        # The position is taken at once, because Orbax runs `write` in the background.
+        """Take the position at once, so that training may go on while Orbax writes it.
+
+        Orbax calls this in `save_checkpointables`, as the example of the class shows.
+
+        Args:
+            directory: The folder for this item, which Orbax may still be creating.
+
+        Returns:
+            The work of writing the state, which Orbax runs in the background.
+        """
         snapshot, group = self.item._snapshot(), Group()
 
         async def write() -> None:
@@ -53,6 +113,21 @@ class Checkpointable:
         return write()
 
     async def load(self, directory: Any) -> Awaitable[None]:
+        """Move the item to the saved position.
+
+        Orbax calls this in `load_checkpointables`, as the example of the class shows.
+
+        Args:
+            directory: The folder that `save` wrote to.
+
+        Returns:
+            The work of reading the state, which Orbax runs. The errors come from there.
+
+        Raises:
+            MismatchError: If the folder has no state, or the state does not fit the pipeline.
+            CorruptError: If a rank's file is missing or damaged.
+        """
+
         async def read() -> None:
             group = Group()
             load_rank_files(self.item, directory, group.rank, group.world_size)

@@ -1,5 +1,6 @@
 """A Lightning DataModule that resumes exactly from a checkpoint at any step."""
 
+import functools
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,60 +13,98 @@ from ..engine.state import merge_states
 from ..errors import MismatchError, need, warn
 from ..store import codec, frames
 from ..store.generators import GlobalRNG
-from ._feed import PerRank, endless, for_torch, with_tensors
+from ._feed import Batches, PerRank, endless, for_torch, with_tensors
 from .torch import Group
 
 _lightning, _torch = need("lightning.pytorch", "lightning"), need("torch", "torch")
-_Base: Any = _lightning.LightningDataModule
 
 __all__ = ["DataModule"]
 
 
-class DataModule(_Base):  # type: ignore[misc]
-    """Puts the state of every rank's pipeline and global generators into Lightning's checkpoint.
+class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-defined]
+    """Feeds Lightning from a pipeline, and saves its position in Lightning's checkpoints.
 
-    `train` is a function `(rank, world_size) -> Pipeline` of batches, which gets the data-parallel
-    rank and size. `val` is a pipeline, a torch loader, a list of batches, a list or dict of
-    pipelines and loaders, or a function `(rank, world_size)` that returns this rank's part of one.
+    Each checkpoint holds every rank's position after the last finished step, and every rank's
+    global random generators. NumPy arrays in a pipeline's batches become tensors.
+
+    Args:
+        train: A function `(rank, world_size) -> Pipeline` that returns the batches of one
+            data-parallel rank. Give all ranks the same number of batches, or DDP hangs.
+        val: The validation data, if any: a pipeline, a torch loader, a list of batches, or a list
+            or dict of pipelines and loaders. It may also be a function `(rank, world_size)` that
+            returns this rank's part of one of these.
+
+    Raises:
+        TypeError: If `train` is not a function, or at validation if `val` is none of the above.
+
+    Example:
+        >>> import lightning, torch
+        >>> import iterstate as its
+        >>> from iterstate.integrations.lightning import DataModule
+        >>> class Model(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(2, 1)
+        ...     def training_step(self, batch):
+        ...         print(batch.tolist())
+        ...         return self.layer(batch.float()).sum()
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters())
+        >>> def fit(steps, checkpoint=None):
+        ...     data = DataModule(lambda rank, size: its.range(8).shard(rank, size).batch(2))
+        ...     trainer = lightning.Trainer(max_steps=steps, barebones=True, devices=1)
+        ...     trainer.fit(Model(), datamodule=data, ckpt_path=checkpoint)
+        ...     trainer.save_checkpoint("last.ckpt")
+        >>> fit(2)
+        [0, 1]
+        [2, 3]
+        >>> fit(3, "last.ckpt")
+        [4, 5]
     """
 
     def __init__(self, train: PerRank, val: Any = None) -> None:
         super().__init__()
-        self._train, self._val = args.function("train", train), val
-        self._feed: _Feed | None = None
+        self._train = args.function("train", train)
+        self._feed: _TrainingBatches | None = None
         self._state: dict[str, Any] | None = None
-        self._group: Group | None = None
         if val is not None:  # Lightning validates if the method is overridden.
-            self.val_dataloader = self._val_dataloader
+            self.val_dataloader = functools.partial(self._for_validation, val, sharded=False)
 
-    def _ranks(self) -> Group:
-        self._group = self._group or Group()
-        return self._group
+    @functools.cached_property
+    def _group(self) -> Group:
+        """All ranks of the job. It is made on first use, when Lightning has started them."""
+        return Group()
 
     def _data_parallel(self) -> Any:
-        """The rank and size for sharding. The ranks that split one model have the same rank."""
-        split = self.trainer.distributed_sampler_kwargs if self.trainer else None
-        if split is None:
-            return self._ranks()
-        return types.SimpleNamespace(rank=split["rank"], world_size=split["num_replicas"])
+        """Return the rank and size for sharding. Ranks that split one model get the same rank."""
+        if self.trainer and (split := self.trainer.distributed_sampler_kwargs):
+            return types.SimpleNamespace(rank=split["rank"], world_size=split["num_replicas"])
+        return self._group
 
-    def _progress(self) -> int:
+    def _batches_trained(self) -> int:
         return int(self.trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
     def train_dataloader(self) -> Any:
-        group, shard, state = self._ranks(), self._data_parallel(), self._state
+        """Return this rank's training batches, from the restored position if there is one.
+
+        Lightning calls this in `fit`.
+
+        Raises:
+            MismatchError: If the checkpoint that is being resumed has no state of this module, or
+                one that does not fit the pipeline.
+        """
+        group, shard, state = self._group, self._data_parallel(), self._state
         if self._feed is None:
             if state is None and self.trainer.ckpt_path and self.trainer.global_step:
                 raise MismatchError(
                     "the checkpoint has no state of this DataModule, so the data would start "
                     "again. To accept that, load only the weights, with load_from_checkpoint"
                 )
-            feed = _Feed(
-                for_torch(self._train, "train", shard.rank, shard.world_size), self._progress
-            )
+            pipeline = for_torch(self._train, "train", shard.rank, shard.world_size)
+            feed = _TrainingBatches(pipeline, self._batches_trained)
             if state is not None:
                 feed.loader._load(state["pipelines"], (), shard)
-                self._start_counting(feed)
+                self._reset_batch_index(feed)
                 if len(state["generators"]) == group.world_size:
                     feed.generators = state["generators"][group.rank]
                 else:
@@ -73,8 +112,11 @@ class DataModule(_Base):  # type: ignore[misc]
             self._feed, self._state = feed, None
         return self._feed
 
-    def _start_counting(self, feed: "_Feed") -> None:
-        """After an epoch's last step, Lightning resets its batch index only for a known length."""
+    def _reset_batch_index(self, feed: "_TrainingBatches") -> None:
+        """Reset Lightning's batch index if the checkpoint was saved after an epoch's last step.
+
+        Lightning does that itself only if it knows the number of batches.
+        """
         progress = self.trainer.fit_loop.epoch_loop.batch_progress
         if feed.sized or feed.loader.position or not progress.current.processed:
             return
@@ -85,13 +127,18 @@ class DataModule(_Base):  # type: ignore[misc]
         elif not progress.is_last_batch:  # The data ended before limit_train_batches.
             progress.current.reset()
 
-    def _validation_begins(self) -> None:
-        """Training goes on with the generators as they are now: a resumed run may not validate."""
-        if self._feed and self.trainer.state.fn == "fit":
-            self._feed.generators = self._feed.generators or _generators()
+    def _validation_pass(self, val: Any) -> Iterator[Any]:
+        """Yield the validation batches from their start.
 
-    def _val_dataloader(self) -> Any:
-        return self._for_validation(self._val, sharded=False)
+        The generators' state is kept for the next training step. What validation draws must not
+        affect training, because a resumed run may not validate at this step.
+        """
+        if self._feed and self.trainer.state.fn == "fit":
+            self._feed.generators = self._feed.generators or _capture_generators()
+        if isinstance(val, Loader):  # set_epoch rewinds only if the epoch changes.
+            val.set_epoch(1)
+            val.set_epoch(0)
+        yield from val.iterate() if isinstance(val, Pipeline) else val
 
     def _for_validation(self, val: Any, sharded: bool) -> Any:
         if callable(val) and not isinstance(val, Iterable):
@@ -111,29 +158,42 @@ class DataModule(_Base):  # type: ignore[misc]
         elif not sharded:  # Lightning adds its DistributedSampler only to a loader that it can see.
             stage = _lightning.trainer.states.RunningStage.VALIDATING
             val = self.trainer._data_connector._prepare_dataloader(val, shuffle=False, mode=stage)
-        return _Validation(self._validation_begins, val)
+        return Batches(val, functools.partial(self._validation_pass, val))
 
     def state_dict(self) -> dict[str, Any]:
-        """A collective: Lightning calls it on every rank, and keeps only the result of rank 0."""
+        """Return the positions and the generator states of all ranks, for a checkpoint.
+
+        Every rank must call this at the same time, as Lightning does when it saves.
+        """
         if self._feed is None:
             return self._state or {}
         feed = self._feed
-        generators = feed.generators or _generators()
-        own = self._data_parallel().rank, feed.loader._state_at(feed.trained()), generators
-        shards, states, all_generators = zip(*self._ranks().all_gather(own), strict=True)
+        generators = feed.generators or _capture_generators()
+        own = self._data_parallel().rank, feed.loader._state_at(feed.trained_snapshot()), generators
+        shards, states, all_generators = zip(*self._group.all_gather(own), strict=True)
         pipelines = [states[shards.index(shard)] for shard in sorted(set(shards))]
         return {"pipelines": merge_states(pipelines), "generators": list(all_generators)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep a saved state, which the next call of `train_dataloader` checks and resumes from.
+
+        Args:
+            state_dict: What `state_dict` returned.
+        """
         self._feed, self._state = None, state_dict
 
     def teardown(self, stage: str) -> None:
+        """Close the pipeline's workers and files after `fit`. A later `fit` goes on from there.
+
+        Args:
+            stage: What Lightning has just finished, such as "fit" or "validate".
+        """
         if self._feed and stage == "fit":
-            self._feed.settle()
+            self._feed.rewind_to_trained()
             self._feed.loader.close()
 
 
-def _generators() -> bytes:
+def _capture_generators() -> bytes:
     return frames.dumps("GlobalRNG", GlobalRNG().state_dict())
 
 
@@ -141,80 +201,52 @@ def _is_loader(value: Any) -> bool:
     return callable(value) or isinstance(value, Pipeline | Loader | _torch.utils.data.DataLoader)
 
 
-class _Batches:
-    def __init__(self, batches: Any) -> None:
-        self.batches = batches
+class _TrainingBatches(Batches):
+    """The training batches, with a record of which of them have been trained on.
 
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __bool__(self) -> bool:
-        return True
-
-
-class _Validation(_Batches):
-    """The same pass each time."""
-
-    def __init__(self, begins: Callable[[], None], batches: Any) -> None:
-        super().__init__(batches)
-        self.begins = begins
-
-    def __iter__(self) -> Iterator[Any]:
-        self.begins()
-        if isinstance(self.batches, Loader):  # set_epoch rewinds only if the epoch changes.
-            self.batches.set_epoch(1)
-            self.batches.set_epoch(0)
-        yield from self.batches.iterate() if isinstance(self.batches, Pipeline) else self.batches
-
-
-class _Feed(_Batches):
-    """One stream, cut into Lightning's epochs, that knows which batches have been trained on.
-
-    Lightning reads one batch ahead where the length is unknown, and may save during a step.
+    The loader's own position can be too far ahead for a checkpoint: Lightning reads one batch ahead
+    if the length is unknown, and it may save during a step. `progress` returns its count of steps.
     """
 
     def __init__(self, pipeline: Pipeline[Any], progress: Callable[[], int]) -> None:
-        super().__init__(pipeline)
+        super().__init__(pipeline, self.one_epoch)
         self.loader, self.progress = Loader(pipeline), progress
         self.sized = isinstance(pipeline._node.length, int)
         # Each entry is a count of batches trained on, and the loader's snapshot at that count.
         self.snapshots: deque[tuple[int, Any]] = deque(maxlen=2)
         self.generators: bytes | None = None  # The state that the next step must begin with.
 
-    def trained(self) -> Any:
-        """The loader's snapshot after the last batch that was trained on."""
-        done = self.progress()
-        return next(
-            (snapshot for count, snapshot in self.snapshots if count == done),
-            self.loader._snapshot(),
-        )
+    def trained_snapshot(self) -> Any:
+        """Return the loader's snapshot after the last batch that was trained on."""
+        return dict(self.snapshots).get(self.progress(), self.loader._snapshot())
 
-    def settle(self) -> None:
-        """Take back what was read and not trained on."""
-        if (snapshot := self.trained()) is not self.loader._snapshot():
+    def rewind_to_trained(self) -> None:
+        """Move the loader back over any batch that was read and not trained on."""
+        if (snapshot := self.trained_snapshot()) is not self.loader._snapshot():
             self.loader._rewind(snapshot)
         self.snapshots.clear()
 
-    def set_generators(self) -> None:
+    def restore_generators(self) -> None:
         if self.generators:
             GlobalRNG().load_state_dict(codec.unpack(frames.entry_of(self.generators).packed))
             self.generators = None
 
-    def __iter__(self) -> Iterator[Any]:
-        self.settle()
-        self.set_generators()
+    def one_epoch(self) -> Iterator[Any]:
+        self.rewind_to_trained()
+        self.restore_generators()
         count, batches = self.progress(), endless(self.loader) if self.sized else iter(self.loader)
         self.snapshots.append((count, self.loader._snapshot()))
         for batch in batches:
             yield batch
-            self.set_generators()
+            self.restore_generators()
             count += 1
             self.snapshots.append((count, self.loader._snapshot()))
 
-    # The DataModule holds the state, because Lightning does not always load a loader's. These two
-    # only tell it that the loader can resume.
-
     def state_dict(self) -> dict[str, Any]:
+        """Return nothing. This method and the next only tell Lightning that the loader can resume.
+
+        The DataModule holds the state, because Lightning does not always load a loader's.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -9,78 +9,136 @@ from ..api.loader import Loader
 from ..api.pipeline import Pipeline
 from ..engine.recipe import Node
 from ..errors import MismatchError, need, warn
-from ._feed import PerRank, endless, for_torch, load_rank_files, with_tensors, write_rank_file
+from . import _feed
 
 _transformers = need("transformers", "transformers")
-_Base: Any = _transformers.Trainer
 _data = need("torch", "torch").utils.data
-_IterableDataset: Any = _data.IterableDataset
 
 __all__ = ["Trainer"]
 
 
-class Trainer(_Base):  # type: ignore[misc]
-    """`train_pipeline` is a function `(rank, world_size) -> Pipeline` of the model's inputs.
+class Trainer(_transformers.Trainer):  # type: ignore[misc, name-defined]
+    """A `transformers.Trainer` that trains on a pipeline, and saves its position in checkpoints.
 
-    Its batches go to the model as they are, with no collator and no further sharding. It gets
-    the data-parallel rank and size. `eval_dataset` may be a pipeline too, or such a function.
+    Args:
+        *args: The arguments of `transformers.Trainer`.
+        train_pipeline: A function `(rank, world_size) -> Pipeline` that returns the batches of one
+            data-parallel rank. They go to the model with no collator and no further sharding.
+            NumPy arrays become tensors. A pipeline of unknown length needs `max_steps`.
+        **kwargs: The keyword arguments of `transformers.Trainer`. `eval_dataset` may also be a
+            pipeline, or a function like `train_pipeline`, which is called with `(0, 1)`.
+
+    Raises:
+        TypeError: If `train_pipeline` is not a function.
+        ValueError: If `train_dataset` is given as well.
+
+    Example:
+        >>> import torch, transformers
+        >>> import iterstate as its
+        >>> from iterstate.integrations.transformers import Trainer
+        >>> class Model(torch.nn.Linear):
+        ...     def forward(self, x):
+        ...         return {"loss": super().forward(x.float()).square().sum()}
+        >>> def batches(rank, world_size):
+        ...     return its.range(8).shard(rank, world_size).map(lambda x: {"x": x}).batch(2)
+        >>> args = transformers.TrainingArguments("run", max_steps=3, use_cpu=True)
+        >>> trainer = Trainer(Model(2, 1), args, train_pipeline=batches)
+        >>> trainer.remove_callback(transformers.ProgressCallback)
+        >>> trainer.remove_callback(transformers.PrinterCallback)
+        >>> trainer.train().global_step
+        3
+        >>> args.max_steps = 5
+        >>> trainer.train(resume_from_checkpoint=True).global_step
+        5
     """
 
-    def __init__(self, *args: Any, train_pipeline: PerRank, **kwargs: Any) -> None:
-        self._make = checks.function("train_pipeline", train_pipeline)
+    def __init__(self, *args: Any, train_pipeline: _feed.PerRank, **kwargs: Any) -> None:
+        self._train_pipeline = checks.function("train_pipeline", train_pipeline)
         super().__init__(*args, **kwargs)
         if self.train_dataset is not None:
             raise ValueError("give train_pipeline or train_dataset, not both")
         self._loader: Loader[Any] | None = None
-        self._before: tuple[int, Any] | None = None  # A step, and the snapshot before the next one.
+        self._step_start: dict[int, Any] = {}  # The latest step, and the position before its reads.
 
-    def _ranks(self) -> tuple[int, int]:
-        """The data-parallel rank and size. The ranks that split one model are neighbours."""
+    def _data_parallel_ranks(self) -> tuple[int, int]:
+        """Return the data-parallel rank and size. Ranks that split one model are neighbours."""
         per_model = self.get_tp_size() * self.get_cp_size()
         return self.args.process_index // per_model, self.args.world_size // per_model
 
     def _new_loader(self) -> Loader[Any]:
-        return Loader(for_torch(self._make, "train_pipeline", *self._ranks()))
+        return Loader(
+            _feed.for_torch(self._train_pipeline, "train_pipeline", *self._data_parallel_ranks())
+        )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as `transformers.Trainer.train` does. A resumed run reads no batch twice.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the latest in `output_dir`.
+            *args: Passed on to `transformers.Trainer.train`.
+            **kwargs: Passed on likewise.
+
+        Returns:
+            The `TrainOutput` of transformers. The class has an example.
+
+        Raises:
+            MismatchError: If the saved state does not fit the pipeline, or if the checkpoint has
+                none and `ignore_data_skip` is not set.
+            CorruptError: If a rank's state file is missing or damaged.
+        """
         folder = resume_from_checkpoint
         if folder is True:
             folder = _transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
-        self._loader, self._before = self._new_loader(), None
+        self._loader, self._step_start = self._new_loader(), {}
         if folder and not any(Path(folder).glob("iterstate-*.json")) and Path(folder).is_dir():
             text = f"{folder} has no state of the input pipeline, so the data would start again"
             if not self.args.ignore_data_skip:
                 raise MismatchError(f"{text}. To accept that, set ignore_data_skip=True")
             warn(text)
         elif folder:
-            load_rank_files(self._loader, Path(folder), *self._ranks())
+            _feed.load_rank_files(self._loader, Path(folder), *self._data_parallel_ranks())
         with self._loader:
             return super().train(folder or resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        # accelerate must not prepare it: that would shard it again, and read ahead.
-        return _Batches(self._loader or self._new_loader())
+        """Return this rank's training batches, which go on from one epoch into the next.
+
+        They are not given to accelerate, which would shard them again and read ahead.
+        """
+        loader = self._loader or self._new_loader()
+        return _feed.Batches(loader, lambda: _feed.endless(loader))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return the loader that `evaluate` reads.
+
+        Args:
+            eval_dataset: A pipeline, a function like `train_pipeline`, or anything that
+                transformers takes here. By default it is the trainer's `eval_dataset`.
+        """
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         loader = self._pipeline_loader(self.eval_dataset[data] if isinstance(data, str) else data)
         return super().get_eval_dataloader(eval_dataset) if loader is None else loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Return the loader that `predict` reads.
+
+        Args:
+            test_dataset: A pipeline, a function like `train_pipeline`, or a data set.
+        """
         loader = self._pipeline_loader(test_dataset)
         return super().get_test_dataloader(test_dataset) if loader is None else loader
 
     def _pipeline_loader(self, data: Any) -> Any:
-        """A loader for evaluation, or None if `data` is not a pipeline or a function for one.
+        """Return a loader for evaluation, or None unless `data` is a pipeline or returns one.
 
-        accelerate deals the whole pipeline out to the ranks, and so keeps them in step to its end.
+        Every rank builds the whole pipeline and accelerate divides it, so all ranks end together.
         """
         if callable(data) and not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
-            data = for_torch(data, "eval_dataset", 0, 1)
+            data = _feed.for_torch(data, "eval_dataset", 0, 1)
         elif not isinstance(data, Pipeline):
             return None
         elif _is_batched(data._node):
-            data = with_tensors(data)
+            data = _feed.with_tensors(data)
         else:
             collate = self._get_collator_with_removed_columns(self.data_collator, "evaluation")
             loader = _data.DataLoader(_Stream(data), self.args.eval_batch_size, collate_fn=collate)
@@ -88,26 +146,37 @@ class Trainer(_Base):  # type: ignore[misc]
         return self.accelerator.prepare(_data.DataLoader(_Stream(data), batch_size=None))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Return `dataloader` as it is. `train` has restored its position, so nothing is skipped.
+
+        Args:
+            dataloader: What `get_train_dataloader` returned.
+            num_batches: How many batches transformers would skip. It is ignored.
+        """
         return dataloader
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Note the position, and read one step's batches as `transformers.Trainer` does.
+
+        A save that comes before the step is finished stores the noted position.
+        """
         if self._loader:
-            self._before = self.state.global_step, self._loader._snapshot()
+            self._step_start = {self.state.global_step: self._loader._snapshot()}
         return super().get_batch_samples(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        # Not in a callback: a just-in-time save calls none, and older checkpoints are deleted
-        # before they run. Such a save may also come when the next step's batches have been read.
+        """Write this rank's position into the checkpoint's folder before transformers fills it.
+
+        A callback would not do: a just-in-time save calls none, and older checkpoints are deleted
+        before callbacks run.
+        """
         if self._loader:
             step = self.state.global_step
-            snapshot = (
-                self._before[1]
-                if self._before and self._before[0] == step
-                else self._loader._snapshot()
-            )
+            snapshot = self._step_start.get(step, self._loader._snapshot())
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            write_rank_file(folder, *self._ranks(), self._loader._state_at(snapshot))
+            _feed.write_rank_file(
+                folder, *self._data_parallel_ranks(), self._loader._state_at(snapshot)
+            )
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
 
@@ -117,23 +186,11 @@ def _is_batched(node: Node) -> bool:
     return node.kind not in ("flat_map", "pack") and any(map(_is_batched, node.inputs))
 
 
-class _Stream(_IterableDataset):  # type: ignore[misc]
+class _Stream(_data.IterableDataset):  # type: ignore[misc, name-defined]
+    """A pipeline as a torch data set, which accelerate can divide among the ranks."""
+
     def __init__(self, pipeline: Pipeline[Any]) -> None:
         self.pipeline = pipeline
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.pipeline.iterate()
-
-
-class _Batches:
-    def __init__(self, loader: Loader[Any]) -> None:
-        self.loader = loader
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __iter__(self) -> Iterator[Any]:
-        return endless(self.loader)

@@ -1,4 +1,4 @@
-"""A digest of all the data in an object, so that a disk cache is not taken for another's."""
+"""A digest of all the data in an object, so that a disk cache is never used for other data."""
 
 import mmap
 import os
@@ -15,12 +15,12 @@ from .filesystem.listing import Listing
 from .sample import is_a, is_container
 
 _CHUNK_BYTES = 64 << 20
-_MOST_PATHS = 4096
+_MAX_PATHS = 4096
 _TABLE_LIBRARIES = ("pandas", "pyarrow", "datasets.arrow_dataset")
 
 
 def content_of(data: Any) -> str | None:
-    """Return a digest of `data` and of the files that it names, or None if there is no telling.
+    """Return a digest of `data` and of the files that it names, or None if it cannot be hashed.
 
     Equal data that was built in another way may get another digest, which only costs a cache miss.
     """
@@ -36,9 +36,8 @@ def content_of(data: Any) -> str | None:
     except Exception:  # Pickling runs other people's code, which may refuse with any error.
         return None
     strings = list(hasher.strings)
-    paths = list(filter(os.path.isfile, strings[:: 1 + len(strings) // _MOST_PATHS]))
-    listing = Listing(paths, None) if paths else None
-    files = listing and [listing.sizes, samples(listing, 256)]
+    paths = list(filter(os.path.isfile, strings[:: 1 + len(strings) // _MAX_PATHS]))
+    files = [(listing := Listing(paths, None)).sizes, samples(listing, 256)] if paths else None
     return codec.fingerprint([hasher.digest.hexdigest(), files])
 
 
@@ -47,17 +46,18 @@ class _Hasher(pickle.Pickler):
 
     def __init__(self) -> None:
         self.digest = xxhash.xxh3_128()
-        self.strings: dict[str, None] = {}  # Those that may be paths, in the order found.
+        self.strings: dict[str, None] = {}  # The strings that may be paths, in the order found.
         super().__init__(types.SimpleNamespace(write=self.digest.update), protocol=4)
 
     def dump_items(self, items: Any) -> None:
-        """Hash a list in parts, through the codec where that can store them, as it is faster."""
-        for start in range(0, len(items), _MOST_PATHS):
-            part = list(items[start : start + _MOST_PATHS])
+        """Hash a list in parts. The codec is faster than pickle, so it is tried first."""
+        for start in range(0, len(items), _MAX_PATHS):
+            part = list(items[start : start + _MAX_PATHS])
             self.dump(codec.fingerprint(part) or part)
-        self.dump(items[:: 1 + len(items) // _MOST_PATHS])  # This finds the paths among them.
+        self.dump(items[:: 1 + len(items) // _MAX_PATHS])  # This collects the paths among them.
 
     def persistent_id(self, value: Any) -> Any:
+        """Return what is pickled in place of `value`, or None to pickle it as usual."""
         kind = type(value)
         if kind in (int, float, list, tuple, dict):
             return None
@@ -65,15 +65,15 @@ class _Hasher(pickle.Pickler):
             if len(text := os.fsdecode(value)) < 1024:
                 self.strings[text] = None
             return None
-        if isinstance(value, type):  # By name, so that a class inside a function will do.
+        if isinstance(value, type):  # pickle would refuse a class defined inside a function.
             return f"{value.__module__}.{value.__qualname__}"
         if kind is set or kind is frozenset:
             return kind.__name__, sorted(value, key=repr)
         if kind is np.ndarray or kind is np.memmap:
             return str(value.dtype), value.shape, _array_content(value)
         if frameworks.is_plain_tensor(value):
-            about, data = frameworks.tensor_parts(value, False)
-            return about[:2], xxhash.xxh3_128_digest(data)
+            description, data = frameworks.tensor_parts(value, False)
+            return description[:2], xxhash.xxh3_128_digest(data)
         if is_a(value, "datasets", "Dataset"):
             return "Dataset", value._fingerprint
         if is_a(value, "datasets", "IterableDataset"):
@@ -99,6 +99,7 @@ def _is_folder_or_url(value: Any) -> bool:
 
 
 def _array_content(array: Any) -> Any:
+    """Return a stand-in for an array's values. Of a large mapped file, only some rows are read."""
     if array.dtype.hasobject or array.dtype.kind == "U":
         return array.tolist()
     owner = array

@@ -1,4 +1,7 @@
-"""The search for random generators that a data set keeps, which no state of ours includes."""
+"""Finding a random generator that a data set keeps for itself.
+
+A saved state does not include such a generator, so what is drawn from it cannot be resumed.
+"""
 
 import contextlib
 import dis
@@ -16,8 +19,8 @@ import numpy as np
 from ..errors import printable, warn
 from .sample import is_a
 
-_MOST_OBJECTS = 2000
-_MOST_ENTRIES = 32  # Of one list or dict.
+_MAX_OBJECTS = 2000
+_MAX_ENTRIES = 32  # How many entries of one list or dict are searched.
 _LIBRARIES = frozenset({"builtins", "numpy", "pandas", "pyarrow", "typing", "abc", "logging"})
 
 
@@ -25,7 +28,7 @@ def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
     """Warn if `holder`, one of its attributes or one of its methods has a generator of its own."""
     queue = deque([(name, holder)])
     seen: dict[int, Any] = {}
-    while queue and len(seen) < _MOST_OBJECTS:
+    while queue and len(seen) < _MAX_OBJECTS:
         path, value = queue.popleft()
         if id(value) in seen:
             continue
@@ -36,24 +39,23 @@ def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
                 f"from it will differ after a restore, and be the same in every worker. {advice}"
             )
             return
-        queue.extend((path + step, part) for step, part in _parts(value))
+        queue.extend((path + step, part) for step, part in _references(value))
 
 
 def _is_own_generator(value: Any) -> bool:
     if is_a(value, "torch", "Generator"):
         return value is not sys.modules["torch"].default_generator
     kinds = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
-    if not isinstance(value, kinds):
-        return False
-    methods: list[Any] = [random.random, np.random.random]
-    return not any(value is getattr(method, "__self__", None) for method in methods)
+    shared = vars(random)["_inst"], np.random.mtrand._rand
+    return isinstance(value, kinds) and not any(value is generator for generator in shared)
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _references(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the objects that `value` refers to, each after the text that leads to it."""
     if type(value) in (list, tuple):
-        yield from ((f"[{i}]", part) for i, part in enumerate(value[:_MOST_ENTRIES]))
+        yield from ((f"[{i}]", part) for i, part in enumerate(value[:_MAX_ENTRIES]))
     elif isinstance(value, dict):
-        yield from ((f"[{key!r}]", part) for key, part in islice(value.items(), _MOST_ENTRIES))
+        yield from ((f"[{key!r}]", part) for key, part in islice(value.items(), _MAX_ENTRIES))
     elif isinstance(value, functools.partial):
         yield from [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
     elif isinstance(value, types.MethodType | types.BuiltinMethodType):
@@ -85,6 +87,7 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _is_library(definition: Any) -> bool:
+    """Say whether a class or function belongs to a library whose insides are not searched."""
     package = str(definition.__module__).partition(".")[0]
     if isinstance(definition, types.FunctionType):
         return package in _LIBRARIES or package in ("torch", "datasets", "transformers")

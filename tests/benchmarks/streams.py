@@ -353,11 +353,13 @@ def warm(kind, workers, data):
     holder = {"rows": Rows, "TensorDataset": torch.utils.data.TensorDataset}.get(data)
     rows = holder(torch.rand(50_000, 64)) if holder else Flipped()
     make = DataLoader if kind == "iterstate" else torch.utils.data.DataLoader
+    if kind == "torchdata":
+        from torchdata.stateful_dataloader import StatefulDataLoader as make
     loader = make(rows, 32, True, num_workers=workers, persistent_workers=bool(workers))
     sum(1 for _ in loader)
     return throughput(lambda: loader, len(rows), lambda b: len(b[0] if type(b) is list else b), 2)
 
 
-for kind in ("iterstate", "torch"):
+for kind in ("iterstate", "torch", "torchdata"):
     for data, workers in [*itertools.product(["images", "rows"], [2, 0]), ("TensorDataset", 0)]:
         entry(f"DataLoader, {data}, {workers} workers", kind)(partial(warm, kind, workers, data))

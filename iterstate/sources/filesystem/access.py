@@ -1,6 +1,7 @@
 """Reading byte ranges of one file from each kind of store.
 
-Each read also returns the file's stamp, so that bytes of two versions are never joined.
+Each read also returns the file's stamp: its size and a value that changes with its content, such as
+an ETag. The caller compares stamps, so that bytes of two versions of a file are never joined.
 """
 
 import contextlib
@@ -8,14 +9,13 @@ import errno
 import io
 import os
 import tempfile
-from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import need
 from ...store import remote, storage
 
-# Where stores keep what changes with a file's content, the most exact first. GCS moves its ETag
-# and its time when only the metadata changes, so its generation comes before them.
+# The keys of fsspec's `info` that change with a file's content, the most exact first. GCS changes
+# its ETag and its time when only the metadata changes, so its generation comes before them.
 _VERSION_KEYS = (
     *("generation", "ETag", "etag", "blob_id", "xet_hash", "CRC"),
     *("mtime", "modify", "Last-Modified", "created"),
@@ -27,27 +27,9 @@ class Stamp(NamedTuple):
     version: Any
 
 
-class Access:
-    def stamp(self) -> Stamp | None:
-        """The stamp before any read, or None if the reply to each read carries it."""
-        return None
+class _Local:
+    """A file on a local or network disk."""
 
-    def read(self, offset: int, size: int) -> tuple[bytes, Stamp]:
-        raise NotImplementedError
-
-    def close(self) -> None:
-        pass
-
-
-def open_access(location: str, options: dict[str, Any] | None) -> Access:
-    if not remote.is_url(location):
-        return _Local(location)
-    connection = remote.Connection(location, options)
-    protocols = remote.protocols(connection.fs)
-    return (_S3 if "s3" in protocols else _Http if "http" in protocols else _Fsspec)(connection)
-
-
-class _Local(Access):
     def __init__(self, path: str) -> None:
         self.path, self.file = path, storage.retry_if_stale(lambda: io.FileIO(path))
 
@@ -56,35 +38,29 @@ class _Local(Access):
         return Stamp(status.st_size, status.st_mtime_ns)
 
     def read(self, offset: int, size: int) -> tuple[bytes, Stamp]:
-        try:
-            return self.read_once(offset, size)
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
-
-        def reopen_and_read() -> tuple[bytes, Stamp]:
-            stale, self.file = self.file, io.FileIO(self.path)
-            with contextlib.suppress(OSError):
-                stale.close()
-            return self.read_once(offset, size)
-
-        return storage.retry_if_stale(reopen_and_read)
+        return storage.retry_if_stale(lambda: self.read_once(offset, size))
 
     def read_once(self, offset: int, size: int) -> tuple[bytes, Stamp]:
-        descriptor = self.file.fileno()
-        data = os.pread(descriptor, size, offset)
-        while len(data) < size and (
-            more := os.pread(descriptor, size - len(data), offset + len(data))
-        ):
-            data += more
-        return data, self.stamp()
+        """Read a range. A stale NFS handle is closed, so that the next attempt opens a new one."""
+        if self.file.closed:
+            self.file = io.FileIO(self.path)
+        try:
+            data, descriptor = b"", self.file.fileno()
+            while (left := size - len(data)) and (more := os.pread(descriptor, left, offset)):
+                data, offset = data + more, offset + len(more)
+            return data, self.stamp()
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                with contextlib.suppress(OSError):
+                    self.close()
+            raise
 
     def close(self) -> None:
         self.file.close()
 
 
-class _Fsspec(Access):
-    """Any store. Its stamp is looked up before the first read, and after each."""
+class _Fsspec:
+    """A file in any fsspec store. Its stamp is looked up before the first read, and after each."""
 
     def __init__(self, connection: remote.Connection) -> None:
         self.connection = connection
@@ -93,8 +69,8 @@ class _Fsspec(Access):
     def stamp(self) -> Stamp:
         connection = self.connection
         # Hugging Face gives a file's hash only when asked for details.
-        hub = "hf" in remote.protocols(connection.fs)
-        details = {"refresh": True, "expand_info": True} if hub else {}
+        is_hugging_face = "hf" in remote.protocols(connection.fs)
+        details = {"refresh": True, "expand_info": True} if is_hugging_face else {}
         info = connection.run(lambda: connection.fs.info(connection.path, **details))
         versions = map(info.get, _VERSION_KEYS)
         return Stamp(info["size"], next(filter(None, versions), None))
@@ -120,40 +96,41 @@ class _Fsspec(Access):
                 file.close()
 
 
-class _Ranged(Access):
-    """A store whose replies carry the stamp. fsspec drops their headers, so its client is used."""
+class RangeRequests(_Fsspec):
+    """A store whose replies carry the stamp in their headers, which saves a request for each read.
 
-    def __init__(self, connection: remote.Connection) -> None:
-        self.connection = connection
+    fsspec drops those headers, so `get` uses the store's own client.
+    """
 
     async def get(self, fs: Any, offset: int, size: int) -> tuple[bytes, Stamp]:
         raise NotImplementedError
 
     def read(self, offset: int, size: int) -> tuple[bytes, Stamp]:
-        sync: Callable[..., tuple[bytes, Stamp]] = need("fsspec.asyn", "s3").sync
-        fs = self.connection.fs
-        return self.connection.run(lambda: sync(fs.loop, self.get, fs, offset, size))
+        sync, fs = need("fsspec.asyn", "s3").sync, self.connection.fs
+        data, stamp = self.connection.run(lambda: sync(fs.loop, self.get, fs, offset, size))
+        return data, stamp
 
 
-class _S3(_Ranged):
+class _S3(RangeRequests):
     async def get(self, fs: Any, offset: int, size: int) -> tuple[bytes, Stamp]:
         bucket, key, version = fs.split_path(self.connection.path)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={offset}-{offset + size - 1}"}
         request |= fs.req_kw | ({"VersionId": version} if version else {})
         reply = await fs._call_s3("get_object", **request)
         with contextlib.closing(reply["Body"]) as body:
-            total = _total(reply.get("ContentRange") or reply["ContentLength"])
+            total = _file_size(reply.get("ContentRange") or reply["ContentLength"])
             return await body.read(), Stamp(total, reply.get("ETag"))
 
 
-class _Http(_Ranged):
-    download: tuple[IO[bytes], Stamp] | None = None  # The whole file, if the server has no ranges.
+class _Http(RangeRequests):
+    """If the server ignores ranges, `file` is a temporary copy of the whole file."""
+
+    stamp_of_copy: Stamp | None = None  # It is set once the copy is complete.
 
     def read(self, offset: int, size: int) -> tuple[bytes, Stamp]:
-        if self.download is None:
+        if self.stamp_of_copy is None:
             return super().read(offset, size)
-        copy, stamp = self.download
-        return os.pread(copy.fileno(), size, offset), stamp
+        return os.pread(self.file.fileno(), size, offset), self.stamp_of_copy
 
     async def get(self, fs: Any, offset: int, size: int) -> tuple[bytes, Stamp]:
         headers = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
@@ -166,21 +143,25 @@ class _Http(_Ranged):
                 span = reply.headers["Content-Range"]
                 if not span.startswith(f"bytes {offset}-"):
                     raise OSError(f"the server sent {span!r} when asked for {headers['Range']!r}")
-                return await reply.read(), Stamp(_total(span), version)
-            with contextlib.ExitStack() as on_failure:
-                copy = on_failure.enter_context(tempfile.TemporaryFile())
-                async for chunk in reply.content.iter_any():
-                    copy.write(chunk)
-                copy.flush()
-                on_failure.pop_all()
-            self.download = copy, Stamp(copy.tell(), version)
+                return await reply.read(), Stamp(_file_size(span), version)
+            self.close()  # An attempt that failed may have left part of a copy.
+            self.file = copy = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
+            async for chunk in reply.content.iter_any():
+                copy.write(chunk)
+            copy.flush()
+            self.stamp_of_copy = Stamp(copy.tell(), version)
             return self.read(offset, size)
 
-    def close(self) -> None:
-        if self.download:
-            self.download[0].close()
+
+def open_access(location: str, options: dict[str, Any] | None) -> _Local | _Fsspec:
+    if not remote.is_url(location):
+        return _Local(location)
+    connection = remote.Connection(location, options)
+    protocols = remote.protocols(connection.fs)
+    kind = _S3 if "s3" in protocols else _Http if "http" in protocols else _Fsspec
+    return kind(connection)
 
 
-def _total(content_range: object) -> int:
-    """The size of the whole file, from a header such as "bytes 0-9/500"."""
+def _file_size(content_range: object) -> int:
+    """Return the size of the whole file, from a header such as "bytes 0-9/500"."""
     return int(str(content_range).rpartition("/")[2])

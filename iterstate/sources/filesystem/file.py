@@ -10,7 +10,7 @@ import xxhash
 from ...errors import DataError, MissingFileError, StorageError, quoted
 from ...store import remote
 from . import compression
-from .access import Stamp, open_access
+from .access import RangeRequests, Stamp, open_access
 from .compression import CHUNK_BYTES
 from .listing import Listing
 
@@ -23,7 +23,12 @@ class Damage(Exception):
 
 
 class File:
-    """`seen` has the stamps that files had earlier in this run. Any other stamp is an error."""
+    """One file of a listing, which raises a `DataError` if it changes while it is in use.
+
+    `seen` maps locations to the stamps (size and version) that their files had earlier in this run.
+    This file's stamp is added to it, so that a change between two openings is noticed too.
+    `detect` recognises the compression, and a format may replace it with a function of its own.
+    """
 
     def __init__(self, listing: Listing, index: int, seen: dict[str, Any]) -> None:
         self.path, self.location = listing.public_paths[index], listing.locations[index]
@@ -32,27 +37,28 @@ class File:
         self.size = self.stamp.size
         # Of a remote file, the first bytes and the latest block are kept: both are read again.
         self.head, self.block, self.block_offset = b"", b"", 0
-        self.detect = compression.detect  # A format may know better.
+        self.detect = compression.detect
         try:
             self.access = open_access(self.location, listing.options)
             try:
-                self.check(self.access.stamp() or self.stamp._replace(size=listing.sizes[index]))
+                listed = self.stamp._replace(size=listing.sizes[index])
+                self.check(
+                    listed if isinstance(self.access, RangeRequests) else self.access.stamp()
+                )
             except BaseException:
                 self.close()
                 raise
         except FileNotFoundError:
-            raise self.gone() from None
+            raise MissingFileError(f"{quoted(self.path)} is gone") from None
 
     def check(self, stamp: Stamp, offset: int | None = None) -> None:
+        """Raise if the file has changed. The first version that is seen becomes the right one."""
         if stamp != self.stamp:
             if stamp.size != self.size or self.stamp.version is not None:
-                raise self.changed(stamp.size, offset)
+                raise self.changed_error(stamp.size, offset)
             self.stamp = self.seen[self.location] = stamp
 
-    def gone(self) -> MissingFileError:
-        return MissingFileError(f"{quoted(self.path)} is gone")
-
-    def changed(self, size: int, offset: int | None) -> DataError:
+    def changed_error(self, size: int, offset: int | None) -> DataError:
         resized = f"went from {self.size} to {size} bytes"
         how = "was rewritten, or touched," if size == self.size else resized
         where = "" if offset is None else f" (seen at offset {offset})"
@@ -62,7 +68,7 @@ class File:
         )
 
     def read(self, offset: int, size: int) -> bytes:
-        """Stored bytes; fewer only at the end of the file."""
+        """Return `size` bytes as they are stored, or fewer at the end of the file."""
         size = max(0, min(size, self.size - offset))
         if not self.remote:
             return self.fetch(offset, size)
@@ -75,15 +81,15 @@ class File:
         return data
 
     def fetch(self, offset: int, size: int) -> bytes:
+        """Read from the store itself, and check that the file has not changed."""
         try:
             data, stamp = self.access.read(offset, size)
-        except FileNotFoundError:
-            if self.stamp.version is None:
-                raise self.gone() from None
-            raise self.changed(self.size, offset) from None
         except OSError as error:
-            if remote.http_status(error) in (412, 416) or " 416, " in str(error):
-                raise self.changed(self.size, offset) from None
+            missing = isinstance(error, FileNotFoundError)
+            if missing and self.stamp.version is None:
+                raise MissingFileError(f"{quoted(self.path)} is gone") from None
+            if missing or remote.http_status(error) in (412, 416) or " 416, " in str(error):
+                raise self.changed_error(self.size, offset) from None
             if not self.remote or isinstance(error, PermissionError):
                 error.add_note(f"while reading {quoted(self.path)} at offset {offset}")
                 raise
@@ -91,7 +97,7 @@ class File:
             raise StorageError(message) from error
         self.check(stamp, offset)
         if len(data) != size:
-            raise self.changed(self.size, offset)
+            raise self.changed_error(self.size, offset)
         return data
 
     def preload(self) -> None:
@@ -100,7 +106,7 @@ class File:
             self.block, self.block_offset = self.read(0, self.size), 0
 
     def read_some(self, offset: int, size: int) -> bytes:
-        """Up to `size` stored bytes, for a caller that goes on to read what follows them."""
+        """Return up to `size` stored bytes. Of a remote file, what follows is fetched with them."""
         if not self.remote:
             return self.read(offset, size)
         if offset >= self.size:
@@ -111,7 +117,7 @@ class File:
         return self.block[start : start + size]
 
     def sample(self) -> str:
-        """A digest of the start, the middle and the end, or of all of a small file."""
+        """Return a digest of the start, the middle and the end, or of all of a small file."""
         if self.size <= 16 * _SAMPLE_BYTES:
             return xxhash.xxh3_64_hexdigest(self.read(0, self.size))
         starts = 0, self.size // 2, self.size - _SAMPLE_BYTES
@@ -128,21 +134,19 @@ class File:
         return kind
 
     def chunks(self, offset: int = 0) -> Iterator[bytes]:
-        """The content from `offset` on. A compressed file is unpacked from its start."""
+        """Yield the content from `offset` on. A compressed file is unpacked from its start."""
         kind = self.compression()
         if kind is None:
-            while chunk := self.read_some(offset, CHUNK_BYTES):
-                offset += len(chunk)
-                yield chunk
+            yield from self.stored_chunks(offset)
             return
-        at = 0
-        try:
-            for chunk in compression.unpack(kind, _Sequential(self)):
-                at += len(chunk)
-                if at > offset:
-                    yield chunk[max(0, offset - at + len(chunk)) :]
-        except compression.BadDataError as error:
-            raise Damage(f"offset {at}: {error}") from None
+        for start, chunk in _unpacked(kind, _WatchedStream(_Chunks(self.stored_chunks(0)))):
+            if start + len(chunk) > offset:
+                yield chunk[max(0, offset - start) :]
+
+    def stored_chunks(self, offset: int) -> Iterator[bytes]:
+        while chunk := self.read_some(offset, CHUNK_BYTES):
+            offset += len(chunk)
+            yield chunk
 
     def stream(self, offset: int = 0) -> io.BufferedReader:
         return io.BufferedReader(_Chunks(self.chunks(offset)), CHUNK_BYTES)
@@ -153,7 +157,7 @@ class File:
 
 
 def samples(listing: Listing, count: int) -> list[str]:
-    """The samples of up to `count` evenly spaced files."""
+    """Return the digests (see `File.sample`) of up to `count` evenly spaced files."""
     found = []
     for index in range(0, len(listing.paths), -(-len(listing.paths) // count)):
         with contextlib.closing(File(listing, index, {})) as file:
@@ -161,31 +165,49 @@ def samples(listing: Listing, count: int) -> list[str]:
     return found
 
 
-class _Sequential:
-    """The stored bytes as a file object, which tells its own errors from those of its reader."""
+def _unpacked(kind: str, source: "_WatchedStream") -> Iterator[tuple[int, bytes]]:
+    """Yield unpacked chunks with their offsets. All that precedes damage is yielded before it."""
+    pieces, start, end = [], 0, 0
+    try:
+        for piece in compression.unpack(kind, source):
+            pieces.append(piece)
+            end += len(piece)
+            if end - start >= CHUNK_BYTES // 2:
+                yield start, b"".join(pieces)
+                pieces, start = [], end
+        # bz2 and lzma take a damaged second stream for padding, and stop without an error.
+        problem = "" if source.exhausted else "damaged (more bytes follow its end)"
+    except Exception as error:
+        if error is source.failure or isinstance(error, MemoryError | ImportError):
+            raise
+        if "allocation error" in str(error).lower():  # This is how zstd reports it.
+            raise MemoryError(str(error)) from None
+        problem = "cut short" if isinstance(error, EOFError) else f"damaged ({error})"
+    if end > start:
+        yield start, b"".join(pieces)
+    if problem:
+        raise Damage(f"offset {end}: the {kind} data is {problem}")
 
-    def __init__(self, file: File) -> None:
-        self.file, self.offset, self.buffer = file, 0, io.BytesIO()
-        self.exhausted = False
-        self.failure: Exception | None = None
 
-    def read(self, size: int) -> bytes:
-        data = self.buffer.read(size)
-        while len(data) < size and not self.exhausted:
-            try:
-                more = self.file.read_some(self.offset, CHUNK_BYTES)
-            except Exception as error:
-                self.failure = error
-                raise
-            if data and not more:
-                break
-            self.offset += len(more)
-            self.buffer, self.exhausted = io.BytesIO(more), not more
-            data += self.buffer.read(size - len(data))
+class _WatchedStream(io.BufferedReader):
+    """Records its end and its errors, so that a fault of the storage is not taken for bad data."""
+
+    exhausted = False
+    failure: Exception | None = None
+
+    def read(self, size: int | None = -1) -> bytes:
+        try:
+            data = super().read(size)
+        except Exception as error:
+            self.failure = error
+            raise
+        self.exhausted = size != 0 and not data
         return data
 
 
 class _Chunks(io.RawIOBase):
+    """An iterator of chunks as a file object."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self.chunks, self.rest = chunks, memoryview(b"")
 

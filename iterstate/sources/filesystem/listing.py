@@ -1,4 +1,4 @@
-"""A list of files, and whether it is the list that was saved."""
+"""The list of files that a source reads, and how it differs from the list in a saved state."""
 
 import copy
 import functools
@@ -20,7 +20,7 @@ Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 # Under this key, `Context.files` maps each path that `files` delivers to its listing and index.
 LISTED = "listed"
-_NAMED = 16  # A state lists up to this many files. Of more, it holds a summary of fixed size.
+_MAX_SAVED_NAMES = 16  # For more files than this, a state holds only a summary of fixed size.
 
 
 def list_files(paths: Paths, options: Options) -> "Listing":
@@ -37,7 +37,7 @@ def list_files(paths: Paths, options: Options) -> "Listing":
 
 
 class Listing:
-    """Files in order, with their sizes. Each file is known in four ways.
+    """Files in order, with their sizes. Four lists name them, each for its own purpose.
 
     `paths` are what the patterns matched, and `locations` are absolute. `public_paths` lack
     passwords and signatures, and only they may be printed or stored. `names` identify the files in
@@ -53,12 +53,16 @@ class Listing:
         self.paths: list[str] = [path for path, _, _ in found]
         self.locations: list[str] = [location for _, location, _ in found]
         self.sizes: list[int] = [size for _, _, size in found]
-        self.public_paths, self.public_locations = _public(self.paths), _public(self.locations)
+        self.public_paths, self.public_locations = (
+            _without_secrets(self.paths),
+            _without_secrets(self.locations),
+        )
         self.folder = _common_folder(self.public_locations)
         self.names = [location[len(self.folder) :] for location in self.public_locations]
 
     @property
     def shown(self) -> str | list[str]:
+        """The first few patterns without their secrets, for the pipeline's `repr`."""
         patterns = list(map(remote.printed, self.patterns[:4]))
         return patterns[0] if len(patterns) == 1 else patterns
 
@@ -68,21 +72,27 @@ class Listing:
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        """What a state records of the list."""
-        rows = list(map(_row, self.names, self.sizes))
-        record: dict[str, Any] = {"files": len(rows), "bytes": sum(self.sizes)}
-        record["_names"] = self.digest_of_names(len(rows))
-        if len(rows) <= _NAMED:
+        """What a saved state records of the list.
+
+        A short list is saved with each name and size. For a long one, the state has a digest and
+        the XOR of one entry for each file, from which `recover_sizes` can tell a single change.
+        """
+        entries = list(map(_entry, self.names, self.sizes))
+        record: dict[str, Any] = {"files": len(entries), "bytes": sum(self.sizes)}
+        record["_names"] = self.digest_of_names(len(entries))
+        if len(entries) <= _MAX_SAVED_NAMES:
             return record | {"_sizes": list(map(list, zip(self.names, self.sizes, strict=True)))}
-        # The XOR of all rows: if one file differs, it can be told from this and the present rows.
-        mixed = functools.reduce(operator.xor, map(_number, rows))
-        return record | {"_digest": xxhash.xxh3_64_digest(b"\n".join(rows)), "_xor": _bytes(mixed)}
+        xor = functools.reduce(operator.xor, map(_to_int, entries))
+        return record | {
+            "_digest": xxhash.xxh3_64_digest(b"\n".join(entries)),
+            "_xor": _to_bytes(xor),
+        }
 
     def digest_of_names(self, count: int) -> bytes:
         return xxhash.xxh3_64_digest(os.fsencode("\0".join(self.names[:count])))
 
     def named_as_in(self, saved: dict[str, Any], saved_folder: str | None) -> Self:
-        """This listing with the names that its files had in a saved identity.
+        """Return this listing with the names that its files had in a saved identity.
 
         Adding or removing files can change the common folder, and with it every name.
         """
@@ -101,7 +111,7 @@ class Listing:
             known = len(saved_names.intersection(listing.names))
             return known, not saved_names and listing.digest_of_names(count) == saved["_names"]
 
-        return max(candidates, key=agreement)  # Of equals, this takes the first.
+        return max(candidates, key=agreement)  # A tie goes to the first candidate.
 
     def relative_to(self, folder: str, locations: list[str]) -> Self:
         listing = copy.copy(self)
@@ -113,17 +123,17 @@ class Listing:
         return listing
 
     def place_of(self, name: str) -> int:
-        """Where a file is in the list; for one that is gone, where the next would be."""
+        """Return a file's index, or for one that is gone, the index of the next file by name."""
         names = self.names
         return names.index(name) if name in names else sum(other < name for other in names)
 
     def changes(self, saved: dict[str, Any]) -> list[str]:
-        """How the present files differ from a saved identity."""
+        """Describe each way in which the present files differ from a saved identity."""
         now = self.identity
         if all(saved.get(key) == now.get(key) for key in ("_sizes", "_digest")):
             return []
         sizes = dict(zip(self.names, self.sizes, strict=True))
-        before = dict(saved["_sizes"]) if "_sizes" in saved else self.guess(saved, sizes)
+        before = dict(saved["_sizes"]) if "_sizes" in saved else self.recover_sizes(saved, sizes)
         if before is None:
             totals = "{files} files of {bytes} bytes"
             return [
@@ -142,14 +152,17 @@ class Listing:
                 )
         return notes or ["the same files are listed in another order, or another number of times"]
 
-    def guess(self, saved: dict[str, Any], sizes: dict[str, int]) -> dict[str, int] | None:
-        """The saved sizes, if just one file was added, removed, renamed or resized."""
-        rows = {name: _number(_row(name, size)) for name, size in sizes.items()}
-        gap = functools.reduce(operator.xor, rows.values(), _number(saved["_xor"]))
-        for name, row in [(None, 0), *rows.items()]:
-            other = _parse(gap ^ row)
-            if other is not None:
-                before = {key: size for key, size in sizes.items() if key != name} | other
+    def recover_sizes(self, saved: dict[str, Any], sizes: dict[str, int]) -> dict[str, int] | None:
+        """Return the saved sizes by name if only one file was added, removed, renamed or resized.
+
+        The entries of unchanged files cancel out of the XOR. What is left is the old entry of the
+        changed file xor with its new one, so each present file is tried as the changed one.
+        """
+        entries = {name: _to_int(_entry(name, size)) for name, size in sizes.items()}
+        difference = functools.reduce(operator.xor, entries.values(), _to_int(saved["_xor"]))
+        for name, entry in [(None, 0), *entries.items()]:
+            if (old := _parse_entry(_to_bytes(difference ^ entry))) is not None:
+                before = {key: size for key, size in sizes.items() if key != name} | old
                 if (len(before), sum(before.values())) == (saved["files"], saved["bytes"]):
                     return before
         return None
@@ -163,7 +176,7 @@ def working_folder() -> str | None:
 
 
 def path_key(path: str) -> str:
-    """The same key for a local path and for `str(Path(path))`."""
+    """Return the same key for a local path and for `str(Path(path))`."""
     return path if remote.is_url(path) else os.path.normpath(path)
 
 
@@ -179,7 +192,7 @@ def _patterns(paths: Paths) -> list[str]:
 
 
 def _already_listed(patterns: list[str], options: Options) -> list[tuple[str, str, int]]:
-    """The path, location and size of each file, if a `files` upstream has listed them all."""
+    """Return each file's path, location and size if an earlier `files` stage listed them all."""
     listed, found = (seen_files.get() or {}).get(LISTED, {}), []
     for path in patterns:
         if path_key(path) not in listed:
@@ -202,8 +215,8 @@ def _absolute(path: str) -> str:
     return chain + separator + os.path.abspath(local_path(archive)) if in_local_archive else path
 
 
-def _public(paths: list[str]) -> list[str]:
-    """The paths without their secrets. URLs that differ in nothing else are numbered."""
+def _without_secrets(paths: list[str]) -> list[str]:
+    """Return the paths without their secrets. URLs that differ in nothing else are numbered."""
     public, counts = {}, Counter[str]()
     for url in filter(remote.is_url, dict.fromkeys(paths)):
         counts[redacted := remote.redact(url)] += 1
@@ -216,24 +229,23 @@ def _common_folder(locations: list[str]) -> str:
     return prefix[: prefix.rfind("/") + 1]
 
 
-def _row(name: str, size: int) -> bytes:
+def _entry(name: str, size: int) -> bytes:
+    """Encode a file's size and name, after a checksum that tells an entry from a mix of several."""
     text = os.fsencode(f"{size}/{name}")
     return xxhash.xxh3_64_digest(text) + text
 
 
-def _parse(number: int) -> dict[str, int] | None:
-    row = _bytes(number)
-    if not row:
-        return {}
-    if xxhash.xxh3_64_digest(row[8:]) != row[:8]:
-        return None
-    size, _, name = os.fsdecode(row[8:]).partition("/")
+def _parse_entry(entry: bytes) -> dict[str, int] | None:
+    """Return `{name: size}` for one entry, `{}` for no bytes, and None for anything else."""
+    if xxhash.xxh3_64_digest(entry[8:]) != entry[:8]:
+        return None if entry else {}
+    size, _, name = os.fsdecode(entry[8:]).partition("/")
     return {name: int(size)}
 
 
-def _number(row: bytes) -> int:
-    return int.from_bytes(row, "little")
+def _to_int(entry: bytes) -> int:
+    return int.from_bytes(entry, "little")
 
 
-def _bytes(number: int) -> bytes:
+def _to_bytes(number: int) -> bytes:
     return number.to_bytes((number.bit_length() + 7) // 8, "little")

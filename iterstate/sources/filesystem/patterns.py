@@ -21,12 +21,12 @@ from ...store import remote, storage
 Match: TypeAlias = tuple[str, int]  # A path and its size.
 Options: TypeAlias = dict[str, Any] | None
 
-_LIST_FROM = 4  # For this many files of one remote folder, a listing replaces the single lookups.
+_MIN_FILES_TO_LIST = 4  # So many files of one remote folder are found by listing it once.
 _PARALLEL_LOOKUPS = 16
 
 
 def find(patterns: list[str], options: Options) -> list[Match]:
-    """The matches of each pattern in turn, sorted within each."""
+    """Return the matches of each pattern in turn. Those of one glob are sorted."""
     urls = {pattern: _expand_braces(pattern) for pattern in patterns if remote.is_url(pattern)}
     sizes = _remote_sizes([url for group in urls.values() for url in group], options)
     found = []
@@ -60,7 +60,7 @@ def _no_match(pattern: str, advice: str = "") -> MissingFileError:
     return MissingFileError(f"no file matches {quoted(remote.printed(pattern))}{advice}")
 
 
-def _status(path: str) -> os.stat_result | None:
+def _stat_or_none(path: str) -> os.stat_result | None:
     try:
         return storage.retry_if_stale(lambda: os.stat(path))
     except OSError as error:
@@ -70,8 +70,8 @@ def _status(path: str) -> os.stat_result | None:
 
 
 def _find_local(pattern: str) -> list[Match]:
-    """A file or folder of exactly that name comes first, so names may hold brackets and braces."""
-    if status := _status(pattern):
+    """Match a local pattern. It is first tried as a plain name, which may hold `[` or `{`."""
+    if status := _stat_or_none(pattern):
         if stat.S_ISREG(status.st_mode):
             return [(pattern, status.st_size)]
         if stat.S_ISDIR(status.st_mode):
@@ -85,7 +85,7 @@ def _find_local(pattern: str) -> list[Match]:
         return [match for one in choices for match in _find_local(os.path.join(folder, one))]
     matches = []
     for path in _local_glob(folder, rest.split("/")):
-        if (status := _status(path)) is None and os.path.islink(path):
+        if (status := _stat_or_none(path)) is None and os.path.islink(path):
             raise MissingFileError(f"{quoted(path)} is a link to nothing")
         if status and stat.S_ISREG(status.st_mode):
             matches.append((path, status.st_size))
@@ -95,7 +95,7 @@ def _find_local(pattern: str) -> list[Match]:
 
 
 def _local_glob(path: str, parts: list[str]) -> Iterator[str]:
-    """Match as `glob.glob` does. It is not used, since it hides errors and has no way to raise."""
+    """Match as `glob.glob` does, but raise where it would pass over a folder it cannot list."""
     if not parts:
         yield path
     elif not glob.has_magic(parts[0]):
@@ -126,23 +126,22 @@ def _without_query(url: str) -> str:
 
 
 def _remote_sizes(urls: list[str], options: Options) -> dict[str, int]:
-    """The sizes of those URLs that name a file as they stand."""
-    folders = defaultdict(list)
+    """Return the sizes of those URLs that name a file when they are not read as patterns."""
+    folders = defaultdict[str, dict[str, str]](dict)  # The URLs in each folder, by file name.
     urls = [url for url in dict.fromkeys(urls) if "*" not in _without_query(url)]
     for url in urls:
-        if not _is_http(url) and not glob.has_magic(url):
-            folders[url.rpartition("/")[0]].append(url)
+        folder, _, name = url.rpartition("/")
+        if not _is_http(url) and not glob.has_magic(url) and "::" not in url.rpartition("://")[2]:
+            folders[folder][name] = url
     sizes: dict[str, int] = {}
-    for group in folders.values():
-        if len(group) >= _LIST_FROM and "::" not in group[0].rpartition("://")[2]:
-            prefix = os.path.commonprefix(group)  # noqa: RUF071 - a part of a name is wanted
-            try:
-                listed = _remote_glob(prefix + "*", options)
-            except OSError:  # Listing may be forbidden. Any other failure comes again below.
-                continue
-            by_name = {url.rpartition("/")[2]: size for url, size in listed}
-            names = {url: url.rpartition("/")[2] for url in group}
-            sizes |= {url: by_name[name] for url, name in names.items() if name in by_name}
+    for wanted in folders.values():
+        if len(wanted) >= _MIN_FILES_TO_LIST:
+            prefix = os.path.commonprefix([*wanted.values()])  # noqa: RUF071 - it may end in a name
+            # Listing may be forbidden. The lookups below report any other fault.
+            with contextlib.suppress(OSError):
+                for url, size in _remote_glob(prefix + "*", options):
+                    if (name := url.rpartition("/")[2]) in wanted:
+                        sizes[wanted[name]] = size
     return sizes | _look_up([url for url in urls if url not in sizes], options)
 
 
@@ -150,6 +149,7 @@ def _look_up(urls: list[str], options: Options) -> dict[str, int]:
     """Ask for the size of each URL, and leave out those that are no file."""
 
     def size_of(connection: remote.Connection) -> int | None:
+        shown = quoted(remote.printed(connection.url))
         if "hf" in remote.protocols(connection.fs):  # It keeps listings even when told not to.
             connection.fs.dircache.clear()
         try:
@@ -157,12 +157,11 @@ def _look_up(urls: list[str], options: Options) -> dict[str, int]:
         except FileNotFoundError:
             return None
         except OSError as error:
-            error.add_note(f"while looking up {quoted(remote.printed(connection.url))}")
+            error.add_note(f"while looking up {shown}")
             raise
         if info["type"] != "file":
             return None
         if info["size"] is None:
-            shown = quoted(remote.printed(connection.url))
             raise OSError(f"{shown} has no known size, so it cannot be resumed")
         return int(info["size"])
 
@@ -205,7 +204,7 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
         rest = pattern[len(folder) :]
         depth = math.inf if "**" in rest else rest.count("/") + 1
         prefix = pattern[len(folder) : wildcard.start()]
-        # On S3 and the plainer stores, fsspec's glob leaves out a folder that cannot be listed.
+        # On S3 and some other stores, fsspec's glob leaves out a folder that cannot be listed.
         is_s3 = "s3" in remote.protocols(fs) and bool(folder)
         if is_s3 and (prefix or depth > 1):
             entries = fs.find(folder, prefix=prefix, detail=True)
@@ -217,7 +216,7 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
         return {name: entry for name, entry in entries.items() if matches(name)}
 
     def url_of(name: str) -> str:
-        # fsspec's names lack the host, and the other links of a chain. The pattern has them.
+        # fsspec's names lack the host and the other parts of a chained URL, so take ours.
         if "::" not in url and not connection.fs._get_kwargs_from_urls(url):
             return str(connection.fs.unstrip_protocol(name))
         before, _, after = url.partition(pattern[len(folder) :])
@@ -228,6 +227,6 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
     # An HTML index has no sizes, and a listing does not follow links.
     unknown = [url for url in found if sizes.get(url, 0) is None or found[url]["type"] == "link"]
     sizes |= _look_up(unknown, options)
-    if dead := [url for url in unknown if sizes.get(url, 0) is None]:
-        raise DataError(f"{quoted(remote.printed(dead[0]))} is listed, but is not there")
+    if missing := [url for url in unknown if sizes.get(url, 0) is None]:
+        raise DataError(f"{quoted(remote.printed(missing[0]))} is listed, but is not there")
     return list(sizes.items())

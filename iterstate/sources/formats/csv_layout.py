@@ -1,4 +1,4 @@
-"""What the first lines of a CSV file say: the delimiter, the header, and where the rows begin."""
+"""Finding a CSV file's delimiter, its header and its first row from a sample of its first lines."""
 
 import csv
 import logging
@@ -11,25 +11,28 @@ from typing import Any, NamedTuple
 from ...errors import quoted
 from ..filesystem.file import Damage, File
 from . import text
-from .csv_rows import UNDECODED, Dialect, Rows, blocks, explain, is_empty
+from .csv_rows import UNDECODED, Dialect, Rows, blocks, explain_error, is_empty
 from .reader import too_large
 
 log = logging.getLogger("iterstate")
 
 _SAMPLE_LINES, _SAMPLE_BYTES = 200, 16 << 20
-_BLANK_BYTES = 1 << 20  # So many bytes of blank lines are taken even under a lower limit.
-_UNNAMED_ROWS = 10_000  # So many rows tell whether unnamed columns are in use.
-_TOO_LARGE = "\udcc3\udca9"  # Stands for a refused line. No decoding gives it: its bytes are valid.
+_BLANK_BYTES = 1 << 20  # This many bytes of blank lines are allowed, whatever the limit.
+_UNNAMED_ROWS = 10_000  # This many rows are read to see if unnamed columns are in use.
+# This stands for a line above the limit. Its bytes are valid UTF-8, so decoding never gives it.
+_TOO_LARGE = "\udcc3\udca9"
 _SEP_LINE = re.compile('"?sep=([^"\r\n\udc80-\udcff])"?[\r\n]*', re.IGNORECASE)
 _NAME = re.compile(r"[a-z_][a-z0-9_]*")
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
-_FIGURES = re.compile(r"\W*\d[\W\deET]*")  # A number, a price, a date or a time.
+_NUMBER_LIKE = re.compile(r"\W*\d[\W\deET]*")  # A number, a price, a date or a time.
 
 
 class Layout(NamedTuple):
+    """How to read the rows of one file. Saved states hold it. `names` is None without a header."""
+
     delimiter: str
     names: list[str] | None
-    width: int  # With the unused columns at the right, which `names` leaves out.
+    width: int  # This counts the unused columns at the right, which `names` leaves out.
     first_line: int
 
     @property
@@ -39,27 +42,29 @@ class Layout(NamedTuple):
 
 class Row(NamedTuple):
     cells: list[str]
-    line: int
-    end: int  # The line after its last.
+    line: int  # The number of the row's first line.
+    end: int  # The number of the line after the row.
 
 
 def find_layout(
     file: File, start: text.Cursor, limit: int, settings: dict[str, Any]
 ) -> Layout | None:
-    """Return None for a file without rows."""
-    lines = _sample(file, start, limit)
+    """Return the layout of a file, or None if it has no rows. Raise `Damage` if it is unclear."""
+    lines = _read_sample(file, start, limit)
     delimiter, quoting = settings["delimiter"], settings.get("quoting")
     if stated := _SEP_LINE.fullmatch(lines.get(1, "")):
         delimiter = delimiter or stated[1]
         del lines[1]
     dialect = Dialect(delimiter or _find_delimiter(lines, quoting), quoting)
-    if not (rows := _rows(lines, dialect)):
+    if not (rows := _parse_sample(lines, dialect)):
         return None
     if not settings["header"]:
         cells, line, end = rows[0]
         if end > line + 1:  # A stray quote may have joined it to other rows.
             plain = lines[line].split(dialect.delimiter)
-            cells = next(Rows(file, limit, dialect, len(plain)).until_fault(start, line), plain)
+            cells = next(
+                Rows(file, limit, dialect, len(plain)).rows_before_error(start, line), plain
+            )
         return Layout(dialect.delimiter, None, len(cells), line)
     index = _header_index(rows)
     header = rows[index]
@@ -71,8 +76,10 @@ def find_layout(
     _check_header({n: line for n, line in lines.items() if n < header.end}, dialect, start, limit)
     if index:
         log.warning("%s: the header is on line %d, below a title", quoted(file.path), header.line)
-    body = Rows(file, limit, dialect, len(header.cells)).until_fault(start, header.end)
-    return Layout(dialect.delimiter, _names(header, body), len(header.cells), header.end)
+    data_rows = Rows(file, limit, dialect, len(header.cells)).rows_before_error(start, header.end)
+    return Layout(
+        dialect.delimiter, _column_names(header, data_rows), len(header.cells), header.end
+    )
 
 
 def name_columns(names: list[str], width: int) -> list[str]:
@@ -86,7 +93,7 @@ def name_columns(names: list[str], width: int) -> list[str]:
     return names
 
 
-def _sample(file: File, start: text.Cursor, limit: int) -> dict[int, str]:
+def _read_sample(file: File, start: text.Cursor, limit: int) -> dict[int, str]:
     """Return the first lines by their numbers. Blank ones are kept only near the start."""
     lines, filled, size, blank_size = dict[int, str](), 0, 0, 0
     try:
@@ -104,15 +111,15 @@ def _sample(file: File, start: text.Cursor, limit: int) -> dict[int, str]:
             if blank_size > max(limit, _BLANK_BYTES):
                 break
     except Damage:
-        if not filled:  # Otherwise reading meets it again, after the rows before it.
+        if not filled:  # Otherwise the reader raises it later, after the good rows.
             raise
     if blank_size > max(limit, _BLANK_BYTES):
         raise Damage(f"line {max(lines)}: blank lines go on for more than max_record_bytes={limit}")
     return lines
 
 
-def _rows(lines: dict[int, str], dialect: Dialect) -> list[Row]:
-    """Parse the sample leniently. Reading reports what is wrong with it."""
+def _parse_sample(lines: dict[int, str], dialect: Dialect) -> list[Row]:
+    """Parse the sample leniently. The reader reports any faults in it later."""
     reader, numbers = dialect.reader(lines.values(), strict=False), list(lines)
     rows, at = [], 0
     try:
@@ -127,7 +134,7 @@ def _rows(lines: dict[int, str], dialect: Dialect) -> list[Row]:
 
 
 def _find_delimiter(lines: dict[int, str], quoting: bool | None) -> str:
-    """Return the delimiter that splits the header, and the most rows into as many cells.
+    """Return the delimiter with which the most rows have as many cells as the header.
 
     `csv.Sniffer` cannot stand in for this: it gives up on a title above the header and on ragged
     rows, and it settles a tie silently.
@@ -136,7 +143,7 @@ def _find_delimiter(lines: dict[int, str], quoting: bool | None) -> str:
     if "".join(lines.values()).rfind('"') == 0:  # A lone quote at the start hides every delimiter.
         quoting = False
     for delimiter in "\t,;|":
-        rows = _rows(lines, Dialect(delimiter, quoting))
+        rows = _parse_sample(lines, Dialect(delimiter, quoting))
         if rows and (width := len(rows[_header_index(rows)].cells)) > 1:
             scores[delimiter] = sum(len(row.cells) == width for row in rows) / len(rows)
             leaves_quotes[delimiter] = any('"' in cell for row in rows[:2] for cell in row.cells)
@@ -149,7 +156,7 @@ def _find_delimiter(lines: dict[int, str], quoting: bool | None) -> str:
 
 
 def _header_index(rows: list[Row]) -> int:
-    """Return 0, unless the first rows look like a title: short lines above a full row of names."""
+    """Return the header's index: 0, unless short lines of a title stand above a row of names."""
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     width, count = widths.most_common(1)[0] if widths else (1, 0)
     for index, row in enumerate(rows[:10]):
@@ -167,14 +174,14 @@ def _header_index(rows: list[Row]) -> int:
 
 def _may_be_one_column(rows: list[Row], index: int, delimiter: str) -> bool:
     """Say whether a title and its table could as well be a header and lines of text."""
-    title, header, body = rows[0], rows[index], rows[index + 1 :]
-    set_apart = rows[index - 1].end < header.line and header.end == body[0].line
-    full = [row.cells for row in body if len(row.cells) == len(header.cells)]
+    title, header, data_rows = rows[0], rows[index], rows[index + 1 :]
+    set_apart = rows[index - 1].end < header.line and header.end == data_rows[0].line
+    full = [row.cells for row in data_rows if len(row.cells) == len(header.cells)]
     columns = (list(filter(str.strip, column)) for column in zip(*full, strict=True))
-    has_figures = any(cells and all(map(_FIGURES.fullmatch, cells)) for cells in columns)
-    if delimiter == "\t" or len(title.cells) > 1 or set_apart or has_figures:
+    has_numbers = any(cells and all(map(_NUMBER_LIKE.fullmatch, cells)) for cells in columns)
+    if delimiter == "\t" or len(title.cells) > 1 or set_apart or has_numbers:
         return False
-    like_prose = header.cells[1].startswith(" ") or len(full) < len(body)
+    like_prose = header.cells[1].startswith(" ") or len(full) < len(data_rows)
     like_tags = delimiter != "," and len(title.cells[0].split()) == 1
     return like_prose or like_tags
 
@@ -187,15 +194,15 @@ def _check_header(lines: dict[int, str], dialect: Dialect, start: text.Cursor, l
     try:
         list(dialect.reader(lines.values()))
     except csv.Error as error:
-        raise Damage(f"line 1: in the header, {explain(error).why}") from None
+        raise Damage(f"line 1: in the header, {explain_error(error).why}") from None
 
 
-def _names(header: Row, body: Iterator[list[str]]) -> list[str]:
+def _column_names(header: Row, data_rows: Iterator[list[str]]) -> list[str]:
     """Return the names, without the unnamed columns at the right if the first rows use none."""
     names = [cell.strip() for cell in header.cells]
     named = max((i for i, name in enumerate(names, 1) if name), default=1)
     if named < len(names):
-        extras = (row[named : len(names)] for row in islice(body, _UNNAMED_ROWS))
+        extras = (row[named : len(names)] for row in islice(data_rows, _UNNAMED_ROWS))
         used = [max((i for i, cell in enumerate(row, 1) if cell), default=0) for row in extras]
         if max(used, default=0) < 2:  # One unnamed column is called "", wherever it is.
             names = names[: named + any(used)]

@@ -1,7 +1,7 @@
 """Cutting a CSV file into rows with the standard library, safely where quotes do not match.
 
 `csv.reader` holds four bytes for each character of an open field and cannot go back. So it gets
-one block of lines at a time, and a row that leaves its block is parsed once its end is found.
+one block of lines at a time, and a row that spans blocks is parsed once its end is found.
 """
 
 import contextlib
@@ -9,7 +9,6 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain, filterfalse, islice, takewhile
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,17 +16,16 @@ from ..filesystem.file import Damage, File
 from . import text
 from .reader import Bad, Page, too_large
 
-UNDECODED = re.compile("[\udc80-\udcff]")
+UNDECODED = re.compile("[\udc80-\udcff]")  # What "surrogateescape" makes of invalid bytes.
 _PAGE_ROWS = 512
 _PLAIN_QUOTES = "If quotes are plain characters in this file, give quoting=False"
 _UNCLOSED = Bad(f"a quote is opened and never closed. {_PLAIN_QUOTES}")
 
-# The line after a row's last; or what is wrong with its quotes; or None while a quote is open.
-End: TypeAlias = int | Bad | None
+# The number of the line after a row, or a Bad if its quotes are wrong, or None while one is open.
+RowEnd: TypeAlias = int | Bad | None
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     delimiter: str
     quoting: bool | None
 
@@ -35,13 +33,20 @@ class Dialect:
         quoting: Any = csv.QUOTE_NONE if self.quoting is False else csv.QUOTE_MINIMAL
         return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=strict)
 
-    def doubts_quotes(self) -> bool:
-        """Say whether to look for hidden rows. Quoted prose is full of commas and semicolons."""
+    def suspects_stray_quotes(self) -> bool:
+        """Say whether to check that stray quotes have not joined several rows into one.
+
+        Quoted prose is full of commas and semicolons, so with those the check would often be wrong.
+        """
         return self.quoting is None and self.delimiter not in ",;"
 
-    def hides_rows(self, row: list[str], lines: list[str], width: int) -> bool:
-        """Say whether the lines of one quoted row would also pass for rows of their own."""
-        if lines[-1].count(self.delimiter) < width - 1 or width == 1 or not self.doubts_quotes():
+    def joins_rows(self, row: list[str], lines: list[str], width: int) -> bool:
+        """Say whether the lines of one quoted row would also pass for rows of their row_lines."""
+        if (
+            lines[-1].count(self.delimiter) < width - 1
+            or width == 1
+            or not self.suspects_stray_quotes()
+        ):
             return False
         line_end = lines[0][-1]
         return any(self.delimiter in cell and line_end in cell for cell in row) and all(
@@ -50,13 +55,15 @@ class Dialect:
 
 
 class Block(NamedTuple):
+    """Some whole lines of the file, in UTF-8."""
+
     cursor: text.Cursor
     data: bytes
     end: int  # The number of the line after its last.
-    too_large: bool  # It stands for one line above the limit, and `data` is an empty line.
+    too_large: bool  # If so, the block replaces one line above the limit with an empty line.
 
     def decode(self) -> tuple[list[str], bool]:
-        """Return the lines, and whether they all decode. Bytes that do not match `UNDECODED`."""
+        """Return the lines, and whether all are valid. `UNDECODED` finds the invalid bytes."""
         lines = text.split(self.data, self.cursor.newline)
         try:
             return list(map(bytes.decode, lines)), True
@@ -77,20 +84,16 @@ def blocks(file: File, cursor: text.Cursor, limit: int) -> Iterator[Block]:
 
 
 def is_empty(cells: list[str]) -> bool:
-    """An empty line, or a spreadsheet's empty row. `""` alone is a value."""
+    """Say whether this is an empty line or a spreadsheet's empty row. `""` alone is a value."""
     return cells != [""] and not "".join(cells).strip()
 
 
-def explain(error: csv.Error) -> Bad:
-    if _is_unfinished(error):
+def explain_error(error: csv.Error) -> Bad:
+    if "end of data" in str(error):
         return _UNCLOSED
     if "expected after" in str(error):
         return Bad(f"a quote is not closed where its field ends. {_PLAIN_QUOTES}")
     return Bad(f"this is not CSV ({error})")
-
-
-def _is_unfinished(error: csv.Error) -> bool:
-    return "end of data" in str(error)
 
 
 def _size(lines: list[str]) -> int:
@@ -98,10 +101,11 @@ def _size(lines: list[str]) -> int:
 
 
 class Rows:
-    """The rows of a file, of any length. A page's cursor is its block's and its first line.
+    """Reads a file's rows as pages: lists of rows with the cursor from which to read them again.
 
-    A row whose quotes are wrong is a `Bad` for its first line alone: the next line starts a row.
-    A page is clean if it holds no `Bad` and no bytes that failed to decode.
+    A page's cursor is the cursor of its block and the number of its first line. A page is clean if
+    it holds no `Bad` and no invalid bytes. A row whose quotes are wrong becomes a `Bad` that covers
+    only its first line, so the next line starts a new row.
     """
 
     def __init__(self, file: File, limit: int, dialect: Dialect, width: int) -> None:
@@ -114,13 +118,13 @@ class Rows:
         self.line = line  # Where the next row begins.
         while block := self.next_block():
             if self.line < block.end and block.too_large:
-                yield self.single(block, too_large(self.limit))
+                yield self.page_of_one(block, too_large(self.limit))
             elif self.line < block.end and not block.data.isspace():
                 yield from self.pages_in(block)
             self.line = max(self.line, block.end)
 
-    def until_fault(self, start: text.Cursor, line: int) -> Iterator[list[str]]:
-        """Yield the rows that are not empty, up to the first fault, which reading will report."""
+    def rows_before_error(self, start: text.Cursor, line: int) -> Iterator[list[str]]:
+        """Yield the rows that are not empty, up to the first error. The reader reports that."""
         rows = chain.from_iterable(page.records for page in self.pages(start, line))
         with contextlib.suppress(Damage):
             yield from filterfalse(is_empty, takewhile(lambda row: type(row) is not Bad, rows))
@@ -128,86 +132,90 @@ class Rows:
     def next_block(self) -> Block | None:
         return self.read_ahead.popleft() if self.read_ahead else next(self.source, None)
 
-    def single(self, block: Block, row: list[str] | Bad) -> Page:
+    def page_of_one(self, block: Block, row: list[str] | Bad) -> Page:
         return Page((block.cursor, self.line), [row], [self.line], clean=False)
 
     def pages_in(self, block: Block) -> Iterator[Page]:
+        """Yield the rows that begin in `block`. Those that need checks go to `multiline_row`."""
         (lines, clean), base = block.decode(), block.cursor.line
         may_be_large, dialect = len(block.data) > self.limit, self.dialect
-        careful = may_be_large or dialect.doubts_quotes()
+        checks_multiline = may_be_large or dialect.suspects_stray_quotes()
         while self.line < block.end:
             first = line = self.line
             reader = dialect.reader(islice(lines, first - base, None))
             rows, places = list[list[str]](), list[int]()
-            fault, doubtful = None, False
+            fault, needs_checks = None, False
             try:
                 for row in islice(reader, _PAGE_ROWS):
                     after = first + reader.line_num
-                    if careful and after > line + 1:
-                        own = lines[line - base : after - base]
-                        if doubtful := may_be_large or dialect.hides_rows(row, own, self.width):
+                    if checks_multiline and after > line + 1:
+                        row_lines = lines[line - base : after - base]
+                        if needs_checks := may_be_large or dialect.joins_rows(
+                            row, row_lines, self.width
+                        ):
                             break
                     rows.append(row)
                     places.append(line)
                     line = after
             except csv.Error as error:
-                fault, doubtful = explain(error), _is_unfinished(error)
+                fault = explain_error(error)
             yield Page((block.cursor, first), rows, places, clean)
             self.line = line
-            if doubtful:
+            if needs_checks or fault is _UNCLOSED:
                 yield from self.multiline_row(block, lines[line - base :])
             elif fault:
-                yield self.single(block, fault)
+                yield self.page_of_one(block, fault)
                 self.line += 1
 
     def multiline_row(self, block: Block, lines: list[str]) -> Iterator[Page]:
         """Yield the row that begins with `lines`, the rest of `block`, and move past it."""
         end, size = self.find_end(lines, self.line, inside_quotes=False)
-        held: list[Block] = []
+        later_blocks: list[Block] = []
         while end is None and size <= self.limit:
-            end, more = self.follow_quote(held)
+            end, more = self.follow_quote(later_blocks)
             size += more
         if size > self.limit and not isinstance(end, Bad):
-            yield self.single(block, Bad(f"{too_large(self.limit).why}. Is a quote open?"))
+            yield self.page_of_one(block, Bad(f"{too_large(self.limit).why}. Is a quote open?"))
             while end is None:  # Only a reader that skips the row gets here.
-                held.clear()
-                end, _ = self.follow_quote(held)
-            if isinstance(end, Bad):  # The lines that were dropped are rows of their own.
-                self.source, held = blocks(self.file, block.cursor, self.limit), []
+                later_blocks.clear()
+                end, _ = self.follow_quote(later_blocks)
+            if isinstance(end, Bad):  # The lines that were dropped are rows of their row_lines.
+                self.source, later_blocks = blocks(self.file, block.cursor, self.limit), []
                 self.read_ahead.clear()
         else:
             if isinstance(end, int):
-                every = chain(lines, chain.from_iterable(map(Block.lines, held)))
-                row = self.parse(list(islice(every, end - self.line)))
+                all_lines = chain(lines, chain.from_iterable(map(Block.lines, later_blocks)))
+                row = self.parse(list(islice(all_lines, end - self.line)))
             else:
                 row = end or _UNCLOSED
-            yield self.single(block, row)
+            yield self.page_of_one(block, row)
             end = row if isinstance(row, Bad) else end
-        self.read_ahead.extendleft(reversed(held))
+        self.read_ahead.extendleft(reversed(later_blocks))
         self.line = end if isinstance(end, int) else self.line + 1
 
-    def follow_quote(self, held: list[Block]) -> tuple[End, int]:
-        """Add the next block to `held`, and look for the end of the open row in it."""
+    def follow_quote(self, later_blocks: list[Block]) -> tuple[RowEnd, int]:
+        """Add the next block to `later_blocks`, and look for the end of the open row in it."""
         if not (block := self.next_block()):
             return _UNCLOSED, 0
-        held.append(block)
+        later_blocks.append(block)
         if b'"' in block.data:
             return self.find_end(block.lines(), block.cursor.line, inside_quotes=True)
         return None, self.limit + 1 if block.too_large else len(block.data)
 
-    def find_end(self, lines: list[str], first: int, inside_quotes: bool) -> tuple[End, int]:
+    def find_end(self, lines: list[str], first: int, inside_quotes: bool) -> tuple[RowEnd, int]:
         """Return where a row ends, and its bytes among `lines`, which start at line `first`."""
         reader = self.dialect.reader(chain('"' * inside_quotes, lines))
         try:
             next(reader)
         except csv.Error as error:
-            return (None, _size(lines)) if _is_unfinished(error) else (explain(error), 0)
+            fault = explain_error(error)
+            return (None, _size(lines)) if fault is _UNCLOSED else (fault, 0)
         count = reader.line_num - inside_quotes
         return first + count, _size(lines[:count])
 
     def parse(self, lines: list[str]) -> list[str] | Bad:
         row: list[str] = next(self.dialect.reader(lines))
-        if self.dialect.hides_rows(row, lines, self.width):
+        if self.dialect.joins_rows(row, lines, self.width):
             return Bad(
                 f"a quote joins {len(lines)} lines that each look like a row. {_PLAIN_QUOTES}. "
                 "If the lines are one row, give quoting=True"

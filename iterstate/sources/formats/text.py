@@ -55,7 +55,7 @@ def start_of(file: File, encoding: str, limit: int) -> Cursor:
         # Such bytes are valid UTF-8 too, and would silently give text that is full of NULs.
         raise Damage(f'line 1: this does not look like UTF-8. Try encoding="{detected}"')
     has_cr, size = False, 0
-    with contextlib.suppress(Damage):  # Reading meets it again, after the lines before it.
+    with contextlib.suppress(Damage):  # The reader raises it later, after the good lines.
         for text in codecs.iterdecode(file.chunks(offset), encoding, "replace"):
             has_cr, size = has_cr or "\r" in text, size + len(text)
             if "\n" in text or (size > limit + 1 and not has_cr):
@@ -66,25 +66,26 @@ def start_of(file: File, encoding: str, limit: int) -> Cursor:
 def blocks(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[int, bytes | Bad]]:
     """Yield blocks of whole lines, each with its offset.
 
-    A line of more than `limit` bytes is a `Bad`, which comes before the line is read to its end.
+    A line of more than `limit` bytes is replaced by a `Bad`. That is yielded as soon as the limit
+    is passed, so an endless line is never held in memory.
     """
     offset = position = cursor.offset
     newline, cr = cursor.newline.encode(cursor.encoding), "\r".encode(cursor.encoding)
-    unfinished, dropping = bytearray(), False
-    # No piece is above the limit, so only the line that runs into a piece can be too long.
+    unfinished, skipping_line = bytearray(), False
+    # No piece is larger than the limit, so only a line that spans pieces can be too long.
     for piece in _pieces(file.chunks(offset), min(_BLOCK_BYTES, limit), len(newline)):
         start, position = position, position + len(piece)
         first = _find(piece, newline, last=False)
-        if not dropping:
+        if not skipping_line:
             unfinished += piece if first < 0 else piece[:first]
-            if dropping := len(unfinished) - len(cr) * unfinished.endswith(cr) > limit:
+            if skipping_line := len(unfinished) - len(cr) * unfinished.endswith(cr) > limit:
                 unfinished.clear()
                 yield offset, too_large(limit)
         if first < 0:
             continue
-        if dropping:
+        if skipping_line:
             first += len(newline)
-            offset, dropping = start + first, False
+            offset, skipping_line = start + first, False
         end = _find(piece, newline, last=True) + len(newline)
         if data := b"".join([unfinished, memoryview(piece)[first:end]]):
             yield offset, _to_utf8(data, cursor)
@@ -123,9 +124,9 @@ def _to_utf8(data: bytes, cursor: Cursor) -> bytes:
     except UnicodeDecodeError:
         # The error belongs to one record, which may be skipped. So the lines that hold bad bytes
         # are passed on as invalid UTF-8, and fail when their turn comes.
-        marked, bare = (
+        replaced, ignored = (
             split(data.decode(cursor.encoding, errors).encode(), cursor.newline)
             for errors in ("replace", "ignore")
         )
-        pairs = zip_longest(marked, bare, fillvalue=b"")
+        pairs = zip_longest(replaced, ignored, fillvalue=b"")
         return b"".join(a if a == b else a.replace("\ufffd".encode(), b"\xff") for a, b in pairs)

@@ -5,6 +5,19 @@ import pytest
 from iterstate.store import remote
 
 from .. import servers
+from .sample_files import READERS, payloads
+
+
+@pytest.fixture(params=READERS)
+def form(request):
+    """Each reader in turn, and a function that gives `n` elements and the bytes of their file."""
+    reader, element, write = READERS[request.param]
+
+    def sample(n):
+        elements = list(map(element, payloads(n)))
+        return elements, write(elements)
+
+    return reader, sample
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def independent(name):
 
 
 @pytest.mark.parametrize("name", COUNTS)
-def test_count_content_and_resume(data, name):
+def test_each_file_has_the_known_count_and_content_and_resumes(data, name):
     elements = read(pipeline(name))
     assert len(elements) == COUNTS[name]
     assert (
@@ -96,7 +96,7 @@ def test_count_content_and_resume(data, name):
                 )
 
 
-def test_published_facts(data):
+def test_the_data_sets_agree_with_their_published_facts(data):
     def first(name):
         return read(pipeline(name), 1)[0]
 

@@ -1,6 +1,7 @@
-"""Reading and saving over HTTP, S3 and SFTP on real servers, and reading from mocks of others."""
+"""Listing, reading and saving on real HTTP, S3 and SFTP servers, and on mocks of other stores."""
 
 import base64
+import errno
 import functools
 import gzip
 import http.server
@@ -18,6 +19,7 @@ import iterstate as its
 
 from .. import formats, servers
 from ..support import assert_exact, on_ranks, read, restored, state_after
+from .sample_files import failing
 
 
 def lines(count, width=1000, label="a"):
@@ -50,6 +52,48 @@ def store(request):
         return web.url, None, web, web.files.__setitem__
     url, options, proxy, fs = request.getfixturevalue("proxied_s3")
     return url, options, proxy, lambda name, data: fs.pipe_file(f"{url}/{name}", data)
+
+
+@pytest.fixture
+def cloud(request, offline, monkeypatch):
+    """A mock of a cloud store, the URL of its bucket, and options that point its client there."""
+    kinds = {"gcs": servers.MockGcs, "azure": servers.MockAzure, "hub": servers.MockHub}
+    with kinds[request.param]() as server:
+        if request.param == "gcs":
+            import fsspec
+
+            # The default class would also use gRPC, which the mock does not serve.
+            plain = pytest.importorskip("gcsfs.core").GCSFileSystem
+            fsspec.register_implementation("gs", plain, clobber=True)
+            yield server, "gs://bucket", {"token": "anon", "endpoint_url": server.url}
+        elif request.param == "azure":
+            pytest.importorskip("adlfs")
+            login = f"AccountName=account;AccountKey=dGVzdA==;BlobEndpoint={server.url}/account"
+            yield server, "abfs://bucket@account.dfs.core.windows.net", {"connection_string": login}
+        else:
+            constants = pytest.importorskip("huggingface_hub.constants")
+            monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+            yield server, "hf://datasets/user/set", {"endpoint": server.url, "token": False}
+
+
+def test_a_mount_needs_renames_but_no_hard_links(tmp_path):
+    with failing("link", errno.EPERM):
+        (saver := its.Saver(tmp_path, {})).save(1)
+        with failing("replace", errno.ENOSYS), pytest.raises(its.Error, match="bucket's URL"):
+            saver.save(2)
+    assert saver.steps() == [1]
+
+
+def test_every_format_is_read_and_resumed_on_s3(form, s3):
+    (reader, sample), (url, options, fs) = form, s3
+    elements, content = sample(40)
+    fs.pipe({f"{url}/d/0": content, f"{url}/d/1": b"", f"{url}/d/2": gzip.compress(content)})
+    assert read(its.files(f"{url}/d/*", storage_options=options)) == [
+        f"{url}/d/{i}" for i in range(3)
+    ]
+    assert read(reader(f"{url}/d/*", storage_options=options)) == elements * 2
+    assert_exact(lambda: reader(f"{url}/d/{{0..2}}", storage_options=options), every=27)
 
 
 def test_a_remote_file_that_is_replaced_is_never_spliced(store):
@@ -287,29 +331,6 @@ def test_a_save_to_s3_outlasts_transient_faults(proxied_s3, fault):
     assert sum(request.method == "PUT" for request in proxy.requests) == 5
     assert its.Saver(url, {"a": (item := {})}, storage_options=options).restore() == 1
     assert item == {"x": 1}
-
-
-@pytest.fixture
-def cloud(request, offline, monkeypatch):
-    """A mock of a cloud store, the URL of its bucket, and options that point its client there."""
-    kinds = {"gcs": servers.MockGcs, "azure": servers.MockAzure, "hub": servers.MockHub}
-    with kinds[request.param]() as server:
-        if request.param == "gcs":
-            import fsspec
-
-            # The default class would also use gRPC, which the mock does not serve.
-            plain = pytest.importorskip("gcsfs.core").GCSFileSystem
-            fsspec.register_implementation("gs", plain, clobber=True)
-            yield server, "gs://bucket", {"token": "anon", "endpoint_url": server.url}
-        elif request.param == "azure":
-            pytest.importorskip("adlfs")
-            login = f"AccountName=account;AccountKey=dGVzdA==;BlobEndpoint={server.url}/account"
-            yield server, "abfs://bucket@account.dfs.core.windows.net", {"connection_string": login}
-        else:
-            constants = pytest.importorskip("huggingface_hub.constants")
-            monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-            yield server, "hf://datasets/user/set", {"endpoint": server.url, "token": False}
 
 
 @pytest.mark.parametrize("cloud", ["gcs", "azure", "hub"], indirect=True)

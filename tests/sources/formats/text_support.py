@@ -10,7 +10,7 @@ import pytest
 
 from iterstate.sources.formats import text
 
-from ..support import python
+from ...support import python
 
 
 @contextlib.contextmanager

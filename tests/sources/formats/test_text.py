@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import iterstate as its
 
-from ..support import assert_exact, read
+from ...support import assert_exact, read
 from .text_support import in_tiny_blocks
 
 ODD = "é\u2028\x85\f\u0a0a\u0100ઊ"
@@ -45,7 +45,7 @@ def test_each_way_of_saving_gives_the_same_records(put, reader, text, expected, 
         (its.read_csv, "a\n2\né\n4"),
     ],
 )
-def test_bytes_that_are_not_utf_8(put, reader, text):
+def test_bytes_that_are_not_utf_8_are_an_error(put, reader, text):
     path = put(text.encode("latin-1"), "old.txt")
     with pytest.raises(its.DataError, match=r'old.txt", line 3: .*not utf-8.*encoding='):
         read(reader(path))
@@ -54,7 +54,7 @@ def test_bytes_that_are_not_utf_8(put, reader, text):
     assert read(reader(path, on_error="skip")) == whole[:-2] + whole[-1:]
 
 
-def test_encodings_that_are_wrong_or_unusable(put):
+def test_a_wrong_or_unusable_encoding_is_an_error(put):
     with pytest.raises(its.DataError, match='encoding="utf-16-le"'):
         read(its.read_lines(put("ab\n".encode("utf-16-le"))))
     with pytest.raises(its.DataError, match="line 2: the bytes are not utf-16-le"):

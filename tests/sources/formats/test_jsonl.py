@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import iterstate as its
 from iterstate.sources.formats import text as text_module
 
-from ..support import assert_exact, plain, read, restored, state_after, take
+from ...support import assert_exact, plain, read, restored, state_after, take
 from .text_support import in_tiny_blocks, read_under_memory_cap
 
 
@@ -33,7 +33,7 @@ def test_json_reads_as_json_loads_does(put):
 
 
 @pytest.mark.parametrize("indent", [None, 0, 2])
-def test_one_json_array(put, indent):
+def test_a_file_that_is_one_json_array_is_an_error(put, indent):
     path = put(json.dumps([{"a": 1}, {"a": 2}], indent=indent) + "\n")
     with pytest.raises(its.DataError, match="line 1: the file is one JSON array"):
         read(its.read_jsonl(path))

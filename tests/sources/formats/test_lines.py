@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import iterstate as its
 
-from ..support import assert_exact, read
+from ...support import assert_exact, read
 from .text_support import in_tiny_blocks
 
 

@@ -99,11 +99,12 @@ def _fingerprint() -> object:
     It is a copy of the generator objects' bytes, which is about a hundred times quicker to take
     than their states. If the state may lie elsewhere, the value is one that equals no other.
     """
-    views = _memory_views(_NUMPY_GENERATOR._bit_generator)
+    bit_generator = _NUMPY_GENERATOR._bit_generator  # This keeps it alive while it is read.
+    views = _memory_views(bit_generator)
     return (_PYTHON_GENERATOR.gauss_next, b"".join(views)) if views else object()
 
 
-@functools.lru_cache(maxsize=1)  # The cache also keeps alive the object that is viewed.
+@functools.lru_cache(maxsize=1)
 def _memory_views(bit_generator: Any) -> list[Any]:
     """Return live views of the generator objects, or none unless they hold their states inline.
 

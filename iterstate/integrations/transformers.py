@@ -60,15 +60,14 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc, name-defined]
         self._loader: Loader[Any] | None = None
         self._step_start: dict[int, Any] = {}  # The latest step, and the position before its reads.
 
-    def _data_parallel_ranks(self) -> tuple[int, int]:
+    def _rank_and_size(self) -> tuple[int, int]:
         """Return the data-parallel rank and size. Ranks that split one model are neighbours."""
         per_model = self.get_tp_size() * self.get_cp_size()
         return self.args.process_index // per_model, self.args.world_size // per_model
 
     def _new_loader(self) -> Loader[Any]:
-        return Loader(
-            _feed.for_torch(self._train_pipeline, "train_pipeline", *self._data_parallel_ranks())
-        )
+        pipeline = _feed.for_torch(self._train_pipeline, "train_pipeline", *self._rank_and_size())
+        return Loader(pipeline)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Train as `transformers.Trainer.train` does. A resumed run reads no batch twice.
@@ -96,7 +95,7 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc, name-defined]
                 raise MismatchError(f"{text}. To accept that, set ignore_data_skip=True")
             warn(text)
         elif folder:
-            _feed.load_rank_files(self._loader, Path(folder), *self._data_parallel_ranks())
+            _feed.load_rank_files(self._loader, Path(folder), *self._rank_and_size())
         with self._loader:
             return super().train(folder or resume_from_checkpoint, *args, **kwargs)
 
@@ -174,9 +173,7 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc, name-defined]
             snapshot = self._step_start.get(step, self._loader._snapshot())
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            _feed.write_rank_file(
-                folder, *self._data_parallel_ranks(), self._loader._state_at(snapshot)
-            )
+            _feed.write_rank_file(folder, *self._rank_and_size(), self._loader._state_at(snapshot))
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
 

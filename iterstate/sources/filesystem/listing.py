@@ -82,11 +82,8 @@ class Listing:
         record["_names"] = self.digest_of_names(len(entries))
         if len(entries) <= _MAX_SAVED_NAMES:
             return record | {"_sizes": list(map(list, zip(self.names, self.sizes, strict=True)))}
-        xor = functools.reduce(operator.xor, map(_to_int, entries))
-        return record | {
-            "_digest": xxhash.xxh3_64_digest(b"\n".join(entries)),
-            "_xor": _to_bytes(xor),
-        }
+        record["_digest"] = xxhash.xxh3_64_digest(b"\n".join(entries))
+        return record | {"_xor": _to_bytes(functools.reduce(operator.xor, map(_to_int, entries)))}
 
     def digest_of_names(self, count: int) -> bytes:
         return xxhash.xxh3_64_digest(os.fsencode("\0".join(self.names[:count])))
@@ -135,11 +132,8 @@ class Listing:
         sizes = dict(zip(self.names, self.sizes, strict=True))
         before = dict(saved["_sizes"]) if "_sizes" in saved else self.recover_sizes(saved, sizes)
         if before is None:
-            totals = "{files} files of {bytes} bytes"
-            return [
-                f"there were {totals.format(**saved)}, and now are {totals.format(**now)}, "
-                "with other names or sizes"
-            ]
+            then, totals = ("{files} files of {bytes} bytes".format(**one) for one in (saved, now))
+            return [f"there were {then}, and now are {totals}, with other names or sizes"]
         notes = []
         for name in before | sizes:
             if name not in sizes:
@@ -147,9 +141,8 @@ class Listing:
             elif name not in before:
                 notes.append(f"the file {quoted(name)} is new")
             elif before[name] != sizes[name]:
-                notes.append(
-                    f"the file {quoted(name)} had {before[name]} bytes and now has {sizes[name]}"
-                )
+                change = f"had {before[name]} bytes and now has {sizes[name]}"
+                notes.append(f"the file {quoted(name)} {change}")
         return notes or ["the same files are listed in another order, or another number of times"]
 
     def recover_sizes(self, saved: dict[str, Any], sizes: dict[str, int]) -> dict[str, int] | None:

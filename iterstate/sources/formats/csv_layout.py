@@ -77,9 +77,8 @@ def find_layout(
     if index:
         log.warning("%s: the header is on line %d, below a title", quoted(file.path), header.line)
     data_rows = Rows(file, limit, dialect, len(header.cells)).rows_before_error(start, header.end)
-    return Layout(
-        dialect.delimiter, _column_names(header, data_rows), len(header.cells), header.end
-    )
+    names = _column_names(header, data_rows)
+    return Layout(dialect.delimiter, names, len(header.cells), header.end)
 
 
 def name_columns(names: list[str], width: int) -> list[str]:

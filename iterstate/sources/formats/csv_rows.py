@@ -41,7 +41,7 @@ class Dialect(NamedTuple):
         return self.quoting is None and self.delimiter not in ",;"
 
     def joins_rows(self, row: list[str], lines: list[str], width: int) -> bool:
-        """Say whether the lines of one quoted row would also pass for rows of their row_lines."""
+        """Say whether the lines of one quoted row would also pass for rows of their own."""
         if (
             lines[-1].count(self.delimiter) < width - 1
             or width == 1
@@ -150,9 +150,8 @@ class Rows:
                     after = first + reader.line_num
                     if checks_multiline and after > line + 1:
                         row_lines = lines[line - base : after - base]
-                        if needs_checks := may_be_large or dialect.joins_rows(
-                            row, row_lines, self.width
-                        ):
+                        joins_rows = dialect.joins_rows(row, row_lines, self.width)
+                        if needs_checks := may_be_large or joins_rows:
                             break
                     rows.append(row)
                     places.append(line)
@@ -179,7 +178,7 @@ class Rows:
             while end is None:  # Only a reader that skips the row gets here.
                 later_blocks.clear()
                 end, _ = self.follow_quote(later_blocks)
-            if isinstance(end, Bad):  # The lines that were dropped are rows of their row_lines.
+            if isinstance(end, Bad):  # The lines that were dropped are rows of their own.
                 self.source, later_blocks = blocks(self.file, block.cursor, self.limit), []
                 self.read_ahead.clear()
         else:

@@ -95,9 +95,7 @@ class Catalog:
         replaceable = before_save.manifests if after_restore else set()
         if unknown := [other for other in later if other not in replaceable]:
             raise self.conflict(f"checkpoint {unknown[-1]} is not from this one")
-        was_set_aside = any(
-            folder.startswith(f"{last_step or 0:012}-") for folder in self.set_aside
-        )
+        was_set_aside = any(name.startswith(f"{last_step or 0:012}-") for name in self.set_aside)
         if was_set_aside and last_step not in self.steps and not after_restore:
             raise self.conflict(f"it has set aside checkpoint {last_step}")
         present = store.sizes(manifest.folder)

@@ -26,7 +26,7 @@ class SaverContext:
     last_step: int | None = None  # The step that was last restored or saved.
     just_restored: bool = False  # There was a restore, and there has been no save since.
     restore_count: int = 0
-    finishing_epoch: int | None = None  # This epoch's last step began, but on_epoch_end has not.
+    finishing_epoch: int | None = None  # Set from an epoch's last step until its on_epoch_end.
     partly_loaded: bool = False  # A restore has loaded some items and not yet the others.
     unconfirmed_commit: tuple[int, str] | None = None  # The step and folder, if interrupted.
     catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.

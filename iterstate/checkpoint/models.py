@@ -31,7 +31,7 @@ def copies_state_to_device(item: object) -> bool:
     """
     torch = sys.modules.get("torch")
     copies = torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
-    return copies and not metrics_in(item)  # A metric keeps the very tensors that it is given.
+    return copies and not metrics_in(item)  # A metric keeps the given tensors, without a copy.
 
 
 def can_fill(present: Any, saved: Any) -> bool:
@@ -53,11 +53,13 @@ def to_device_of(value: Any, target: Any) -> Any:
     return value
 
 
-def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]] | None:
+def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]] | None:
     """Return the children of a registered JAX pytree node, and a function that rebuilds it."""
     jax = sys.modules.get("jax")
     if jax is None or value is None or isinstance(value, dict | list | tuple):
         return None
     pairs, shape = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
     children = {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}
-    return None if jax.tree_util.treedef_is_leaf(shape) else (children, shape.unflatten)
+    if jax.tree_util.treedef_is_leaf(shape):
+        return None
+    return children, lambda parts: shape.unflatten(list(parts.values()))

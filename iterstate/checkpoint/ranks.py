@@ -51,7 +51,7 @@ class Ranks:
             failure = error
         answers = self.gather(topic, [failure and _summary(failure), value])
         faults = [(rank, fault) for rank, (fault, _) in enumerate(answers) if fault]
-        # Only CorruptError makes a restore fall back, so all ranks must raise the same class.
+        # All ranks must raise one class. CorruptError, which makes a restore fall back, comes last.
         faults.sort(key=lambda found: found[1][0] == "CorruptError")
         if failure and _summary(failure)[0] == faults[0][1][0]:
             raise failure

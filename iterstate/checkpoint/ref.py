@@ -1,6 +1,7 @@
 """A box for an immutable tree, such as JAX's parameters and optax's state."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ..errors import MismatchError
@@ -18,7 +19,7 @@ class Ref(Generic[T]):
     registration. It raises `MismatchError` if the structure, a shape or a dtype differs.
 
     Args:
-        value: The initial value. A None, or an empty list or dict, accepts any saved value.
+        value: The initial value. Where it holds None, `[]` or `{}`, any saved value is accepted.
 
     Example:
         >>> import iterstate as its
@@ -34,38 +35,33 @@ class Ref(Generic[T]):
         self.value = value
 
 
-def _flatten_node(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]] | None:
-    """Return a container's children and a function that rebuilds it, or None for a leaf."""
-    if node := models.pytree_node(value):
-        return node[0], lambda parts: node[1](list(parts.values()))
-    parts = trees.branches(value)
-    return None if parts is None else (parts, lambda parts: trees.rebuild(value, parts))
+def _flatten_node(value: Any) -> tuple[dict[Any, Any] | None, Callable[[dict[Any, Any]], Any]]:
+    """Return a value's children, or None for a leaf, and a function that rebuilds the value."""
+    return models.pytree_node(value) or (trees.branches(value), partial(trees.rebuild, value))
 
 
 def plain_tree(value: Any) -> Any:
     """Return the tree with a dict in place of every container that the codec may not know."""
-    node = _flatten_node(value)
-    if node is None:
+    children, rebuild = _flatten_node(value)
+    if children is None:
         return value
-    parts = {key: plain_tree(part) for key, part in node[0].items()}
+    parts = {key: plain_tree(child) for key, child in children.items()}
     storable = type(value) in (list, tuple) or type(value) in classes.names
-    return node[1](parts) if storable else parts
+    return rebuild(parts) if storable else parts
 
 
 def restore_tree(saved: Any, present: Any, path: trees.Path = ()) -> Any:
     """Put the saved leaves into containers like those of `present`, and check that they fit."""
-    node, where = _flatten_node(present), trees.spell(path, "value")
-    parts = found[0] if (found := _flatten_node(saved)) else None
     if present is None or (type(present) in (list, dict) and not present):
         return saved
-    if node and parts is not None:
-        if parts.keys() != node[0].keys():
-            raise _structure_error(where, f"the parts {list(parts)}", f"{list(node[0])}")
-        return node[1](
-            {key: restore_tree(parts[key], part, (*path, key)) for key, part in node[0].items()}
-        )
+    children, rebuild = _flatten_node(present)
+    parts, where = _flatten_node(saved)[0], trees.spell(path, "value")
+    if children is not None and parts is not None:
+        if parts.keys() != children.keys():
+            raise _structure_error(where, f"the parts {list(parts)}", f"{list(children)}")
+        return rebuild({k: restore_tree(parts[k], children[k], (*path, k)) for k in children})
     not_an_array = frameworks.is_array(present) and isinstance(saved, str | bytes | None)
-    if node or parts is not None or not_an_array:
+    if children is not None or parts is not None or not_an_array:
         raise _structure_error(where, f"a {type(saved).__name__}", f"a {type(present).__name__}")
     if frameworks.is_array(saved) and frameworks.is_array(present):
         before, now = (f"{array.dtype}{list(array.shape)}" for array in (saved, present))

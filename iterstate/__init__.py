@@ -1,6 +1,7 @@
 """Input pipelines that resume exactly, and a saver that checkpoints them with the model."""
 
 from .api.constructors import (
+    combine,
     concat,
     files,
     from_arrays,
@@ -10,6 +11,7 @@ from .api.constructors import (
     mix,
     range,
     read_csv,
+    read_files,
     read_jsonl,
     read_lines,
     read_parquet,
@@ -60,6 +62,7 @@ __all__ = [
     "Switch",
     "UnstorableError",
     "WorkerError",
+    "combine",
     "concat",
     "files",
     "from_arrays",
@@ -71,6 +74,7 @@ __all__ = [
     "parse_example",
     "range",
     "read_csv",
+    "read_files",
     "read_jsonl",
     "read_lines",
     "read_parquet",

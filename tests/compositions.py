@@ -120,7 +120,7 @@ def row_total(row):
 
 
 def full_shuffle(p, n):
-    return p.shuffle(seed=n) if p._node.indexed else p.shuffle(buffer=1000, seed=n)
+    return p.shuffle(seed=n) if p._recipe.indexed else p.shuffle(buffer=1000, seed=n)
 
 
 # For each stage: how to add it, and its model on a list. A random one has no model.

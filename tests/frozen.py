@@ -47,6 +47,29 @@ class Running(its.Stage):
         return {"unit": 1}
 
 
+class Alternate(its.Stage):
+    turn = 0
+
+    def read(self, n):
+        return [x for _ in range(n) for x in self.next_input().read(1)]
+
+    def next_input(self):
+        self.turn += 1
+        return self.upstream["ab"[self.turn % 2]]
+
+    def save(self):
+        return self.turn
+
+    def restore(self, state):
+        self.turn = state
+
+
+class Noisy(its.Stage):
+    def read(self, n):
+        numbered = enumerate(self.upstream.read(n), self.node.position)
+        return [raw(x, self.rng(position, seed=5)) for position, x in numbered]
+
+
 class Stateful:
     at = 0
 
@@ -134,6 +157,9 @@ PIPELINES = {
     "cache": lambda: numbers().shuffle().cache(),
     "prefetch and to_device": lambda: numbers().to_device(int).shuffle(buffer=3).prefetch(2),
     "apply": lambda: numbers().apply(Running),
+    "combine": lambda: its.combine(Alternate, {"a": numbers(), "b": numbers().shuffle()}),
+    "rng": lambda: its.range(12).apply(Noisy).apply(Noisy),
+    "read_files": lambda: its.read_files(DATA / "rows.jsonl.*", lambda file: map(len, file)),
 }
 ORDERS = {
     f"{name}, seed {seed}, epoch {epoch}": (

@@ -29,6 +29,8 @@ API = {
         f"read_tfrecord(paths, *, {COMMON})": [],
         f"read_webdataset(paths, *, {COMMON})": [],
         f"read_records(paths, record_bytes, *, header_bytes=0, {COMMON})": [],
+        "read_files(paths, parse, *, storage_options=None)": [],
+        "combine(stage, inputs, /, *args, **kwargs)": [],
         "parse_example(data)": [],
         "zip(*pipelines)": [],
         "concat(*pipelines)": [],
@@ -69,7 +71,27 @@ API = {
             "restart(name)",
             "add(name, pipeline)",
         ],
-        "Stage(upstream)": ["read(n)", "save()", "restore(state)", "settings()", "close()"],
+        "Stage(upstream)": [
+            "read(n)",
+            "save()",
+            "restore(state)",
+            "settings()",
+            "close()",
+            "one_to_one",
+            "rng(counter, *, seed=0)",
+            "takes_lazy_blocks",
+            "plan(upstream, *args, **kwargs)",
+            "input_context(recipe, context, key)",
+            "reshard(recipe, ranks, rules)",
+            "implements(hook)",
+            "read_at(positions)",
+            "read_selected(n, offsets)",
+            "read_available()",
+            "save_upstream()",
+            "restore_from(saved, rules)",
+            "accept_change(change, rules)",
+            "data_fingerprint()",
+        ],
         "Saver(directory, items, *, keep=3, keep_every=None, group=None, replicated=(), "
         "storage_options=None)": [
             "save(step, *, wait=True)",
@@ -117,7 +139,7 @@ API = {
 
 
 def spelled(name, thing):
-    if isinstance(thing, property):
+    if isinstance(thing, property | bool):
         return name
     parameters = inspect.signature(
         thing.__init__ if "__init__" in vars(thing) else thing

@@ -31,11 +31,19 @@ def test_a_stored_state_resumes(name, case):
 
 
 def test_every_stage_and_reader_is_frozen():
-    kinds = {node.kind for make in frozen.PIPELINES.values() for node in make()._node.walk()}
+    kinds = {recipe.kind for make in frozen.PIPELINES.values() for recipe in make()._recipe.walk()}
     methods = {name for name in vars(its.Pipeline) if name[0] != "_"}
     functions = {name for name in its.__all__ if name.islower()}
-    others = {"apply", "iterate", "element_spec", "merge_states", "parse_example", "register_type"}
-    assert kinds == (methods | functions) - others | {"Running"}
+    others = {
+        "apply",
+        "combine",
+        "iterate",
+        "element_spec",
+        "merge_states",
+        "parse_example",
+        "register_type",
+    }
+    assert kinds == (methods | functions) - others | {"Running", "Alternate", "Noisy"}
     assert {case.values[0] for case in STATES} == set(frozen.PIPELINES)
 
 

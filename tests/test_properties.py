@@ -33,7 +33,7 @@ def test_output_equals_the_model(folder, recipe, speed):
 def test_speed_settings_change_neither_stream_nor_length_nor_state(folder, recipe, speed):
     def trace(pipeline):
         with pipeline.iterate(1) as iterator:
-            return pipeline._node.length, [(x, iterator.state_dict()) for x in iterator]
+            return pipeline._recipe.length, [(x, iterator.state_dict()) for x in iterator]
 
     length, elements = trace(build(recipe, folder))
     assert trace(build(recipe, folder, speed)) == (length, elements)

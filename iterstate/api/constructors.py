@@ -4,20 +4,23 @@ Each reader imports its format when it is called, which keeps `import iterstate`
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, BinaryIO, Literal, Protocol, TypeAlias, TypeVar, overload
 
-from ..engine.recipe import Node, node_of
-from ..errors import need
-from ..sources import arrays, iterable, sequence
-from ..sources import files as file_source
-from ..sources import range as range_source
+from ..engine import Stage
+from ..engine.recipe import make_recipe, recipe_of
+from ..errors import need, quoted
+from ..sources.arrays import FromArrays
+from ..sources.files import Files
 from ..sources.filesystem.listing import Paths
 from ..sources.formats.reader import MAX_RECORD_BYTES
-from ..stages import concat as concat_stage
-from ..stages import lanes as lanes_stage
-from ..stages import mix as mix_stage
-from ..stages import zip as zip_stage
-from .pipeline import OnError, Pipeline
+from ..sources.iterable import FromIterable
+from ..sources.range import Range
+from ..sources.sequence import FromSequence
+from ..stages.concat import Concat
+from ..stages.lanes import Lanes
+from ..stages.mix import Mix
+from ..stages.zip import Zip
+from .pipeline import OnError, Pipeline, checked_stage
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -34,27 +37,27 @@ class Indexable(Protocol[Item]):
 
 def range(start: int, stop: int | None = None, step: int = 1) -> Pipeline[int]:
     """Python ints, as the built-in `range` gives them."""
-    return Pipeline(range_source.plan(start, stop, step))
+    return _source(Range, start, stop, step)
 
 
 def from_arrays(tree: Any) -> Pipeline[Any]:
     """The rows of an array, a memmap or a tensor, or of a tuple or dict of them."""
-    return Pipeline(arrays.plan(tree))
+    return _source(FromArrays, tree)
 
 
 def from_sequence(seq: Indexable[T]) -> Pipeline[T]:
     """The items of anything with `len` and `[]`. It uses `__getitems__` if there is one."""
-    return Pipeline(sequence.plan(seq))
+    return _source(FromSequence, seq)
 
 
 def from_iterable(make: Callable[[], Iterable[T]]) -> Pipeline[T]:
     """The items of `make()`. A restore uses its state methods if it has them, else reads again."""
-    return Pipeline(iterable.plan(make))
+    return _source(FromIterable, make)
 
 
 def files(paths: Paths, *, storage_options: Options = None) -> Pipeline[str]:
     """The files that match a path, URL, glob or `{000..127}` range, or a list of them."""
-    return Pipeline(file_source.plan(paths, storage_options))
+    return _source(Files, paths, storage_options)
 
 
 def read_lines(
@@ -69,7 +72,7 @@ def read_lines(
     from ..sources.formats import lines, text
 
     common = paths, on_error, max_record_bytes, storage_options
-    return Pipeline(lines.Lines.plan(*common, encoding=text.check_encoding(encoding)))
+    return _source(lines.Lines, *common, encoding=text.check_encoding(encoding))
 
 
 def read_jsonl(
@@ -84,7 +87,7 @@ def read_jsonl(
     from ..sources.formats import jsonl, text
 
     common = paths, on_error, max_record_bytes, storage_options
-    return Pipeline(jsonl.JsonLines.plan(*common, encoding=text.check_encoding(encoding)))
+    return _source(jsonl.JsonLines, *common, encoding=text.check_encoding(encoding))
 
 
 def read_csv(
@@ -108,7 +111,7 @@ def read_csv(
 
     common = paths, on_error, max_record_bytes, storage_options
     settings = csv.check_settings(header, delimiter, quoting)
-    return Pipeline(csv.Csv.plan(*common, **settings, encoding=text.check_encoding(encoding)))
+    return _source(csv.Csv, *common, **settings, encoding=text.check_encoding(encoding))
 
 
 def read_parquet(
@@ -123,7 +126,7 @@ def read_parquet(
     from ..sources.formats import parquet
 
     common = paths, on_error, max_record_bytes, storage_options
-    return Pipeline(parquet.Parquet.plan(*common, columns=parquet.check_columns(columns)))
+    return _source(parquet.Parquet, *common, columns=parquet.check_columns(columns))
 
 
 def read_tfrecord(
@@ -137,7 +140,7 @@ def read_tfrecord(
     from ..sources.formats import tfrecord
 
     need("google_crc32c", "tfrecord")
-    return Pipeline(tfrecord.TfRecords.plan(paths, on_error, max_record_bytes, storage_options))
+    return _source(tfrecord.TfRecords, paths, on_error, max_record_bytes, storage_options)
 
 
 def read_webdataset(
@@ -150,7 +153,7 @@ def read_webdataset(
     """Each sample of a tar file, as `{"__key__": str, extension: bytes}`."""
     from ..sources.formats import webdataset
 
-    return Pipeline(webdataset.WebDataset.plan(paths, on_error, max_record_bytes, storage_options))
+    return _source(webdataset.WebDataset, paths, on_error, max_record_bytes, storage_options)
 
 
 def read_records(
@@ -166,7 +169,18 @@ def read_records(
     from ..sources.formats import records
 
     common = on_error, max_record_bytes, storage_options
-    return Pipeline(records.plan(paths, record_bytes, header_bytes, *common))
+    return _source(
+        records.Records, paths, *common, record_bytes=record_bytes, header_bytes=header_bytes
+    )
+
+
+def read_files(
+    paths: Paths, parse: Callable[[BinaryIO], Iterable[T]], *, storage_options: Options = None
+) -> Pipeline[T]:
+    """The records that `parse(file)` yields for each file."""
+    from ..sources.formats import custom
+
+    return _source(custom.CustomFormat, paths, parse, storage_options)
 
 
 @overload
@@ -177,12 +191,12 @@ def zip(a: Pipeline[T], b: Pipeline[U], c: Pipeline[V], /) -> Pipeline[tuple[T, 
 def zip(*pipelines: Pipeline[Any]) -> Pipeline[tuple[Any, ...]]: ...
 def zip(*pipelines: Pipeline[Any]) -> Pipeline[tuple[Any, ...]]:
     """Tuples of one element from each pipeline, up to the end of the shortest."""
-    return Pipeline(zip_stage.plan(_nodes("zip", pipelines)))
+    return combine(Zip, pipelines)
 
 
 def concat(*pipelines: Pipeline[T]) -> Pipeline[T]:
     """One pipeline after another."""
-    return Pipeline(concat_stage.plan(_nodes("concat", pipelines)))
+    return combine(Concat, pipelines)
 
 
 def mix(
@@ -193,17 +207,35 @@ def mix(
     stop: Literal["all", "first"] = "all",
 ) -> Pipeline[T]:
     """Each element from a source that is drawn by weight, until all have ended, or the first."""
-    return Pipeline(mix_stage.plan(sources, weights, seed, stop))
+    return _source(Mix, sources, weights, seed, stop)
 
 
 def lanes(
     make_lane: Callable[[int], Pipeline[T]], count: int, *, rank: int = 0, world_size: int = 1
 ) -> Pipeline[T]:
     """This rank's part of the round robin over `count` pipelines. The world size may change."""
-    return Pipeline(lanes_stage.plan(make_lane, count, rank, world_size))
+    return _source(Lanes, make_lane, count, rank, world_size)
 
 
-def _nodes(name: str, pipelines: tuple[Pipeline[Any], ...]) -> tuple[Node, ...]:
-    if not pipelines:
-        raise ValueError(f"{name} needs at least one pipeline")
-    return tuple(node_of(pipeline, f"each argument of {name}") for pipeline in pipelines)
+def combine(
+    stage: type[Stage],
+    inputs: Sequence[Pipeline[Any]] | Mapping[str, Pipeline[Any]],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Pipeline[Any]:
+    """Your own stage over several pipelines, which is made as `stage(inputs, *args, **kwargs)`."""
+    if not isinstance(inputs, Sequence | Mapping):
+        raise TypeError(f"inputs must be a list or dict of pipelines, not {type(inputs).__name__}")
+    if not inputs:
+        raise ValueError("there must be at least one pipeline to combine")
+    upstream: Any
+    if isinstance(inputs, Mapping):
+        upstream = {name: recipe_of(one, f"input {quoted(name)}") for name, one in inputs.items()}
+    else:
+        upstream = [recipe_of(one, f"input {i}") for i, one in enumerate(inputs)]
+    return Pipeline(make_recipe(checked_stage(stage), upstream, *args, **kwargs))
+
+
+def _source(stage: type[Stage], /, *args: Any, **kwargs: Any) -> Pipeline[Any]:
+    return Pipeline(make_recipe(stage, None, *args, **kwargs))

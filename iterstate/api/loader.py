@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from .. import args
-from ..engine.iterator import Iterator, Mark
-from ..engine.recipe import node_of
+from ..engine.iterator import Iterator, IteratorSnapshot
+from ..engine.recipe import recipe_of
 from ..engine.state import Epochs, RestoreOptions
 from .pipeline import Pipeline
 
@@ -23,29 +23,29 @@ class Loader(Epochs, Generic[T]):
     _kind = "Loader"
 
     def __init__(self, pipeline: Pipeline[T]) -> None:
-        self._length = node_of(pipeline, "pipeline").length
+        self._length = recipe_of(pipeline, "pipeline").length
         self._pipeline = pipeline
-        self._iterator: Iterator[T] = _Passes(pipeline._node)
-        self._now = self._iterator._snapshot()
-        self._ahead: list[T] = []  # An element that the iterator has delivered and we have not.
+        self._iterator: Iterator[T] = _EpochIterator(pipeline._recipe)
+        self._delivered = self._iterator._snapshot()
+        self._peeked: list[T] = []  # An element that the iterator has delivered and we have not.
 
     @property
     def epoch(self) -> int:
-        return self._now[0].epoch
+        return self._delivered[0].epoch
 
     @property
     def position(self) -> int:
         """How many elements of this epoch it has delivered."""
-        return self._now[1]
+        return self._delivered[1]
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless that is the current one."""
         if args.whole("epoch", epoch) != self.epoch:
             try:
                 self._iterator._begin(int(epoch))
-                self._now, self._ahead = self._iterator._snapshot(), []
+                self._delivered, self._peeked = self._iterator._snapshot(), []
             except BaseException:
-                self._rewind(self._now)
+                self._rewind(self._delivered)
                 raise
 
     def __len__(self) -> int:
@@ -68,12 +68,12 @@ class Loader(Epochs, Generic[T]):
 
     def _step(self) -> tuple[list[T], bool]:
         """The next element, if this epoch has one, and whether the epoch is over after it."""
-        before, iterator = self._now, self._iterator
+        before, iterator = self._delivered, self._iterator
         try:
-            block = self._ahead or self._read()
-            after, self._ahead = iterator._snapshot(), []
+            block = self._peeked or self._read()
+            after, self._peeked = iterator._snapshot(), []
             if block and self._has_more(after):
-                self._now = after
+                self._delivered = after
                 return block, False
             self.set_epoch(self.epoch + 1)
             return block, True
@@ -86,25 +86,25 @@ class Loader(Epochs, Generic[T]):
             return [element]
         return []
 
-    def _has_more(self, after: Mark) -> bool:
-        about, position, _ = after
-        if self._length is not None and not about.altered:
+    def _has_more(self, after: IteratorSnapshot) -> bool:
+        info, position, _ = after
+        if self._length is not None and not info.altered:
             return bool(position < self._length)
         try:
-            self._ahead = self._read()
+            self._peeked = self._read()
         except Exception:  # It belongs to the next element, and comes again when that is due.
             return True
-        return bool(self._ahead)
+        return bool(self._peeked)
 
-    def _snapshot(self) -> Mark:
-        return self._now
+    def _snapshot(self) -> IteratorSnapshot:
+        return self._delivered
 
-    def _rewind(self, mark: Mark) -> None:
-        self._now, self._ahead = mark, []
-        self._iterator._rewind(mark)
+    def _rewind(self, snapshot: IteratorSnapshot) -> None:
+        self._delivered, self._peeked = snapshot, []
+        self._iterator._rewind(snapshot)
 
-    def _saved_form(self, mark: Mark) -> Any:
-        return self._iterator._saved_form(mark)
+    def _saved_form(self, snapshot: IteratorSnapshot) -> Any:
+        return self._iterator._saved_form(snapshot)
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return self._iterator._shards()
@@ -116,12 +116,12 @@ class Loader(Epochs, Generic[T]):
             try:
                 load()
             finally:  # A warning may have been turned into an error.
-                self._now, self._ahead = self._iterator._snapshot(), []
+                self._delivered, self._peeked = self._iterator._snapshot(), []
 
         return commit
 
 
-class _Passes(Iterator[T]):
+class _EpochIterator(Iterator[T]):
     """An iterator that keeps its workers for the next epoch."""
 
     def _finish(self) -> None:

@@ -8,12 +8,11 @@ from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
 
 from .. import args as checks
+from ..engine import Recipe, Stage
 from ..engine.iterator import Iterator
-from ..engine.recipe import ENDLESS, Node, Recipe
-from ..engine.stage import Stage
+from ..engine.recipe import ENDLESS, HasRecipe, make_recipe
 from ..errors import warn
 from ..stages import (
-    apply,
     batch,
     bucket,
     cache,
@@ -21,8 +20,8 @@ from ..stages import (
     filter,
     flat_map,
     interleave,
-    map,
     pack,
+    parallel_map,
     prefetch,
     repeat,
     scan,
@@ -42,29 +41,29 @@ T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 C = TypeVar("C")
 OnError: TypeAlias = Literal["raise", "skip"]
-Where: TypeAlias = Literal["thread", "process"] | Executor
+ExecutorChoice: TypeAlias = Literal["thread", "process"] | Executor
 
 
-class Pipeline(Recipe, Generic[T]):
+class Pipeline(HasRecipe, Generic[T]):
     """An immutable recipe for a stream of elements. Each method returns a new one."""
 
-    def __init__(self, node: Node) -> None:
-        if not isinstance(node, Node):
+    def __init__(self, recipe: Recipe) -> None:
+        if not isinstance(recipe, Recipe):
             raise TypeError("a Pipeline starts from a source, such as its.from_sequence(...)")
-        self._node = node
+        self._recipe = recipe
         self._passes = 0
 
     def __iter__(self) -> Iterator[T]:
-        return Iterator(self._node, 0, self._count_pass)
+        return Iterator(self._recipe, 0, self._count_pass)
 
     def iterate(self, epoch: int = 0) -> Iterator[T]:
         """One pass, in the order of `epoch`."""
-        return Iterator(self._node, epoch)
+        return Iterator(self._recipe, epoch)
 
     def __len__(self) -> int:
-        length = self._node.length
+        length = self._recipe.length
         if length is None or length == ENDLESS:
-            why = "endless" if self._node.endless else "of unknown length"
+            why = "endless" if self._recipe.endless else "of unknown length"
             raise TypeError(f"this pipeline is {why}, so it has no len()")
         return int(length)
 
@@ -72,11 +71,15 @@ class Pipeline(Recipe, Generic[T]):
         return True
 
     def __repr__(self) -> str:
-        return repr(self._node)
+        return repr(self._recipe)
+
+    def __reduce__(self) -> Any:
+        # Upstream stages go first, or pickle would recurse through the whole depth of the chain.
+        return _last_of, (list(self._recipe.walk()),)
 
     def _count_pass(self) -> None:
         self._passes += 1
-        if self._passes == 2 and self._node.varies:
+        if self._passes == 2 and self._recipe.varies_by_epoch:
             warn(
                 "iter(pipeline) is always epoch 0, so this second pass repeated the order of the "
                 "first. For a new order in each epoch, use its.Loader(pipeline)"
@@ -95,7 +98,7 @@ class Pipeline(Recipe, Generic[T]):
         fn: Callable[[T], U],
         *,
         workers: int = 0,
-        executor: Where = "thread",
+        executor: ExecutorChoice = "thread",
         on_error: OnError = "raise",
         batch_size: None = None,
         global_seed: int | None = None,
@@ -107,7 +110,7 @@ class Pipeline(Recipe, Generic[T]):
         fn: Callable[[list[T]], Sequence[U]],
         *,
         workers: int = 0,
-        executor: Where = "thread",
+        executor: ExecutorChoice = "thread",
         on_error: OnError = "raise",
         batch_size: int,
     ) -> Pipeline[U]: ...
@@ -117,7 +120,7 @@ class Pipeline(Recipe, Generic[T]):
         fn: Callable[[Any], Any],
         *,
         workers: int = 0,
-        executor: Where = "thread",
+        executor: ExecutorChoice = "thread",
         on_error: OnError = "raise",
         batch_size: int | None = None,
         global_seed: int | None = None,
@@ -128,7 +131,7 @@ class Pipeline(Recipe, Generic[T]):
         alone. `global_seed` seeds Python's, NumPy's and torch's generators for each element.
         """
         extras = {"batch_size": batch_size, "global_seed": global_seed}
-        return Pipeline(map.plan(self._node, fn, workers, executor, on_error, **extras))
+        return self.apply(parallel_map.ParallelMap, fn, workers, executor, on_error, **extras)
 
     def random_map(
         self,
@@ -136,34 +139,34 @@ class Pipeline(Recipe, Generic[T]):
         *,
         seed: int = 0,
         workers: int = 0,
-        executor: Where = "thread",
+        executor: ExecutorChoice = "thread",
         on_error: OnError = "raise",
     ) -> Pipeline[U]:
         """`fn(element, rng)`, with a NumPy Generator that is keyed by epoch and position."""
         seed = checks.whole("seed", seed, None)
-        return Pipeline(map.plan(self._node, fn, workers, executor, on_error, seed=seed))
+        return self.apply(parallel_map.ParallelMap, fn, workers, executor, on_error, seed=seed)
 
     def filter(self, fn: Callable[[T], object]) -> Pipeline[T]:
         """The elements for which `fn` is true."""
-        return Pipeline(filter.plan(self._node, fn))
+        return self.apply(filter.Filter, fn)
 
     def flat_map(self, fn: Callable[[T], Iterable[U]]) -> Pipeline[U]:
         """The items of `fn(element)`, for each element."""
-        return Pipeline(flat_map.plan(self._node, fn))
+        return self.apply(flat_map.FlatMap, fn)
 
     def unbatch(self) -> Pipeline[Any]:
         """The rows of each batch."""
-        return Pipeline(flat_map.plan_unbatch(self._node))
+        return self.apply(flat_map.Unbatch)
 
     def interleave(
         self, fn: Callable[[T], Pipeline[U]], *, cycle: int, block: int = 1
     ) -> Pipeline[U]:
         """`block` elements at a time from each of `cycle` open pipelines, made by `fn(element)`."""
-        return Pipeline(interleave.plan(self._node, fn, cycle, block))
+        return self.apply(interleave.Interleave, fn, cycle, block)
 
     def scan(self, fn: Callable[[C, T], tuple[C, U]], initial: C) -> Pipeline[U]:
         """The outputs of `carry, output = fn(carry, element)`. The carry is saved."""
-        return Pipeline(scan.plan(self._node, fn, initial))
+        return self.apply(scan.Scan, fn, initial)
 
     def shuffle(
         self,
@@ -178,30 +181,30 @@ class Pipeline(Recipe, Generic[T]):
         `save="replay"` stores positions instead of the buffer, and reads it again at a restore.
         """
         if buffer is not None:
-            return Pipeline(shuffle_buffer.plan(self._node, buffer, seed, reshuffle, save))
+            return self.apply(shuffle_buffer.ShuffleBuffer, buffer, seed, reshuffle, save)
         if save != "contents":
             raise ValueError(f"save={save!r} needs a buffer: a full shuffle stores no elements")
-        return Pipeline(shuffle.plan(self._node, seed, reshuffle))
+        return self.apply(shuffle.Shuffle, seed, reshuffle)
 
     def repeat(self, count: int | None = None) -> Pipeline[T]:
         """`count` passes, or passes without end. Each is shuffled anew."""
-        return Pipeline(repeat.plan(self._node, count))
+        return self.apply(repeat.Repeat, count)
 
     def take(self, n: int) -> Pipeline[T]:
         """The first `n` elements."""
-        return Pipeline(take.plan(self._node, n))
+        return self.apply(take.Take, n)
 
     def skip(self, n: int) -> Pipeline[T]:
         """All but the first `n` elements."""
-        return Pipeline(skip.plan(self._node, n))
+        return self.apply(skip.Skip, n)
 
     def enumerate(self) -> Pipeline[tuple[int, T]]:
         """Pairs of position and element."""
-        return Pipeline(enumerate.plan(self._node))
+        return self.apply(enumerate.Enumerate)
 
     def shard(self, index: int, count: int, *, drop_remainder: bool = False) -> Pipeline[T]:
         """Elements `index`, `index + count`, ... With `drop_remainder`, all shards are as long."""
-        return Pipeline(shard.plan(self._node, index, count, drop_remainder))
+        return self.apply(shard.Shard, index, count, drop_remainder)
 
     @overload
     def batch(
@@ -222,7 +225,7 @@ class Pipeline(Recipe, Generic[T]):
         collate: Callable[[list[T]], Any] | None = None,
     ) -> Pipeline[Any]:
         """`size` elements, stacked. `pad` fills ragged values: one value, or a dict by key."""
-        return Pipeline(batch.plan(self._node, size, drop_remainder, pad, collate))
+        return self.apply(batch.Batch, size, drop_remainder, pad, collate)
 
     def bucket(
         self,
@@ -234,24 +237,35 @@ class Pipeline(Recipe, Generic[T]):
         collate: Callable[[list[T]], Any] | None = None,
     ) -> Pipeline[Any]:
         """Batches of similar `length(element)`. Each boundary is the least length of a bucket."""
-        return Pipeline(bucket.plan(self._node, length, boundaries, batch_sizes, pad, collate))
+        return self.apply(bucket.Bucket, length, boundaries, batch_sizes, pad, collate)
 
     def pack(self, length: int, *, split: bool = True, pad: Any = 0) -> Pipeline[dict[str, Any]]:
         """Sequences, or dicts of them, laid end to end in rows, with segment_ids and positions."""
-        return Pipeline(pack.plan(self._node, length, split, pad))
+        return self.apply(pack.Pack, length, split, pad)
 
     def cache(self, path: str | os.PathLike[str] | None = None, *, key: str = "") -> Pipeline[T]:
         """The first epoch, kept in memory or under `path`. Change `key` when a function changes."""
-        return Pipeline(cache.plan(self._node, path, key))
+        return self.apply(cache.Cache, path, key)
 
     def prefetch(self, n: int) -> Pipeline[T]:
         """The same elements, computed up to `n` ahead on a background thread."""
-        return Pipeline(prefetch.plan(self._node, n))
+        n = checks.whole("n", n)
+        return self.apply(prefetch.Prefetch, n) if n else Pipeline(self._recipe)
 
     def to_device(self, device: Any) -> Pipeline[Any]:
         """Arrays moved to a torch device, or a JAX device or sharding; or `device(element)`."""
-        return Pipeline(to_device.plan(self._node, device))
+        return self.apply(to_device.ToDevice, device)
 
     def apply(self, stage: type[Stage], /, *args: Any, **kwargs: Any) -> Pipeline[Any]:
         """Your own stage, which is made as `stage(upstream, *args, **kwargs)`."""
-        return Pipeline(apply.plan(self._node, stage, args, kwargs))
+        return Pipeline(make_recipe(checked_stage(stage), self._recipe, *args, **kwargs))
+
+
+def checked_stage(stage: type[Stage]) -> type[Stage]:
+    if not (isinstance(stage, type) and issubclass(stage, Stage)):
+        raise TypeError(f"a stage must be a subclass of its.Stage, not {stage!r}")
+    return stage
+
+
+def _last_of(recipes: list[Recipe]) -> Pipeline[Any]:
+    return Pipeline(recipes[-1])

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from ..engine.iterator import Iterator, Mark
-from ..engine.recipe import node_of
+from ..engine.iterator import Iterator, IteratorSnapshot
+from ..engine.recipe import recipe_of
 from ..engine.state import RestoreOptions, Resumable
 from ..errors import MismatchError, quoted
 from . import spec as specs
@@ -14,12 +14,12 @@ from .pipeline import Pipeline
 T = TypeVar("T")
 
 
-class _Now(NamedTuple):
+class _SwitchSnapshot(NamedTuple):
     active: str
-    marks: dict[str, Mark]
+    snapshots: dict[str, IteratorSnapshot]
     structure: dict[str, str] | None
     added: frozenset[str] = frozenset()  # The names that came from `add`.
-    parked: Mapping[str, Any] = {}  # Restored states that wait for their `add`.
+    unclaimed: Mapping[str, Any] = {}  # Restored states that wait for their `add`.
 
 
 class Switch(Resumable, Generic[T]):
@@ -37,12 +37,12 @@ class Switch(Resumable, Generic[T]):
             raise ValueError("a Switch needs at least one pipeline")
         self._iterators = {name: _start(name, pipeline) for name, pipeline in pipelines.items()}
         self._spec = None if spec is None else specs.structure(spec)
-        marks = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
-        self._now = _Now(next(iter(marks)), marks, self._spec)
+        snapshots = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
+        self._delivered = _SwitchSnapshot(next(iter(snapshots)), snapshots, self._spec)
 
     @property
     def active(self) -> str:
-        return self._now.active
+        return self._delivered.active
 
     def select(self, name: str) -> None:
         """Go on from where that pipeline stood."""
@@ -58,17 +58,17 @@ class Switch(Resumable, Generic[T]):
         """Add a pipeline, without selecting it. It takes up any state that was restored for it."""
         if name in self._iterators:
             raise ValueError(f"there is a pipeline named {quoted(name)} already")
-        iterator, parked = _start(name, pipeline), dict(self._now.parked)
-        if name in parked:
-            _prepare_one(name, iterator, *parked.pop(name))()
+        iterator, unclaimed = _start(name, pipeline), dict(self._delivered.unclaimed)
+        if name in unclaimed:
+            _prepare_one(name, iterator, *unclaimed.pop(name))()
         self._iterators[name] = iterator
-        self._update(name, iterator, added=self._now.added | {name}, parked=parked)
+        self._update(name, iterator, added=self._delivered.added | {name}, unclaimed=unclaimed)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T:
-        before = self._now
+        before = self._delivered
         name, iterator = before.active, self._iterator(before.active)
         try:
             element = next(iterator)
@@ -82,8 +82,8 @@ class Switch(Resumable, Generic[T]):
         except StopIteration:
             raise
         except BaseException:
-            self._now = before
-            iterator._rewind(before.marks[name])
+            self._delivered = before
+            iterator._rewind(before.snapshots[name])
             raise
         return element
 
@@ -96,39 +96,42 @@ class Switch(Resumable, Generic[T]):
 
     def _iterator(self, name: str) -> Iterator[T]:
         if name not in self._iterators:
-            advice = ". It was restored: add() it again" if name in self._now.parked else ""
+            advice = (
+                ". It was restored: add() it again" if name in self._delivered.unclaimed else ""
+            )
             names = list(self._iterators)
             raise ValueError(f"there is no pipeline {quoted(name)}, only {names}{advice}")
         return self._iterators[name]
 
     def _update(self, name: str, iterator: Iterator[T], **changes: Any) -> None:
-        self._now = self._now._replace(
-            marks=self._now.marks | {name: iterator._snapshot()}, **changes
+        self._delivered = self._delivered._replace(
+            snapshots=self._delivered.snapshots | {name: iterator._snapshot()}, **changes
         )
 
-    def _snapshot(self) -> _Now:
-        return self._now
+    def _snapshot(self) -> _SwitchSnapshot:
+        return self._delivered
 
-    def _rewind(self, mark: _Now) -> None:
-        self._now = mark
-        self._iterators[mark.active]._rewind(mark.marks[mark.active])
+    def _rewind(self, snapshot: _SwitchSnapshot) -> None:
+        self._delivered = snapshot
+        self._iterators[snapshot.active]._rewind(snapshot.snapshots[snapshot.active])
 
-    def _saved_form(self, mark: _Now) -> Any:
+    def _saved_form(self, snapshot: _SwitchSnapshot) -> Any:
         pipelines = {
-            name: [self._iterators[name]._saved_form(at)] for name, at in mark.marks.items()
+            name: [self._iterators[name]._saved_form(at)] for name, at in snapshot.snapshots.items()
         }
         return {
-            "active": mark.active,
-            "structure": mark.structure,
-            "added": sorted(mark.added),
-            "pipelines": pipelines | {name: states for name, (states, _) in mark.parked.items()},
+            "active": snapshot.active,
+            "structure": snapshot.structure,
+            "added": sorted(snapshot.added),
+            "pipelines": pipelines
+            | {name: states for name, (states, _) in snapshot.unclaimed.items()},
         }
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
-        return [iterator._node.cuts for iterator in self._iterators.values()]
+        return [iterator._recipe.shards for iterator in self._iterators.values()]
 
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
-        state, commits, parked = states[0], [], {}
+        state, commits, unclaimed = states[0], [], {}
         if any(other["pipelines"].keys() != state["pipelines"].keys() for other in states):
             raise MismatchError("its ranks had different pipelines. Load this rank's own state")
         for name in state["pipelines"]:
@@ -139,7 +142,7 @@ class Switch(Resumable, Generic[T]):
                 )
                 commits.append(_prepare_one(name, self._iterators[name], ranks, own))
             elif name in state["added"]:
-                parked[name] = (ranks, RestoreOptions(options.allow))
+                unclaimed[name] = (ranks, RestoreOptions(options.allow))
             else:
                 raise MismatchError(
                     f"it was saved with the pipeline {quoted(name)} and now has only "
@@ -154,9 +157,11 @@ class Switch(Resumable, Generic[T]):
                 self._iterators[name]._begin(0)
             for load in commits:
                 load()
-            marks = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
-            added = self._now.added | set(state["added"])
-            self._now = _Now(state["active"], marks, structure, added, parked)
+            snapshots = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
+            added = self._delivered.added | set(state["added"])
+            self._delivered = _SwitchSnapshot(
+                state["active"], snapshots, structure, added, unclaimed
+            )
 
         return commit
 
@@ -164,7 +169,7 @@ class Switch(Resumable, Generic[T]):
 def _start(name: str, pipeline: Pipeline[T]) -> Iterator[T]:
     if not isinstance(name, str):
         raise TypeError(f"a pipeline's name must be a string, not {name!r}")
-    return Iterator(node_of(pipeline, f"pipeline {quoted(name)}"))
+    return Iterator(recipe_of(pipeline, f"pipeline {quoted(name)}"))
 
 
 def _states_of(name: str, all_states: Callable[[], list[Any]]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import args
-from ..engine.recipe import Recipe
+from ..engine.recipe import HasRecipe
 from ..engine.state import Gathered, Resumable
 from ..errors import MismatchError, quoted, warn
 from ..store import codec, frameworks, trees
@@ -72,7 +72,7 @@ def check_item(name: str, item: Any, replicated: bool) -> Any:
     if isinstance(item, External) or kind_of(item):
         return item
     advice = "Give it state_dict and load_state_dict, or put plain values in a dict or its.Ref"
-    if isinstance(item, Recipe):
+    if isinstance(item, HasRecipe):
         advice = "A pipeline is only a recipe: give iter(pipeline) or its.Loader(pipeline)"
     found = type(item).__name__
     raise TypeError(f"the item {quoted(name)} is a {found}, which has no state methods. {advice}")

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..checkpoint.catalog import read_manifest
 from ..checkpoint.manifest import decode, read_part
-from ..engine.restore import Saved, unflatten
+from ..engine import SavedStage
+from ..engine.saved import unflatten
 from ..errors import CorruptError, quoted
 from ..store import codec
 from ..store.decoder import Opaque
@@ -60,7 +61,7 @@ def _describe_pipeline(state: dict[str, Any]) -> dict[str, Any]:
     return {"epoch": state["epoch"], "position": state["position"], "stage": tree}
 
 
-def _describe_stage(saved: Saved, label: Any = None) -> dict[str, Any]:
+def _describe_stage(saved: SavedStage, label: Any = None) -> dict[str, Any]:
     shown = saved.data | saved.settings
     settings = {
         str(name): _jsonable(value) for name, value in shown.items() if str(name)[:1] != "_"

@@ -1,48 +1,95 @@
-"""Rows of arrays that have not been gathered yet, so that `batch` can do it in one step."""
+"""Blocks of elements, and the arithmetic of offsets into them.
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+A block is what one read returns: a list, or a LazyBlock.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..store import trees
-from .draws import Positions
+Positions: TypeAlias = NDArray[np.int64]
+Block: TypeAlias = Sequence[Any]
+Offsets: TypeAlias = Sequence[int]  # They ascend, and count from where the stage stands.
 
 
-class Rows(Sequence[Any]):
-    def __init__(self, tree: Any, positions: Positions) -> None:
-        self.tree, self.positions = tree, positions
+class LazyBlock(Sequence[Any]):
+    """Elements that are made only when they are needed, from cheap items that stand for them.
+
+    The items may be row numbers, unparsed lines, or the inputs of a function. A stage gets a lazy
+    block as it is only if it sets `takes_lazy_blocks`. Any other gets a list.
+
+    Args:
+        items: One item for each element.
+        make: Turns some of the items into new elements.
+        stack: Turns the items into one batch without making each element. `batch` uses it.
+        save_after: For `Stage.read_available`. From a count of elements, it gives a tuple of the
+            stage's state after that many, and then its upstream's snapshot, if it has an upstream.
+
+    Example:
+        >>> from iterstate.engine import LazyBlock
+        >>> block = LazyBlock(["1", "2", "oops"], lambda lines: map(int, lines))
+        >>> len(block), list(block[:2])
+        (3, [1, 2])
+    """
+
+    __slots__ = ("items", "make", "save_after", "stack")
+
+    def __init__(
+        self,
+        items: Any,
+        make: Callable[[Any], Iterable[Any]],
+        stack: Callable[[Any], Any] | None = None,
+        save_after: Any = None,
+    ) -> None:
+        self.items, self.make, self.stack, self.save_after = items, make, stack, save_after
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.make(self.items))
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Rows(self.tree, self.positions[index])
-        return _row(self.tree, int(self.positions[index]))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter([_row(self.tree, position) for position in self.positions.tolist()])
-
-    def stacked(self) -> Any:
-        return _gather(self.tree, self.positions)
+            return LazyBlock(self.items[index], self.make, self.stack)
+        index = range(len(self))[index]
+        return next(iter(self.make(self.items[index : index + 1])))
 
 
-def _row(tree: Any, position: int) -> Any:
-    if type(tree) is np.ndarray:
-        return trees.copy(tree[position])
-    return trees.map_leaves(lambda array: trees.copy(array[position]), tree)
+def between(offsets: Offsets, start: int, stop: int) -> Offsets:
+    return offsets[bisect_left(offsets, start) : bisect_left(offsets, stop)]
 
 
-def _gather(tree: Any, positions: Positions) -> Any:
-    if type(tree) is np.ndarray:
-        # On an array that is not contiguous, `take` would first copy all of it.
-        if tree.flags.c_contiguous:
-            return tree.take(positions, 0)
-        return np.ascontiguousarray(tree[positions])
-    if type(tree) is dict:
-        return {key: _gather(part, positions) for key, part in tree.items()}
-    parts = trees.branches(tree)
-    if parts is None:
-        return tree[positions.tolist()].contiguous()
-    return trees.rebuild(tree, _gather(parts, positions))
+def scaled(offsets: Offsets, factor: int, shift: int) -> Offsets:
+    """Each offset times `factor`, plus `shift`. A range stays a range."""
+    if isinstance(offsets, range):
+        start, stop = offsets.start * factor + shift, offsets.stop * factor + shift
+        return range(start, stop, offsets.step * factor)
+    return [offset * factor + shift for offset in offsets]
+
+
+def shifted(offsets: Offsets, start: int, stop: int) -> Offsets:
+    """The offsets from `start` to `stop`, counted from `start`."""
+    return scaled(between(offsets, start, stop), 1, -start)
+
+
+def as_positions(offsets: Offsets) -> Positions:
+    if isinstance(offsets, range):
+        return np.arange(offsets.start, offsets.stop, offsets.step, dtype=np.int64)
+    return np.array(offsets, np.int64)
+
+
+def gather(groups: Positions, read_group: Callable[[int, Any], Block]) -> Block:
+    """Collect elements from several places. `read_group(group, indices)` reads from one of them."""
+    found = np.unique(groups).tolist()
+    if len(found) == 1:
+        return read_group(found[0], slice(None))
+    out: list[Any] = [None] * len(groups)
+    for group in found:
+        indices = np.flatnonzero(groups == group)
+        for index, element in zip(indices.tolist(), read_group(group, indices), strict=True):
+            out[index] = element
+    return out

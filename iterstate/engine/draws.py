@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .blocks import Positions
+
 Key: TypeAlias = tuple[int, int]
-Positions: TypeAlias = NDArray[np.int64]
 
 _SORT_UP_TO = 4096  # A Feistel network is measurably uneven on very few elements.
 _TABLES_UP_TO = 1 << 28  # The hashes are looked up, which changes only the speed.
@@ -126,3 +127,9 @@ class Permutation:
             np.minimum(unsigned, unsigned - height, out=unsigned)  # Modulo, without a division.
             columns ^= self._shift(turn + 1, rows)
         return rows << self.bits | columns
+
+
+def generator(key: Key, counter: int) -> "np.random.Generator":
+    """A NumPy Generator for one counter."""
+    entropy = np.array([key[0], key[1], counter], "<u8").view("<u4")
+    return np.random.Generator(np.random.PCG64(entropy))

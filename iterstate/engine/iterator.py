@@ -9,85 +9,106 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from itertools import islice
 from operator import length_hint
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from .. import args
 from ..errors import MismatchError, warn
-from .recipe import CLOSED, Context, Node, Run
-from .restore import OtherShardError, Rules, Saved, Snapshot, describe, flatten, regroup, unflatten
-from .stage import Builtin
+from .blocks import LazyBlock
+from .context import CLOSED, Context, Run
+from .node import Node
+from .recipe import Recipe
+from .restore import OtherShardError, Report, RestoreRules, reshard
+from .saved import SavedStage, Snapshot, flatten, to_saved, unflatten
 from .state import RestoreOptions, Resumable
 
 T = TypeVar("T", covariant=True)
 
 
-class Pass(NamedTuple):
+class PassInfo(NamedTuple):
     """What the state holds besides the stages and the position."""
 
     epoch: int
     altered: bool = False  # Something changed part of the way, so the length may not hold.
-    excused: frozenset[tuple[int, int]] = frozenset()
+    skipped_failures: frozenset[tuple[int, int]] = frozenset()
 
 
-Mark = tuple[Pass, int, Snapshot]
+IteratorSnapshot: TypeAlias = tuple[PassInfo, int, Snapshot]  # The int is the position.
 
 
-class Running:
-    """The stages that run, and their pools. Apart from the iterator, so that it can be dropped."""
+class Runner:
+    """Owns the running stages. It is apart from the iterator, so that dropping that closes them."""
 
     def __init__(self) -> None:
-        self.stage: Builtin | None = None
+        self.node: Node | None = None
         self.run = Run()
-        self.files: dict[str, Any] = {}
+        self.seen_files: dict[str, Any] = {}
 
-    def build(self, node: Node, about: Pass) -> Builtin:
-        self.halt()
+    def start(self, recipe: Recipe, info: PassInfo) -> Node:
+        """Replace the stages with new ones, which stand at the start of the pass."""
+        self.discard()
         if self.run.closed:
             self.run.close()  # Ctrl-C may have cut the last call short.
             self.run = Run()
-        stage: Builtin = node.build(Context(self.run, self.files, about.excused, (about.epoch,)))
-        return stage
+        context = Context(self.run, self.seen_files, info.skipped_failures, (info.epoch,))
+        self.node = node = Node(recipe, context)
+        return node
 
-    def load(self, node: Node, about: Pass, tree: Saved, rules: Rules) -> Builtin:
-        stage = self.build(node, about)
-        try:
-            stage.load(tree, rules)
-        except BaseException:
-            stage.shutdown()
-            raise
-        self.stage = stage
-        return stage
-
-    def halt(self) -> None:
-        stage, self.stage = self.stage, None
-        if stage:
-            stage.shutdown()
+    def discard(self) -> None:
+        node, self.node = self.node, None
+        if node:
+            node.close()
 
     def close(self) -> None:
         self.run.close()
-        self.halt()
+        self.discard()
+
+
+class Delivery:
+    """A block from `read_available`, which the iterator hands out one element at a time."""
+
+    def __init__(self, block: LazyBlock, before: IteratorSnapshot) -> None:
+        self.block, self.before, self.elements = block, before, iter(block)
+        self.computed = type(block.items) is list  # If not, each element runs users' functions.
+        self.count = 0  # How many have been handed out, where they are not computed.
+
+    def snapshot(self) -> IteratorSnapshot:
+        count = len(self.block) - length_hint(self.elements) if self.computed else self.count
+        info, position, _ = self.before
+        return (info, position + count, self.block.save_after(count)) if count else self.before
 
 
 class Iterator(Resumable, Generic[T]):
-    """One pass over a pipeline, from `iter(pipeline)` or `pipeline.iterate(epoch)`.
+    """One pass over a pipeline. Get one from `iter(pipeline)` or `pipeline.iterate(epoch)`.
 
-    It holds a snapshot from after the last element that it delivered. Whatever goes wrong in the
-    stages, it throws them away and builds new ones from that snapshot.
+    Nothing starts before the first `next()`. After an exception the iterator stands where it
+    stood, and `next()` tries again. Closing or dropping it frees its threads, processes and files.
+
+    Example:
+        >>> import iterstate as its
+        >>> pipeline = its.range(10).shuffle()
+        >>> first, second = iter(pipeline), iter(pipeline)
+        >>> _ = next(first), next(first)
+        >>> second.load_state_dict(first.state_dict())
+        >>> second.position, list(second) == list(first)
+        (2, True)
     """
 
+    # The iterator keeps the snapshot from after the last element that it delivered. Whatever goes
+    # wrong in the stages, it throws them away and builds new ones from that snapshot.
+
     _kind = "Iterator"
-    _now: Mark
-    _busy = False  # Whether the stages may stand elsewhere than `_now`, as they do during a read.
-    _loan: Any = ()  # An iterator over elements that the last stage has lent...
-    _lent: Callable[[], Mark] | None = None  # ...and what gives the mark while it is in use.
+    _delivered: IteratorSnapshot
+    _delivery: Delivery | None = None  # While there is one, it has the snapshot.
+    _computed: Any = ()  # The rest of its elements, if they are computed already.
+    _dirty = False  # Whether the stages may stand elsewhere than the snapshot, as during a read.
+    _delivers_blocks = True
 
     def __init__(
-        self, node: Node, epoch: int = 0, on_end: Callable[[], None] | None = None
+        self, recipe: Recipe, epoch: int = 0, on_end: Callable[[], None] | None = None
     ) -> None:
-        self._node, self._on_end = node, on_end
+        self._recipe, self._on_end = recipe, on_end
         self._lock = threading.RLock()
-        self._running = Running()
-        self._finalizer = weakref.finalize(self, self._running.close)
+        self._use(Runner())
         self._begin(args.whole("epoch", epoch))
         _iterators.add(self)
 
@@ -101,138 +122,160 @@ class Iterator(Resumable, Generic[T]):
 
     def __next__(self) -> T:
         element: T
-        for element in self._loan:
+        for element in self._computed:
             return element
-        before = after = None
+        before = after = delivery = None
         try:  # It is outside the lock, as Python looks for Ctrl-C just after releasing one.
             with self._lock:
-                if self._lent:
-                    for element in self._loan:  # Another thread has borrowed in the meantime.
+                if self._delivery:
+                    delivery, count = self._delivery, self._delivery.count
+                    self._dirty = True
+                    for element in delivery.elements:
+                        delivery.count, self._dirty = count + 1, False
                         return element
-                    self._end_loan()
-                before, running = self._now, self._running
-                if self._busy or running.run.closed:
-                    running.halt()
-                self._busy = True
-                stage = running.stage or self._revive()
-                if stage and (block := stage.read(1)):
+                    self._end_delivery()
+                    self._dirty = False
+                before, runner = self._delivered, self._runner
+                if self._dirty or runner.run.closed:
+                    runner.discard()
+                self._dirty = True
+                node = runner.node or self._rebuild()
+                if node and (block := node.read(1)):
                     element = block[0]
-                    self._now = after = (before[0], before[1] + 1, stage.snapshot())
-                    if stage.lends and (loan := stage.lend()):
-                        self._borrow(*loan)
-                    self._busy = False
-                    if running.run.closed:
+                    self._delivered = after = (before[0], before[1] + 1, node.snapshot())
+                    if node.has_available and self._delivers_blocks:
+                        self._begin_delivery(node.read_available())
+                    self._dirty = False
+                    if runner.run.closed:  # Another thread has left the closing to us.
                         self.close()
                     return element
-                self._busy = False
+                self._dirty = False
                 self._finish()
         except BaseException as error:
-            with self._lock:
-                if before and (self._now is before or self._now is after):
+            with self._lock:  # Each test fails if another thread has read on since.
+                if before and (self._delivered is before or self._delivered is after):
                     self._rewind(before)
+                elif delivery and delivery is self._delivery:
+                    delivery.count = count
+                    self._rewind(delivery.snapshot())
             if isinstance(error, StopIteration):
                 raise RuntimeError("a stage raised StopIteration") from error
-            if isinstance(error, CancelledError) and self._running.run.closed:
+            if isinstance(error, CancelledError) and self._runner.run.closed:
                 raise RuntimeError(CLOSED) from None
             raise
         raise StopIteration
 
     def skip(self, n: int) -> int:
-        """Pass `n` elements, computing as little as it can, and return how many there were.
+        """Move past `n` elements, computing as little as it can.
 
-        An element that a map fails on counts as one, so `skip(1)` gets past it.
+        An element that a `map` fails on counts as one, so `skip(1)` gets past it.
+
+        Args:
+            n: How many elements to leave out.
+
+        Returns:
+            How many there were, which is below `n` only at the end.
+
+        Raises:
+            Exception: The map's own error, if leaving its element out would shift a later `zip`,
+                `shard` or full shuffle.
+
+        Example:
+            >>> import iterstate as its
+            >>> numbers = iter(its.range(10))
+            >>> numbers.skip(7), next(numbers), numbers.skip(7)
+            (7, 7, 2)
         """
-        n = args.whole("n", n)
-        before = None
+        n, before = args.whole("n", n), None
         try:
             with self._lock:
                 before, self._on_end = self._snapshot(), None
-                lent = len(list(islice(self._loan, min(n, sys.maxsize))))
-                if lent == n:
+                at_hand = len(list(islice(self._computed, min(n, sys.maxsize))))
+                if at_hand == n:
                     return n
-                self._end_loan()
-                n, failures = n - lent, 0
+                if self._delivery and not self._delivery.computed:
+                    # Leaving such a block means building new stages, so do that only once.
+                    self._dirty, self._delivers_blocks = True, False
+                self._end_delivery()
+                n, failures = n - at_hand, 0
                 while (passed := self._try_skip(n - failures)) is None:
                     failures += 1
-                about, position, snapshot = self._now
-                self._now = (about, position + passed + failures, snapshot)
-                self._busy = False
-                if self._running.run.closed:
+                info, position, snapshot = self._delivered
+                self._delivered = (info, position + passed + failures, snapshot)
+                self._dirty = False
+                if self._runner.run.closed:
                     self.close()
-                return lent + passed + failures
+                return at_hand + passed + failures
         except BaseException:
             if before:
                 self._rewind(before)
             raise
 
     def close(self) -> None:
-        self._running.run.close()
+        self._runner.run.close()
         # Stages that are being read must be left alone. That read closes them when it is over.
-        if not self._busy and self._lock.acquire(blocking=False):
+        if not self._dirty and self._lock.acquire(blocking=False):
             try:
-                self._end_loan()
-                self._running.close()
-                self._busy = False
+                self._dirty = True
+                self._end_delivery()
+                self._runner.close()
+                self._dirty = False
             finally:
                 self._lock.release()
 
     def __repr__(self) -> str:
-        return f"<Iterator at {self.position} of {self._node!r}>"
+        return f"<Iterator at {self.position} of {self._recipe!r}>"
 
-    def _borrow(self, block: list[Any], snapshot_at: Callable[[int], Snapshot]) -> None:
-        loan, (about, position, _) = iter(block), self._now
+    def _begin_delivery(self, block: LazyBlock | None) -> None:
+        if block is not None:
+            self._delivery = delivery = Delivery(block, self._delivered)
+            self._computed = delivery.elements if delivery.computed else ()
 
-        def mark() -> Mark:
-            count = len(block) - length_hint(loan)
-            return about, position + count, snapshot_at(count)
-
-        self._lent = mark
-        self._loan = loan
-
-    def _end_loan(self, mark: Mark | None = None) -> None:
-        if self._lent:  # The stages have moved past all that they lent.
-            self._busy |= bool(length_hint(self._loan))
-        self._loan = ()  # First, so that no other thread takes an element after the count.
-        self._now = mark or self._snapshot()
-        self._lent = None
+    def _end_delivery(self, snapshot: IteratorSnapshot | None = None) -> None:
+        self._computed = ()  # First, so that no other thread takes an element after the count.
+        self._delivered = snapshot or self._snapshot()
+        self._delivery = None
 
     def _try_skip(self, n: int) -> int | None:
-        """Pass `n` elements, or return None after excusing the one that failed."""
-        about, position, snapshot = self._now
-        # What has been read ahead stands in the way of passing for free.
-        if self._node.ahead or self._busy or self._running.run.closed:
-            self._running.halt()
-        self._busy = True
+        """Move past `n` elements, or return None after recording the one that failed."""
+        info, position, snapshot = self._delivered
+        # What has been read ahead stands in the way of skipping for free.
+        if self._recipe.reads_ahead or self._dirty or self._runner.run.closed:
+            self._runner.discard()
+        self._dirty = True
         try:
-            stage = self._running.stage or self._revive()
-            if not stage or not n:
-                return 0
-            passed = stage.pick(n)[1]
+            node = self._runner.node or self._rebuild()
+            passed = node.read_selected(n)[1] if node else 0
         except Exception as error:
             failure = getattr(error, "_iterstate_failure", None)
-            if failure is None or failure in about.excused:
+            if failure is None or failure in info.skipped_failures:
                 error.add_note(
                     "skip() cannot get past this. It can leave out what a map fails on, unless a "
                     "zip, shard or full shuffle follows: move the map after those"
                 )
                 raise
-            self._rewind((Pass(about.epoch, True, about.excused | {failure}), position, snapshot))
+            info = PassInfo(info.epoch, True, info.skipped_failures | {failure})
+            self._rewind((info, position, snapshot))
             return None
-        if passed:
-            self._now = (about, position, stage.snapshot())
+        if node and passed:
+            self._delivered = (info, position, node.snapshot())
         return passed
 
-    def _begin(self, epoch: int) -> None:
-        about = Pass(epoch)
-        stage = self._running.build(self._node, about)
-        self._end_loan((about, 0, stage.snapshot()))
-        self._running.stage, self._finished, self._busy = stage, False, False
+    def _use(self, runner: Runner) -> None:
+        self._runner, self._finalizer = runner, weakref.finalize(self, runner.close)
 
-    def _revive(self) -> Builtin | None:
+    def _begin(self, epoch: int) -> None:
+        self._dirty, self._finished, info = True, False, PassInfo(epoch)
+        self._end_delivery((info, 0, self._runner.start(self._recipe, info).snapshot()))
+        self._dirty = False
+
+    def _rebuild(self) -> Node | None:
         if self._finished:
             return None
-        about, _, snapshot = self._now
-        return self._running.load(self._node, about, describe(snapshot), Rules())
+        info, _, snapshot = self._delivered
+        node = self._runner.start(self._recipe, info)
+        node.load(to_saved(snapshot), RestoreRules(Report()))
+        return node
 
     def _finish(self) -> None:
         on_end, self._on_end, self._finished = self._on_end, None, True
@@ -240,61 +283,62 @@ class Iterator(Resumable, Generic[T]):
         if on_end:
             on_end()
 
-    def _snapshot(self) -> Mark:
-        lent = self._lent
-        return lent() if lent else self._now
+    def _snapshot(self) -> IteratorSnapshot:
+        delivery = self._delivery
+        return delivery.snapshot() if delivery else self._delivered
 
-    def _rewind(self, mark: Mark) -> None:
-        self._busy, self._finished = True, False
-        self._end_loan(mark)
-        self._running.halt()
-        self._busy = False
+    def _rewind(self, snapshot: IteratorSnapshot) -> None:
+        self._dirty, self._finished = True, False
+        self._end_delivery(snapshot)
+        self._runner.discard()
+        self._dirty = False
 
     def _after_fork(self) -> None:
         """A forked child has none of the threads, and the worker processes are its parent's."""
         self._lock = threading.RLock()
-        if self._running.run.pools:
+        if self._runner.run.resources or self._dirty:
             self._finalizer.detach()
-            _inherited.append(self._running)
-            self._running = Running()
-            self._finalizer = weakref.finalize(self, self._running.close)
+            _inherited.append((self._runner, self._delivery))
+            self._end_delivery()
+            self._use(Runner())
 
-    def _saved_form(self, mark: Mark) -> Any:
-        about, position, snapshot = mark
+    def _saved_form(self, snapshot: IteratorSnapshot) -> Any:
+        info, position, stages = snapshot
         return {
-            "epoch": about.epoch,
+            "epoch": info.epoch,
             "position": position,
-            "altered": about.altered,
-            "excused": sorted(about.excused),
-            "stages": flatten(describe(snapshot)),
+            "altered": info.altered,
+            "excused": sorted(info.skipped_failures),
+            "stages": flatten(to_saved(stages)),
         }
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
-        return [self._node.cuts]
+        return [self._recipe.shards]
 
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
         trees = [unflatten(state["stages"]) for state in states]
-        rules = Rules(options.allow, states[0]["epoch"])
 
         @functools.cache
-        def all_ranks() -> list[Saved]:
+        def all_ranks() -> list[SavedStage]:
             others = options.all_states() if options.all_states and len(states) == 1 else []
             return trees + [unflatten(state["stages"]) for state in others]
 
-        if (tree := regroup(self._node, trees, rules)) is not None:
+        def rules(state: Any) -> RestoreRules:
+            return RestoreRules(Report(), options.allow, state["epoch"], all_ranks)
+
+        if (tree := reshard(self._recipe, trees, rules(states[0]))) is not None:
             if len({state["epoch"] for state in states}) > 1 or any(s["excused"] for s in states):
                 raise MismatchError(
                     "its ranks were saved in different epochs, or after skipping failures. "
                     "Resume at the saved world size"
                 )
             state = max(states, key=lambda state: state["position"])
-            return self._try(state | {"altered": True}, tree, options, all_ranks)
+            return self._load_aside(state | {"altered": True}, tree, rules(state))
         fitting, refusals = [], []
         for state, tree in zip(states, trees, strict=True):
             try:
-                fitting.append(
-                    (self._try(state, tree, options, all_ranks), state["epoch"], state["position"])
-                )
+                commit = self._load_aside(state, tree, rules(state))
+                fitting.append((commit, state["epoch"], state["position"]))
             except MismatchError as error:
                 refusals.append(error)
         if not fitting:
@@ -306,34 +350,37 @@ class Iterator(Resumable, Generic[T]):
             )
         return fitting[0][0]
 
-    def _try(
-        self, state: Any, tree: Saved, options: RestoreOptions, all_ranks: Callable[[], list[Saved]]
-    ) -> Callable[[], None]:
-        """Load into new stages. The present ones are left alone until the result is called."""
-        rules, running = Rules(options.allow, state["epoch"], all_ranks=all_ranks), Running()
-        about = Pass(state["epoch"], state["altered"], frozenset(state["excused"]))
+    def _load_aside(self, state: Any, tree: SavedStage, rules: RestoreRules) -> Callable[[], None]:
+        """Load into new stages, and return the function that swaps them in."""
+        runner = Runner()
+        info = PassInfo(state["epoch"], state["altered"], frozenset(state["excused"]))
 
         def commit() -> None:
             with self._lock:
-                self._running.close()
+                self._dirty, self._finished, self._on_end = True, False, None
+                self._runner.close()
                 self._finalizer.detach()
-                self._busy, self._finished, self._on_end = True, False, None
-                self._running, self._finalizer = running, weakref.finalize(self, running.close)
-                unused.detach()
-                self._end_loan(now)
-                self._busy = False
-            for text in rules.findings.warnings:
+                self._use(runner)
+                close_if_unused.detach()
+                self._end_delivery(snapshot)
+                self._dirty = False
+            for text in rules.report.warnings:
                 warn(f"restored although {text}")
 
-        unused = weakref.finalize(commit, running.close)
-        snapshot = running.load(self._node, about, tree, rules).snapshot()
-        about = about._replace(altered=about.altered or rules.findings.altered)
-        now = (about, state["position"], snapshot)
+        close_if_unused = weakref.finalize(commit, runner.close)
+        try:
+            node = runner.start(self._recipe, info)
+            node.load(tree, rules)
+        except BaseException:
+            close_if_unused()
+            raise
+        info = info._replace(altered=info.altered or rules.report.altered)
+        snapshot = (info, state["position"], node.snapshot())
         return commit
 
 
 _iterators: weakref.WeakSet[Iterator[Any]] = weakref.WeakSet()
-_inherited: list[Running] = []  # A child must not even free these, which would run their clean-up.
+_inherited: list[Any] = []  # A forked child must not even free these: that runs their clean-up.
 
 
 def _after_fork() -> None:

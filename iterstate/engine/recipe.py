@@ -1,170 +1,245 @@
-"""A pipeline as data, and the context in which its stages run."""
+"""A pipeline as an immutable value: what each stage declares, and what follows from that."""
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-from ..errors import warn
-from .draws import Key, make_key
+from typing import Any
 
 ENDLESS = math.inf
-CLOSED = "the iterator was closed while it was being read"
+MAX_DEPTH = 256  # Each stage takes up to three of Python's 1,000 stack frames.
 
 
-@dataclass(eq=False)
-class Node:
-    """One stage of a recipe: what to build, and what is known of it before it runs.
+@dataclass(frozen=True)
+class Plan:
+    """What a stage declares about itself before it runs. `Stage.plan` returns one.
 
-    Only the function that plans a node changes it.
+    Every field is optional. docs/writing-a-stage.md says when each is needed.
+
+    Attributes:
+        kind: The name under which the stage is shown and stored. The default is the class's name.
+        settings: The values that decide the stream. A restore compares them.
+        options: Values that are only shown, such as functions and numbers of workers.
+        data: What identifies a source's data. A change needs `allow={"data"}`.
+        arguments: What the constructor gets after `upstream`. The default is what `plan` got.
+        stage: Another class to run in place of the one that was planned.
+        upstream: Other inputs to read in place of those that were given.
+        length: The number of elements, `math.inf` if there is no end, or None if it is unknown.
+        endless: Whether the stream ends only if it is empty. The default follows from the length,
+            or else from the inputs.
+        indexed: Whether `read_at` works.
+        period: How many elements come before the same ones come again.
+        reorders: Whether data that is added at a source's end may come out before older data.
+        random: Whether the stage draws. Each such stage of a chain gets another random key.
+        random_base: The number from which random stages are counted from here on.
+        varies_by_epoch: Whether each epoch gives another stream. The default is as upstream.
+        shard: `(index, count)`, if the stage gives one rank's share of a stream.
+        keeps_shard: Whether the stage counts its positions in the stream of all ranks.
+        parallel_inputs: Whether the inputs are lanes, of which the first can stand for all.
+        stateless: Whether a batch size upstream, or the world size, may change at a restore.
+        keeps_elements: Whether the state holds elements, so that it matters where they live.
+        speed_only: Whether the stage has no state at all, so that it may be added or removed.
+        reads_ahead: Whether the stage reads elements before they are asked for.
+        moves_to_device: Whether the stage moves elements to an accelerator.
+        needs_callers_thread: Whether the stage cannot run on a prefetch thread.
+        make_elements: The `make` of a lazy block whose items can be stored. A shuffle buffer then
+            asks for those items (`Context.wants_items`), keeps them, and calls this as they leave.
+        redacted: Elements that hold a secret, and what a state stores in their place.
+
+    Example:
+        >>> from iterstate.engine import Plan
+        >>> Plan("halve", settings={"step": 2}, length=5).indexed
+        False
     """
 
-    kind: str
-    stage: Callable[[Node, Context], Any]
-    inputs: tuple[Node, ...] = ()
-    settings: dict[str, Any] = field(default_factory=dict)  # Stored, and compared at a restore.
-    options: dict[str, Any] = field(default_factory=dict)  # Only shown: functions, speed.
-    data: dict[str, Any] = field(default_factory=dict)  # A source's identity, compared likewise.
-    payload: Any = None  # Whatever else the stage needs.
-    length: Any = None  # An int, ENDLESS, or None where it is unknown.
+    kind: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    data: Mapping[str, Any] = field(default_factory=dict)
+    arguments: tuple[Any, ...] | None = None
+    stage: type | None = None
+    upstream: Any = None
+
+    length: Any = None
+    endless: bool | None = None
     indexed: bool = False
-    probe: Callable[[], Any] | None = None  # A closer look at a source's data, for a cache.
-    # Elements that hold a secret, such as signed URLs, and what a state stores in their place.
-    redacted: dict[str, str] = field(default_factory=dict)
+    period: float | None = None
+    reorders: bool = False
 
-    # What a restore may do
-    transparent: bool = False  # It leaves no trace in the state.
-    strict: bool = False  # Its settings are a user's, so none of them has a special meaning.
-    resizable: tuple[str, ...] = ()  # The settings that may change at the end of a pipeline.
-    passive: bool = False  # It does not mind a resized stage upstream.
-    reshards: bool = False  # It does not mind a new world size upstream.
-    regroup: Callable[..., Any] | None = None  # Turns all ranks' states into this rank's.
-    share: tuple[int, int] | None = None  # Its elements are one for one those of this shard.
+    random: bool = False
+    random_base: int | None = None
+    varies_by_epoch: bool | None = None
 
-    def __post_init__(self) -> None:
-        inputs = self.inputs
-        self.number: int = 1 + max((node.number for node in inputs), default=0)
-        # How many random stages there are up to here, and which shards the data went through.
-        self.draws: int = max((node.draws for node in inputs), default=0)
-        self.cuts: tuple[tuple[int, int], ...] = tuple(c for node in inputs for c in node.cuts)
-        # Whether anything up to here differs by epoch, reads ahead, or moves data to a device.
-        self.varies: bool = any(node.varies for node in inputs)
-        self.ahead: bool = any(node.ahead for node in inputs)
-        self.moved: bool = any(node.moved for node in inputs)
-        # Whether it never ends unless it is empty. That may be known where the length is not.
-        self.endless: bool = any(node.endless for node in inputs)
-        self.draws_itself = False
-        # How many elements this shard gives before a repeat brings the same ones again.
-        self.period: float = inputs[0].period if len(inputs) == 1 else math.inf
-        # Whether a function up to here needs the global generators, and so the caller's thread.
-        self.foreground: bool = any(node.foreground for node in inputs)
+    shard: tuple[int, int] | None = None
+    keeps_shard: bool = False
+    parallel_inputs: bool = False
 
-    def random(self, varies: bool = True) -> Node:
-        """Mark a stage that draws."""
-        self.draws += 1
-        self.varies |= varies
-        self.draws_itself = self.kind != "interleave"
-        return self
+    stateless: bool = False
+    keeps_elements: bool = False
+    speed_only: bool = False
+    reads_ahead: bool = False
+    moves_to_device: bool = False
+    needs_callers_thread: bool = False
+    make_elements: Callable[[list[Any]], list[Any]] | None = None
+    redacted: Mapping[str, str] | None = None
 
-    def keeping(self) -> Node:
-        """Mark a stage that stores elements, and so cares where they are."""
-        if self.moved:
-            self.settings["after_to_device"] = True
-        return self
 
-    def build(self, context: Context) -> Any:
-        if self.draws_itself:
-            context = context._replace(drawn_by=self.label)
-        return self.stage(self, context)
+@dataclass(frozen=True, eq=False, repr=False)
+class Recipe:
+    """One stage with everything upstream of it. `Stage.plan` gets its upstream as a Recipe.
 
-    def walk(self) -> Iterator[Node]:
-        for node in self.inputs:
-            yield from node.walk()
-        yield self
+    Attributes:
+        length: The number of elements, `math.inf` if there is no end, or None if it is unknown.
+        indexed: Whether elements can be read by position.
+        plan: What the stage declared. The other attributes are derived by `make_recipe`.
+
+    Example:
+        >>> import iterstate as its
+        >>> from iterstate.engine import Plan
+        >>> class EveryOther(its.Stage):
+        ...     @classmethod
+        ...     def plan(cls, upstream):
+        ...         return Plan(length=(upstream.length + 1) // 2)
+        ...     def read(self, n):
+        ...         return self.upstream.read(2 * n)[::2]
+        >>> len(its.range(5).apply(EveryOther))
+        3
+    """
+
+    stage: Any  # The subclass of Stage, and what it is constructed with after `upstream`.
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    plan: Plan
+    upstream: Any  # None, a Recipe, or a list or dict of them.
+    inputs: tuple[Recipe, ...]
+    kind: str
+    settings: dict[str, Any]
+    data: dict[str, Any]
+    length: Any
+    endless: bool
+    indexed: bool
+    period: float
+    depth: int  # The number of stages in the longest chain that ends here.
+    random_number: int  # This stage's number among the random ones, or that of the last before it.
+    shards: tuple[tuple[int, int], ...]  # Every shard that the elements have gone through.
+    current_shard: tuple[int, int] | None  # The shard whose positions are still those of elements.
+    # Each of these is true if it is true of this stage or of any stage upstream.
+    varies_by_epoch: bool
+    may_be_random: bool
+    reorders: bool
+    reads_ahead: bool
+    on_device: bool
+    needs_callers_thread: bool
 
     @property
     def label(self) -> str:
-        return f"stage {self.number}, {self.kind}"
+        return f"stage {self.depth}, {self.kind}"
+
+    @property
+    def written_inputs(self) -> tuple[Recipe, ...]:
+        """The inputs as the user wrote them: one lane stands for all."""
+        return self.inputs[:1] if self.plan.parallel_inputs else self.inputs
+
+    def walk(self) -> Iterator[Recipe]:
+        """This stage and those upstream, the sources first."""
+        for recipe in self.written_inputs:
+            yield from recipe.walk()
+        yield self
 
     def __repr__(self) -> str:
-        shown = {**self.data, **self.settings, **self.options}
+        shown = {**self.data, **self.settings, **self.plan.options}
         words = [f"{name}={_brief(value)}" for name, value in shown.items() if name[0] != "_"]
-        if len(self.inputs) == 1:
-            return f"{self.inputs[0]!r}.{self.kind}({', '.join(words)})"
-        return f"{self.kind}({', '.join([*map(repr, self.inputs), *words])})"
+        inputs = [Recipe.__repr__(recipe) for recipe in self.written_inputs]
+        if len(inputs) == 1:
+            return f"{inputs[0]}.{self.kind}({', '.join(words)})"
+        return f"{self.kind}({', '.join(inputs + words)})"
+
+
+def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Recipe:
+    """Plan a stage on top of `upstream`, and derive all that depends on the stages before it."""
+    # A stage that knows nothing of the hook may have a method or a value of its own named `plan`.
+    hook = stage.plan if inspect.ismethod(stage.plan) else None
+    plan: Plan = hook(upstream, *args, **kwargs) if hook else default_plan(stage, upstream)
+    upstream = upstream if plan.upstream is None else plan.upstream
+    inputs = tuple(recipe for _, recipe in keyed(upstream))
+    only = inputs[0] if len(inputs) == 1 else None
+
+    depth = 1 + max([recipe.depth for recipe in inputs], default=0)
+    if depth > MAX_DEPTH:
+        raise ValueError(
+            f"a pipeline can be at most {MAX_DEPTH} stages deep. Join functions into one map, and "
+            "give concat all its inputs in one call"
+        )
+    random_number = plan.random_base or max([r.random_number for r in inputs], default=0)
+    shards = [] if plan.parallel_inputs else [shard for r in inputs for shard in r.shards]
+    keeps_shard = only and (plan.keeps_shard or plan.speed_only)
+    on_device = any(recipe.on_device for recipe in inputs)
+    settings = dict(plan.settings)
+    if plan.keeps_elements and on_device:
+        settings["after_to_device"] = True
+    endless = any(r.endless for r in inputs) if plan.length is None else plan.length == ENDLESS
+    varies = any(recipe.varies_by_epoch for recipe in inputs)
+    return Recipe(
+        stage=plan.stage or stage,
+        args=args if plan.arguments is None else plan.arguments,
+        kwargs=kwargs if plan.arguments is None else {},
+        plan=plan,
+        upstream=upstream,
+        inputs=inputs,
+        kind=plan.kind or stage.__name__,
+        settings=settings,
+        data=dict(plan.data),
+        length=plan.length,
+        endless=endless if plan.endless is None else plan.endless,
+        indexed=plan.indexed,
+        period=plan.period or (only.period if only else math.inf),
+        depth=depth,
+        random_number=random_number + plan.random,
+        shards=(*shards, plan.shard) if plan.shard else tuple(shards),
+        current_shard=only.current_shard if only and keeps_shard else plan.shard,
+        varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
+        # A stage without a name of its own is a user's, which may call `rng` without declaring it.
+        may_be_random=plan.random or not plan.kind or any(r.may_be_random for r in inputs),
+        reorders=plan.reorders or any(recipe.reorders for recipe in inputs),
+        reads_ahead=plan.reads_ahead or any(recipe.reads_ahead for recipe in inputs),
+        on_device=plan.moves_to_device or on_device,
+        needs_callers_thread=plan.needs_callers_thread
+        or any(recipe.needs_callers_thread for recipe in inputs),
+    )
+
+
+def default_plan(stage: Any, upstream: Any) -> Plan:
+    """The plan of a stage that declares nothing but, perhaps, `one_to_one`."""
+    if isinstance(upstream, list | dict):
+        inputs = len(upstream) if isinstance(upstream, list) else list(upstream)
+        return Plan(settings={"inputs": inputs}, endless=False, keeps_elements=True)
+    if not stage.one_to_one:
+        return Plan(endless=False, keeps_elements=True)
+    indexed = upstream.indexed and stage.implements("read_at")
+    return Plan(length=upstream.length, indexed=indexed, keeps_elements=True)
+
+
+def keyed(upstream: Any) -> list[tuple[Any, Any]]:
+    """The inputs of a stage, each with its index or name. A lone input has the key None."""
+    if isinstance(upstream, list | dict):
+        return list(upstream.items() if isinstance(upstream, dict) else enumerate(upstream))
+    return [] if upstream is None else [(None, upstream)]
+
+
+class HasRecipe:
+    """The base of Pipeline, by which the layers under it recognise one."""
+
+    _recipe: Recipe
+
+
+def recipe_of(pipeline: Any, what: str) -> Recipe:
+    if not isinstance(pipeline, HasRecipe):
+        raise TypeError(f"{what} must be a Pipeline, not {type(pipeline).__name__}")
+    return pipeline._recipe
 
 
 def _brief(value: Any) -> str:
     text = getattr(value, "__name__", None) or repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
-
-
-class Recipe:
-    """What the stages know of a Pipeline."""
-
-    _node: Node
-
-
-def node_of(pipeline: Any, what: str) -> Node:
-    if not isinstance(pipeline, Recipe):
-        raise TypeError(f"{what} must be a Pipeline, not {type(pipeline).__name__}")
-    return pipeline._node
-
-
-class Run:
-    """What all the stages of one iterator share, through its epochs and lanes."""
-
-    def __init__(self) -> None:
-        self.pools: dict[Any, Any] = {}  # Whatever has threads: worker pools and prefetch stages.
-        self.warned: set[str] = set()
-        self.closed = False
-
-    def pool(self, key: Any, make: Callable[[], Any]) -> Any:
-        """The pool for `key`. `make` must start nothing, as its result may be thrown away."""
-        pool = self.pools.get(key) or self.pools.setdefault(key, make())
-        if self.closed:  # A prefetch thread may outlive its iterator by one element.
-            raise RuntimeError(CLOSED)
-        return pool
-
-    def warn_once(self, message: str) -> None:
-        if message not in self.warned:
-            self.warned.add(message)
-            warn(message)
-
-    def close(self) -> None:
-        """Stop all threads, which wakes any stage that waits for one. It may be called again."""
-        self.closed = True
-        for pool in list(self.pools.values()):
-            pool.close()
-        self.pools.clear()
-
-
-class Context(NamedTuple):
-    """Where in the run a stage stands."""
-
-    run: Run
-    files: dict[str, Any]  # The size and stamp of each file when it was first seen.
-    excused: frozenset[tuple[int, int]]  # The failures in maps that `skip` got past.
-    time: tuple[int, ...]  # The epoch, then the pass of each repeat downstream.
-    place: tuple[Any, ...] = ()  # The input of each interleave downstream.
-    given: tuple[Any, ...] = ()  # The element of each of those inputs.
-    lane: tuple[int, ...] = ()  # Emptied upstream of a shard, where all lanes draw alike.
-    aligned: bool = False  # Whether a stage downstream pairs or deals out elements by position.
-    background: bool = False  # Whether a prefetch thread runs it.
-    # Which input it is in, of each stage downstream that has several. Inputs that are named by a
-    # string run side by side and have their own workers; those with a number share theirs.
-    path: tuple[str | int, ...] = ()
-    drawn_by: str = ""  # A random stage downstream, with no shard between.
-
-    def within(self, step: str | int) -> Context:
-        return self._replace(path=(*self.path, step))
-
-    def key(self, node: Node, seed: int, reshuffle: bool = True, *, shared: bool = False) -> Key:
-        """The key of a stage's draws. With `shared`, all shards of the last cut get the same."""
-        time = self.time if reshuffle else ()
-        while time and not time[-1]:  # So a first pass is the same with and without a repeat.
-            time = time[:-1]
-        cuts = sorted(set(node.cuts[:-1] if shared else node.cuts))
-        return make_key(seed, node.draws, time, self.place, self.lane, tuple(cuts))

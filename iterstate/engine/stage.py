@@ -1,289 +1,221 @@
-"""Stages: the public base class, and the machinery that the built-in ones share."""
+"""The one protocol of all stages, built in or not."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from ..store import trees
-from .draws import Positions
-from .recipe import Context, Node
-from .restore import Rules, Saved, Snapshot, differences
+from ..store import codec, trees
+from . import draws
+from .blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
+from .context import Context
+from .recipe import Plan, Recipe, default_plan, keyed
+from .restore import Change, RestoreRules, changes, reshard_upstream
+from .saved import SavedStage, Snapshot
 
-Block: TypeAlias = Sequence[Any]
-
-CHUNK = 1024  # The most elements that a stage asks for on its own account.
+if TYPE_CHECKING:
+    from .node import Node
 
 
 class Stage:
-    """One step of a running pipeline. Subclass it, and add it with `Pipeline.apply`."""
+    """One step of a running pipeline. Subclass it, and add it with `Pipeline.apply` or `combine`.
 
-    def __init__(self, upstream: Stage) -> None:
+    A stage writes `read`, and `save` and `restore` if it has state. Everything else is optional.
+    It saves only its own state, and need not be safe against exceptions: after any error, the
+    iterator makes new stages and restores them.
+
+    Args:
+        upstream: The running stage to read from. Under `combine` it is a list or dict of them.
+
+    Attributes:
+        upstream: That argument. Each running stage has `read(n)` and `position`.
+        node: This stage as its reader sees it, with `position`, `recipe` and `context`.
+        one_to_one: Set it to True if the stage gives one element for each that it reads. Then
+            `len()` passes through it.
+        takes_lazy_blocks: Set it to True to get a `LazyBlock`, where the upstream has one.
+
+    Example:
+        >>> import iterstate as its
+        >>> class RunningTotal(its.Stage):
+        ...     one_to_one = True
+        ...     total = 0
+        ...     def read(self, n):
+        ...         return [self.add(x) for x in self.upstream.read(n)]
+        ...     def add(self, x):
+        ...         self.total += x
+        ...         return self.total
+        ...     def save(self):
+        ...         return self.total
+        ...     def restore(self, state):
+        ...         self.total = state
+        >>> list(its.range(5).apply(RunningTotal))
+        [0, 1, 3, 6, 10]
+    """
+
+    one_to_one: ClassVar[bool] = False
+    takes_lazy_blocks: ClassVar[bool] = False
+    node: Node  # The engine sets it before it calls __init__.
+
+    def __init__(self, upstream: Any) -> None:
         self.upstream = upstream
 
-    def read(self, n: int) -> Sequence[Any]:
-        """Return the next `n` elements; fewer only at the end."""
+    def read(self, n: int) -> Block:
+        """Return a list of the next `n` elements, and fewer only at the end.
+
+        `read(a)` and then `read(b)` must equal `read(a + b)`. Later stages may change an element
+        in place, so a stage that keeps one hands out a copy.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a read(n) method")
 
     def save(self) -> Any:
         """Return this stage's own state, cheaply, as a value that never changes afterwards.
 
-        For a large state, return a function of no arguments that gives it.
+        For a large state, return a function of no arguments that gives it. That is called only
+        when the state is encoded, perhaps on another thread.
         """
         return None
 
     def restore(self, state: Any) -> None:
-        """Take up what `save` returned. It is called on a new stage, before any read."""
+        """Go on from `state`, which `save` returned. This is called before any read."""
 
     def settings(self) -> dict[str, Any]:
-        """Return what has to be unchanged for a saved state to fit."""
+        """Return the values that have to be unchanged for a saved state to fit."""
         return {}
 
     def close(self) -> None:
-        """Free what this stage holds."""
+        """Free what this stage holds. It is called once, and nothing is called after it."""
+
+    def rng(self, counter: int, *, seed: int = 0) -> np.random.Generator:
+        """Return a generator that depends only on its arguments and on where the stage stands.
+
+        It differs by epoch, pass, shard and lane, and from that of any other stage of the chain.
+        So a random stage saves one integer.
+
+        Args:
+            counter: A number from 0 that tells this generator from the stage's others, such as
+                the count of elements read so far.
+            seed: Another seed gives other draws.
+
+        Example:
+            >>> import iterstate as its
+            >>> class Jitter(its.Stage):
+            ...     def read(self, n):
+            ...         numbered = enumerate(self.upstream.read(n), self.node.position)
+            ...         return [x + self.rng(i).random() for i, x in numbered]
+            >>> jittered = its.range(3).apply(Jitter)
+            >>> list(jittered.iterate(0)) == list(jittered.iterate(0)) != list(jittered.iterate(1))
+            True
+        """
+        return draws.generator(_node_of(self).rng_key(seed), counter)
+
+    # The hooks that are called before the stage exists.
+
+    @classmethod
+    def plan(cls, upstream: Any, *args: Any, **kwargs: Any) -> Plan:
+        """Check the arguments, and declare what is known of the stage before it runs.
+
+        It gets the arguments of the constructor, with a `Recipe` in place of each running stage.
+        """
+        return default_plan(cls, upstream)
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: Any) -> Context:
+        """Return the context for the input with the index or name `key`, or None for a lone one."""
+        return context if key is None else context.within(str(key))
+
+    @classmethod
+    def reshard(
+        cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
+    ) -> SavedStage | None:
+        """Return this rank's state from those of all `ranks` at another world size, or None."""
+        return reshard_upstream(recipe, ranks, rules) if recipe.plan.stateless else None
+
+    @classmethod
+    def implements(cls, hook: str) -> bool:
+        """Return whether this class overrides the method named `hook`."""
+        return getattr(cls, hook) is not getattr(Stage, hook)
+
+    # Other ways to read. Each gives the same elements as `read`, for less work.
+
+    def read_at(self, positions: Positions) -> Block:
+        """Return the elements at `positions`, an array of int64, and leave the state as it is.
+
+        A full shuffle needs this. A `one_to_one` stage that has it keeps its pipeline indexed.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a read_at(positions) method")
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
+        """Move past the next `n` elements, but make only those at the ascending `offsets`.
+
+        `skip` and `shard` use this to avoid computing elements that nobody wants.
+
+        Returns:
+            Those elements, and how many were passed, which is below `n` only at the end. None
+            makes the engine use `read` in its place.
+        """
+        return None
+
+    def read_available(self) -> LazyBlock | None:
+        """Return the elements that are at hand as a `LazyBlock` that has `save_after`, or None.
+
+        If every stage of a pipeline has this, the iterator needs neither a read nor a snapshot for
+        each element. The block is iterated once, to its end, before any other call.
+        """
+        return None
+
+    # For stages that read ahead, open inputs as they go, or accept changes.
+
+    def save_upstream(self) -> list[Snapshot]:
+        """Return the inputs' snapshots. A stage that reads ahead returns earlier ones."""
+        return [node.cached_snapshot or node.snapshot() for node in _node_of(self).inputs]
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        """Restore the inputs from `saved.inputs`, compare the data, and then call `restore`."""
+        node = _node_of(self)
+        recipe = node.recipe
+        for (key, _), upstream, state in zip(
+            keyed(recipe.upstream), node.inputs, saved.inputs, strict=True
+        ):
+            branch = key is not None and f"input {key!r} of {recipe.label}"
+            upstream.load(state, rules.within(branch) if branch else rules.upstream_of(recipe))
+        for change in changes(saved.data, recipe.data):
+            rules.accept_if_allowed("data", f"{rules.name(recipe)} {change}")
+        self.restore(trees.copy(rules.relocate(saved.state)))
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        """Return whether a restore may go on although a setting differs."""
+        return False
+
+    def data_fingerprint(self) -> Any:
+        """Return what else decides the elements, besides the settings, for a disk cache.
+
+        It is a storable value, `()` if there is nothing, or None if the stage cannot tell.
+        """
+        recipe = _node_of(self).recipe
+        if recipe.plan.arguments is not None:
+            return ()
+        given = [*recipe.args, *sorted(recipe.kwargs.items())]
+        data = [leaf for _, leaf in trees.leaves(given) if not callable(leaf)]
+        return list(map(codec.fingerprint, given)) if codec.fingerprint(data) else None
 
 
-class Builtin(Stage):
-    """A stage that knows its node. Making one starts nothing.
+def _node_of(stage: Stage) -> Node:
+    """`stage.node`, even if a user's stage has put that name to a use of its own."""
+    node: Node = stage._iterstate_node  # type: ignore[attr-defined]
+    return node
 
-    A subclass writes `produce`. `position`, the count of what it has delivered, is kept and saved
-    here, and is all the state that many stages need. `restore` leaves its argument unchanged.
-    """
 
-    lends = False
-
-    def __init__(self, node: Node, context: Context) -> None:
-        self.node, self.context, self.position = node, context, 0
-        self.setup()
-
-    def setup(self) -> None:
-        """Set the attributes of a stage that has read nothing."""
-
-    def produce(self, n: int) -> Block:
-        raise NotImplementedError
+class IndexedSource(Stage):
+    """A base for stages that do all their reading through `read_at`."""
 
     def read(self, n: int) -> Block:
-        block = self.produce(n)
-        self.position += len(block)
-        return block
+        start = self.node.position
+        stop = min(start + n, self.node.recipe.length)
+        return self.read_at(np.arange(start, stop)) if start < stop else []
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        """Pass `n` elements. Return those at the ascending offsets `wanted`, and how many passed.
-
-        A stage that can pass an element without computing it overrides this.
-        """
-        picked: list[Any] = []
-        passed = 0
-        while passed < n:
-            asked = min(n - passed, CHUNK)
-            block = self.read(asked)
-            picked += [block[i - passed] for i in between(wanted, passed, passed + len(block))]
-            passed += len(block)
-            if len(block) < asked:
-                break
-        return picked, passed
-
-    def fetch(self, positions: Positions) -> Block:
-        """Return the elements at `positions`, without moving. Only indexed stages can."""
-        raise NotImplementedError
-
-    def lend(self) -> tuple[list[Any], Callable[[int], Snapshot]] | None:
-        """Read the elements that are at hand, with a function from a count of them to its snapshot.
-
-        Only a stage that `lends` is asked, and only if it is the last. It spares the iterator a
-        read and a snapshot for each element.
-        """
-        raise NotImplementedError
-
-    def seal(self) -> Callable[[Block], Block]:
-        """Agree with a stage that keeps our elements on how it gets copies of them.
-
-        It asks before it reads, and passes what it has kept through the result. So from here on a
-        stage may deliver stand-ins that are cheaper to keep. They end up in stored states.
-        """
-        return trees.copy_each
-
-    def sources(self) -> list[Builtin]:
-        """The running stages that this one reads."""
-        return []
-
-    def snapshot(self) -> Snapshot:
-        return (self.node, self.position, self.save())
-
-    def load(self, saved: Saved, rules: Rules) -> None:
-        """Check and take up a saved state, along with everything upstream."""
-        node = self.node
-        rules.check_kind(node, saved)
-        for name, before, now in differences(saved.settings, node.settings):
-            rules.check_setting(node, name, before, now)
-        self.position = saved.position
-        self.resume(saved, rules)
-
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        """The part of `load` that depends on what the stage reads."""
-        for name, before, now in differences(saved.data, self.node.data):
-            name = name.lstrip("_")
-            text = f"was saved with {name}={before!r} and now has {name}={now!r}"
-            rules.tolerate("data", f"{rules.name(self.node)} {text}")
-        self.restore(saved.state)
-
-    def shutdown(self) -> None:
-        """Close this stage and everything upstream."""
-        try:
-            self.close()
-        finally:
-            for stage in self.sources():
-                stage.shutdown()
-
-    def blame(self, error: Exception, position: int) -> Exception:
-        """Add to the error of a user's function where it happened."""
-        if isinstance(error, StopIteration):  # It would pass for the end of the data.
-            error, cause = RuntimeError(f"a function in {self.node.kind} raised {error!r}"), error
-            error.__cause__ = cause
-        if not any(note.startswith("in stage ") for note in getattr(error, "__notes__", ())):
-            error.add_note(f"in {self.node.label}, at position {position}")
-        return error
-
-    def call(self, position: int, fn: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return fn(*args)
-        except Exception as error:
-            raise self.blame(error, position)
-
-
-class Indexed(Builtin):
-    """A source that only needs `fetch`."""
-
-    def produce(self, n: int) -> Block:
-        return self.fetch(np.arange(self.position, min(self.position + n, self.node.length)))
-
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        passed = max(0, min(n, self.node.length - self.position))
-        wanted = between(wanted, 0, passed)
-        block = self.fetch(as_positions(wanted) + self.position) if wanted else []
-        self.position += passed
-        return block, passed
-
-
-class Unary(Builtin):
-    """A stage with one upstream."""
-
-    upstream: Builtin
-
-    def __init__(self, node: Node, context: Context) -> None:
-        self.node = node
-        self.upstream = self.build_upstream(context)
-        super().__init__(node, context)
-
-    def build_upstream(self, context: Context) -> Builtin:
-        stage: Builtin = self.node.inputs[0].build(self.upstream_context(context))
-        return stage
-
-    def upstream_context(self, context: Context) -> Context:
-        return context
-
-    def sources(self) -> list[Builtin]:
-        return [self.upstream]
-
-    def snapshot(self) -> Snapshot:
-        return (self.node, self.position, self.save(), self.upstream.snapshot())
-
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        self.upstream.load(saved.inputs[0], rules.above(self.node))
-        self.restore(rules.relocate(saved.state))
-
-
-class Transparent(Unary):
-    """A stage that leaves no trace in the state, so it may come and go between save and restore."""
-
-    def snapshot(self) -> Snapshot:
-        return self.upstream.snapshot()
-
-    def load(self, saved: Saved, rules: Rules) -> None:
-        self.upstream.load(saved, rules)
-        self.position = self.upstream.position
-
-
-class Fan(Builtin):
-    """A stage with several inputs. A snapshot walks only those that were read since the last."""
-
-    def __init__(self, node: Node, context: Context) -> None:
-        self.inputs: dict[Any, Builtin] = {}
-        self.marks: dict[Any, Snapshot] = {}
-        self.stale: set[Any] = set()
-        super().__init__(node, context)
-
-    def attach(self, key: Any, node: Node, context: Context) -> Builtin:
-        stage: Builtin = node.build(context)
-        self.inputs[key], self.marks[key] = stage, ()
-        self.stale.add(key)
-        return stage
-
-    def detach(self, key: Any) -> None:
-        del self.marks[key]
-        self.stale.discard(key)
-        self.inputs.pop(key).shutdown()
-
-    def use(self, key: Any) -> Builtin:
-        """An input that is about to move."""
-        self.stale.add(key)
-        return self.inputs[key]
-
-    def sources(self) -> list[Builtin]:
-        return list(self.inputs.values())
-
-    def snapshot(self) -> Snapshot:
-        for key in self.stale:
-            self.marks[key] = self.inputs[key].snapshot()
-        self.stale.clear()
-        return (self.node, self.position, self.save(), *self.marks.values())
-
-
-class Listed(Fan):
-    """A stage whose inputs are those of its node, by number."""
-
-    aligns = False
-
-    def setup(self) -> None:
-        context = self.context._replace(aligned=True) if self.aligns else self.context
-        for key, node in enumerate(self.node.inputs):
-            self.attach(key, node, context.within(str(key) if self.aligns else key))
-
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        for key, state in enumerate(saved.inputs):
-            self.use(key).load(state, rules.within(f"input {key} of {self.node.label}"))
-        self.restore(saved.state)
-
-
-def between(offsets: Sequence[int], start: int, stop: int) -> Sequence[int]:
-    return offsets[bisect_left(offsets, start) : bisect_left(offsets, stop)]
-
-
-def shifted(offsets: Sequence[int], start: int, stop: int) -> Sequence[int]:
-    """The offsets from `start` to `stop`, counted from `start`."""
-    part = between(offsets, start, stop)
-    if isinstance(part, range):
-        return range(part.start - start, part.stop - start, part.step)
-    return [offset - start for offset in part]
-
-
-def as_positions(offsets: Sequence[int]) -> Positions:
-    if isinstance(offsets, range):
-        return np.arange(offsets.start, offsets.stop, offsets.step, dtype=np.int64)
-    return np.array(offsets, np.int64)
-
-
-def scatter(groups: Positions, fetch: Callable[[int, Any], Block]) -> Block:
-    """Fetch from several places: `fetch(group, indices)` gives the elements of one group."""
-    found = np.unique(groups).tolist()
-    if len(found) == 1:
-        return fetch(found[0], slice(None))
-    out: list[Any] = [None] * len(groups)
-    for group in found:
-        indices = np.flatnonzero(groups == group)
-        for index, element in zip(indices.tolist(), fetch(group, indices), strict=True):
-            out[index] = element
-    return out
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        start = self.node.position
+        passed = max(0, min(n, self.node.recipe.length - start))
+        offsets = between(offsets, 0, passed)
+        return self.read_at(as_positions(offsets) + start) if offsets else [], passed

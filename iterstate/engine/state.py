@@ -42,12 +42,12 @@ class Resumable:
         """Where it stands, as an immutable value. This takes no lock and does no work."""
         raise NotImplementedError
 
-    def _saved_form(self, mark: Any) -> Any:
-        """The storable state at a mark."""
+    def _saved_form(self, snapshot: Any) -> Any:
+        """The storable state at a snapshot."""
         raise NotImplementedError
 
-    def _rewind(self, mark: Any) -> None:
-        """Go back to a mark."""
+    def _rewind(self, snapshot: Any) -> None:
+        """Go back to a snapshot."""
         raise NotImplementedError
 
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
@@ -95,8 +95,8 @@ class Resumable:
         """The state after the last element delivered. It may be taken from any thread."""
         return self._state_at(self._snapshot())
 
-    def _state_at(self, mark: Any) -> dict[str, str]:
-        return _wrap(frames.dumps(self._kind, self._saved_form(mark)))
+    def _state_at(self, snapshot: Any) -> dict[str, str]:
+        return _wrap(frames.dumps(self._kind, self._saved_form(snapshot)))
 
     def load_state_dict(self, state: Mapping[str, str], *, allow: Iterable[str] = ()) -> None:
         """Go on from `state`. `allow` may hold "data" and "mix", to accept those changes."""
@@ -153,7 +153,7 @@ def merge_states(states: Iterable[Mapping[str, str]]) -> dict[str, str]:
 class Gathered:
     """An iterator or loader whose `state_dict()`, a collective, is the joined state of all ranks.
 
-    It is for hosts that keep the state of only one rank.
+    It is for libraries that keep the state of only one rank.
     """
 
     def __init__(self, item: Resumable, group: Group) -> None:
@@ -165,7 +165,7 @@ class Gathered:
         return merge_states(self.group.all_gather(self.item.state_dict()))
 
     def load_state_dict(self, state: Mapping[str, str], *, allow: Iterable[str] = ()) -> None:
-        shards = max((count for cuts in self.item._shards() for _, count in cuts), default=1)
+        shards = max((count for found in self.item._shards() for _, count in found), default=1)
         if len(_documents(state)) != self.group.world_size < shards:
             raise MismatchError(
                 f"a group of {self.group.world_size} cannot read all {shards} shards. "

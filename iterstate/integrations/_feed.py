@@ -10,7 +10,7 @@ import numpy as np
 
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
-from ..engine.recipe import node_of
+from ..engine.recipe import recipe_of
 from ..engine.state import Resumable, merge_states
 from ..errors import CorruptError, MismatchError, quoted
 from ..stages.to_device import move_all
@@ -41,7 +41,7 @@ class Batches:
 def for_torch(make: PerRank, name: str, rank: int, world_size: int) -> Pipeline[Any]:
     """Return a rank's pipeline, with its NumPy arrays as tensors."""
     pipeline = make(rank, world_size)
-    node_of(pipeline, f"what {name}(rank, world_size) returns")
+    recipe_of(pipeline, f"what {name}(rank, world_size) returns")
     return with_tensors(pipeline)
 
 

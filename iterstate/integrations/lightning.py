@@ -211,7 +211,7 @@ class _TrainingBatches(Batches):
     def __init__(self, pipeline: Pipeline[Any], progress: Callable[[], int]) -> None:
         super().__init__(pipeline, self.one_epoch)
         self.loader, self.progress = Loader(pipeline), progress
-        self.sized = isinstance(pipeline._node.length, int)
+        self.sized = isinstance(pipeline._recipe.length, int)
         # Each entry is a count of batches trained on, and the loader's snapshot at that count.
         self.snapshots: deque[tuple[int, Any]] = deque(maxlen=2)
         self.generators: bytes | None = None  # The state that the next step must begin with.

@@ -1,22 +1,20 @@
 """torch.distributed's ranks, and a DataLoader that resumes exactly."""
 
-import dataclasses
 import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from .. import args
+from ..api import constructors
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
-from ..engine import draws, state
-from ..engine.recipe import Node
-from ..engine.restore import Rules, Saved
-from ..engine.stage import Block, Unary
+from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, draws, state
+from ..engine.blocks import Block
 from ..errors import DataError, need, warn
-from ..sources import range as range_source
 from ..sources.held_generators import warn_of_generators
 from ..sources.sample import check_sample, sample_of
+from ..stages.shard import Shard
 from ..store import trees
 from ._fetch import Fetch
 from ._unsharded import check_unsharded
@@ -27,9 +25,27 @@ __all__ = ["DataLoader", "Group"]
 
 
 class Group:
-    """The ranks of a process group, by default the whole job's. All of them must make it at once.
+    """The ranks of a torch.distributed job, which shard the data and save checkpoints together.
 
-    Without torch.distributed it is a group of one.
+    Pass it as `group` to a `Saver` or a `DataLoader`. All ranks must make it at the same point in
+    the program. Without torch.distributed it is a group of one.
+
+    Args:
+        process_group: The process group whose ranks to use. By default it is the whole job.
+
+    Attributes:
+        rank: This process's rank in the group, from 0.
+        world_size: The number of ranks in the group.
+
+    Raises:
+        RuntimeError: If `WORLD_SIZE` is above 1 and `init_process_group` has not been called.
+
+    Example:
+        >>> import iterstate as its
+        >>> from iterstate.integrations.torch import Group
+        >>> group = Group()
+        >>> list(its.range(4).shard(group.rank, group.world_size))
+        [0, 1, 2, 3]
     """
 
     def __init__(self, process_group: Any = None) -> None:
@@ -51,6 +67,19 @@ class Group:
             raise RuntimeError("call torch.distributed.init_process_group() before making a Group")
 
     def all_gather(self, value: Any) -> list[Any]:
+        """Exchange a value with all ranks. Each of them must call this, or the others wait.
+
+        Args:
+            value: This rank's value, which must be picklable.
+
+        Returns:
+            The values of all ranks, in the order of the ranks.
+
+        Example:
+            >>> from iterstate.integrations.torch import Group
+            >>> Group().all_gather({"step": 3})
+            [{'step': 3}]
+        """
         values = [value] * self.world_size
         if self.world_size > 1:
             torch.distributed.all_gather_object(values, value, self._group)
@@ -58,13 +87,41 @@ class Group:
 
 
 class DataLoader(Loader[Any]):
-    """torch's loader for map-style data, with state, sharding and exact augmentation.
+    """A replacement for torch's DataLoader that resumes exactly, random transforms included.
 
-    Each `for` loop starts a new epoch, except the first after a restore, which goes on. The global
-    generators are seeded for each sample from `seed`, the epoch and the sample's index.
+    Each `for` loop starts a new epoch, except the first after a restore, which finishes the saved
+    one. The global generators of `random`, NumPy and torch are seeded for each sample from `seed`,
+    the epoch and the sample's index, and are then put back as they were.
 
-    `group` shards the data among its ranks. In a job of several ranks, pass `group=False` to say
-    that the data is not to be sharded.
+    Args:
+        dataset: A map-style data set: anything with `__len__` and `__getitem__`.
+        batch_size: The number of samples in one rank's batch, or None for single samples.
+        shuffle: Whether each epoch has a new random order.
+        num_workers: The number of processes that load and collate. It does not change the batches.
+        collate_fn: The function that turns a list of samples into a batch. By default, torch's.
+        drop_last: Whether to leave out the last batch of an epoch if it is not full.
+        pin_memory: Whether to copy batches to pinned memory, if there is an accelerator.
+        seed: The seed of the order and of the random transforms.
+        group: A `Group` whose ranks divide the data among them. In a job of several ranks, pass
+            False to say that the data is not to be divided.
+        **others: torch's other arguments. `persistent_workers=True` sends the data set to the
+            workers only once. `prefetch_factor` and `in_order` have no effect.
+
+    Raises:
+        TypeError: If `dataset` is a stream, or an argument is unknown.
+        ValueError: If an argument such as `sampler` or `generator` cannot be honoured. Iterating
+            raises it if a trainer runs on several ranks and `group` was left out.
+        DataError: While iterating, if the data set's length has changed.
+
+    Example:
+        >>> from iterstate.integrations.torch import DataLoader
+        >>> loader = DataLoader(range(6), batch_size=2)
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed = DataLoader(range(6), batch_size=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
     """
 
     def __init__(
@@ -100,27 +157,25 @@ class DataLoader(Loader[Any]):
                 f"each epoch leaves out {left} of {len(dataset)} samples, as the last batch is too "
                 f"small to give one to each of {world_size} ranks. drop_last=True accepts that"
             )
-        indices: Pipeline[Any] = Pipeline(range_source.plan(len(dataset), None, 1))
+        indices = constructors.range(len(dataset))
         indices = indices.shuffle(seed=seed) if shuffle else indices
-        indices = indices.shard(rank, world_size, drop_remainder=bool(drop_last or uneven))
-        indices._node.resizable = ("drop_remainder",)  # It follows from the batch size.
-        node = indices.batch(size, drop_remainder=drop_last, collate=list)._node
-        node = Node(
-            "epoch",
-            _WithEpoch,
-            (node,),
-            {"seed": args.whole("seed", seed, None)},
-            data={"_length": len(dataset), "_sample": sample_of(dataset)},
-            length=node.length,
+        self._indices = (
+            indices.apply(_BatchShard, rank, world_size, bool(drop_last or uneven))
+            .batch(size, drop_remainder=drop_last, collate=list)
+            .apply(_WithEpochKey, seed, dataset)
         )
-        node.passive = node.reshards = True
-        fetch = Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
-        batches = Pipeline[Any](node).map(fetch, workers=num_workers, executor="process")
-        self._map, self._persistent = batches._node, bool(others.get("persistent_workers"))
-        if pin_memory and _can_pin():
-            batches = batches.to_device(_pin).prefetch(2 if num_workers else 0)
-        super().__init__(batches)
+        self._fetch = Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
+        self._persistent, self._pins = others.get("persistent_workers"), pin_memory and _can_pin()
+        super().__init__(self._batches())
         self._restored, self._size = False, len(dataset)
+
+    def _batches(self) -> Pipeline[Any]:
+        batches = self._indices.map(self._fetch, workers=self.num_workers, executor="process")
+        return (
+            batches.to_device(_pin).prefetch(2 if self.num_workers else 0)
+            if self._pins
+            else batches
+        )
 
     @property
     def sampler(self) -> Any:
@@ -128,8 +183,20 @@ class DataLoader(Loader[Any]):
         return types.SimpleNamespace(set_epoch=self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        if not self._persistent:  # A new job is sent to the workers anew, with the data set in it.
-            self._map.payload = dataclasses.replace(self._map.payload)
+        """Go to the start of an epoch, unless the loader is already in that epoch.
+
+        Args:
+            epoch: The number of the epoch, from 0. It decides the order and the random transforms.
+
+        Example:
+            >>> from iterstate.integrations.torch import DataLoader
+            >>> loader = DataLoader(range(6), batch_size=2, shuffle=True)
+            >>> loader.set_epoch(3)
+            >>> loader.epoch, loader.position
+            (3, 0)
+        """
+        if not self._persistent:  # The function of a new map is sent anew, with the data set in it.
+            self._iterator._recipe = self._batches()._recipe
         super().set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
@@ -193,14 +260,40 @@ def _pin(batch: Any) -> Any:
     return trees.map_leaves(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, batch)
 
 
-class _WithEpoch(Unary):
-    """Gives each list of indices the epoch's key, which is the same on all ranks."""
+class _BatchShard(Shard):
+    """A shard whose `drop_remainder` follows from the batch size, and so may change with it."""
 
-    def produce(self, n: int) -> Block:
-        key = draws.make_key("DataLoader", self.node.settings["seed"], self.context.time[0])
-        return [(key, indices) for indices in self.upstream.read(n)]
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        return change.name == "drop_remainder" or super().accept_change(change, rules)
 
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        super().resume(saved, rules)
-        if saved.data.get("_length") == self.node.data["_length"]:
-            check_sample(self.node, saved, rules)
+
+class _WithEpochKey(Stage):
+    """Gives each list of indices the epoch's random key, which is the same on all ranks."""
+
+    @classmethod
+    def plan(cls, upstream: Recipe, seed: int, dataset: Any) -> Plan:
+        seed, data = (
+            args.whole("seed", seed, None),
+            {"_length": len(dataset), "_sample": sample_of(dataset)},
+        )
+        return Plan(
+            "epoch",
+            {"seed": seed},
+            data=data,
+            arguments=(seed,),
+            length=upstream.length,
+            stateless=True,
+        )
+
+    def __init__(self, upstream: Node, seed: int) -> None:
+        self.upstream = upstream
+        self.key = draws.make_key("DataLoader", seed, self.node.context.passes[0])
+
+    def read(self, n: int) -> Block:
+        return [(self.key, indices) for indices in self.upstream.read(n)]
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        recipe = self.node.recipe
+        self.upstream.load(saved.inputs[0], rules)
+        if saved.data.get("_length") == recipe.data["_length"]:  # Else the range has reported it.
+            check_sample(recipe, saved, rules)

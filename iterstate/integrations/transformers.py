@@ -7,7 +7,7 @@ from typing import Any
 from .. import args as checks
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
-from ..engine.recipe import Node
+from ..engine import Recipe
 from ..errors import MismatchError, need, warn
 from . import _feed
 
@@ -136,7 +136,7 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc, name-defined]
             data = _feed.for_torch(data, "eval_dataset", 0, 1)
         elif not isinstance(data, Pipeline):
             return None
-        elif _is_batched(data._node):
+        elif _is_batched(data._recipe):
             data = _feed.with_tensors(data)
         else:
             collate = self._get_collator_with_removed_columns(self.data_collator, "evaluation")
@@ -177,10 +177,10 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc, name-defined]
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
 
-def _is_batched(node: Node) -> bool:
-    if node.kind in ("batch", "bucket"):
+def _is_batched(recipe: Recipe) -> bool:
+    if recipe.kind in ("batch", "bucket"):
         return True
-    return node.kind not in ("flat_map", "pack") and any(map(_is_batched, node.inputs))
+    return recipe.kind not in ("flat_map", "pack") and any(map(_is_batched, recipe.inputs))
 
 
 class _Stream(_data.IterableDataset):  # type: ignore[misc, name-defined]

@@ -1,34 +1,66 @@
 """The rows of arrays."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..engine.blocks import Rows
-from ..engine.draws import Positions
-from ..engine.recipe import Node
-from ..engine.stage import Block
+from ..engine import Plan
+from ..engine.blocks import Block, LazyBlock, Positions
 from ..store import codec, frameworks, trees
 from .content import content_of
-from .sample import Sampled, sample_of
+from .sample import SampledSource, sample_of
 
 
-def plan(tree: Any) -> Node:
-    tree = _arrays(tree, ())
-    arrays = {trees.spell(path, "tree"): array for path, array in trees.leaves(tree)}
-    lengths = {name: len(array) for name, array in arrays.items()}
-    if len(set(lengths.values())) != 1:
-        raise ValueError(f"from_arrays needs arrays that all have one length, not {lengths}")
-    data: dict[str, Any] = {}
-    for name, array in arrays.items():
-        data[name] = f"{frameworks.dtype_name(array.dtype)}{list(array.shape)}"
-        data[f"_sample of {name}"] = str(digest := _sample(array, 16))
-        if digest is None:  # It holds objects that have no stored form.
-            data.setdefault("_sample", {}).update(sample_of(array, name))
-    node = Node("from_arrays", Arrays, data=data, payload=tree, indexed=True)
-    node.length = max(lengths.values())
-    node.probe = lambda: content_of(list(arrays.values()))
-    return node
+class FromArrays(SampledSource):
+    @classmethod
+    def plan(cls, _: None, tree: Any) -> Plan:
+        tree = _arrays(tree, ())
+        arrays = {trees.spell(path, "tree"): array for path, array in trees.leaves(tree)}
+        lengths = {name: len(array) for name, array in arrays.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"from_arrays needs arrays that all have one length, not {lengths}")
+        data: dict[str, Any] = {}
+        for name, array in arrays.items():
+            data[name] = f"{frameworks.dtype_name(array.dtype)}{list(array.shape)}"
+            data[f"_sample of {name}"] = str(digest := _sample(array, 16))
+            if digest is None:  # It holds objects that have no stored form.
+                data.setdefault("_sample", {}).update(sample_of(array, name))
+        length = max(lengths.values())
+        return Plan("from_arrays", data=data, arguments=(tree,), length=length, indexed=True)
+
+    def __init__(self, _: None, tree: Any) -> None:
+        self.arrays = [array for _, array in trees.leaves(tree)]
+        dtypes = [array.dtype for array in self.arrays if isinstance(array.dtype, np.dtype)]
+        # Text and objects are batched as lists, which indexing the arrays would not give.
+        numeric = all(dtype.kind in "biufc" and dtype.isnative for dtype in dtypes)
+        self.rows, self.stack = partial(_rows, tree), partial(_stack, tree) if numeric else None
+
+    def read_at(self, positions: Positions) -> Block:
+        return LazyBlock(positions, self.rows, self.stack)
+
+    def data_fingerprint(self) -> Any:
+        return content_of(self.arrays)
+
+
+def _rows(tree: Any, positions: Positions) -> list[Any]:
+    if type(tree) is np.ndarray:
+        return [trees.copy(tree[i]) for i in positions.tolist()]
+    return [trees.map_leaves(lambda array: trees.copy(array[i]), tree) for i in positions.tolist()]  # noqa: B023
+
+
+def _stack(tree: Any, positions: Positions) -> Any:
+    if type(tree) is np.ndarray:
+        # On an array that is not contiguous, `take` would first copy all of it.
+        if tree.flags.c_contiguous:
+            return tree.take(positions, 0)
+        return np.ascontiguousarray(tree[positions])
+    if type(tree) is dict:
+        return {key: _stack(part, positions) for key, part in tree.items()}
+    parts = trees.branches(tree)
+    if parts is None:
+        return tree[positions.tolist()].contiguous()
+    return trees.rebuild(tree, _stack(parts, positions))
 
 
 def _arrays(tree: Any, path: trees.Path) -> Any:
@@ -65,14 +97,3 @@ def _sample(array: Any, count: int) -> str | None:
     parts = [array[row : row + 1].reshape(-1)[:: 1 + width // 8192] for row in rows.tolist()]
     textual = isinstance(array, np.ndarray) and array.dtype.hasobject
     return codec.fingerprint([part.tolist() if textual else part for part in parts])
-
-
-class Arrays(Sampled):
-    def setup(self) -> None:
-        # Rows of text and objects are batched as lists, which only the general way does.
-        dtypes = [array.dtype for _, array in trees.leaves(self.node.payload)]
-        self.lazy = all(d.kind in "biufc" and d.isnative for d in dtypes if isinstance(d, np.dtype))
-
-    def fetch(self, positions: Positions) -> Block:
-        rows = Rows(self.node.payload, positions)
-        return rows if self.lazy else list(rows)

@@ -14,9 +14,8 @@ from typing import Any
 import xxhash
 
 from .. import args
-from ..engine.recipe import Node
-from ..engine.restore import Rules, Saved
-from ..engine.stage import Block, Builtin
+from ..engine import Plan, RestoreRules, SavedStage, Stage
+from ..engine.blocks import Block
 from ..store import codec, trees
 from .content import content_of
 from .sample import is_a
@@ -29,61 +28,55 @@ _COST_RATIO = 50  # A state that is not cheap waits until reading has taken this
 _epoch_set_by_us: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def plan(make: Callable[[], Iterable[Any]]) -> Node:
-    if not callable(make) and isinstance(make, Iterable):
-        raise TypeError(
-            "from_iterable takes a function that gives a fresh iterable for each pass, "
-            "as in its.from_iterable(lambda: my_generator())"
-        )
-    options = {"make": args.function("make", make)}
-    node = Node("from_iterable", Stream, options=options, payload=_LastIterator())
-    node.probe = _Probe(make)
-    return node
-
-
-class _Probe:
-    """A digest of what `make` gives. It is taken once, because `make` may be slow or random."""
+class _Factory:
+    """The user's `make`, and what all passes remember of it. Pickling leaves that behind."""
 
     def __init__(self, make: Callable[[], Iterable[Any]]) -> None:
         self.make = make
+        self.last_iterator: Callable[[], Any] | None = None  # A weak reference.
 
-    def __call__(self) -> str | None:
-        return self.digest
+    def __reduce__(self) -> Any:
+        return _Factory, (self.make,)
 
     @functools.cached_property
     def digest(self) -> str | None:
+        """A digest of what `make` gives. It is taken once, because `make` may be slow or random."""
         if inspect.isgeneratorfunction(self.make):
             return None
         iterable = self.make()
         return None if isinstance(iterable, Iterator) else content_of(iterable)
 
 
-class _LastIterator(list[Any]):
-    """A weak reference to the last one that `make` gave, if any. Pickling leaves it behind."""
-
-    def __reduce__(self) -> Any:
-        return _LastIterator, ()
-
-
-class Stream(Builtin):
+class FromIterable(Stage):
     """The state is an anchor: a position, the iterable's state there, and that element's digest.
 
     An anchor without a state is reached by reading from the start. Its "epoch" is the number for
     the iterable's `set_epoch`; older states have none, and their pass goes on without that call.
     """
 
-    def setup(self) -> None:
+    @classmethod
+    def plan(cls, _: None, make: Callable[[], Iterable[Any]]) -> Plan:
+        if not callable(make) and isinstance(make, Iterable):
+            raise TypeError(
+                "from_iterable takes a function that gives a fresh iterable for each pass, "
+                "as in its.from_iterable(lambda: my_generator())"
+            )
+        options = {"make": args.function("make", make)}
+        return Plan("from_iterable", options=options, arguments=(_Factory(make),))
+
+    def __init__(self, _: None, factory: _Factory) -> None:
+        self.factory = factory
         self.items: Iterator[Any] | None = None
         self.stateful: Any = None  # The object with the state methods, if we rely on them.
-        epoch = _epoch_number(self.context.time)
+        epoch = _epoch_number(self.node.context.passes)
         self.anchor: dict[str, Any] = {"at": 0, "state": None, "digest": None, "epoch": epoch}
         self.due, self.took = 0.0, math.inf  # When to ask next, and how long the last answer took.
         self.ended = False
 
     def open(self, replay: bool = False) -> Iterator[Any]:
         """Start a pass, from the anchor if that can be done and `replay` is not set."""
-        iterable = self.node.options["make"]()
-        if _has_state(iterable) and self.node.options["make"]() is iterable:
+        iterable = self.factory.make()
+        if _has_state(iterable) and self.factory.make() is iterable:
             # It is not fresh. A Hugging Face stream would start every later pass at our state.
             iterable = copy.copy(iterable)
             with contextlib.suppress(AttributeError):  # Its copies share one __dict__.
@@ -97,13 +90,13 @@ class Stream(Builtin):
             self.use_state_of(iterable)
         items: Iterator[Any] = iter(iterable)
         if items is iterable and not _has_state(iterable):
-            if self.node.payload and self.node.payload[0]() is items:
+            if self.factory.last_iterator and self.factory.last_iterator() is items:
                 raise ValueError(
                     "make() gave an iterator that has been read already. It must make a new one "
                     "each time, as lambda: my_generator() does"
                 )
             with contextlib.suppress(TypeError):  # Not all iterators allow a weak reference.
-                self.node.payload[:] = [weakref.ref(items)]
+                self.factory.last_iterator = weakref.ref(items)
         self.items = items
         if not replay and self.stateful is None:
             self.use_state_of(items)
@@ -115,12 +108,12 @@ class Stream(Builtin):
             if self.anchor["at"]:
                 candidate.load_state_dict(trees.copy(self.anchor["state"]))
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         out: list[Any] = []
         try:
             items = self.open() if self.items is None else self.items
             while len(out) < n and not self.ended:
-                at = self.position + len(out)
+                at = self.node.position + len(out)
                 if at % _EVERY or (at and (self.stateful is None or time.monotonic() < self.due)):
                     stop = len(out) + min(n - len(out), _EVERY - at % _EVERY)
                     out.extend(map(trees.copy, islice(items, stop - len(out))))
@@ -128,7 +121,7 @@ class Stream(Builtin):
                 else:
                     out += self.read_anchor(items, at)
         except Exception as error:
-            raise self.blame(error, self.position + len(out))
+            raise self.node.annotate(error, self.node.position + len(out))
         return out
 
     def read_anchor(self, items: Iterator[Any], at: int) -> list[Any]:
@@ -152,21 +145,21 @@ class Stream(Builtin):
     def save(self) -> Any:
         return self.anchor
 
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        if not self.position:
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        if not self.node.position:
             return
         self.anchor = saved.state
-        problem = self.call(self.position, self.seek, False)
+        problem = self.node.call(self.node.position, self.seek, False)
         if problem and self.stateful is not None and self.anchor["at"]:
             # Its state may be inexact. If a replay fails too, it is the data that has changed.
-            if not self.call(self.position, self.seek, True):
+            if not self.node.call(self.node.position, self.seek, True):
                 problem = None
             elif "data" in rules.allow:
-                self.call(self.position, self.seek, False)
+                self.node.call(self.node.position, self.seek, False)
         if self.stateful is None:
             self.anchor = self.anchor | {"state": None}
         if problem:
-            rules.tolerate("data", f"{rules.name(self.node)} {problem}")
+            rules.accept_if_allowed("data", f"{rules.name(self.node.recipe)} {problem}")
 
     def seek(self, replay: bool) -> str | None:
         """Start a pass and read up to the position. Return what differs from the saved pass."""
@@ -174,12 +167,15 @@ class Stream(Builtin):
         items, at, digest = self.open(replay), self.anchor["at"], self.anchor["digest"]
         found = _count(items, at) if self.stateful is None else at
         first = [codec.fingerprint(trees.copy(item)) for item in islice(items, 1)]
-        found += len(first) + _count(items, self.position - at - 1)
+        found += len(first) + _count(items, self.node.position - at - 1)
         if first and digest and first != [digest]:
             return f"gives another element at position {at} than when it was saved"
-        if found < self.position:
-            return f"was saved after {self.position} elements and now has only {found}"
+        if found < self.node.position:
+            return f"was saved after {self.node.position} elements and now has only {found}"
         return None
+
+    def data_fingerprint(self) -> Any:
+        return self.factory.digest
 
     def close(self) -> None:
         items, self.items, self.stateful = self.items, None, None

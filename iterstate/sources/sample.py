@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..engine.recipe import Node
-from ..engine.restore import Rules, Saved
-from ..engine.stage import Indexed
+from ..engine import Recipe, RestoreRules, SavedStage
+from ..engine.stage import IndexedSource
 from ..store import frameworks
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
@@ -91,25 +90,26 @@ def sample_of(seq: Any, name: str = "items", depth: int = 0) -> dict[str, str]:
     return found
 
 
-def check_sample(node: Node, saved: Saved, rules: Rules) -> None:
+def check_sample(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
     """Compare the parts that both samples have. Older states have none."""
-    before, now = saved.data.get("_sample", {}), node.data.get("_sample", {})
+    before, now = saved.data.get("_sample", {}), recipe.data.get("_sample", {})
     if any(before[name] != now[name] for name in before.keys() & now.keys()):
         text = "has other items than when it was saved, or has them in another order"
-        rules.tolerate("data", f"{rules.name(node)} {text}")
+        rules.accept_if_allowed("data", f"{rules.name(recipe)} {text}")
 
 
-class Sampled(Indexed):
-    """A source that keeps the result of `sample_of` in its node's data, as "_sample"."""
+class SampledSource(IndexedSource):
+    """A source that keeps the result of `sample_of` in its plan's data, as "_sample"."""
 
-    def resume(self, saved: Saved, rules: Rules) -> None:
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        recipe = self.node.recipe
         # "None" is what from_arrays stored for an array of which it could take no digest.
         unknown = ["_sample", *(name for name, value in saved.data.items() if value == "None")]
         data = {name: value for name, value in saved.data.items() if name not in unknown}
-        data |= {name: self.node.data[name] for name in unknown if name in self.node.data}
-        super().resume(saved._replace(data=data), rules)
-        if data == self.node.data:  # Otherwise the difference has been reported already.
-            check_sample(self.node, saved, rules)
+        data |= {name: recipe.data[name] for name in unknown if name in recipe.data}
+        super().restore_from(saved._replace(data=data), rules)
+        if data == recipe.data:  # Otherwise the difference has been reported already.
+            check_sample(recipe, saved, rules)
 
 
 def _spaced(length: int) -> list[int]:

@@ -1,47 +1,63 @@
 """Anything with `len` and `[]`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..engine.draws import Positions
-from ..engine.recipe import Node, Recipe
-from ..engine.stage import Block
+from ..engine import Plan
+from ..engine.blocks import Block, LazyBlock, Positions
+from ..engine.recipe import HasRecipe
 from ..store import trees
 from .content import content_of
 from .held_generators import warn_of_generators
-from .sample import Sampled, by_position, is_container, sample_of
+from .sample import SampledSource, by_position, is_container, sample_of
 
 
-def plan(seq: Any) -> Node:
-    if isinstance(seq, Recipe) or not (hasattr(seq, "__len__") and hasattr(seq, "__getitem__")):
-        raise TypeError(
-            f"from_sequence needs len() and [], which a {type(seq).__name__} does not have. "
-            "For a stream, use its.from_iterable"
-        )
-    if isinstance(seq, Mapping) and seq and 0 not in seq:
-        raise TypeError("from_sequence needs positions, not keys. For columns, use its.from_arrays")
-    rows = by_position(seq)
-    if rows is seq and not is_container(seq):
-        warn_of_generators(seq, "Draw in random_map, whose generator is seeded for each element")
-    data = {"length": len(seq), "_sample": sample_of(seq)}
-    node = Node("from_sequence", Items, data=data, payload=rows, indexed=True)
-    node.length = len(seq)
-    node.probe = lambda: content_of(seq)
-    return node
+class FromSequence(SampledSource):
+    @classmethod
+    def plan(cls, _: None, seq: Any) -> Plan:
+        if isinstance(seq, HasRecipe) or not (
+            hasattr(seq, "__len__") and hasattr(seq, "__getitem__")
+        ):
+            raise TypeError(
+                f"from_sequence needs len() and [], which a {type(seq).__name__} does not have. "
+                "For a stream, use its.from_iterable"
+            )
+        if isinstance(seq, Mapping) and seq and 0 not in seq:
+            raise TypeError(
+                "from_sequence needs positions, not keys. For columns, use its.from_arrays"
+            )
+        if by_position(seq) is seq and not is_container(seq):
+            advice = "Draw in random_map, whose generator is seeded for each element"
+            warn_of_generators(seq, advice)
+        data = {"length": len(seq), "_sample": sample_of(seq)}
+        return Plan("from_sequence", data=data, arguments=(seq,), length=len(seq), indexed=True)
 
+    def __init__(self, _: None, seq: Any) -> None:
+        self.seq, self.rows = seq, by_position(seq)
+        self.get_many = getattr(self.rows, "__getitems__", None)
 
-class Items(Sampled):
-    def fetch(self, positions: Positions) -> Block:
-        seq, indices = self.node.payload, positions.tolist()
-        if indices and (bulk := getattr(seq, "__getitems__", None)):
-            items = self.call(indices[0], bulk, indices)
-            if isinstance(items, Mapping) or len(items) != len(indices):
-                raise TypeError("__getitems__ must return a list with one item for each index")
-            return trees.copy_each(list(items))
-        out = []
-        try:
-            for index in indices:
-                out.append(trees.copy(seq[index]))
-        except Exception as error:
-            raise self.blame(error, indices[len(out)])
-        return out
+    def items_at(self, indices: Iterable[int]) -> Iterator[Any]:
+        for index in indices:
+            try:
+                item = trees.copy(self.rows[index])
+            except Exception as error:
+                raise self.node.annotate(error, index)
+            yield item
+
+    def read_at(self, positions: Positions) -> Block:
+        if not self.get_many:
+            return list(self.items_at(positions.tolist()))
+        items = self.get_many(positions.tolist())
+        if isinstance(items, Mapping) or len(items) != len(positions):
+            raise TypeError("__getitems__ must return a list with one item for each index")
+        return trees.copy_each(list(items))
+
+    def read_available(self) -> LazyBlock | None:
+        if self.get_many:
+            return None
+        start = self.node.position
+        indices = range(start, min(start + 1024, self.node.recipe.length))
+        return LazyBlock(indices, self.items_at, save_after=lambda _: (None,))
+
+    def data_fingerprint(self) -> Any:
+        return content_of(self.seq)

@@ -1,67 +1,71 @@
 """Batches of elements of similar length."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 from .. import args
-from ..engine.recipe import Node
-from ..engine.stage import Block, Unary
+from ..engine import Node, Plan, Recipe, Stage
+from ..engine.blocks import Block
 from ..store import trees
-from .batch import collated, collating
+from .collate import Collator
 
 
-def plan(
-    upstream: Node,
-    length: Callable[[Any], int],
-    boundaries: Sequence[int],
-    batch_sizes: Sequence[int],
-    pad: Any,
-    collate: Callable[..., Any] | None,
-) -> Node:
-    edges = [args.whole("each boundary", edge) for edge in boundaries]
-    sizes = [args.whole("each batch size", size, 1) for size in batch_sizes]
-    if any(low >= high for low, high in pairwise(edges)):
-        raise ValueError(f"boundaries must rise, not {edges}")
-    if len(sizes) != len(edges) + 1:
-        raise ValueError(
-            f"{len(edges)} boundaries make {len(edges) + 1} buckets, "
-            f"but there are {len(sizes)} batch_sizes"
-        )
-    settings = {"boundaries": edges, "batch_sizes": sizes}
-    options = {"length": args.function("length", length), **collating(pad, collate)}
-    return Node("bucket", Bucket, (upstream,), settings, options).keeping()
+class Bucket(Stage):
+    """A bucket's list is only appended to, or replaced. So a snapshot is the lists and lengths."""
 
+    @classmethod
+    def plan(
+        cls,
+        upstream: Recipe,
+        length: Any,
+        boundaries: Any,
+        batch_sizes: Any,
+        pad: Any,
+        collate: Any,
+    ) -> Plan:
+        edges = [args.whole("each boundary", edge) for edge in boundaries]
+        sizes = [args.whole("each batch size", size, 1) for size in batch_sizes]
+        if any(low >= high for low, high in pairwise(edges)):
+            raise ValueError(f"boundaries must rise, not {edges}")
+        if len(sizes) != len(edges) + 1:
+            raise ValueError(
+                f"{len(edges)} boundaries make {len(edges) + 1} buckets, "
+                f"but there are {len(sizes)} batch_sizes"
+            )
+        settings, collator = {"boundaries": edges, "batch_sizes": sizes}, Collator(pad, collate)
+        options = {"length": args.function("length", length), **collator.options}
+        return Plan("bucket", settings, options, arguments=(length, collator), keeps_elements=True)
 
-class Bucket(Unary):
-    """A bucket's list is only appended to, or replaced, so a snapshot is the lists and lengths."""
+    def __init__(self, upstream: Node, length: Callable[[Any], int], collator: Collator) -> None:
+        self.upstream, self.length, self.collator = upstream, length, collator
+        self.boundaries, self.batch_sizes = self.node.recipe.plan.settings.values()
+        self.buckets: list[list[Any]] = [[] for _ in self.batch_sizes]
 
-    def setup(self) -> None:
-        self.buckets: list[list[Any]] = [[] for _ in self.node.settings["batch_sizes"]]
-
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         out: list[Any] = []
         while len(out) < n and (index := self.next_bucket()) is not None:
-            block, self.buckets[index] = self.buckets[index], []
-            out.append(collated(self, trees.copy_each(block), self.position + len(out)))
+            block, self.buckets[index] = trees.copy_each(self.buckets[index]), []
+            out.append(self.node.call(self.node.position + len(out), self.collator.collate, block))
         return out
 
     def next_bucket(self) -> int | None:
         """Read until a bucket is full. At the end, give those that are left in order."""
-        settings, length = self.node.settings, self.node.options["length"]
         while block := self.upstream.read(1):
-            element = block[0]
-            size = self.call(self.upstream.position - 1, length, element)
-            index = bisect_right(settings["boundaries"], size)
-            self.buckets[index].append(element)
-            if len(self.buckets[index]) == settings["batch_sizes"][index]:
+            size = self.node.call(self.upstream.position - 1, self.length, block[0])
+            index = bisect_right(self.boundaries, size)
+            self.buckets[index] += block
+            if len(self.buckets[index]) == self.batch_sizes[index]:
                 return index
         return next((index for index, bucket in enumerate(self.buckets) if bucket), None)
 
     def save(self) -> Any:
-        marks = [(bucket, len(bucket)) for bucket in self.buckets]
-        return lambda: {"buckets": [bucket[:count] for bucket, count in marks]}
+        counts = [(bucket, len(bucket)) for bucket in self.buckets]
+        return lambda: {"buckets": [bucket[:count] for bucket, count in counts]}
 
     def restore(self, state: Any) -> None:
-        self.buckets = [list(bucket) for bucket in state["buckets"]]
+        self.buckets = state["buckets"]
+
+    def data_fingerprint(self) -> Any:
+        return self.collator.fingerprint

@@ -2,15 +2,35 @@
 
 import dataclasses
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from .. import args
+from ..engine.blocks import Block, LazyBlock
 from ..store import frameworks, trees
 from ..store.trees import Path
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
+
+
+class Collator:
+    """Makes one batch of a block, with the user's `collate` function or else by stacking."""
+
+    def __init__(self, pad: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self.function = None if collate is None else args.function("collate", collate)
+        self.pad = check_pad(pad) if collate is None else None
+        self.options = {} if self.pad is None else {"pad": self.pad}
+        self.options |= {} if collate is None else {"collate": collate}
+        self.fingerprint = () if self.pad is None else [self.pad]
+
+    def collate(self, block: Block) -> Any:
+        if self.function is not None:
+            return self.function(list(block))
+        if type(block) is LazyBlock:
+            return block.stack(block.items) if block.stack else stack(list(block), self.pad)
+        return stack(block, self.pad)
 
 
 def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:

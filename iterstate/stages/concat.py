@@ -1,58 +1,67 @@
 """One pipeline after another."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from ..engine.draws import Positions
-from ..engine.recipe import Node
-from ..engine.stage import Block, Listed, scatter, shifted
+from ..engine import Context, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine.blocks import Block, Offsets, Positions, gather, shifted
 
 
-def plan(inputs: tuple[Node, ...]) -> Node:
-    node = Node("concat", Concat, inputs, {"inputs": len(inputs)})
-    lengths = [upstream.length for upstream in inputs]
-    node.length = None if None in lengths else sum(lengths)
-    node.indexed = all(upstream.indexed for upstream in inputs)
-    return node
+class Concat(Stage):
+    takes_lazy_blocks = True
+    current = 0  # The index of the input that is being read.
 
+    @classmethod
+    def plan(cls, upstream: list[Recipe]) -> Plan:
+        lengths = [recipe.length for recipe in upstream]
+        return Plan(
+            "concat",
+            {"inputs": len(upstream)},
+            arguments=(),
+            length=None if None in lengths else sum(lengths),
+            indexed=all(recipe.indexed for recipe in upstream),
+            reorders=True,
+        )
 
-class Concat(Listed):
-    current = 0
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
+        return context.within(key)  # One input runs at a time, so they share their workers.
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         out: list[Any] = []
-        while self.current < len(self.inputs):
-            block = self.use(self.current).read(n - len(out))
+        while len(out) < n and self.current < len(self.upstream):
+            block: Block = self.upstream[self.current].read(n - len(out))
             if len(block) == n:
                 return block
             out += block
-            if len(out) == n:
-                break
-            self.current += 1
+            self.current += len(out) < n
         return out
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         out, passed = list[Any](), 0
-        while passed < n and self.current < len(self.inputs):
-            block, count = self.use(self.current).pick(n - passed, shifted(wanted, passed, n))
+        while passed < n and self.current < len(self.upstream):
+            node = self.upstream[self.current]
+            block, count = node.read_selected(n - passed, shifted(offsets, passed, n))
             out += block
             passed += count
             self.current += passed < n
-        self.position += passed
         return out, passed
 
-    def fetch(self, positions: Positions) -> Block:
-        ends = accumulate(upstream.length for upstream in self.node.inputs[:-1])
+    def read_at(self, positions: Positions) -> Block:
+        ends = accumulate(node.recipe.length for node in self.upstream[:-1])
         starts = np.array([0, *(end for end in ends if end < 2**63)])
         keys = np.searchsorted(starts, positions, side="right") - 1
         offsets = positions - starts[keys]
-        return scatter(keys, lambda key, part: self.inputs[key].fetch(offsets[part]))
+        return gather(keys, lambda key, part: self.upstream[key].read_at(offsets[part]))
 
     def save(self) -> Any:
         return self.current
 
-    def restore(self, state: Any) -> None:
-        self.current = state
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        self.current = saved.state
+        for key, (node, state) in enumerate(zip(self.upstream, saved.inputs, strict=True)):
+            node.load(state, rules.within(f"input {key} of {self.node.recipe.label}"))
+            if key < self.current:  # Checking its state may have opened a file.
+                node.finish()

@@ -1,27 +1,20 @@
 """Elements with their positions."""
 
-from collections.abc import Sequence
-
-from ..engine.draws import Positions
-from ..engine.recipe import Node
-from ..engine.stage import Block, Unary
+from ..engine import Plan, Recipe, Stage
+from ..engine.blocks import Block, Offsets, Positions, scaled
 
 
-def plan(upstream: Node) -> Node:
-    return Node(
-        "enumerate", Enumerate, (upstream,), length=upstream.length, indexed=upstream.indexed
-    )
+class Enumerate(Stage):
+    @classmethod
+    def plan(cls, upstream: Recipe) -> Plan:
+        return Plan("enumerate", arguments=(), length=upstream.length, indexed=upstream.indexed)
 
+    def read(self, n: int) -> Block:
+        return list(enumerate(self.upstream.read(n), self.node.position))
 
-class Enumerate(Unary):
-    def produce(self, n: int) -> Block:
-        return list(enumerate(self.upstream.read(n), self.position))
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        block, passed = self.upstream.read_selected(n, offsets)
+        return list(zip(scaled(offsets, 1, self.node.position), block, strict=False)), passed
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        block, passed = self.upstream.pick(n, wanted)
-        pairs = [(self.position + i, element) for i, element in zip(wanted, block, strict=False)]
-        self.position += passed
-        return pairs, passed
-
-    def fetch(self, positions: Positions) -> Block:
-        return list(zip(positions.tolist(), self.upstream.fetch(positions), strict=True))
+    def read_at(self, positions: Positions) -> Block:
+        return list(zip(positions.tolist(), self.upstream.read_at(positions), strict=True))

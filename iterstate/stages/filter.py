@@ -1,30 +1,49 @@
 """The elements that a function accepts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .. import args
-from ..engine.recipe import Node
-from ..engine.stage import Block, Unary
+from ..engine import Node, Plan, Recipe, Stage
+from ..engine.blocks import Block, LazyBlock
 
 
-def plan(upstream: Node, fn: Callable[[Any], Any]) -> Node:
-    return Node("filter", Filter, (upstream,), options={"fn": args.function("fn", fn)})
+class Filter(Stage):
+    @classmethod
+    def plan(cls, upstream: Recipe, fn: Callable[[Any], object]) -> Plan:
+        return Plan("filter", options={"fn": args.function("fn", fn)}, arguments=(fn,))
 
+    def __init__(self, upstream: Node, fn: Callable[[Any], object]) -> None:
+        self.upstream, self.fn = upstream, fn
 
-class Filter(Unary):
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         kept: list[Any] = []
-        fn, upstream = self.node.options["fn"], self.upstream
-        while asked := n - len(kept):
-            position, block = upstream.position, upstream.read(asked)
+        fn, upstream = self.fn, self.upstream
+        while len(kept) < n and not upstream.ended:
+            position, block = upstream.position, upstream.read(n - len(kept))
             try:
                 for element in block:
                     if fn(element):
                         kept.append(element)
                     position += 1
             except Exception as error:
-                raise self.blame(error, position)
-            if len(block) < asked:
-                break
+                raise self.node.annotate(error, position)
         return kept
+
+    def read_available(self) -> LazyBlock | None:
+        start, used = self.upstream.position, [0]  # How many inputs each count of outputs took.
+
+        def keep(block: Iterable[Any]) -> Iterator[Any]:
+            fn, count = self.fn, 0
+            try:
+                for count, element in enumerate(block, 1):
+                    if fn(element):
+                        used.append(count)
+                        yield element
+            except Exception as error:
+                raise self.node.annotate(error, start + count - 1)
+
+        if (inputs := self.upstream.read_available()) is None:
+            return None
+        upstream_after = inputs.save_after
+        return LazyBlock(inputs, keep, save_after=lambda n: (None, upstream_after(used[n])))

@@ -5,38 +5,35 @@ from itertools import islice
 from typing import Any
 
 from .. import args
-from ..engine.recipe import Node
-from ..engine.stage import Block, Unary
+from ..engine import Node, Plan, Recipe, Stage
+from ..engine.blocks import Block
 from ..errors import MismatchError, UnstorableError
 from ..store import trees
 from .collate import unstack
 
 
-def plan(upstream: Node, fn: Callable[[Any], Iterable[Any]]) -> Node:
-    options = {"fn": args.function("fn", fn)}
-    return Node("flat_map", FlatMap, (upstream,), options=options, payload=fn).keeping()
+class FlatMap(Stage):
+    """The state holds the element that is being expanded. A restore expands it again."""
 
+    @classmethod
+    def plan(cls, upstream: Recipe, fn: Callable[[Any], Iterable[Any]]) -> Plan:
+        options = {"fn": args.function("fn", fn)}
+        return Plan("flat_map", options=options, arguments=(fn,), keeps_elements=True)
 
-def plan_unbatch(upstream: Node) -> Node:
-    return Node("unbatch", FlatMap, (upstream,), payload=unstack).keeping()
-
-
-class FlatMap(Unary):
-    """Stores the element that is being expanded. A restore expands it again."""
-
-    def setup(self) -> None:
+    def __init__(self, upstream: Node, fn: Callable[[Any], Iterable[Any]]) -> None:
+        self.upstream, self.fn = upstream, fn
         self.held: list[Any] = []  # That element, if there is one.
-        self.used = 0
+        self.used = 0  # How many of its outputs have been given.
         self.outputs: Iterator[Any] | None = None
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         out: list[Any] = []
         while len(out) < n:
             if not self.held:
-                self.held, self.used = list(self.upstream.read(1)), 0
+                self.held, self.used = self.upstream.read(1), 0
                 if not self.held:
                     break
-            out += self.call(self.upstream.position - 1, self.expand, n - len(out))
+            out += self.node.call(self.upstream.position - 1, self.expand, n - len(out))
             if len(out) < n:
                 self.held, self.outputs = [], None
         return out
@@ -48,12 +45,12 @@ class FlatMap(Unary):
                     "the element that was being expanded holds an iterator, which cannot be read "
                     "again. Make the iterator inside flat_map's function"
                 )
-            self.outputs = iter(self.node.payload(trees.copy(self.held[0])))
+            self.outputs = iter(self.fn(trees.copy(self.held[0])))
             found = sum(1 for _ in islice(self.outputs, self.used))
             if found < self.used:
                 raise MismatchError(
-                    f"{self.node.label}, had given {self.used} outputs for one element, and its "
-                    f"function now gives {found}. The function must be deterministic"
+                    f"{self.node.recipe.label}, had given {self.used} outputs for one element, and "
+                    f"its function now gives {found}. The function must be deterministic"
                 )
         block = [trees.copy(output) for output in islice(self.outputs, n)]
         self.used += len(block)
@@ -65,5 +62,8 @@ class FlatMap(Unary):
     def restore(self, state: Any) -> None:
         self.held, self.used = state["held"], state["used"]
 
-    def close(self) -> None:
-        self.outputs = None
+
+class Unbatch(FlatMap):
+    @classmethod
+    def plan(cls, upstream: Recipe, *_: Any) -> Plan:
+        return Plan("unbatch", arguments=(unstack,), keeps_elements=True)

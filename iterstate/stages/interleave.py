@@ -5,109 +5,113 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import args
+from ..engine import Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine.blocks import Block
 from ..engine.listing_scope import call_with, seen_files
-from ..engine.recipe import Node, node_of
-from ..engine.restore import Rules, Saved
-from ..engine.stage import Block, Builtin, Fan
+from ..engine.recipe import recipe_of
 from ..errors import DataError
 from ..store import trees
 
-_PATIENCE = 10_000
-_INPUTS = -1  # The key of the upstream. The open pipelines have their slots' numbers.
+_MAX_EMPTY_INPUTS = 10_000
 
 
-def plan(upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> Node:
-    settings = {"cycle": args.whole("cycle", cycle, 1), "block": args.whole("block", block, 1)}
-    options = {"fn": args.function("fn", fn)}
-    node = Node("interleave", Interleave, (upstream,), settings, options)
-    node.period = math.inf
-    return node.keeping().random(varies=False)
+class Interleave(Stage):
+    """There are `cycle` slots, each with one open pipeline. They take turns to give `block`."""
 
+    @classmethod
+    def plan(cls, upstream: Recipe, fn: Callable[[Any], Any], cycle: int, block: int) -> Plan:
+        cycle, block = args.whole("cycle", cycle, 1), args.whole("block", block, 1)
+        return Plan(
+            "interleave",
+            {"cycle": cycle, "block": block},
+            {"fn": args.function("fn", fn)},
+            arguments=(fn, cycle, block),
+            period=math.inf,
+            random=True,  # The pipelines that it opens may draw, and need a key of their own.
+            keeps_elements=True,
+        )
 
-class Interleave(Fan):
-    def setup(self) -> None:
-        self.cycle, self.block = self.node.settings["cycle"], self.node.settings["block"]
-        self.attach(_INPUTS, self.node.inputs[0], self.context)
-        self.slots: dict[int, tuple[int, Any]] = {}  # The input's number and element. Replaced.
+    def __init__(self, upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> None:
+        self.upstream, self.fn, self.cycle, self.block = upstream, fn, cycle, block
+        self.opened: dict[int, Node] = {}
+        # For each slot, the position and the value of its element. Snapshots share this dict, so it
+        # is replaced and never changed.
+        self.slots: dict[int, tuple[int, Any]] = {}
         self.turn = self.taken = 0
-        self.ended = False
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         out: list[Any] = []
-        empties = 0
-        while len(out) < n and (self.slots or not self.ended):
+        empty_inputs = 0
+        while len(out) < n and (self.slots or not self.upstream.ended):
             turn = self.turn
-            if turn in self.slots or self.refill(turn):
+            if turn not in self.slots and (block := self.upstream.read(1)):
+                self.open(turn, self.upstream.position - 1, block[0])
+            if turn in self.slots:
                 asked = min(n - len(out), self.block - self.taken)
-                block = self.use(turn).read(asked)
+                block = self.opened[turn].read(asked)
                 out += block
                 self.taken += asked
-                empties = 0 if block else empties + 1
-                if empties > _PATIENCE + self.cycle and self.node.endless:
+                empty_inputs = 0 if block else empty_inputs + 1
+                if empty_inputs > _MAX_EMPTY_INPUTS + self.cycle and self.node.recipe.endless:
                     raise DataError(
-                        f"{self.node.label}, found {_PATIENCE} inputs in a row empty, and its "
-                        "upstream has no end. Are the files empty, or is everything filtered out?"
+                        f"{self.node.recipe.label}, found {_MAX_EMPTY_INPUTS} inputs in a row "
+                        "empty, and its upstream has no end. Are the files empty, or is everything "
+                        "filtered out?"
                     )
                 if len(block) < asked:
                     self.slots = {slot: held for slot, held in self.slots.items() if slot != turn}
-                    self.detach(turn)
+                    self.node.close_input(self.opened.pop(turn))
                 elif self.taken < self.block:
                     continue
             self.turn, self.taken = (turn + 1) % self.cycle, 0
         return out
 
-    def refill(self, slot: int) -> bool:
-        if not self.ended:
-            upstream = self.use(_INPUTS)
-            if block := upstream.read(1):
-                self.open(slot, upstream.position - 1, block[0])
-            self.ended = not block
-        return not self.ended
+    def open(self, slot: int, position: int, element: Any) -> Node:
+        recipe, context = self.node.recipe, self.node.context
 
-    def open(self, slot: int, number: int, element: Any) -> Builtin:
-        def make() -> Node:
-            fn = self.node.options["fn"]
-            pipeline = call_with(seen_files, self.context.files, fn, trees.copy(element))
-            return node_of(pipeline, "what interleave's fn returns (else use flat_map)")
+        def make() -> Recipe:
+            pipeline = call_with(seen_files, context.seen_files, self.fn, trees.copy(element))
+            return recipe_of(pipeline, "what interleave's fn returns (else use flat_map)")
 
-        place = (*self.context.place, (self.node.draws, tuple(sorted(set(self.node.cuts))), number))
-        given = (*self.context.given, element)
-        context = self.context.within("interleave")._replace(place=place, given=given)
-        self.warn_of_overlaps(opened := self.call(number, make))
-        stage = self.attach(slot, opened, context)
-        self.slots = {**self.slots, slot: (number, element)}
-        return stage
+        self.warn_of_overlaps(inner := self.node.call(position, make))
+        identity = recipe.random_number, tuple(sorted(set(recipe.shards))), position
+        inner_context = context.within("interleave")._replace(
+            opened_as=(*context.opened_as, identity), opened_for=(*context.opened_for, element)
+        )
+        self.opened[slot] = self.node.open_input(inner, inner_context)
+        self.slots = {**self.slots, slot: (position, element)}
+        return self.opened[slot]
 
-    def warn_of_overlaps(self, opened: Node) -> None:
-        node, context = self.node, self.context
-        if node.inputs[0].period < self.cycle and any("files" in n.data for n in opened.walk()):
+    def warn_of_overlaps(self, inner: Recipe) -> None:
+        recipe, context = self.node.recipe, self.node.context
+        if recipe.inputs[0].period < self.cycle and any("files" in r.data for r in inner.walk()):
             context.run.warn_once(
-                f"{node.label}, follows a repeat of too few files: cycle={self.cycle}, times the "
+                f"{recipe.label}, follows a repeat of too few files: cycle={self.cycle}, times the "
                 "number of shards or lanes, is above their number. So a file is open twice, and "
                 "its records come twice close together. Repeat after the interleave, as in "
                 "files(...).shuffle().interleave(...).repeat(), or lower cycle"
             )
-        sharded = any(count > 1 for _, count in set(opened.cuts) - set(node.cuts))
-        if sharded and context.drawn_by and not context.lane:
+        sharded = any(count > 1 for _, count in set(inner.shards) - set(recipe.shards))
+        if sharded and context.random_stage and not context.lane:
             context.run.warn_once(
-                f"{context.drawn_by}, draws alike on all ranks, because it cannot see the shard "
-                f"inside the function of {node.label}. Shard before or after the interleave, or "
-                "give each rank another seed"
+                f"{context.random_stage}, draws alike on all ranks, because it cannot see the "
+                f"shard inside the function of {recipe.label}. Shard before or after the "
+                "interleave, or give each rank another seed"
             )
 
     def save(self) -> Any:
         return {"turn": self.turn, "taken": self.taken, "slots": self.slots}
 
-    def resume(self, saved: Saved, rules: Rules) -> None:
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         upstream, *opened = saved.inputs
-        self.use(_INPUTS).load(upstream, rules.above(self.node))
+        self.upstream.load(upstream, rules.upstream_of(self.node.recipe))
         self.turn, self.taken = saved.state["turn"], saved.state["taken"]
         slots = rules.relocate(saved.state["slots"]).items()
-        for (slot, (number, element)), state in zip(slots, opened, strict=True):
-            branch = f"input {number} of {self.node.label}"
+        for (slot, (position, element)), state in zip(slots, opened, strict=True):
+            branch = f"input {position} of {self.node.recipe.label}"
             try:
-                stage = self.open(slot, number, element)
+                node = self.open(slot, position, element)
             except FileNotFoundError as error:
-                rules.tolerate("data", f"{branch}, was open and is gone: {error}")
+                rules.accept_if_allowed("data", f"{branch}, was open and is gone: {error}")
             else:
-                stage.load(state, rules.within(branch))
+                node.load(state, rules.within(branch))

@@ -4,73 +4,74 @@ Element `k` of lane `i` has the slot `k * count + i` in the global stream. A ran
 elements of its lanes in the order of their slots.
 """
 
-import functools
 import heapq
 import math
 from collections.abc import Callable
 from typing import Any
 
 from .. import args
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine.blocks import Block
+from ..engine.context import Run
 from ..engine.listing_scope import call_with, shared_listings
-from ..engine.recipe import Context, Node, Run, node_of
-from ..engine.restore import Rules, Saved, one_each
-from ..engine.stage import Block, Fan
+from ..engine.recipe import recipe_of
+from ..engine.restore import Report
 from ..errors import MismatchError
+from .shard import one_per_shard, refuse_other_shard
 
-# Random stages after the lanes are numbered from here: apart from those inside, and alike on all
-# ranks, whichever lanes they run.
-_DRAWS = 1 << 40
-
-
-def plan(make_lane: Callable[[int], Any], count: int, rank: int, world_size: int) -> Node:
-    args.function("make_lane", make_lane)
-    count = args.whole("count", count, 1)
-    rank, world_size = args.member("rank", rank, "world_size", world_size)
-    if count % world_size:
-        raise ValueError(f"world_size={world_size} must divide the count of lanes, {count}")
-
-    listings: dict[Any, Any] = {}
-
-    @functools.cache
-    def lane(number: int) -> Node:
-        pipeline = call_with(shared_listings, listings, make_lane, number)
-        return node_of(pipeline, "what make_lane returns")
-
-    ours = tuple(map(lane, range(rank, count, world_size)))
-    settings = {"count": count, "world_size": world_size, "rank": rank}
-    node = Node("lanes", Lanes, ours, settings, payload=lane, regroup=_regroup)
-    lengths = [upstream.length for upstream in ours]
-    node.length = None if None in lengths else sum(lengths)
-    node.share = (rank, world_size)
-    node.cuts, node.draws = (node.share,), _DRAWS
-    node.inputs = ours[:1]  # One stands for all, when the pipeline is shown.
-    node.probe, node.period = functools.partial(_probe, ours), math.inf
-    return node
+# Random stages after the lanes are numbered from here. So they differ from those inside, and are
+# alike on all ranks, whichever lanes those run.
+_RANDOM_BASE = 1 << 40
 
 
-def _probe(lanes: tuple[Node, ...]) -> list[Any] | None:
-    found = [part.probe() for lane in lanes for part in lane.walk() if part.probe]
-    return None if None in found else found
+class LaneRecipes(dict[int, Recipe]):
+    """Makes each lane when it is first needed. The lanes share their listings of files."""
+
+    def __init__(self, make_lane: Callable[[int], Any]) -> None:
+        self.make_lane = make_lane
+        self.listings: dict[Any, Any] = {}
+
+    def __missing__(self, lane: int) -> Recipe:
+        pipeline = call_with(shared_listings, self.listings, self.make_lane, lane)
+        return self.setdefault(lane, recipe_of(pipeline, "what make_lane returns"))
 
 
-class Lanes(Fan):
-    def setup(self) -> None:
-        self.count, world_size, rank = self.node.settings.values()
-        self.own(list(range(rank, self.count, world_size)))
+class Lanes(Stage):
+    @classmethod
+    def plan(cls, _: None, make_lane: Any, count: int, rank: int, world_size: int) -> Plan:
+        recipes = LaneRecipes(args.function("make_lane", make_lane))
+        count = args.whole("count", count, 1)
+        rank, world_size = args.member("rank", rank, "world_size", world_size)
+        if count % world_size:
+            raise ValueError(f"world_size={world_size} must divide the count of lanes, {count}")
+        ours = {lane: recipes[lane] for lane in range(rank, count, world_size)}
+        lengths = [recipe.length for recipe in ours.values()]
+        return Plan(
+            "lanes",
+            {"count": count, "world_size": world_size, "rank": rank},
+            arguments=(recipes, count),
+            upstream=ours,
+            length=None if None in lengths else sum(lengths),
+            period=math.inf,
+            random_base=_RANDOM_BASE,
+            shard=(rank, world_size),
+            parallel_inputs=True,
+        )
 
-    def own(self, lanes: list[int]) -> None:
-        for lane in list(self.inputs):
-            self.detach(lane)
-        for lane in lanes:
-            context = self.context.within(lane)._replace(lane=(*self.context.lane, lane))
-            self.attach(lane, self.node.payload(lane), context)
-        self.lanes, self.slots = lanes, lanes[:]
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
+        return context.within(key)._replace(lane=(*context.lane, key))
 
-    def produce(self, n: int) -> Block:
+    def __init__(self, upstream: dict[int, Node], recipes: LaneRecipes, count: int) -> None:
+        self.upstream, self.recipes, self.count = upstream, recipes, count
+        self.lanes = list(upstream)
+        self.slots = list(upstream)  # A heap of the next slot of each lane that has not ended.
+
+    def read(self, n: int) -> Block:
         out: list[Any] = []
         slots = self.slots
         while len(out) < n and slots:
-            if block := self.use(slots[0] % self.count).read(1):
+            if block := self.upstream[slots[0] % self.count].read(1):
                 out += block
                 heapq.heapreplace(slots, slots[0] + self.count)
             else:
@@ -80,46 +81,60 @@ class Lanes(Fan):
     def save(self) -> Any:
         return {"names": self.lanes}
 
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        if saved.state["names"] != self.lanes:
-            self.own(saved.state["names"])
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        refuse_other_shard(self.node.recipe, change, rules, "rank", "world_size")
+        return False
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        node = self.node
+        if saved.state["names"] != self.lanes:  # A new world size has given this rank other lanes.
+            for lane in self.lanes:
+                node.close_input(self.upstream.pop(lane))
+            self.lanes = saved.state["names"]
+            for lane in self.lanes:
+                context = self.input_context(node.recipe, node.context, lane)
+                self.upstream[lane] = node.open_input(self.recipes[lane], context)
         for lane, state in zip(self.lanes, saved.inputs, strict=True):
-            self.use(lane).load(state, rules.within(f"lane {lane}"))
-        self.slots = sorted(self.inputs[lane].position * self.count + lane for lane in self.lanes)
+            self.upstream[lane].load(state, rules.within(f"lane {lane}"))
+        self.slots = sorted(self.upstream[lane].position * self.count + lane for lane in self.lanes)
+
+    @classmethod
+    def reshard(
+        cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
+    ) -> SavedStage | None:
+        count, world_size, rank = recipe.settings.values()
+        if ranks[0].settings["world_size"] == world_size:
+            return None
+        if ranks[0].settings["count"] != count:
+            raise rules.refusal(recipe, Change("count", ranks[0].settings["count"], count))
+        ranks = one_per_shard(ranks, "rank", "world_size")
+        states = {
+            lane: state
+            for saved in ranks
+            for lane, state in zip(saved.state["names"], saved.inputs, strict=True)
+        }
+        slots = sorted(state.position * count + lane for lane, state in states.items())
+        first = slots[0]
+        # There are gaps between the slots only if a lane has ended, or if the ranks stood apart.
+        gaps = slots[-1] - first >= count
+        if len(states) != count or (gaps and not _has_ended(recipe, first % count, states, rules)):
+            raise MismatchError(
+                f"{rules.name(recipe)} was saved with its ranks at different places. "
+                f"Resume with world_size={len(ranks)}"
+            )
+        lanes = list(range((first + rank) % world_size, count, world_size))
+        inputs = [states[lane] for lane in lanes]
+        return ranks[0]._replace(settings=recipe.settings, state={"names": lanes}, inputs=inputs)
 
 
-def _regroup(node: Node, ranks: list[Saved], rules: Rules) -> Saved | None:
-    count, world_size, rank = node.settings.values()
-    if ranks[0].settings["world_size"] == world_size:
-        return None
-    if ranks[0].settings["count"] != count:
-        rules.check_setting(node, "count", ranks[0].settings["count"], count)
-    ranks = one_each(ranks, "rank", "world_size")
-    states = {
-        lane: state
-        for saved in ranks
-        for lane, state in zip(saved.state["names"], saved.inputs, strict=True)
-    }
-    slots = sorted(state.position * count + lane for lane, state in states.items())
-    first = slots[0]
-    # There are gaps between the slots only if a lane has ended, or if the ranks stood apart.
-    gaps = slots[-1] - first >= count
-    if len(states) != count or (gaps and not _has_ended(node, first % count, states, rules)):
-        raise MismatchError(
-            f"{rules.name(node)} was saved with its ranks at different places. "
-            f"Resume with world_size={len(ranks)}"
-        )
-    lanes = list(range((first + rank) % world_size, count, world_size))
-    inputs = [states[lane] for lane in lanes]
-    return ranks[0]._replace(settings=node.settings, state={"names": lanes}, inputs=inputs)
-
-
-def _has_ended(node: Node, lane: int, states: dict[int, Saved], rules: Rules) -> bool:
-    context = Context(Run(), {}, frozenset(), (rules.epoch,), lane=(lane,))
-    stage = node.payload(lane).build(context)
+def _has_ended(
+    recipe: Recipe, lane: int, states: dict[int, SavedStage], rules: RestoreRules
+) -> bool:
+    context = Lanes.input_context(recipe, Context(Run(), {}, frozenset(), (rules.epoch,)), lane)
+    node = Node(recipe.args[0][lane], context)
     try:
-        stage.load(states[lane], Rules(rules.allow).within(f"lane {lane}"))
-        return not stage.read(1)
+        node.load(states[lane], RestoreRules(Report(), rules.allow).within(f"lane {lane}"))
+        return not node.read(1)
     finally:
-        stage.shutdown()
+        node.close()
         context.run.close()

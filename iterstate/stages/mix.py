@@ -8,33 +8,92 @@ from itertools import accumulate
 from typing import Any
 
 from .. import args
+from ..engine import Change, Node, Plan, RestoreRules, SavedStage, Snapshot, Stage
+from ..engine.blocks import Block
 from ..engine.draws import Draws
-from ..engine.recipe import Node, node_of
-from ..engine.restore import Rules, Saved, Snapshot
-from ..engine.stage import Block, Fan
+from ..engine.recipe import ENDLESS, recipe_of
 from ..errors import quoted
 
-_DRAWS = 1 << 20
+# The count of random stages is rounded up to a multiple of this at a mix. So the stages after it
+# keep their numbers, and with those their draws, when sources come and go.
+_RANDOM_STEP = 1 << 20
 
 
-def plan(sources: Any, weights: Mapping[str, float] | None, seed: int, stop: str) -> Node:
-    if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
-        raise TypeError('sources must be a dict of pipelines by name, as in {"web": pipeline}')
-    if not sources:
-        raise ValueError("mix needs at least one source")
-    names = sorted(sources)  # So that the order of the dict decides nothing.
-    inputs = tuple(node_of(sources[name], f"source {quoted(name)}") for name in names)
-    shares = _shares(names, dict.fromkeys(names, 1) if weights is None else weights)
-    settings = {"weights": shares, "seed": args.whole("seed", seed, None)}
-    node = Node("mix", Mix, inputs, settings | {"stop": args.choice("stop", stop, "all", "first")})
-    used = [upstream for upstream, name in zip(inputs, names, strict=True) if shares[name]]
-    lengths = [upstream.length for upstream in used]
-    if None not in lengths and (stop == "all" or min(lengths) == math.inf):
-        node.length = sum(lengths)
-    node.endless = (any if stop == "all" else all)(upstream.endless for upstream in used)
-    # Later random stages keep their numbers, and so their draws, when sources come and go.
-    node.draws += _DRAWS - node.draws % _DRAWS
-    return node.random()
+class Mix(Stage):
+    @classmethod
+    def plan(cls, _: None, sources: Any, weights: Any, seed: int, stop: str) -> Plan:
+        if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+            raise TypeError('sources must be a dict of pipelines by name, as in {"web": pipeline}')
+        if not sources:
+            raise ValueError("mix needs at least one source")
+        names = sorted(sources)  # So that the order of the dict decides nothing.
+        inputs = {name: recipe_of(sources[name], f"source {quoted(name)}") for name in names}
+        shares = _shares(names, dict.fromkeys(names, 1) if weights is None else weights)
+        seed, stop = args.whole("seed", seed, None), args.choice("stop", stop, "all", "first")
+        used = [inputs[name] for name in names if shares[name]]
+        lengths = [recipe.length for recipe in used]
+        known = None not in lengths and (stop == "all" or min(lengths) == ENDLESS)
+        counted = max(recipe.random_number for recipe in inputs.values())
+        return Plan(
+            "mix",
+            {"weights": shares, "seed": seed, "stop": stop},
+            arguments=(shares, seed, stop),
+            upstream=inputs,
+            length=sum(lengths) if known else None,
+            endless=(any if stop == "all" else all)(recipe.endless for recipe in used),
+            random=True,
+            random_base=(counted // _RANDOM_STEP + 1) * _RANDOM_STEP,
+            varies_by_epoch=True,
+        )
+
+    def __init__(
+        self, upstream: dict[str, Node], weights: dict[str, float], seed: int, stop: str
+    ) -> None:
+        self.upstream, self.weights, self.stop = upstream, weights, stop
+        self.draws, self.drawn = Draws(self.node.random_key(seed)), 0
+        self.dropped: dict[str, SavedStage] = {}  # Their states are kept in case they return.
+        self.names = list(upstream)
+        self.set_ended([])
+
+    def set_ended(self, ended: list[str]) -> None:
+        self.ended = ended
+        self.live = [name for name, weight in self.weights.items() if weight and name not in ended]
+        if self.stop == "first" and any(map(self.weights.get, ended)):
+            self.live = []
+        self.edges = list(accumulate(self.weights[name] for name in self.live))
+
+    def read(self, n: int) -> Block:
+        out: list[Any] = []
+        while len(out) < n and self.live:
+            for fraction in self.draws.take(self.drawn, n - len(out)):
+                edges = self.edges
+                name = self.live[bisect_right(edges, fraction * edges[-1], 0, len(edges) - 1)]
+                self.drawn += 1
+                if not (block := self.upstream[name].read(1)):
+                    self.set_ended([*self.ended, name])
+                    break
+                out += block
+        return out
+
+    def save(self) -> Any:
+        return {"drawn": self.drawn, "ended": self.ended, "names": self.names}
+
+    def save_upstream(self) -> list[Snapshot]:
+        return [*super().save_upstream(), *self.dropped.values()]
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        if change.name == "weights":
+            rules.accept_if_allowed("mix", f"{rules.name(self.node.recipe)} {change}")
+        return change.name == "weights"
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        for name, state in zip(saved.state["names"], saved.inputs, strict=True):
+            if name in self.upstream:
+                self.upstream[name].load(state, rules.within(f"source {quoted(name)}"))
+            else:
+                self.dropped[name] = state
+        self.drawn, self.names = saved.state["drawn"], [*self.upstream, *self.dropped]
+        self.set_ended(saved.state["ended"])
 
 
 def _shares(names: list[str], weights: Mapping[str, float]) -> dict[str, float]:
@@ -50,49 +109,3 @@ def _shares(names: list[str], weights: Mapping[str, float]) -> dict[str, float]:
         raise ValueError("at least one weight must be above 0")
     # Rounded, so that 7 to 3 and 0.7 to 0.3 are the same mix.
     return {name: float(f"{float(weights[name]) / total:.12g}") for name in names}
-
-
-class Mix(Fan):
-    def setup(self) -> None:
-        self.weights = self.node.settings["weights"]
-        for name, upstream in zip(self.weights, self.node.inputs, strict=True):
-            self.attach(name, upstream, self.context.within(name))
-        self.draws = Draws(self.context.key(self.node, self.node.settings["seed"]))
-        self.drawn = 0
-        self.parked: dict[str, Saved] = {}  # Dropped sources, kept for their return.
-        self.set_ended([])
-
-    def set_ended(self, ended: list[str]) -> None:
-        self.ended = ended
-        self.live = [name for name, weight in self.weights.items() if weight and name not in ended]
-        if self.node.settings["stop"] == "first" and any(map(self.weights.get, ended)):
-            self.live = []
-        self.edges = list(accumulate(self.weights[name] for name in self.live))
-
-    def produce(self, n: int) -> Block:
-        out: list[Any] = []
-        while len(out) < n and self.live:
-            for fraction in self.draws.take(self.drawn, n - len(out)):
-                edges = self.edges
-                name = self.live[bisect_right(edges, fraction * edges[-1], hi=len(edges) - 1)]
-                self.drawn += 1
-                if not (block := self.use(name).read(1)):
-                    self.set_ended([*self.ended, name])
-                    break
-                out += block
-        return out
-
-    def save(self) -> Any:
-        return {"drawn": self.drawn, "ended": self.ended, "names": [*self.inputs, *self.parked]}
-
-    def snapshot(self) -> Snapshot:
-        return (*super().snapshot(), *self.parked.values())
-
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        for name, state in zip(saved.state["names"], saved.inputs, strict=True):
-            if name in self.inputs:
-                self.use(name).load(state, rules.within(f"source {quoted(name)}"))
-            else:
-                self.parked[name] = state
-        self.drawn = saved.state["drawn"]
-        self.set_ended(saved.state["ended"])

@@ -6,62 +6,65 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import args
-from ..engine.recipe import Node
-from ..engine.stage import Block, Unary
+from ..engine import Node, Plan, Recipe, Stage
+from ..engine.blocks import Block
 from ..store import frameworks
 from .collate import check_pad, common_dtype, exact_array, fill_value
 
 Columns: TypeAlias = dict[Any, Any]  # One-dimensional arrays of one length, by key.
 
-_OURS = ("segment_ids", "positions")
+_ADDED_KEYS = ("segment_ids", "positions")
 
 
-def plan(upstream: Node, length: int, split: bool, pad: Any) -> Node:
-    settings = {"length": args.whole("length", length, 1), "split": bool(split)}
-    if pad is None:
-        raise TypeError("pad must be a number, or a dict of numbers by key, not None")
-    return Node("pack", Pack, (upstream,), settings, {"pad": check_pad(pad)}).keeping()
+class Pack(Stage):
+    @classmethod
+    def plan(cls, upstream: Recipe, length: int, split: bool, pad: Any) -> Plan:
+        settings = {"length": args.whole("length", length, 1), "split": bool(split)}
+        if pad is None:
+            raise TypeError("pad must be a number, or a dict of numbers by key, not None")
+        arguments = (*settings.values(), pad := check_pad(pad))
+        return Plan("pack", settings, {"pad": pad}, arguments=arguments, keeps_elements=True)
 
-
-class Pack(Unary):
-    def setup(self) -> None:
-        self.length, self.split = self.node.settings["length"], self.node.settings["split"]
+    def __init__(self, upstream: Node, length: int, split: bool, pad: Any) -> None:
+        self.upstream, self.length, self.split, self.pad = upstream, length, split, pad
         self.rest: Columns | None = None  # What did not fit in the last row. It is never changed.
-        self.steps = np.arange(self.length, dtype=np.int32)
+        self.steps = np.arange(length, dtype=np.int32)
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         out: list[Any] = []
-        while len(out) < n and (segments := self.gather()):
-            out.append(self.call(self.position + len(out), self.row, segments))
+        while len(out) < n and (segments := self.next_segments()):
+            out.append(self.node.call(self.node.position + len(out), self.row, segments))
         return out
 
-    def gather(self) -> list[Columns]:
+    def next_segments(self) -> list[Columns]:
         segments: list[Columns] = []
-        room = self.length
-        while room:
+        free = self.length
+        while free:
             columns, self.rest = self.rest, None
             if columns is None:
                 if not (block := self.upstream.read(1)):
                     break
-                columns = self.call(self.upstream.position - 1, _columns, block[0])
+                columns = self.node.call(self.upstream.position - 1, _columns, block[0])
             size = _size(columns)
-            if size > room and self.split:
-                self.rest = {key: column[room:] for key, column in columns.items()}
-                columns, size = {key: column[:room] for key, column in columns.items()}, room
-            elif size > room and segments:
+            if size > free and self.split:
+                self.rest = {key: column[free:] for key, column in columns.items()}
+                columns, size = {key: column[:free] for key, column in columns.items()}, free
+            elif size > free and segments:
                 self.rest = columns
                 break
-            elif size > room:
+            elif size > free:
                 text = f"a sequence of {size} does not fit in a row of {self.length}"
                 advice = "Use split=True, or cut or filter it first"
-                raise self.blame(ValueError(f"{text}. {advice}"), self.upstream.position - 1)
+                raise self.node.annotate(
+                    ValueError(f"{text}. {advice}"), self.upstream.position - 1
+                )
             if size:
                 segments.append(columns)
-                room -= size
+                free -= size
         return segments
 
     def row(self, segments: list[Columns]) -> Columns:
-        keys, pad = segments[0].keys(), self.node.options["pad"]
+        keys, pad = segments[0].keys(), self.pad
         for other in segments:
             if other.keys() != keys:
                 raise ValueError(f"one element has the keys {list(keys)}, another {list(other)}")
@@ -73,7 +76,9 @@ class Pack(Unary):
         row["positions"] = np.concatenate([self.steps[:size] for size in sizes])
         if gap := self.length - sum(sizes):
             for key, column in row.items():
-                fill = 0 if key in _OURS else pad.get(key, 0) if isinstance(pad, dict) else pad
+                fill = (
+                    0 if key in _ADDED_KEYS else pad.get(key, 0) if isinstance(pad, dict) else pad
+                )
                 padding = np.full(gap, fill_value(fill, column.dtype, (key,)), column.dtype)
                 row[key] = np.concatenate([column, padding])
         return row
@@ -83,6 +88,9 @@ class Pack(Unary):
 
     def restore(self, state: Any) -> None:
         self.rest = state
+
+    def data_fingerprint(self) -> Any:
+        return [self.pad]
 
 
 def _join(parts: list[Any], key: Any) -> Any:
@@ -103,8 +111,8 @@ def _columns(element: Any) -> Columns:
     lengths = {key: len(column) for key, column in columns.items()}
     if len(set(lengths.values())) != 1:
         raise ValueError(f"the sequences of one element must have one length, not {lengths}")
-    if not columns.keys().isdisjoint(_OURS):
-        raise ValueError(f"pack adds the keys {_OURS}, so an element cannot have them")
+    if not columns.keys().isdisjoint(_ADDED_KEYS):
+        raise ValueError(f"pack adds the keys {_ADDED_KEYS}, so an element cannot have them")
     return columns
 
 

@@ -1,132 +1,135 @@
 """A thread that reads ahead. Each element is queued with the snapshot that belongs to it."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from .. import args
-from ..engine.recipe import CLOSED, Context, Node
-from ..engine.restore import Snapshot
-from ..engine.stage import Block, Transparent
+from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
+from ..engine.blocks import Block
+from ..engine.context import CLOSED
 from ..workers.thread import Thread, join
+from .read_ahead import ShardReader
 
-_NAP_SECONDS = 0.003
+_FULL_QUEUE_SECONDS = 0.003
 
 
-def plan(upstream: Node, n: int) -> Node:
-    if args.whole("n", n) == 0:
-        return upstream
-    if upstream.foreground:
-        raise ValueError(
-            "a map with global_seed cannot run on prefetch's thread, which shares the global "
-            'generators with the training loop. Give that map workers and executor="process"'
+class Prefetch(Stage):
+    @classmethod
+    def plan(cls, upstream: Recipe, n: int) -> Plan:
+        if upstream.needs_callers_thread:
+            raise ValueError(
+                "a map with global_seed cannot run on prefetch's thread, which shares the global "
+                'generators with the training loop. Give that map workers and executor="process"'
+            )
+        return Plan(
+            "prefetch",
+            options={"n": n},
+            arguments=(n,),
+            length=upstream.length,
+            speed_only=True,
+            reads_ahead=True,
+            make_elements=upstream.plan.make_elements,
         )
-    node = Node("prefetch", Prefetch, (upstream,), options={"n": int(n)})
-    node.length, node.share = upstream.length, upstream.share
-    node.transparent = node.ahead = True
-    return node
 
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        return context._replace(in_background=True)
 
-class Prefetch(Transparent):
-    def upstream_context(self, context: Context) -> Context:
-        return context._replace(background=True)
-
-    def setup(self) -> None:
+    def __init__(self, upstream: Node, capacity: int) -> None:
+        self.upstream, self.capacity = upstream, capacity
+        self.reader: Node | ShardReader = upstream
         self.thread: Thread | None = None
-        self.mark: Snapshot = ()
+        self.delivered: Snapshot = ()  # The upstream's snapshot after the last element given.
         self.elements: deque[Any] = deque()
         # The snapshot after each of those, and then that of the end, or an error. One queue of
         # pairs would give the garbage collector one more object to track for each element.
-        self.ready: deque[Snapshot | BaseException] = deque()
-        self.bell: SimpleQueue[None] = SimpleQueue()  # It wakes the reader.
-        self.room: SimpleQueue[None] = SimpleQueue()  # One token for each free place.
-        self.ended = self.stopped = self.urgent = False
+        self.outcomes: deque[Snapshot | BaseException] = deque()
+        self.wake_consumer: SimpleQueue[None] = SimpleQueue()
+        self.free_slots: SimpleQueue[None] = SimpleQueue()  # One token for each element taken.
+        self.stopped = self.consumer_starves = False
 
     def start(self) -> None:
-        self.mark = self.upstream.snapshot()
-        self.thread = Thread(self.run, "iterstate-prefetch")
-        self.context.run.pool(self, lambda: self)
+        self.delivered = self.upstream.snapshot()
+        self.thread = Thread(self.produce, "iterstate-prefetch")
+        self.node.inputs.clear()  # From here on, only the thread reads and closes the upstream.
+        self.node.context.run.resource(self, lambda: self)
         self.thread.start()
 
-    def run(self) -> None:
-        upstream, places = self.upstream, self.node.options["n"]
+    def produce(self) -> None:
+        upstream, slots = self.upstream, self.capacity
         # A snapshot may be the last to hold a buffer's old elements. They should be freed on this
-        # thread, in whose cache they are, and not on the trainer's.
+        # thread, in whose CPU cache they are, and not on the trainer's.
         recent: deque[Snapshot] = deque()
         try:
             while not self.stopped:
-                while len(recent) > len(self.ready) + 2:
+                while len(recent) > len(self.outcomes) + 2:
                     recent.popleft()
-                block = upstream.read(1)
+                block = self.reader.read(1)
                 recent.append(upstream.snapshot())
                 self.elements.extend(block)
-                self.ready.append(recent[-1])
+                self.outcomes.append(recent[-1])
                 if not block:
                     break
-                places -= 1
-                full = not places and self.room.empty()
-                if (full or self.urgent) and self.bell.empty():
-                    self.bell.put(None)
-                if not places:
-                    self.room.get()
-                    places = 1
+                slots -= 1
+                full = not slots and self.free_slots.empty()
+                if (full or self.consumer_starves) and self.wake_consumer.empty():
+                    self.wake_consumer.put(None)
+                if not slots:
+                    self.free_slots.get()
+                    slots = 1
         except BaseException as error:
-            self.ready.append(error)
+            self.outcomes.append(error)
         finally:
-            self.bell.put(None)
-            upstream.shutdown()
+            self.wake_consumer.put(None)
+            upstream.close()
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         out: list[Any] = []
-        while len(out) < n and not self.ended:
-            self.room.put(None)  # The element that is asked for is no longer ahead.
-            if self.thread is None:  # Only now, so that it need not be woken for that place.
+        while len(out) < n:
+            self.free_slots.put(None)  # The element that is asked for no longer counts as ahead.
+            if self.thread is None:  # Only now, so that it need not be woken for that slot.
                 self.start()
-            if not self.ready:
+            if not self.outcomes:
                 self.wait()
-            outcome = self.ready.popleft()
+            outcome = self.outcomes.popleft()
             if isinstance(outcome, BaseException):
                 raise outcome
-            self.mark, self.ended = outcome, not self.elements
-            if not self.ended:
-                out.append(self.elements.popleft())
+            self.delivered = outcome
+            if not self.elements:
+                break
+            out.append(self.elements.popleft())
         return out
 
     def wait(self) -> None:
         """Being woken costs more than a quick element, so first wait briefly for a full queue."""
         try:
-            while not self.ready:
-                self.bell.get(timeout=_NAP_SECONDS)
+            while not self.outcomes:
+                self.wake_consumer.get(timeout=_FULL_QUEUE_SECONDS)
         except Empty:
-            self.urgent = True
-            while not self.ready:
-                self.bell.get()
-            self.urgent = False
+            self.consumer_starves = True
+            while not self.outcomes:
+                self.wake_consumer.get()
+            self.consumer_starves = False
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        if self.thread:
-            return super().pick(n, wanted)
-        block, passed = self.upstream.pick(n, wanted)
-        self.position += passed
-        return block, passed
+    def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
+        if self.thread is None and not ShardReader.fits(offsets):
+            return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
+        if self.thread is None:
+            self.reader = ShardReader(self.upstream, offsets)
+            self.capacity *= offsets.step
+        return None
 
-    def seal(self) -> Callable[[Block], Block]:
-        return self.upstream.seal()
-
-    def snapshot(self) -> Snapshot:
-        return self.mark or self.upstream.snapshot()
+    def save_upstream(self) -> list[Snapshot]:
+        return [self.delivered or self.upstream.snapshot()]
 
     def close(self) -> None:
-        """Stop the thread, which then closes the upstream. Any thread may call this."""
-        self.stopped = True
-        self.room.put(None)
-        self.ready.append(RuntimeError(CLOSED))
-        self.bell.put(None)
-        join([self.thread] if self.thread else [])
-        self.context.run.pools.pop(self, None)
-
-    def shutdown(self) -> None:
-        self.close()
-        if not (self.thread and self.thread.ident):
-            self.upstream.shutdown()
+        """Stop the thread. The iterator's Run may call this too, from any thread."""
+        if self.thread:
+            self.stopped = True
+            self.free_slots.put(None)
+            self.outcomes.append(RuntimeError(CLOSED))
+            self.wake_consumer.put(None)
+            join([self.thread])
+            if not self.thread.ident:  # It never started.
+                self.upstream.close()
+            self.node.context.run.resources.pop(self, None)

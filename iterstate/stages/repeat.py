@@ -1,116 +1,126 @@
 """Several passes, each with draws of its own."""
 
-import functools
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import numpy as np
 
 from .. import args
-from ..engine.draws import Positions
-from ..engine.recipe import ENDLESS, Context, Node
-from ..engine.restore import Rules, Saved
-from ..engine.stage import Block, Builtin, Unary, between, scatter, shifted
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
+from ..engine.recipe import ENDLESS
 
-_PATIENCE = 100  # A random upstream may be empty by chance. So many times in a row, it is empty.
-
-
-def plan(upstream: Node, count: int | None) -> Node:
-    count = args.whole_or_none("count", count)
-    node = Node("repeat", Repeat, (upstream,), {"count": count}, resizable=("count",))
-    if count == 0 or upstream.length == 0:
-        node.length = 0
-    elif upstream.length is not None:
-        node.length = upstream.length * (count or ENDLESS)
-    node.indexed = upstream.indexed
-    if count != 1 and upstream.length:
-        node.period = min(node.period, upstream.length)
-    node.endless = node.length != 0 and (count is None or upstream.endless)
-    return node
+_MAX_EMPTY_PASSES = 100  # A random upstream may be empty by chance, but not so often in a row.
+_MAX_OPEN_PASSES = 16
 
 
-class Repeat(Unary):
-    def upstream_context(self, context: Context, number: int = 0) -> Context:
-        return context._replace(time=(*context.time, number))
+class Repeat(Stage):
+    takes_lazy_blocks = True
 
-    def setup(self) -> None:
-        count = self.node.settings["count"]
-        self.number, self.count = 0, ENDLESS if count is None else count
-        self.fetching: dict[int, Builtin] = {}
+    @classmethod
+    def plan(cls, upstream: Recipe, count: int | None) -> Plan:
+        count, length = args.whole_or_none("count", count), upstream.length
+        if count == 0 or length == 0:
+            length = 0
+        elif length is not None:
+            length *= count or ENDLESS
+        return Plan(
+            "repeat",
+            {"count": count},
+            arguments=(ENDLESS if count is None else count,),
+            length=length,
+            endless=length != 0 and (count is None or upstream.endless),
+            indexed=upstream.indexed,
+            period=min(upstream.period, (count != 1 and upstream.length) or math.inf),
+            reorders=True,
+        )
 
-    @functools.cached_property
-    def span(self) -> int | None:
-        """The length of a pass, if it is known and finite."""
-        length = self.node.inputs[0].length
-        return None if length in (0, ENDLESS) else length
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: int | None) -> Context:
+        return context._replace(passes=(*context.passes, key or 0))  # The key is the pass number.
 
-    def build(self, number: int) -> Builtin:
-        stage: Builtin = self.node.inputs[0].build(self.upstream_context(self.context, number))
-        return stage
+    def __init__(self, upstream: Node, count: float) -> None:
+        self.upstream: Node = upstream
+        self.count, self.number, self.inner = count, 0, self.node.recipe.inputs[0]
+        self.pass_length = None if self.inner.length in (0, ENDLESS) else self.inner.length
+        self.indexed_passes: dict[int, Node] = {}  # Those that `read_at` has used lately.
+
+    def context_of(self, number: int) -> Context:
+        return self.input_context(self.node.recipe, self.node.context, number)
 
     def go_to(self, number: int) -> None:
-        self.upstream.shutdown()
-        self.number, self.upstream = number, self.build(number)
+        self.node.close_input(self.upstream)
+        self.number, self.upstream = (
+            number,
+            self.node.open_input(self.inner, self.context_of(number)),
+        )
 
-    def next_pass(self, empties: list[int]) -> bool:
-        """Start the next pass if there is one. `empties` collects the run of empty passes."""
-        empties[:] = [] if self.upstream.position else [*empties, self.number]
-        if len(empties) >= (_PATIENCE if self.node.draws else 1) or self.number + 1 >= self.count:
-            self.count = 0
-            return False
-        self.go_to(self.number + 1)
-        return True
+    def next_pass(self, empty_passes: list[int]) -> bool:
+        """Start the next pass if there is one. `empty_passes` collects those that came in a row."""
+        empty_passes[:] = [] if self.upstream.position else [*empty_passes, self.number]
+        limit = _MAX_EMPTY_PASSES if self.inner.may_be_random else 1
+        if more := len(empty_passes) < limit and self.number + 1 < self.count:
+            self.go_to(self.number + 1)
+        return more
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         if self.number >= self.count:
             return []
         block = self.upstream.read(n)
-        if len(block) == n:
+        if not self.upstream.ended:
             return block
-        out, empties = list(block), list[int]()
-        while len(out) < n and self.next_pass(empties):
+        out, empty_passes = list(block), list[int]()
+        while len(out) < n and self.next_pass(empty_passes):
             out += self.upstream.read(n - len(out))
         return out
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        blocks, passed, empties = list[Block](), 0, list[int]()
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        blocks, passed, empty_passes, length = list[Block](), 0, list[int](), self.pass_length
         while self.number < self.count:
-            stop = min(n, passed + (self.span or n) + 1)
-            block, count = self.upstream.pick(stop - passed, shifted(wanted, passed, stop))
+            stop = min(n, passed + (length or n) + 1)  # One more than a pass, to see its end.
+            block, count = self.upstream.read_selected(
+                stop - passed, shifted(offsets, passed, stop)
+            )
             blocks.append(block)
             passed += count
-            if passed == n or (passed < stop and not self.next_pass(empties)):
+            if passed == n or (passed < stop and not self.next_pass(empty_passes)):
                 break
-            if self.span and not self.upstream.position:  # Jump over the passes that nobody wants.
-                target = next(iter(between(wanted, passed, n)), n - 1)
-                jump = int(min((target - passed) // self.span, self.count - self.number - 1))
-                if jump:
+            if length and not self.upstream.position:  # Jump over the passes that nobody wants.
+                target = next(iter(between(offsets, passed, n)), n - 1)
+                if jump := int(min((target - passed) // length, self.count - self.number - 1)):
                     self.go_to(self.number + jump)
-                    passed += jump * self.span
-        self.position += passed
+                    passed += jump * length
         return blocks[0] if len(blocks) == 1 else [x for block in blocks for x in block], passed
 
-    def fetch(self, positions: Positions) -> Block:
-        if self.span is None:
-            return self.upstream.fetch(positions)
-        numbers, offsets = np.divmod(positions, self.span)
-        if not self.node.varies:
-            return self.upstream.fetch(offsets)
-        return scatter(numbers, lambda number, part: self.pass_for(number).fetch(offsets[part]))
+    def read_at(self, positions: Positions) -> Block:
+        if self.pass_length is None:
+            return self.upstream.read_at(positions)
+        numbers, offsets = np.divmod(positions, self.pass_length)
+        if not self.inner.may_be_random:
+            return self.upstream.read_at(offsets)
+        return gather(
+            numbers, lambda number, part: self.indexed_pass(number).read_at(offsets[part])
+        )
 
-    def pass_for(self, number: int) -> Builtin:
-        if number not in self.fetching:
-            if len(self.fetching) >= 16:
-                self.fetching.pop(next(iter(self.fetching))).shutdown()
-            self.fetching[number] = self.build(number)
-        return self.fetching[number]
-
-    def sources(self) -> list[Builtin]:
-        return [self.upstream, *self.fetching.values()]
+    def indexed_pass(self, number: int) -> Node:
+        passes = self.indexed_passes
+        if number not in passes:
+            if len(passes) >= _MAX_OPEN_PASSES:
+                passes.pop(next(iter(passes))).close()
+            passes[number] = self.node.build(self.inner, self.context_of(number))
+        return passes[number]
 
     def save(self) -> Any:
         return self.number
 
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        self.go_to(saved.state)
-        super().resume(saved, rules)
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        return rules.at_end
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        if saved.state:
+            self.go_to(saved.state)
+        super().restore_from(saved, rules)
+
+    def close(self) -> None:
+        for node in self.indexed_passes.values():
+            node.close()

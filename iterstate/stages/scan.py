@@ -4,37 +4,41 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import args
-from ..engine.recipe import Node
-from ..engine.stage import Block, Unary
+from ..engine import Node, Plan, Recipe, Stage
+from ..engine.blocks import Block
 from ..store import codec, trees
 
 
-def plan(upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> Node:
-    node = Node("scan", Scan, (upstream,), options={"fn": args.function("fn", fn)})
-    node.payload, node.length = trees.copy(initial), upstream.length
-    node.probe = lambda: codec.fingerprint(node.payload)
-    return node.keeping()
+class Scan(Stage):
+    @classmethod
+    def plan(cls, upstream: Recipe, fn: Callable[[Any, Any], Any], initial: Any) -> Plan:
+        return Plan(
+            "scan",
+            options={"fn": args.function("fn", fn)},
+            arguments=(fn, trees.copy(initial)),
+            length=upstream.length,
+            keeps_elements=True,
+        )
 
-
-class Scan(Unary):
-    def setup(self) -> None:
-        self.carry = self.node.payload
+    def __init__(self, upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> None:
+        self.upstream, self.fn = upstream, fn
+        self.initial = self.carry = initial
         self.shared = True  # Whether the recipe or a snapshot holds the carry too.
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         out = []
-        for position, element in enumerate(self.upstream.read(n), self.position):
+        for position, element in enumerate(self.upstream.read(n), self.node.position):
             if self.shared:  # The function may change it in place.
                 self.carry, self.shared = trees.copy(self.carry), False
-            self.carry, output = self.call(position, self.step, self.carry, element)
+            self.carry, output = self.node.call(position, self.step, element)
             out.append(trees.copy(output))
         return out
 
-    def step(self, carry: Any, element: Any) -> tuple[Any, Any]:
-        pair = self.node.options["fn"](carry, element)
+    def step(self, element: Any) -> Any:
+        pair = self.fn(self.carry, element)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"scan's fn must return (carry, output), not {type(pair).__name__}")
-        return pair[0], pair[1]
+        return pair
 
     def save(self) -> Any:
         self.shared = True
@@ -42,3 +46,6 @@ class Scan(Unary):
 
     def restore(self, state: Any) -> None:
         self.carry = state["carry"]
+
+    def data_fingerprint(self) -> Any:
+        return codec.fingerprint(self.initial)

@@ -4,120 +4,144 @@ A shard passes whole rounds of `count` elements, so ranks that have delivered eq
 same upstream state. That one state is all that another number of ranks needs.
 """
 
-from collections.abc import Sequence
-
 from .. import args
-from ..engine.draws import Positions
-from ..engine.recipe import ENDLESS, Context, Node
-from ..engine.restore import Rules, Saved, describe, one_each
-from ..engine.stage import Block, Builtin, Unary
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine.blocks import Block, Offsets, Positions, between, scaled
+from ..engine.recipe import ENDLESS
+from ..engine.restore import USE_LANES, OtherShardError
 from ..errors import MismatchError
 
 
-def plan(upstream: Node, index: int, count: int, drop_remainder: bool) -> Node:
-    index, count = args.member("index", index, "count", count)
-    settings = {"count": count, "index": index, "drop_remainder": bool(drop_remainder)}
-    node = Node("shard", Shard, (upstream,), settings, indexed=upstream.indexed, regroup=_regroup)
-    node.length = upstream.length
-    if upstream.length not in (None, ENDLESS):
-        node.length = _share(upstream.length, index, count, drop_remainder)
-    node.share = (index, count)
-    node.cuts += (node.share,)
-    node.period /= count
-    return node
+class Shard(Stage):
+    takes_lazy_blocks = True
 
+    @classmethod
+    def plan(cls, upstream: Recipe, index: int, count: int, drop_remainder: bool) -> Plan:
+        shard, length = args.member("index", index, "count", count), upstream.length
+        if length not in (None, ENDLESS):
+            length = _share_of(length, *shard, drop_remainder)
+        return Plan(
+            "shard",
+            {"count": shard[1], "index": shard[0], "drop_remainder": bool(drop_remainder)},
+            arguments=(*shard, drop_remainder),
+            length=length,
+            indexed=upstream.indexed,
+            period=upstream.period / shard[1],
+            shard=shard,
+        )
 
-def _share(total: int, index: int, count: int, drop_remainder: bool) -> int:
-    return total // count + (not drop_remainder and total % count > index)
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        aligned = context.aligned or recipe.settings["count"] > 1
+        return context._replace(lane=(), aligned=aligned, random_stage="")
 
+    def __init__(self, upstream: Node, index: int, count: int, drop_remainder: bool) -> None:
+        self.upstream: Node = upstream
+        self.index, self.count, self.drop_remainder = index, count, drop_remainder
 
-class Shard(Unary):
-    def setup(self) -> None:
-        self.count, self.index, self.drop_remainder = self.node.settings.values()
+    def read(self, n: int) -> Block:
+        return self.upstream.read(n) if self.count == 1 else self.read_selected(n, range(n))[0]
 
-    def upstream_context(self, context: Context) -> Context:
-        aligned = context.aligned or self.node.settings["count"] > 1
-        return context._replace(lane=(), aligned=aligned, drawn_by="")
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        wanted = scaled(offsets, self.count, self.index)
+        block, total = self.upstream.read_selected(n * self.count, wanted)
+        if not self.upstream.ended:
+            return block, n
+        passed = _share_of(total, self.index, self.count, self.drop_remainder)
+        return block[: len(between(offsets, 0, passed))], passed
 
-    def produce(self, n: int) -> Block:
-        if self.count == 1:
-            return self.upstream.read(n)
-        total = n * self.count
-        pick = self.pick_ahead if self.node.ahead else self.upstream.pick
-        block, passed = pick(total, range(self.index, total, self.count))
-        return block if passed == total else block[: self.ours(passed)]
+    def read_at(self, positions: Positions) -> Block:
+        return self.upstream.read_at(positions * self.count + self.index)
 
-    def pick_ahead(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        """An upstream that reads ahead cannot know which elements are ours, so it gives all."""
-        before = self.upstream.snapshot()
-        try:
-            return Builtin.pick(self.upstream, n, wanted)
-        except Exception:  # It may be another shard's failure. A new upstream computes only ours.
-            self.upstream.shutdown()
-        self.upstream = self.build_upstream(self.context)
-        self.upstream.load(describe(before), Rules())
-        return self.upstream.pick(n, wanted)
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        refuse_other_shard(self.node.recipe, change, rules, "index", "count")
+        return False
 
-    def ours(self, total: int) -> int:
-        return _share(total, self.index, self.count, self.drop_remainder)
-
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        offsets = [i * self.count + self.index for i in wanted]
-        block, total = self.upstream.pick(n * self.count, offsets)
-        passed = self.ours(total)
-        self.position += passed
-        return block[: sum(i < passed for i in wanted)], passed
-
-    def fetch(self, positions: Positions) -> Block:
-        return self.upstream.fetch(positions * self.count + self.index)
-
-    def resume(self, saved: Saved, rules: Rules) -> None:
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Shards that meet a change at different places would no longer divide one stream."""
-        findings = rules.findings
-        changes, shifts = len(findings.warnings), findings.shifts
-        super().resume(saved, rules)
-        if self.count == 1 or len(findings.warnings) == changes:
+        report, recipe = rules.report, self.node.recipe
+        known, shifts = len(report.warnings), report.shifted_sources
+        super().restore_from(saved, rules)
+        if self.count == 1 or len(report.warnings) == known:
             return
-        kinds = {stage.kind for stage in saved.walk()}
-        moved = findings.shifts > shifts or bool(kinds & {"concat", "mix"})
-        if not moved and "repeat" not in kinds:  # The stream only has a new end.
-            return
-        stages = [stage for tree in rules.all_ranks() for stage in tree.walk()]
-        if not any(stage is saved for stage in stages):  # `_regroup` has compared the ranks.
-            return
-        places: dict[object, set[int]] = {}
-        for other in stages:
-            if other.kind == "shard" and other.settings["count"] == self.count:
-                stream = other.inputs[0]
-                if repr(stream.outline()) == repr(saved.inputs[0].outline()):
-                    passes = tuple(stage.state for stage in stream.walk() if stage.kind == "repeat")
-                    place = stream.position if moved else passes
-                    places.setdefault(place, set()).add(other.settings["index"])
-        if len(places) > 1 or len(places.popitem()[1]) < self.count:
+        moved = report.shifted_sources > shifts or any(len(r.inputs) > 1 for r in recipe.walk())
+        if (moved or _passes(saved)) and not self.stood_together(saved, rules, moved):
             raise MismatchError(
-                f"{findings.warnings[changes]}. {rules.name(self.node).capitalize()} can accept "
-                "that only if all shards stood at one place, or they would overlap from then on. "
-                "Put it back to resume. If they did, show that by loading all ranks' states, with "
+                f"{report.warnings[known]}. {rules.name(recipe).capitalize()} can accept that only "
+                "if all shards stood at one place, or they would overlap from then on. Put it back "
+                "to resume. If they did, show that by loading all ranks' states, with "
                 "its.merge_states or a Saver that has a group"
             )
 
+    def stood_together(self, saved: SavedStage, rules: RestoreRules, exactly: bool) -> bool:
+        """Whether all shards stood in one pass of their repeats, or `exactly` at one position."""
+        stages = [stage for tree in rules.all_ranks() for stage in tree.walk()]
+        if not any(stage is saved for stage in stages):  # `reshard` made it, and has compared them.
+            return True
+        outline = repr(saved.inputs[0].outline())
+        shards = [s for s in stages if s.kind == "shard" and s.settings["count"] == self.count]
+        shards = [shard for shard in shards if repr(shard.inputs[0].outline()) == outline]
+        places = {shard.inputs[0].position if exactly else _passes(shard) for shard in shards}
+        return len(places) == 1 and len({shard.settings["index"] for shard in shards}) == self.count
 
-def _regroup(node: Node, ranks: list[Saved], rules: Rules) -> Saved | None:
-    if node.inputs[0].cuts or ranks[0].settings["count"] == node.settings["count"]:
-        return None
-    shards = one_each(ranks, "index", "count")
-    furthest = max(shards, key=lambda saved: saved.inputs[0].position)
-    stream = furthest.inputs[0]
-    for index, saved in enumerate(shards):
-        own = saved.inputs[0]
-        if own.position + index < stream.position and own.position != stream.position:
-            raise MismatchError(
-                f"{rules.name(node)} was saved with its ranks at different places (element "
-                f"{own.position} and {stream.position}). Resume with count={len(shards)}"
-            )
-        if own.position == stream.position and own.outline() != stream.outline():
-            raise MismatchError(
-                f"{rules.name(node)} was saved with ranks that differ before the shard. "
-                f"Resume with count={len(shards)}"
-            )
-    return furthest._replace(settings=node.settings)
+    @classmethod
+    def reshard(
+        cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
+    ) -> SavedStage | None:
+        if recipe.inputs[0].shards or ranks[0].settings["count"] == recipe.settings["count"]:
+            return None
+        shards = one_per_shard(ranks, "index", "count")
+        furthest = max(shards, key=lambda saved: saved.inputs[0].position)
+        stream = furthest.inputs[0]
+        for index, (own,) in enumerate(saved.inputs for saved in shards):
+            if own.position + index < stream.position and own.position != stream.position:
+                raise MismatchError(
+                    f"{rules.name(recipe)} was saved with its ranks at different places (element "
+                    f"{own.position} and {stream.position}). Resume with count={len(shards)}"
+                )
+            if own.position == stream.position and own.outline() != stream.outline():
+                raise MismatchError(
+                    f"{rules.name(recipe)} was saved with ranks that differ before the shard. "
+                    f"Resume with count={len(shards)}"
+                )
+        return furthest._replace(settings=recipe.settings)
+
+
+def refuse_other_shard(
+    recipe: Recipe, change: Change, rules: RestoreRules, index: str, count: str
+) -> None:
+    """Raise if the setting that changed is the one named `index` or `count`."""
+    if change.name == index:
+        raise OtherShardError(
+            f"{rules.name(recipe)} {change}: this is the state of another shard. Give each rank "
+            "its own state, or all of them through its.merge_states"
+        )
+    if change.name == count:
+        raise OtherShardError(
+            f"{rules.name(recipe)} {change}. A new world size needs all ranks' states "
+            f"(its.merge_states). {USE_LANES}"
+        )
+
+
+def one_per_shard(ranks: list[SavedStage], index: str, count: str) -> list[SavedStage]:
+    """One state for each shard, in order. Ranks that share a shard must agree."""
+    by_index: dict[int, SavedStage] = {}
+    for saved in ranks:
+        if by_index.setdefault(saved.settings[index], saved).position != saved.position:
+            raise MismatchError(f"two ranks with {index}={saved.settings[index]} stood apart")
+    counts = {saved.settings[count] for saved in ranks}
+    if counts != {len(by_index)}:
+        raise MismatchError(
+            f"a new world size needs the states of all ranks, but these have {index} "
+            f"{sorted(by_index)} of {count} {max(counts)}. Join them all with its.merge_states. "
+            + USE_LANES
+        )
+    return [by_index[i] for i in sorted(by_index)]
+
+
+def _share_of(total: int, index: int, count: int, drop_remainder: bool) -> int:
+    return total // count + (not drop_remainder and total % count > index)
+
+
+def _passes(saved: SavedStage) -> tuple[int, ...]:
+    return tuple(stage.state for stage in saved.walk() if stage.kind == "repeat")

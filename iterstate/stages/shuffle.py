@@ -1,110 +1,119 @@
 """A full shuffle of an indexed pipeline."""
 
+from typing import Any
+
 import numpy as np
 
 from .. import args
-from ..engine.draws import Permutation, Positions, make_key
-from ..engine.recipe import ENDLESS, Context, Node
-from ..engine.restore import Rules, Saved, Snapshot
-from ..engine.stage import Block, Indexed, Unary
+from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage
+from ..engine.blocks import Block, Positions
+from ..engine.draws import Permutation, make_key
+from ..engine.recipe import ENDLESS
+from ..engine.stage import IndexedSource
 from ..errors import MismatchError
 
-_WINDOW = 1 << 14
+_WINDOW = 1 << 14  # Permuting this many positions costs little more than permuting a few.
 
 
-def plan(upstream: Node, seed: int, reshuffle: bool) -> Node:
-    if not upstream.indexed:
-        culprit = next(node for node in upstream.walk() if not node.indexed)
-        raise ValueError(
-            f"a full shuffle fetches elements by position, which {culprit.label}, does not allow. "
-            "Give a buffer, as in shuffle(buffer=10_000), or shuffle earlier"
+class Shuffle(IndexedSource):
+    """The upstream stays at its start, and is only read by position."""
+
+    takes_lazy_blocks = True
+
+    @classmethod
+    def plan(cls, upstream: Recipe, seed: int, reshuffle: bool) -> Plan:
+        if not upstream.indexed:
+            culprit = next(recipe for recipe in upstream.walk() if not recipe.indexed)
+            raise ValueError(
+                f"a full shuffle fetches elements by position, which {culprit.label}, does not "
+                "allow. Give a buffer, as in shuffle(buffer=10_000), or shuffle earlier"
+            )
+        if upstream.length == ENDLESS:
+            raise ValueError("an endless pipeline has no full shuffle. Shuffle before the repeat")
+        if upstream.length >= 2**63:
+            raise ValueError(
+                f"a full shuffle takes fewer than 2**63 elements, not {upstream.length}"
+            )
+        settings = {"seed": args.whole("seed", seed, None), "reshuffle": bool(reshuffle)}
+        return Plan(
+            "shuffle",
+            settings,
+            arguments=tuple(settings.values()),
+            length=upstream.length,
+            indexed=True,
+            reorders=True,
+            random=True,
+            varies_by_epoch=bool(reshuffle) or None,
         )
-    if upstream.length == ENDLESS:
-        raise ValueError("an endless pipeline has no full shuffle. Shuffle before the repeat")
-    if upstream.length >= 2**63:
-        raise ValueError(f"a full shuffle takes fewer than 2**63 elements, not {upstream.length}")
-    settings = {"seed": args.whole("seed", seed, None), "reshuffle": bool(reshuffle)}
-    node = Node("shuffle", Shuffle, (upstream,), settings, length=upstream.length, indexed=True)
-    return node.random(bool(reshuffle))
 
-
-class Shuffle(Indexed, Unary):
-    """The upstream stays at its start, and is only fetched from."""
-
-    def upstream_context(self, context: Context) -> Context:
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
         return context._replace(aligned=True)
 
-    def setup(self) -> None:
-        # One stretch, unless the data grew during this pass: then the new elements follow the old.
-        self.ends: tuple[int, ...] = (self.node.length,)
-        self.orders: list[Permutation] = []
-        self.start, self.stop, self.window = 0, 0, np.empty(0, np.int64)
-        self.fetched = 0
-        self.source = self.upstream.snapshot()
+    def __init__(self, upstream: Node, seed: int, reshuffle: bool) -> None:
+        self.upstream: Node = upstream
+        self.seed, self.reshuffle, self.length = seed, reshuffle, self.node.recipe.length
+        # The order is made of spans that are each shuffled apart. There is one, unless the data
+        # grew during this pass: then the new elements follow the old.
+        self.span_ends: tuple[int, ...] = (self.length,)
+        self.permutations: list[Permutation] = []
+        self.start, self.stop, self.window = 0, 0, np.empty(0, np.int64)  # A part of the order.
+        self.last_read = 0
 
     def permuted(self, positions: Positions) -> Positions:
-        starts = (0, *self.ends[:-1])
-        if not self.orders:
-            settings = self.node.settings
-            key = self.context.key(self.node, settings["seed"], settings["reshuffle"])
-            self.orders = [
+        starts = (0, *self.span_ends[:-1])
+        if not self.permutations:
+            key = self.node.random_key(self.seed, per_epoch=self.reshuffle)
+            self.permutations = [
                 Permutation(make_key(key, start), end - start)
-                for start, end in zip(starts, self.ends, strict=True)
+                for start, end in zip(starts, self.span_ends, strict=True)
             ]
-        if len(self.orders) == 1:
-            return self.orders[0][positions]
+        if len(starts) == 1:
+            return self.permutations[0][positions]
         out = np.empty_like(positions)
-        for start, order in zip(starts, self.orders, strict=True):
-            inside = (positions >= start) & (positions < start + order.length)
-            out[inside] = order[positions[inside] - start] + start
+        for start, permutation in zip(starts, self.permutations, strict=True):
+            inside = (positions >= start) & (positions < start + permutation.length)
+            out[inside] = permutation[positions[inside] - start] + start
         return out
 
-    def cover(self, start: int, stop: int) -> None:
-        """Permute a window at a time: for a few positions it costs nearly as much."""
-        if start < self.start or stop > self.stop:
-            stop = min(max(stop, start + _WINDOW), self.node.length)
-            self.start, self.stop, self.window = start, stop, self.permuted(np.arange(start, stop))
+    def move_window(self, start: int, stop: int) -> None:
+        stop = min(max(stop, start + _WINDOW), self.length)
+        self.start, self.stop, self.window = start, stop, self.permuted(np.arange(start, stop))
 
     def read(self, n: int) -> Block:
-        start = self.position
-        stop = start + n
-        if start < self.start or stop > self.stop or not n:
-            stop = min(stop, self.node.length)
-            if start >= stop:
+        start = self.node.position
+        if start < self.start or start + n > self.stop:
+            if start >= self.length:
                 return []
-            self.cover(start, stop)
-        block = self.upstream.fetch(self.window[start - self.start : stop - self.start])
-        self.position = stop
-        return block
+            self.move_window(start, start + n)
+        return self.upstream.read_at(self.window[start - self.start : start + n - self.start])
 
-    def fetch(self, positions: Positions) -> Block:
+    def read_at(self, positions: Positions) -> Block:
         few = positions.tolist() if len(positions) <= 8 else None
-        start, last = (min(few), max(few)) if few else (int(positions.min()), int(positions.max()))
-        step, self.fetched = start - self.fetched, last
-        if start < self.start or last >= self.stop:
-            # A window pays only for a reader that moves forward, not for another shuffle.
-            if last - start >= _WINDOW or not 0 <= step < _WINDOW // 256:
-                return self.upstream.fetch(self.permuted(positions))
-            self.cover(start, last + 1)
-        return self.upstream.fetch(self.window[positions - self.start])
+        first, last = (min(few), max(few)) if few else (int(positions.min()), int(positions.max()))
+        step, self.last_read = first - self.last_read, last
+        if first < self.start or last >= self.stop:
+            # A window pays only for a reader that moves forward, and not for another shuffle.
+            if last - first >= _WINDOW or not 0 <= step < _WINDOW // 256:
+                return self.upstream.read_at(self.permuted(positions))
+            self.move_window(first, last + 1)
+        return self.upstream.read_at(self.window[positions - self.start])
 
-    def snapshot(self) -> Snapshot:
-        return (self.node, self.position, self.ends, self.source)
+    def save(self) -> Any:
+        return self.span_ends
 
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        shifts = rules.findings.shifts
-        super().resume(saved, rules)
-        self.source = self.upstream.snapshot()
-        before, now = saved.state[-1], self.node.length
-        # After these stages, new elements at the end of a source are not at the end of the stream.
-        mixed = any(n.kind in ("concat", "repeat", "shuffle") for n in self.node.inputs[0].walk())
-        shifted = now < before or (now > before and mixed) or rules.findings.shifts > shifts
-        if self.position and shifted:
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        recipe, shifts = self.node.recipe, rules.report.shifted_sources
+        self.upstream.load(saved.inputs[0], rules.upstream_of(recipe))
+        before, now = saved.state[-1], self.length
+        shifted = now < before or (now > before and recipe.inputs[0].reorders)
+        shifted |= rules.report.shifted_sources > shifts
+        if saved.position and shifted:
             raise MismatchError(
-                f"{rules.name(self.node)} was part of the way through {before} elements, which are "
+                f"{rules.name(recipe)} was part of the way through {before} elements, which are "
                 f"not the first of its present {now}, so the rest of its order is lost. Put the "
                 "data back to resume, with any new data last"
             )
         # Another shard may have begun this pass, so one that has not keeps the old order too.
-        if self.position or (self.context.aligned and not shifted):
-            self.ends = (*saved.state, now) if now > before else saved.state
+        if saved.position or (self.node.context.aligned and not shifted):
+            self.span_ends = (*saved.state, now) if now > before else saved.state

@@ -2,9 +2,10 @@
 
 Each output is drawn from `buffer` candidates: those that are held, and one that has just arrived
 and takes the slot of the one that leaves. When the upstream ends, the held ones are drawn in turn.
+Draw number `i` decides output number `i`. There are two ways to save the buffer, with one order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -12,22 +13,210 @@ from typing import Any
 import numpy as np
 
 from .. import args
-from ..engine import draws
-from ..engine.recipe import Node
-from ..engine.restore import Rules, Saved, Snapshot
-from ..engine.stage import CHUNK, Block, Unary
+from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage, draws
+from ..engine.blocks import Block
+from ..engine.node import CHUNK
+from ..store import trees
 
 
-def plan(upstream: Node, buffer: int, seed: int, reshuffle: bool, save: str) -> Node:
-    settings = {
-        "buffer": args.whole("buffer", buffer, 1),
-        "seed": args.whole("seed", seed, None),
-        "reshuffle": bool(reshuffle),
-        "save": args.choice("save", save, "contents", "replay"),
-    }
-    stage = Contents if save == "contents" else Replay
-    node = Node("shuffle", stage, (upstream,), settings, length=upstream.length)
-    return (node.keeping() if save == "contents" else node).random(bool(reshuffle))
+class ShuffleBuffer(Stage):
+    """The order of the elements. Its plan picks the subclass that saves as the user asked."""
+
+    @classmethod
+    def plan(cls, upstream: Recipe, buffer: int, seed: int, reshuffle: bool, save: str) -> Plan:
+        settings = {
+            "buffer": args.whole("buffer", buffer, 1),
+            "seed": args.whole("seed", seed, None),
+            "reshuffle": bool(reshuffle),
+            "save": args.choice("save", save, "contents", "replay"),
+        }
+        return Plan(
+            "shuffle",
+            settings,
+            arguments=(settings["buffer"], settings["seed"], reshuffle),
+            stage=StoredBuffer if save == "contents" else ReplayedBuffer,
+            length=upstream.length,
+            random=True,
+            varies_by_epoch=bool(reshuffle) or None,
+            keeps_elements=save == "contents",
+        )
+
+    def __init__(self, upstream: Node, size: int, seed: int, reshuffle: bool) -> None:
+        self.upstream: Node = upstream
+        self.size, self.key = size, self.node.random_key(seed, per_epoch=reshuffle)
+        self.slots, self.fractions = draws.Draws(self.key, size), draws.Draws(self.key)
+        self.held: list[Any] = []
+        self.read_upstream: Callable[[int], Block] = upstream.read
+        self.hand_out: Callable[[list[Any]], list[Any]] = list
+
+    def read(self, n: int) -> Block:
+        upstream, position = self.upstream, self.node.position
+        if len(self.held) < self.size - 1 and not upstream.ended:
+            self.fill()
+        out: list[Any] = []
+        while len(out) < n and not upstream.ended:
+            arrivals = self.read_upstream(n - len(out))
+            out += self.swap(arrivals, self.slots.take(position + len(out), len(arrivals)))
+        if len(out) < n and self.held:
+            out += self.drain(position + len(out), min(n - len(out), len(self.held)))
+        return self.hand_out(out)
+
+    def fill(self) -> None:
+        while not self.upstream.ended and (free := self.size - 1 - len(self.held)):
+            self.held += self.read_upstream(min(free, CHUNK))
+
+    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
+        return _swap(self.held, arrivals, slots, [])
+
+    def drain(self, start: int, count: int) -> list[Any]:
+        return _drain(self.held, self.fractions.take(start, count))
+
+
+class StoredBuffer(ShuffleBuffer):
+    """Saves the held elements.
+
+    A snapshot is the live buffer and the open end of an undo log, to which later reads add what
+    they take out. Putting those back gives the buffer as it was. So a snapshot costs the same at
+    any size, and an element is freed as soon as no snapshot is older than its leaving.
+    """
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        return context._replace(wants_items=bool(recipe.inputs[0].plan.make_elements))
+
+    def __init__(self, upstream: Node, *settings: Any) -> None:
+        super().__init__(upstream, *settings)
+        # Older snapshots still hold what leaves the buffer, so the reader gets new objects.
+        self.hand_out = upstream.recipe.plan.make_elements or trees.copy_each
+        self.draining: tuple[list[Any], int] | None = None  # The buffer when that began, and when.
+        self.start_log()
+
+    def start_log(self) -> None:
+        """Leave the buffer and its log to the snapshots so far, which then grow no further."""
+        self.held, self.logged = self.held[:], 0
+        self.log = _UndoLog((self.held,))
+
+    def fill(self) -> None:
+        self.start_log()
+        super().fill()
+
+    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
+        if self.logged > self.size:
+            self.start_log()
+        log, self.log = self.log, _UndoLog((self.held,))
+        log += (self.log, slots)  # Before the buffer changes: another thread may read both.
+        self.logged += len(arrivals)
+        return _swap(self.held, arrivals, slots, log)[3:]
+
+    def drain(self, start: int, count: int) -> list[Any]:
+        if self.draining is None:
+            self.draining = self.held, start
+            self.start_log()
+        return super().drain(start, count)
+
+    def save(self) -> Any:
+        if self.draining:
+            return partial(_state_after_draining, self.key, *self.draining, self.node.position)
+        return self.log
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        """Unlike the default, this does not copy the elements: they are copied as they leave."""
+        self.upstream.load(saved.inputs[0], rules.upstream_of(self.node.recipe))
+        self.held = rules.relocate(saved.state)["held"]
+        self.start_log()
+
+
+class _UndoLog(list[Any]):
+    """`[buffer]`, to which the next read adds a new log, its slots, and then what it takes out.
+
+    It is its own snapshot, so that a read leaves one object for the garbage collector to track.
+    """
+
+    __slots__ = ()
+
+    def __call__(self) -> Any:
+        """The state from when this was the open end."""
+        log, held, blocks = self, self[0][:], []
+        while len(log) > 1:
+            _, log, slots, *out = log
+            blocks.append((out, slots))
+        for out, slots in reversed(blocks):
+            taken = out[::-1]  # The last block may still be growing.
+            _swap(held, taken, slots[: len(taken)][::-1], [])
+        return {"held": held}
+
+
+class ReplayedBuffer(ShuffleBuffer):
+    """Saves the upstream as it stood before the oldest held element, and reads again from there.
+
+    Which elements are held follows from the draws, so the state has no list of them.
+    """
+
+    def __init__(self, upstream: Node, *settings: Any) -> None:
+        super().__init__(upstream, *settings)
+        self.interval = max(self.size // 2, 64)  # The number of inputs between two snapshots.
+        self.snapshots: list[tuple[int, Snapshot]] = [(0, upstream.snapshot())]
+        self.inputs_in_slots: Any = None  # For each slot, the position of the input in it...
+        self.tracked = 0  # ...when this many inputs had arrived.
+        self.read_upstream = self.read_to_next_snapshot
+
+    def read_to_next_snapshot(self, n: int) -> Block:
+        count = self.upstream.position
+        if count % self.interval == 0 and count > self.snapshots[-1][0]:
+            self.snapshots.append((count, self.upstream.snapshot()))
+            if count >= self.size:
+                oldest = self.held_inputs(count).min(initial=count)
+                while len(self.snapshots) > 1 and self.snapshots[1][0] <= oldest:
+                    del self.snapshots[0]
+        return self.upstream.read(min(n, self.interval - count % self.interval))
+
+    def held_inputs(self, count: int) -> Any:
+        """The position of the input in each slot, after `count` have arrived."""
+        capacity = self.size - 1
+        if self.inputs_in_slots is None:  # It has one more slot, for inputs that pass straight on.
+            self.inputs_in_slots = np.arange(min(self.size, count + 1))
+        for start in range(max(self.tracked, capacity), count, 1 << 20):
+            stop = min(start + (1 << 20), count)
+            slots = draws.below(self.key, start - capacity, stop - capacity, self.size)
+            np.maximum.at(self.inputs_in_slots, slots, np.arange(start, stop))
+        self.tracked = count
+        return self.inputs_in_slots[:-1]
+
+    def save(self) -> Any:
+        return {"read": self.upstream.position, "held": len(self.held)}
+
+    def save_upstream(self) -> list[Snapshot]:
+        return [self.snapshots[0][1]]
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        self.upstream.load(saved.inputs[0], rules.for_rereading('shuffle(save="replay")'))
+        start, count, position = self.upstream.position, saved.state["read"], saved.position
+        self.snapshots, self.tracked = [(start, self.upstream.snapshot())], start
+        if not count:
+            return
+        inputs = self.held_inputs(count)
+        if drained := len(inputs) - saved.state["held"]:
+            state = _state_after_draining(self.key, inputs.tolist(), position - drained, position)
+            inputs = np.array(state["held"], np.int64)
+        order = np.argsort(inputs)
+        wanted, found = inputs[order], list[Any]()
+        for at in range(start, count, self.interval):
+            if at > start:
+                self.snapshots.append((at, self.upstream.snapshot()))
+            span = min(self.interval, count - at)
+            low, high = np.searchsorted(wanted, [at, at + span])
+            block, passed = self.upstream.read_selected(span, (wanted[low:high] - at).tolist())
+            if passed < span:
+                text = f"had read {count} elements, and now there are only {at + passed}"
+                text = f"{rules.name(self.node.recipe)} {text}"
+                rules.for_rereading("it").accept_if_allowed("data", text)
+            found += block
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        self.held = list(map(found.__getitem__, places.tolist()))
+
+    def close(self) -> None:
+        del self.read_upstream  # It refers to this stage, which would keep the buffer alive.
 
 
 def _swap(held: list[Any], arrivals: Block, slots: Sequence[int], out: list[Any]) -> list[Any]:
@@ -56,184 +245,7 @@ def _drain(held: list[Any], fractions: Sequence[float]) -> list[Any]:
     return out
 
 
-class Sliding(Unary):
-    """The order. Draw number `i` decides output number `i`."""
-
-    def setup(self) -> None:
-        settings = self.node.settings
-        self.size = settings["buffer"]
-        self.key = self.context.key(self.node, settings["seed"], settings["reshuffle"])
-        self.slots, self.fractions = draws.Draws(self.key, self.size), draws.Draws(self.key)
-        self.held: list[Any] = []
-        self.ended = False
-
-    def pull(self, n: int) -> Block:
-        block = self.upstream.read(n)
-        self.ended = len(block) < n
-        return block
-
-    def fill(self) -> None:
-        while not self.ended and (room := self.size - 1 - len(self.held)):
-            self.held += self.pull(min(room, CHUNK))
-
-    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
-        return _swap(self.held, arrivals, slots, [])
-
-    def drain(self, start: int, count: int) -> list[Any]:
-        return _drain(self.held, self.fractions.take(start, count))
-
-    def produce(self, n: int) -> Block:
-        if not self.ended and len(self.held) < self.size - 1:
-            self.fill()
-        out: list[Any] = []
-        while len(out) < n and not self.ended:
-            arrivals = self.pull(n - len(out))
-            out += self.swap(arrivals, self.slots.take(self.position + len(out), len(arrivals)))
-        if len(out) < n and self.held:
-            out += self.drain(self.position + len(out), min(n - len(out), len(self.held)))
-        return out
-
-
-class Contents(Sliding):
-    """Stores the held elements.
-
-    A snapshot is the live buffer and the open end of a log, to which later reads chain what they
-    take out. Putting those back gives the buffer as it was. So a snapshot costs the same at any
-    size, and an element is freed as soon as no snapshot is older than its leaving.
-    """
-
-    def setup(self) -> None:
-        super().setup()
-        self.copies = self.upstream.seal()
-        self.draining: tuple[list[Any], int] | None = None  # The buffer when that began, and when.
-        self.cut()
-
-    def cut(self) -> None:
-        """Leave the buffer and the log to the snapshots so far, which then grow no further."""
-        self.held, self.logged = self.held[:], 0
-        self.log = _Log((self.held,))
-
-    def fill(self) -> None:
-        self.cut()
-        super().fill()
-
-    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
-        if self.logged > self.size:
-            self.cut()
-        log, self.log = self.log, _Log((self.held,))
-        log += (self.log, slots)  # Before the buffer changes: another thread may read both.
-        self.logged += len(arrivals)
-        return _swap(self.held, arrivals, slots, log)[3:]
-
-    def drain(self, start: int, count: int) -> list[Any]:
-        if self.draining is None:
-            self.draining = self.held, start
-            self.cut()
-        return super().drain(start, count)
-
-    def read(self, n: int) -> Block:
-        block = self.produce(n)
-        self.position += len(block)
-        return self.copies(block)  # Older snapshots still hold the originals.
-
-    def save(self) -> Any:
-        if self.draining:
-            return partial(_drained, self.key, *self.draining, self.position)
-        return self.log
-
-    def restore(self, state: Any) -> None:
-        self.held = state["held"]
-        self.cut()
-
-
-class _Log(list[Any]):
-    """`[buffer]`, to which the next read adds a new log, its slots, and then what it takes out.
-
-    It is its own snapshot, so that a read leaves one object for the garbage collector to track.
-    """
-
-    __slots__ = ()
-
-    def __call__(self) -> Any:
-        """The state from when this was the open end."""
-        log, held, blocks = self, self[0][:], []
-        while len(log) > 1:
-            _, log, slots, *out = log
-            blocks.append((out, slots))
-        for out, slots in reversed(blocks):
-            taken = out[::-1]  # The last block may still be growing.
-            _swap(held, taken, slots[: len(taken)][::-1], [])
-        return {"held": held}
-
-
-def _drained(key: draws.Key, full: list[Any], since: int, position: int) -> Any:
+def _state_after_draining(key: draws.Key, full: list[Any], start: int, stop: int) -> Any:
     held = full[:]
-    _drain(held, draws.uniform(key, since, position).tolist())
+    _drain(held, draws.uniform(key, start, stop).tolist())
     return {"held": held}
-
-
-class Replay(Sliding):
-    """Stores the upstream as it stood before the oldest held element, and re-reads from there.
-
-    Which elements are held follows from the draws, so the state has no list of them.
-    """
-
-    def setup(self) -> None:
-        super().setup()
-        self.stride = max(self.size // 2, 64)
-        self.marks: list[tuple[int, Snapshot]] = [(0, self.upstream.snapshot())]
-        self.owners: Any = None  # For each slot, the number of the input in it...
-        self.known = 0  # ...when this many inputs had arrived.
-
-    def pull(self, n: int) -> Block:
-        count = self.upstream.position
-        if count % self.stride == 0 and count > self.marks[-1][0]:
-            self.marks.append((count, self.upstream.snapshot()))
-            if count >= self.size:
-                oldest = self.track(count).min(initial=count)
-                while len(self.marks) > 1 and self.marks[1][0] <= oldest:
-                    del self.marks[0]
-        return super().pull(min(n, self.stride - count % self.stride))
-
-    def track(self, count: int) -> Any:
-        """Bring `owners` up to `count` inputs."""
-        room = self.size - 1
-        if self.owners is None:
-            self.owners = np.arange(min(self.size, count + 1))  # The last slot holds nothing.
-        for start in range(max(self.known, room), count, 1 << 20):
-            stop = min(start + (1 << 20), count)
-            slots = draws.below(self.key, start - room, stop - room, self.size)
-            np.maximum.at(self.owners, slots, np.arange(start, stop))
-        self.known = count
-        return self.owners[:-1]
-
-    def snapshot(self) -> Snapshot:
-        state = {"read": self.upstream.position, "held": len(self.held)}
-        return (self.node, self.position, state, self.marks[0][1])
-
-    def resume(self, saved: Saved, rules: Rules) -> None:
-        self.upstream.load(saved.inputs[0], rules.reread('shuffle(save="replay")'))
-        start, count = self.upstream.position, saved.state["read"]
-        self.marks, self.known = [(start, self.upstream.snapshot())], start
-        if not count:
-            return
-        owners = self.track(count)
-        if drained := len(owners) - saved.state["held"]:
-            left = owners.tolist()
-            _drain(left, draws.uniform(self.key, self.position - drained, self.position).tolist())
-            owners = np.array(left, np.int64)
-        order = np.argsort(owners)
-        wanted, found = owners[order], list[Any]()
-        for at in range(start, count, self.stride):
-            if at > start:
-                self.marks.append((at, self.upstream.snapshot()))
-            span = min(self.stride, count - at)
-            low, high = np.searchsorted(wanted, [at, at + span])
-            block, passed = self.upstream.pick(span, (wanted[low:high] - at).tolist())
-            if passed < span:
-                text = f"had read {count} elements, and now there are only {at + passed}"
-                rules.reread("it").tolerate("data", f"{rules.name(self.node)} {text}")
-            found += block
-        ranks = np.empty_like(order)
-        ranks[order] = np.arange(len(order))
-        self.held = list(map(found.__getitem__, ranks.tolist()))

@@ -1,34 +1,30 @@
 """All but the first elements."""
 
-from collections.abc import Sequence
-
 from .. import args
-from ..engine.draws import Positions
-from ..engine.recipe import Node
-from ..engine.stage import Block, Unary
+from ..engine import Node, Plan, Recipe, Stage
+from ..engine.blocks import Block, Offsets, Positions
 
 
-def plan(upstream: Node, n: int) -> Node:
-    n = args.whole("n", n)
-    length = None if upstream.length is None else max(0, upstream.length - n)
-    return Node("skip", Skip, (upstream,), {"n": n}, length=length, indexed=upstream.indexed)
+class Skip(Stage):
+    takes_lazy_blocks = True
 
+    @classmethod
+    def plan(cls, upstream: Recipe, n: int) -> Plan:
+        n = args.whole("n", n)
+        length = None if upstream.length is None else max(0, upstream.length - n)
+        return Plan("skip", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
 
-class Skip(Unary):
-    def catch_up(self) -> None:
-        behind = self.node.settings["n"] - self.upstream.position
-        if behind > 0:
-            self.upstream.pick(behind)
+    def __init__(self, upstream: Node, count: int) -> None:
+        self.upstream: Node = upstream
+        self.count = count
 
-    def produce(self, n: int) -> Block:
-        self.catch_up()
+    def read(self, n: int) -> Block:
+        self.upstream.read_selected(self.count - self.upstream.position)
         return self.upstream.read(n)
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        self.catch_up()
-        block, passed = self.upstream.pick(n, wanted)
-        self.position += passed
-        return block, passed
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        self.upstream.read_selected(self.count - self.upstream.position)
+        return self.upstream.read_selected(n, offsets)
 
-    def fetch(self, positions: Positions) -> Block:
-        return self.upstream.fetch(positions + self.node.settings["n"])
+    def read_at(self, positions: Positions) -> Block:
+        return self.upstream.read_at(positions + self.count)

@@ -1,34 +1,34 @@
 """The first elements."""
 
-from collections.abc import Sequence
-
 from .. import args
-from ..engine.draws import Positions
-from ..engine.recipe import Node
-from ..engine.stage import Block, Unary, between
+from ..engine import Change, Node, Plan, Recipe, RestoreRules, Stage
+from ..engine.blocks import Block, Offsets, Positions, between
 
 
-def plan(upstream: Node, n: int) -> Node:
-    n = args.whole("n", n)
-    node = Node("take", Take, (upstream,), {"n": n}, indexed=upstream.indexed, resizable=("n",))
-    node.length = None if upstream.length is None else min(n, upstream.length)
-    node.endless = False
-    return node
+class Take(Stage):
+    takes_lazy_blocks = True
 
+    @classmethod
+    def plan(cls, upstream: Recipe, n: int) -> Plan:
+        n = args.whole("n", n)
+        length = None if upstream.length is None else min(n, upstream.length)
+        return Plan(
+            "take", {"n": n}, arguments=(n,), length=length, endless=False, indexed=upstream.indexed
+        )
 
-class Take(Unary):
-    def limited(self, n: int) -> int:
-        return max(0, min(n, int(self.node.settings["n"]) - self.position))
+    def __init__(self, upstream: Node, limit: int) -> None:
+        self.upstream: Node = upstream
+        self.limit = limit
 
-    def produce(self, n: int) -> Block:
-        n = self.limited(n)
-        return self.upstream.read(n) if n else []
+    def read(self, n: int) -> Block:
+        return self.upstream.read(min(n, self.limit - self.node.position))
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        n = self.limited(n)
-        block, passed = self.upstream.pick(n, between(wanted, 0, n))
-        self.position += passed
-        return block, passed
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        n = min(n, self.limit - self.node.position)
+        return self.upstream.read_selected(n, between(offsets, 0, n))
 
-    def fetch(self, positions: Positions) -> Block:
-        return self.upstream.fetch(positions)
+    def read_at(self, positions: Positions) -> Block:
+        return self.upstream.read_at(positions)
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        return rules.at_end

@@ -1,49 +1,63 @@
 """Arrays moved to an accelerator."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..engine.draws import Positions
-from ..engine.recipe import Node
-from ..engine.stage import Block, Transparent
+from ..engine import Node, Plan, Recipe, Stage
+from ..engine.blocks import Block, Offsets, Positions
 from ..store import frameworks, trees
 
 
-def plan(upstream: Node, device: Any) -> Node:
-    move = device if callable(device) else partial(move_all, frameworks.mover(device))
-    node = Node("to_device", ToDevice, (upstream,), options={"device": device}, payload=move)
-    node.length, node.indexed, node.share = upstream.length, upstream.indexed, upstream.share
-    node.transparent = node.moved = True
-    return node
+class ToDevice(Stage):
+    @classmethod
+    def plan(cls, upstream: Recipe, device: Any) -> Plan:
+        return Plan(
+            "to_device",
+            options={"device": device},
+            arguments=(device if callable(device) else Mover(device),),
+            length=upstream.length,
+            indexed=upstream.indexed,
+            speed_only=True,
+            moves_to_device=True,
+        )
+
+    def __init__(self, upstream: Node, move: Callable[[Any], Any]) -> None:
+        self.upstream, self.move = upstream, move
+
+    def moved(self, block: Block) -> Block:
+        return [self.node.call(i, self.move, x) for i, x in enumerate(block, self.node.position)]
+
+    def read(self, n: int) -> Block:
+        return self.moved(self.upstream.read(n))
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        block, passed = self.upstream.read_selected(n, offsets)
+        return self.moved(block), passed
+
+    def read_at(self, positions: Positions) -> Block:
+        return self.moved(self.upstream.read_at(positions))
+
+
+class Mover:
+    """Moves the arrays of an element to one device. It is pickled as that device."""
+
+    def __init__(self, device: Any) -> None:
+        self.device, self.move_array = device, frameworks.mover(device)
+
+    def __call__(self, element: Any) -> Any:
+        return move_all(self.move_array, element)
+
+    def __reduce__(self) -> Any:
+        return Mover, (self.device,)
 
 
 def move_all(move: Any, element: Any) -> Any:
     def move_leaf(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | np.generic):
-            return (
-                leaf if leaf.dtype.kind in "OSUMm" or leaf.dtype.names else move(np.asarray(leaf))
-            )
+            numeric = leaf.dtype.kind not in "OSUMm" and not leaf.dtype.names
+            return move(np.asarray(leaf)) if numeric else leaf
         return move(leaf) if frameworks.is_array(leaf) else leaf
 
     return trees.map_leaves(move_leaf, element)
-
-
-class ToDevice(Transparent):
-    def moved(self, block: Block) -> Block:
-        move = self.node.payload
-        return [self.call(i, move, element) for i, element in enumerate(block, self.position)]
-
-    def produce(self, n: int) -> Block:
-        return self.moved(self.upstream.read(n))
-
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
-        block, passed = self.upstream.pick(n, wanted)
-        block = self.moved(block)
-        self.position += passed
-        return block, passed
-
-    def fetch(self, positions: Positions) -> Block:
-        return self.moved(self.upstream.fetch(positions))

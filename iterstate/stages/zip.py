@@ -1,45 +1,46 @@
 """Tuples of one element from each pipeline."""
 
-from collections.abc import Sequence
-
-from ..engine.draws import Positions
-from ..engine.recipe import Node
-from ..engine.stage import Block, Listed, between
+from ..engine import Context, Plan, Recipe, Stage
+from ..engine.blocks import Block, Offsets, Positions, between
 
 
-def plan(inputs: tuple[Node, ...]) -> Node:
-    node = Node("zip", Zip, inputs, {"inputs": len(inputs)})
-    lengths = [upstream.length for upstream in inputs]
-    node.length = None if None in lengths else min(lengths)
-    node.indexed = all(upstream.indexed for upstream in inputs)
-    node.endless = all(upstream.endless for upstream in inputs)
-    return node
+class Zip(Stage):
+    @classmethod
+    def plan(cls, upstream: list[Recipe]) -> Plan:
+        lengths = [recipe.length for recipe in upstream]
+        return Plan(
+            "zip",
+            {"inputs": len(upstream)},
+            arguments=(),
+            length=None if None in lengths else min(lengths),
+            endless=all(recipe.endless for recipe in upstream),
+            indexed=all(recipe.indexed for recipe in upstream),
+        )
 
-
-class Zip(Listed):
-    aligns = True
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
+        return context.within(str(key))._replace(aligned=True)
 
     def within_length(self, n: int) -> int:
-        """Elements beyond the shortest input are not computed, where that is known."""
-        for key, upstream in enumerate(self.node.inputs):
-            if upstream.length is not None:
-                n = min(n, upstream.length - self.inputs[key].position)
+        """Limit `n` so that nothing beyond the shortest input is computed, where that is known."""
+        for node in self.upstream:
+            if node.recipe.length is not None:
+                n = min(n, node.recipe.length - node.position)
         return max(n, 0)
 
-    def produce(self, n: int) -> Block:
+    def read(self, n: int) -> Block:
         blocks, n = [], self.within_length(n)
-        for key in self.inputs:
-            blocks.append(self.use(key).read(n) if n else [])
+        for node in self.upstream:
+            blocks.append(node.read(n))
             n = len(blocks[-1])
         return list(zip(*blocks, strict=False))
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         blocks, n = [], self.within_length(n)
-        for key in self.inputs:
-            block, n = self.use(key).pick(n, between(wanted, 0, n))
+        for node in self.upstream:
+            block, n = node.read_selected(n, between(offsets, 0, n))
             blocks.append(block)
-        self.position += n
         return list(zip(*blocks, strict=False)), n
 
-    def fetch(self, positions: Positions) -> Block:
-        return list(zip(*(stage.fetch(positions) for stage in self.inputs.values()), strict=True))
+    def read_at(self, positions: Positions) -> Block:
+        return list(zip(*(node.read_at(positions) for node in self.upstream), strict=True))

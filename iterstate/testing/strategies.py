@@ -19,7 +19,7 @@ def _number(element: Any) -> int:
 
 
 def _shuffle(p: P, n: int) -> P:
-    return p.shuffle(seed=n) if p._node.indexed else p.shuffle(buffer=n, seed=n, save="replay")
+    return p.shuffle(seed=n) if p._recipe.indexed else p.shuffle(buffer=n, seed=n, save="replay")
 
 
 # Each gives elements of its input, so that any stage of a user's can follow.

@@ -1,100 +1,111 @@
-"""Listening to every stage of a pipeline, to find the first that goes wrong."""
+"""Recording what every stage of a pipeline gives, to find the first that goes wrong."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..api.pipeline import Pipeline
-from ..engine.recipe import Context, Node, node_of
-from ..stages.apply import Applied
+from ..engine import Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine.blocks import Block, Offsets, Positions, scaled
 from ..store import frameworks, trees
 from .digest import digest
 
-_END = "the end"
+END = "the end"
 
 
-class Heard(NamedTuple):
+class Output(NamedTuple):
     stage: str
     position: int
     digest: str
 
 
 class Tap:
-    """Records what each stage delivers, in order of time. An upstream comes before its reader."""
+    """Records each stage's outputs as they come, so an upstream's come before its reader's."""
 
-    def __init__(self, singly: bool = False) -> None:
-        self.singly = singly  # Whether to turn each read(n) into n reads of one.
-        self.heard: dict[tuple[Any, ...], Heard] = {}
-        self.aliased: list[Heard] = []  # Elements that a user's stage both kept and handed out.
-        self.failed: Heard | None = None
+    def __init__(self, single_reads: bool = False) -> None:
+        self.single_reads = single_reads  # Whether to turn each read(n) into n reads of one.
+        self.outputs: dict[tuple[Any, ...], Output] = {}
+        self.aliased: list[Output] = []  # Elements that a user's stage both kept and handed out.
+        self.failed: Output | None = None  # Where the first exception was raised.
 
     def on(self, make: Callable[[], Pipeline[Any]]) -> Callable[[], Pipeline[Any]]:
-        return lambda: Pipeline(self.node(node_of(make(), "what make_pipeline returns"), ()))
+        node_class = type("TappedNode", (_TappedNode,), {"tap": self})
+        return lambda: make().apply(_Tapped, node_class)
 
-    def first_difference(self, expected: dict[tuple[Any, ...], Heard]) -> Heard | None:
-        heard = list(self.heard.items())
-        return next((x for key, x in heard if expected.get(key, x) != x), self.failed)
+    def first_difference(self, expected: dict[tuple[Any, ...], Output]) -> Output | None:
+        outputs = list(self.outputs.items())
+        return next((x for key, x in outputs if expected.get(key, x) != x), self.failed)
 
-    def node(self, node: Node, path: tuple[Any, ...]) -> Node:
-        twin = copy.copy(node)
-        twin.inputs = tuple(self.node(part, (*path, i)) for i, part in enumerate(node.inputs))
-        twin.stage = lambda node_, context: self.listen(node.stage(node_, context), context, path)
-        if node.kind == "lanes":
-            twin.payload = lambda lane: self.node(node.payload(lane), (*path, "lane", lane))
-        if node.kind == "interleave":
-            fn = node.options["fn"]
-            inner = lambda x: Pipeline[Any](self.node(node_of(fn(x), "fn's result"), (*path, "in")))  # noqa: E731
-            twin.options = node.options | {"fn": inner}
-        return twin
 
-    def listen(self, stage: Any, context: Context, path: tuple[Any, ...]) -> Any:
-        name = stage.node.label + (", inside an interleave" if "in" in path else "")
+def is_users(recipe: Recipe) -> bool:
+    return not recipe.stage.__module__.startswith("iterstate.")
 
-        def watched(method: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any) -> Any:
-                try:
-                    return method(*args)
-                except Exception:
-                    self.failed = self.failed or Heard(name, stage.position, "")
-                    raise
 
-            return call
+class _Tapped(Stage):
+    """Replaces its upstream with one that is made of recording nodes."""
 
-        read, pick, fetch = map(watched, (stage.read, stage.pick, stage.fetch))
-        stage.load, stage.snapshot = watched(stage.load), watched(stage.snapshot)
+    @classmethod
+    def plan(cls, upstream: Recipe, _: type[Node]) -> Plan:
+        return Plan("tap", length=upstream.length, speed_only=True)
 
-        def note(positions: Iterable[int], digests: Iterable[str]) -> None:
-            for position, value in zip(positions, digests, strict=False):
-                key = (path, context.time, context.place, position)
-                if key not in self.heard:
-                    self.heard[key] = Heard(name, position, value)
+    def __init__(self, upstream: Node, node_class: type[Node]) -> None:
+        self.node.close_input(upstream)
+        self.upstream = node_class(self.node.recipe.inputs[0], self.node.context)
+        self.node.inputs.append(self.upstream)
 
-        def tapped_read(n: int) -> Any:
-            if self.singly and n > 1:
-                out: list[Any] = []
-                while len(out) < n and (block := tapped_read(1)):
-                    out += block
-                return out
-            start = stage.position
-            block = list(read(n))
-            note(range(start, start + n), [*map(digest, block), _END])
-            if isinstance(stage, Applied) and start < 64 and _shares(stage.save(), block):
-                self.aliased.append(Heard(name, start, ""))
-            return block
+    def read(self, n: int) -> Block:
+        return self.upstream.read(n)  # type: ignore[no-any-return]
 
-        def tapped_pick(n: int, wanted: Any = ()) -> Any:
-            start = stage.position
-            block, passed = pick(n, wanted)
-            note((start + offset for offset in wanted), map(digest, block))
-            return block, passed
+    def read_selected(self, n: int, offsets: Offsets) -> Any:
+        return self.upstream.read_selected(n, offsets)
 
-        def tapped_fetch(positions: Any) -> Any:
-            block = fetch(positions)
-            note(positions.tolist(), map(digest, block))
-            return block
 
-        stage.read, stage.pick, stage.fetch = tapped_read, tapped_pick, tapped_fetch
-        return stage
+class _TappedNode(Node):
+    tap: Tap
+
+    def output(self, position: int, value: str = "") -> Output:
+        inside = ", inside an interleave" * bool(self.context.opened_as)
+        return Output(self.recipe.label + inside, position, value)
+
+    def record(self, positions: Iterable[int], digests: Iterable[str]) -> None:
+        place = self.context.path, self.context.passes, self.context.opened_as, self.recipe.depth
+        for position, value in zip(positions, digests, strict=False):
+            self.tap.outputs.setdefault((*place, position), self.output(position, value))
+
+    def watched(self, method: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return method(*args)
+        except Exception:
+            self.tap.failed = self.tap.failed or self.output(self.position)
+            raise
+
+    def read(self, n: int) -> Block:
+        if self.tap.single_reads and n > 1:
+            out: list[Any] = []
+            while len(out) < n and (one := self.read(1)):
+                out += one
+            return out
+        start, block = self.position, list(self.watched(super().read, n))
+        self.record(range(start, start + n), [*map(digest, block), END])
+        if is_users(self.recipe) and start < 64 and _shares(self.snapshot()[2], block):
+            self.tap.aliased.append(self.output(start))
+        return block
+
+    def read_selected(self, n: int, offsets: Offsets = ()) -> tuple[Block, int]:
+        start = self.position
+        block, passed = self.watched(super().read_selected, n, offsets)
+        self.record(scaled(offsets, 1, start), map(digest, block))
+        return block, passed
+
+    def read_at(self, positions: Positions) -> Block:
+        block: Block = self.watched(super().read_at, positions)
+        self.record(positions.tolist(), map(digest, block))
+        return block
+
+    def snapshot(self) -> Any:
+        return self.watched(super().snapshot)
+
+    def load(self, saved: SavedStage, rules: RestoreRules) -> None:
+        self.watched(super().load, saved, rules)
 
 
 def _shares(state: Any, block: list[Any]) -> bool:

@@ -1,21 +1,19 @@
-"""Where a map's tasks run. A worker holds no state: it runs a job on the inputs that it is sent."""
+"""Threads, processes and executors that run tasks. A worker keeps no state between two tasks."""
 
 from typing import Any
 
-from ..engine.recipe import Context, Node
-from .pool import Borrowed, Inline, Pool, Threaded
+from ..engine.context import Context
+from .pool import CallersThread, Pool, ThreadWorker, UsersExecutor
 
 
-def pool_for(context: Context, node: Node) -> Any:
-    """The pool of a map. The same stage of every lane, pass and epoch gets the same one."""
-    workers, executor = node.options.get("workers", 0), node.options.get("executor")
+def pool_for(context: Context, workers: int, executor: Any, depth: int) -> Any:
+    """The pool for the stage at `depth`. All its lanes, passes and epochs get the same one."""
     if not workers:
-        return Inline()
+        return CallersThread()
     if not isinstance(executor, str):
-        return Borrowed(executor)
-    from .process import Subprocess
+        return UsersExecutor(executor)
+    from .process import ProcessWorker
 
-    kind = Threaded if executor == "thread" else Subprocess
-    branch = tuple(step for step in context.path if isinstance(step, str))
-    key = executor, workers, node.number, branch
-    return context.run.pool(key, lambda: Pool(kind, workers))
+    kind = ThreadWorker if executor == "thread" else ProcessWorker
+    branch = tuple(key for key in context.path if isinstance(key, str))
+    return context.run.resource((executor, workers, depth, branch), lambda: Pool(kind, workers))

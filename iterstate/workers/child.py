@@ -21,7 +21,7 @@ def serve(socket: int, memory: int, parent: int) -> None:
         signal.signal(number, lambda *_: None)
     if sys.platform == "linux":  # This works even while native code holds the interpreter's lock.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
     for descriptor in (socket, memory):
         os.set_inheritable(descriptor, False)
     channel, jobs = Channel(socket, memory), dict[int, Job]()
@@ -43,7 +43,7 @@ def serve(socket: int, memory: int, parent: int) -> None:
         os._exit(0)
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

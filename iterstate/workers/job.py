@@ -1,4 +1,4 @@
-"""A map's function, with all that is needed to run it on a list of elements, anywhere."""
+"""A user's function, with all that is needed to run it on a list of elements, anywhere."""
 
 import contextlib
 import pickle
@@ -7,8 +7,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from ..engine import draws
 from ..store import generators, trees
@@ -31,10 +29,10 @@ class Failed:
             attributes = pickle.loads(cloudpickle.dumps(vars(error)))
             if str(pickle.loads(data := cloudpickle.dumps(error))) == str(error):
                 whole = data
-        return _arrived, (type(error), whole, str(error), attributes, trace, self.fatal)
+        return _rebuild_failure, (type(error), whole, str(error), attributes, trace, self.fatal)
 
 
-def _arrived(
+def _rebuild_failure(
     kind: Any, whole: bytes | None, text: str, attributes: Any, trace: str, fatal: bool
 ) -> Failed:
     error = pickle.loads(whole) if whole else kind.__new__(kind, text)
@@ -44,7 +42,7 @@ def _arrived(
     return Failed(error, fatal)
 
 
-def detached(error: Exception) -> Exception:
+def without_frames(error: Exception) -> Exception:
     """The error with its traceback as text, for one that waits its turn.
 
     Frames of the caller's thread lead to the iterator, which could then never be freed.
@@ -63,7 +61,7 @@ class Job:
     seeds_globals: bool = False
     batch_size: int | None = None
 
-    def run(self, items: Sequence[Any], places: Sequence[int], key: Any, stop: bool) -> list[Any]:
+    def run(self, items: Sequence[Any], indices: Sequence[int], key: Any, stop: bool) -> list[Any]:
         """One result for each item; with `stop`, only up to the first that fails."""
         if self.batch_size:
             size = self.batch_size
@@ -71,13 +69,15 @@ class Job:
             return [result for group in groups for result in self.run_list(group)]
         results: list[Any] = []
         with generators.borrowed() if self.seeds_globals else contextlib.nullcontext() as seed:
-            words = iter(draws.words(key, places).tolist() if seed else ())
-            for item, place in zip(items, places, strict=True):
+            words = iter(draws.words(key, indices).tolist() if seed else ())
+            for item, index in zip(items, indices, strict=True):
                 try:
                     if seed:
                         seed(next(words))
                     results.append(
-                        self.fn(item, _rng(key, place)) if self.takes_rng else self.fn(item)
+                        self.fn(item, draws.generator(key, index))
+                        if self.takes_rng
+                        else self.fn(item)
                     )
                 except Exception as error:
                     results.append(Failed(error))
@@ -103,14 +103,9 @@ class Job:
         text = f"with batch_size, fn must map a list to a list: it gave {found} for {len(items)}"
         return [Failed(ValueError(text), fatal=True)] * len(items)
 
-    def run_away(self, *task: Any) -> list[Any]:
+    def run_on_executor(self, *task: Any) -> list[Any]:
         """`run`, on an executor that is not ours."""
         if self.seeds_globals and threading.current_thread() is not threading.main_thread():
             text = "global_seed needs an executor that runs each task on a process's main thread"
             return [Failed(ValueError(text), fatal=True)]
         return self.run(*task)
-
-
-def _rng(key: draws.Key, place: int) -> Any:
-    words = [key[0], key[1], place]
-    return np.random.Generator(np.random.PCG64(np.array(words, "<u8").view("<u4")))

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from ..errors import WorkerError
-from .job import Failed, Job, detached
+from .job import Failed, Job, without_frames
 from .thread import Thread, join
 
 Task: TypeAlias = tuple[Any, ...]  # The arguments of Job.run.
@@ -22,8 +22,8 @@ def timed(run: Callable[..., list[Any]], task: Task) -> Outcome:
     return run(*task), time.perf_counter() - start
 
 
-class Threaded:
-    """A worker that is its thread."""
+class ThreadWorker:
+    """A worker that runs each task on its pool thread."""
 
     def run(self, job: Job, task: Task) -> Outcome:
         return timed(job.run, task)
@@ -35,7 +35,7 @@ class Threaded:
         """Free what is left. Called from its own thread."""
 
 
-class Pending:
+class PendingTask:
     """A task and, in time, its outcome. A Future has locks that Ctrl-C could leave held."""
 
     def __init__(self, job: Job, task: Task) -> None:
@@ -55,15 +55,15 @@ class Pending:
 class Pool:
     """One daemon thread for each worker. ThreadPoolExecutor's would hold up the program's exit."""
 
-    def __init__(self, kind: type[Threaded], size: int) -> None:
-        self.queue: SimpleQueue[Pending | None] = SimpleQueue()
+    def __init__(self, kind: type[ThreadWorker], size: int) -> None:
+        self.queue: SimpleQueue[PendingTask | None] = SimpleQueue()
         self.closed = False
         self.workers = [kind() for _ in range(size)]
         self.threads = [Thread(partial(self.serve, w), "iterstate-worker") for w in self.workers]
         self.unstarted = self.threads[:]
 
-    def submit(self, job: Job, task: Task) -> Pending:
-        self.queue.put(pending := Pending(job, task))
+    def submit(self, job: Job, task: Task) -> PendingTask:
+        self.queue.put(pending := PendingTask(job, task))
         if self.unstarted:
             self.start()
         if self.closed:  # The workers may have left before the task came.
@@ -75,7 +75,7 @@ class Pool:
             while True:
                 self.unstarted.pop().start()
 
-    def serve(self, worker: Threaded) -> None:
+    def serve(self, worker: ThreadWorker) -> None:
         with contextlib.closing(worker):
             while pending := self.queue.get():
                 try:
@@ -95,31 +95,31 @@ class Pool:
         join(self.threads)
 
 
-class Inline:
+class CallersThread:
     """No workers: the task runs now."""
 
-    def submit(self, job: Job, task: Task) -> Pending:
-        pending = Pending(job, task)
+    def submit(self, job: Job, task: Task) -> PendingTask:
+        pending = PendingTask(job, task)
         pending.outcome.put(outcome := timed(job.run, task))
         for result in outcome[0]:
             if type(result) is Failed:
-                detached(result.error)
+                without_frames(result.error)
         return pending
 
 
-class Borrowed:
+class UsersExecutor:
     """The user's own executor, which stays theirs to shut down."""
 
     def __init__(self, executor: Any) -> None:
         self.executor = executor
 
-    def submit(self, job: Job, task: Task) -> "Away":
-        return Away(self.executor, job, task)
+    def submit(self, job: Job, task: Task) -> "ExecutorTask":
+        return ExecutorTask(self.executor, job, task)
 
 
-class Away:
+class ExecutorTask:
     def __init__(self, executor: Any, job: Job, task: Task) -> None:
-        self.future = self.guarded(executor.submit, _run_away, _Parcel(job), task)
+        self.future = self.guarded(executor.submit, _run_on_executor, _PickledJob(job), task)
 
     def result(self) -> Any:
         return self.guarded(self.future.result)
@@ -137,7 +137,7 @@ class Away:
             ) from error
 
 
-class _Parcel:
+class _PickledJob:
     """A job that survives any pickler, though its function be a lambda."""
 
     def __init__(self, job: Job) -> None:
@@ -146,12 +146,12 @@ class _Parcel:
     def __reduce__(self) -> Any:
         from . import pickling
 
-        return _unwrap, (pickling.dumps(self.job),)
+        return _unpickle_job, (pickling.dumps(self.job),)
 
 
-def _unwrap(data: bytes) -> _Parcel:
-    return _Parcel(pickle.loads(data))
+def _unpickle_job(data: bytes) -> _PickledJob:
+    return _PickledJob(pickle.loads(data))
 
 
-def _run_away(parcel: _Parcel, task: Task) -> Outcome:
-    return timed(parcel.job.run_away, task)
+def _run_on_executor(pickled: _PickledJob, task: Task) -> Outcome:
+    return timed(pickled.job.run_on_executor, task)

@@ -17,22 +17,25 @@ from ..errors import WorkerError
 from . import pickling
 from .channel import Channel, new_memory
 from .job import Failed, Job
-from .pool import Outcome, Task, Threaded
+from .pool import Outcome, Task, ThreadWorker
 
-_LIVES = 3
+_ATTEMPTS = 3
 _START = (
     "import sys; sys.path[:] = sys.argv[4:]; "
     f"from {__package__}.child import serve; serve(*map(int, sys.argv[1:4]))"
 )
 # Idle threads of numerical libraries should sleep, not spin. Their number stays as it is, since it
 # can change the last bits of a sum.
-_QUIET = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+_SLEEP_WHEN_IDLE = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 # A worker frees all its results after each task. glibc would give that memory back to the kernel,
 # and then fault every page in again.
-_THRIFTY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 
 
-class Subprocess(Threaded):
+class ProcessWorker(ThreadWorker):
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self.known: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
@@ -49,19 +52,20 @@ class Subprocess(Threaded):
                 [sys.executable, "-c", _START, *numbers, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), memory),
-                env=_QUIET | _THRIFTY | dict(os.environ),
+                env=_SLEEP_WHEN_IDLE | _KEEP_FREED_MEMORY | dict(os.environ),
                 start_new_session=True,  # Out of reach of signals to the trainer's process group.
             )
         self.known.clear()
 
     def run(self, job: Job, task: Task) -> Outcome:
-        items, places, *rest = task
-        for _ in range(_LIVES if len(items) == 1 else 1):
+        items, indices, *rest = task
+        for _ in range(_ATTEMPTS if len(items) == 1 else 1):
             try:
                 return self.attempt(job, task)
             except WorkerError as death:
                 error: Exception = WorkerError(
-                    f"the element at position {places[0]} killed its worker {_LIVES} times: {death}"
+                    f"the element at position {indices[0]} killed its worker {_ATTEMPTS} times: "
+                    f"{death}"
                 )
             except Exception as failure:
                 error = failure
@@ -69,8 +73,8 @@ class Subprocess(Threaded):
         if len(items) == 1 or self.interrupted:
             return [Failed(error, fatal=True)] * len(items), 1.0
         results: list[Any] = []  # Find the element that is to blame.
-        for item, place in zip(items, places, strict=True):
-            results += self.run(job, ([item], [place], *rest))[0]
+        for item, index in zip(items, indices, strict=True):
+            results += self.run(job, ([item], [index], *rest))[0]
             if type(results[-1]) is Failed and rest[-1]:
                 break
         return results, 1.0

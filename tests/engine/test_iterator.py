@@ -575,7 +575,6 @@ def test_a_mismatch_lists_the_stages_as_they_were_written():
             restored(pipeline.map(int), state_after(pipeline, 4))
 
 
-@pytest.mark.xfail(strict=True, raises=RecursionError, reason="each stage takes many frames")
 @pytest.mark.parametrize(("depth", "grow"), [(250, lambda p: p.map(int)), (166, its.concat)])
 def test_a_deep_pipeline_works_up_to_a_stated_limit(depth, grow):
     pipeline = its.range(3)

@@ -8,6 +8,11 @@ import iterstate as its
 from ..support import python, read
 
 
+def fingerprint(source):
+    with iter(source) as iterator:
+        return iterator._runner.node.stage.data_fingerprint()
+
+
 class Record:
     def __init__(self, x):
         self.x = x
@@ -63,16 +68,16 @@ def test_a_disk_cache_is_shared_by_equal_data_and_no_other(name, tmp_path):
 
 def test_a_change_anywhere_in_a_large_array_gives_another_digest():
     array = np.zeros((70, 1 << 20), np.uint8)
-    before = its.from_arrays(array)._node.probe()
+    before = fingerprint(its.from_arrays(array))
     array[33, 1] = 1
-    assert its.from_arrays(array)._node.probe() != before
+    assert fingerprint(its.from_arrays(array)) != before
 
 
 def test_a_large_memmap_is_known_by_its_file(tmp_path):
     import os
 
     def digest(rows=slice(None)):
-        return its.from_arrays(np.load(tmp_path / "a.npy", "r")[rows])._node.probe()
+        return fingerprint(its.from_arrays(np.load(tmp_path / "a.npy", "r")[rows]))
 
     np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.uint8, (70, 1 << 20))
     assert digest() == digest() and digest(slice(1, None)) != digest(slice(-1))
@@ -85,7 +90,7 @@ def test_a_change_to_a_file_that_an_item_names_gives_another_digest(tmp_path):
     source, digests = its.from_sequence([Record(tmp_path / "a")]), set()
     for text in "xy":
         (tmp_path / "a").write_text(text)
-        digests.add(source._node.probe())
+        digests.add(fingerprint(source))
     assert len(digests) == 2
 
 
@@ -98,7 +103,7 @@ def test_there_is_no_digest_of_data_that_cannot_be_seen(tmp_path):
         its.from_iterable(lambda: (yield 1)),
         its.from_iterable(lambda: iter([1])),
     ]
-    assert [source._node.probe() for source in sources] == [None] * 5
+    assert [fingerprint(source) for source in sources] == [None] * 5
 
 
 def test_the_digest_is_the_same_in_another_process():
@@ -106,7 +111,8 @@ def test_the_digest_is_the_same_in_another_process():
         class Record:
             def __init__(self):
                 self.tags, self.pixels = set("abcdef"), np.ones(3)
-        print(its.from_sequence([Record()])._node.probe())
+        iterator = iter(its.from_sequence([Record()]))
+        print(iterator._runner.node.stage.data_fingerprint())
     """
     first, second = (python(code, env={"PYTHONHASHSEED": seed}) for seed in "12")
     assert first == second != "None\n"

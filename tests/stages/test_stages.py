@@ -453,7 +453,6 @@ def test_a_shuffle_of_a_shuffle_permutes_only_what_it_needs(monkeypatch):
     assert sum(looked_up) < 20_000
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="stages stay open until the end")
 @pytest.mark.parametrize("position", [0, 70])
 def test_finished_inputs_hold_no_file_open(tmp_path, position):
     for i in range(40):

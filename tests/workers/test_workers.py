@@ -266,7 +266,6 @@ def test_maps_side_by_side_each_have_their_own_workers(both):
     assert len(set(np.ravel(read(both(names, names))))) == 2
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="reading ahead computes all shards")
 @pytest.mark.parametrize(
     "ahead",
     [

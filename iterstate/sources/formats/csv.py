@@ -37,7 +37,7 @@ class Csv(Reader):
         csv.field_size_limit(
             max(csv.field_size_limit(), min(2 * self.limit + (1 << 17), 2**31 - 1))
         )
-        settings = self.node.settings
+        settings = self.node.recipe.settings
         if cursor is None:
             start = text.start_of(file, settings["encoding"], self.limit)
             layout = find_layout(file, start, self.limit, settings)

@@ -1,20 +1,25 @@
 """JSON Lines."""
 
 import contextlib
+import dataclasses
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from ...engine.stage import Block
+import msgspec
+
+from ...engine import Plan
 from ...store import trees
 from ..filesystem.file import Damage, File
 from .lines import Lines
 from .reader import Bad, Page
 
 _ARRAY_OF_OBJECTS = re.compile(rb"\[\s*\{.*\}\s*\]", re.DOTALL)
+_DECODER = msgspec.json.Decoder()
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 _SHORT = 1024  # Going through a longer line twice costs more than keeping and copying its value.
 
 
@@ -24,53 +29,43 @@ class JsonLines(Lines):
     kind = "read_jsonl"
     skips_blank_lines = True
 
-    def setup(self) -> None:
-        import msgspec
+    @classmethod
+    def plan(cls, *arguments: Any, **settings: Any) -> Plan:
+        return dataclasses.replace(super().plan(*arguments, **settings), make_elements=_parse_items)
 
-        super().setup()
-        self.decoder = msgspec.json.Decoder()
-        self.check = msgspec.json.Decoder(msgspec.Raw).decode
-        self.sealed = False
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # A shuffle buffer asks for items in place of elements. An item is a short line that is
+        # known to be valid, or else the line's value, which is never bytes.
+        self.gives_items = self.node.context.wants_items
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         pages = super().scan(file, cursor)
         if cursor is None:
             pages = chain(_refuse_json_array(pages), pages)
-        yield from filter(_has_records, map(self.seal_page if self.sealed else _no_blanks, pages))
+        yield from filter(
+            _has_records, map(self.page_of_items if self.gives_items else _no_blanks, pages)
+        )
 
     def parse(self, records: list[Any]) -> list[Any]:
-        return records if self.sealed else list(map(self.decoder.decode, records))
+        return records if self.gives_items else list(map(_DECODER.decode, records))
 
-    def seal(self) -> Callable[[Block], Block]:
-        """A short line that is valid stands in for its value, which is never bytes."""
-        self.sealed = True
-        return self.unseal
-
-    def seal_page(self, page: Page) -> Page:
-        """A page of elements; or else of lines, which is not clean and so goes to `parse_one`."""
+    def page_of_items(self, page: Page) -> Page:
+        """A page of items. If a line is bad, the page is not clean, and so goes to `parse_one`."""
         if not page.clean:
             return page
         lines = page.records
         short = [line for line in lines if len(line) < _SHORT]
         try:
-            deque(map(self.check, short), 0)
+            deque(map(_check_syntax, short), 0)
             b"".join(short).decode()  # The check of the syntax leaves this one out.
             if len(short) == len(lines):
                 return page
-            decode = self.decoder.decode
+            decode = _DECODER.decode
             return page._replace(records=[x if len(x) < _SHORT else decode(x) for x in lines])
         except (ValueError, RecursionError):
             rest = _no_blanks(page)
-        return page._replace(clean=False) if rest is page else self.seal_page(rest)
-
-    def unseal(self, block: Block) -> Block:
-        try:
-            return self.decoder.decode_lines(b"\n".join(block))
-        except ValueError:
-            return list(map(json.loads, block))
-        except TypeError:  # Not all are stand-ins.
-            parsed = iter(self.unseal([x for x in block if type(x) is bytes]))
-            return [next(parsed) if type(x) is bytes else trees.copy(x) for x in block]
+        return page._replace(clean=False) if rest is page else self.page_of_items(rest)
 
     def parse_one(self, record: Any) -> Any:
         line = super().parse_one(record)
@@ -80,8 +75,18 @@ class JsonLines(Lines):
             return Bad(f"this is not JSON ({error.msg}, column {error.colno})")
         except (ValueError, RecursionError) as error:
             return Bad(f"this JSON cannot be read ({error})")
-        stands_in = self.sealed and type(value) is not Bad and len(record) < _SHORT
-        return record if stands_in else value
+        is_item = self.gives_items and type(value) is not Bad and len(record) < _SHORT
+        return record if is_item else value
+
+
+def _parse_items(items: list[Any]) -> list[Any]:
+    try:
+        return _DECODER.decode_lines(b"\n".join(items))
+    except ValueError:
+        return list(map(json.loads, items))
+    except TypeError:  # Not all are lines.
+        parsed = iter(_parse_items([x for x in items if type(x) is bytes]))
+        return [next(parsed) if type(x) is bytes else trees.copy(x) for x in items]
 
 
 def _refuse_json_array(pages: Iterator[Page]) -> list[Page]:

@@ -39,7 +39,7 @@ class Parquet(Reader):
     kind, unit = "read_parquet", "row"
 
     def prepare(self, file: File) -> None:
-        if self.node.settings["columns"] is None:
+        if self.node.recipe.settings["columns"] is None:
             file.preload()
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
@@ -98,7 +98,7 @@ class Parquet(Reader):
 
     def choose_columns(self, table: Any, path: str) -> tuple[list[str] | None, dict[str, Any]]:
         """The columns to read from the file, and the values of those that its folders name."""
-        columns, names = self.node.settings["columns"], table.schema_arrow.names
+        columns, names = self.node.recipe.settings["columns"], table.schema_arrow.names
         if columns is None:
             return None, {}
         paths = table.reader.column_paths
@@ -117,7 +117,9 @@ class Parquet(Reader):
         if type(row) is Bad:
             return row
         row |= constants
-        return {name: row[name] for name in self.node.settings["columns"] if name in row} | row
+        return {
+            name: row[name] for name in self.node.recipe.settings["columns"] if name in row
+        } | row
 
     def rows(self, batch: Any, path: str) -> tuple[list[Any], bool]:
         """The rows of a batch, and whether none of them is Bad."""

@@ -5,14 +5,13 @@ The state is a cursor and a count of records from there. Records are parsed only
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from ... import args
-from ...engine.recipe import Node
-from ...engine.restore import Rules, Saved, Snapshot
-from ...engine.stage import Block, Builtin, between
+from ...engine import Change, Plan, RestoreRules, SavedStage, Stage
+from ...engine.blocks import Block, LazyBlock, Offsets, between
 from ...errors import ChangedFileError, DataError, quoted
 from ..files import check_listing
 from ..filesystem.file import Damage, File, samples
@@ -67,29 +66,38 @@ def discard(stream: Any, size: int) -> bool:
     return not size
 
 
-class Reader(Builtin):
+class Reader(Stage):
+    """The base of the formats, each of which writes `scan`, and `parse` if its records need it."""
+
     kind: ClassVar[str]
-    unit: ClassVar[str] = "offset"
+    unit: ClassVar[str] = "offset"  # What the numbers in `Page.places` are.
     pages: Iterator[Page] | None
-    lends = True
 
     @classmethod
-    def plan(
+    def plan(  # type: ignore[override]
         cls,
+        _: None,
         paths: Paths,
         on_error: str,
         max_record_bytes: int,
         storage_options: dict[str, Any] | None,
         **settings: Any,
-    ) -> Node:
+    ) -> Plan:
         settings["on_error"] = args.choice("on_error", on_error, "raise", "skip")
         limit = args.whole("max_record_bytes", max_record_bytes, 1)
         if on_error == "skip":  # Only then does the limit decide which records come.
             settings["max_record_bytes"] = limit
         listing = list_files(paths, storage_options)
-        node = Node(cls.kind, cls, (), settings, {"paths": listing.shown}, dict(listing.identity))
-        node.payload, node.probe = (listing, limit), lambda: samples(listing, 256)
-        return node
+        options = {"paths": listing.shown}
+        return Plan(cls.kind, settings, options, listing.identity, arguments=(listing, limit))
+
+    def __init__(self, _: None, listing: Listing, limit: int) -> None:
+        self.listing, self.limit = listing, limit
+        self.skips = self.node.recipe.settings["on_error"] == "skip"
+        self.file: File | None = None
+        # The folder tells which files a pattern matched, if it matches others at a restore.
+        self.folder = () if listing.paths == listing.patterns else (listing.folder,)
+        self.go_to(0)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         """The pages from a cursor on; from the start if it is None."""
@@ -103,39 +111,37 @@ class Reader(Builtin):
         """An element, or Bad."""
         return self.parse([record])[0]
 
-    def setup(self) -> None:
-        self.listing: Listing = self.node.payload[0]
-        self.limit: int = self.node.payload[1]
-        self.skips = self.node.settings["on_error"] == "skip"
-        self.file: File | None = None
-        # The folder tells which files a pattern matched, if it matches others at a restore.
-        self.folder = () if self.listing.paths == self.listing.patterns else (self.listing.folder,)
-        self.go_to(0)
-
     def go_to(self, index: int, cursor: Any = None, before: int = 0, used: int = 0) -> None:
         """Stand `used` records after a cursor, which has `before` records before it in its file."""
-        self.close()
-        self.index, self.sample, self.before, self.used = index, "", before, used
-        self.show(Page(cursor, [], ()))
+        self.close_file()
+        self.index, self.sample, self.records_before, self.used = index, "", before, used
+        self.set_page(Page(cursor, [], ()))
 
-    def show(self, page: Page) -> None:
+    def set_page(self, page: Page) -> None:
         self.page, self.records = page, page.records
-        self.quick = len(page.records) if page.clean else 0
+        self.clean_records = len(page.records) if page.clean else 0
         name = self.listing.names[self.index] if self.index < len(self.listing.names) else None
-        self.origin = (self.index, name, self.sample, page.cursor, self.before, *self.folder)
+        self.page_start = (
+            self.index,
+            name,
+            self.sample,
+            page.cursor,
+            self.records_before,
+            *self.folder,
+        )
 
     def prepare(self, file: File) -> None:
         """Set up a file that has just been opened."""
         file.preload()
 
     def open(self) -> File:
-        self.file = File(self.listing, self.index, self.context.files)
+        self.file = File(self.listing, self.index, self.node.context.seen_files)
         self.prepare(self.file)
         self.sample = self.file.sample()
-        self.show(self.page)
+        self.set_page(self.page)
         return self.file
 
-    def turn_page(self) -> bool:
+    def advance_to_record(self) -> bool:
         """Make sure that a record is at hand, and say whether there is one."""
         while self.used >= len(self.records):
             if self.index >= len(self.listing.paths):
@@ -145,16 +151,16 @@ class Reader(Builtin):
             try:
                 page = next(self.pages, None)
             except Damage as damage:
-                self.complain(str(damage), "the rest of the file")
+                self.raise_or_log(str(damage), "the rest of the file")
                 page = None
             except MemoryError as error:
                 raise self.out_of_memory(len(self.records)) from error
             if page is None:
                 self.go_to(self.index + 1)
             else:
-                self.before += len(self.records)
+                self.records_before += len(self.records)
                 self.used -= len(self.records)
-                self.show(page)
+                self.set_page(page)
         return True
 
     def out_of_memory(self, index: int) -> MemoryError:
@@ -168,7 +174,7 @@ class Reader(Builtin):
             place = int(self.unit == "line")
         return MemoryError(f"{path}, {self.unit} {place} or later: there is not enough memory")
 
-    def complain(self, text: str, what: str) -> None:
+    def raise_or_log(self, text: str, what: str) -> None:
         text = f"{quoted(self.listing.public_paths[self.index])}, {text}"
         if not self.skips:
             raise DataError(f'{text}. (on_error="skip" would pass over {what}.)')
@@ -187,7 +193,7 @@ class Reader(Builtin):
             except MemoryError as error:
                 raise self.out_of_memory(index) from error
             if type(element) is Bad:
-                self.complain(
+                self.raise_or_log(
                     f"{self.unit} {self.page.places[index]}: {element.why}", "this record"
                 )
             else:
@@ -196,60 +202,63 @@ class Reader(Builtin):
 
     def read(self, n: int) -> Block:
         start = self.used
-        if start + n <= self.quick:  # The usual case, in as few steps as can be.
+        if start + n <= self.clean_records:  # The usual case, in as few steps as can be.
             try:
                 block = self.parse(self.records[start : start + n])
             except (ValueError, RecursionError, MemoryError):
                 pass
             else:
                 self.used += n
-                self.position += n
                 return block
-        return super().read(n)
-
-    def lend(self) -> tuple[list[Any], Callable[[int], Snapshot]] | None:
-        node, origin, position, used = self.node, self.origin, self.position, self.used
-        try:
-            block = self.parse(self.records[used : self.quick])
-        except (ValueError, RecursionError, MemoryError):
-            self.quick = 0  # So that the rest of this page is not parsed again for each record.
-            return None
-        self.used += len(block)
-        self.position += len(block)
-        return block, lambda count: (node, position + count, (origin, used + count))
-
-    def produce(self, n: int) -> Block:
         out: list[Any] = []
-        while len(out) < n and self.turn_page():
+        while len(out) < n and self.advance_to_record():
             start, stop = self.used, min(self.used + n - len(out), len(self.records))
             out += self.elements(range(start, stop), self.records[start:stop])
             self.used = stop
         return out
 
-    def pick(self, n: int, wanted: Sequence[int] = ()) -> tuple[Block, int]:
+    def read_available(self) -> LazyBlock | None:
+        """The rest of this page."""
+        page_start, used = self.page_start, self.used
+        if used >= self.clean_records:
+            return None
+        try:
+            block = self.parse(self.records[used:])
+        except (ValueError, RecursionError, MemoryError):
+            self.clean_records = 0  # So that the page is not parsed again for each record.
+            return None
+        self.used += len(block)
+        return LazyBlock(block, list, save_after=lambda count: ((page_start, used + count),))
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
         if self.skips:  # Only parsing tells which records count.
-            return super().pick(n, wanted)
+            return None
         out: list[Any] = []
         passed = 0
-        while passed < n and self.turn_page():
+        while passed < n and self.advance_to_record():
             count, records = min(n - passed, len(self.records) - self.used), self.records
             shift = self.used - passed
-            indices = [i + shift for i in between(wanted, passed, passed + count)]
+            indices = [i + shift for i in between(offsets, passed, passed + count)]
             out += self.elements(indices, [records[i] for i in indices])
             self.used += count
             passed += count
-        self.position += passed
         return out, passed
 
     def save(self) -> Any:
-        return self.origin, self.used
+        return self.page_start, self.used
 
-    def snapshot(self) -> Any:
-        return self.node, self.position, (self.origin, self.used)
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        # The limit is a setting only while the reader skips, so it comes and goes with on_error.
+        starts_skipping = change.present == "skip" or change.saved is None
+        harmless = starts_skipping or not rules.reread_by
+        return change.name in ("on_error", "max_record_bytes") and harmless
 
-    def resume(self, saved: Saved, rules: Rules) -> None:
+    def data_fingerprint(self) -> Any:
+        return samples(self.listing, 256)
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         (index, name, sample, cursor, before, *folder), used = saved.state
-        listing = check_listing(self.node, self.listing, saved, (*folder, None)[0], rules)
+        listing = check_listing(self.node.recipe, self.listing, saved, (*folder, None)[0], rules)
         if not index and not sample:  # It had not begun.
             return
         if name is not None and listing.names[index : index + 1] != [name]:
@@ -261,14 +270,17 @@ class Reader(Builtin):
         if sample and self.open() and self.sample != sample:
             name = self.listing.names[index]
             text = f"the bytes of {quoted(name)} had the digest {sample} and now have {self.sample}"
-            rules.tolerate(
-                "data", f"{rules.name(self.node)} has other data: {text}", ChangedFileError
+            rules.accept_if_allowed(
+                "data", f"{rules.name(self.node.recipe)} has other data: {text}", ChangedFileError
             )
             # The cursor means nothing in the new bytes, so count records from the start.
             self.go_to(index, None, 0, before + used)
             self.open()
 
     def close(self) -> None:
+        self.close_file()
+
+    def close_file(self) -> None:
         file, self.file = self.file, None
         self.pages = None
         if file:

@@ -1,0 +1,65 @@
+"""What a running stage knows of the iterator that it belongs to, and of its place in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..errors import warn
+
+CLOSED = "the iterator was closed while it was being read"
+
+
+class Run:
+    """What all the stages of one iterator share, through its epochs and lanes."""
+
+    def __init__(self) -> None:
+        self.resources: dict[Any, Any] = {}  # Whatever has threads, each with a `close` method.
+        self.warned: set[str] = set()
+        self.closed = False
+
+    def resource(self, key: Any, make: Callable[[], Any]) -> Any:
+        """The resource for `key`. `make` must start nothing, as its result may be thrown away."""
+        resource = self.resources.get(key) or self.resources.setdefault(key, make())
+        if self.closed:  # A prefetch thread may outlive its iterator by one element.
+            raise RuntimeError(CLOSED)
+        return resource
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warn(message)
+
+    def close(self) -> None:
+        """Stop all threads, which wakes any stage that waits for one. It may be called again."""
+        self.closed = True
+        for resource in list(self.resources.values()):
+            resource.close()
+        self.resources.clear()
+
+
+class Context(NamedTuple):
+    """Where a stage stands. Each stage hands a context to its inputs, changed as it needs."""
+
+    run: Run
+    seen_files: dict[str, Any]  # The size and version of each file when it was first seen.
+    skipped_failures: frozenset[tuple[int, int]]  # The (stage, position) pairs that `skip` passed.
+
+    # These three go into random keys, so their form is frozen.
+    passes: tuple[int, ...]  # The epoch, then the pass number of each repeat downstream.
+    opened_as: tuple[Any, ...] = ()  # For each interleave downstream, which of its inputs this is.
+    lane: tuple[
+        int, ...
+    ] = ()  # A shard empties it, so that all lanes divide one and the same order.
+
+    opened_for: tuple[Any, ...] = ()  # The elements for which those inputs were opened.
+    # For each stage downstream that has several inputs, which one this is. Inputs with a string
+    # run side by side and have their own workers. Inputs with a number share theirs.
+    path: tuple[str | int, ...] = ()
+    aligned: bool = False  # Whether a stage downstream pairs or deals out elements by position.
+    in_background: bool = False  # Whether a prefetch thread runs the stage.
+    random_stage: str = ""  # The label of a random stage downstream, with no shard between.
+    wants_items: bool = False  # See `Plan.make_elements`.
+
+    def within(self, key: str | int) -> Context:
+        return self._replace(path=(*self.path, key))

@@ -1,0 +1,252 @@
+"""A running stage, with the bookkeeping that is the same for all stages."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..store import trees
+from .blocks import Block, LazyBlock, Offsets, Positions, between
+from .context import Context
+from .draws import Key, make_key
+from .recipe import Recipe, keyed
+from .restore import RestoreRules, changes
+from .saved import SavedStage, Snapshot
+from .stage import Stage
+
+CHUNK = 1024  # The most elements that are asked for where no reader has set the number.
+
+_CLOSED_STAGE = Stage(None)
+
+
+class Node:
+    """Wraps one Stage: counts its elements, checks its reads, and walks its inputs for it.
+
+    A stage's `upstream` is a Node, and so is its own `node`. Making one builds all its inputs, but
+    starts nothing.
+    """
+
+    stage = _CLOSED_STAGE
+
+    def __init__(self, recipe: Recipe, context: Context, lazy: bool = False) -> None:
+        if recipe.plan.varies_by_epoch:
+            context = context._replace(random_stage=recipe.label)
+        self.recipe, self.context = recipe, context
+        self.gives_lazy_blocks = lazy  # Whether its reader takes them.
+        self.position = 0  # How many elements it has given or passed.
+        self.inputs: list[Node] = []  # The open ones, in the order in which they are saved.
+        self.ended = False
+        self.cached_snapshot: Snapshot | None = None  # It holds until the next read.
+        self.rng_keys: dict[int, Key] | None = None
+
+        cls, upstream = recipe.stage, {}
+        for key, one in keyed(recipe.upstream):
+            inner = cls.input_context(recipe, context, key)
+            upstream[key] = type(self)(one, inner, cls.takes_lazy_blocks)
+        self.inputs += upstream.values()
+        shaped: Any = self.inputs[:] if isinstance(recipe.upstream, list) else upstream
+        shaped = shaped if isinstance(recipe.upstream, list | dict) else upstream.get(None)
+
+        stage = cls.__new__(cls, shaped, *recipe.args, **recipe.kwargs)
+        for name in ["_iterstate_node"] + ["node"] * (not hasattr(cls, "node")):
+            object.__setattr__(stage, name, self)
+        stage.__init__(shaped, *recipe.args, **recipe.kwargs)
+        self.stage = stage
+        if settings := stage.settings():
+            self.recipe = dataclasses.replace(
+                recipe, settings=trees.copy(settings) | recipe.settings
+            )
+        self.plain_snapshots = not (recipe.plan.speed_only or cls.implements("save_upstream"))
+        self.has_available: bool = cls.implements("read_available") and all(
+            node.has_available for node in self.inputs
+        )
+
+    # Reading
+
+    def read(self, n: int) -> Block:
+        """The next `n` elements, and fewer only at the end."""
+        if self.ended or n <= 0:
+            return []
+        self.cached_snapshot = None
+        try:
+            block = self.stage.read(n)
+            if type(block) is not list:
+                block = self._checked(block)
+        except Exception as error:
+            raise self.annotate(error, self.position)
+        count = len(block)
+        self.position += count
+        if count != n:
+            self._end(count, n)
+        return block
+
+    def read_selected(self, n: int, offsets: Offsets = ()) -> tuple[Block, int]:
+        """Move past `n` elements. Return those at `offsets`, and how many there were in all."""
+        if self.ended or n <= 0:
+            return [], 0
+        self.cached_snapshot = None
+        try:
+            if (result := self.stage.read_selected(n, offsets)) is None:
+                return self._read_and_select(n, offsets)
+            block, passed = self._checked(result[0]), result[1]
+        except Exception as error:
+            raise self.annotate(error, self.position)
+        self.position += passed
+        if passed != n:
+            self._end(passed, n)
+        return block, passed
+
+    def read_at(self, positions: Positions) -> Block:
+        """The elements at `positions`, if the recipe is indexed."""
+        try:
+            block = self.stage.read_at(positions)
+            return block if type(block) is list else self._checked(block)
+        except Exception as error:
+            raise self.annotate(error, int(positions[0]))
+
+    def read_available(self) -> LazyBlock | None:
+        """The elements at hand. Here `save_after` gives the whole snapshot after a count."""
+        if self.ended or (block := self.stage.read_available()) is None:
+            return None
+        self.cached_snapshot = None
+        recipe, start, save_after = self.recipe, self.position, block.save_after
+        elements = block.make(block.items)
+        if type(elements) is list:
+            self.position += len(elements)
+        else:  # `compress` counts the elements as they go by, at the speed of C.
+            counter = itertools.count(start + 1)
+            elements = itertools.chain(
+                itertools.compress(elements, counter), self._move_to(counter)
+            )
+        return LazyBlock(elements, iter, None, lambda n: (recipe, start + n, *save_after(n)))
+
+    def _move_to(self, counter: Iterator[int]) -> Iterator[Any]:
+        self.position = next(counter) - 1
+        yield from ()
+
+    def _read_and_select(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        selected, passed = list[Any](), 0
+        while passed < n and (block := self.read(min(n - passed, CHUNK))):
+            selected += [block[i - passed] for i in between(offsets, passed, passed + len(block))]
+            passed += len(block)
+        return selected, passed
+
+    def _checked(self, block: Any) -> Block:
+        if type(block) is list or (type(block) is LazyBlock and self.gives_lazy_blocks):
+            return block
+        if not isinstance(block, list | tuple | LazyBlock):
+            found = type(block).__name__
+            raise TypeError(f"read(n) of {self.recipe.label}, must return a list, not {found}")
+        return list(block)
+
+    def _end(self, count: int, asked: int) -> None:
+        if count > asked:
+            raise ValueError(f"read({asked}) of {self.recipe.label}, returned {count} elements")
+        self.finish()
+
+    # Saving and restoring
+
+    def snapshot(self) -> Snapshot:
+        """The state of this stage and of all that are upstream. It copies nothing."""
+        if snapshot := self.cached_snapshot:
+            return snapshot
+        inputs = self.inputs
+        if self.plain_snapshots and len(inputs) == 1:
+            snapshot = (self.recipe, self.position, self.stage.save(), inputs[0].snapshot())
+        elif self.plain_snapshots and not inputs:
+            snapshot = (self.recipe, self.position, self.stage.save())
+        elif self.recipe.plan.speed_only:
+            (snapshot,) = self.stage.save_upstream()
+        else:
+            snapshot = (self.recipe, self.position, self.stage.save(), *self.stage.save_upstream())
+        self.cached_snapshot = snapshot
+        return snapshot
+
+    def load(self, saved: SavedStage, rules: RestoreRules) -> None:
+        """Check a saved state and restore it, along with everything upstream."""
+        recipe = self.recipe
+        if recipe.plan.speed_only:
+            self.inputs[0].load(saved, rules)
+            self.position = self.inputs[0].position
+        else:
+            rules.check_kind(recipe, saved)
+            for change in changes(saved.settings, recipe.settings):
+                if not self.stage.accept_change(change, rules):
+                    raise rules.refusal(recipe, change)
+                rules.report.altered = True
+            self.position = saved.position
+            self.stage.restore_from(saved, rules)
+        self.cached_snapshot = None
+
+    def finish(self) -> None:
+        """Close a stage that will not be read again, but keep its snapshot."""
+        self.snapshot()
+        self.close()
+
+    def close(self) -> None:
+        """Close this stage and everything upstream."""
+        self.ended, stage, self.stage = True, self.stage, _CLOSED_STAGE
+        try:
+            stage.close()
+        finally:
+            while self.inputs:
+                self.inputs.pop().close()
+
+    # Services for its stage
+
+    def build(self, recipe: Recipe, context: Context) -> Node:
+        """A new running pipeline, which the stage itself has to close."""
+        return type(self)(recipe, context, self.recipe.stage.takes_lazy_blocks)
+
+    def open_input(self, recipe: Recipe, context: Context) -> Node:
+        """A new input, which is saved and closed with the others."""
+        self.inputs.append(node := self.build(recipe, context))
+        return node
+
+    def close_input(self, node: Node) -> None:
+        self.inputs.remove(node)
+        node.close()
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+    def random_key(self, seed: int, *, per_epoch: bool = True, shared: bool = False) -> Key:
+        """The key of a random stage's draws. With `shared`, the last shard does not change it."""
+        recipe, context = self.recipe, self.context
+        passes = context.passes if per_epoch else ()
+        while passes and not passes[-1]:  # So a first pass is the same with and without a repeat.
+            passes = passes[:-1]
+        shards = tuple(sorted(set(recipe.shards[:-1] if shared else recipe.shards)))
+        return make_key(seed, recipe.random_number, passes, context.opened_as, context.lane, shards)
+
+    def rng_key(self, seed: int) -> Key:
+        """The key for `Stage.rng`. Such a stage need not be declared random and so have a number.
+
+        Its kind, and the count of its like since the last random stage, take the number's place.
+        """
+        keys = self.rng_keys = self.rng_keys or {}
+        if seed not in keys:
+            name = self.recipe.kind, self.recipe.random_number
+            count = sum((r.kind, r.random_number) == name for r in self.recipe.walk())
+            keys[seed] = make_key(self.random_key(int(seed)), name[0], count)
+        return keys[seed]
+
+    def annotate(self, error: Exception, position: int) -> Exception:
+        """Add a note that says where `error` happened, unless a stage upstream has done so."""
+        if isinstance(error, StopIteration):  # It would pass for the end of the data.
+            error, cause = RuntimeError(f"a function in {self.recipe.kind} raised {error!r}"), error
+            error.__cause__ = cause
+        if not any(note.startswith("in stage ") for note in getattr(error, "__notes__", ())):
+            error.add_note(f"in {self.recipe.label}, at position {position}")
+        return error
+
+    def call(self, position: int, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(*args)`, with any error annotated with `position`."""
+        try:
+            return fn(*args)
+        except Exception as error:
+            raise self.annotate(error, position)

@@ -1,0 +1,64 @@
+"""A pipeline's state in its three forms: a snapshot, a tree of saved stages, and a stored list."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from ..errors import CorruptError
+from ..store import trees
+
+# (recipe, position, state, *the inputs' snapshots). It is a bare tuple because one is taken for
+# every element. The state may be a function that gives the state.
+Snapshot: TypeAlias = tuple[Any, ...]
+
+
+class SavedStage(NamedTuple):
+    """One stage of a saved pipeline. The fields are part of the stored format."""
+
+    kind: str
+    settings: dict[str, Any]
+    data: dict[str, Any]
+    position: int
+    state: Any
+    inputs: list[SavedStage]
+
+    def walk(self) -> Iterator[SavedStage]:
+        for saved in self.inputs:
+            yield from saved.walk()
+        yield self
+
+    def outline(self) -> list[Any]:
+        """Which stages there were, without how far they had come."""
+        return [[saved.kind, saved.settings, saved.data] for saved in self.walk()]
+
+
+def to_saved(snapshot: Snapshot, secrets: dict[str, str] | None = None) -> SavedStage:
+    """Evaluate a snapshot. `secrets` collects what the sources met so far want redacted."""
+    if isinstance(snapshot, SavedStage):
+        return snapshot
+    recipe, position, state, *inputs = snapshot
+    state = state() if callable(state) else state
+    redacted = {} if secrets is None else secrets
+    upstream = [to_saved(one, redacted) for one in inputs]
+    redacted.update(recipe.plan.redacted or ())
+    if redacted:  # `RestoreRules.relocate` puts the URLs back, as they are signed at the restore.
+        state = trees.map_leaves(lambda x: redacted.get(x, x) if type(x) is str else x, state)
+    return SavedStage(recipe.kind, recipe.settings, recipe.data, position, state, upstream)
+
+
+def flatten(tree: SavedStage) -> list[dict[str, Any]]:
+    """The stages from the sources on, each with the number of its inputs."""
+    return [saved._asdict() | {"inputs": len(saved.inputs)} for saved in tree.walk()]
+
+
+def unflatten(rows: list[dict[str, Any]]) -> SavedStage:
+    stack: list[SavedStage] = []
+    try:
+        for row in rows:
+            inputs = [stack.pop() for _ in range(row["inputs"])][::-1]
+            stack.append(SavedStage(**row)._replace(inputs=inputs))
+        (tree,) = stack
+    except (LookupError, TypeError, ValueError) as error:
+        raise CorruptError(f"its stages do not form a pipeline: {error!r}") from error
+    return tree

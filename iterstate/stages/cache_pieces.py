@@ -1,0 +1,75 @@
+"""The pieces of a cache, and the two places where they are kept."""
+
+import logging
+import re
+from typing import Any, NamedTuple
+
+from ..engine.saved import flatten, to_saved, unflatten
+from ..errors import CorruptError, UnstorableError
+from ..store import codec, frames
+from ..store.storage import Folder
+
+log = logging.getLogger("iterstate")
+
+
+class Piece(NamedTuple):
+    elements: list[Any]
+    after: Any  # The upstream's snapshot or SavedStage after them; None if it could not be stored.
+    last: bool
+
+
+class InMemory:
+    def __init__(self) -> None:
+        self.pieces: dict[tuple[int, int], Piece] = {}
+
+    def spans(self) -> list[tuple[int, int]]:
+        return list(self.pieces)
+
+    def get(self, span: tuple[int, int]) -> Piece | None:
+        return self.pieces[span]
+
+    def put(self, span: tuple[int, int], piece: Piece) -> None:
+        self.pieces[span] = piece
+
+
+class OnDisk(InMemory):
+    """A cache only saves time, so a piece that cannot be read or written is logged and computed."""
+
+    def __init__(self, store: Folder, name: str) -> None:
+        self.store, self.name, self.bad = store, name, set[tuple[int, int]]()
+
+    def file(self, span: tuple[int, int]) -> str:
+        return f"{self.name}/{span[0]}-{span[1]}.piece"
+
+    def spans(self) -> list[tuple[int, int]]:
+        matches = (
+            re.fullmatch(r"(\d+)-(\d+)\.piece", name) for name in self.store.names(self.name)
+        )
+        return list({(int(match[1]), int(match[2])) for match in matches if match} - self.bad)
+
+    def get(self, span: tuple[int, int]) -> Piece | None:
+        try:
+            data = self.store.get(self.file(span))
+            entries = frames.read([data], len(data))
+            elements, after, last = (codec.unpack(entries[name].packed) for name in Piece._fields)
+            if len(elements) != span[1] - span[0]:
+                raise CorruptError(f"it has {len(elements)} elements")
+            return Piece(elements, after and unflatten(after), last)
+        except (OSError, CorruptError, KeyError) as error:
+            log.warning("the cache does without %r: %r", self.store.locate(self.file(span)), error)
+            self.bad.add(span)
+            return None
+
+    def put(self, span: tuple[int, int], piece: Piece) -> None:
+        try:
+            after = codec.pack(flatten(to_saved(piece.after)))
+        except UnstorableError:
+            after = codec.pack(None)
+        values = codec.pack(piece.elements, "the cache's elements"), after, codec.pack(piece.last)
+        entries = {n: frames.Entry("cache", v) for n, v in zip(Piece._fields, values, strict=True)}
+        data = b"".join(part for frame in frames.write(entries) for part in frame)
+        try:
+            self.store.make(self.name)
+            self.store.publish(self.file(span), data, via=self.name, replace=True)
+        except OSError as error:
+            log.warning("the cache could not write %r: %r", self.store.locate(self.name), error)

@@ -1,0 +1,123 @@
+"""A function of each element, computed ahead of time by workers, or on whole lists."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from ..engine import Node, Snapshot, Stage
+from ..engine.blocks import Block
+from ..engine.node import CHUNK
+from ..workers import pool_for
+from ..workers.job import Failed, Job, without_frames
+from .map import Map
+from .read_ahead import NOT_OURS, ShardReader
+
+_TASK_SECONDS = 0.02  # Long enough to hide the cost of a task, short enough to share out evenly.
+_TASK_ELEMENTS = 128
+_TASKS_PER_WORKER = 3
+
+
+class ParallelMap(Map):
+    """Sends inputs off in tasks, and keeps for each input the upstream's snapshot after it.
+
+    Its plan falls back on the plain Map where there are no workers and no `batch_size`.
+    """
+
+    read_available = Stage.read_available
+
+    def __init__(self, upstream: Node, job: Job) -> None:
+        super().__init__(upstream, job)
+        self.workers = self.node.recipe.plan.options.get("workers", 0)
+        self.reader: Node | ShardReader = upstream
+        self.task_size = job.batch_size or 1
+        # Each task has the snapshots of its inputs, and the offsets of other shards' among those.
+        self.tasks: deque[tuple[Any, list[Snapshot], list[int]]] = deque()
+        self.results: deque[tuple[Any, Snapshot]] = deque()
+        self.delivered: Snapshot = ()  # The upstream's snapshot after the last input that was used.
+        self.next_index = self.in_flight = 0
+        self.end: Snapshot | Exception | None = None  # How the upstream ended, once it has.
+
+    def submit(self, block: Block, indices: Sequence[int]) -> Any:
+        recipe = self.node.recipe
+        executor = recipe.plan.options.get("executor")
+        pool = pool_for(self.node.context, self.workers, executor, recipe.depth)
+        return pool.submit(self.job, (block, indices, self.key, not self.may_drop))
+
+    def send_task(self) -> None:
+        block, snapshots, gaps = list[Any](), list[Snapshot](), list[int]()
+        try:
+            while len(block) < self.task_size:
+                if not (one := self.reader.read(1)):
+                    self.end = self.upstream.snapshot()
+                    break
+                snapshots.append(self.upstream.snapshot())
+                if one[0] is NOT_OURS:
+                    gaps.append(len(snapshots) - 1)
+                else:
+                    block += one
+        except Exception as error:
+            self.end = without_frames(error)  # It is raised when its turn comes.
+        if snapshots:
+            indices: Sequence[int] = self.indices(self.next_index, len(snapshots))
+            if gaps:
+                indices = sorted(set(indices).difference(indices[gap] for gap in gaps))
+            self.tasks.append((self.submit(block, indices), snapshots, gaps))
+            self.next_index += len(snapshots) * self.stride
+            self.in_flight += len(snapshots)
+
+    def receive_task(self) -> None:
+        task, snapshots, gaps = self.tasks.popleft()
+        results, seconds = task.result()
+        if not self.job.batch_size:
+            fitting = int(_TASK_SECONDS * len(results) / max(seconds, 1e-9))
+            self.task_size = max(1, min(fitting, 2 * self.task_size, _TASK_ELEMENTS))
+        for gap in gaps:
+            results.insert(gap, NOT_OURS)
+        self.in_flight -= len(snapshots)
+        self.results.extend(zip(results, snapshots, strict=False))
+
+    def read(self, n: int) -> Block:
+        if not self.delivered:
+            self.delivered, self.next_index = self.upstream.snapshot(), self.index
+        out: list[Any] = []
+        while len(out) < n:
+            if self.results:
+                result, self.delivered = self.results.popleft()
+                if type(result) is not Failed or not self.drop(result, self.index + self.rank):
+                    out.append(result)
+                self.index += self.stride
+                continue
+            # Keep all workers busy, also on the whole of the next read.
+            tasks, elements = self.workers * _TASKS_PER_WORKER, min(n, CHUNK) if self.workers else 1
+            while self.end is None and (len(self.tasks) < tasks or self.in_flight < elements):
+                self.send_task()
+            if self.tasks:
+                self.receive_task()
+            elif isinstance(self.end, Exception):
+                raise self.end
+            else:
+                self.delivered = self.end or self.delivered
+                break
+        return out
+
+    def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
+        if self.delivered or self.may_drop:
+            return None
+        if not ShardReader.fits(offsets):
+            return super().read_selected(n, offsets)
+        self.reader = ShardReader(self.upstream, offsets)
+        return None
+
+    def compute(self, block: Block, indices: Sequence[int]) -> list[Any]:
+        """For `read_selected` and `read_at`, which know all their inputs at once."""
+        size = self.job.batch_size or max(1, min(len(block) // (self.workers * 4), _TASK_ELEMENTS))
+        spans = [slice(start, start + size) for start in range(0, len(block), size)]
+        tasks = [(self.submit(block[span], indices[span]), indices[span]) for span in spans]
+        return [result for task, part in tasks for result in self.successes(task.result()[0], part)]
+
+    def save_upstream(self) -> list[Snapshot]:
+        return [self.delivered or self.upstream.snapshot()]
+
+    def close(self) -> None:
+        for task, *_ in self.tasks:
+            task.cancel()

@@ -88,11 +88,14 @@ def borrowed() -> Iterator[Callable[[int], None]]:
     """Lend a function that seeds the global generators, and put them back afterwards."""
     torch = frameworks.torch_generator()
     before = capture(cuda=False)
+    keeps_spare_normal = before["numpy"]["bit_generator"] != "MT19937"
 
     def seed(word: int) -> None:
         # Three Mersenne Twisters: with one seed, some of them would give the same numbers.
         random.seed(word)
         np.random.seed(word >> 32)
+        if keeps_spare_normal:  # NumPy makes normal values in pairs. This drops the unused one.
+            np.random.set_bit_generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
         if torch:
             torch.manual_seed(word)
 

@@ -52,7 +52,7 @@ class Loop:
     epochs: int | None
     on_epoch_end: Callable[[int], object] | None
 
-    def run(self) -> Generator[tuple[int, Any], None, None]:
+    def run(self, expects_steps: bool) -> Generator[tuple[int, Any], None, None]:
         """Yield the steps, make the final save, and raise Preempted if any rank got a signal."""
         self.saved_at, self.first_step = time.monotonic(), self.saver.step + 1
         self.loader = self.source if isinstance(self.source, Epochs) else None
@@ -67,6 +67,11 @@ class Loop:
             if signal:
                 self.signals.call_previous_handler()
                 raise Preempted(128 + signal)
+            if expects_steps and self.saver.step < self.first_step:
+                warn(
+                    "this loop() made no step: without a limit it ends with the first epoch, which "
+                    "is over. For more epochs, call it once, on an its.Loader, with epochs="
+                )
         except BaseException as error:
             self.saver._finish_writing()
             if not isinstance(error, GeneratorExit):

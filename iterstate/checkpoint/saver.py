@@ -92,7 +92,7 @@ class Saver:
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
         self._signals: Signals | None = None
         self.step = 0
-        """The step that was last restored, saved or previous out by `loop`."""
+        """The step that was last restored, saved or yielded by `loop`."""
 
     def save(self, step: int, *, wait: bool = True) -> None:
         """Save all items as the checkpoint of `step`, and prune old checkpoints.
@@ -326,7 +326,8 @@ class Saver:
             raise ValueError("source must be one of the saver's items, or its place is not saved")
         if not isinstance(item, Epochs) and (epochs is not None or on_epoch_end is not None):
             raise ValueError("epochs and on_epoch_end need an its.Loader as the source")
-        if isinstance(item, Epochs) and until is None and epochs is None:
+        unlimited = until is None and epochs is None
+        if isinstance(item, Epochs) and unlimited:
             epochs = 1
         loop = Loop(
             self,
@@ -346,8 +347,9 @@ class Saver:
             self.restore()
         if self._context.last_step is None and not self.step:
             self._warn_if_branching(item)
+        expects_steps = unlimited and self._signals is not None  # A rerun's first loop may be idle.
         self._signals = signals
-        return StepIterator(loop.run(), signals)
+        return StepIterator(loop.run(expects_steps), signals)
 
     def _remember(self, names: Iterable[str]) -> None:
         for name in names:

@@ -157,3 +157,13 @@ def test_going_on_in_a_new_folder_warns_and_the_advice_works(tmp_path):
         branch.loop(source)
     branch.save(4)
     assert list(branch.loop(source)) == list(enumerate(read(DATA), 1))[4:]
+
+
+@pytest.mark.parametrize("start", [its.Loader, iter])
+def test_a_second_loop_without_a_limit_warns_if_it_makes_no_step(tmp_path, start):
+    saver = its.Saver(tmp_path, {"data": (source := start(DATA))})
+    assert [len(list(saver.loop(source, until=n))) for n in (4, 4, None)] == [4, 0, 6]
+    with pytest.warns(UserWarning, match="made no step.*epochs="):
+        assert list(saver.loop(source)) == []
+    rerun = its.Saver(tmp_path, {"data": (source := start(DATA))})
+    assert list(rerun.loop(source)) == []

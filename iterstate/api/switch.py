@@ -111,6 +111,10 @@ class Switch(Resumable, Generic[T]):
     def _snapshot(self) -> _SwitchSnapshot:
         return self._delivered
 
+    def _has_moved_since(self, snapshot: _SwitchSnapshot) -> bool:
+        before = snapshot.snapshots.get(self.active)  # Reading another, to validate, costs nothing.
+        return before is not None and self._iterators[self.active]._has_moved_since(before)
+
     def _rewind(self, snapshot: _SwitchSnapshot) -> None:
         self._delivered = snapshot
         self._iterators[snapshot.active]._rewind(snapshot.snapshots[snapshot.active])

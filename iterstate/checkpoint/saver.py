@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from .. import args
-from ..engine.state import Epochs, Gathered, Group, allowances
+from ..engine.state import Epochs, Gathered, Group, Resumable, allowances
 from ..errors import CorruptError, quoted, warn
 from ..store.storage import open_store
 from . import shutdown
@@ -91,6 +91,7 @@ class Saver:
         self._pending: Save | None = None
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
         self._signals: Signals | None = None
+        self._restored: dict[int, Any] = {}  # The pipelines' snapshots, by id, until a save.
         self.step = 0
         """The step that was last restored, saved or yielded by `loop`."""
 
@@ -136,6 +137,7 @@ class Saver:
                     pass
                 self.step = step
             self._remember(self._context.items)
+            self._restored = {}
 
     def wait(self) -> None:
         """Wait until the background save, if there is one, is committed.
@@ -247,6 +249,8 @@ class Saver:
             if found is not None:
                 self.step = found
                 self._remember(restore.names)
+                loaded = [context.items[name] for name in restore.names]
+                self._restored = {id(x): x._snapshot() for x in loaded if isinstance(x, Resumable)}
             context.partly_loaded = False
             return found
 
@@ -321,7 +325,7 @@ class Saver:
             >>> saver.steps()
             [2, 3]
         """
-        item = source.item if isinstance(source, Gathered) else source
+        item: Any = source.item if isinstance(source, Gathered) else source
         if not any(item is other for other in self._context.items.values()):
             raise ValueError("source must be one of the saver's items, or its place is not saved")
         if not isinstance(item, Epochs) and (epochs is not None or on_epoch_end is not None):
@@ -347,6 +351,12 @@ class Saver:
             self.restore()
         if self._context.last_step is None and not self.step:
             self._warn_if_branching(item)
+        restored = self._restored.pop(id(item), None)
+        if restored and self.step == self._context.last_step and item._has_moved_since(restored):
+            warn(
+                "the source has moved since restore(), so the loop will miss what was read from "
+                "it. To look at a batch, do so before restore(), or use another iterator"
+            )
         expects_steps = unlimited and self._signals is not None  # A rerun's first loop may be idle.
         self._signals = signals
         return StepIterator(loop.run(expects_steps), signals)

@@ -58,6 +58,10 @@ class Resumable:
         """For each of its pipelines, the (index, count) of every shard in it."""
         raise NotImplementedError
 
+    def _has_moved_since(self, snapshot: Any) -> bool:
+        """Return whether the epoch or the position differs from that of an earlier snapshot."""
+        return bool(snapshot[:2] != self._snapshot()[:2])
+
     def _prepare_entries(
         self, entries: list[frames.Entry], options: RestoreOptions, resized: bool = False
     ) -> Callable[[], None]:

@@ -167,3 +167,31 @@ def test_a_second_loop_without_a_limit_warns_if_it_makes_no_step(tmp_path, start
         assert list(saver.loop(source)) == []
     rerun = its.Saver(tmp_path, {"data": (source := start(DATA))})
     assert list(rerun.loop(source)) == []
+
+
+@pytest.mark.parametrize("start", [its.Loader, iter, lambda data: its.Switch({"train": data})])
+def test_a_loop_warns_if_its_source_was_read_after_the_restore(tmp_path, start):
+    saver = its.Saver(tmp_path, {"data": (source := start(DATA))})
+    list(saver.loop(source, until=3))
+    saver.restore()
+    next(iter(source))
+    with pytest.warns(UserWarning, match=r"moved since restore\(\)"):
+        saver.loop(source)
+    saver.restore()
+    assert next(iter(saver.loop(source))) == (4, read(DATA)[3])
+    assert [x for _, x in saver.loop(source)] == read(DATA)[4:]
+
+
+def test_a_saved_skip_or_a_validation_after_the_restore_gives_no_warning(tmp_path):
+    switch = its.Switch({"train": DATA, "val": DATA})
+    saver = its.Saver(tmp_path, {"data": switch})
+    saver.save(0)
+    saver.restore()
+    switch.restart("val")
+    list(switch)
+    switch.select("train")
+    assert len(list(saver.loop(switch, until=2))) == 2
+    saver.restore()
+    next(switch)
+    saver.save(saver.step)
+    assert [x for _, x in saver.loop(switch)] == read(DATA)[3:]

@@ -16,7 +16,7 @@ from ..store.frames import Entry
 from ..store.generators import GlobalRNG
 from . import models
 from .inplace import Aliases, InPlaceLoader
-from .ref import Ref, keep_parameters, plain_tree, restore_tree
+from .ref import Ref, plain_tree, restore_tree
 
 
 @dataclass
@@ -71,7 +71,9 @@ def check_item(name: str, item: Any, replicated: bool) -> Any:
         )
     if isinstance(item, External) or kind_of(item):
         return item
-    advice = "Give it state_dict and load_state_dict, or put plain values in a dict or its.Ref"
+    advice = "Put it in a dict, to be restored in place, or add state_dict and load_state_dict"
+    if isinstance(item, tuple | int | float | str) or frameworks.is_jax(item):
+        advice = "Put it in a dict or an its.Ref, and read it from there after a restore"
     if isinstance(item, HasRecipe):
         advice = "A pipeline is only a recipe: give iter(pipeline) or its.Loader(pipeline)"
     found = type(item).__name__
@@ -106,6 +108,7 @@ def capture_item(
         snapshot = item._snapshot()
         return lambda: Entry(kind, codec.pack(item._saved_form(snapshot), quoted(name)))
     if kind == "Ref":
+        item._warn_of_lost_changes(name)
         state = plain_tree(item.value)
     elif kind == "Generator":
         state = item.bit_generator.state
@@ -153,7 +156,7 @@ def prepare_item(item: Any, entry: Entry, replicated: bool, aliases: Aliases) ->
         state = codec.unpack(entry.packed)
     if kind == "Ref":
         value = restore_tree(state, item.value)
-        return lambda: setattr(item, "value", keep_parameters(value, item.value))
+        return lambda: item._replace(value)
     if kind == "Generator":
         before, now = state["bit_generator"], item.bit_generator.state["bit_generator"]
         if before != now:

@@ -1,11 +1,12 @@
 """A box for an immutable tree, such as JAX's parameters and optax's state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
 from functools import partial
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from ..errors import MismatchError
-from ..store import classes, frameworks, trees
+from ..errors import MismatchError, quoted, warn
+from ..store import classes, codec, frameworks, trees
 from . import models
 
 T = TypeVar("T")
@@ -17,6 +18,9 @@ class Ref(Generic[T]):
     Assign each new value to `.value`. A restore puts the saved leaves into containers of the same
     types as the present value's, and on the same devices, so the container classes need no
     registration. It raises `MismatchError` if the structure, a shape or a dtype differs.
+
+    A restore replaces `.value`, so other references to the old value go stale. Put a list or an
+    array that you change in place into a dict item instead.
 
     Args:
         value: The initial value. Where it holds None, `[]` or `{}`, any saved value is accepted.
@@ -31,8 +35,35 @@ class Ref(Generic[T]):
         (1, (1.0, 2.0))
     """
 
+    # The containers that the first and the latest restore replaced, with their fingerprints.
+    _stale: tuple[list[tuple[Any, str | None]], ...] = ()
+
     def __init__(self, value: T) -> None:
         self.value = value
+
+    def _replace(self, value: T) -> None:
+        found = [(old, codec.fingerprint(plain_tree(old))) for old in _containers(self.value)]
+        self.value, self._stale = keep_parameters(value, self.value), (*self._stale[:1], found)
+
+    def _warn_of_lost_changes(self, name: str) -> None:
+        for old, fingerprint in chain.from_iterable(self._stale):
+            if codec.fingerprint(plain_tree(old)) != fingerprint:
+                self._stale = ()
+                warn(
+                    f"a restore replaced a {type(old).__name__} in the Ref {quoted(name)}, but the "
+                    "program still changes the old one, which is not saved. Use the Ref's .value, "
+                    "or put it in a dict item, which is restored in place"
+                )
+
+
+def _containers(value: Any) -> Iterator[Any]:
+    """Yield the outermost mutable containers that hold no arrays, and so are cheap to keep."""
+    mutable = isinstance(value, MutableSequence | MutableMapping | MutableSet)
+    if mutable and not any(frameworks.is_array(x) for _, x in trees.leaves(plain_tree(value))):
+        yield value
+    else:
+        for child in (_flatten_node(value)[0] or {}).values():
+            yield from _containers(child)
 
 
 def _flatten_node(value: Any) -> tuple[dict[Any, Any] | None, Callable[[dict[Any, Any]], Any]]:

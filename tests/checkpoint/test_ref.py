@@ -58,3 +58,35 @@ def test_trained_tensors_stay_those_of_the_optimizer(tmp_path, wrap):
     its.Saver(tmp_path, {"model": wrap({"layers": [old]})}).save(1)
     its.Saver(tmp_path, {"model": (item := wrap({"layers": [new]}))}).restore()
     assert getattr(item, "value", item)["layers"][0] is new and new.tolist() == [1, 1]
+
+
+def train(folder, item, record, until):
+    data = iter(its.range(20))
+    for _, x in its.Saver(folder, {"data": data, "item": item}).loop(data, until=until):
+        record(x)
+
+
+def test_the_advice_for_a_list_keeps_its_history(tmp_path):
+    with pytest.raises(TypeError, match="Put it in a dict") as caught:
+        its.Saver(tmp_path, {"history": []})
+    assert "Ref" not in str(caught.value)
+    for until in (10, 20):
+        history = []
+        train(tmp_path, {"history": history}, history.append, until)
+    assert history == list(range(20))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"w": np.ones(2), "log": (x,)}])
+def test_changing_a_list_that_a_restore_cut_off_from_its_ref_warns(tmp_path, wrap):
+    train(tmp_path, its.Ref(wrap(history := [])), history.append, 10)
+    with pytest.warns(UserWarning, match='replaced a list in the Ref "item"') as caught:
+        train(tmp_path, its.Ref(wrap(history := [])), history.append, 20)
+    assert len(caught) == 1
+
+
+def test_a_list_that_is_reached_through_its_ref_needs_no_warning(tmp_path):
+    ref = its.Ref([])
+    train(tmp_path, ref, lambda x: ref.value.append(x), 10)
+    ref = its.Ref([])
+    train(tmp_path, ref, lambda x: ref.value.append(x), 20)
+    assert ref.value == list(range(20))

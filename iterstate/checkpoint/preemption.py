@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ..errors import quoted
+from ..store.storage import Folder
 from .shutdown import exit_now
 
 log = logging.getLogger("iterstate")
@@ -17,6 +19,7 @@ log = logging.getLogger("iterstate")
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _GRACE_SECONDS = 0.5  # After a signal, a pipeline gets this long to deliver its element.
 _GIVE_UP_SECONDS = 25.0  # If the wait cannot be interrupted, the process exits after this long.
+_SLOWEST_RATE = 1 << 20  # A request to the store also gets a second for each this many bytes.
 
 
 class FetchInterrupted(BaseException):
@@ -30,11 +33,11 @@ class Signals:
     that ran on another thread, or be put back later by a second loop. It then passes signals on.
     """
 
-    def __init__(self, finish_writing: Callable[[], None]) -> None:
+    def __init__(self, store: Folder, finish_writing: Callable[[], None]) -> None:
         self.received = 0
         self.fetching_since: float | None = None  # Set while the loop waits for any rank's data.
         self.may_interrupt = False  # Set while FetchInterrupted may be raised in that wait.
-        self._finish_writing = finish_writing
+        self._store, self._finish_writing = store, finish_writing
         self._installed = False
         self._frame: FrameType | None = None
         self._previous_handlers: dict[int, Any] = {}
@@ -54,9 +57,9 @@ class Signals:
             self._installed = False
         if threading.current_thread() is threading.main_thread():
             self._restore_handlers()
-        number, self.received = self.received, 0
-        if number:
+        if number := self.received:
             self._finish_writing()
+            self.received = 0
             os.kill(os.getpid(), number)
 
     def call_previous_handler(self) -> None:
@@ -87,6 +90,7 @@ class Signals:
         elif not self.received:
             self.received, self._frame = number, frame
             _thread.start_new_thread(self._watchdog, (number,))  # `threading` would take locks.
+            _thread.start_new_thread(self._watch_store, (number,))
         elif self._stalled():
             self.may_interrupt = False
             raise FetchInterrupted
@@ -108,6 +112,21 @@ class Signals:
         )
         self._finish_writing()
         exit_now(128 + number)
+
+    def _watch_store(self, number: int) -> None:
+        """After a signal, report a slow request to a remote store, and exit if it has stalled."""
+        began, reported, root = time.monotonic(), False, quoted(self._store.root)
+        while self.received:
+            for since, size in list(self._store.requests.values()):
+                waited = time.monotonic() - max(since, began)
+                limit = _GIVE_UP_SECONDS + size // _SLOWEST_RATE
+                if waited > limit:
+                    log.error("%s did not answer for %g s. Exiting without waiting", root, limit)
+                    exit_now(128 + number)
+                if waited > _GIVE_UP_SECONDS / 10 and not reported:
+                    log.warning("got a signal, and waiting up to %g s for %s", limit, root)
+                    reported = True
+            time.sleep(_GRACE_SECONDS / 2)
 
 
 def _after_fork() -> None:

@@ -336,7 +336,7 @@ class Saver:
         loop = Loop(
             self,
             self._context,
-            signals := Signals(self._finish_writing),
+            signals := Signals(self._context.store, self._finish_writing),
             item,
             args.whole_or_none("every_steps", every_steps, 1),
             _seconds("every_seconds", every_seconds),

@@ -4,6 +4,8 @@ import errno
 import logging
 import math
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -71,10 +73,11 @@ class Connection:
         self.url, self.options = url, uncached | (options or {})
         self.fs: Any = None
         self.path: str = ""
+        self.requests: dict[int, tuple[float, int]] = {}  # Each thread's start time and size.
         self.run(lambda: None)
 
-    def run(self, action: Callable[[], T]) -> T:
-        """Call `action`, which uses `self.fs`, with retries."""
+    def run(self, action: Callable[[], T], size: int = 0) -> T:
+        """Call `action`, which uses `self.fs` and moves about `size` bytes, with retries."""
 
         def attempt() -> T:
             if self.fs is None or _is_disconnected(self.fs):
@@ -87,7 +90,11 @@ class Connection:
                     raise ConnectionError(f"the SSH connection was lost ({error!r})") from error
                 raise
 
-        return with_retries(attempt)
+        self.requests[threading.get_ident()] = time.monotonic(), size
+        try:
+            return with_retries(attempt)
+        finally:
+            self.requests.pop(threading.get_ident(), None)
 
     def connect(self) -> None:
         self.fs, self.path = self.url_to_fs(self.url, **self.options)

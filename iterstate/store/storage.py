@@ -33,6 +33,7 @@ class Folder:
 
     def __init__(self, root: str) -> None:
         self.root = root
+        self.requests: dict[int, tuple[float, int]] = {}  # The remote requests under way.
 
     def locate(self, name: str) -> str:
         """Return the full path or URL of a name."""
@@ -113,7 +114,7 @@ class Bucket(Folder):
     def __init__(self, url: str, options: dict[str, Any] | None) -> None:
         super().__init__(remote.printed(url))
         self.url, self.connection = url, remote.Connection(url, options)
-        self.path = self.connection.path
+        self.path, self.requests = self.connection.path, self.connection.requests
 
     @property
     def fs(self) -> Any:
@@ -122,9 +123,9 @@ class Bucket(Folder):
     def locate(self, name: str) -> str:
         return f"{self.url}/{name}"
 
-    def _run(self, operation: str, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, operation: str, name: str, *args: Any, size: int = 0, **kwargs: Any) -> Any:
         path = f"{self.path}/{name}".rstrip("/")
-        return self.connection.run(lambda: getattr(self.fs, operation)(path, *args, **kwargs))
+        return self.connection.run(lambda: getattr(self.fs, operation)(path, *args, **kwargs), size)
 
     def names(self, folder: str = "") -> list[str]:
         try:
@@ -147,7 +148,7 @@ class Bucket(Folder):
 
     def get(self, name: str, start: int = 0, size: int = -1) -> bytes:
         span = {} if size < 0 else {"start": start, "end": start + size}
-        return bytes(self._run("cat_file", name, **span))
+        return bytes(self._run("cat_file", name, size=max(size, 0), **span))
 
     def make(self, folder: str) -> None:
         if self.fs.async_impl:  # Object stores have no folders; s3fs would make the bucket.
@@ -163,7 +164,7 @@ class Bucket(Folder):
                     raise
 
     def put(self, name: str, pieces: Sequence[Any]) -> None:
-        self._run("pipe_file", name, b"".join(pieces))
+        self._run("pipe_file", name, b"".join(pieces), size=sum(map(len, pieces)))
 
     def sync(self, name: str) -> None:
         pass

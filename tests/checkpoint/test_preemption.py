@@ -141,3 +141,54 @@ def test_ranks_save_or_give_up_when_one_source_stalls(tmp_path, signalled):
         [rank.kill() for rank in ranks]
     """
     assert python(code, tmp_path, signalled) == f"{{143}} {[3] if signalled == 'all' else []}\n"
+
+
+SLOW_STORE = """
+        import fsspec, logging, threading, time
+        from fsspec.implementations.memory import MemoryFileSystem
+        from iterstate.checkpoint import preemption
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        preemption._GIVE_UP_SECONDS = 1
+
+        class Slow(MemoryFileSystem):
+            def pipe_file(self, path, data, **options):
+                delay(path, data)
+                super().pipe_file(path, data, **options)
+
+        fsspec.register_implementation("memory", Slow, clobber=True)
+        data, model = iter(its.range(9)), {}
+        saver = its.Saver("memory://run", {"data": data, "model": model})
+"""
+
+
+@pytest.mark.parametrize("then", ["pass", "break"])
+def test_a_signalled_job_names_a_stalled_store_and_ends(then):
+    pytest.importorskip("fsspec")
+    code = f"""{SLOW_STORE}
+        def delay(path, data):
+            if "rank-0" in path:
+                threading.Event().wait()
+        for step, _ in saver.loop(data, every_steps=1):
+            if step == 2:
+                signal.raise_signal(signal.SIGTERM)
+                {then}
+    """
+    assert python(code, code_is=143).splitlines() == [
+        'got a signal, and waiting up to 1 s for "memory://run"',
+        '"memory://run" did not answer for 1 s. Exiting without waiting',
+    ]
+
+
+def test_a_slow_save_that_makes_progress_outlasts_the_limit():
+    pytest.importorskip("fsspec")
+    code = f"""{SLOW_STORE}
+        def delay(path, data):
+            time.sleep(len(data) / 4e6)
+        model["w"] = os.urandom(8 << 20)
+        try:
+            for _ in saver.loop(data):
+                signal.raise_signal(signal.SIGTERM)
+        except its.Preempted:
+            print(saver.steps())
+    """
+    assert python(code).endswith("[1]\n")

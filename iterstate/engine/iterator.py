@@ -1,6 +1,5 @@
 """One pass over a pipeline."""
 
-import functools
 import os
 import sys
 import threading
@@ -240,7 +239,7 @@ class Iterator(Resumable, Generic[T]):
         """Move past `n` elements, or return None after recording the one that failed."""
         info, position, snapshot = self._delivered
         # What has been read ahead stands in the way of skipping for free.
-        if self._recipe.reads_ahead or self._dirty or self._runner.run.closed:
+        if self._recipe.has("reads_ahead") or self._dirty or self._runner.run.closed:
             self._runner.discard()
         self._dirty = True
         try:
@@ -318,10 +317,10 @@ class Iterator(Resumable, Generic[T]):
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
         trees = [unflatten(state["stages"]) for state in states]
 
-        @functools.cache
         def all_ranks() -> list[SavedStage]:
-            others = options.all_states() if options.all_states and len(states) == 1 else []
-            return trees + [unflatten(state["stages"]) for state in others]
+            if options.all_states and len(trees) == 1:
+                trees.extend(unflatten(state["stages"]) for state in options.all_states())
+            return trees
 
         def rules(state: Any) -> RestoreRules:
             return RestoreRules(Report(), options.allow, state["epoch"], all_ranks)
@@ -335,7 +334,7 @@ class Iterator(Resumable, Generic[T]):
             state = max(states, key=lambda state: state["position"])
             return self._load_aside(state | {"altered": True}, tree, rules(state))
         fitting, refusals = [], []
-        for state, tree in zip(states, trees, strict=True):
+        for state, tree in zip(states, trees, strict=False):
             try:
                 commit = self._load_aside(state, tree, rules(state))
                 fitting.append((commit, state["epoch"], state["position"]))

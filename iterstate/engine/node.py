@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,7 +30,7 @@ class Node:
     stage = _CLOSED_STAGE
 
     def __init__(self, recipe: Recipe, context: Context, lazy: bool = False) -> None:
-        if recipe.plan.varies_by_epoch:
+        if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.
             context = context._replace(random_stage=recipe.label)
         self.recipe, self.context = recipe, context
         self.gives_lazy_blocks = lazy  # Whether its reader takes them.
@@ -41,27 +40,28 @@ class Node:
         self.cached_snapshot: Snapshot | None = None  # It holds until the next read.
         self.rng_keys: dict[int, Key] | None = None
 
-        cls, upstream = recipe.stage, {}
-        for key, one in keyed(recipe.upstream):
-            inner = cls.input_context(recipe, context, key)
-            upstream[key] = type(self)(one, inner, cls.takes_lazy_blocks)
-        self.inputs += upstream.values()
-        shaped: Any = self.inputs[:] if isinstance(recipe.upstream, list) else upstream
-        shaped = shaped if isinstance(recipe.upstream, list | dict) else upstream.get(None)
+        cls, inputs = recipe.stage, {}
+        for key, one in keyed(recipe.upstream).items():
+            inputs[key] = type(self)(
+                one, cls.input_context(recipe, context, key), cls.takes_lazy_blocks
+            )
+        self.inputs += inputs.values()
+        shape = type(recipe.upstream)
+        upstream = (
+            self.inputs[:] if shape is list else inputs if shape is dict else inputs.get(None)
+        )
 
-        stage = cls.__new__(cls, shaped, *recipe.args, **recipe.kwargs)
-        for name in ["_iterstate_node"] + ["node"] * (not hasattr(cls, "node")):
-            object.__setattr__(stage, name, self)
-        stage.__init__(shaped, *recipe.args, **recipe.kwargs)
+        stage = cls.__new__(cls, upstream, *recipe.args, **recipe.kwargs)
+        object.__setattr__(stage, "_iterstate_node", self)
+        if not hasattr(cls, "node"):  # A user's class may have put that name to a use of its own.
+            object.__setattr__(stage, "node", self)
+        stage.__init__(upstream, *recipe.args, **recipe.kwargs)
         self.stage = stage
         if settings := stage.settings():
-            self.recipe = dataclasses.replace(
-                recipe, settings=trees.copy(settings) | recipe.settings
-            )
+            self.recipe = recipe._replace(settings=trees.copy(settings) | recipe.settings)
         self.plain_snapshots = not (recipe.plan.speed_only or cls.implements("save_upstream"))
-        self.has_available: bool = cls.implements("read_available") and all(
-            node.has_available for node in self.inputs
-        )
+        self.has_available: bool = cls.implements("read_available")
+        self.has_available = self.has_available and all(node.has_available for node in self.inputs)
 
     # Reading
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from types import MethodType
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 ENDLESS = math.inf
 MAX_DEPTH = 256  # Each stage takes up to three of Python's 1,000 stack frames.
 
+Flag: TypeAlias = Literal["reorders", "reads_ahead", "moves_to_device", "needs_callers_thread"]
+_EMPTY: Mapping[str, Any] = {}
 
-@dataclass(frozen=True)
-class Plan:
+
+class Plan(NamedTuple):
     """What a stage declares about itself before it runs. `Stage.plan` returns one.
 
     Every field is optional. docs/writing-a-stage.md says when each is needed.
@@ -55,9 +56,9 @@ class Plan:
     """
 
     kind: str = ""
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    options: Mapping[str, Any] = field(default_factory=dict)
-    data: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = _EMPTY
+    options: Mapping[str, Any] = _EMPTY
+    data: Mapping[str, Any] = _EMPTY
     arguments: tuple[Any, ...] | None = None
     stage: type | None = None
     upstream: Any = None
@@ -86,8 +87,7 @@ class Plan:
     redacted: Mapping[str, str] | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Recipe:
+class Recipe(NamedTuple):
     """One stage with everything upstream of it. `Stage.plan` gets its upstream as a Recipe.
 
     Attributes:
@@ -125,33 +125,27 @@ class Recipe:
     random_number: int  # This stage's number among the random ones, or that of the last before it.
     shards: tuple[tuple[int, int], ...]  # Every shard that the elements have gone through.
     current_shard: tuple[int, int] | None  # The shard whose positions are still those of elements.
-    # Each of these is true if it is true of this stage or of any stage upstream.
     varies_by_epoch: bool
-    may_be_random: bool
-    reorders: bool
-    reads_ahead: bool
-    on_device: bool
-    needs_callers_thread: bool
+    may_be_random: bool  # Whether this stage or one upstream is random, or may call `Stage.rng`.
 
     @property
     def label(self) -> str:
         return f"stage {self.depth}, {self.kind}"
 
-    @property
-    def written_inputs(self) -> tuple[Recipe, ...]:
-        """The inputs as the user wrote them: one lane stands for all."""
-        return self.inputs[:1] if self.plan.parallel_inputs else self.inputs
+    def has(self, flag: Flag) -> bool:
+        """Whether the plan of this stage, or of any upstream, has `flag` set."""
+        return any(getattr(recipe.plan, flag) for recipe in self.walk(every_lane=True))
 
-    def walk(self) -> Iterator[Recipe]:
-        """This stage and those upstream, the sources first."""
-        for recipe in self.written_inputs:
-            yield from recipe.walk()
+    def walk(self, every_lane: bool = False) -> Iterator[Recipe]:
+        """This stage and those upstream, the sources first. One lane stands for all by default."""
+        for recipe in self.inputs[: 1 if self.plan.parallel_inputs and not every_lane else None]:
+            yield from recipe.walk(every_lane)
         yield self
 
     def __repr__(self) -> str:
         shown = {**self.data, **self.settings, **self.plan.options}
         words = [f"{name}={_brief(value)}" for name, value in shown.items() if name[0] != "_"]
-        inputs = [Recipe.__repr__(recipe) for recipe in self.written_inputs]
+        inputs = list(map(repr, self.inputs[: 1 if self.plan.parallel_inputs else None]))
         if len(inputs) == 1:
             return f"{inputs[0]}.{self.kind}({', '.join(words)})"
         return f"{self.kind}({', '.join(inputs + words)})"
@@ -160,34 +154,40 @@ class Recipe:
 def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Recipe:
     """Plan a stage on top of `upstream`, and derive all that depends on the stages before it."""
     # A stage that knows nothing of the hook may have a method or a value of its own named `plan`.
-    hook = stage.plan if inspect.ismethod(stage.plan) else None
-    plan: Plan = hook(upstream, *args, **kwargs) if hook else default_plan(stage, upstream)
+    planned = type(stage.plan) is MethodType
+    plan: Plan = stage.plan(upstream, *args, **kwargs) if planned else default_plan(stage, upstream)
     upstream = upstream if plan.upstream is None else plan.upstream
-    inputs = tuple(recipe for _, recipe in keyed(upstream))
+    inputs = tuple(keyed(upstream).values())
     only = inputs[0] if len(inputs) == 1 else None
 
-    depth = 1 + max([recipe.depth for recipe in inputs], default=0)
+    depth, random_number, shards = 1, 0, list[tuple[int, int]]()
+    endless = varies = may_be_random = False
+    for recipe in inputs:
+        depth, random_number = (
+            max(depth, recipe.depth + 1),
+            max(random_number, recipe.random_number),
+        )
+        shards += () if plan.parallel_inputs else recipe.shards
+        endless, varies = endless or recipe.endless, varies or recipe.varies_by_epoch
+        may_be_random |= recipe.may_be_random
     if depth > MAX_DEPTH:
         raise ValueError(
             f"a pipeline can be at most {MAX_DEPTH} stages deep. Join functions into one map, and "
             "give concat all its inputs in one call"
         )
-    random_number = plan.random_base or max([r.random_number for r in inputs], default=0)
-    shards = [] if plan.parallel_inputs else [shard for r in inputs for shard in r.shards]
-    keeps_shard = only and (plan.keeps_shard or plan.speed_only)
-    on_device = any(recipe.on_device for recipe in inputs)
     settings = dict(plan.settings)
-    if plan.keeps_elements and on_device:
+    if plan.keeps_elements and any(recipe.has("moves_to_device") for recipe in inputs):
         settings["after_to_device"] = True
-    endless = any(r.endless for r in inputs) if plan.length is None else plan.length == ENDLESS
-    varies = any(recipe.varies_by_epoch for recipe in inputs)
+    endless = endless if plan.length is None else plan.length == ENDLESS
+    keeps_shard = plan.keeps_shard or plan.speed_only
+    args, kwargs = (args, kwargs) if plan.arguments is None else (plan.arguments, {})
     return Recipe(
-        stage=plan.stage or stage,
-        args=args if plan.arguments is None else plan.arguments,
-        kwargs=kwargs if plan.arguments is None else {},
-        plan=plan,
-        upstream=upstream,
-        inputs=inputs,
+        plan.stage or stage,
+        args,
+        kwargs,
+        plan,
+        upstream,
+        inputs,
         kind=plan.kind or stage.__name__,
         settings=settings,
         data=dict(plan.data),
@@ -196,17 +196,11 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         indexed=plan.indexed,
         period=plan.period or (only.period if only else math.inf),
         depth=depth,
-        random_number=random_number + plan.random,
+        random_number=(plan.random_base or random_number) + plan.random,
         shards=(*shards, plan.shard) if plan.shard else tuple(shards),
         current_shard=only.current_shard if only and keeps_shard else plan.shard,
         varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
-        # A stage without a name of its own is a user's, which may call `rng` without declaring it.
-        may_be_random=plan.random or not plan.kind or any(r.may_be_random for r in inputs),
-        reorders=plan.reorders or any(recipe.reorders for recipe in inputs),
-        reads_ahead=plan.reads_ahead or any(recipe.reads_ahead for recipe in inputs),
-        on_device=plan.moves_to_device or on_device,
-        needs_callers_thread=plan.needs_callers_thread
-        or any(recipe.needs_callers_thread for recipe in inputs),
+        may_be_random=may_be_random or plan.random or not plan.kind,  # A user's stage has no kind.
     )
 
 
@@ -221,11 +215,11 @@ def default_plan(stage: Any, upstream: Any) -> Plan:
     return Plan(length=upstream.length, indexed=indexed, keeps_elements=True)
 
 
-def keyed(upstream: Any) -> list[tuple[Any, Any]]:
-    """The inputs of a stage, each with its index or name. A lone input has the key None."""
-    if isinstance(upstream, list | dict):
-        return list(upstream.items() if isinstance(upstream, dict) else enumerate(upstream))
-    return [] if upstream is None else [(None, upstream)]
+def keyed(upstream: Any) -> dict[Any, Recipe]:
+    """The inputs of a stage by their index or name. A lone input has the key None."""
+    if type(upstream) is Recipe:
+        return {None: upstream}
+    return upstream if type(upstream) is dict else dict(enumerate(upstream or ()))
 
 
 class HasRecipe:

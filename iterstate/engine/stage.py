@@ -56,6 +56,7 @@ class Stage:
     one_to_one: ClassVar[bool] = False
     takes_lazy_blocks: ClassVar[bool] = False
     node: Node  # The engine sets it before it calls __init__.
+    _iterstate_node: Node  # The same, under a name that no subclass will have put to another use.
 
     def __init__(self, upstream: Any) -> None:
         self.upstream = upstream
@@ -107,7 +108,7 @@ class Stage:
             >>> list(jittered.iterate(0)) == list(jittered.iterate(0)) != list(jittered.iterate(1))
             True
         """
-        return draws.generator(_node_of(self).rng_key(seed), counter)
+        return draws.generator(self._iterstate_node.rng_key(seed), counter)
 
     # The hooks that are called before the stage exists.
 
@@ -168,15 +169,12 @@ class Stage:
 
     def save_upstream(self) -> list[Snapshot]:
         """Return the inputs' snapshots. A stage that reads ahead returns earlier ones."""
-        return [node.cached_snapshot or node.snapshot() for node in _node_of(self).inputs]
+        return [node.cached_snapshot or node.snapshot() for node in self._iterstate_node.inputs]
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Restore the inputs from `saved.inputs`, compare the data, and then call `restore`."""
-        node = _node_of(self)
-        recipe = node.recipe
-        for (key, _), upstream, state in zip(
-            keyed(recipe.upstream), node.inputs, saved.inputs, strict=True
-        ):
+        recipe, inputs = self._iterstate_node.recipe, self._iterstate_node.inputs
+        for key, upstream, state in zip(keyed(recipe.upstream), inputs, saved.inputs, strict=True):
             branch = key is not None and f"input {key!r} of {recipe.label}"
             upstream.load(state, rules.within(branch) if branch else rules.upstream_of(recipe))
         for change in changes(saved.data, recipe.data):
@@ -192,18 +190,14 @@ class Stage:
 
         It is a storable value, `()` if there is nothing, or None if the stage cannot tell.
         """
-        recipe = _node_of(self).recipe
-        if recipe.plan.arguments is not None:
+        recipe = self._iterstate_node.recipe
+        if (
+            recipe.plan.kind
+        ):  # A stage with a plan of its own has put its arguments in the settings.
             return ()
         given = [*recipe.args, *sorted(recipe.kwargs.items())]
         data = [leaf for _, leaf in trees.leaves(given) if not callable(leaf)]
         return list(map(codec.fingerprint, given)) if codec.fingerprint(data) else None
-
-
-def _node_of(stage: Stage) -> Node:
-    """`stage.node`, even if a user's stage has put that name to a use of its own."""
-    node: Node = stage._iterstate_node  # type: ignore[attr-defined]
-    return node
 
 
 class IndexedSource(Stage):

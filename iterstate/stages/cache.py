@@ -16,7 +16,7 @@ from ..engine.saved import to_saved
 from ..errors import UnstorableError, quoted, warn
 from ..store import codec, trees
 from ..store.storage import Folder, open_store
-from .cache_pieces import InMemory, OnDisk, Piece
+from .cache_pieces import OnDisk, Piece, Span
 
 log = logging.getLogger("iterstate")
 
@@ -24,7 +24,7 @@ _LEAST_ELEMENTS = 64
 _MOST_BYTES = 32 << 20
 
 
-class _Memory(dict[str, InMemory]):
+class _Memory(dict[str, dict[Span, Piece]]):
     """The pieces of a cache without a path, for each lane. Pickling leaves them behind."""
 
     def __reduce__(self) -> Any:
@@ -62,12 +62,12 @@ class Cache(Stage):
         self.piece_bytes = self.element_bytes = 0
 
     @functools.cached_property
-    def pieces(self) -> InMemory:
+    def pieces(self) -> dict[Span, Piece] | OnDisk:
         recipe, context = self.node.recipe, self.node.context
         opened_as = context.opened_as if recipe.may_be_random else ()
         identity = [context.lane, opened_as, sorted(context.skipped_failures)]
         if isinstance(self.store, _Memory):
-            return self.store.setdefault(repr(identity), InMemory())
+            return self.store.setdefault(repr(identity), {})
         found = [(n.recipe.label, n.stage.data_fingerprint()) for n in self.upstream.walk()]
         found.append(("the input of an interleave", codec.fingerprint(context.opened_for)))
         if not self.key and (unknown := [label for label, value in found if value is None]):
@@ -79,7 +79,7 @@ class Cache(Stage):
         prints = [value for _, value in found[:-1] if value != ()]
         prints.append(found[-1][1] or context.opened_as)
         outline = to_saved(self.first_snapshot).outline()
-        everything = [identity, outline, prints, recipe.on_device, self.key]
+        everything = [identity, outline, prints, recipe.has("moves_to_device"), self.key]
         codec.pack(everything, "the settings before the cache")  # It raises if that cannot be done.
         return OnDisk(self.store, str(codec.fingerprint(everything)))
 
@@ -99,9 +99,7 @@ class Cache(Stage):
 
     def seek(self, at: int) -> None:
         """Take the piece that holds `at`, or else run the upstream from the nearest one before."""
-        spans = sorted(
-            (span for span in self.pieces.spans() if span[0] <= at), key=lambda s: s[::-1]
-        )
+        spans = sorted((span for span in list(self.pieces) if span[0] <= at), key=lambda s: s[::-1])
         after = None
         while spans:
             span = spans.pop()
@@ -135,7 +133,7 @@ class Cache(Stage):
             or self.piece_bytes > _MOST_BYTES
         ):
             self.flush()
-            if last or any(low <= self.span[1] < high for low, high in self.pieces.spans()):
+            if last or any(low <= self.span[1] < high for low, high in list(self.pieces)):
                 self.close()
         return block
 
@@ -143,7 +141,7 @@ class Cache(Stage):
         piece, span = self.piece, self.span
         self.piece, self.span, self.piece_bytes = Piece([], None, piece.last), (span[1], span[1]), 0
         if piece.after and len(piece.elements) == span[1] - span[0]:
-            self.pieces.put(span, piece)
+            self.pieces[span] = piece
 
     def save_upstream(self) -> list[Snapshot]:
         return [self.first_snapshot]

@@ -1,8 +1,9 @@
-"""The pieces of a cache, and the two places where they are kept."""
+"""The pieces of a cache, and how they are kept on disk."""
 
 import logging
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 from ..engine.saved import flatten, to_saved, unflatten
 from ..errors import CorruptError, UnstorableError
@@ -11,6 +12,8 @@ from ..store.storage import Folder
 
 log = logging.getLogger("iterstate")
 
+_PIECE_NAME = re.compile(r"(\d+)-(\d+)\.piece")
+
 
 class Piece(NamedTuple):
     elements: list[Any]
@@ -18,36 +21,24 @@ class Piece(NamedTuple):
     last: bool
 
 
-class InMemory:
-    def __init__(self) -> None:
-        self.pieces: dict[tuple[int, int], Piece] = {}
-
-    def spans(self) -> list[tuple[int, int]]:
-        return list(self.pieces)
-
-    def get(self, span: tuple[int, int]) -> Piece | None:
-        return self.pieces[span]
-
-    def put(self, span: tuple[int, int], piece: Piece) -> None:
-        self.pieces[span] = piece
+Span: TypeAlias = tuple[int, int]  # The positions at which a piece starts and stops.
 
 
-class OnDisk(InMemory):
-    """A cache only saves time, so a piece that cannot be read or written is logged and computed."""
+class OnDisk:
+    """Pieces by their span, as in a dict. A cache only saves time, so a piece that cannot be read
+    or written is logged, and computed instead."""
 
     def __init__(self, store: Folder, name: str) -> None:
-        self.store, self.name, self.bad = store, name, set[tuple[int, int]]()
+        self.store, self.name, self.bad = store, name, set[Span]()
 
-    def file(self, span: tuple[int, int]) -> str:
+    def file(self, span: Span) -> str:
         return f"{self.name}/{span[0]}-{span[1]}.piece"
 
-    def spans(self) -> list[tuple[int, int]]:
-        matches = (
-            re.fullmatch(r"(\d+)-(\d+)\.piece", name) for name in self.store.names(self.name)
-        )
-        return list({(int(match[1]), int(match[2])) for match in matches if match} - self.bad)
+    def __iter__(self) -> Iterator[Span]:
+        matches = map(_PIECE_NAME.fullmatch, self.store.names(self.name))
+        return iter({(int(match[1]), int(match[2])) for match in matches if match} - self.bad)
 
-    def get(self, span: tuple[int, int]) -> Piece | None:
+    def get(self, span: Span) -> Piece | None:
         try:
             data = self.store.get(self.file(span))
             entries = frames.read([data], len(data))
@@ -60,7 +51,7 @@ class OnDisk(InMemory):
             self.bad.add(span)
             return None
 
-    def put(self, span: tuple[int, int], piece: Piece) -> None:
+    def __setitem__(self, span: Span, piece: Piece) -> None:
         try:
             after = codec.pack(flatten(to_saved(piece.after)))
         except UnstorableError:

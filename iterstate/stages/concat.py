@@ -19,7 +19,6 @@ class Concat(Stage):
         return Plan(
             "concat",
             {"inputs": len(upstream)},
-            arguments=(),
             length=None if None in lengths else sum(lengths),
             indexed=all(recipe.indexed for recipe in upstream),
             reorders=True,

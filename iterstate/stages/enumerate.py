@@ -7,7 +7,7 @@ from ..engine.blocks import Block, Offsets, Positions, scaled
 class Enumerate(Stage):
     @classmethod
     def plan(cls, upstream: Recipe) -> Plan:
-        return Plan("enumerate", arguments=(), length=upstream.length, indexed=upstream.indexed)
+        return Plan("enumerate", length=upstream.length, indexed=upstream.indexed)
 
     def read(self, n: int) -> Block:
         return list(enumerate(self.upstream.read(n), self.node.position))

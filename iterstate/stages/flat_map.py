@@ -18,7 +18,7 @@ class FlatMap(Stage):
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], Iterable[Any]]) -> Plan:
         options = {"fn": args.function("fn", fn)}
-        return Plan("flat_map", options=options, arguments=(fn,), keeps_elements=True)
+        return Plan("flat_map", options=options, keeps_elements=True)
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Iterable[Any]]) -> None:
         self.upstream, self.fn = upstream, fn

@@ -25,7 +25,6 @@ class Interleave(Stage):
             "interleave",
             {"cycle": cycle, "block": block},
             {"fn": args.function("fn", fn)},
-            arguments=(fn, cycle, block),
             period=math.inf,
             random=True,  # The pipelines that it opens may draw, and need a key of their own.
             keeps_elements=True,

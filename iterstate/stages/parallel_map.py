@@ -7,7 +7,7 @@ from typing import Any
 from ..engine import Node, Snapshot, Stage
 from ..engine.blocks import Block
 from ..engine.node import CHUNK
-from ..workers import pool_for
+from ..workers import submitter
 from ..workers.job import Failed, Job, without_frames
 from .map import Map
 from .read_ahead import NOT_OURS, ShardReader
@@ -27,7 +27,12 @@ class ParallelMap(Map):
 
     def __init__(self, upstream: Node, job: Job) -> None:
         super().__init__(upstream, job)
-        self.workers = self.node.recipe.plan.options.get("workers", 0)
+        recipe = self.node.recipe
+        self.workers, executor = (
+            recipe.plan.options.get("workers", 0),
+            recipe.plan.options.get("executor"),
+        )
+        self.submit_task = submitter(self.node.context, self.workers, executor, recipe.depth)
         self.reader: Node | ShardReader = upstream
         self.task_size = job.batch_size or 1
         # Each task has the snapshots of its inputs, and the offsets of other shards' among those.
@@ -38,10 +43,7 @@ class ParallelMap(Map):
         self.end: Snapshot | Exception | None = None  # How the upstream ended, once it has.
 
     def submit(self, block: Block, indices: Sequence[int]) -> Any:
-        recipe = self.node.recipe
-        executor = recipe.plan.options.get("executor")
-        pool = pool_for(self.node.context, self.workers, executor, recipe.depth)
-        return pool.submit(self.job, (block, indices, self.key, not self.may_drop))
+        return self.submit_task(self.job, (block, indices, self.key, not self.may_drop))
 
     def send_task(self) -> None:
         block, snapshots, gaps = list[Any](), list[Snapshot](), list[int]()

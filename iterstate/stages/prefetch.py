@@ -16,7 +16,7 @@ _FULL_QUEUE_SECONDS = 0.003
 class Prefetch(Stage):
     @classmethod
     def plan(cls, upstream: Recipe, n: int) -> Plan:
-        if upstream.needs_callers_thread:
+        if upstream.has("needs_callers_thread"):
             raise ValueError(
                 "a map with global_seed cannot run on prefetch's thread, which shares the global "
                 'generators with the training loop. Give that map workers and executor="process"'
@@ -24,7 +24,6 @@ class Prefetch(Stage):
         return Plan(
             "prefetch",
             options={"n": n},
-            arguments=(n,),
             length=upstream.length,
             speed_only=True,
             reads_ahead=True,

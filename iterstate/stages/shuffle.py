@@ -106,7 +106,7 @@ class Shuffle(IndexedSource):
         recipe, shifts = self.node.recipe, rules.report.shifted_sources
         self.upstream.load(saved.inputs[0], rules.upstream_of(recipe))
         before, now = saved.state[-1], self.length
-        shifted = now < before or (now > before and recipe.inputs[0].reorders)
+        shifted = now < before or (now > before and recipe.inputs[0].has("reorders"))
         shifted |= rules.report.shifted_sources > shifts
         if saved.position and shifted:
             raise MismatchError(

@@ -82,7 +82,9 @@ class StoredBuffer(ShuffleBuffer):
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
-        return context._replace(wants_items=bool(recipe.inputs[0].plan.make_elements))
+        return (
+            context._replace(wants_items=True) if recipe.inputs[0].plan.make_elements else context
+        )
 
     def __init__(self, upstream: Node, *settings: Any) -> None:
         super().__init__(upstream, *settings)
@@ -226,7 +228,7 @@ def _swap(held: list[Any], arrivals: Block, slots: Sequence[int], out: list[Any]
             itemgetter(*slots)(held)  # Only for speed: in so tight a loop, cache misses overlap.
         except IndexError:
             pass
-    for element, slot in zip(arrivals, slots, strict=True):
+    for element, slot in zip(arrivals, slots):  # noqa: B905 - a keyword would slow single reads
         if slot < size:
             out.append(held[slot])
             held[slot] = element

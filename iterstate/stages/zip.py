@@ -11,7 +11,6 @@ class Zip(Stage):
         return Plan(
             "zip",
             {"inputs": len(upstream)},
-            arguments=(),
             length=None if None in lengths else min(lengths),
             endless=all(recipe.endless for recipe in upstream),
             indexed=all(recipe.indexed for recipe in upstream),

@@ -4,61 +4,41 @@ import importlib
 import io
 import pickle
 import sys
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
-
-import cloudpickle
 
 
 def dumps(value: Any) -> bytes:
-    """Like `cloudpickle.dumps`, but loading also imports the submodules that the functions use.
+    return pickle.dumps(Portable(value))
 
-    After `import PIL.Image`, a function refers only to `PIL`. cloudpickle finds such a submodule
-    too, but not where it is named in a comprehension, a lambda or an inner function.
+
+class Portable:
+    """Any pickler turns this into `value` on the other side, even if that holds a lambda.
+
+    It uses cloudpickle, and also imports the submodules that the functions use. After `import
+    PIL.Image`, a function refers only to `PIL`. cloudpickle finds such a submodule too, but not
+    where it is named in a comprehension, a lambda or an inner function.
     """
-    file = io.BytesIO()
-    pickler = _Pickler(file)
-    pickler.dump(value)
-    return pickle.dumps(_WithImports(sorted(pickler.submodules), file.getvalue()))
 
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.submodules: set[str] = set()
-
-    def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
-        if type(value) is FunctionType and reduced is not NotImplemented:  # It goes by value.
-            names = _names_in(value.__code__)
-            used = [value.__globals__.get(name) for name in names]
-            used += [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
-            packages = [module.__name__ for module in used if isinstance(module, ModuleType)]
-            for package in packages:  # The list grows as submodules are found.
-                found = sys.modules.keys() & {f"{package}.{name}" for name in names}
-                self.submodules |= found
-                packages += found
-        return reduced
-
-
-def _is_set(cell: Any) -> bool:
-    try:
-        return cell.cell_contents is not None
-    except ValueError:
-        return False
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return set(code.co_names).union(*inner)
-
-
-class _WithImports:
-    def __init__(self, modules: list[str], data: bytes) -> None:
-        self.modules, self.data = modules, data
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
     def __reduce__(self) -> Any:
-        return _load, (self.modules, self.data)
+        import cloudpickle
+
+        names, modules, file = set[str](), list[str](), io.BytesIO()
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, value: Any) -> Any:
+                names.update(value.co_names if isinstance(value, CodeType) else ())
+                modules.extend([value.__name__] if isinstance(value, ModuleType) else ())
+                return super().reducer_override(value)
+
+        Pickler(file).dump(self.value)
+        count = len(modules)
+        for module in modules:  # The list grows as submodules are found.
+            modules += sys.modules.keys() & {f"{module}.{name}" for name in names}
+        return _load, (modules[count:], file.getvalue())
 
 
 def _load(modules: list[str], data: bytes) -> Any:

@@ -1,7 +1,6 @@
 """Pools. `submit(job, task)` gives a future of the results and the seconds that they took."""
 
 import contextlib
-import pickle
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, CancelledError
@@ -11,6 +10,7 @@ from typing import Any, TypeAlias
 
 from ..errors import WorkerError
 from .job import Failed, Job, without_frames
+from .pickling import Portable
 from .thread import Thread, join
 
 Task: TypeAlias = tuple[Any, ...]  # The arguments of Job.run.
@@ -64,16 +64,12 @@ class Pool:
 
     def submit(self, job: Job, task: Task) -> PendingTask:
         self.queue.put(pending := PendingTask(job, task))
-        if self.unstarted:
-            self.start()
+        with contextlib.suppress(IndexError):  # Several prefetch threads may share the pool.
+            while self.unstarted:
+                self.unstarted.pop().start()
         if self.closed:  # The workers may have left before the task came.
             pending.cancel()
         return pending
-
-    def start(self) -> None:
-        with contextlib.suppress(IndexError):  # Several prefetch threads may share the pool.
-            while True:
-                self.unstarted.pop().start()
 
     def serve(self, worker: ThreadWorker) -> None:
         with contextlib.closing(worker):
@@ -95,63 +91,33 @@ class Pool:
         join(self.threads)
 
 
-class CallersThread:
-    """No workers: the task runs now."""
-
-    def submit(self, job: Job, task: Task) -> PendingTask:
-        pending = PendingTask(job, task)
-        pending.outcome.put(outcome := timed(job.run, task))
-        for result in outcome[0]:
-            if type(result) is Failed:
-                without_frames(result.error)
-        return pending
-
-
-class UsersExecutor:
-    """The user's own executor, which stays theirs to shut down."""
-
-    def __init__(self, executor: Any) -> None:
-        self.executor = executor
-
-    def submit(self, job: Job, task: Task) -> "ExecutorTask":
-        return ExecutorTask(self.executor, job, task)
+def run_now(job: Job, task: Task) -> PendingTask:
+    """Submit a task where there are no workers."""
+    pending = PendingTask(job, task)
+    pending.outcome.put(outcome := timed(job.run, task))
+    for result in outcome[0]:
+        if type(result) is Failed:
+            without_frames(result.error)
+    return pending
 
 
 class ExecutorTask:
+    """A task on the user's own executor, which stays theirs to shut down."""
+
     def __init__(self, executor: Any, job: Job, task: Task) -> None:
-        self.future = self.guarded(executor.submit, _run_on_executor, _PickledJob(job), task)
+        self.future = _guarded(executor.submit, _run_on_executor, Portable(job), task)
+        self.cancel = self.future.cancel
 
     def result(self) -> Any:
-        return self.guarded(self.future.result)
-
-    def cancel(self) -> None:
-        self.future.cancel()
-
-    @staticmethod
-    def guarded(action: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return action(*args)
-        except BrokenExecutor as error:
-            raise WorkerError(
-                f"the executor broke, and only you can replace it: {error}"
-            ) from error
+        return _guarded(self.future.result)
 
 
-class _PickledJob:
-    """A job that survives any pickler, though its function be a lambda."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-    def __reduce__(self) -> Any:
-        from . import pickling
-
-        return _unpickle_job, (pickling.dumps(self.job),)
+def _guarded(action: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return action(*args)
+    except BrokenExecutor as error:
+        raise WorkerError(f"the executor broke, and only you can replace it: {error}") from error
 
 
-def _unpickle_job(data: bytes) -> _PickledJob:
-    return _PickledJob(pickle.loads(data))
-
-
-def _run_on_executor(pickled: _PickledJob, task: Task) -> Outcome:
-    return timed(pickled.job.run_on_executor, task)
+def _run_on_executor(job: Portable | Job, task: Task) -> Outcome:
+    return timed((job.value if isinstance(job, Portable) else job).run_on_executor, task)

@@ -1,6 +1,5 @@
 """A user's own format, given as a function that parses an open file."""
 
-import dataclasses
 import io
 from collections.abc import Iterator
 from itertools import islice
@@ -22,9 +21,7 @@ class CustomFormat(Reader):
     @classmethod
     def plan(cls, _: None, paths: Any, parse: Any, storage_options: Any) -> Plan:  # type: ignore[override]
         plan = super().plan(None, paths, "raise", MAX_RECORD_BYTES, storage_options)
-        return dataclasses.replace(
-            plan, options={**plan.options, "parse": args.function("parse", parse)}
-        )
+        return plan._replace(options={**plan.options, "parse": args.function("parse", parse)})
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         number = cursor or 0

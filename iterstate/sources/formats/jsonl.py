@@ -1,7 +1,6 @@
 """JSON Lines."""
 
 import contextlib
-import dataclasses
 import json
 import re
 from collections import deque
@@ -31,7 +30,7 @@ class JsonLines(Lines):
 
     @classmethod
     def plan(cls, *arguments: Any, **settings: Any) -> Plan:
-        return dataclasses.replace(super().plan(*arguments, **settings), make_elements=_parse_items)
+        return super().plan(*arguments, **settings)._replace(make_elements=_parse_items)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -1,7 +1,6 @@
 """Records of one fixed size."""
 
 import contextlib
-import dataclasses
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
@@ -44,8 +43,7 @@ class Records(Reader):
             for stored in listing.sizes
         ]
         starts = [0, *accumulate(counts)]
-        return dataclasses.replace(
-            plan,
+        return plan._replace(
             # Under a full shuffle no file is the open one, so the state has samples of several.
             data={**plan.data, "_samples": samples(listing, 16)},
             arguments=(listing, limit, starts),

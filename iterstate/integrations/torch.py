@@ -12,7 +12,7 @@ from ..api.pipeline import Pipeline
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, draws, state
 from ..engine.blocks import Block
 from ..errors import DataError, need, warn
-from ..sources.held_generators import warn_of_generators
+from ..sources.inspection import warn_of_generators
 from ..sources.sample import check_sample, sample_of
 from ..stages.shard import Shard
 from ..store import trees

@@ -12,7 +12,8 @@ import xxhash
 from ..store import codec, frameworks
 from .filesystem.file import samples
 from .filesystem.listing import Listing
-from .sample import is_a, is_container
+from .inspection import is_a
+from .sample import is_container
 
 _CHUNK_BYTES = 64 << 20
 _MAX_PATHS = 4096

@@ -18,7 +18,7 @@ from ..engine import Plan, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..store import codec, trees
 from .content import content_of
-from .sample import is_a
+from .inspection import is_a
 
 _EVERY = 256  # Elements between two chances to ask the iterable for its state.
 _CHEAP_SECONDS = 0.001

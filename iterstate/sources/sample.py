@@ -4,9 +4,10 @@ A data set's own `__getitem__` is never called, because it may be slow or random
 in states, so a change to how they are computed would make restores fail.
 """
 
+import array
 import os
-import sys
-from collections import defaultdict, deque
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -17,16 +18,14 @@ import xxhash
 from ..engine import Recipe, RestoreRules, SavedStage
 from ..engine.stage import IndexedSource
 from ..store import frameworks
+from .inspection import MAX_OBJECTS, is_a, references
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
 _DEPTH = 4
-_CONTAINERS = (list, tuple, range, str, bytes, bytearray, deque, dict)
-
-
-def is_a(value: object, library: str, *names: str) -> bool:
-    """`isinstance` for the classes of a library, without importing it."""
-    module = sys.modules.get(library)
-    return module is not None and isinstance(value, tuple(getattr(module, n, ()) for n in names))
+_MAX_PARTS = 64
+_MAX_PATH = 4096
+_CACHE = re.compile(r"cache(?![a-z])", re.IGNORECASE)
+_CONTAINERS = (list, tuple, range, str, bytes, bytearray, deque, dict, array.array)
 
 
 def is_container(seq: Any) -> bool:
@@ -67,27 +66,47 @@ def by_position(seq: Any) -> Any:
     return seq
 
 
-def sample_of(seq: Any, name: str = "items", depth: int = 0) -> dict[str, str]:
-    """Return a digest for each part of `seq` that can be read safely, by the part's name."""
+def sample_of(seq: Any, name: str = "items") -> dict[str, str]:
+    """Return a digest of `seq`, or of each sequence in it, by a key that says where that is."""
     if (rows := _spaced_rows(seq)) is not None:
         return {name: _digest(rows)}
-    if depth == _DEPTH:
-        return {}
-    parts: dict[Any, Any]
-    if is_a(seq, "torch.utils.data", "ConcatDataset"):
-        parts = dict(enumerate(seq.datasets[:_COUNT]))
-    elif is_a(seq, "torch.utils.data", "TensorDataset"):
-        parts = dict(enumerate(seq.tensors))
-    elif is_a(seq, "torch.utils.data", "Subset"):
-        parts = {"indices": seq.indices, "dataset": seq.dataset}
-    elif is_a(seq, "datasets", "Column"):
-        parts = {"source": seq.source}
-    else:  # Most data sets keep a list of paths or labels with one entry for each item.
-        parts = {key: part for key, part in _attributes(seq) if _is_index_of(part, seq)}
-    found: dict[str, str] = {}
-    for key, part in parts.items():
-        found |= sample_of(part, f"{name}.{key}", depth + 1)
-    return found
+    parts = islice(_held_sequences(seq), _MAX_PARTS)
+    # The way to a part is hashed because it may go through a dict whose keys are secret.
+    return {xxhash.xxh3_64_hexdigest(ascii(path).encode()): _digest(rows) for path, rows in parts}
+
+
+def _held_sequences(dataset: Any) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the path and some rows of each sequence that may be the data of `dataset`.
+
+    That is any sequence, however it is reached, with at least one entry for each item. A cache
+    that fills during a run is told from data by how it starts: short, or full of one placeholder.
+    """
+    queue, seen = deque([("", dataset, len(dataset))]), dict[int, Any]()
+    while queue and len(seen) < MAX_OBJECTS:
+        path, value, items = queue.popleft()
+        if id(value) in seen or isinstance(value, os.PathLike) or (path and callable(value)):
+            continue
+        seen[id(value)], length = value, _length(value)
+        if length >= max(items, 1) and (rows := _spaced_rows(value)) is not None:
+            if max(Counter(ascii([*_values(row)]) for row in rows).values()) <= 0.75 * len(rows):
+                yield path, rows
+        elif not is_a(value, "datasets", "Dataset"):
+            # Shards, and a data set inside another, need only have entries for their own items.
+            is_list = isinstance(value, list | tuple)
+            has_shards = is_list and sum(map(_length, value)) >= items
+            items = items if is_list or isinstance(value, Mapping) else min(items, length or items)
+            for step, part in references(value):
+                if not _CACHE.search(step):
+                    queue.append((path + step, part, _length(part) if has_shards else items))
+
+
+def _length(value: Any) -> int:
+    """Return the length of a sequence. It is 0 for anything else, and for what may be a path."""
+    try:
+        length = len(value) if hasattr(type(value), "__getitem__") else 0
+    except Exception:  # Other people's classes refuse with any error.
+        return 0
+    return 0 if isinstance(value, str | bytes) and length <= _MAX_PATH else length
 
 
 def check_sample(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
@@ -119,13 +138,15 @@ def _spaced(length: int) -> list[int]:
 
 def _spaced_rows(seq: Any) -> list[Any] | None:
     if isinstance(seq, Mapping):
-        return [seq.get(i) for i in _spaced(len(seq))] if is_container(seq) else None
+        return [*map(seq.get, _spaced(len(seq)))] if is_container(seq) and 0 in seq else None
     if is_a(seq, "datasets", "Dataset"):
         # These are the stored rows, before any decoding or transform. The fingerprint would not
         # do: it changes when the files move, and is random after a function that cannot be hashed.
         return list(seq.with_format("arrow")[_spaced(len(seq))].to_pylist()) if len(seq) else []
     if is_container(seq) or is_a(seq, "pandas", "Series", "DataFrame", "Index"):
         rows = by_position(seq)
+    elif is_a(seq, "pandas.api.extensions", "ExtensionArray"):
+        rows = seq
     elif is_a(seq, "pyarrow", "Array", "ChunkedArray"):
         return [seq[i].as_py() for i in _spaced(len(seq))]
     elif (rows := by_position(seq)) is seq:
@@ -140,20 +161,10 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
     return [(name, part) for name, part in found.items() if name[:1] != "_"]
 
 
-def _is_index_of(part: Any, dataset: Any) -> bool:
-    if isinstance(part, str | bytes | Mapping) or not hasattr(type(part), "__getitem__"):
-        return False
-    try:
-        fits = len(part) == len(dataset)
-    except (TypeError, NotImplementedError):
-        return False
-    return fits and not (isinstance(part, list) and part and part[0] is None)  # An empty cache.
-
-
 def _digest(rows: list[Any]) -> str:
     fields: dict[str, list[Any]] = defaultdict(list)
     for row in rows:
-        for field, value in _values(row, "", 0):
+        for field, value in _values(row):
             fields[field].append(value)
     digest = xxhash.xxh3_64()
     for field, values in sorted(fields.items()):
@@ -165,14 +176,14 @@ def _digest(rows: list[Any]) -> str:
     return digest.hexdigest()
 
 
-def _values(value: Any, field: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _values(value: Any, field: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Yield the numbers and strings in an item, each with the name of its field."""
     if type(value) is int:
         yield field, value % 2**128  # Python refuses to print very large integers.
     elif type(value) in (float, bool, type(None)):
         yield field, value
     elif isinstance(value, str | os.PathLike):
-        text = str.__str__(os.fsdecode(value))[:4096]
+        text = str.__str__(os.fsdecode(value))[:_MAX_PATH]
         yield field, text.partition("?")[0] if "://" in text[:12] else text  # Signatures expire.
     elif isinstance(value, bytes | bytearray):
         yield field, (len(value), xxhash.xxh3_64_intdigest(value[:4096]))
@@ -188,13 +199,13 @@ def _values(value: Any, field: str, depth: int) -> Iterator[tuple[str, Any]]:
     elif frameworks.is_jax(value):
         if value.is_fully_addressable:
             yield from _values(frameworks.jax_parts(value)[1], field, depth)
-    elif isinstance(value, list | tuple) and is_container(value):
-        for index in _spaced(len(value)):
-            yield from _values(value[index], f"{field}[{index}]", depth + 1)
     elif isinstance(value, dict):
         keys = [key for key in value if type(key) in (str, int)] if len(value) <= 256 else []
         for key in keys:
             yield from _values(value[key], f"{field}.{key}", depth + 1)
+    elif _length(value) and (rows := _spaced_rows(value)) is not None:
+        for index, row in enumerate(rows):
+            yield from _values(row, f"{field}[{index}]", depth + 1)
     elif hasattr(type(value), "isoformat"):
         yield field, value.isoformat()
     elif not callable(value):

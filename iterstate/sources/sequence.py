@@ -8,7 +8,7 @@ from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.recipe import HasRecipe
 from ..store import trees
 from .content import content_of
-from .held_generators import warn_of_generators
+from .inspection import warn_of_generators
 from .sample import SampledSource, by_position, is_container, sample_of
 
 

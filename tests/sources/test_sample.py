@@ -1,6 +1,8 @@
+import collections
 import datetime
 import pathlib
 import random
+import types
 
 import numpy as np
 import pytest
@@ -29,6 +31,19 @@ class Images:
         return self.paths[index]
 
 
+class Holder:
+    """A data set of 100 items that keeps its data in any form, in a private attribute."""
+
+    def __init__(self, data):
+        self._data = data
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return index
+
+
 def need(name):
     return pytest.importorskip(name)
 
@@ -46,6 +61,16 @@ FORMS = {
     "hugging face": lambda paths: need("datasets").Dataset.from_dict({"image": paths}),
     "column": lambda paths: FORMS["hugging face"](paths)["image"],
     "concat": lambda paths: need("torch.utils.data").ConcatDataset([paths[:9], paths[9:]]),
+    "private": Holder,
+    "extension array": lambda paths: Holder(need("pandas").array(paths, "string")),
+    "columns": lambda paths: Holder({"image": paths}),
+    "mapping of columns": lambda paths: Holder(collections.UserDict(image=paths)),
+    "list of series": lambda paths: Holder([need("pandas").Series([path, 1]) for path in paths]),
+    "tuple of arrays": lambda paths: Holder((np.array(paths), np.zeros(100))),
+    "helper": lambda paths: Holder(types.SimpleNamespace(inner=Record(paths))),
+    "shards": lambda paths: Holder([paths[:50], paths[50:]]),
+    "tokens": lambda paths: Holder(np.repeat([int(path.split("/")[-2]) for path in paths], 8)),
+    "text": lambda paths: Holder("".join(path.split("/")[-2] * 50 for path in paths)),
 }
 
 
@@ -76,6 +101,23 @@ def test_the_sample_asks_a_data_set_for_no_item():
     state = state_after(its.from_sequence(images), 2)
     restored(its.from_sequence(images), state)
     assert images.decoded[2:] == [None] * 98
+
+
+@pytest.mark.parametrize("read_before", [(0, 100), (100, 0), (1, 1), (40, 1)])
+def test_caches_counters_and_folders_are_not_taken_for_data(read_before):
+    def source(folder, count):
+        data = Holder(paths_in(folder))
+        data.root, data.pattern = pathlib.Path(folder), folder * 20
+        data.calls, data.hits, data._cache = count, np.zeros(100), np.random.rand(100)
+        data.log, data.by_index, data._slots = [], {}, [None] * 100
+        for index in range(count):
+            data.hits[index] = data.by_index[index] = data._slots[index] = random.random()
+            data.log.append(random.random())
+        data.itself = data
+        return its.from_sequence(data)
+
+    state = state_after(source("/old" * 120, read_before[0]), 3)
+    assert next(restored(source("/new" * 120, read_before[1]), state)) == 3
 
 
 def test_a_split_that_was_made_with_another_seed_is_refused():

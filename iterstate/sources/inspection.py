@@ -1,7 +1,4 @@
-"""Finding a random generator that a data set keeps for itself.
-
-A saved state does not include such a generator, so what is drawn from it cannot be resumed.
-"""
+"""Looking at what a user's data set holds, without asking it for any item."""
 
 import contextlib
 import dis
@@ -17,18 +14,26 @@ from typing import Any
 import numpy as np
 
 from ..errors import printable, warn
-from .sample import is_a
 
-_MAX_OBJECTS = 2000
+MAX_OBJECTS = 2000
 _MAX_ENTRIES = 32  # How many entries of one list or dict are searched.
 _LIBRARIES = frozenset({"builtins", "numpy", "pandas", "pyarrow", "typing", "abc", "logging"})
 
 
+def is_a(value: object, library: str, *names: str) -> bool:
+    """`isinstance` for the classes of a library, without importing it."""
+    module = sys.modules.get(library)
+    return module is not None and isinstance(value, tuple(getattr(module, n, ()) for n in names))
+
+
 def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
-    """Warn if `holder`, one of its attributes or one of its methods has a generator of its own."""
+    """Warn if `holder`, one of its attributes or one of its methods has a generator of its own.
+
+    A saved state does not include such a generator, so what is drawn from it cannot be resumed.
+    """
     queue = deque([(name, holder)])
     seen: dict[int, Any] = {}
-    while queue and len(seen) < _MAX_OBJECTS:
+    while queue and len(seen) < MAX_OBJECTS:
         path, value = queue.popleft()
         if id(value) in seen:
             continue
@@ -39,7 +44,7 @@ def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
                 f"from it will differ after a restore, and be the same in every worker. {advice}"
             )
             return
-        queue.extend((path + step, part) for step, part in _references(value))
+        queue.extend((path + step, part) for step, part in references(value))
 
 
 def _is_own_generator(value: Any) -> bool:
@@ -50,13 +55,13 @@ def _is_own_generator(value: Any) -> bool:
     return isinstance(value, kinds) and not any(value is generator for generator in shared)
 
 
-def _references(value: Any) -> Iterator[tuple[str, Any]]:
+def references(value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the objects that `value` refers to, each after the text that leads to it."""
-    if type(value) in (list, tuple):
-        yield from ((f"[{i}]", part) for i, part in enumerate(value[:_MAX_ENTRIES]))
+    if isinstance(value, list | tuple):
+        yield from ((f"[{i}]", part) for i, part in enumerate(islice(value, _MAX_ENTRIES)))
     elif isinstance(value, dict):
         yield from ((f"[{key!r}]", part) for key, part in islice(value.items(), _MAX_ENTRIES))
-    elif isinstance(value, functools.partial):
+    if isinstance(value, functools.partial):
         yield from [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
     elif isinstance(value, types.MethodType | types.BuiltinMethodType):
         yield ".__self__", value.__self__

@@ -1,15 +1,18 @@
 """The paths of files."""
 
+import contextlib
 import os
 from typing import Any
 
 from ..engine import Plan, Recipe, RestoreRules, SavedStage
 from ..engine.blocks import Block, Positions
 from ..engine.stage import IndexedSource
-from ..errors import ChangedFileError
+from ..errors import ChangedFileError, quoted
 from ..store import remote
-from .filesystem.file import samples
+from .filesystem.file import samples, spaced
 from .filesystem.listing import LISTED, Listing, Paths, list_files, path_key, working_folder
+
+SAMPLED_FILES = 16
 
 
 def check_listing(
@@ -24,7 +27,18 @@ def check_listing(
         more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
         text = f"{rules.name(recipe)} has other data: {'; '.join(changes[:5])}{more}"
         rules.accept_if_allowed("data", remote.redact(text), ChangedFileError)
+    elif (before := saved.data.get("_samples")) and (now := recipe.data.get("_samples")):
+        for name, old, new in zip(spaced(listing.names, SAMPLED_FILES), before, now, strict=True):
+            check_bytes(recipe, name, old, new, rules)
     return listing
+
+
+def check_bytes(recipe: Recipe, name: str, old: str, new: str, rules: RestoreRules) -> None:
+    """Compare the saved digest of a file with the present one."""
+    if old != new:
+        text = f"the bytes of {quoted(name)} had the digest {old} and now have {new}"
+        text = f"{rules.name(recipe)} has other data: {text}"
+        rules.accept_if_allowed("data", text, ChangedFileError)
 
 
 class Files(IndexedSource):
@@ -33,11 +47,15 @@ class Files(IndexedSource):
     @classmethod
     def plan(cls, _: None, paths: Paths, storage_options: dict[str, Any] | None) -> Plan:
         listing = list_files(paths, storage_options)
+        data = dict(listing.identity)
+        if not any(map(remote.is_url, spaced(listing.locations, SAMPLED_FILES))):
+            with contextlib.suppress(OSError):  # The pipeline may never open that file.
+                data["_samples"] = samples(listing, SAMPLED_FILES)
         pairs = zip(listing.paths, listing.public_paths, strict=True)
         return Plan(
             "files",
             options={"paths": listing.shown},
-            data=listing.identity,
+            data=data,
             arguments=(listing,),
             length=len(listing.paths),
             indexed=True,

@@ -3,6 +3,7 @@
 import base64
 import shutil
 
+import numpy as np
 import pytest
 
 import iterstate as its
@@ -75,3 +76,18 @@ def test_with_allow_files_go_on_by_name_and_a_shuffle_takes_only_later_ones(
     if new != "z":
         with pytest.raises(its.MismatchError, match="with any new data last"):
             restored(make(its.Pipeline.shuffle), shuffled, allow={"data"})
+
+
+@pytest.mark.parametrize("count", [4, 40])
+def test_shards_that_are_rewritten_at_the_same_size_are_refused(tmp_path, count):
+    def make(seed):
+        for i, shard in enumerate(np.random.default_rng(seed).permutation(400).reshape(count, -1)):
+            np.save(tmp_path / f"{i}.npy", shard)
+        return its.files(tmp_path / "*.npy").flat_map(np.load)
+
+    whole, state = read(make(0)), state_after(make(0), 130)
+    assert list(restored(make(0), state)) == whole[130:]
+    with pytest.raises(its.MismatchError, match='the bytes of "0.npy"'):
+        restored(make(1), state)
+    with pytest.warns(UserWarning, match="the bytes of"):
+        assert len(list(restored(make(1), state, allow={"data"}))) == 270

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
@@ -156,10 +156,14 @@ class File:
         self.access.close()
 
 
+def spaced(items: Sequence[Any], count: int) -> Sequence[Any]:
+    return items[:: -(-len(items) // count)]
+
+
 def samples(listing: Listing, count: int) -> list[str]:
     """Return the digests (see `File.sample`) of up to `count` evenly spaced files."""
     found = []
-    for index in range(0, len(listing.paths), -(-len(listing.paths) // count)):
+    for index in spaced(range(len(listing.paths)), count):
         with contextlib.closing(File(listing, index, {})) as file:
             found.append(file.sample())
     return found

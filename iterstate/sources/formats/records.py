@@ -12,7 +12,8 @@ from ... import args
 from ...engine import Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, Offsets, Positions, gather
 from ...engine.stage import IndexedSource
-from ...errors import ChangedFileError, DataError, quoted
+from ...errors import DataError, quoted
+from ..files import SAMPLED_FILES
 from ..filesystem.file import Damage, File, samples
 from ..filesystem.listing import Listing, Paths
 from .reader import Page, Reader, discard
@@ -45,7 +46,7 @@ class Records(Reader):
         starts = [0, *accumulate(counts)]
         return plan._replace(
             # Under a full shuffle no file is the open one, so the state has samples of several.
-            data={**plan.data, "_samples": samples(listing, 16)},
+            data={**plan.data, "_samples": samples(listing, SAMPLED_FILES)},
             arguments=(listing, limit, starts),
             stage=IndexedRecords,
             length=starts[-1],
@@ -119,14 +120,6 @@ class IndexedRecords(Records):
         super().restore_from(saved, rules)
         older = sum(self.listing.sizes[: saved.data["files"]])
         rules.report.shifted_sources += saved.data["files"] > 1 and older != saved.data["bytes"]
-        before, now = saved.data.get("_samples"), self.node.recipe.data["_samples"]
-        if before and before != now and saved.data["files"] == self.node.recipe.data["files"]:
-            names = self.listing.names[:: -(-len(self.listing.names) // 16)]
-            for name, old, new in zip(names, before, now, strict=True):
-                if old != new:
-                    text = f"the bytes of {quoted(name)} had the digest {old} and now have {new}"
-                    text = f"{rules.name(self.node.recipe)} has other data: {text}"
-                    rules.accept_if_allowed("data", text, ChangedFileError)
 
     def close(self) -> None:
         while self.open_files:

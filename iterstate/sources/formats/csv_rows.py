@@ -41,17 +41,11 @@ class Dialect(NamedTuple):
         return self.quoting is None and self.delimiter not in ",;"
 
     def joins_rows(self, row: list[str], lines: list[str], width: int) -> bool:
-        """Say whether the lines of one quoted row would also pass for rows of their own."""
-        if (
-            lines[-1].count(self.delimiter) < width - 1
-            or width == 1
-            or not self.suspects_stray_quotes()
-        ):
+        """Say whether the first and last lines of a quoted row would each pass for a row."""
+        fewest = min(lines[0].count(self.delimiter), lines[-1].count(self.delimiter))
+        if fewest < width - 1 or not self.suspects_stray_quotes():
             return False
-        line_end = lines[0][-1]
-        return any(self.delimiter in cell and line_end in cell for cell in row) and all(
-            line.count(self.delimiter) >= width - 1 for line in lines if line.strip()
-        )
+        return len(row) == 1 or any(self.delimiter in cell and lines[0][-1] in cell for cell in row)
 
 
 class Block(NamedTuple):
@@ -216,7 +210,7 @@ class Rows:
         row: list[str] = next(self.dialect.reader(lines))
         if self.dialect.joins_rows(row, lines, self.width):
             return Bad(
-                f"a quote joins {len(lines)} lines that each look like a row. {_PLAIN_QUOTES}. "
+                f"a quote joins {len(lines)} lines that look like rows. {_PLAIN_QUOTES}. "
                 "If the lines are one row, give quoting=True"
             )
         return row

@@ -87,3 +87,17 @@ def test_an_endless_row_or_gap_is_refused_in_little_memory(put, head, filler, me
 
 def test_a_line_end_in_a_middle_field_is_no_stray_quote(put):
     assert read(its.read_csv(put('1\t"a\nb"\t2\n'), header=False)) == [["1", "a\nb", "2"]]
+
+
+@pytest.mark.parametrize(
+    "text", ['text\n"hello\nfine\n5 feet 3"\nok\n', 'a\tb\tc\n1\t0\t"hi\n2\t1\n3\t0\tbye"\n']
+)
+def test_quotes_that_join_one_column_or_span_a_short_row_ask_for_quoting(put, text):
+    with pytest.raises(its.DataError, match="line 2: a quote joins 3 lines.*quoting=False"):
+        read(its.read_csv(put(text), delimiter="\t"))
+    expected = list(csv.DictReader(io.StringIO(text), delimiter="\t"))
+    assert read(its.read_csv(put(text), delimiter="\t", quoting=True)) == expected
+
+
+def test_a_line_end_in_the_first_field_is_no_stray_quote(put):
+    assert read(its.read_csv(put('"a\nb"\t2\n'), header=False)) == [["a\nb", "2"]]

@@ -27,43 +27,47 @@ def check_listing(
         more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
         text = f"{rules.name(recipe)} has other data: {'; '.join(changes[:5])}{more}"
         rules.accept_if_allowed("data", remote.redact(text), ChangedFileError)
-    elif (before := saved.data.get("_samples")) and (now := recipe.data.get("_samples")):
-        for name, old, new in zip(spaced(listing.names, SAMPLED_FILES), before, now, strict=True):
-            check_bytes(recipe, name, old, new, rules)
     return listing
 
 
-def check_bytes(recipe: Recipe, name: str, old: str, new: str, rules: RestoreRules) -> None:
-    """Compare the saved digest of a file with the present one."""
-    if old != new:
-        text = f"the bytes of {quoted(name)} had the digest {old} and now have {new}"
-        text = f"{rules.name(recipe)} has other data: {text}"
-        rules.accept_if_allowed("data", text, ChangedFileError)
+def check_bytes(
+    recipe: Recipe, names: list[str], before: list[str], now: list[str], rules: RestoreRules
+) -> None:
+    """Compare the saved and the present digests of evenly spaced files, if there are both."""
+    for name, old, new in zip(spaced(names, SAMPLED_FILES), before, now, strict=False):
+        if old != new:
+            text = f"the bytes of {quoted(name)} had the digest {old} and now have {new}"
+            text = f"{rules.name(recipe)} has other data: {text}"
+            rules.accept_if_allowed("data", text, ChangedFileError)
 
 
 class Files(IndexedSource):
-    """The state has the common folder. That is not compared: it lets stored paths follow a move."""
+    """The state is the common folder, the last name given, and digests of a few local files.
+
+    The folder is not compared: it lets stored paths follow a move. The digests are not in the
+    plan's data, which is part of a disk cache's key.
+    """
 
     @classmethod
     def plan(cls, _: None, paths: Paths, storage_options: dict[str, Any] | None) -> Plan:
         listing = list_files(paths, storage_options)
-        data = dict(listing.identity)
+        digests = []
         if not any(map(remote.is_url, spaced(listing.locations, SAMPLED_FILES))):
             with contextlib.suppress(OSError):  # The pipeline may never open that file.
-                data["_samples"] = samples(listing, SAMPLED_FILES)
+                digests = samples(listing, SAMPLED_FILES)
         pairs = zip(listing.paths, listing.public_paths, strict=True)
         return Plan(
             "files",
             options={"paths": listing.shown},
-            data=data,
-            arguments=(listing,),
+            data=listing.identity,
+            arguments=(listing, digests),
             length=len(listing.paths),
             indexed=True,
             redacted={path: public for path, public in pairs if path != public},
         )
 
-    def __init__(self, _: None, listing: Listing) -> None:
-        self.listing, self.seen_files = listing, self.node.context.seen_files
+    def __init__(self, _: None, listing: Listing, digests: list[str]) -> None:
+        self.listing, self.digests, self.seen_files = listing, digests, self.node.context.seen_files
         path, name = self.listing.public_paths[0], self.listing.names[0]
         self.folder = path.removesuffix(name) if path.endswith(name) else None
         self.listed = self.seen_files.setdefault(LISTED, {})
@@ -78,20 +82,21 @@ class Files(IndexedSource):
         return [paths[index] for index in indices]
 
     def save(self) -> Any:
-        return self.folder, self.listing.names[
-            self.node.position - 1
-        ] if self.node.position else None
+        position = self.node.position
+        return self.folder, self.listing.names[position - 1] if position else None, *self.digests
 
     def data_fingerprint(self) -> Any:
         return [self.listing.public_paths, samples(self.listing, 256)]
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        folder, last = saved.state
+        folder, last, *digests = saved.state  # Format 1 has no digests.
         absolute = folder
         if folder is not None and not remote.is_url(folder):
             absolute = os.path.join(self.listing.working_folder or "", folder)
             absolute = os.path.join(os.path.normpath(absolute), "")
         listing = check_listing(self.node.recipe, self.listing, saved, absolute, rules)
+        if not listing.changes(saved.data):
+            check_bytes(self.node.recipe, listing.names, digests, self.digests, rules)
         if last is not None and listing.names[self.node.position - 1 : self.node.position] != [
             last
         ]:

@@ -13,7 +13,7 @@ from ...engine import Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, Offsets, Positions, gather
 from ...engine.stage import IndexedSource
 from ...errors import DataError, quoted
-from ..files import SAMPLED_FILES
+from ..files import SAMPLED_FILES, check_bytes
 from ..filesystem.file import Damage, File, samples
 from ..filesystem.listing import Listing, Paths
 from .reader import Page, Reader, discard
@@ -120,6 +120,9 @@ class IndexedRecords(Records):
         super().restore_from(saved, rules)
         older = sum(self.listing.sizes[: saved.data["files"]])
         rules.report.shifted_sources += saved.data["files"] > 1 and older != saved.data["bytes"]
+        recipe, before = self.node.recipe, saved.data.get("_samples", [])
+        if saved.data["files"] == recipe.data["files"]:
+            check_bytes(recipe, self.listing.names, before, recipe.data["_samples"], rules)
 
     def close(self) -> None:
         while self.open_files:

@@ -55,7 +55,7 @@ def test_any_chain_of_restores_is_exact(folder, recipe, counts, speed):
 
 
 @given(recipes, strides, st.integers(0, 5))
-def test_the_read_law(folder, recipe, sizes, speed):
+def test_reads_of_any_sizes_give_the_same_stream(folder, recipe, sizes, speed):
     """Reads of any sizes give the same elements, and leave a state that gives the rest."""
     whole, seen = read(build(recipe, folder)), []
     state = None

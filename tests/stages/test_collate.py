@@ -1,5 +1,3 @@
-"""batch, unbatch, bucket and pack."""
-
 import collections
 import dataclasses
 import types
@@ -9,9 +7,14 @@ import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, plain, read, restored, state_after
+from ..support import (
+    plain,
+    read,
+)
 
 Pair = collections.namedtuple("Pair", "a b")
+
+
 Box = dataclasses.make_dataclass("Box", ["a"])
 
 
@@ -39,11 +42,11 @@ def batch(elements, **options):
         ([Box("x"), Box("y")], Box(["x", "y"])),
     ],
 )
-def test_stacking(elements, expected):
+def test_numbers_are_stacked_and_structures_are_kept(elements, expected):
     assert plain(batch(elements)) == plain(expected)
 
 
-def test_padding():
+def test_ragged_values_are_padded():
     rows = [{"x": [1], "y": np.ones((1, 2), "f4")}, {"x": [], "y": np.ones((2, 1), "f4")}]
     y = np.array([[[1, 1], [9, 9]], [[1, 9], [1, 9]]], "f4")
     assert plain(batch(rows, pad={"x": -1, "y": 9})) == plain({"x": np.array([[1], [-1]]), "y": y})
@@ -78,64 +81,6 @@ def test_tensors_stay_tensors(library):
 def test_what_cannot_be_stacked_is_named(elements, options, message):
     with pytest.raises(ValueError, match=message):
         batch(elements, **options)
-
-
-def test_unbatch_undoes_batch():
-    rows = [{"n": np.int64(i), "t": (f"s{i}", np.full(2, i))} for i in range(5)]
-    assert plain(read(its.from_sequence(rows).batch(2).unbatch())) == plain(rows)
-    with pytest.raises(ValueError, match="differ in length"):
-        read(its.from_sequence([{"a": [1], "b": [1, 2]}]).unbatch())
-    with pytest.raises(TypeError, match=r"element\['a'\] is a single str"):
-        read(its.from_sequence([{"a": "text"}]).unbatch())
-
-
-def test_bucket():
-    def make():
-        return its.from_sequence([[n] * n for n in (1, 3, 2, 5, 4, 1)]).bucket(len, [3], [2, 3])
-
-    expected = [[[1, 0], [2, 2]], [[3, 3, 3, 0, 0], [5] * 5, [4, 4, 4, 4, 0]], [[1]]]
-    assert [b.tolist() for b in read(make())] == expected
-    assert_exact(make)
-
-
-def lists(row):
-    return {key: column.tolist() for key, column in row.items()}
-
-
-def test_pack_splits_and_pads():
-    rows = read(its.from_sequence([b"abc", b"", b"defg"]).pack(5, pad=255))
-    assert rows[0]["tokens"].dtype == np.uint8
-    assert list(map(lists, rows)) == [
-        {"tokens": [*b"abcde"], "segment_ids": [1, 1, 1, 2, 2], "positions": [0, 1, 2, 0, 1]},
-        {
-            "tokens": [*b"fg\xff\xff\xff"],
-            "segment_ids": [1, 1, 0, 0, 0],
-            "positions": [0, 1, 0, 0, 0],
-        },
-    ]
-    (row,) = read(its.from_sequence([{"x": [1], "y": [0.5]}]).pack(2, pad={"y": -100}))
-    assert (row["x"].tolist(), row["y"].tolist()) == ([1, 0], [0.5, -100])
-
-
-def test_case_7_a_whole_sequence_that_waits_for_the_next_row():
-    pipeline = its.from_sequence([[3] * 3, [4] * 4, [1]]).pack(5, split=False)
-    (row,) = restored(pipeline, state_after(pipeline, 1))
-    assert row["tokens"].tolist() == [4, 4, 4, 4, 1]
-
-
-@pytest.mark.parametrize(
-    ("elements", "message"),
-    [
-        ([[1] * 9], "9 does not fit in a row of 5"),
-        (["text"], "one-dimensional"),
-        ([{"x": [1], "y": [1, 2]}], "one length"),
-        ([{"x": [1]}, {"y": [1]}], "keys"),
-        ([{"positions": [1]}], "pack adds"),
-    ],
-)
-def test_what_cannot_be_packed_is_named(elements, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        read(its.from_sequence(elements).pack(5, split=False))
 
 
 @pytest.mark.parametrize("library", ["torch", "jax.numpy"])

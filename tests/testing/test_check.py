@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import iterstate as its
 from iterstate.testing import check_resume, pipelines
 
-from .compositions import JOINS, SOURCES, STAGES, Delay, build, wrap
-from .support import read
+from ..compositions import JOINS, SOURCES, STAGES, Delay, build, wrap
+from ..support import read
 
 
 class Sum(its.Stage):

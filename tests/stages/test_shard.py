@@ -1,0 +1,68 @@
+import pytest
+
+import iterstate as its
+
+from ..support import (
+    on_ranks,
+    read,
+    restored,
+    state_after,
+    take,
+)
+from .helpers import fail_on
+
+
+def repeating(length, index):
+    return its.from_sequence(list(range(length))).shuffle().repeat().shard(index, 2)
+
+
+def test_shards_in_different_passes_refuse_new_data():
+    states = [state_after(repeating(4, index), count) for index, count in enumerate([1, 3])]
+    for state in (states[0], its.merge_states(states)):
+        with pytest.raises(its.MismatchError, match="would overlap"):
+            restored(repeating(5, 0), state, allow={"data"})
+    state = state_after(its.lanes(lambda i: repeating(4, i), 2), 5)
+    with pytest.raises(its.MismatchError, match="would overlap"):
+        restored(its.lanes(lambda i: repeating(5, i), 2), state, allow={"data"})
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (0, 1), (3, 3)])
+@pytest.mark.filterwarnings("ignore:restored although")
+def test_shards_in_one_pass_divide_the_new_data(counts):
+    state = its.merge_states([state_after(repeating(4, i), n) for i, n in enumerate(counts)])
+    shards = [
+        read(repeating(4, i), n) + take(restored(repeating(5, i), state, allow={"data"}), 20)
+        for i, n in enumerate(counts)
+    ]
+    stream = [x for pair in zip(*shards, strict=False) for x in pair][4 * (counts[0] > 2) :]
+    assert [sorted(stream[at : at + 5]) for at in range(0, 35, 5)] == [list(range(5))] * 7
+
+
+def test_shards_that_stand_apart_refuse_a_file_added_between_them(tmp_path):
+    for name in "abdefg":
+        (tmp_path / name).touch()
+    states = [state_after(its.files(tmp_path / "*").shard(i, 2), 1 + i) for i in range(2)]
+    (tmp_path / "c").touch()
+    with pytest.raises(its.MismatchError, match="would overlap"):
+        restored(its.files(tmp_path / "*").shard(0, 2), its.merge_states(states), allow={"data"})
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (1, 3)])
+@pytest.mark.filterwarnings("ignore:restored although")
+def test_a_saver_compares_the_passes_of_all_shards(tmp_path, counts):
+    def job(group):
+        old, new = (iter(repeating(length, group.rank)) for length in (4, 5))
+        take(old, counts[group.rank])
+        its.Saver(tmp_path, {"data": old}, group=group).save(1)
+        return its.Saver(tmp_path, {"data": new}, group=group).restore(allow={"data"})
+
+    results = on_ranks(2, job, errors=True)
+    assert list(map(type, results)) == [int if counts == (1, 2) else its.MismatchError] * 2
+
+
+@pytest.mark.parametrize(("workers", "ahead"), [(0, 0), (2, 0), (0, 3)])
+def test_a_failure_in_another_shard_is_not_raised(workers, ahead):
+    numbers = its.range(12).map(fail_on(5), workers=workers).prefetch(ahead)
+    assert read(numbers.shard(0, 2)) == [0, 2, 4, 6, 8, 10]
+    with pytest.raises(KeyError):
+        read(numbers.shard(1, 2))

@@ -1,0 +1,74 @@
+import gc
+import weakref
+
+import pytest
+
+import iterstate as its
+
+from ..support import (
+    assert_exact,
+    read,
+    restored,
+    state_after,
+)
+from .helpers import TEN
+
+
+@pytest.mark.parametrize("buffer", [1, 2, 70, 300])
+def test_a_replayed_buffer_has_the_same_order_and_a_small_state(buffer):
+    def make(save="replay"):
+        return its.range(1500).map(lambda x: str(x) * 9).shuffle(buffer=buffer, save=save)
+
+    assert read(make()) == read(make("contents"))
+    assert_exact(make, every=37)
+    assert len(state_after(make(), 900)["iterstate"]) < 600
+
+
+@pytest.mark.parametrize("buffer", [2, 3])
+def test_a_replay_keeps_an_element_that_came_just_before_an_upstream_snapshot(buffer):
+    assert_exact(lambda: its.range(400).shuffle(buffer=buffer, save="replay"), window=5)
+
+
+def test_a_replayed_buffer_takes_elements_that_cannot_be_stored():
+    assert_exact(lambda: TEN.map(lambda x: slice(x)).shuffle(buffer=4, save="replay"))
+
+
+def test_a_replay_reads_no_further_back_than_the_oldest_element():
+    def make(calls):
+        return (
+            its.range(10**5)
+            .filter(lambda x: calls.append(x) or True)
+            .shuffle(buffer=100, save="replay")
+        )
+
+    calls = []
+    restored(make(calls), state_after(make([]), 50_000))
+    assert 100 < len(calls) < 1500
+
+
+def test_a_buffer_frees_what_has_left_it():
+    alive = weakref.WeakSet()
+
+    class Element:
+        def __init__(self, _):
+            alive.add(self)
+
+    iterator = iter(its.range(10**4).map(Element).shuffle(buffer=500).prefetch(4))
+    old = iterator.state_dict(), next(iterator), iterator._snapshot()
+    iterator.skip(5000)
+    assert len(alive) < 1600
+    del old
+    gc.collect()
+    assert len(alive) < 520
+
+
+def test_a_large_buffer_gives_one_order_in_blocks_and_one_at_a_time():
+    shuffled = its.range(9000).shuffle(buffer=1500)
+    whole, blocks = read(shuffled), shuffled.batch(100).prefetch(3)
+    rest = restored(blocks, state_after(blocks, 20))
+    assert [x for batch in rest for x in batch.tolist()] == whole[2000:]
+
+
+@pytest.mark.parametrize("save", ["contents", "replay"])
+def test_a_buffer_larger_than_the_data_resumes(save):
+    assert assert_exact(lambda: its.range(12).shuffle(buffer=1000, save=save)) == 12

@@ -1,6 +1,7 @@
 """Random pipelines, for Hypothesis."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from ..api import constructors as its
@@ -14,34 +15,26 @@ if TYPE_CHECKING:
 P = Pipeline[Any]
 
 
-def _number(element: Any) -> int:
-    return int(digest(element), 16)
-
-
-def _shuffle(p: P, n: int) -> P:
-    return p.shuffle(seed=n) if p._recipe.indexed else p.shuffle(buffer=n, seed=n, save="replay")
-
-
 # Each gives elements of its input, so that any stage of a user's can follow.
-_UNARY: list[Callable[[P, int], P]] = [
+_STAGES: list[Callable[[P, int], P]] = [
     lambda p, n: p.take(4 * n),
     lambda p, n: p.skip(n),
     lambda p, n: p.repeat(n % 3),
     lambda p, n: p.shard(n // 2, n),
-    lambda p, n: p.filter(lambda x: _number(x) % (n + 1)),
+    lambda p, n: p.filter(lambda x: int(digest(x), 16) % (n + 1)),
     lambda p, n: p.shuffle(buffer=n, seed=n),
-    _shuffle,
+    lambda p, n: p.shuffle(seed=n) if p._recipe.indexed else p.shuffle(buffer=n, save="replay"),
     lambda p, n: p.prefetch(n),
     lambda p, n: p.cache(),
     lambda p, n: p.enumerate().map(lambda pair: pair[1], workers=n % 2),
     lambda p, n: p.random_map(lambda x, rng: [x] * int(rng.integers(3)), seed=n).unbatch(),
     lambda p, n: p.batch(n, collate=list).flat_map(reversed),
-    lambda p, n: p.bucket(lambda x: _number(x) % 2, [1], [n, 2], collate=list).unbatch(),
+    lambda p, n: p.bucket(lambda x: int(digest(x)[0], 16), [8], [n, 2], collate=list).unbatch(),
     lambda p, n: p.scan(lambda kept, x: ([x], (kept or [x])[0]), list[Any]()),
     lambda p, n: p.batch(n, collate=list).interleave(its.from_sequence, cycle=2, block=n // 2 + 1),
     lambda p, n: its.lanes(lambda lane: p.shard(lane, n), n),
 ]
-_BINARY: list[Callable[[P, P], P]] = [
+_JOINS: list[Callable[[P, P], P]] = [
     its.concat,
     lambda a, b: its.zip(a, b).flat_map(list),
     lambda a, b: its.mix({"a": a, "b": b}, weights={"a": 2, "b": 1}),
@@ -49,23 +42,37 @@ _BINARY: list[Callable[[P, P], P]] = [
 
 
 def pipelines(elements: "SearchStrategy[Any] | None" = None) -> "SearchStrategy[Pipeline[Any]]":
-    """A strategy for finite pipelines of nested built-in stages, which deliver `elements`.
+    """Return a Hypothesis strategy for finite pipelines of nested built-in stages.
 
-    Those are integers by default, and must be storable.
+    Use it to test your own stage behind many kinds of upstream.
+
+    Args:
+        elements: A strategy for the elements, which must be storable. The default is integers.
+
+    Raises:
+        ImportError: If Hypothesis is not installed.
+
+    Example:
+        >>> from hypothesis import given, settings, strategies as st
+        >>> from iterstate.testing import check_resume, pipelines
+        >>> @settings(max_examples=3, deadline=None, database=None)
+        ... @given(pipelines(st.text()))
+        ... def test_lengths_resume(texts):
+        ...     check_resume(lambda: texts.map(len), limit=5, fresh_process=False)
+        >>> test_lengths_resume()
     """
-    st = need("hypothesis.strategies", "testing")
+    need("hypothesis", "testing")
+    from hypothesis import strategies as st
+
     lists = st.lists(st.integers() if elements is None else elements, max_size=20)
     sources = lists.map(its.from_sequence) | lists.map(lambda xs: its.from_iterable(lambda: xs))
-    steps = st.lists(st.tuples(st.sampled_from(_UNARY), st.integers(1, 5)), max_size=4)
+    steps = st.lists(st.tuples(st.sampled_from(_STAGES), st.integers(1, 5)), max_size=4)
 
-    def chain(pipeline: P, chosen: list[tuple[Callable[[P, int], P], int]]) -> P:
-        for step, n in chosen:
-            pipeline = step(pipeline, n)
-        return pipeline
+    def chain(pipeline: P, chosen: list[Any]) -> P:
+        return reduce(lambda p, step: step[0](p, step[1]), chosen, pipeline)
 
     def join(parts: Any) -> Any:
-        joined = st.builds(lambda f, a, b: f(a, b), st.sampled_from(_BINARY), parts, parts)
+        joined = st.builds(lambda f, a, b: f(a, b), st.sampled_from(_JOINS), parts, parts)
         return st.builds(chain, joined, steps)
 
-    strategy: SearchStrategy[P] = st.recursive(st.builds(chain, sources, steps), join, max_leaves=3)
-    return strategy
+    return st.recursive(st.builds(chain, sources, steps), join, max_leaves=3)

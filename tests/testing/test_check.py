@@ -100,9 +100,9 @@ def len_and_text(word):
             planted(LeftOut),
             r"restore at position 2 .*stage 2, LeftOut, at its position 2.*leaves something out",
         ),
-        (planted(Aliased), "state of stage 2, Aliased.*aliased"),
+        (planted(Aliased), "state of stage 2, Aliased.*changed afterwards"),
         (planted(WrongOnce), "restore at position 37 .*stage 2, WrongOnce, at its position 37"),
-        (planted(Reverses), r"reads of 2 .*stage 2, Reverses.*read\(a\) then read\(b\)"),
+        (planted(Reverses), r"stage 2, Reverses.*read\(a\) then read\(b\)"),
         (lambda: its.range(60).apply(Reverses).batch(4), r"stage 2, Reverses.*read\(a\)"),
         (planted(ComesShort), r"stage 2, ComesShort.*read\(a\)"),
         (planted(HandsOut), "stage 2, HandsOut, hands out an element that it also keeps"),
@@ -122,7 +122,21 @@ def len_and_text(word):
             "position 1, .*stage 3, shuffle.*cannot be stored",
         ),
     ],
-    ids=range(13),
+    ids=[
+        "state left out",
+        "state changed after save",
+        "state wrong at one position",
+        "order depends on the read size",
+        "order depends on the batch size",
+        "short read before the end",
+        "element kept and handed out",
+        "restore raises",
+        "global generator in a map",
+        "global generator in a filter",
+        "function keeps a count",
+        "order of a set",
+        "element cannot be stored",
+    ],
 )
 def test_planted_faults_are_caught(make, message):
     with pytest.raises(AssertionError, match=message):
@@ -142,14 +156,14 @@ class Thing:
         self.x, self.set, self.objects, self.opaque = x, {x}, np.array([x], object), object()
 
 
-def test_lambdas_endless_pipelines_and_odd_elements_in_a_fresh_process():
+def test_lambdas_endless_pipelines_and_odd_elements_pass_in_a_fresh_process():
     check_resume(
         lambda: its.range(9).shuffle().repeat().apply(Sum).map(lambda x: Thing(x)), limit=50
     )
     check_resume(lambda: its.range(0), fresh_process=False)
 
 
-def test_a_function_that_cannot_be_sent():
+def test_a_function_that_cannot_be_sent_is_refused():
     lock = threading.Lock()
     with pytest.raises(TypeError, match="fresh_process=False"):
         check_resume(lambda: its.range(3).map(lambda x: lock.locked()))
@@ -157,7 +171,7 @@ def test_a_function_that_cannot_be_sent():
 
 @settings(max_examples=settings().max_examples // 5)
 @given(pipelines(st.integers(0, 9).map(wrap)))
-def test_inside_a_hypothesis_test(pipeline):
+def test_a_users_stage_passes_behind_drawn_pipelines(pipeline):
     assert all(element in map(wrap, range(10)) for element in read(pipeline))
     check_resume(lambda: pipeline.apply(Delay, 1), limit=12, fresh_process=False)
 

@@ -1,11 +1,23 @@
+import ast
+import dataclasses
+import io
+import pickle
+from pathlib import Path
+from types import FunctionType
+
+import cloudpickle
 import numpy as np
 import pytest
 
 import iterstate as its
 
+from .. import frozen
 from ..stages.helpers import TEN
 from ..support import (
     assert_exact,
+    read,
+    restored,
+    state_after,
 )
 
 
@@ -44,3 +56,62 @@ def test_a_deep_pipeline_works_up_to_a_stated_limit(depth, grow):
     with pytest.raises(ValueError, match="at most 256 stages deep"):
         for _ in range(256):
             pipeline = grow(pipeline)
+
+
+@pytest.mark.parametrize("name", frozen.PIPELINES)
+def test_a_pipeline_survives_pickling_before_and_after_it_has_run(name):
+    pipeline = frozen.PIPELINES[name]()
+    before = cloudpickle.dumps(pipeline)
+    expected, state = frozen.text(read(pipeline)), state_after(pipeline, 3)
+    for pickled in (before, cloudpickle.dumps(pipeline)):
+        assert frozen.text(read(pickle.loads(pickled))) == expected
+        assert frozen.text(list(restored(pickle.loads(pickled), state))) == expected[3:]
+
+
+@pytest.mark.parametrize("name", frozen.PIPELINES)
+def test_plain_pickle_fails_on_nothing_but_the_users_own_functions(name):
+    functions = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            if isinstance(value, FunctionType) and value.__module__ == frozen.__name__:
+                functions.append(value)
+                return len(functions) - 1
+            return None
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index):
+            return functions[index]
+
+    pipeline, file = frozen.PIPELINES[name](), io.BytesIO()
+    expected = frozen.text(read(pipeline))
+    Pickler(file).dump(pipeline)
+    assert frozen.text(read(Unpickler(io.BytesIO(file.getvalue())).load())) == expected
+
+
+@pytest.mark.parametrize("module", [pickle, cloudpickle])
+@pytest.mark.parametrize("grow", [lambda p: p.map(abs), lambda p: its.concat(p, its.range(0))])
+def test_the_deepest_pipeline_can_be_pickled(module, grow):
+    pipeline = its.range(3)
+    for _ in range(255):
+        pipeline = grow(pipeline)
+    assert read(pickle.loads(module.dumps(pipeline))) == [0, 1, 2]
+
+
+def test_a_recipe_and_its_plan_cannot_be_changed():
+    recipe = TEN.shuffle()._recipe
+    for value in (recipe, recipe.plan):
+        for field in dataclasses.fields(value):
+            with pytest.raises(dataclasses.FrozenInstanceError):
+                setattr(value, field.name, None)
+
+
+def test_the_engine_names_no_kind_of_stage():
+    kinds = {r.kind for make in frozen.PIPELINES.values() for r in make()._recipe.walk()}
+    found = {
+        (path.name, node.value)
+        for path in Path(its.engine.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and node.value in kinds
+    }
+    assert found == {("state.py", "mix")}  # That is a value of `allow`.

@@ -7,7 +7,7 @@ import pytest
 
 import iterstate as its
 
-from . import frozen
+from . import frozen, frozen_loaders
 from .support import on_ranks, plain, read, restored, take
 
 FORMATS = sorted(frozen.FIXTURES.glob("format-*"))
@@ -72,3 +72,15 @@ def test_stored_tensors_and_generators(home):
         draws.append((torch.rand(()).item(), np.random.random()))
     expected = [torch.arange(3, dtype=torch.bfloat16), jax.numpy.arange(3, dtype="bfloat16")]
     assert plain(list(arrays.values())) == plain(expected) and draws[0] == draws[1]
+
+
+@pytest.mark.parametrize("name", frozen_loaders.CASES)
+def test_a_stored_loader_or_skipped_failure_goes_on_with_the_same_elements(name):
+    if "DataLoader" in name:
+        pytest.importorskip("torch")
+    stored = [json.loads(path.read_text()) for path in frozen.FIXTURES.glob("*/loaders.json")]
+    cases = [one[name] for one in stored if name in one]
+    make, _ = frozen_loaders.CASES[name]
+    assert cases
+    for case in cases:
+        assert case["rest"][0] and frozen_loaders.rest(make, case["state"]) == case["rest"]

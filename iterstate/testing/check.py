@@ -10,19 +10,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from .. import args
-from ..api.pipeline import Pipeline
 from ..engine.recipe import recipe_of
 from ..engine.saved import to_saved
 from ..errors import UnstorableError
 from ..store import codec, generators
 from ..workers import pickling
 from .hooks import HookCheck
-from .recorder import END, Recorder, Results, digests_of, first_failure
-
-Make: TypeAlias = Callable[[], Pipeline[Any]]
+from .recorder import END, Make, Recorder, Results, digests_of, first_failure
 
 _ELEMENTS_AFTER_RESTORE = 32
 _PLACES_PER_STAGE = 8  # In how many lanes, passes or inputs the hooks of one stage are checked.

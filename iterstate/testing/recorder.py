@@ -10,6 +10,7 @@ from ..store import frameworks, trees
 from .digest import digest
 
 END = "the end"  # It stands in for a digest at the position after the last element.
+Make: TypeAlias = Callable[[], Pipeline[Any]]
 Results: TypeAlias = Iterator[tuple[int, Any]]  # The position and the digest of each element.
 Output: TypeAlias = tuple[str, int, str]  # The name of a stage, a position and a digest.
 
@@ -17,14 +18,14 @@ Output: TypeAlias = tuple[str, int, str]  # The name of a stage, a position and 
 class Recorder:
     """Records outputs as they come, so those of a stage come after those of its upstream."""
 
-    def __init__(self, make: Callable[[], Pipeline[Any]]) -> None:
+    def __init__(self, make: Make) -> None:
         self.outputs: dict[tuple[Any, ...], Output] = {}
         self.aliased: list[Output] = []  # Elements that a user's stage both kept and handed out.
         self.failed: Output | None = None  # Where the first exception was raised.
         # For the name of each of the user's stages, the lanes, passes or inputs that it ran in.
         self.users_stages: dict[str, list[tuple[Recipe, Context]]] = {}
         node_class = type("RecordedNode", (_RecordedNode,), {"recorder": self})
-        self.make = lambda: make().apply(_Recorded, node_class)
+        self.make: Make = lambda: make().apply(_Recorded, node_class)
 
 
 def is_users(recipe: Recipe) -> bool:

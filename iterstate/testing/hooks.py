@@ -1,7 +1,6 @@
 """Checks of one stage: every other way to read it must agree with reading one at a time."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any, TypeAlias
@@ -35,7 +34,7 @@ class HookCheck:
             return  # The hooks are not to blame. The checks of the whole pipeline find what is.
         if recipe.stage.one_to_one and isinstance(recipe.upstream, Recipe):
             cut = Pipeline[Any](recipe.upstream).take(self.limit)._recipe
-            on_cut = dataclasses.replace(recipe, upstream=cut, inputs=(cut,))
+            on_cut = recipe._replace(upstream=cut, inputs=(cut,))
             read, given = (len(self.read_singly(r, self.limit + 2)) - 1 for r in (cut, on_cut))
             self.report("one_to_one", given != read and f"gives {given} elements for {read}")
         if recipe.length is not None:

@@ -1,5 +1,4 @@
 import ast
-import dataclasses
 import io
 import pickle
 from pathlib import Path
@@ -101,9 +100,9 @@ def test_the_deepest_pipeline_can_be_pickled(module, grow):
 def test_a_recipe_and_its_plan_cannot_be_changed():
     recipe = TEN.shuffle()._recipe
     for value in (recipe, recipe.plan):
-        for field in dataclasses.fields(value):
-            with pytest.raises(dataclasses.FrozenInstanceError):
-                setattr(value, field.name, None)
+        for name in value._fields:
+            with pytest.raises(AttributeError):
+                setattr(value, name, None)
 
 
 def test_the_engine_names_no_kind_of_stage():

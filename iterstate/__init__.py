@@ -3,13 +3,18 @@
 from .api.constructors import (
     combine,
     concat,
-    files,
     from_arrays,
     from_iterable,
     from_sequence,
     lanes,
     mix,
     range,
+    zip,
+)
+from .api.loader import Loader
+from .api.pipeline import Pipeline
+from .api.readers import (
+    files,
     read_csv,
     read_files,
     read_jsonl,
@@ -18,10 +23,7 @@ from .api.constructors import (
     read_records,
     read_tfrecord,
     read_webdataset,
-    zip,
 )
-from .api.loader import Loader
-from .api.pipeline import Pipeline
 from .api.switch import Switch
 from .checkpoint.items import External
 from .checkpoint.ref import Ref

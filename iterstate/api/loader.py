@@ -1,19 +1,20 @@
-"""Epoch after epoch over a pipeline."""
+"""The Loader, which iterates over a pipeline for many epochs."""
 
 import collections.abc
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .. import args
 from ..engine.iterator import Iterator, IteratorSnapshot
 from ..engine.recipe import recipe_of
-from ..engine.state import Epochs, RestoreOptions
+from ..engine.state import RestoreOptions, Resumable
 from .pipeline import Pipeline
 
 T = TypeVar("T", covariant=True)
+_NOTHING: Any = object()
 
 
-class Loader(Epochs, Generic[T]):
+class Loader(Resumable, Generic[T]):
     """A pipeline with epochs. A `for` loop goes on from where it stands to the epoch's end.
 
     The epoch advances as its last element is delivered, so `for epoch in range(loader.epoch, n)`
@@ -23,11 +24,10 @@ class Loader(Epochs, Generic[T]):
     _kind = "Loader"
 
     def __init__(self, pipeline: Pipeline[T]) -> None:
-        self._length = recipe_of(pipeline, "pipeline").length
-        self._pipeline = pipeline
-        self._iterator: Iterator[T] = _EpochIterator(pipeline._recipe)
-        self._delivered = self._iterator._snapshot()
-        self._peeked: list[T] = []  # An element that the iterator has delivered and we have not.
+        self._iterator: Iterator[T] = _EpochIterator(recipe_of(pipeline, "pipeline"))
+        self._pipeline, self._length = pipeline, pipeline._recipe.length
+        # The lookahead is an element that was read to find the epoch's end, and is not delivered.
+        self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
 
     @property
     def epoch(self) -> int:
@@ -43,7 +43,7 @@ class Loader(Epochs, Generic[T]):
         if args.whole("epoch", epoch) != self.epoch:
             try:
                 self._iterator._begin(int(epoch))
-                self._delivered, self._peeked = self._iterator._snapshot(), []
+                self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
             except BaseException:
                 self._rewind(self._delivered)
                 raise
@@ -58,7 +58,8 @@ class Loader(Epochs, Generic[T]):
         return self._rest_of_epoch()
 
     def _rest_of_epoch(self) -> collections.abc.Iterator[T]:
-        return _Epoch(self._step)
+        """Iterate from the present position, even if a subclass's `__iter__` starts afresh."""
+        return _RestOfEpoch(self)
 
     def close(self) -> None:
         self._iterator.close()
@@ -66,41 +67,22 @@ class Loader(Epochs, Generic[T]):
     def __repr__(self) -> str:
         return f"<Loader at {self.position} in epoch {self.epoch} of {self._pipeline!r}>"
 
-    def _step(self) -> tuple[list[T], bool]:
-        """The next element, if this epoch has one, and whether the epoch is over after it."""
-        before, iterator = self._delivered, self._iterator
-        try:
-            block = self._peeked or self._read()
-            after, self._peeked = iterator._snapshot(), []
-            if block and self._has_more(after):
-                self._delivered = after
-                return block, False
-            self.set_epoch(self.epoch + 1)
-            return block, True
-        except BaseException:
-            self._rewind(before)
-            raise
-
-    def _read(self) -> list[T]:
-        for element in self._iterator:
-            return [element]
-        return []
-
     def _has_more(self, after: IteratorSnapshot) -> bool:
+        """Return whether the epoch has another element. Look ahead if its length is unknown."""
         info, position, _ = after
         if self._length is not None and not info.altered:
             return bool(position < self._length)
         try:
-            self._peeked = self._read()
-        except Exception:  # It belongs to the next element, and comes again when that is due.
+            self._lookahead = next(self._iterator, _NOTHING)
+        except Exception:  # The error belongs to the next element, and is raised again in its turn.
             return True
-        return bool(self._peeked)
+        return self._lookahead is not _NOTHING
 
     def _snapshot(self) -> IteratorSnapshot:
         return self._delivered
 
     def _rewind(self, snapshot: IteratorSnapshot) -> None:
-        self._delivered, self._peeked = snapshot, []
+        self._delivered, self._lookahead = snapshot, _NOTHING
         self._iterator._rewind(snapshot)
 
     def _saved_form(self, snapshot: IteratorSnapshot) -> Any:
@@ -115,29 +97,42 @@ class Loader(Epochs, Generic[T]):
         def commit() -> None:
             try:
                 load()
-            finally:  # A warning may have been turned into an error.
-                self._delivered, self._peeked = self._iterator._snapshot(), []
+            finally:  # The state is loaded even if a warning about it is raised as an error.
+                self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
 
         return commit
 
 
 class _EpochIterator(Iterator[T]):
-    """An iterator that keeps its workers for the next epoch."""
+    """An iterator that stays open at its end, so that the next epoch can reuse its workers."""
 
     def _finish(self) -> None:
         self._finished = True
 
 
-class _Epoch(Generic[T]):
-    def __init__(self, step: Callable[[], tuple[list[T], bool]]) -> None:
-        self._step, self._over = step, False
+class _RestOfEpoch(collections.abc.Iterator[Any]):
+    """What `iter(loader)` returns. Unlike a generator, it can go on after an exception."""
 
-    def __iter__(self) -> Self:
-        return self
+    def __init__(self, loader: Loader[Any]) -> None:
+        self._loader, self._ended = loader, False
 
-    def __next__(self) -> T:
-        if not self._over:
-            block, self._over = self._step()
-            if block:
-                return block[0]
-        raise StopIteration
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        loader = self._loader
+        before, iterator = loader._delivered, loader._iterator
+        try:
+            element, loader._lookahead = loader._lookahead, _NOTHING
+            if element is _NOTHING:
+                element = next(iterator, _NOTHING)
+            if element is not _NOTHING and loader._has_more(after := iterator._snapshot()):
+                loader._delivered = after
+                return element
+            loader.set_epoch(loader.epoch + 1)
+        except BaseException:
+            loader._rewind(before)
+            raise
+        self._ended = True
+        if element is _NOTHING:
+            raise StopIteration
+        return element

@@ -1,4 +1,4 @@
-"""The fluent recipe."""
+"""The Pipeline class, with one method for each built-in stage."""
 
 from __future__ import annotations
 
@@ -12,26 +12,24 @@ from ..engine import Recipe, Stage
 from ..engine.iterator import Iterator
 from ..engine.recipe import ENDLESS, HasRecipe, make_recipe
 from ..errors import warn
-from ..stages import (
-    batch,
-    bucket,
-    cache,
-    enumerate,
-    filter,
-    flat_map,
-    interleave,
-    pack,
-    parallel_map,
-    prefetch,
-    repeat,
-    scan,
-    shard,
-    shuffle,
-    shuffle_buffer,
-    skip,
-    take,
-    to_device,
-)
+from ..stages.batch import Batch
+from ..stages.bucket import Bucket
+from ..stages.cache import Cache
+from ..stages.enumerate import Enumerate
+from ..stages.filter import Filter
+from ..stages.flat_map import FlatMap, Unbatch
+from ..stages.interleave import Interleave
+from ..stages.pack import Pack
+from ..stages.parallel_map import ParallelMap
+from ..stages.prefetch import Prefetch
+from ..stages.repeat import Repeat
+from ..stages.scan import Scan
+from ..stages.shard import Shard
+from ..stages.shuffle import Shuffle
+from ..stages.shuffle_buffer import ShuffleBuffer
+from ..stages.skip import Skip
+from ..stages.take import Take
+from ..stages.to_device import ToDevice
 from .spec import spec_of
 
 if TYPE_CHECKING:
@@ -131,7 +129,7 @@ class Pipeline(HasRecipe, Generic[T]):
         alone. `global_seed` seeds Python's, NumPy's and torch's generators for each element.
         """
         extras = {"batch_size": batch_size, "global_seed": global_seed}
-        return self.apply(parallel_map.ParallelMap, fn, workers, executor, on_error, **extras)
+        return self.apply(ParallelMap, fn, workers, executor, on_error, **extras)
 
     def random_map(
         self,
@@ -144,29 +142,29 @@ class Pipeline(HasRecipe, Generic[T]):
     ) -> Pipeline[U]:
         """`fn(element, rng)`, with a NumPy Generator that is keyed by epoch and position."""
         seed = checks.whole("seed", seed, None)
-        return self.apply(parallel_map.ParallelMap, fn, workers, executor, on_error, seed=seed)
+        return self.apply(ParallelMap, fn, workers, executor, on_error, seed=seed)
 
     def filter(self, fn: Callable[[T], object]) -> Pipeline[T]:
         """The elements for which `fn` is true."""
-        return self.apply(filter.Filter, fn)
+        return self.apply(Filter, fn)
 
     def flat_map(self, fn: Callable[[T], Iterable[U]]) -> Pipeline[U]:
         """The items of `fn(element)`, for each element."""
-        return self.apply(flat_map.FlatMap, fn)
+        return self.apply(FlatMap, fn)
 
     def unbatch(self) -> Pipeline[Any]:
         """The rows of each batch."""
-        return self.apply(flat_map.Unbatch)
+        return self.apply(Unbatch)
 
     def interleave(
         self, fn: Callable[[T], Pipeline[U]], *, cycle: int, block: int = 1
     ) -> Pipeline[U]:
         """`block` elements at a time from each of `cycle` open pipelines, made by `fn(element)`."""
-        return self.apply(interleave.Interleave, fn, cycle, block)
+        return self.apply(Interleave, fn, cycle, block)
 
     def scan(self, fn: Callable[[C, T], tuple[C, U]], initial: C) -> Pipeline[U]:
         """The outputs of `carry, output = fn(carry, element)`. The carry is saved."""
-        return self.apply(scan.Scan, fn, initial)
+        return self.apply(Scan, fn, initial)
 
     def shuffle(
         self,
@@ -181,30 +179,30 @@ class Pipeline(HasRecipe, Generic[T]):
         `save="replay"` stores positions instead of the buffer, and reads it again at a restore.
         """
         if buffer is not None:
-            return self.apply(shuffle_buffer.ShuffleBuffer, buffer, seed, reshuffle, save)
+            return self.apply(ShuffleBuffer, buffer, seed, reshuffle, save)
         if save != "contents":
             raise ValueError(f"save={save!r} needs a buffer: a full shuffle stores no elements")
-        return self.apply(shuffle.Shuffle, seed, reshuffle)
+        return self.apply(Shuffle, seed, reshuffle)
 
     def repeat(self, count: int | None = None) -> Pipeline[T]:
         """`count` passes, or passes without end. Each is shuffled anew."""
-        return self.apply(repeat.Repeat, count)
+        return self.apply(Repeat, count)
 
     def take(self, n: int) -> Pipeline[T]:
         """The first `n` elements."""
-        return self.apply(take.Take, n)
+        return self.apply(Take, n)
 
     def skip(self, n: int) -> Pipeline[T]:
         """All but the first `n` elements."""
-        return self.apply(skip.Skip, n)
+        return self.apply(Skip, n)
 
     def enumerate(self) -> Pipeline[tuple[int, T]]:
         """Pairs of position and element."""
-        return self.apply(enumerate.Enumerate)
+        return self.apply(Enumerate)
 
     def shard(self, index: int, count: int, *, drop_remainder: bool = False) -> Pipeline[T]:
         """Elements `index`, `index + count`, ... With `drop_remainder`, all shards are as long."""
-        return self.apply(shard.Shard, index, count, drop_remainder)
+        return self.apply(Shard, index, count, drop_remainder)
 
     @overload
     def batch(
@@ -217,15 +215,10 @@ class Pipeline(HasRecipe, Generic[T]):
     ) -> Pipeline[Any]: ...
 
     def batch(
-        self,
-        size: int,
-        *,
-        drop_remainder: bool = False,
-        pad: Any = None,
-        collate: Callable[[list[T]], Any] | None = None,
+        self, size: int, *, drop_remainder: bool = False, pad: Any = None, collate: Any = None
     ) -> Pipeline[Any]:
         """`size` elements, stacked. `pad` fills ragged values: one value, or a dict by key."""
-        return self.apply(batch.Batch, size, drop_remainder, pad, collate)
+        return self.apply(Batch, size, drop_remainder, pad, collate)
 
     def bucket(
         self,
@@ -237,34 +230,35 @@ class Pipeline(HasRecipe, Generic[T]):
         collate: Callable[[list[T]], Any] | None = None,
     ) -> Pipeline[Any]:
         """Batches of similar `length(element)`. Each boundary is the least length of a bucket."""
-        return self.apply(bucket.Bucket, length, boundaries, batch_sizes, pad, collate)
+        return self.apply(Bucket, length, boundaries, batch_sizes, pad, collate)
 
     def pack(self, length: int, *, split: bool = True, pad: Any = 0) -> Pipeline[dict[str, Any]]:
         """Sequences, or dicts of them, laid end to end in rows, with segment_ids and positions."""
-        return self.apply(pack.Pack, length, split, pad)
+        return self.apply(Pack, length, split, pad)
 
     def cache(self, path: str | os.PathLike[str] | None = None, *, key: str = "") -> Pipeline[T]:
         """The first epoch, kept in memory or under `path`. Change `key` when a function changes."""
-        return self.apply(cache.Cache, path, key)
+        return self.apply(Cache, path, key)
 
     def prefetch(self, n: int) -> Pipeline[T]:
         """The same elements, computed up to `n` ahead on a background thread."""
         n = checks.whole("n", n)
-        return self.apply(prefetch.Prefetch, n) if n else Pipeline(self._recipe)
+        return self.apply(Prefetch, n) if n else Pipeline(self._recipe)
 
     def to_device(self, device: Any) -> Pipeline[Any]:
         """Arrays moved to a torch device, or a JAX device or sharding; or `device(element)`."""
-        return self.apply(to_device.ToDevice, device)
+        return self.apply(ToDevice, device)
 
     def apply(self, stage: type[Stage], /, *args: Any, **kwargs: Any) -> Pipeline[Any]:
         """Your own stage, which is made as `stage(upstream, *args, **kwargs)`."""
-        return Pipeline(make_recipe(checked_stage(stage), self._recipe, *args, **kwargs))
+        return build(stage, self._recipe, *args, **kwargs)
 
 
-def checked_stage(stage: type[Stage]) -> type[Stage]:
+def build(stage: type[Stage], upstream: Any, /, *args: Any, **kwargs: Any) -> Pipeline[Any]:
+    """Return the pipeline that ends in `stage`. For a source, `upstream` is None."""
     if not (isinstance(stage, type) and issubclass(stage, Stage)):
         raise TypeError(f"a stage must be a subclass of its.Stage, not {stage!r}")
-    return stage
+    return Pipeline(make_recipe(stage, upstream, *args, **kwargs))
 
 
 def _last_of(recipes: list[Recipe]) -> Pipeline[Any]:

@@ -1,6 +1,5 @@
 """The structure of an element, without its values."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,18 +46,15 @@ def spec_of(element: Any) -> Any:
     return trees.rebuild(element, {key: spec_of(part) for key, part in parts.items()})
 
 
-def structure(element: Any) -> dict[str, str]:
+def structure(element: Any, path: trees.Path = ()) -> dict[str, str]:
     """The kind of each leaf of an element or of a spec, by its path."""
-    return dict(_kinds(element, ()))
-
-
-def _kinds(element: Any, path: trees.Path) -> Iterator[tuple[str, str]]:
     parts = None if isinstance(element, list | Spec) else trees.branches(element)
     if parts is None:
-        yield trees.spell(path), spec_of(element).kind
-    else:
-        for key, part in parts.items():
-            yield from _kinds(part, (*path, key))
+        return {trees.spell(path): spec_of(element).kind}
+    kinds: dict[str, str] = {}
+    for key, part in parts.items():
+        kinds |= structure(part, (*path, key))
+    return kinds
 
 
 def disagreements(expected: dict[str, str], found: dict[str, str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""One iterator, fed by any one of several pipelines."""
+"""The Switch: one iterator that reads from whichever of several pipelines is selected."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,7 +19,7 @@ class _SwitchSnapshot(NamedTuple):
     snapshots: dict[str, IteratorSnapshot]
     structure: dict[str, str] | None
     added: frozenset[str] = frozenset()  # The names that came from `add`.
-    unclaimed: Mapping[str, Any] = {}  # Restored states that wait for their `add`.
+    unclaimed: Mapping[str, Any] = {}  # Restored states of pipelines that are not added again yet.
 
 
 class Switch(Resumable, Generic[T]):
@@ -35,10 +35,12 @@ class Switch(Resumable, Generic[T]):
             raise TypeError('pipelines must be a dict by name, as in {"train": pipeline}')
         if not pipelines:
             raise ValueError("a Switch needs at least one pipeline")
-        self._iterators = {name: _start(name, pipeline) for name, pipeline in pipelines.items()}
+        self._iterators = {
+            name: _new_iterator(name, pipeline) for name, pipeline in pipelines.items()
+        }
         self._spec = None if spec is None else specs.structure(spec)
         snapshots = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
-        self._delivered = _SwitchSnapshot(next(iter(snapshots)), snapshots, self._spec)
+        self._delivered = _SwitchSnapshot(next(iter(pipelines)), snapshots, self._spec)
 
     @property
     def active(self) -> str:
@@ -46,23 +48,23 @@ class Switch(Resumable, Generic[T]):
 
     def select(self, name: str) -> None:
         """Go on from where that pipeline stood."""
-        self._update(name, self._iterator(name), active=name)
+        self._record(name, active=name)
 
     def restart(self, name: str) -> None:
         """Select that pipeline, and start its next epoch."""
         iterator = self._iterator(name)
         iterator._begin(iterator._snapshot()[0].epoch + 1)
-        self._update(name, iterator, active=name)
+        self._record(name, active=name)
 
     def add(self, name: str, pipeline: Pipeline[T]) -> None:
         """Add a pipeline, without selecting it. It takes up any state that was restored for it."""
         if name in self._iterators:
             raise ValueError(f"there is a pipeline named {quoted(name)} already")
-        iterator, unclaimed = _start(name, pipeline), dict(self._delivered.unclaimed)
+        iterator, unclaimed = _new_iterator(name, pipeline), dict(self._delivered.unclaimed)
         if name in unclaimed:
-            _prepare_one(name, iterator, *unclaimed.pop(name))()
+            _prepare_pipeline(name, iterator, *unclaimed.pop(name))()
         self._iterators[name] = iterator
-        self._update(name, iterator, added=self._delivered.added | {name}, unclaimed=unclaimed)
+        self._record(name, added=self._delivered.added | {name}, unclaimed=unclaimed)
 
     def __iter__(self) -> Self:
         return self
@@ -78,7 +80,7 @@ class Switch(Resumable, Generic[T]):
                     f"element {iterator.position - 1} of {quoted(name)} has another structure than "
                     f"this Switch: {'; '.join(notes)}. Map it to the same structure"
                 )
-            self._update(name, iterator, structure=before.structure or found)
+            self._record(name, structure=before.structure or found)
         except StopIteration:
             raise
         except BaseException:
@@ -96,17 +98,15 @@ class Switch(Resumable, Generic[T]):
 
     def _iterator(self, name: str) -> Iterator[T]:
         if name not in self._iterators:
-            advice = (
-                ". It was restored: add() it again" if name in self._delivered.unclaimed else ""
-            )
-            names = list(self._iterators)
-            raise ValueError(f"there is no pipeline {quoted(name)}, only {names}{advice}")
+            problem = f"there is no pipeline {quoted(name)}, only {list(self._iterators)}"
+            restored = name in self._delivered.unclaimed
+            raise ValueError(f"{problem}. It was restored: add() it again" if restored else problem)
         return self._iterators[name]
 
-    def _update(self, name: str, iterator: Iterator[T], **changes: Any) -> None:
-        self._delivered = self._delivered._replace(
-            snapshots=self._delivered.snapshots | {name: iterator._snapshot()}, **changes
-        )
+    def _record(self, name: str, **changes: Any) -> None:
+        """Note the new position of one pipeline, and any other changes, in one assignment."""
+        snapshots = self._delivered.snapshots | {name: self._iterator(name)._snapshot()}
+        self._delivered = self._delivered._replace(snapshots=snapshots, **changes)
 
     def _snapshot(self) -> _SwitchSnapshot:
         return self._delivered
@@ -120,16 +120,11 @@ class Switch(Resumable, Generic[T]):
         self._iterators[snapshot.active]._rewind(snapshot.snapshots[snapshot.active])
 
     def _saved_form(self, snapshot: _SwitchSnapshot) -> Any:
-        pipelines = {
-            name: [self._iterators[name]._saved_form(at)] for name, at in snapshot.snapshots.items()
-        }
-        return {
-            "active": snapshot.active,
-            "structure": snapshot.structure,
-            "added": sorted(snapshot.added),
-            "pipelines": pipelines
-            | {name: states for name, (states, _) in snapshot.unclaimed.items()},
-        }
+        active, snapshots, structure, added, unclaimed = snapshot
+        states = {name: [self._iterators[name]._saved_form(at)] for name, at in snapshots.items()}
+        states |= {name: restored for name, (restored, _) in unclaimed.items()}
+        header = {"active": active, "structure": structure, "added": sorted(added)}
+        return header | {"pipelines": states}
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return [iterator._recipe.shards for iterator in self._iterators.values()]
@@ -139,12 +134,11 @@ class Switch(Resumable, Generic[T]):
         if any(other["pipelines"].keys() != state["pipelines"].keys() for other in states):
             raise MismatchError("its ranks had different pipelines. Load this rank's own state")
         for name in state["pipelines"]:
-            ranks = [one for other in states for one in other["pipelines"][name]]
+            ranks = _states_of(name, lambda: states)
             if name in self._iterators:
-                own = options._replace(
-                    all_states=options.all_states and partial(_states_of, name, options.all_states)
-                )
-                commits.append(_prepare_one(name, self._iterators[name], ranks, own))
+                all_states = options.all_states and partial(_states_of, name, options.all_states)
+                own = RestoreOptions(options.allow, all_states)
+                commits.append(_prepare_pipeline(name, self._iterators[name], ranks, own))
             elif name in state["added"]:
                 unclaimed[name] = (ranks, RestoreOptions(options.allow))
             else:
@@ -162,25 +156,24 @@ class Switch(Resumable, Generic[T]):
             for load in commits:
                 load()
             snapshots = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
-            added = self._delivered.added | set(state["added"])
-            self._delivered = _SwitchSnapshot(
-                state["active"], snapshots, structure, added, unclaimed
-            )
+            active, added = state["active"], self._delivered.added | set(state["added"])
+            self._delivered = _SwitchSnapshot(active, snapshots, structure, added, unclaimed)
 
         return commit
 
 
-def _start(name: str, pipeline: Pipeline[T]) -> Iterator[T]:
+def _new_iterator(name: str, pipeline: Pipeline[T]) -> Iterator[T]:
     if not isinstance(name, str):
         raise TypeError(f"a pipeline's name must be a string, not {name!r}")
     return Iterator(recipe_of(pipeline, f"pipeline {quoted(name)}"))
 
 
 def _states_of(name: str, all_states: Callable[[], list[Any]]) -> list[Any]:
+    """Pick the states of one pipeline out of the states of all ranks' switches."""
     return [one for state in all_states() for one in state["pipelines"].get(name, ())]
 
 
-def _prepare_one(
+def _prepare_pipeline(
     name: str, iterator: Iterator[Any], states: list[Any], options: RestoreOptions
 ) -> Callable[[], None]:
     try:

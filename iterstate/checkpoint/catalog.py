@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from typing import Self
 
 from ..errors import CorruptError, Error, StorageError, quoted
 from ..store.storage import Folder
@@ -61,7 +62,7 @@ class Catalog:
         set_aside: The data folders of checkpoints that were abandoned by restoring an earlier step.
     """
 
-    def __init__(self, store: Folder, previous: "Catalog | None" = None) -> None:
+    def __init__(self, store: Folder, previous: Self | None = None) -> None:
         self.store = store
         with storage_errors(store, "list the checkpoints"):
             self.names: set[str] = set(store.names())
@@ -81,7 +82,7 @@ class Catalog:
         self.steps = sorted(self.manifests)
 
     def publish(
-        self, manifest: Manifest, last_step: int | None, after_restore: bool, before_save: "Catalog"
+        self, manifest: Manifest, last_step: int | None, after_restore: bool, before_save: Self
     ) -> None:
         """Commit a checkpoint by writing its manifest.
 
@@ -134,9 +135,7 @@ class Catalog:
                 return frozenset({decode(self.store.get(manifest_name(step)), step).folder})
         return folders
 
-    def prune(
-        self, step: int, keep: int | None, keep_every: int | None, before_save: "Catalog"
-    ) -> None:
+    def prune(self, step: int, keep: int | None, keep_every: int | None, before_save: Self) -> None:
         """Remove old checkpoints, and the folders that killed saves left behind.
 
         A folder is removed only if it is in the listing `before_save` and its step is at most
@@ -152,7 +151,6 @@ class Catalog:
         for other, folders in self.folders.items():
             if (len(folders) > 1 or other not in kept) and other <= step:
                 used = self.folders_of(other) if other in kept else frozenset()
-                for folder in (folders - used - self.set_aside) & before_save.folders.get(
-                    other, set()
-                ):
+                listed = before_save.folders.get(other, frozenset())
+                for folder in (folders & listed) - used - self.set_aside:
                     self.store.remove_folder(folder)

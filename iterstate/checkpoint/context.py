@@ -41,11 +41,9 @@ class SaverContext:
 
     def aliases(self) -> dict[str, inplace.Aliases]:
         """For each dict item, find the values that share an object or memory with another."""
-        by_kind = {name: kind_of(item) for name, item in self.items.items()}
-        return inplace.find_aliases(
-            {name: self.items[name] for name, kind in by_kind.items() if kind == "dict"},
-            {name: self.items[name] for name, kind in by_kind.items() if kind in ("object", "Ref")},
-        )
+        dicts = {name: item for name, item in self.items.items() if kind_of(item) == "dict"}
+        others = {name: x for name, x in self.items.items() if kind_of(x) in ("object", "Ref")}
+        return inplace.find_aliases(dicts, others)
 
     def capture(self, copy: bool) -> dict[str, dict[str, Callable[[], Entry]]]:
         """Capture the items that this rank writes, grouped by the part that will hold them."""

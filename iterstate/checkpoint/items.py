@@ -125,9 +125,8 @@ def capture_item(
 
 def _check_kind(item: Any, entry: Entry) -> str:
     if (kind := kind_of(item)) != entry.kind:
-        raise MismatchError(
-            f"it was saved as the kind {entry.kind} and now is {kind}. Put the saved kind back"
-        )
+        problem = f"it was saved as the kind {entry.kind} and now is {kind}"
+        raise MismatchError(f"{problem}. Put the saved kind back")
     return entry.kind
 
 
@@ -163,10 +162,9 @@ def prepare_item(item: Any, entry: Entry, replicated: bool, aliases: Aliases) ->
             raise MismatchError(f"it was saved as a {before} and now is a {now}. Use a {before}")
         return lambda: setattr(item.bit_generator, "state", state)
     if kind == "torch.Generator":
-        if state["device"] != item.device.type:
-            raise MismatchError(
-                f"it was saved on {state['device']} and now is on {item.device.type}. Move it back"
-            )
+        before, now = state["device"], item.device.type
+        if before != now:
+            raise MismatchError(f"it was saved on {before} and now is on {now}. Move it back")
         return lambda: item.set_state(state["state"])
     if kind == "dict":
         state, saved_aliases = state if isinstance(state, tuple) else (state, {})

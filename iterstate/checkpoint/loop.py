@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..engine.state import Epochs, Resumable
+from ..engine.state import Resumable
 from ..errors import Preempted, warn
-from .context import SaverContext
+from .items import kind_of
 from .preemption import FetchInterrupted, Signals
 from .writing import dry_run
 
@@ -43,7 +43,6 @@ class Loop:
     """One run of `Saver.loop`, whose arguments are the fields from `source` on."""
 
     saver: "Saver"
-    context: SaverContext
     signals: Signals
     source: Any
     every_steps: int | None
@@ -55,7 +54,8 @@ class Loop:
     def run(self, expects_steps: bool) -> Generator[tuple[int, Any], None, None]:
         """Yield the steps, make the final save, and raise Preempted if any rank got a signal."""
         self.saved_at, self.first_step = time.monotonic(), self.saver.step + 1
-        self.loader = self.source if isinstance(self.source, Epochs) else None
+        self.context = self.saver._context
+        self.loader: Any = self.source if kind_of(self.source) == "Loader" else None
         try:
             self.signals.install()
             self.context.ranks.gather("loop begins")  # So a slow start does not count as a stall.
@@ -86,7 +86,7 @@ class Loop:
         self.restore_count = self.context.restore_count
         self.elements = self.loader._rest_of_epoch() if self.loader else iter(self.source)
         if self.loader and self.context.finishing_epoch is not None:  # on_epoch_end is still due.
-            self.end_epoch(self.loader, self.context.finishing_epoch)
+            self.end_epoch(self.context.finishing_epoch)
 
     def steps(self) -> Any:
         """Yield steps until the end or a signal. Return the signal's number, or 0."""
@@ -107,7 +107,7 @@ class Loop:
             if not fetched:
                 if not loader or (at_epoch_start and self.epochs is None):  # No data at all.
                     break
-                self.end_epoch(loader, epoch)
+                self.end_epoch(epoch)
                 continue
             saver.step += 1
             self.context.finishing_epoch = epoch if loader and loader.epoch != epoch else None
@@ -138,14 +138,14 @@ class Loop:
             pass
         except FetchInterrupted:
             stalled = self.signals.received
-        answers = self.context.ranks.gather("loop reads", [bool(fetched), stalled])
-        signal = max(signal for _, signal in answers)
-        if not signal and all(has_element for has_element, _ in answers):
+        answers = self.context.ranks.gather("loop reads", [not fetched, stalled])
+        ended, signals = zip(*answers, strict=True)
+        if not (signal := max(signals)) and not any(ended):
             return fetched, 0
         if is_pipeline and (fetched or signal):
             self.source._rewind(snapshot)
-        if not signal and any(has_element for has_element, _ in answers):
-            self.warn_uneven([not has_element for has_element, _ in answers])
+        if not signal:
+            self.warn_if_uneven(ended)
         return [], signal
 
     def after_step(self, epoch: int) -> int:
@@ -162,26 +162,26 @@ class Loop:
         if all(idle):
             saver._advance()
         if loader and any(ended):
-            if not all(ended):
-                self.warn_uneven(list(ended))
-            self.end_epoch(loader, epoch)
+            self.warn_if_uneven(ended)
+            self.end_epoch(epoch)
         signal: int = max(signals)
         if not signal and (any(dues) or (self.every_steps and saver.step % self.every_steps == 0)):
             saver.save(saver.step, wait=False)
             self.saved_step, self.saved_at = saver.step, time.monotonic()
         return signal
 
-    def end_epoch(self, loader: Epochs, epoch: int) -> None:
-        loader.set_epoch(epoch + 1)
+    def end_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch + 1)
         self.context.finishing_epoch = None
-        self.elements, self.saved_step = loader._rest_of_epoch(), None
+        self.elements, self.saved_step = self.loader._rest_of_epoch(), None
         if self.on_epoch_end:
             self.on_epoch_end(epoch)
         self.context.ranks.gather("epoch ends")  # So validation does not count as a stall.
 
-    def warn_uneven(self, ended: list[bool]) -> None:
-        warn(
-            f"rank {ended.index(True)} ran out of data after step {self.saver.step}, which leaves "
-            f"elements of rank {ended.index(False)} unread. Give all ranks one length, as with "
-            "shard(..., drop_remainder=True)"
-        )
+    def warn_if_uneven(self, ended: tuple[bool, ...]) -> None:
+        if not all(ended):
+            warn(
+                f"rank {ended.index(True)} ran out of data after step {self.saver.step}, which "
+                f"leaves elements of rank {ended.index(False)} unread. Give all ranks one length, "
+                "as with shard(..., drop_remainder=True)"
+            )

@@ -106,9 +106,8 @@ class Signals:
                 if self._stalled():
                     signal.pthread_kill(threading.main_thread().ident or 0, number)
         log.error(
-            "no data came for %g s after the signal, as the source of this rank or another has "
-            "stalled. Exiting without a new checkpoint",
-            _GIVE_UP_SECONDS,
+            f"no data came for {_GIVE_UP_SECONDS:g} s after the signal, as the source of this rank "
+            "or another has stalled. Exiting without a new checkpoint"
         )
         self._finish_writing()
         exit_now(128 + number)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from ..engine.state import RestoreOptions, Resumable, unpack_all
@@ -34,34 +33,31 @@ class Restore:
 
     def restore_newest(self) -> int | None:
         """Restore the newest intact checkpoint and return its step, or None if none exists."""
-        damaged: dict[int, CorruptError] = {}
+        damaged: dict[int, str] = {}
         while steps := [step for step in self.steps() if step not in damaged]:
-            try:
-                if self.try_step(steps[-1], damaged):
-                    return steps[-1]
-            except _DamagedError as error:
-                damaged[steps[-1]] = error
+            if self.try_step(steps[-1], damaged):
+                return steps[-1]
         if damaged:
             raise CorruptError(
                 f"every checkpoint in {quoted(self.store.root)} is damaged. "
-                f"{' '.join(map(str, damaged.values()))} Bring back a copy, or use a new folder."
+                f"{' '.join(damaged.values())} Bring back a copy, or use a new folder."
             )
         return None
 
     def restore_step(self, step: int) -> int:
         """Restore this step, and never fall back to another."""
+        damaged: dict[int, str] = {}
         while step in (steps := self.steps()):
-            try:
-                if self.try_step(step, {}):
-                    return step
-            except _DamagedError as error:
-                raise CorruptError(f"{error} Restore another of the steps {steps}.") from error
+            if self.try_step(step, damaged):
+                return step
+            if damaged:
+                raise CorruptError(f"{damaged[step]} Restore another of the steps {steps}.")
         raise _NoSuchStepError(f"{quoted(self.store.root)} has no checkpoint {step}, only {steps}")
 
-    def try_step(self, step: int, skipped: dict[int, CorruptError]) -> bool:
-        """Restore one step. Return False if it was pruned or replaced while we were reading it.
+    def try_step(self, step: int, damaged: dict[int, str]) -> bool:
+        """Restore one step. Return False if it is damaged, or was pruned or replaced meanwhile.
 
-        `skipped` holds the errors of newer, damaged checkpoints, which become warnings. Loading
+        Damage is described in `damaged`, whose entries become warnings once a step loads. Loading
         sets `context.partly_loaded`, and the caller clears it once it has recorded the new step.
         """
         if (data := self.manifest_bytes(step)) is None:
@@ -71,12 +67,12 @@ class Restore:
             manifest = decode(data, step)
             shards = self.ranks.run_on_all("check", lambda: self.prepare(manifest, loaders))
         except CorruptError as error:
-            if self.manifest_bytes(step) != data:
-                return False
-            raise _DamagedError(f"Checkpoint {step} is damaged: {error}.") from error
+            if self.manifest_bytes(step) == data:
+                damaged[step] = f"Checkpoint {step} is damaged: {error}."
+            return False
         if manifest.world_size != self.ranks.size:
             self.check_all_shards_are_read(manifest, shards)
-        for damage in skipped.values():
+        for damage in damaged.values():
             warn(f"{damage} Restoring checkpoint {step} instead.")
         interrupted, self.context.partly_loaded = self.context.partly_loaded, True
         try:
@@ -106,7 +102,7 @@ class Restore:
                     options = RestoreOptions(self.allow, partial(self.all_states, manifest, name))
                     pipeline_loaders.append(item._prepare_entries(saved, options, name in resized))
                     if name in resized:
-                        shards[name] = list(chain.from_iterable(item._shards()))
+                        shards[name] = [shard for found in item._shards() for shard in found]
                     continue
                 if isinstance(item, External):
                     folder = self.store.locate(f"{manifest.folder}/{manifest.items[name]}")
@@ -127,18 +123,15 @@ class Restore:
         """Return every rank's saved state of one pipeline."""
         ranks = range(manifest.world_size if manifest.items[name] == "rank" else 0)
         with storage_errors(self.store, f"read step {manifest.step}"):
-            return unpack_all(
-                read_part(self.store, manifest, rank_part(rank), [name])[name] for rank in ranks
-            )
+            parts = (read_part(self.store, manifest, rank_part(rank), [name]) for rank in ranks)
+            return unpack_all(part[name] for part in parts)
 
     def mismatch_message(self, manifest: Manifest, name: str, why: str) -> str:
         others = [other for other in self.names if other != name]
         advice = f"restore(only={others[:6]})" if len(others) <= 6 else "leave it out of only="
         advice = advice if others else "use a new folder"
-        return (
-            f"checkpoint {manifest.step} does not fit {quoted(name)}: {why}, or {advice} "
-            "to start it afresh."
-        )
+        problem = f"checkpoint {manifest.step} does not fit {quoted(name)}"
+        return f"{problem}: {why}, or {advice} to start it afresh."
 
     def check_names(self, manifest: Manifest) -> None:
         missing = [name for name in self.names if name not in manifest.items]
@@ -199,10 +192,6 @@ class Restore:
                         "Restore on all ranks, with group="
                     )
                     raise MismatchError(self.mismatch_message(manifest, name, why))
-
-
-class _DamagedError(CorruptError):
-    """Damage that was found before anything was loaded, so an older checkpoint can be tried."""
 
 
 class _NoSuchStepError(Error, ValueError):

@@ -7,16 +7,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from .. import args
-from ..engine.state import Epochs, Gathered, Group, Resumable, allowances
+from ..engine.state import Gathered, Group, Resumable, allowances
 from ..errors import CorruptError, quoted, warn
 from ..store.storage import open_store
 from . import shutdown
 from .catalog import Catalog
 from .context import SaverContext
-from .items import check_item
+from .items import check_item, kind_of
 from .loop import Loop, StepIterator
 from .preemption import Signals
 from .ranks import Ranks
@@ -24,6 +24,7 @@ from .reading import Restore
 from .writing import Save, earlier_step_error
 
 T = TypeVar("T")
+Names: TypeAlias = Iterable[str]
 
 # For each item, the folder and step at which some saver last saved or restored it.
 _last_seen: "weakref.WeakKeyDictionary[Any, tuple[str, int]]" = weakref.WeakKeyDictionary()
@@ -74,20 +75,17 @@ class Saver:
         keep: int | None = 3,
         keep_every: int | None = None,
         group: Group | None = None,
-        replicated: Iterable[str] = (),
+        replicated: Names = (),
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         if not isinstance(items, Mapping):
             raise TypeError('items must be a dict by name, as in {"train": iterator}')
         replicated = args.names("replicated", replicated, items)
-        self._context = SaverContext(
-            open_store(directory, storage_options),
-            {name: check_item(name, item, name in replicated) for name, item in items.items()},
-            replicated,
-            Ranks(group),
-            args.whole_or_none("keep", keep, 1),
-            args.whole_or_none("keep_every", keep_every, 1),
-        )
+        store, ranks = open_store(directory, storage_options), Ranks(group)
+        items = {name: check_item(name, item, name in replicated) for name, item in items.items()}
+        keep = args.whole_or_none("keep", keep, 1)
+        keep_every = args.whole_or_none("keep_every", keep_every, 1)
+        self._context = SaverContext(store, items, replicated, ranks, keep, keep_every)
         self._pending: Save | None = None
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
         self._signals: Signals | None = None
@@ -124,10 +122,9 @@ class Saver:
             self.wait()
             if step < (present := max(self.step, self._context.last_step or 0)):
                 raise earlier_step_error(step, present)
-            save = Save(
-                self._context, step, background=not wait and shutdown.finish_saves_at_exit()
-            )
-            if save.background:
+            background = not wait and shutdown.finish_saves_at_exit()
+            save = Save(self._context, step, background)
+            if background:
                 self.step = step
                 self._pending = save
                 shutdown.unfinished.add(save)
@@ -203,11 +200,7 @@ class Saver:
         return Catalog(self._context.store).steps
 
     def restore(
-        self,
-        step: int | None = None,
-        *,
-        only: Iterable[str] | None = None,
-        allow: Iterable[str] = (),
+        self, step: int | None = None, *, only: Names | None = None, allow: Names = ()
     ) -> int | None:
         """Load a checkpoint into the items.
 
@@ -254,9 +247,7 @@ class Saver:
             context.partly_loaded = False
             return found
 
-    def follow(
-        self, *, only: Iterable[str] | None = None, timeout: float | None = None
-    ) -> Iterator[int]:
+    def follow(self, *, only: Names | None = None, timeout: float | None = None) -> Iterator[int]:
         """Watch the folder and restore each new checkpoint, as an evaluation job does.
 
         It always takes the newest checkpoint, so a slow reader skips some. It never writes.
@@ -325,43 +316,35 @@ class Saver:
             >>> saver.steps()
             [2, 3]
         """
+        context = self._context
         item: Any = source.item if isinstance(source, Gathered) else source
-        if not any(item is other for other in self._context.items.values()):
+        if not any(item is other for other in context.items.values()):
             raise ValueError("source must be one of the saver's items, or its place is not saved")
-        if not isinstance(item, Epochs) and (epochs is not None or on_epoch_end is not None):
+        is_loader, unlimited = kind_of(item) == "Loader", until is None and epochs is None
+        if not is_loader and (epochs is not None or on_epoch_end is not None):
             raise ValueError("epochs and on_epoch_end need an its.Loader as the source")
-        unlimited = until is None and epochs is None
-        if isinstance(item, Epochs) and unlimited:
-            epochs = 1
-        loop = Loop(
-            self,
-            self._context,
-            signals := Signals(self._context.store, self._finish_writing),
-            item,
-            args.whole_or_none("every_steps", every_steps, 1),
-            _seconds("every_seconds", every_seconds),
-            args.whole_or_none("until", until),
-            args.whole_or_none("epochs", epochs),
-            on_epoch_end and args.function("on_epoch_end", on_epoch_end),
-        )
+        every_steps = args.whole_or_none("every_steps", every_steps, 1)
+        every_seconds = _seconds("every_seconds", every_seconds)
+        until = args.whole_or_none("until", until)
+        epochs = 1 if is_loader and unlimited else args.whole_or_none("epochs", epochs)
+        on_epoch_end = on_epoch_end and args.function("on_epoch_end", on_epoch_end)
         self.wait()
-        if self._context.partly_loaded or (
-            self._context.last_step is None and not self._context.just_restored
-        ):
+        if context.partly_loaded or (context.last_step is None and not context.just_restored):
             self.restore()
-        if self._context.last_step is None and not self.step:
+        if context.last_step is None and not self.step:
             self._warn_if_branching(item)
         restored = self._restored.pop(id(item), None)
-        if restored and self.step == self._context.last_step and item._has_moved_since(restored):
+        if restored and self.step == context.last_step and item._has_moved_since(restored):
             warn(
                 "the source has moved since restore(), so the loop will miss what was read from "
                 "it. To look at a batch, do so before restore(), or use another iterator"
             )
         expects_steps = unlimited and self._signals is not None  # A rerun's first loop may be idle.
-        self._signals = signals
+        self._signals = signals = Signals(context.store, self._finish_writing)
+        loop = Loop(self, signals, item, every_steps, every_seconds, until, epochs, on_epoch_end)
         return StepIterator(loop.run(expects_steps), signals)
 
-    def _remember(self, names: Iterable[str]) -> None:
+    def _remember(self, names: Names) -> None:
         for name in names:
             with contextlib.suppress(TypeError):  # Not everything can be a weak key.
                 _last_seen[self._context.items[name]] = self._context.store.root, self.step
@@ -377,7 +360,7 @@ class Saver:
                     f"there, call save({step}) on this saver before loop()"
                 )
 
-    def _new_restore(self, only: Iterable[str] | None, allow: Iterable[str]) -> Restore:
+    def _new_restore(self, only: Names | None, allow: Names) -> Restore:
         names = None if only is None else args.names("only", only, self._context.items)
         return Restore(self._context, names, allowances(allow))
 
@@ -395,10 +378,10 @@ class Saver:
                     warn(f"waiting for the next checkpoint, as {error}")
                 if found is not None:
                     self.step, self._context.partly_loaded = found, False
-                if found is not None and restore.loaded != previous:
-                    yield found
-                    since = time.monotonic()
-                    continue
+                    if restore.loaded != previous:
+                        yield found
+                        since = time.monotonic()
+                        continue
             waited = self._context.ranks.gather("follow", time.monotonic() - since)[0]
             if timeout is not None and waited >= timeout:
                 return

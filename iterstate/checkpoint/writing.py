@@ -90,17 +90,14 @@ class Save:
     def save_external_items(self, items: dict[str, External]) -> None:
         """Let every rank write the External items, and record the sizes of their files."""
         store, ranks = self.context.store, self.context.ranks
-
-        def make_folders() -> None:
-            with self.storage_errors():
-                for name in items:
-                    store.make(f"{self.folder}/{self.locations[name]}")
+        folders = {f"{self.folder}/{self.locations[name]}": item for name, item in items.items()}
 
         def save_items() -> None:
-            for name, item in items.items():
-                item.save(store.locate(f"{self.folder}/{self.locations[name]}"))
+            for folder, item in folders.items():
+                item.save(store.locate(folder))
 
-        ranks.run_on_rank_zero("make folders", make_folders)
+        make_folder = self.storage_errors()(store.make)
+        ranks.run_on_rank_zero("make folders", lambda: list(map(make_folder, folders)))
         ranks.run_on_all("save external items", save_items)
         list_files = self.storage_errors()(lambda: dict(sorted(store.sizes(self.folder).items())))
         self.external_sizes = ranks.run_on_rank_zero("list external items", list_files)

@@ -3,13 +3,12 @@
 import datetime as dt
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ..checkpoint.catalog import Catalog, read_manifest
 from ..checkpoint.manifest import Manifest, check_external, decode, read_part
 from ..errors import CorruptError, quoted
 from ..store.storage import Bucket, open_store
-from .report import Report, UsageError, size_text
+from .report import Report, Row, UsageError, size_text
 
 
 def open_catalog(directory: str) -> Catalog:
@@ -19,19 +18,13 @@ def open_catalog(directory: str) -> Catalog:
     return Catalog(store)
 
 
-def summary(manifest: Manifest) -> dict[str, Any]:
+def summary(manifest: Manifest) -> Row:
     saved = dt.datetime.fromtimestamp(manifest.time, dt.UTC).isoformat(timespec="seconds")
-    return {
-        "step": manifest.step,
-        "time": saved,
-        "world_size": manifest.world_size,
-        "bytes": manifest.size,
-    }
+    step, world_size = manifest.step, manifest.world_size
+    return {"step": step, "time": saved, "world_size": world_size, "bytes": manifest.size}
 
 
-def _rows(
-    catalog: Catalog, describe: Callable[[Manifest], dict[str, Any]]
-) -> Iterator[dict[str, Any]]:
+def _rows(catalog: Catalog, describe: Callable[[Manifest], Row]) -> Iterator[Row]:
     """Yield a row for each checkpoint, skipping any that a running job prunes meanwhile."""
     for step in catalog.steps:
         if (data := read_manifest(catalog.store, step)) is not None:
@@ -62,7 +55,7 @@ def ls(directory: str) -> Report:
 def verify(directory: str) -> Report:
     catalog = open_catalog(directory)
 
-    def check(manifest: Manifest) -> dict[str, Any]:
+    def check(manifest: Manifest) -> Row:
         for part in manifest.parts:
             read_part(catalog.store, manifest, part, only=())
         check_external(catalog.store, manifest, list(manifest.external))

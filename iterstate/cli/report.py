@@ -1,6 +1,8 @@
 """What a command returns to `main` for printing."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+Row: TypeAlias = dict[str, Any]  # One object of the --json output.
 
 
 class UsageError(Exception):

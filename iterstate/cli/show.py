@@ -13,11 +13,11 @@ from ..store import codec
 from ..store.decoder import Opaque
 from ..store.frames import Entry
 from .inspect import open_catalog, summary
-from .report import Report, UsageError, size_text
+from .report import Report, Row, UsageError, size_text
 
 _PIPELINES = ("Iterator", "Loader", "Switch")
 _POSITION = "epoch {epoch}, position {position}"
-_LABELS = {"held": "holds", "pass": "pass", "file": "in"}
+_WORDS = {"position": "at", "held": "holds", "pass": "pass", "file": "in"}
 
 
 def run(directory: str, step: int | None) -> Report:
@@ -45,8 +45,8 @@ def run(directory: str, step: int | None) -> Report:
     return Report(True, data, list(_draw(data)))
 
 
-def _describe_item(entry: Entry) -> dict[str, Any]:
-    row: dict[str, Any] = {"bytes": entry.packed.size}
+def _describe_item(entry: Entry) -> Row:
+    row: Row = {"bytes": entry.packed.size}
     if entry.kind not in _PIPELINES:
         return row
     state = codec.unpack(entry.packed, inspect=True)
@@ -56,16 +56,14 @@ def _describe_item(entry: Entry) -> dict[str, Any]:
     return row | {"active": state["active"], "pipelines": pipelines}
 
 
-def _describe_pipeline(state: dict[str, Any]) -> dict[str, Any]:
+def _describe_pipeline(state: Row) -> Row:
     tree = _describe_stage(unflatten(state["stages"]))
     return {"epoch": state["epoch"], "position": state["position"], "stage": tree}
 
 
-def _describe_stage(saved: SavedStage, label: Any = None) -> dict[str, Any]:
-    shown = saved.data | saved.settings
-    settings = {
-        str(name): _jsonable(value) for name, value in shown.items() if str(name)[:1] != "_"
-    }
+def _describe_stage(saved: SavedStage, label: Any = None) -> Row:
+    shown = _jsonable(saved.data | saved.settings)
+    settings = {name: value for name, value in shown.items() if not name.startswith("_")}
     row = {"kind": saved.kind, "settings": settings, "position": saved.position}
     state, labels = saved.state, [None] * len(saved.inputs)
     if saved.kind == "shuffle" and isinstance(state, dict):
@@ -97,7 +95,7 @@ def _jsonable(value: Any) -> Any:
     return value if finite or value is None or isinstance(value, int | str) else repr(value)
 
 
-def _draw(data: dict[str, Any]) -> Iterator[str]:
+def _draw(data: Row) -> Iterator[str]:
     ranks = f", {data['world_size']} ranks" if data["world_size"] > 1 else ""
     stored = size_text(data["bytes"])
     yield f"checkpoint {data['step']}, saved {data['time']}{ranks}, {stored} stored"
@@ -117,18 +115,13 @@ def _draw(data: dict[str, Any]) -> Iterator[str]:
             yield from _draw_stage(pipeline["stage"], "  ", "  ")
 
 
-def _draw_stage(stage: dict[str, Any], first: str, rest: str) -> Iterator[str]:
+def _draw_stage(stage: Row, first: str, rest: str) -> Iterator[str]:
     """Yield the lines of a stage and its inputs. `first` and `rest` are the lines' prefixes."""
     settings = ", ".join(f"{name}={value!r}" for name, value in stage["settings"].items())
-    facts = [f"at {stage['position']}"]
-    facts += [
-        f"{word} {stage[key]!r}" for key, word in _LABELS.items() if stage.get(key) is not None
-    ]
+    facts = [f"{word} {stage[key]!r}" for key, word in _WORDS.items() if stage.get(key) is not None]
     name = f"{stage['name']!r}: " if "name" in stage else ""
     facts.append(size_text(stage["bytes"]))
     yield f"{first}{name}{stage['kind']}({settings})  {', '.join(facts)}"
     for number, part in enumerate(stage["inputs"], 1):
-        last = number == len(stage["inputs"])
-        yield from _draw_stage(
-            part, rest + ("└─ " if last else "├─ "), rest + ("   " if last else "│  ")
-        )
+        branch, below = ("└─ ", "   ") if number == len(stage["inputs"]) else ("├─ ", "│  ")
+        yield from _draw_stage(part, rest + branch, rest + below)

@@ -1,9 +1,9 @@
-"""The two state methods, for everything of ours that has them, and the joining of ranks' states."""
+"""`state_dict` and `load_state_dict` of Iterator, Loader and Switch, and merging ranks' states."""
 
 import base64
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
 
 from .. import args
 from ..errors import CorruptError, MismatchError
@@ -26,7 +26,7 @@ class Group(Protocol):
 
 
 class RestoreOptions(NamedTuple):
-    """What the caller of a restore gives besides the state."""
+    """The arguments of a restore other than the state itself."""
 
     allow: frozenset[str] = frozenset()
     # Gives the states of all ranks, where only this rank's is being loaded. Few checks need them.
@@ -39,11 +39,11 @@ class Resumable:
     _kind: ClassVar[str]
 
     def _snapshot(self) -> Any:
-        """Where it stands, as an immutable value. This takes no lock and does no work."""
+        """Return the present position as an immutable value, without locking or encoding."""
         raise NotImplementedError
 
     def _saved_form(self, snapshot: Any) -> Any:
-        """The storable state at a snapshot."""
+        """Convert a snapshot to values that the codec can store."""
         raise NotImplementedError
 
     def _rewind(self, snapshot: Any) -> None:
@@ -51,7 +51,7 @@ class Resumable:
         raise NotImplementedError
 
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
-        """Check one rank's state, or those of all, and return the function that takes it up."""
+        """Check the state of one rank, or of all, and return a function that loads it."""
         raise NotImplementedError
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
@@ -65,11 +65,12 @@ class Resumable:
     def _prepare_entries(
         self, entries: list[frames.Entry], options: RestoreOptions, resized: bool = False
     ) -> Callable[[], None]:
+        """Like `_prepare`, for encoded states. `resized` says that the world size has changed."""
         for entry in entries:
             if entry.kind != self._kind:
+                saved, present = _with_article(entry.kind), _with_article(self._kind)
                 raise MismatchError(
-                    f"it was saved from {_a(entry.kind)} and is now {_a(self._kind)}. "
-                    f"Load it into {_a(entry.kind)}"
+                    f"it was saved from {saved} and is now {present}. Load it into {saved}"
                 )
         if resized and not all(self._shards()):
             raise MismatchError(
@@ -81,6 +82,7 @@ class Resumable:
     def _load(
         self, state: Any, allow: Iterable[str], group: Group | None = None, resized: bool = False
     ) -> None:
+        """Load a state dict. With a `group` of the saved size, take only this rank's part of it."""
         allowed = allowances(allow)
         try:
             entries = list(map(frames.entry_of, _documents(state)))
@@ -100,7 +102,7 @@ class Resumable:
         return self._state_at(self._snapshot())
 
     def _state_at(self, snapshot: Any) -> dict[str, str]:
-        return _wrap(frames.dumps(self._kind, self._saved_form(snapshot)))
+        return _as_state_dict(frames.dumps(self._kind, self._saved_form(snapshot)))
 
     def load_state_dict(self, state: Mapping[str, str], *, allow: Iterable[str] = ()) -> None:
         """Go on from `state`. `allow` may hold "data" and "mix", to accept those changes."""
@@ -115,25 +117,6 @@ class Resumable:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-class Epochs(Resumable):
-    """What the saver knows of a Loader."""
-
-    @property
-    def epoch(self) -> int:
-        raise NotImplementedError
-
-    @property
-    def position(self) -> int:
-        raise NotImplementedError
-
-    def set_epoch(self, epoch: int) -> None:
-        raise NotImplementedError
-
-    def _rest_of_epoch(self) -> Iterator[Any]:
-        """The elements from where it stands to the end of the epoch."""
-        raise NotImplementedError
 
 
 def unpack_all(entries: Iterable[frames.Entry]) -> list[Any]:
@@ -151,7 +134,7 @@ def merge_states(states: Iterable[Mapping[str, str]]) -> dict[str, str]:
     documents = [document for state in states for document in _documents(state)]
     if not documents:
         raise ValueError("merge_states needs at least one state")
-    return _wrap(frames.dumps("merged", documents))
+    return _as_state_dict(frames.dumps("merged", documents))
 
 
 class Gathered:
@@ -178,20 +161,19 @@ class Gathered:
         self.item._load(state, allow, self.group)
 
     def __iter__(self) -> Any:
-        item: Any = self.item
-        return iter(item)
+        return iter(cast(Iterable[Any], self.item))
 
 
-def _a(kind: str) -> str:
+def _with_article(kind: str) -> str:
     return f"{'an' if kind[:1] in 'aeiouAEIOU' else 'a'} {kind}"
 
 
-def _wrap(document: bytes) -> dict[str, str]:
+def _as_state_dict(document: bytes) -> dict[str, str]:
     return {_KEY: base64.b64encode(document).decode()}
 
 
 def _documents(state: Any) -> list[bytes]:
-    """The document of each rank in a state dict."""
+    """Decode a state dict into the framed bytes of each rank that it holds."""
     if not isinstance(state, Mapping):
         raise TypeError(f"a state is the dict from state_dict(), not {type(state).__name__}")
     if list(state) != [_KEY] or not isinstance(text := state[_KEY], str):

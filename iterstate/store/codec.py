@@ -82,14 +82,9 @@ def unpack(
     arrays and users' classes come back as `Opaque`, so no framework or user code is needed.
     """
     decoder = Decoder(packed.blobs, place, inspect)
+    options = {"ext_hook": Decoder.extension, "list_hook": decoder.build, "strict_map_key": False}
     try:
-        value = msgpack.unpackb(
-            packed.head,
-            ext_hook=Decoder.extension,
-            list_hook=decoder.build,
-            strict_map_key=False,
-            unicode_errors="surrogatepass",
-        )
+        value = msgpack.unpackb(packed.head, unicode_errors="surrogatepass", **options)
     except msgpack.StackError:
         raise CorruptError(f"it is nested beyond {MAX_DEPTH} levels") from None
     except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
@@ -227,9 +222,8 @@ class _Encoder:
         elif hasattr(value, "state_dict") or frameworks.is_torch_generator(value):
             advice = "Make it an item of its own"
         elif kind.__module__.startswith("PIL."):
-            advice = (
-                f"Decode images after the buffer, convert them with np.asarray, or {_REPLAY_ADVICE}"
-            )
+            advice = "Decode images after the buffer, convert them with np.asarray"
+            advice += f", or {_REPLAY_ADVICE}"
         raise UnstorableError(f"a {kind.__module__}.{kind.__qualname__} cannot be stored. {advice}")
 
     def container(self, value: Any, depth: int) -> Any:
@@ -259,11 +253,8 @@ class _Encoder:
             return _tagged(kind.__name__, self.encode_all(enumerate(members), depth))
         # torch keeps the versions of a module's layers in an attribute of its state dict.
         versions = self.encode(getattr(value, "_metadata", None), depth)
-        keys, parts = (
-            self.encode_all(enumerate(value), depth),
-            self.encode_all(value.items(), depth),
-        )
-        return _tagged(kind.__name__, [versions, *keys, *parts])
+        keys = self.encode_all(enumerate(value), depth)
+        return _tagged(kind.__name__, [versions, *keys, *self.encode_all(value.items(), depth)])
 
     def encode_all(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
         encoded = []
@@ -293,11 +284,8 @@ class _Encoder:
             dense = np.array(array, order="C") if copy else np.ascontiguousarray(array)
             return dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
 
-        return [
-            self.dtype(array.dtype),
-            list(array.shape),
-            self.data(self.shared_bytes(array, flatten)),
-        ]
+        dtype, shape = self.dtype(array.dtype), list(array.shape)
+        return [dtype, shape, self.data(self.shared_bytes(array, flatten))]
 
     def shared_bytes(self, array: Any, flatten: Callable[[], Any]) -> Any:
         """Return an array's bytes, as one shared object for all identical views of a memory."""

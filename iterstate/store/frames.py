@@ -195,8 +195,7 @@ class _Stream:
         buffer, filled = np.empty(size if keep else 0, np.uint8), 0
         while filled < size:
             if not self.rest:
-                chunk = next(self.chunks, None)
-                if chunk is None:
+                if (chunk := next(self.chunks, None)) is None:
                     raise CorruptError("it is cut short")
                 self.rest = chunk
             piece, self.rest = self.rest[: size - filled], self.rest[size - filled :]

@@ -86,9 +86,8 @@ def copy(value: Any) -> Any:
             return value.copy()
         return {key: copy(part) for key, part in value.items()}
     if kind is list or kind is tuple:
-        return (
-            value[:] if _all_immutable(map(type, value)) else kind([copy(part) for part in value])
-        )
+        flat = _all_immutable(map(type, value))
+        return value[:] if flat else kind([copy(part) for part in value])
     if isinstance(value, np.ndarray | np.void):
         if value.dtype == object:
             return stdlib_copy.deepcopy(value)

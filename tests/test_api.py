@@ -165,6 +165,28 @@ def test_names_and_signatures(name):
             assert sorted(spelled(m, getattr(thing, m)) for m in public) == sorted(members)
 
 
+RELEASE_1_PATHS = {
+    "iterstate": "Error GlobalRNG Loader MismatchError Preempted Ref Saver Stage Switch concat "
+    "files from_arrays from_iterable from_sequence lanes merge_states mix parse_example range "
+    "read_jsonl read_lines read_records register_type zip",
+    "iterstate.testing": "check_resume pipelines",
+    "iterstate.integrations.torch": "DataLoader Group",
+    "iterstate.integrations.jax": "Checkpointable Group",
+    "iterstate.integrations.lightning": "DataModule",
+    "iterstate.integrations.transformers": "Trainer",
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("integ" in n)) for n in RELEASE_1_PATHS]
+)
+def test_the_import_paths_in_the_manual_of_release_1_work(name):
+    if "integrations" in name:
+        pytest.importorskip(name.rpartition(".")[2])
+    module = importlib.import_module(name)
+    assert [n for n in RELEASE_1_PATHS[name].split() if not callable(getattr(module, n))] == []
+
+
 def test_the_tree_of_errors():
     assert all(issubclass(getattr(its, name), its.Error) for name in its.__all__ if "Error" in name)
     assert issubclass(its.Preempted, SystemExit)

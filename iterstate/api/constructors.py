@@ -29,22 +29,92 @@ class Indexable(Protocol[Item]):
 
 
 def range(start: int, stop: int | None = None, step: int = 1) -> Pipeline[int]:
-    """Python ints, as the built-in `range` gives them."""
+    """Start a pipeline of integers, like the built-in `range`.
+
+    Args:
+        start: The first integer. If it is the only argument, it is `stop`, and the start is 0.
+        stop: The end of the range, which is not included.
+        step: The difference between one integer and the next.
+
+    Returns:
+        An indexed pipeline of Python ints.
+
+    Raises:
+        TypeError: If an argument is not an integer.
+        ValueError: If `step` is 0.
+
+    Example:
+        >>> import iterstate as its
+        >>> list(its.range(3)), list(its.range(10, 0, -4))
+        ([0, 1, 2], [10, 6, 2])
+    """
     return build(Range, None, start, stop, step)
 
 
 def from_arrays(tree: Any) -> Pipeline[Any]:
-    """The rows of an array, a memmap or a tensor, or of a tuple or dict of them."""
+    """Start a pipeline of the rows of arrays.
+
+    Args:
+        tree: An array, memmap or tensor, or a tuple or dict of them. All have one length.
+
+    Returns:
+        An indexed pipeline. Each element has the structure of `tree`, with one row of each array.
+
+    Raises:
+        TypeError: If a part of `tree` has no rows.
+        ValueError: If the arrays differ in length.
+
+    Example:
+        >>> import iterstate as its
+        >>> import numpy as np
+        >>> list(its.from_arrays({"x": np.eye(2)}))
+        [{'x': array([1., 0.])}, {'x': array([0., 1.])}]
+    """
     return build(FromArrays, None, tree)
 
 
 def from_sequence(seq: Indexable[T]) -> Pipeline[T]:
-    """The items of anything with `len` and `[]`. It uses `__getitems__` if there is one."""
+    """Start a pipeline of the items of a list, or of a map-style data set.
+
+    Args:
+        seq: Anything with `len` and `[]`. Its `__getitems__` is used if it has one. The rows of a
+            table are read by position, as dicts.
+
+    Returns:
+        An indexed pipeline of the items.
+
+    Raises:
+        TypeError: If `seq` is not a sequence.
+
+    Example:
+        >>> import iterstate as its
+        >>> list(its.from_sequence(["a", "b"]))
+        ['a', 'b']
+    """
     return build(FromSequence, None, seq)
 
 
 def from_iterable(make: Callable[[], Iterable[T]]) -> Pipeline[T]:
-    """The items of `make()`. A restore uses its state methods if it has them, else reads again."""
+    """Start a pipeline of the items of a generator, or of any other stream.
+
+    A restore reads the stream again up to the saved position, unless the iterable or its iterator
+    has `state_dict` and `load_state_dict`. An iterable's `set_epoch` is called if it has one.
+
+    Args:
+        make: A function without arguments that returns a fresh iterable, with the same items each
+            time.
+
+    Returns:
+        A pipeline of unknown length, which is not indexed.
+
+    Raises:
+        TypeError: If `make` is not a function, for example if it is the generator itself.
+
+    Example:
+        >>> import iterstate as its
+        >>> list(its.from_iterable(lambda: (x * x for x in range(4))))
+        [0, 1, 4, 9]
+    """
     return build(FromIterable, None, make)
 
 
@@ -55,12 +125,46 @@ def zip(a: Pipeline[T], b: Pipeline[U], c: Pipeline[V], /) -> Pipeline[tuple[T, 
 @overload
 def zip(*pipelines: Pipeline[Any]) -> Pipeline[tuple[Any, ...]]: ...
 def zip(*pipelines: Pipeline[Any]) -> Pipeline[tuple[Any, ...]]:
-    """Tuples of one element from each pipeline, up to the end of the shortest."""
+    """Read several pipelines side by side, up to the end of the shortest.
+
+    Inputs of one length that are shuffled with one seed stay aligned.
+
+    Args:
+        *pipelines: The pipelines to read.
+
+    Returns:
+        A pipeline of tuples, with one element of each input. It is indexed if all inputs are.
+
+    Raises:
+        TypeError: If an argument is not a pipeline.
+        ValueError: If there are no pipelines.
+
+    Example:
+        >>> import iterstate as its
+        >>> list(its.zip(its.range(5), its.from_sequence(["a", "b"])))
+        [(0, 'a'), (1, 'b')]
+    """
     return combine(Zip, pipelines)
 
 
 def concat(*pipelines: Pipeline[T]) -> Pipeline[T]:
-    """One pipeline after another."""
+    """Read several pipelines one after another.
+
+    Args:
+        *pipelines: The pipelines to read, in order.
+
+    Returns:
+        A pipeline of all their elements. It is indexed if all inputs are.
+
+    Raises:
+        TypeError: If an argument is not a pipeline.
+        ValueError: If there are no pipelines.
+
+    Example:
+        >>> import iterstate as its
+        >>> list(its.concat(its.range(2), its.range(10, 12)))
+        [0, 1, 10, 11]
+    """
     return combine(Concat, pipelines)
 
 
@@ -71,14 +175,66 @@ def mix(
     seed: int = 0,
     stop: Literal["all", "first"] = "all",
 ) -> Pipeline[T]:
-    """Each element from a source that is drawn by weight, until all have ended, or the first."""
+    """Draw each element from one of several pipelines, at random and by weight.
+
+    To resume with other sources or weights, restore with `allow={"mix"}`.
+
+    Args:
+        sources: The pipelines, by name.
+        weights: The relative share of each source, by name. By default all are equal. Weights count
+            elements, so to weigh tokens, `pack` each source first.
+        seed: The seed of the draws.
+        stop: "all" goes on until every source has ended. "first" ends with the first that does.
+
+    Returns:
+        A pipeline of the drawn elements. Those of each source keep their order.
+
+    Raises:
+        TypeError: If `sources` or `weights` is not a dict.
+        ValueError: If there is no source, if the two dicts differ in their names, or if a weight is
+            negative or all are 0.
+
+    Example:
+        >>> import iterstate as its
+        >>> web, code = its.from_sequence(["w"]).repeat(), its.from_sequence(["c"]).repeat()
+        >>> sources = {"web": web, "code": code}
+        >>> drawn = list(its.mix(sources, weights={"web": 9, "code": 1}).take(1000))
+        >>> round(drawn.count("w") / 1000, 1)
+        0.9
+    """
     return build(Mix, None, sources, weights, seed, stop)
 
 
 def lanes(
     make_lane: Callable[[int], Pipeline[T]], count: int, *, rank: int = 0, world_size: int = 1
 ) -> Pipeline[T]:
-    """This rank's part of the round robin over `count` pipelines. The world size may change."""
+    """Divide a stream among ranks so that it can resume at another world size.
+
+    A lane is a whole pipeline with its own state, shuffle buffers included. The global stream takes
+    one element from each lane in turn, and each rank runs its share of the lanes. After a change of
+    world size, the lanes move between ranks with their states.
+
+    Args:
+        make_lane: Called as `make_lane(i)`, and returns the pipeline of lane `i`.
+        count: The number of lanes. It stays the same for the whole run.
+        rank: This process's rank, from 0.
+        world_size: The number of ranks. It must divide `count`.
+
+    Returns:
+        A pipeline of this rank's part of the global stream.
+
+    Raises:
+        ValueError: If `world_size` does not divide `count`, or `rank` is not below it.
+
+    Example:
+        >>> import iterstate as its
+        >>> def lane(i):
+        ...     return its.range(10 * i, 10 * i + 2)
+        >>> list(its.lanes(lane, 4))
+        [0, 10, 20, 30, 1, 11, 21, 31]
+        >>> list(its.lanes(lane, 4, rank=1, world_size=2))
+        [10, 30, 11, 31]
+    """
     return build(Lanes, None, make_lane, count, rank, world_size)
 
 
@@ -89,7 +245,31 @@ def combine(
     *args: Any,
     **kwargs: Any,
 ) -> Pipeline[Any]:
-    """Your own stage over several pipelines, which is made as `stage(inputs, *args, **kwargs)`."""
+    """Join several pipelines with a stage of your own.
+
+    Args:
+        stage: A subclass of `Stage`. Each pass makes it as `stage(upstream, *args, **kwargs)`,
+            where `upstream` is a list or dict of the running inputs.
+        inputs: A list of pipelines, or a dict of them by name.
+        *args: Positional arguments for the stage.
+        **kwargs: Keyword arguments for the stage.
+
+    Returns:
+        A pipeline of the elements that the stage reads out.
+
+    Raises:
+        TypeError: If `stage` is not a subclass of `Stage`, or `inputs` does not hold pipelines.
+        ValueError: If `inputs` is empty.
+
+    Example:
+        >>> import iterstate as its
+        >>> class Add(its.Stage):
+        ...     def read(self, n):
+        ...         left, right = self.upstream
+        ...         return [a + b for a, b in zip(left.read(n), right.read(n))]
+        >>> list(its.combine(Add, [its.range(3), its.range(10, 13)]))
+        [10, 12, 14]
+    """
     if not isinstance(inputs, Sequence | Mapping):
         raise TypeError(f"inputs must be a list or dict of pipelines, not {type(inputs).__name__}")
     if not inputs:

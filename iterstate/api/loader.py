@@ -15,10 +15,27 @@ _NOTHING: Any = object()
 
 
 class Loader(Resumable, Generic[T]):
-    """A pipeline with epochs. A `for` loop goes on from where it stands to the epoch's end.
+    """Iterates over a pipeline for many epochs, each in its own order, and can be saved.
 
-    The epoch advances as its last element is delivered, so `for epoch in range(loader.epoch, n)`
-    is right after any restore.
+    A `for` loop runs from the present position to the end of the epoch. The epoch advances as its
+    last element is delivered, so `for epoch in range(loader.epoch, n)` is right after any restore.
+    `len(loader)` is the length of a whole epoch. As a context manager, it calls `close` on exit.
+
+    Args:
+        pipeline: The pipeline of one epoch.
+
+    Raises:
+        TypeError: If `pipeline` is not a Pipeline.
+
+    Example:
+        >>> import iterstate as its
+        >>> loader = its.Loader(its.range(3))
+        >>> next(iter(loader))
+        0
+        >>> resumed = its.Loader(its.range(3))
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [list(resumed) for epoch in range(resumed.epoch, 2)]
+        [[1, 2], [0, 1, 2]]
     """
 
     _kind = "Loader"
@@ -31,15 +48,45 @@ class Loader(Resumable, Generic[T]):
 
     @property
     def epoch(self) -> int:
+        """The number of the epoch that the next element belongs to, from 0.
+
+        Example:
+            >>> import iterstate as its
+            >>> loader = its.Loader(its.range(2))
+            >>> [(x, loader.epoch) for x in loader]
+            [(0, 0), (1, 1)]
+        """
         return self._delivered[0].epoch
 
     @property
     def position(self) -> int:
-        """How many elements of this epoch it has delivered."""
+        """How many elements of the present epoch have been delivered.
+
+        Example:
+            >>> import iterstate as its
+            >>> loader = its.Loader(its.range(3))
+            >>> [loader.position for _ in loader]
+            [1, 2, 0]
+        """
         return self._delivered[1]
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`, unless that is the current one."""
+        """Go to the start of an epoch, unless the loader is already in that epoch.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+
+        Raises:
+            TypeError: If `epoch` is not an integer.
+            ValueError: If `epoch` is negative.
+
+        Example:
+            >>> import iterstate as its
+            >>> loader = its.Loader(its.range(3).shuffle())
+            >>> loader.set_epoch(5)
+            >>> loader.epoch, loader.position
+            (5, 0)
+        """
         if args.whole("epoch", epoch) != self.epoch:
             try:
                 self._iterator._begin(int(epoch))

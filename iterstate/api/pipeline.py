@@ -43,7 +43,29 @@ ExecutorChoice: TypeAlias = Literal["thread", "process"] | Executor
 
 
 class Pipeline(HasRecipe, Generic[T]):
-    """An immutable recipe for a stream of elements. Each method returns a new one."""
+    """An immutable recipe for a stream of elements.
+
+    Start one with a function such as `from_sequence` or `read_jsonl`, and do not call the class
+    itself. Each method checks its arguments at once and returns a new pipeline. `iter(pipeline)`
+    starts one pass, whose state can be saved, and `Loader(pipeline)` runs many epochs.
+    `len(pipeline)` raises TypeError if the length is unknown or endless.
+
+    A pipeline is "indexed" if any element can be fetched by its position, as in a list. That allows
+    a full shuffle, and makes `skip` free. The functions that you give to a pipeline must be
+    deterministic, or a restore cannot be exact.
+
+    Args:
+        recipe: The description of the stages, which the starting functions make.
+
+    Raises:
+        TypeError: If the class is called with data in place of a recipe.
+
+    Example:
+        >>> import iterstate as its
+        >>> pipeline = its.range(6).map(lambda x: x * x).batch(3)
+        >>> len(pipeline), list(pipeline)
+        (2, [array([0, 1, 4]), array([ 9, 16, 25])])
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         if not isinstance(recipe, Recipe):
@@ -55,7 +77,24 @@ class Pipeline(HasRecipe, Generic[T]):
         return Iterator(self._recipe, 0, self._count_pass)
 
     def iterate(self, epoch: int = 0) -> Iterator[T]:
-        """One pass, in the order of `epoch`."""
+        """Start one pass in the order of a given epoch. `iter(pipeline)` is always epoch 0.
+
+        Args:
+            epoch: The number of the epoch. It decides all shuffles and other random draws.
+
+        Returns:
+            An `Iterator`, which reads nothing before its first `next()`.
+
+        Raises:
+            TypeError: If `epoch` is not an integer.
+            ValueError: If `epoch` is negative.
+
+        Example:
+            >>> import iterstate as its
+            >>> pipeline = its.range(100).shuffle()
+            >>> list(pipeline.iterate(0)) == list(pipeline.iterate(1))
+            False
+        """
         return Iterator(self._recipe, epoch)
 
     def __len__(self) -> int:
@@ -84,7 +123,19 @@ class Pipeline(HasRecipe, Generic[T]):
             )
 
     def element_spec(self) -> Any:
-        """The structure of the first element, with a `dtype` and a `shape` at each leaf."""
+        """Compute the first element, and describe its structure.
+
+        Returns:
+            The element's containers, with an object that has `dtype` and `shape` at each leaf.
+
+        Raises:
+            ValueError: If the pipeline is empty.
+
+        Example:
+            >>> import iterstate as its
+            >>> its.from_sequence([{"x": [0.5, 1.5, 2.5]}] * 8).batch(4).element_spec()
+            {'x': float64[4, 3]}
+        """
         with self.iterate() as iterator:
             for element in iterator:
                 return spec_of(element)
@@ -123,10 +174,37 @@ class Pipeline(HasRecipe, Generic[T]):
         batch_size: int | None = None,
         global_seed: int | None = None,
     ) -> Pipeline[Any]:
-        """`fn(element)` for each element, in order.
+        """Apply a function to each element, and keep the order.
 
-        With `batch_size`, `fn` maps a list to a list, and each result must depend on its own input
-        alone. `global_seed` seeds Python's, NumPy's and torch's generators for each element.
+        An indexed pipeline stays indexed if there are no workers and no errors are skipped.
+
+        Args:
+            fn: Called as `fn(element)`. It may change its argument in place.
+            workers: How many threads or processes run `fn`. With 0 it runs on the thread that reads
+                the pipeline. The number does not change the results or their order.
+            executor: "thread" for work that releases the GIL, "process" for pure Python, or a
+                `concurrent.futures.Executor`, which stays yours to shut down.
+            on_error: "raise" passes on an exception from `fn`. "skip" logs it and drops the
+                element.
+            batch_size: If given, `fn` maps a list of up to this many elements to a list of the same
+                length, as fast tokenizers do. The lists may be cut differently after a restore, so
+                each result must depend on its own input alone.
+            global_seed: If given, the global generators of Python, NumPy and torch are seeded for
+                each element, and put back afterwards. With threads or `prefetch`, this needs
+                process workers.
+
+        Returns:
+            A pipeline of the results.
+
+        Raises:
+            TypeError: If `fn` is not callable.
+            ValueError: If an option is out of range, or `global_seed` is combined with `batch_size`
+                or with threads.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(4).map(lambda x: 10 * x, workers=2))
+            [0, 10, 20, 30]
         """
         extras = {"batch_size": batch_size, "global_seed": global_seed}
         return self.apply(ParallelMap, fn, workers, executor, on_error, **extras)
@@ -140,30 +218,139 @@ class Pipeline(HasRecipe, Generic[T]):
         executor: ExecutorChoice = "thread",
         on_error: OnError = "raise",
     ) -> Pipeline[U]:
-        """`fn(element, rng)`, with a NumPy Generator that is keyed by epoch and position."""
+        """Apply a function that makes random draws, such as an augmentation, to each element.
+
+        The draws depend only on the seed, the epoch and the element's position.
+
+        Args:
+            fn: Called as `fn(element, rng)`, where `rng` is a NumPy `Generator`.
+            seed: The seed of the draws.
+            workers: How many threads or processes run `fn`. With 0 it runs on the thread that reads
+                the pipeline. The number does not change the results or their order.
+            executor: "thread" for work that releases the GIL, "process" for pure Python, or a
+                `concurrent.futures.Executor`, which stays yours to shut down.
+            on_error: "raise" passes on an exception from `fn`. "skip" logs it and drops the
+                element.
+
+        Returns:
+            A pipeline of the results.
+
+        Raises:
+            TypeError: If `fn` is not callable, or `seed` is not an integer.
+            ValueError: If an option is out of range.
+
+        Example:
+            >>> import iterstate as its
+            >>> noisy = its.range(3).random_map(lambda x, rng: x + rng.normal(), seed=1)
+            >>> list(noisy.iterate(0)) == list(noisy.iterate(0)) != list(noisy.iterate(1))
+            True
+        """
         seed = checks.whole("seed", seed, None)
         return self.apply(ParallelMap, fn, workers, executor, on_error, seed=seed)
 
     def filter(self, fn: Callable[[T], object]) -> Pipeline[T]:
-        """The elements for which `fn` is true."""
+        """Keep only the elements that pass a test.
+
+        Args:
+            fn: Called as `fn(element)`. The element is kept if the result is true.
+
+        Returns:
+            A pipeline of unknown length, which is not indexed.
+
+        Raises:
+            TypeError: If `fn` is not callable.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(6).filter(lambda x: x % 2))
+            [1, 3, 5]
+        """
         return self.apply(Filter, fn)
 
     def flat_map(self, fn: Callable[[T], Iterable[U]]) -> Pipeline[U]:
-        """The items of `fn(element)`, for each element."""
+        """Replace each element with any number of elements.
+
+        Args:
+            fn: Called as `fn(element)`, and returns an iterable. The element in progress is saved,
+                and a restore calls `fn` on it again.
+
+        Returns:
+            A pipeline of the items of all those iterables.
+
+        Raises:
+            TypeError: If `fn` is not callable.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.from_sequence(["a b", "c"]).flat_map(str.split))
+            ['a', 'b', 'c']
+        """
         return self.apply(FlatMap, fn)
 
     def unbatch(self) -> Pipeline[Any]:
-        """The rows of each batch."""
+        """Split each batch into its rows. This is the reverse of `batch`.
+
+        Returns:
+            A pipeline of the rows.
+
+        Raises:
+            TypeError: While iterating, if an element is not a batch.
+            ValueError: While iterating, if the parts of a batch differ in length.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.from_sequence([{"word": ["a", "b"]}]).unbatch())
+            [{'word': 'a'}, {'word': 'b'}]
+        """
         return self.apply(Unbatch)
 
     def interleave(
         self, fn: Callable[[T], Pipeline[U]], *, cycle: int, block: int = 1
     ) -> Pipeline[U]:
-        """`block` elements at a time from each of `cycle` open pipelines, made by `fn(element)`."""
+        """Turn each element into a pipeline, and read from several of those in turn.
+
+        The usual use is to read several files at a time. The order is that of tf.data.
+
+        Args:
+            fn: Called as `fn(element)`, and returns a pipeline.
+            cycle: How many of the pipelines are open at a time.
+            block: How many elements to take from one before going to the next.
+
+        Returns:
+            A pipeline of the elements of all those pipelines.
+
+        Raises:
+            TypeError: If `fn` is not callable.
+            ValueError: If `cycle` or `block` is below 1.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.from_sequence(["abc", "xy"]).interleave(its.from_sequence, cycle=2))
+            ['a', 'x', 'b', 'y', 'c']
+        """
         return self.apply(Interleave, fn, cycle, block)
 
     def scan(self, fn: Callable[[C, T], tuple[C, U]], initial: C) -> Pipeline[U]:
-        """The outputs of `carry, output = fn(carry, element)`. The carry is saved."""
+        """Map the elements with a function that carries a value from each one to the next.
+
+        The carry is saved with the state, which costs a copy for each element delivered. For a
+        carry that grows large, write a `Stage`.
+
+        Args:
+            fn: Called as `carry, output = fn(carry, element)`.
+            initial: The carry at the start of each pass. It must be a value that can be stored.
+
+        Returns:
+            A pipeline of the outputs.
+
+        Raises:
+            TypeError: If `fn` is not callable or, while iterating, does not return a pair.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(1, 5).scan(lambda total, x: (total + x, total + x), 0))
+            [1, 3, 6, 10]
+        """
         return self.apply(Scan, fn, initial)
 
     def shuffle(
@@ -174,9 +361,28 @@ class Pipeline(HasRecipe, Generic[T]):
         reshuffle: bool = True,
         save: Literal["contents", "replay"] = "contents",
     ) -> Pipeline[T]:
-        """A full permutation of an indexed pipeline, or a sliding `buffer` over any.
+        """Shuffle the elements: all of them, or within a sliding buffer.
 
-        `save="replay"` stores positions instead of the buffer, and reads it again at a restore.
+        Args:
+            buffer: How many elements to hold and draw from, which works for any pipeline. None
+                permutes the whole of an indexed pipeline, and holds no elements.
+            seed: The seed of the order.
+            reshuffle: Whether each epoch, and each pass of a later `repeat`, has a new order.
+            save: How a buffer is saved. "contents" stores its elements. "replay" stores a few
+                hundred bytes, and a restore reads the elements again from the source.
+
+        Returns:
+            A pipeline of the same elements. It is indexed if there is no buffer.
+
+        Raises:
+            ValueError: If `buffer` is below 1, or if there is none and the pipeline is endless or
+                not indexed, or `save` is not "contents".
+
+        Example:
+            >>> import iterstate as its
+            >>> shuffled = list(its.range(100).shuffle(seed=1))
+            >>> shuffled == list(range(100)), sorted(shuffled) == list(range(100))
+            (False, True)
         """
         if buffer is not None:
             return self.apply(ShuffleBuffer, buffer, seed, reshuffle, save)
@@ -185,23 +391,101 @@ class Pipeline(HasRecipe, Generic[T]):
         return self.apply(Shuffle, seed, reshuffle)
 
     def repeat(self, count: int | None = None) -> Pipeline[T]:
-        """`count` passes, or passes without end. Each is shuffled anew."""
+        """Go through the pipeline several times. A shuffle before it has a new order each time.
+
+        Args:
+            count: The number of passes. None repeats forever, unless the pipeline is empty.
+
+        Returns:
+            A pipeline of all the passes, one after another.
+
+        Raises:
+            TypeError: If `count` is not an integer.
+            ValueError: If `count` is negative.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(3).repeat(2))
+            [0, 1, 2, 0, 1, 2]
+        """
         return self.apply(Repeat, count)
 
     def take(self, n: int) -> Pipeline[T]:
-        """The first `n` elements."""
+        """Keep only the first elements.
+
+        Args:
+            n: How many to keep.
+
+        Returns:
+            A pipeline of at most `n` elements.
+
+        Raises:
+            TypeError: If `n` is not an integer.
+            ValueError: If `n` is negative.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(2).repeat().take(3))
+            [0, 1, 0]
+        """
         return self.apply(Take, n)
 
     def skip(self, n: int) -> Pipeline[T]:
-        """All but the first `n` elements."""
+        """Leave out the first elements. In an indexed pipeline this costs nothing.
+
+        Args:
+            n: How many to leave out.
+
+        Returns:
+            A pipeline of the remaining elements.
+
+        Raises:
+            TypeError: If `n` is not an integer.
+            ValueError: If `n` is negative.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(5).skip(3))
+            [3, 4]
+        """
         return self.apply(Skip, n)
 
     def enumerate(self) -> Pipeline[tuple[int, T]]:
-        """Pairs of position and element."""
+        """Number the elements, from 0.
+
+        Returns:
+            A pipeline of `(position, element)` pairs.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.from_sequence(["a", "b"]).enumerate())
+            [(0, 'a'), (1, 'b')]
+        """
         return self.apply(Enumerate)
 
     def shard(self, index: int, count: int, *, drop_remainder: bool = False) -> Pipeline[T]:
-        """Elements `index`, `index + count`, ... With `drop_remainder`, all shards are as long."""
+        """Keep one rank's share of the elements.
+
+        All ranks must build the same stages before it, with the same seeds. If only `map`, `batch`,
+        `prefetch` and `to_device` follow, the states can be restored at another world size.
+
+        Args:
+            index: Which shard to keep, from 0. It is usually the rank.
+            count: The number of shards. It is usually the world size.
+            drop_remainder: Whether to drop the last few elements so that all shards are equally
+                long.
+
+        Returns:
+            A pipeline of the elements at `index`, `index + count`, and so on.
+
+        Raises:
+            ValueError: Unless `0 <= index < count`.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(7).shard(0, 3)), list(its.range(7).shard(0, 3, drop_remainder=True))
+            ([0, 3, 6], [0, 3])
+        """
         return self.apply(Shard, index, count, drop_remainder)
 
     @overload
@@ -217,7 +501,30 @@ class Pipeline(HasRecipe, Generic[T]):
     def batch(
         self, size: int, *, drop_remainder: bool = False, pad: Any = None, collate: Any = None
     ) -> Pipeline[Any]:
-        """`size` elements, stacked. `pad` fills ragged values: one value, or a dict by key."""
+        """Group consecutive elements into batches.
+
+        Numbers, lists of numbers, arrays and tensors are stacked, also inside dicts, tuples and
+        dataclasses. Other values, such as strings, become lists.
+
+        Args:
+            size: The number of elements in a batch.
+            drop_remainder: Whether to drop the last batch if it is not full.
+            pad: The value that fills up arrays of different shapes: one number, or a dict of
+                numbers by key. With None, different shapes are an error.
+            collate: A function that turns a list of elements into a batch, in place of stacking.
+
+        Returns:
+            A pipeline of the batches.
+
+        Raises:
+            ValueError: If `size` is below 1, or both `pad` and `collate` are given. While
+                iterating, if the elements of a batch cannot be stacked.
+
+        Example:
+            >>> import iterstate as its
+            >>> [batch.tolist() for batch in its.from_sequence([[1], [2, 3], [4]]).batch(2, pad=0)]
+            [[[1, 0], [2, 3]], [[4]]]
+        """
         return self.apply(Batch, size, drop_remainder, pad, collate)
 
     def bucket(
@@ -229,28 +536,151 @@ class Pipeline(HasRecipe, Generic[T]):
         pad: Any = 0,
         collate: Callable[[list[T]], Any] | None = None,
     ) -> Pipeline[Any]:
-        """Batches of similar `length(element)`. Each boundary is the least length of a bucket."""
+        """Group elements of similar length into batches, so that they need little padding.
+
+        Args:
+            length: Called as `length(element)`, and returns an integer.
+            boundaries: The lengths at which the second and later buckets start, in rising order.
+            batch_sizes: The batch size of each bucket. There is one more than there are boundaries.
+            pad: The value that fills up arrays of different shapes: one number, or a dict of
+                numbers by key.
+            collate: A function that turns a list of elements into a batch, in place of stacking.
+
+        Returns:
+            A pipeline of batches. Each comes when its bucket is full, or when the data ends.
+
+        Raises:
+            ValueError: If the boundaries do not rise, or the number of batch sizes is wrong.
+
+        Example:
+            >>> import iterstate as its
+            >>> words = its.from_sequence(["a", "long", "to", "words"])
+            >>> list(words.bucket(len, boundaries=[3], batch_sizes=[2, 2], collate=list))
+            [['a', 'to'], ['long', 'words']]
+        """
         return self.apply(Bucket, length, boundaries, batch_sizes, pad, collate)
 
     def pack(self, length: int, *, split: bool = True, pad: Any = 0) -> Pipeline[dict[str, Any]]:
-        """Sequences, or dicts of them, laid end to end in rows, with segment_ids and positions."""
+        """Lay sequences of tokens end to end in rows of one length. No token is dropped.
+
+        An element is a one-dimensional sequence of numbers, or a dict of equally long ones.
+
+        Args:
+            length: The number of tokens in a row.
+            split: Whether a sequence that does not fit continues in the next row. If False, all of
+                it moves to the next row.
+            pad: The value that fills up a row: one number, or a dict of numbers by key.
+
+        Returns:
+            A pipeline of dicts of arrays. They have "tokens", or the keys of the elements, and also
+            "segment_ids", which counts sequences from 1 and is 0 for padding, and "positions",
+            which counts from 0 in each segment.
+
+        Raises:
+            ValueError: If `length` is below 1. While iterating with `split=False`, if a sequence is
+                longer than a row.
+
+        Example:
+            >>> import iterstate as its
+            >>> (row,) = its.from_sequence([[7, 7], [8]]).pack(4)
+            >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
+            ([7, 7, 8, 0], [1, 1, 2, 0], [0, 1, 0, 0])
+        """
         return self.apply(Pack, length, split, pad)
 
     def cache(self, path: str | os.PathLike[str] | None = None, *, key: str = "") -> Pipeline[T]:
-        """The first epoch, kept in memory or under `path`. Change `key` when a function changes."""
+        """Keep the elements of the first epoch, so that later passes need not compute them.
+
+        Every epoch then has the same order and draws, so put shuffles and augmentations after it.
+        Any number of processes may fill or read one cache on disk.
+
+        Args:
+            path: A folder for the cache. None keeps it in memory.
+            key: A text that is part of the cache's identity. A change of stages, settings or data
+                is noticed, but a change inside a function is not, so change `key` then.
+
+        Returns:
+            A pipeline of the same elements.
+
+        Raises:
+            TypeError: If `key` is not a string.
+
+        Example:
+            >>> import iterstate as its
+            >>> calls = []
+            >>> cached = its.range(3).map(lambda x: calls.append(x) or -x).cache()
+            >>> list(cached.repeat(2)), calls
+            ([0, -1, -2, 0, -1, -2], [0, 1, 2])
+        """
         return self.apply(Cache, path, key)
 
     def prefetch(self, n: int) -> Pipeline[T]:
-        """The same elements, computed up to `n` ahead on a background thread."""
+        """Compute elements ahead of time on a background thread.
+
+        The state does not count what was read ahead, so this may be added or removed between a save
+        and a restore.
+
+        Args:
+            n: How many elements to keep ready. 0 starts no thread.
+
+        Returns:
+            A pipeline of the same elements.
+
+        Raises:
+            ValueError: If `n` is negative, or an earlier `map` has a `global_seed` and no process
+                workers.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(3).prefetch(2))
+            [0, 1, 2]
+        """
         n = checks.whole("n", n)
         return self.apply(Prefetch, n) if n else Pipeline(self._recipe)
 
     def to_device(self, device: Any) -> Pipeline[Any]:
-        """Arrays moved to a torch device, or a JAX device or sharding; or `device(element)`."""
+        """Move the arrays in each element to a device. Put `prefetch` after it to overlap the copy.
+
+        Args:
+            device: A torch device or its name, such as "cuda", or a JAX device or sharding. It may
+                also be a function, which is called with the whole element.
+
+        Returns:
+            A pipeline of the moved elements.
+
+        Raises:
+            TypeError: If `device` is none of those.
+            ValueError: If torch does not know the name, or finds no CUDA device.
+
+        Example:
+            >>> import iterstate as its
+            >>> list(its.range(4).batch(2).to_device("cpu"))
+            [tensor([0, 1]), tensor([2, 3])]
+        """
         return self.apply(ToDevice, device)
 
     def apply(self, stage: type[Stage], /, *args: Any, **kwargs: Any) -> Pipeline[Any]:
-        """Your own stage, which is made as `stage(upstream, *args, **kwargs)`."""
+        """Add a stage of your own.
+
+        Args:
+            stage: A subclass of `Stage`. Each pass makes it as `stage(upstream, *args, **kwargs)`.
+            *args: Positional arguments for the stage.
+            **kwargs: Keyword arguments for the stage.
+
+        Returns:
+            A pipeline of the elements that the stage reads out.
+
+        Raises:
+            TypeError: If `stage` is not a subclass of `Stage`.
+
+        Example:
+            >>> import iterstate as its
+            >>> class Negate(its.Stage):
+            ...     def read(self, n):
+            ...         return [-x for x in self.upstream.read(n)]
+            >>> list(its.range(3).apply(Negate))
+            [0, -1, -2]
+        """
         return build(stage, self._recipe, *args, **kwargs)
 
 

@@ -17,7 +17,30 @@ Options: TypeAlias = dict[str, Any] | None
 
 
 def files(paths: Paths, *, storage_options: Options = None) -> Pipeline[str]:
-    """The files that match a path, URL, glob or `{000..127}` range, or a list of them."""
+    """Start a pipeline of file names.
+
+    Follow it with `shuffle` and `interleave` to read several files at a time, in a new order in
+    each epoch.
+
+    Args:
+        paths: A path, a URL, a glob or a brace pattern such as `{000..127}.tar`, or a list of them.
+            The files are listed at once, and the matches of each glob are sorted.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        An indexed pipeline of paths or URLs, as strings.
+
+    Raises:
+        DataError: If a path or pattern matches no file. It is also a FileNotFoundError.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> for name in ("b.txt", "a.txt"):
+        ...     Path(name).touch()
+        >>> list(its.files("*.txt"))
+        ['a.txt', 'b.txt']
+    """
     return build(Files, None, paths, storage_options)
 
 
@@ -29,7 +52,29 @@ def read_lines(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline[str]:
-    """Each line, without its line end."""
+    """Read the lines of text files, one file after another.
+
+    Args:
+        paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        encoding: The encoding of the text. A byte order mark overrules it.
+        on_error: "raise" stops at a bad record. "skip" logs it and goes on.
+        max_record_bytes: The size above which a record counts as bad.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        A pipeline of strings without their line ends. Blank lines are kept.
+
+    Raises:
+        DataError: If a path matches no file. While iterating, if a line does not decode, or a file
+            has changed.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> _ = Path("a.txt").write_text("one\\ntwo\\n")
+        >>> list(its.read_lines("a.txt"))
+        ['one', 'two']
+    """
     from ..sources.formats import lines, text
 
     common = paths, on_error, max_record_bytes, storage_options
@@ -44,7 +89,29 @@ def read_jsonl(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline[Any]:
-    """What `json.loads` gives for each line that is not blank."""
+    """Read JSON Lines files, one after another.
+
+    Args:
+        paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        encoding: The encoding of the text. A byte order mark overrules it.
+        on_error: "raise" stops at a bad record. "skip" logs it and goes on.
+        max_record_bytes: The size above which a record counts as bad.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        A pipeline of what `json.loads` gives for each line that is not blank.
+
+    Raises:
+        DataError: If a path matches no file. While iterating, if a line is not JSON, or a file has
+            changed.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> _ = Path("a.jsonl").write_text('{"id": 1}\\n{"id": 2}\\n')
+        >>> list(its.read_jsonl("*.jsonl"))
+        [{'id': 1}, {'id': 2}]
+    """
     from ..sources.formats import jsonl, text
 
     common = paths, on_error, max_record_bytes, storage_options
@@ -62,11 +129,35 @@ def read_csv(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline[Any]:
-    """Each row as a dict of strings, or as a list of them if there is no header.
+    """Read the rows of CSV or tab-separated files, one file after another.
 
-    Without `delimiter`, it is found from the first lines of each file. `quoting=False` makes `"` a
-    plain character, as in many tab-separated data sets, and `True` insists on CSV's quotes. If it
-    is left out, quotes are CSV's, and one that seems to be a plain character is a `DataError`.
+    Args:
+        paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        header: Whether each file starts with the names of its columns.
+        delimiter: The character between fields. By default it is found from each file's first
+            lines.
+        quoting: False makes `"` a plain character, as in many tab-separated data sets. True reads
+            quotes as the CSV standard does. So does None, but a quote that seems to be a plain
+            character is then an error.
+        encoding: The encoding of the text. A byte order mark overrules it.
+        on_error: "raise" stops at a bad record. "skip" logs it and goes on.
+        max_record_bytes: The size above which a record counts as bad.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        A pipeline of dicts of strings, or of lists of strings if there is no header.
+
+    Raises:
+        ValueError: If `delimiter` is not one character, or is a quote or a line end.
+        DataError: If a path matches no file. While iterating, if a row is ragged or wrongly quoted,
+            or a file has changed.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> _ = Path("a.csv").write_text("label,text\\n1,fine\\n")
+        >>> list(its.read_csv("a.csv"))
+        [{'label': '1', 'text': 'fine'}]
     """
     from ..sources.formats import csv, text
 
@@ -83,7 +174,32 @@ def read_parquet(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline[dict[str, Any]]:
-    """Each row as a dict, as pyarrow's `to_pylist` gives it."""
+    """Read the rows of Parquet files, one file after another.
+
+    Args:
+        paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        columns: The columns to read, or None for all. A name may be a nested field, such as
+            "chat.role", or the key of a Hive-style folder, such as "label" for `label=0/`.
+        on_error: "raise" stops at a bad record. "skip" logs it and goes on.
+        max_record_bytes: The size above which a record counts as bad.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        A pipeline of dicts, as pyarrow's `to_pylist` gives them.
+
+    Raises:
+        ImportError: If the "parquet" extra is not installed.
+        ValueError: If `columns` is empty or repeats a name.
+        DataError: If a path matches no file. While iterating, if a column is missing, a file is
+            damaged, or a file has changed.
+
+    Example:
+        >>> import iterstate as its
+        >>> import pyarrow, pyarrow.parquet
+        >>> pyarrow.parquet.write_table(pyarrow.table({"x": [1, 2], "y": [3, 4]}), "a.parquet")
+        >>> list(its.read_parquet("a.parquet", columns=["x"]))
+        [{'x': 1}, {'x': 2}]
+    """
     from ..sources.formats import parquet
 
     common = paths, on_error, max_record_bytes, storage_options
@@ -97,7 +213,32 @@ def read_tfrecord(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline[bytes]:
-    """The bytes of each record, with its checksums verified."""
+    """Read the records of TFRecord files, without TensorFlow, and verify their checksums.
+
+    If the records are `tf.train.Example` messages, follow it with `map(its.parse_example)`.
+
+    Args:
+        paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        on_error: "raise" stops at a bad record. "skip" logs it and goes on.
+        max_record_bytes: The size above which a record counts as bad.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        A pipeline of the bytes of each record.
+
+    Raises:
+        ImportError: If the "tfrecord" extra is not installed.
+        DataError: If a path matches no file. While iterating, if a checksum is wrong, a file is cut
+            short, or a file has changed.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> record = bytes.fromhex("020000000000000078270b34686913d60856")
+        >>> _ = Path("a.tfrecord").write_bytes(record)
+        >>> list(its.read_tfrecord("a.tfrecord"))
+        [b'hi']
+    """
     from ..sources.formats import tfrecord
 
     need("google_crc32c", "tfrecord")
@@ -111,7 +252,34 @@ def read_webdataset(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline[dict[str, Any]]:
-    """Each sample of a tar file, as `{"__key__": str, extension: bytes}`."""
+    """Read the samples of tar files in the WebDataset layout.
+
+    Consecutive members whose file names agree up to the first dot are one sample.
+
+    Args:
+        paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        on_error: "raise" stops at a bad record. "skip" logs it and goes on.
+        max_record_bytes: The size above which a record counts as bad.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        A pipeline of dicts, each with the sample's name as "__key__" and the undecoded bytes of
+        each member under its extension, in lower case.
+
+    Raises:
+        DataError: If a path matches no file. While iterating, if an archive is damaged or holds a
+            link, or a file has changed.
+
+    Example:
+        >>> import iterstate as its
+        >>> import tarfile
+        >>> from pathlib import Path
+        >>> _ = Path("001.cls").write_text("7")
+        >>> with tarfile.open("a.tar", "w") as archive:
+        ...     archive.add("001.cls")
+        >>> list(its.read_webdataset("a.tar"))
+        [{'__key__': '001', 'cls': b'7'}]
+    """
     from ..sources.formats import webdataset
 
     return build(webdataset.WebDataset, None, paths, on_error, max_record_bytes, storage_options)
@@ -126,7 +294,30 @@ def read_records(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline[bytes]:
-    """Records of one size, after a header in each file. Indexed, unless a file is compressed."""
+    """Read binary files whose records all have one size.
+
+    Args:
+        paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        record_bytes: The size of a record.
+        header_bytes: The size of a header at the start of each file, which is left out.
+        on_error: "raise" stops at a bad record. "skip" logs it and goes on.
+        max_record_bytes: The size above which a record counts as bad.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        A pipeline of the bytes of each record. It is indexed unless a file is compressed.
+
+    Raises:
+        ValueError: If `record_bytes` is below 1 or above `max_record_bytes`.
+        DataError: If a path matches no file, or a file ends inside a record or has changed.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> _ = Path("a.bin").write_bytes(b"#aabb")
+        >>> list(its.read_records("a.bin", 2, header_bytes=1))
+        [b'aa', b'bb']
+    """
     from ..sources.formats import records
 
     sizes = {"record_bytes": record_bytes, "header_bytes": header_bytes}
@@ -136,7 +327,32 @@ def read_records(
 def read_files(
     paths: Paths, parse: Callable[[BinaryIO], Iterable[T]], *, storage_options: Options = None
 ) -> Pipeline[T]:
-    """The records that `parse(file)` yields for each file."""
+    """Read files in a format of your own, one after another.
+
+    A restore parses the file that was open again from its start, and drops the records that were
+    already delivered.
+
+    Args:
+        paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        parse: Called as `parse(file)` with a seekable binary file, and returns or yields its
+            records.
+        storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+
+    Returns:
+        A pipeline of the records.
+
+    Raises:
+        TypeError: If `parse` is not callable.
+        DataError: If a path matches no file. While iterating, if compressed data is damaged, or a
+            file has changed.
+
+    Example:
+        >>> import iterstate as its
+        >>> from pathlib import Path
+        >>> _ = Path("a.txt").write_text("1 2 3")
+        >>> list(its.read_files("a.txt", lambda file: map(int, file.read().split())))
+        [1, 2, 3]
+    """
     from ..sources.formats import custom
 
     return build(custom.CustomFormat, None, paths, parse, storage_options)

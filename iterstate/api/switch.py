@@ -23,9 +23,33 @@ class _SwitchSnapshot(NamedTuple):
 
 
 class Switch(Resumable, Generic[T]):
-    """One iterator fed by several named pipelines of one structure. The first starts as active.
+    """One iterator that reads from whichever of several named pipelines is selected.
 
-    An element whose structure or dtypes differ from `spec`, or else the first one's, is an error.
+    Each pipeline keeps its own position, and all are saved together. All elements must have the
+    same structure and dtypes, but their shapes may differ. As a context manager, it calls `close`
+    on exit.
+
+    Args:
+        pipelines: The pipelines, by name. The first is selected at the start.
+        spec: The structure that the elements must have, from `Pipeline.element_spec`. By default it
+            is that of the first element read.
+
+    Raises:
+        TypeError: If `pipelines` is not a dict of pipelines with strings as names.
+        ValueError: If it is empty.
+        MismatchError: While iterating, if an element has another structure.
+
+    Example:
+        >>> import iterstate as its
+        >>> switch = its.Switch({"train": its.range(9), "val": its.range(100, 102)})
+        >>> next(switch)
+        0
+        >>> switch.restart("val")
+        >>> list(switch)
+        [100, 101]
+        >>> switch.select("train")
+        >>> next(switch)
+        1
     """
 
     _kind = "Switch"
@@ -44,20 +68,77 @@ class Switch(Resumable, Generic[T]):
 
     @property
     def active(self) -> str:
+        """The name of the selected pipeline.
+
+        Example:
+            >>> import iterstate as its
+            >>> switch = its.Switch({"train": its.range(9), "val": its.range(100, 102)})
+            >>> switch.active
+            'train'
+        """
         return self._delivered.active
 
     def select(self, name: str) -> None:
-        """Go on from where that pipeline stood."""
+        """Select a pipeline, which goes on from the position where it was left.
+
+        Args:
+            name: The name of the pipeline.
+
+        Raises:
+            ValueError: If there is no pipeline of that name.
+
+        Example:
+            >>> import iterstate as its
+            >>> switch = its.Switch({"train": its.range(9), "val": its.range(100, 102)})
+            >>> switch.select("val")
+            >>> next(switch)
+            100
+        """
         self._record(name, active=name)
 
     def restart(self, name: str) -> None:
-        """Select that pipeline, and start its next epoch."""
+        """Select a pipeline, and start its next epoch.
+
+        Args:
+            name: The name of the pipeline.
+
+        Raises:
+            ValueError: If there is no pipeline of that name.
+
+        Example:
+            >>> import iterstate as its
+            >>> switch = its.Switch({"train": its.range(9), "val": its.range(100, 102)})
+            >>> for _ in range(2):
+            ...     switch.restart("val")
+            ...     print(list(switch))
+            [100, 101]
+            [100, 101]
+        """
         iterator = self._iterator(name)
         iterator._begin(iterator._snapshot()[0].epoch + 1)
         self._record(name, active=name)
 
     def add(self, name: str, pipeline: Pipeline[T]) -> None:
-        """Add a pipeline, without selecting it. It takes up any state that was restored for it."""
+        """Add a pipeline, without selecting it.
+
+        If a restored state held a pipeline that was added under this name, it goes on from there.
+
+        Args:
+            name: A name that is not in use.
+            pipeline: The pipeline to add.
+
+        Raises:
+            ValueError: If the name is in use.
+            MismatchError: If the restored state does not fit the pipeline.
+
+        Example:
+            >>> import iterstate as its
+            >>> switch = its.Switch({"train": its.range(9)})
+            >>> switch.add("test", its.range(50, 52))
+            >>> switch.select("test")
+            >>> list(switch)
+            [50, 51]
+        """
         if name in self._iterators:
             raise ValueError(f"there is a pipeline named {quoted(name)} already")
         iterator, unclaimed = _new_iterator(name, pipeline), dict(self._delivered.unclaimed)

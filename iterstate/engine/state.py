@@ -98,18 +98,67 @@ class Resumable:
         commit()
 
     def state_dict(self) -> dict[str, str]:
-        """The state after the last element delivered. It may be taken from any thread."""
+        """Capture the position just after the last element that was delivered.
+
+        Elements that were read ahead do not count. It may be called from any thread.
+
+        Returns:
+            A dict of one string, which survives JSON and `torch.load(weights_only=True)`.
+
+        Raises:
+            UnstorableError: If a stage holds a value that cannot be stored, as a shuffle buffer
+                may.
+
+        Example:
+            >>> import iterstate as its
+            >>> import json
+            >>> state = iter(its.range(5)).state_dict()
+            >>> json.loads(json.dumps(state)) == state
+            True
+        """
         return self._state_at(self._snapshot())
 
     def _state_at(self, snapshot: Any) -> dict[str, str]:
         return _as_state_dict(frames.dumps(self._kind, self._saved_form(snapshot)))
 
     def load_state_dict(self, state: Mapping[str, str], *, allow: Iterable[str] = ()) -> None:
-        """Go on from `state`. `allow` may hold "data" and "mix", to accept those changes."""
+        """Go on from a saved state. If the state is refused, nothing changes.
+
+        Args:
+            state: A result of `state_dict` or of `merge_states`.
+            allow: The changes to accept, with a warning: "data" for changed input data, and "mix"
+                for changed sources or weights of a mix.
+
+        Raises:
+            MismatchError: If the state is from other stages, settings or data.
+            CorruptError: If the state is damaged.
+            ValueError: If `allow` has an unknown name.
+
+        Example:
+            >>> import iterstate as its
+            >>> first, second = iter(its.range(4)), iter(its.range(4))
+            >>> next(first)
+            0
+            >>> second.load_state_dict(first.state_dict())
+            >>> list(second)
+            [1, 2, 3]
+        """
         self._load(state, allow)
 
     def close(self) -> None:
-        """Free its threads, processes and files. It keeps its place."""
+        """Stop the threads and worker processes, and close the files.
+
+        The position is kept, and reading on starts them again.
+
+        Example:
+            >>> import iterstate as its
+            >>> numbers = iter(its.range(3).prefetch(2))
+            >>> next(numbers)
+            0
+            >>> numbers.close()
+            >>> list(numbers)
+            [1, 2]
+        """
         raise NotImplementedError
 
     def __enter__(self) -> Self:
@@ -128,7 +177,32 @@ def allowances(allow: Iterable[str]) -> frozenset[str]:
 
 
 def merge_states(states: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Join the state dicts of all ranks into one that any rank, of any world size, can load."""
+    """Join the states of all ranks into one that any rank can load.
+
+    If the pipeline is divided by `shard` or `lanes`, it can be loaded at another world size.
+
+    Args:
+        states: The `state_dict()` of every rank, in the order of the ranks.
+
+    Returns:
+        A state for `load_state_dict`.
+
+    Raises:
+        TypeError: If `states` is a single state, or holds something that is not a dict.
+        ValueError: If `states` is empty.
+        MismatchError: If a dict is not a state of iterstate's.
+        CorruptError: If a state is damaged.
+
+    Example:
+        >>> import iterstate as its
+        >>> ranks = [iter(its.range(6).shard(rank, 2)) for rank in range(2)]
+        >>> [next(rank) for rank in ranks]
+        [0, 1]
+        >>> alone = iter(its.range(6).shard(0, 1))
+        >>> alone.load_state_dict(its.merge_states([rank.state_dict() for rank in ranks]))
+        >>> list(alone)
+        [2, 3, 4, 5]
+    """
     if isinstance(states, Mapping):
         raise TypeError("merge_states takes a list of state dicts, one from each rank")
     documents = [document for state in states for document in _documents(state)]
@@ -138,9 +212,25 @@ def merge_states(states: Iterable[Mapping[str, str]]) -> dict[str, str]:
 
 
 class Gathered:
-    """An iterator or loader whose `state_dict()`, a collective, is the joined state of all ranks.
+    """Wraps an iterator or loader so that its state holds the states of all ranks.
 
-    It is for libraries that keep the state of only one rank.
+    Use it with libraries that keep only one rank's state, such as torch.distributed.checkpoint and
+    accelerate. A `Saver` does not need it. Iterating over it iterates over `item`.
+
+    Args:
+        item: This rank's Iterator, Loader or Switch.
+        group: The ranks, as an object with `rank`, `world_size` and `all_gather(value)`, such as
+            `iterstate.integrations.torch.Group()`.
+
+    Raises:
+        TypeError: If `item` is not an Iterator, Loader or Switch.
+
+    Example:
+        >>> import iterstate as its
+        >>> from types import SimpleNamespace
+        >>> group = SimpleNamespace(rank=0, world_size=1, all_gather=lambda value: [value])
+        >>> list(its.Gathered(its.Loader(its.range(3)), group))
+        [0, 1, 2]
     """
 
     def __init__(self, item: Resumable, group: Group) -> None:
@@ -149,9 +239,45 @@ class Gathered:
         self.item, self.group = item, group
 
     def state_dict(self) -> dict[str, str]:
+        """Gather and merge the states of all ranks. Every rank must call it, or the others wait.
+
+        Returns:
+            The same merged state on every rank.
+
+        Raises:
+            UnstorableError: If a stage holds a value that cannot be stored.
+
+        Example:
+            >>> import iterstate as its
+            >>> from types import SimpleNamespace
+            >>> group = SimpleNamespace(rank=0, world_size=1, all_gather=lambda value: [value])
+            >>> list(its.Gathered(iter(its.range(3)), group).state_dict())
+            ['iterstate']
+        """
         return merge_states(self.group.all_gather(self.item.state_dict()))
 
     def load_state_dict(self, state: Mapping[str, str], *, allow: Iterable[str] = ()) -> None:
+        """Load this rank's part of a merged state, which may be from another world size.
+
+        Args:
+            state: A result of `state_dict`.
+            allow: The changes to accept, with a warning: "data" for changed input data, and "mix"
+                for changed sources or weights of a mix.
+
+        Raises:
+            MismatchError: If the state does not fit the pipeline or the world size.
+            CorruptError: If the state is damaged.
+
+        Example:
+            >>> import iterstate as its
+            >>> from types import SimpleNamespace
+            >>> group = SimpleNamespace(rank=0, world_size=1, all_gather=lambda value: [value])
+            >>> data = its.Gathered(iter(its.range(3)), group)
+            >>> state, _ = data.state_dict(), list(data)
+            >>> data.load_state_dict(state)
+            >>> list(data)
+            [0, 1, 2]
+        """
         shards = max((count for found in self.item._shards() for _, count in found), default=1)
         if len(_documents(state)) != self.group.world_size < shards:
             raise MismatchError(

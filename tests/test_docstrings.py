@@ -17,7 +17,7 @@ SOURCES = {
 }
 # The engine makes these objects and hands them out, so nobody calls their constructors.
 HANDED_OUT = {"Iterator", "Change", "Context", "Node", "RestoreRules", "SavedStage", "Snapshot"}
-UNDOCUMENTED = {"parse_example", "check_resume", "pipelines"}
+UNDOCUMENTED = {"parse_example"}
 # Lightning's own code uses a part of torch that is deprecated.
 lightning_warns = pytest.mark.filterwarnings("ignore:.*LeafSpec.*deprecated")
 

@@ -42,7 +42,8 @@ class Loader(Resumable, Generic[T]):
 
     def __init__(self, pipeline: Pipeline[T]) -> None:
         self._iterator: Iterator[T] = _EpochIterator(recipe_of(pipeline, "pipeline"))
-        self._pipeline, self._length = pipeline, pipeline._recipe.length
+        self._pipeline = pipeline
+        self._length: float | None = pipeline._recipe.length
         # The lookahead is an element that was read to find the epoch's end, and is not delivered.
         self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
 
@@ -118,7 +119,7 @@ class Loader(Resumable, Generic[T]):
         """Return whether the epoch has another element. Look ahead if its length is unknown."""
         info, position, _ = after
         if self._length is not None and not info.altered:
-            return bool(position < self._length)
+            return position < self._length
         try:
             self._lookahead = next(self._iterator, _NOTHING)
         except Exception:  # The error belongs to the next element, and is raised again in its turn.

@@ -8,8 +8,7 @@ from ..store.frameworks import is_jax, is_plain_tensor, is_tensor, jax_parts
 
 
 def is_module(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def is_trainable(value: Any) -> bool:

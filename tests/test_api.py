@@ -126,6 +126,7 @@ API = {
             *STATE,
             "epoch",
             "position",
+            "sampler",
             "set_epoch(epoch)",
         ],
     },

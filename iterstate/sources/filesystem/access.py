@@ -27,44 +27,48 @@ class Stamp(NamedTuple):
     version: Any
 
 
-class _Local:
-    """A file on a local or network disk."""
+class _Access:
+    file: Any = None
+
+    def close(self) -> None:
+        file, self.file = self.file, None
+        if file is not None:
+            with contextlib.suppress(OSError, EOFError):  # The connection may be gone.
+                file.close()
+
+
+class _Local(_Access):
+    """A file on a local or network disk. It is opened when it is first needed."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.file = path, storage.retry_if_stale(lambda: io.FileIO(path))
+        self.path = path
 
     def stamp(self) -> Stamp:
-        status = os.fstat(self.file.fileno())
-        return Stamp(status.st_size, status.st_mtime_ns)
+        return self.read(0, 0)[1]
 
     def read(self, offset: int, size: int) -> tuple[bytes, Stamp]:
         return storage.retry_if_stale(lambda: self.read_once(offset, size))
 
     def read_once(self, offset: int, size: int) -> tuple[bytes, Stamp]:
         """Read a range. A stale NFS handle is closed, so that the next attempt opens a new one."""
-        if self.file.closed:
-            self.file = io.FileIO(self.path)
+        self.file = self.file or io.FileIO(self.path)
         try:
             data, descriptor = b"", self.file.fileno()
             while (left := size - len(data)) and (more := os.pread(descriptor, left, offset)):
                 data, offset = data + more, offset + len(more)
-            return data, self.stamp()
+            status = os.fstat(descriptor)
+            return data, Stamp(status.st_size, status.st_mtime_ns)
         except OSError as error:
             if error.errno == errno.ESTALE:
-                with contextlib.suppress(OSError):
-                    self.close()
+                self.close()
             raise
 
-    def close(self) -> None:
-        self.file.close()
 
-
-class _Fsspec:
+class _Fsspec(_Access):
     """A file in any fsspec store. Its stamp is looked up before the first read, and after each."""
 
     def __init__(self, connection: remote.Connection) -> None:
         self.connection = connection
-        self.file: Any = None
 
     def stamp(self) -> Stamp:
         connection = self.connection
@@ -72,8 +76,7 @@ class _Fsspec:
         is_hugging_face = "hf" in remote.protocols(connection.fs)
         details = {"refresh": True, "expand_info": True} if is_hugging_face else {}
         info = connection.run(lambda: connection.fs.info(connection.path, **details))
-        versions = map(info.get, _VERSION_KEYS)
-        return Stamp(info["size"], next(filter(None, versions), None))
+        return Stamp(info["size"], next(filter(None, map(info.get, _VERSION_KEYS)), None))
 
     def read(self, offset: int, size: int) -> tuple[bytes, Stamp]:
         def attempt() -> bytes:
@@ -88,12 +91,6 @@ class _Fsspec:
                 raise
 
         return self.connection.run(attempt), self.stamp()
-
-    def close(self) -> None:
-        file, self.file = self.file, None
-        if file is not None:
-            with contextlib.suppress(OSError, EOFError):  # The connection may be gone.
-                file.close()
 
 
 class RangeRequests(_Fsspec):

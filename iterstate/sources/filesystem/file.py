@@ -38,13 +38,11 @@ class File:
         # Of a remote file, the first bytes and the latest block are kept: both are read again.
         self.head, self.block, self.block_offset = b"", b"", 0
         self.detect = compression.detect
+        listed = self.stamp._replace(size=listing.sizes[index])
         try:
-            self.access = open_access(self.location, listing.options)
+            self.access = access = open_access(self.location, listing.options)
             try:
-                listed = self.stamp._replace(size=listing.sizes[index])
-                self.check(
-                    listed if isinstance(self.access, RangeRequests) else self.access.stamp()
-                )
+                self.check(listed if isinstance(access, RangeRequests) else access.stamp())
             except BaseException:
                 self.close()
                 raise
@@ -67,18 +65,23 @@ class File:
             'again and restore with allow={"data"}'
         )
 
-    def read(self, offset: int, size: int) -> bytes:
-        """Return `size` bytes as they are stored, or fewer at the end of the file."""
+    def read(self, offset: int, size: int, ahead: bool = False) -> bytes:
+        """Return `size` bytes as they are stored, or fewer at the end of the file.
+
+        With `ahead`, a request to a remote store also fetches what follows, for the next reads.
+        """
         size = max(0, min(size, self.size - offset))
         if not self.remote:
             return self.fetch(offset, size)
         for start, kept in ((0, self.head), (self.block_offset, self.block)):
             if not size or start <= offset <= start + len(kept) - size:
                 return kept[offset - start : offset - start + size]
-        data = self.fetch(offset, size)
+        data = self.fetch(offset, min(_REQUEST_BYTES, self.size - offset) if ahead else size)
+        if ahead:
+            self.block, self.block_offset = data, offset
         if not offset:
             self.head = data[: 16 * _SAMPLE_BYTES]
-        return data
+        return data[:size]
 
     def fetch(self, offset: int, size: int) -> bytes:
         """Read from the store itself, and check that the file has not changed."""
@@ -103,18 +106,7 @@ class File:
     def preload(self) -> None:
         """Get a small remote file with one request. Call this if all of it is going to be read."""
         if self.remote and self.size <= _REQUEST_BYTES:
-            self.block, self.block_offset = self.read(0, self.size), 0
-
-    def read_some(self, offset: int, size: int) -> bytes:
-        """Return up to `size` stored bytes. Of a remote file, what follows is fetched with them."""
-        if not self.remote:
-            return self.read(offset, size)
-        if offset >= self.size:
-            return b""
-        if not 0 <= offset - self.block_offset < len(self.block):
-            self.block, self.block_offset = self.read(offset, _REQUEST_BYTES), offset
-        start = offset - self.block_offset
-        return self.block[start : start + size]
+            self.read(0, self.size, ahead=True)
 
     def sample(self) -> str:
         """Return a digest of the start, the middle and the end, or of all of a small file."""
@@ -126,30 +118,22 @@ class File:
     def compression(self) -> str | None:
         kind = self.detect(self.read(0, compression.HEAD_BYTES), self.path)
         if kind in compression.UNSUPPORTED:
+            text = f"{quoted(self.path)} is a {kind} file, which cannot be read as it is. Unpack it"
             advice = f", or name its members: {quoted('zip://*::' + self.path)}"
-            raise DataError(
-                f"{quoted(self.path)} is a {kind} file, which cannot be read as it is. "
-                f"Unpack it{advice if kind == 'zip' else ''}"
-            )
+            raise DataError(text + advice if kind == "zip" else text)
         return kind
 
-    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+    def chunks(self, offset: int = 0, unpack: bool = True) -> Iterator[bytes]:
         """Yield the content from `offset` on. A compressed file is unpacked from its start."""
-        kind = self.compression()
-        if kind is None:
-            yield from self.stored_chunks(offset)
+        if unpack and (kind := self.compression()):
+            yield from _unpacked(kind, _WatchedStream(RawStream(self, unpack=False)), offset)
             return
-        for start, chunk in _unpacked(kind, _WatchedStream(_Chunks(self.stored_chunks(0)))):
-            if start + len(chunk) > offset:
-                yield chunk[max(0, offset - start) :]
-
-    def stored_chunks(self, offset: int) -> Iterator[bytes]:
-        while chunk := self.read_some(offset, CHUNK_BYTES):
+        while chunk := self.read(offset, CHUNK_BYTES, ahead=True):
             offset += len(chunk)
             yield chunk
 
     def stream(self, offset: int = 0) -> io.BufferedReader:
-        return io.BufferedReader(_Chunks(self.chunks(offset)), CHUNK_BYTES)
+        return io.BufferedReader(RawStream(self, offset), CHUNK_BYTES)
 
     def close(self) -> None:
         self.head = self.block = b""
@@ -169,16 +153,16 @@ def samples(listing: Listing, count: int) -> list[str]:
     return found
 
 
-def _unpacked(kind: str, source: "_WatchedStream") -> Iterator[tuple[int, bytes]]:
-    """Yield unpacked chunks with their offsets. All that precedes damage is yielded before it."""
-    pieces, start, end = [], 0, 0
+def _unpacked(kind: str, source: "_WatchedStream", offset: int) -> Iterator[bytes]:
+    """Yield unpacked chunks from `offset` on. All that precedes damage is yielded before it."""
+    pieces, end = [], 0
     try:
         for piece in compression.unpack(kind, source):
-            pieces.append(piece)
-            end += len(piece)
-            if end - start >= CHUNK_BYTES // 2:
-                yield start, b"".join(pieces)
-                pieces, start = [], end
+            if (end := end + len(piece)) > offset:
+                pieces.append(piece[offset - end :])
+            if end - offset >= CHUNK_BYTES // 2:
+                yield b"".join(pieces)
+                pieces, offset = [], end
         # bz2 and lzma take a damaged second stream for padding, and stop without an error.
         problem = "" if source.exhausted else "damaged (more bytes follow its end)"
     except Exception as error:
@@ -187,8 +171,8 @@ def _unpacked(kind: str, source: "_WatchedStream") -> Iterator[tuple[int, bytes]
         if "allocation error" in str(error).lower():  # This is how zstd reports it.
             raise MemoryError(str(error)) from None
         problem = "cut short" if isinstance(error, EOFError) else f"damaged ({error})"
-    if end > start:
-        yield start, b"".join(pieces)
+    if end > offset:
+        yield b"".join(pieces)
     if problem:
         raise Damage(f"offset {end}: the {kind} data is {problem}")
 
@@ -209,17 +193,30 @@ class _WatchedStream(io.BufferedReader):
         return data
 
 
-class _Chunks(io.RawIOBase):
-    """An iterator of chunks as a file object."""
+class RawStream(io.RawIOBase):
+    """`File.chunks` as a file object. A seek in a compressed file unpacks it from its start."""
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self.chunks, self.rest = chunks, memoryview(b"")
+    def __init__(self, file: File, offset: int = 0, unpack: bool = True) -> None:
+        self.file, self.name, self.offset = file, file.path, offset
+        self.chunks, self.rest = file.chunks(offset, unpack), memoryview(b"")
 
     def readable(self) -> bool:
         return True
+
+    seekable = readable
 
     def readinto(self, buffer: Any) -> int:
         self.rest = self.rest or memoryview(next(self.chunks, b""))
         size = min(len(buffer), len(self.rest))
         buffer[:size], self.rest = self.rest[:size], self.rest[size:]
+        self.offset += size
         return size
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        file = self.file
+        if whence == io.SEEK_END:
+            offset += sum(map(len, file.chunks())) if file.compression() else file.size
+        offset = max(0, offset + self.offset if whence == io.SEEK_CUR else offset)
+        if offset != self.offset:
+            self.offset, self.chunks, self.rest = offset, file.chunks(offset), memoryview(b"")
+        return offset

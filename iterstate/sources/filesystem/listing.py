@@ -26,12 +26,9 @@ _MAX_SAVED_NAMES = 16  # For more files than this, a state holds only a summary 
 def list_files(paths: Paths, options: Options) -> "Listing":
     """List the files. Within one call of `lanes`, the same patterns are listed only once."""
     patterns, shared = _patterns(paths), shared_listings.get()
-    if shared is None:
-        return Listing(patterns, options)
     folder = None if all(map(os.path.isabs, patterns)) else working_folder()
-    earlier: list[Listing] = shared.setdefault((folder, *patterns), [])
-    listing = next((one for one in earlier if one.options == options), None)
-    if listing is None:
+    earlier: list[Listing] = [] if shared is None else shared.setdefault((folder, *patterns), [])
+    if not (listing := next((one for one in earlier if one.options == options), None)):
         earlier.append(listing := Listing(patterns, options))
     return listing
 
@@ -44,19 +41,13 @@ class Listing:
     a state: they are relative to the common `folder`, so that the data may move.
     """
 
-    def __init__(self, paths: Paths, options: Options) -> None:
-        self.patterns, self.options = _patterns(paths), options
-        self.working_folder = working_folder()
-        found = _already_listed(self.patterns, options) or [
-            (path, _absolute(path), size) for path, size in find(self.patterns, options)
-        ]
-        self.paths: list[str] = [path for path, _, _ in found]
-        self.locations: list[str] = [location for _, location, _ in found]
-        self.sizes: list[int] = [size for _, _, size in found]
-        self.public_paths, self.public_locations = (
-            _without_secrets(self.paths),
-            _without_secrets(self.locations),
-        )
+    def __init__(self, patterns: list[str], options: Options) -> None:
+        self.patterns, self.options, self.working_folder = patterns, options, working_folder()
+        found = _already_listed(patterns, options)
+        found = found or [(path, _absolute(path), size) for path, size in find(patterns, options)]
+        self.paths, self.locations, self.sizes = map(list[Any], zip(*found, strict=True))
+        self.public_paths = _without_secrets(self.paths)
+        self.public_locations = _without_secrets(self.locations)
         self.folder = _common_folder(self.public_locations)
         self.names = [location[len(self.folder) :] for location in self.public_locations]
 

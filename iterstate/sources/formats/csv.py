@@ -18,9 +18,8 @@ def check_settings(header: bool, delimiter: str | None, quoting: bool | None) ->
         raise TypeError(f"header must be True or False, not {header!r}")
     if not isinstance(quoting, bool | None):
         raise TypeError(f"quoting must be True, False or None, not {quoting!r}")
-    if delimiter is not None and (
-        not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'
-    ):
+    is_character = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n'
+    if delimiter is not None and not is_character:
         raise ValueError(f"delimiter must be one character, no quote or line end: {delimiter!r}")
     settings = {"header": header, "delimiter": delimiter}
     # Settings are part of a disk cache's key, so one that was left out must not appear.
@@ -34,30 +33,23 @@ class Csv(Reader):
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         # The module's own limit is 128 KiB a field, and cannot be set for one reader alone.
-        csv.field_size_limit(
-            max(csv.field_size_limit(), min(2 * self.limit + (1 << 17), 2**31 - 1))
-        )
-        settings = self.node.recipe.settings
+        field_limit = min(2 * self.limit + (1 << 17), 2**31 - 1)
+        csv.field_size_limit(max(csv.field_size_limit(), field_limit))
         if cursor is None:
-            start = text.start_of(file, settings["encoding"], self.limit)
-            layout = find_layout(file, start, self.limit, settings)
+            start = text.start_of(file, self.config["encoding"], self.limit)
+            layout = find_layout(file, start, self.limit, self.config)
         else:
             start, layout = text.Cursor(*cursor[0]), Layout(*cursor[1])
         if not layout:
             return
         self.names = layout.names and name_columns(layout.names, layout.width)
-        width = layout.used_width
-        rows = Rows(file, self.limit, Dialect(layout.delimiter, settings.get("quoting")), width)
+        width, quoting = layout.used_width, self.config.get("quoting")
+        rows = Rows(file, self.limit, Dialect(layout.delimiter, quoting), width)
         for (block, line), records, places, clean in rows.pages(start, layout.first_line):
             if not clean:
                 records = [_decoded(row, start.encoding) for row in records]
             if not (clean and _all_regular(records, width)):
-                fitted = [
-                    row
-                    if type(row) is Bad or (len(row) == width and row[0].strip())
-                    else _fitted(row, layout)
-                    for row in records
-                ]
+                fitted = [_fitted(row, width, layout) for row in records]
                 records, places = list(filter(None, fitted)), list(compress(places, fitted))
                 clean = Bad not in map(type, records)
             if records:
@@ -80,14 +72,14 @@ def _decoded(row: list[str] | Bad, encoding: str) -> list[str] | Bad:
     return row
 
 
-def _fitted(row: list[str], layout: Layout) -> list[str] | Bad:
+def _fitted(row: list[str] | Bad, width: int, layout: Layout) -> list[str] | Bad:
     """Return a row without its unused columns, nothing for an empty row, or Bad if it is ragged."""
-    width = layout.used_width
+    if isinstance(row, Bad) or (len(row) == width and row[0].strip()):
+        return row
     if is_empty(row):
         return []
     if len(row) in (width, layout.width):
         return row if any(row[width:]) else row[:width]
-    return Bad(
-        f"the row has {len(row)} fields, but {'the header' if layout.names else 'the first row'} "
-        f"has {width} (with delimiter={layout.delimiter!r})"
-    )
+    model = "the header" if layout.names else "the first row"
+    given = f"with delimiter={layout.delimiter!r}"
+    return Bad(f"the row has {len(row)} fields, but {model} has {width} ({given})")

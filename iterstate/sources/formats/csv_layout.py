@@ -62,9 +62,8 @@ def find_layout(
         cells, line, end = rows[0]
         if end > line + 1:  # A stray quote may have joined it to other rows.
             plain = lines[line].split(dialect.delimiter)
-            cells = next(
-                Rows(file, limit, dialect, len(plain)).rows_before_error(start, line), plain
-            )
+            checked = Rows(file, limit, dialect, len(plain)).rows_before_error(start, line)
+            cells = next(checked, plain)
         return Layout(dialect.delimiter, None, len(cells), line)
     index = _header_index(rows)
     header = rows[index]

@@ -1,6 +1,5 @@
 """A user's own format, given as a function that parses an open file."""
 
-import io
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -9,6 +8,7 @@ from ... import args
 from ...engine import Plan
 from ...errors import DataError, quoted
 from ...store import trees
+from ..filesystem import compression
 from ..filesystem.file import Damage, File
 from .reader import MAX_RECORD_BYTES, Page, Reader
 
@@ -19,14 +19,14 @@ class CustomFormat(Reader):
     kind, unit = "read_files", "record"
 
     @classmethod
-    def plan(cls, _: None, paths: Any, parse: Any, storage_options: Any) -> Plan:  # type: ignore[override]
-        plan = super().plan(None, paths, "raise", MAX_RECORD_BYTES, storage_options)
+    def plan(cls, _: None, paths: Any, parse: Any, options: Any) -> Plan:  # type: ignore[override]
+        plan = super().plan(None, paths, "raise", MAX_RECORD_BYTES, options)
         return plan._replace(options={**plan.options, "parse": args.function("parse", parse)})
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        number = cursor or 0
+        number, file.detect = cursor or 0, _compression
         try:
-            records = self.node.recipe.plan.options["parse"](io.BufferedReader(_Unpacked(file)))
+            records = self.node.recipe.plan.options["parse"](file.stream())
             for record in islice(records, number, None):
                 yield Page(number, [trees.copy(record)], [number])
                 number += 1
@@ -37,30 +37,6 @@ class CustomFormat(Reader):
             raise self.node.annotate(error, self.node.position)
 
 
-class _Unpacked(io.RawIOBase):
-    """The content of a file. A seek in a compressed one unpacks it again from its start."""
-
-    def __init__(self, file: File) -> None:
-        self.file, self.name = file, file.path
-        self.offset, self.stream = 0, file.stream()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = self.stream.readinto1(buffer)
-        self.offset += count
-        return count
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            file = self.file
-            offset += sum(map(len, file.chunks())) if file.compression() else file.size
-        elif whence == io.SEEK_CUR:
-            offset += self.offset
-        if offset != self.offset:
-            self.offset, self.stream = max(offset, 0), self.file.stream(max(offset, 0))
-        return self.offset
+def _compression(head: bytes, path: str) -> str | None:
+    """What we cannot unpack, such as a zip archive, is left to the parser."""
+    return None if (kind := compression.detect(head, path)) in compression.UNSUPPORTED else kind

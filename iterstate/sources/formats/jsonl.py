@@ -1,6 +1,5 @@
 """JSON Lines."""
 
-import contextlib
 import json
 import re
 from collections import deque
@@ -27,24 +26,20 @@ class JsonLines(Lines):
 
     kind = "read_jsonl"
     skips_blank_lines = True
+    # A shuffle buffer asks for items in place of elements. An item is a short line that is known to
+    # be valid, or else the line's value, which is never bytes.
+    gives_items = False
 
     @classmethod
     def plan(cls, *arguments: Any, **settings: Any) -> Plan:
         return super().plan(*arguments, **settings)._replace(make_elements=_parse_items)
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        # A shuffle buffer asks for items in place of elements. An item is a short line that is
-        # known to be valid, or else the line's value, which is never bytes.
-        self.gives_items = self.node.context.wants_items
-
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        pages = super().scan(file, cursor)
+        pages, self.gives_items = super().scan(file, cursor), self.node.context.wants_items
         if cursor is None:
             pages = chain(_refuse_json_array(pages), pages)
-        yield from filter(
-            _has_records, map(self.page_of_items if self.gives_items else _no_blanks, pages)
-        )
+        tidy = self.page_of_items if self.gives_items else _no_blanks
+        yield from (page for page in map(tidy, pages) if page.records)
 
     def parse(self, records: list[Any]) -> list[Any]:
         return records if self.gives_items else list(map(_DECODER.decode, records))
@@ -90,7 +85,7 @@ def _parse_items(items: list[Any]) -> list[Any]:
 
 def _refuse_json_array(pages: Iterator[Page]) -> list[Page]:
     """Raise if the file is one JSON array, or else return the pages that it took to tell."""
-    pages = filter(_has_records, map(_no_blanks, pages))
+    pages = (page for page in map(_no_blanks, pages) if page.records)
     taken = list(islice(pages, 1))
     first = taken[0].records[0].strip() if taken and taken[0].clean else b""
     unfinished = first.startswith(b"[") and first[-1] in b"[{,}"
@@ -109,15 +104,11 @@ def _refuse_json_array(pages: Iterator[Page]) -> list[Page]:
 
 
 def _is_json(line: bytes | Bad) -> bool:
-    with contextlib.suppress(ValueError, RecursionError):
-        if not isinstance(line, Bad):
-            json.loads(line)
-            return True
-    return False
-
-
-def _has_records(page: Page) -> bool:
-    return bool(page.records)
+    try:
+        json.loads(b"" if isinstance(line, Bad) else line)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _no_blanks(page: Page) -> Page:

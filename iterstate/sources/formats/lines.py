@@ -14,7 +14,7 @@ class Lines(Reader):
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         if cursor is None:
-            cursor = text.start_of(file, self.node.recipe.settings["encoding"], self.limit)
+            cursor = text.start_of(file, self.config["encoding"], self.limit)
         start = text.Cursor(*cursor)
         _, line, self.encoding, self.newline = start
         for offset, block in text.blocks(file, start, self.limit):

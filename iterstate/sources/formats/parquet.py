@@ -1,7 +1,6 @@
 """Parquet, through pyarrow."""
 
 import contextlib
-import io
 import re
 import tempfile
 from bisect import bisect_right
@@ -9,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from ...errors import DataError, need, printable, quoted
-from ..filesystem.file import Damage, File
+from ...errors import DataError, Error, need, printable, quoted
+from ..filesystem.file import Damage, File, RawStream
 from .reader import Bad, Page, Reader, too_large
 
 _PAGE_BYTES = 4 << 20
+_NOT_PARQUET = "the file is damaged, or is not Parquet"
 # The column chunks of a remote file are fetched for about this many bytes of row groups at a time,
 # and those with only a small gap between them in one request. A huge row group is streamed.
 _WINDOW_BYTES, _GAP_BYTES, _HUGE_BYTES = 32 << 20, 8 << 10, 256 << 20
@@ -39,7 +39,7 @@ class Parquet(Reader):
     kind, unit = "read_parquet", "row"
 
     def prepare(self, file: File) -> None:
-        if self.node.recipe.settings["columns"] is None:
+        if self.config["columns"] is None:
             file.preload()
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
@@ -53,34 +53,27 @@ class Parquet(Reader):
                     yield page
                     where = f"row {page.places[-1] + 1}"
             except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
-                if error is getattr(source, "failure", None) or getattr(error, "errno", None):
+                if isinstance(error, Error | PermissionError) or getattr(error, "errno", None):
                     raise  # The storage has failed, and not the file.
                 if isinstance(error, MemoryError) or _NO_SUPPORT.search(str(error)):
                     raise
                 if _NO_MEMORY.search(str(error)):
                     raise MemoryError(str(error)) from error
-                reason = printable(str(error))
-                raise Damage(
-                    f"{where}: the file is damaged, or is not Parquet ({reason})"
-                ) from None
+                raise Damage(f"{where}: {_NOT_PARQUET} ({printable(str(error))})") from None
 
     def groups(self, source: Any, file: File, first: int, skipped: int) -> Iterator[Page]:
-        table = need("pyarrow.parquet", "parquet").ParquetFile(
-            source,
-            buffer_size=(16 if file.remote else 1) << 20,
-            pre_buffer=False,
-            page_checksum_verification=True,
+        parquet, buffer = need("pyarrow.parquet", "parquet"), (16 if file.remote else 1) << 20
+        table = parquet.ParquetFile(
+            source, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
         )
         metadata = table.metadata
         columns, constants = self.choose_columns(table, file.path)
         row = sum(metadata.row_group(group).num_rows for group in range(first))
-        planned = (
-            first if file.remote and isinstance(source, _Seekable) else metadata.num_row_groups
-        )
+        window_end = first
         for group in range(first, metadata.num_row_groups):
-            if group == planned:
-                planned, spans = _next_window(metadata, group, columns)
-                source.expect(spans)
+            if group == window_end and file.remote and isinstance(source, _Planned):
+                window_end, source.spans = _next_window(metadata, group, columns)
+                source.fetched.clear()
             info, at = metadata.row_group(group), 0
             size = max(1, min(1024, _PAGE_BYTES * info.num_rows // max(1, info.total_byte_size)))
             for batch in table.iter_batches(size, [group], columns, use_threads=False):
@@ -88,7 +81,7 @@ class Parquet(Reader):
                 if start < len(batch):
                     rows, clean = self.rows(batch.slice(start), file.path)
                     if constants:
-                        rows = [self.with_constants(one, constants) for one in rows]
+                        rows = [r if type(r) is Bad else self.ordered(r | constants) for r in rows]
                     numbers = range(row + at + start, row + at + len(batch))
                     yield Page((group, at + start), rows, numbers, clean)
                 at += len(batch)
@@ -98,7 +91,7 @@ class Parquet(Reader):
 
     def choose_columns(self, table: Any, path: str) -> tuple[list[str] | None, dict[str, Any]]:
         """The columns to read from the file, and the values of those that its folders name."""
-        columns, names = self.node.recipe.settings["columns"], table.schema_arrow.names
+        columns, names = self.config["columns"], table.schema_arrow.names
         if columns is None:
             return None, {}
         paths = table.reader.column_paths
@@ -113,13 +106,8 @@ class Parquet(Reader):
         constants = {name: partitions[name] for name in absent}
         return [name for name in columns if name in fields], constants
 
-    def with_constants(self, row: Any, constants: dict[str, Any]) -> Any:
-        if type(row) is Bad:
-            return row
-        row |= constants
-        return {
-            name: row[name] for name in self.node.recipe.settings["columns"] if name in row
-        } | row
+    def ordered(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {name: row[name] for name in self.config["columns"] if name in row} | row
 
     def rows(self, batch: Any, path: str) -> tuple[list[Any], bool]:
         """The rows of a batch, and whether none of them is Bad."""
@@ -129,9 +117,7 @@ class Parquet(Reader):
                     return batch.to_pylist(), True
             return [self.row(batch.slice(i, 1)) for i in range(len(batch))], False
         except ValueError as error:  # For example, a time zone that this machine does not know.
-            raise DataError(
-                f"{quoted(path)} has values that cannot be converted: {error}"
-            ) from error
+            raise DataError(f"{quoted(path)} has values that cannot be converted: {error}")
 
     def row(self, batch: Any) -> Any:
         try:
@@ -176,41 +162,24 @@ def _next_window(metadata: Any, group: int, columns: list[str] | None) -> tuple[
 @contextlib.contextmanager
 def _seekable(file: File) -> Iterator[Any]:
     if not file.compression():
-        yield _Seekable(file)
+        yield _Planned(file)
         return
     if file.stream().read(4) not in (b"PAR1", b"PARE"):  # Do not fill the disk to find that out.
-        raise Damage("offset 0: the file is damaged, or is not Parquet (it does not start as one)")
+        raise Damage(f"offset 0: {_NOT_PARQUET} (it does not start as one)")
     with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, so it is unpacked first.
         copy.writelines(file.chunks())
         yield copy
 
 
-class _Seekable(io.RawIOBase):
+class _Planned(RawStream):
+    """A plain file. Each of `spans` is fetched whole, and kept, when a part of it is read."""
+
     def __init__(self, file: File) -> None:
-        self.file, self.offset = file, 0
-        self.failure: OSError | None = None
-        self.expect([])
-
-    def expect(self, spans: list[range]) -> None:
-        """Fetch each of these spans whole when a part of it is read, and forget earlier ones."""
-        self.spans, self.fetched = spans, dict[range, bytes]()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.offset = max(0, offset + (0, self.offset, self.file.size)[whence])
-        return self.offset
+        super().__init__(file)
+        self.spans, self.fetched = list[range](), dict[range, bytes]()
 
     def read(self, size: int = -1) -> bytes:
-        try:
-            data = self.read_at(self.offset, self.file.size if size < 0 else size)
-        except OSError as error:
-            self.failure = error
-            raise
+        data = self.read_at(self.offset, self.file.size if size < 0 else size)
         self.offset += len(data)
         return data
 

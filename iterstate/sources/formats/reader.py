@@ -12,10 +12,11 @@ from typing import Any, ClassVar, NamedTuple
 from ... import args
 from ...engine import Change, Plan, RestoreRules, SavedStage, Stage
 from ...engine.blocks import Block, LazyBlock, Offsets, between
-from ...errors import ChangedFileError, DataError, quoted
-from ..files import check_listing
+from ...errors import DataError, quoted
+from ..files import check_bytes, check_listing
 from ..filesystem.file import Damage, File, samples
 from ..filesystem.listing import Listing, Paths, list_files
+from ..filesystem.patterns import Options
 
 log = logging.getLogger("iterstate")
 
@@ -71,30 +72,23 @@ class Reader(Stage):
 
     kind: ClassVar[str]
     unit: ClassVar[str] = "offset"  # What the numbers in `Page.places` are.
+    file: File | None = None
     pages: Iterator[Page] | None
 
     @classmethod
     def plan(  # type: ignore[override]
-        cls,
-        _: None,
-        paths: Paths,
-        on_error: str,
-        max_record_bytes: int,
-        storage_options: dict[str, Any] | None,
-        **settings: Any,
+        cls, _: None, paths: Paths, on_error: str, limit: int, options: Options, **settings: Any
     ) -> Plan:
         settings["on_error"] = args.choice("on_error", on_error, "raise", "skip")
-        limit = args.whole("max_record_bytes", max_record_bytes, 1)
+        limit = args.whole("max_record_bytes", limit, 1)
         if on_error == "skip":  # Only then does the limit decide which records come.
             settings["max_record_bytes"] = limit
-        listing = list_files(paths, storage_options)
-        options = {"paths": listing.shown}
-        return Plan(cls.kind, settings, options, listing.identity, arguments=(listing, limit))
+        files = list_files(paths, options)
+        return Plan(cls.kind, settings, {"paths": files.shown}, files.identity, (files, limit))
 
     def __init__(self, _: None, listing: Listing, limit: int) -> None:
-        self.listing, self.limit = listing, limit
-        self.skips = self.node.recipe.settings["on_error"] == "skip"
-        self.file: File | None = None
+        self.listing, self.limit, self.config = listing, limit, self.node.recipe.settings
+        self.skips = self.config["on_error"] == "skip"
         # The folder tells which files a pattern matched, if it matches others at a restore.
         self.folder = () if listing.paths == listing.patterns else (listing.folder,)
         self.go_to(0)
@@ -113,22 +107,15 @@ class Reader(Stage):
 
     def go_to(self, index: int, cursor: Any = None, before: int = 0, used: int = 0) -> None:
         """Stand `used` records after a cursor, which has `before` records before it in its file."""
-        self.close_file()
-        self.index, self.sample, self.records_before, self.used = index, "", before, used
+        self.close()
+        self.index, self.sample, self.before, self.used = index, "", before, used
         self.set_page(Page(cursor, [], ()))
 
     def set_page(self, page: Page) -> None:
         self.page, self.records = page, page.records
         self.clean_records = len(page.records) if page.clean else 0
         name = self.listing.names[self.index] if self.index < len(self.listing.names) else None
-        self.page_start = (
-            self.index,
-            name,
-            self.sample,
-            page.cursor,
-            self.records_before,
-            *self.folder,
-        )
+        self.page_start = self.index, name, self.sample, page.cursor, self.before, *self.folder
 
     def prepare(self, file: File) -> None:
         """Set up a file that has just been opened."""
@@ -158,7 +145,7 @@ class Reader(Stage):
             if page is None:
                 self.go_to(self.index + 1)
             else:
-                self.records_before += len(self.records)
+                self.before += len(self.records)
                 self.used -= len(self.records)
                 self.set_page(page)
         return True
@@ -166,15 +153,11 @@ class Reader(Stage):
     def out_of_memory(self, index: int) -> MemoryError:
         """The error for running out of memory at a record of this page, or after its last."""
         places, path = self.page.places, quoted(self.listing.public_paths[self.index])
-        if index < len(places):
-            place = places[index]
-        elif places:
-            place = places[-1] + (self.unit != "offset")
-        else:
-            place = int(self.unit == "line")
+        end = places[-1] + (self.unit != "offset") if places else int(self.unit == "line")
+        place = places[index] if index < len(places) else end
         return MemoryError(f"{path}, {self.unit} {place} or later: there is not enough memory")
 
-    def raise_or_log(self, text: str, what: str) -> None:
+    def raise_or_log(self, text: str, what: str = "this record") -> None:
         text = f"{quoted(self.listing.public_paths[self.index])}, {text}"
         if not self.skips:
             raise DataError(f'{text}. (on_error="skip" would pass over {what}.)')
@@ -193,9 +176,7 @@ class Reader(Stage):
             except MemoryError as error:
                 raise self.out_of_memory(index) from error
             if type(element) is Bad:
-                self.raise_or_log(
-                    f"{self.unit} {self.page.places[index]}: {element.why}", "this record"
-                )
+                self.raise_or_log(f"{self.unit} {self.page.places[index]}: {element.why}")
             else:
                 out.append(element)
         return out
@@ -205,11 +186,10 @@ class Reader(Stage):
         if start + n <= self.clean_records:  # The usual case, in as few steps as can be.
             try:
                 block = self.parse(self.records[start : start + n])
-            except (ValueError, RecursionError, MemoryError):
-                pass
-            else:
                 self.used += n
                 return block
+            except (ValueError, RecursionError, MemoryError):
+                pass
         out: list[Any] = []
         while len(out) < n and self.advance_to_record():
             start, stop = self.used, min(self.used + n - len(out), len(self.records))
@@ -264,24 +244,15 @@ class Reader(Stage):
         if name is not None and listing.names[index : index + 1] != [name]:
             index = listing.place_of(name)
             if name not in listing.names:
-                self.go_to(index)
-                return
+                return self.go_to(index)
         self.go_to(index, cursor, before, used)
         if sample and self.open() and self.sample != sample:
-            name = self.listing.names[index]
-            text = f"the bytes of {quoted(name)} had the digest {sample} and now have {self.sample}"
-            rules.accept_if_allowed(
-                "data", f"{rules.name(self.node.recipe)} has other data: {text}", ChangedFileError
-            )
+            check_bytes(self.node.recipe, [name], [sample], [self.sample], rules)
             # The cursor means nothing in the new bytes, so count records from the start.
             self.go_to(index, None, 0, before + used)
             self.open()
 
     def close(self) -> None:
-        self.close_file()
-
-    def close_file(self) -> None:
-        file, self.file = self.file, None
-        self.pages = None
+        file, self.file, self.pages = self.file, None, None
         if file:
             file.close()

@@ -3,7 +3,6 @@
 import contextlib
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -37,36 +36,23 @@ class Records(Reader):
                 if file.compression():
                     return plan
         # Unless it is to be skipped, a partial record counts, so that it is met and reported.
-        skips = plan.settings["on_error"] == "skip"
-        counts = [
-            max(0, stored - header) // size
-            + (not skips and bool(stored) and (stored < header or (stored - header) % size > 0))
-            for stored in listing.sizes
-        ]
-        starts = [0, *accumulate(counts)]
-        return plan._replace(
-            # Under a full shuffle no file is the open one, so the state has samples of several.
-            data={**plan.data, "_samples": samples(listing, SAMPLED_FILES)},
-            arguments=(listing, limit, starts),
-            stage=IndexedRecords,
-            length=starts[-1],
-            indexed=True,
-        )
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        settings = self.node.recipe.settings
-        self.size, self.header = settings["record_bytes"], settings["header_bytes"]
+        starts, skips = [0], plan.settings["on_error"] == "skip"
+        for stored in listing.sizes:
+            whole, rest = divmod(stored - header, size) if stored >= header else (0, stored)
+            starts.append(starts[-1] + whole + bool(rest and not skips))
+        # Under a full shuffle no file is the open one, so the state has samples of several.
+        data = {**plan.data, "_samples": samples(listing, SAMPLED_FILES)}
+        plan = plan._replace(stage=IndexedRecords, arguments=(listing, limit, starts))
+        return plan._replace(data=data, length=starts[-1], indexed=True)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        size, header = self.size, self.header
+        size, header = self.config["record_bytes"], self.config["header_bytes"]
         stream, offset = file.stream(cursor or 0), cursor or header
         if not cursor and file.size and not discard(stream, header):
             raise Damage(f"offset 0: the file is shorter than its header of {header} bytes")
         while data := stream.read1():
             data += stream.read(-len(data) % size)
-            whole = len(data) - len(data) % size
-            if whole:
+            if whole := len(data) - len(data) % size:
                 records = [data[at : at + size] for at in range(0, whole, size)]
                 yield Page(offset, records, range(offset, offset + whole, size))
             if whole < len(data):
@@ -81,6 +67,7 @@ class IndexedRecords(Records):
         self.starts = starts  # The position of each file's first record.
         self.open_files: dict[int, File] = {}
         super().__init__(None, listing, limit)
+        self.size, self.header = self.config["record_bytes"], self.config["header_bytes"]
 
     def read_at(self, positions: Positions) -> Block:
         indices = np.searchsorted(self.starts, positions, side="right") - 1

@@ -13,16 +13,31 @@ from ..filesystem.file import Damage, File
 from .reader import Bad, Page, Reader, discard, paged, too_large
 
 _HEAD = struct.Struct("<QI")  # The length, and its checksum. The data and theirs follow.
+_SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type {name: "Bytes" field {name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED}}
+message_type {name: "Floats" field {name: "value" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED}}
+message_type {name: "Ints" field {name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED}}
+message_type {name: "Feature" oneof_decl {name: "kind"}
+    field {name: "bytes_list" number: 1 type_name: ".Bytes" oneof_index: 0}
+    field {name: "float_list" number: 2 type_name: ".Floats" oneof_index: 0}
+    field {name: "int64_list" number: 3 type_name: ".Ints" oneof_index: 0}}
+message_type {name: "Entry"
+    field {name: "key" number: 1 type: TYPE_STRING}
+    field {name: "value" number: 2 type_name: ".Feature"}}
+message_type {name: "Features"
+    field {name: "feature" number: 1 type_name: ".Entry" label: LABEL_REPEATED}}
+message_type {name: "Example"
+    field {name: "features" number: 1 type_name: ".Features"}
+    field {name: "feature_lists" number: 2 type: TYPE_BYTES}}
+"""
 
 
 class TfRecords(Reader):
     kind = "read_tfrecord"
 
-    def prepare(self, file: File) -> None:
-        super().prepare(file)
-        file.detect = _compression
-
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
+        file.detect = _compression
         return paged(self.framed(file, cursor or 0))
 
     def framed(self, file: File, offset: int) -> Iterator[tuple[int, Any]]:
@@ -31,9 +46,7 @@ class TfRecords(Reader):
             whole = len(head) == _HEAD.size
             size, expected = _HEAD.unpack(head) if whole else (0, 0)
             if whole and checksum(head[:8]) != expected:
-                raise Damage(
-                    f"offset {offset}: a length fails its checksum, or this is no TFRecord"
-                )
+                raise Damage(f"offset {offset}: a length fails its checksum, or it is no TFRecord")
             if size > self.limit:
                 yield offset, too_large(self.limit)
                 whole = discard(stream, size + 4)
@@ -78,9 +91,8 @@ def parse_example(data: bytes) -> dict[str, Any]:
         raise DataError("this record is a tf.train.SequenceExample, not a tf.train.Example")
     parsed: dict[str, Any] = {}
     for entry in example.features.feature:
-        feature = entry.value
-        kind = feature.WhichOneof("kind")
-        values = getattr(feature, kind or "bytes_list").value
+        kind = entry.value.WhichOneof("kind")
+        values = getattr(entry.value, kind or "bytes_list").value
         dtype = {"int64_list": np.int64, "float_list": np.float32}.get(kind)
         parsed[entry.key] = list(values) if dtype is None else np.array(values, dtype)
     return dict(sorted(parsed.items()))
@@ -88,36 +100,8 @@ def parse_example(data: bytes) -> dict[str, Any]:
 
 @functools.cache
 def _protobuf() -> tuple[Any, Any]:
-    """The message class, described here and kept in a pool apart from TensorFlow's."""
-    modules = "descriptor_pb2", "descriptor_pool", "message_factory", "message"
-    descriptors, pools, factory, message = (
-        need(f"google.protobuf.{m}", "tfrecord") for m in modules
-    )
-    field = descriptors.FieldDescriptorProto
-    schema = {  # A field is (name, type, repeated), and is numbered from 1.
-        "Bytes": [("value", field.TYPE_BYTES, True)],
-        "Floats": [("value", field.TYPE_FLOAT, True)],
-        "Ints": [("value", field.TYPE_INT64, True)],
-        "Feature": [
-            ("bytes_list", "Bytes", False),
-            ("float_list", "Floats", False),
-            ("int64_list", "Ints", False),
-        ],
-        "Entry": [("key", field.TYPE_STRING, False), ("value", "Feature", False)],
-        "Features": [("feature", "Entry", True)],
-        "Example": [("features", "Features", False), ("feature_lists", field.TYPE_BYTES, False)],
-    }
-    file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for name, fields in schema.items():
-        described = file.message_type.add(name=name)
-        for number, (label, kind, repeated) in enumerate(fields, 1):
-            typed = {"type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
-            count = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-            added = described.field.add(name=label, number=number, label=count, **typed)
-            if name == "Feature":
-                added.oneof_index = 0
-        if name == "Feature":
-            described.oneof_decl.add(name="kind")
-    pool = pools.DescriptorPool()
-    pool.Add(file)
-    return factory.GetMessageClass(pool.FindMessageTypeByName("Example")), message.DecodeError
+    """The message class, which is kept in a pool apart from TensorFlow's."""
+    names = "descriptor_pb2", "message_factory", "text_format", "message"
+    descriptors, factory, text, message = (need(f"google.protobuf.{n}", "tfrecord") for n in names)
+    file = text.Parse(_SCHEMA, descriptors.FileDescriptorProto())
+    return factory.GetMessages([file])["Example"], message.DecodeError

@@ -19,7 +19,7 @@ from ..store import trees
 from ._fetch import Fetch
 from ._unsharded import check_unsharded
 
-torch = need("torch", "torch")
+torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
 
 __all__ = ["DataLoader", "Group"]
 
@@ -52,15 +52,10 @@ class Group:
         dist = torch.distributed
         self.rank, self.world_size, self._group = 0, 1, process_group
         if dist.is_available() and dist.is_initialized():
-            self.rank, self.world_size = (
-                dist.get_rank(process_group),
-                dist.get_world_size(process_group),
-            )
-            if (
-                process_group is None
-                and "gloo" not in dist.get_backend()
-                and dist.is_gloo_available()
-            ):
+            self.rank = dist.get_rank(process_group)
+            self.world_size = dist.get_world_size(process_group)
+            lacks_gloo = process_group is None and "gloo" not in dist.get_backend()
+            if lacks_gloo and dist.is_gloo_available():
                 # Saver.loop gathers at every step. Over NCCL, that would wait for the GPU.
                 self._group = dist.new_group(backend="gloo")
         elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -142,10 +137,8 @@ class DataLoader(Loader[Any]):
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.num_workers = args.whole("num_workers", num_workers)
         size = args.whole_or_none("batch_size", batch_size, 1) or 1
-        data = torch.utils.data
-        self.collate_fn = collate_fn or (
-            data.default_collate if batch_size else data.default_convert
-        )
+        default = _data.default_collate if batch_size else _data.default_convert
+        self.collate_fn = collate_fn or default
         advice = "Draw from the global generators of random, NumPy or torch, which are seeded"
         warn_of_generators(dataset, advice)
         warn_of_generators(collate_fn, advice, "collate_fn")
@@ -171,11 +164,8 @@ class DataLoader(Loader[Any]):
 
     def _batches(self) -> Pipeline[Any]:
         batches = self._indices.map(self._fetch, workers=self.num_workers, executor="process")
-        return (
-            batches.to_device(_pin).prefetch(2 if self.num_workers else 0)
-            if self._pins
-            else batches
-        )
+        ahead = 2 if self.num_workers else 0
+        return batches.to_device(_pin).prefetch(ahead) if self._pins else batches
 
     @property
     def sampler(self) -> Any:
@@ -238,7 +228,7 @@ _INSTEAD = {
 
 
 def _check(dataset: Any, others: dict[str, Any]) -> None:
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
+    if isinstance(dataset, _data.IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError("DataLoader takes map-style data. For a stream, use its.from_iterable")
     for name, value in others.items():
         if name not in _HARMLESS and name not in _INSTEAD:
@@ -248,12 +238,10 @@ def _check(dataset: Any, others: dict[str, Any]) -> None:
 
 
 def _can_pin() -> bool:
-    if not torch.accelerator.is_available():
-        return False
-    if torch.accelerator.current_accelerator().type == "mps":
+    kind = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else ""
+    if kind == "mps":
         warn("pin_memory=True has no effect: torch cannot pin memory for MPS")
-        return False
-    return True
+    return kind not in ("", "mps")
 
 
 def _pin(batch: Any) -> Any:
@@ -272,21 +260,14 @@ class _WithEpochKey(Stage):
 
     @classmethod
     def plan(cls, upstream: Recipe, seed: int, dataset: Any) -> Plan:
-        seed, data = (
-            args.whole("seed", seed, None),
-            {"_length": len(dataset), "_sample": sample_of(dataset)},
-        )
+        settings = {"seed": args.whole("seed", seed, None)}
+        data = {"_length": len(dataset), "_sample": sample_of(dataset)}
         return Plan(
-            "epoch",
-            {"seed": seed},
-            data=data,
-            arguments=(seed,),
-            length=upstream.length,
-            stateless=True,
+            "epoch", settings, data=data, arguments=(), length=upstream.length, stateless=True
         )
 
-    def __init__(self, upstream: Node, seed: int) -> None:
-        self.upstream = upstream
+    def __init__(self, upstream: Node) -> None:
+        self.upstream, seed = upstream, self.node.recipe.settings["seed"]
         self.key = draws.make_key("DataLoader", seed, self.node.context.passes[0])
 
     def read(self, n: int) -> Block:

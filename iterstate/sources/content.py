@@ -12,7 +12,7 @@ import xxhash
 from ..store import codec, frameworks
 from .filesystem.file import samples
 from .filesystem.listing import Listing
-from .inspection import is_a
+from .inspection import attributes, is_a
 from .sample import is_container
 
 _CHUNK_BYTES = 64 << 20
@@ -26,7 +26,7 @@ def content_of(data: Any) -> str | None:
     Equal data that was built in another way may get another digest, which only costs a cache miss.
     """
     holds_its_items = is_container(data) or type(data).__module__.startswith(_TABLE_LIBRARIES)
-    if not holds_its_items and not _attribute_values(data):  # Its data is somewhere else.
+    if not holds_its_items and not attributes(data):  # Its data is somewhere else.
         return None
     hasher = _Hasher()
     try:
@@ -85,14 +85,9 @@ class _Hasher(pickle.Pickler):
             plain = isinstance(value.dtype, np.dtype)
             return str(value.dtype), value.index, value.to_numpy() if plain else value.tolist()
         is_data_set = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
-        if is_data_set and any(map(_is_folder_or_url, _attribute_values(value))):
+        if is_data_set and any(map(_is_folder_or_url, attributes(value).values())):
             raise pickle.PicklingError("it reads data that it does not hold")
         return None
-
-
-def _attribute_values(value: Any) -> list[Any]:
-    slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
-    return [*getattr(value, "__dict__", {}).values(), *slots]
 
 
 def _is_folder_or_url(value: Any) -> bool:

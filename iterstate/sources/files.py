@@ -20,9 +20,8 @@ def check_listing(
 ) -> Listing:
     """Compare a listing with the saved one, and return it with the names that the state uses."""
     listing = listing.named_as_in(saved.data, folder)
-    rules.report.shifted_sources += (
-        listing.digest_of_names(saved.data["files"]) != saved.data["_names"]
-    )
+    first_names = listing.digest_of_names(saved.data["files"])
+    rules.report.shifted_sources += first_names != saved.data["_names"]
     if changes := listing.changes(saved.data):
         more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
         text = f"{rules.name(recipe)} has other data: {'; '.join(changes[:5])}{more}"
@@ -56,15 +55,9 @@ class Files(IndexedSource):
             with contextlib.suppress(OSError):  # The pipeline may never open that file.
                 digests = samples(listing, SAMPLED_FILES)
         pairs = zip(listing.paths, listing.public_paths, strict=True)
-        return Plan(
-            "files",
-            options={"paths": listing.shown},
-            data=listing.identity,
-            arguments=(listing, digests),
-            length=len(listing.paths),
-            indexed=True,
-            redacted={path: public for path, public in pairs if path != public},
-        )
+        redacted = {path: public for path, public in pairs if path != public}
+        plan = Plan("files", {}, {"paths": listing.shown}, listing.identity, (listing, digests))
+        return plan._replace(length=len(listing.paths), indexed=True, redacted=redacted)
 
     def __init__(self, _: None, listing: Listing, digests: list[str]) -> None:
         self.listing, self.digests, self.seen_files = listing, digests, self.node.context.seen_files
@@ -90,16 +83,14 @@ class Files(IndexedSource):
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         folder, last, *digests = saved.state  # Format 1 has no digests.
-        absolute = folder
+        absolute, position = folder, self.node.position
         if folder is not None and not remote.is_url(folder):
             absolute = os.path.join(self.listing.working_folder or "", folder)
             absolute = os.path.join(os.path.normpath(absolute), "")
         listing = check_listing(self.node.recipe, self.listing, saved, absolute, rules)
         if not listing.changes(saved.data):
             check_bytes(self.node.recipe, listing.names, digests, self.digests, rules)
-        if last is not None and listing.names[self.node.position - 1 : self.node.position] != [
-            last
-        ]:
+        if last is not None and listing.names[position - 1 : position] != [last]:
             self.node.position = listing.place_of(last) + (last in listing.names)
         self.listed.update(self.listing.by_path)  # Stages downstream may hold any of the paths.
         if folder not in (self.folder, None):

@@ -26,6 +26,11 @@ def is_a(value: object, library: str, *names: str) -> bool:
     return module is not None and isinstance(value, tuple(getattr(module, n, ()) for n in names))
 
 
+def attributes(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    return {**getattr(value, "__dict__", {}), **slots}
+
+
 def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
     """Warn if `holder`, one of its attributes or one of its methods has a generator of its own.
 

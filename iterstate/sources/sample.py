@@ -18,7 +18,7 @@ import xxhash
 from ..engine import Recipe, RestoreRules, SavedStage
 from ..engine.stage import IndexedSource
 from ..store import frameworks
-from .inspection import MAX_OBJECTS, is_a, references
+from .inspection import MAX_OBJECTS, attributes, is_a, references
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
 _DEPTH = 4
@@ -43,9 +43,7 @@ class TableRows:
         self.length, self.is_arrow = len(table), not hasattr(table, "iloc")
         names = table.column_names if self.is_arrow else list(table.columns)
         if len(set(names)) < len(names):
-            raise ValueError(
-                f"a table's rows become dicts, so its columns need unique names: {names}"
-            )
+            raise ValueError(f"rows become dicts, so a table's columns need unique names: {names}")
         self.columns = {name: table[name] if self.is_arrow else table[name].array for name in names}
 
     def __len__(self) -> int:
@@ -143,22 +141,12 @@ def _spaced_rows(seq: Any) -> list[Any] | None:
         # These are the stored rows, before any decoding or transform. The fingerprint would not
         # do: it changes when the files move, and is random after a function that cannot be hashed.
         return list(seq.with_format("arrow")[_spaced(len(seq))].to_pylist()) if len(seq) else []
-    if is_container(seq) or is_a(seq, "pandas", "Series", "DataFrame", "Index"):
-        rows = by_position(seq)
-    elif is_a(seq, "pandas.api.extensions", "ExtensionArray"):
-        rows = seq
-    elif is_a(seq, "pyarrow", "Array", "ChunkedArray"):
+    if is_a(seq, "pyarrow", "Array", "ChunkedArray"):
         return [seq[i].as_py() for i in _spaced(len(seq))]
-    elif (rows := by_position(seq)) is seq:
+    is_column = is_a(seq, "pandas", "Index") or is_a(seq, "pandas.api.extensions", "ExtensionArray")
+    if (rows := by_position(seq)) is seq and not is_column and not is_container(seq):
         return None
     return [rows[i] for i in _spaced(len(rows))]
-
-
-def _attributes(value: Any) -> list[tuple[str, Any]]:
-    """The public attributes. Private ones often hold caches, which change during a run."""
-    found = dict(getattr(value, "__dict__", {}))
-    found |= {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
-    return [(name, part) for name, part in found.items() if name[:1] != "_"]
 
 
 def _digest(rows: list[Any]) -> str:
@@ -209,5 +197,6 @@ def _values(value: Any, field: str = "", depth: int = 0) -> Iterator[tuple[str, 
     elif hasattr(type(value), "isoformat"):
         yield field, value.isoformat()
     elif not callable(value):
-        for name, part in islice(_attributes(value), 256):
-            yield from _values(part, f"{field}.{name}", depth + 1)
+        for name, part in islice(attributes(value).items(), 256):
+            if name[:1] != "_":  # An item's private attributes often fill when it is first used.
+                yield from _values(part, f"{field}.{name}", depth + 1)

@@ -15,17 +15,14 @@ from .sample import SampledSource, by_position, is_container, sample_of
 class FromSequence(SampledSource):
     @classmethod
     def plan(cls, _: None, seq: Any) -> Plan:
-        if isinstance(seq, HasRecipe) or not (
-            hasattr(seq, "__len__") and hasattr(seq, "__getitem__")
-        ):
+        is_indexable = hasattr(seq, "__len__") and hasattr(seq, "__getitem__")
+        if isinstance(seq, HasRecipe) or not is_indexable:
             raise TypeError(
                 f"from_sequence needs len() and [], which a {type(seq).__name__} does not have. "
                 "For a stream, use its.from_iterable"
             )
         if isinstance(seq, Mapping) and seq and 0 not in seq:
-            raise TypeError(
-                "from_sequence needs positions, not keys. For columns, use its.from_arrays"
-            )
+            raise TypeError("from_sequence needs positions, not keys. For columns, use from_arrays")
         if by_position(seq) is seq and not is_container(seq):
             advice = "Draw in random_map, whose generator is seeded for each element"
             warn_of_generators(seq, advice)

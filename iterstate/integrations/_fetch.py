@@ -34,12 +34,9 @@ class Fetch:
         self.has_drawn = False
         # The state of the global generators, and their fingerprint when it was captured.
         self.captured: tuple[dict[str, Any], object] = {}, None
-        self.indexes_tensors = (
-            type(dataset) is torch.utils.data.TensorDataset
-            and collate is torch.utils.data.default_collate
-            and batched
-            and all(map(frameworks.is_plain_tensor, dataset.tensors))
-        )
+        stacks = batched and collate is torch.utils.data.default_collate
+        has_tensors = stacks and type(dataset) is torch.utils.data.TensorDataset
+        self.indexes_tensors = has_tensors and all(map(frameworks.is_plain_tensor, dataset.tensors))
 
     def __call__(self, task: tuple[draws.Key, list[int]]) -> Any:
         key, indices = task

@@ -152,11 +152,9 @@ class DataLoader(Loader[Any]):
             )
         indices = constructors.range(len(dataset))
         indices = indices.shuffle(seed=seed) if shuffle else indices
-        self._indices = (
-            indices.apply(_BatchShard, rank, world_size, bool(drop_last or uneven))
-            .batch(size, drop_remainder=drop_last, collate=list)
-            .apply(_WithEpochKey, seed, dataset)
-        )
+        indices = indices.apply(_BatchShard, rank, world_size, bool(drop_last or uneven))
+        batches = indices.batch(size, drop_remainder=drop_last, collate=list)
+        self._indices = batches.apply(_WithEpochKey, seed, dataset)
         self._fetch = Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
         self._persistent, self._pins = others.get("persistent_workers"), pin_memory and _can_pin()
         super().__init__(self._batches())

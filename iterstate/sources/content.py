@@ -77,15 +77,14 @@ class _Hasher(pickle.Pickler):
             return description[:2], xxhash.xxh3_128_digest(data)
         if is_a(value, "datasets", "Dataset"):
             return "Dataset", value._fingerprint
-        if is_a(value, "datasets", "IterableDataset"):
-            raise pickle.PicklingError("a stream has no fingerprint")
         if is_a(value, "pandas", "DataFrame"):
             return list(value.items())
         if is_a(value, "pandas", "Series"):
             plain = isinstance(value.dtype, np.dtype)
             return str(value.dtype), value.index, value.to_numpy() if plain else value.tolist()
         is_data_set = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
-        if is_data_set and any(map(_is_folder_or_url, attributes(value).values())):
+        names_a_place = is_data_set and any(map(_is_folder_or_url, attributes(value).values()))
+        if names_a_place or is_a(value, "datasets", "IterableDataset"):
             raise pickle.PicklingError("it reads data that it does not hold")
         return None
 

@@ -177,9 +177,7 @@ def _values(value: Any, field: str = "", depth: int = 0) -> Iterator[tuple[str, 
         yield field, (len(value), xxhash.xxh3_64_intdigest(value[:4096]))
     elif depth == _DEPTH:
         return
-    elif isinstance(value, np.generic):
-        yield from _values(value.item(), field, depth + 1)
-    elif isinstance(value, np.ndarray) or frameworks.is_plain_tensor(value):
+    elif isinstance(value, np.ndarray | np.generic) or frameworks.is_plain_tensor(value):
         if 0 not in value.shape:
             spots = _spaced(int(np.prod(value.shape)))
             picked = value[np.unravel_index(spots, value.shape)] if value.ndim else value

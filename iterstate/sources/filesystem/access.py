@@ -82,8 +82,7 @@ class _Fsspec(_Access):
         def attempt() -> bytes:
             try:
                 if self.file is None:
-                    fs, path = self.connection.fs, self.connection.path
-                    self.file = fs.open(path, "rb", cache_type="none")
+                    self.file = self.connection.fs.open(self.connection.path, cache_type="none")
                 self.file.seek(offset)
                 return bytes(self.file.read(size))
             except Exception:

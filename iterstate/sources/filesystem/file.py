@@ -60,10 +60,8 @@ class File:
         resized = f"went from {self.size} to {size} bytes"
         how = "was rewritten, or touched," if size == self.size else resized
         where = "" if offset is None else f" (seen at offset {offset})"
-        return DataError(
-            f"{quoted(self.path)} {how} during this run{where}. Put it back and restore, or start "
-            'again and restore with allow={"data"}'
-        )
+        advice = 'Put it back and restore, or start again and restore with allow={"data"}'
+        return DataError(f"{quoted(self.path)} {how} during this run{where}. {advice}")
 
     def read(self, offset: int, size: int, ahead: bool = False) -> bytes:
         """Return `size` bytes as they are stored, or fewer at the end of the file.

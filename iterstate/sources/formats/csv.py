@@ -43,8 +43,8 @@ class Csv(Reader):
         if not layout:
             return
         self.names = layout.names and name_columns(layout.names, layout.width)
-        width, quoting = layout.used_width, self.config.get("quoting")
-        rows = Rows(file, self.limit, Dialect(layout.delimiter, quoting), width)
+        width = len(layout.names) if layout.names else layout.width
+        rows = Rows(file, self.limit, Dialect(layout.delimiter, self.config.get("quoting")), width)
         for (block, line), records, places, clean in rows.pages(start, layout.first_line):
             if not clean:
                 records = [_decoded(row, start.encoding) for row in records]

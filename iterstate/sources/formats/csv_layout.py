@@ -35,10 +35,6 @@ class Layout(NamedTuple):
     width: int  # This counts the unused columns at the right, which `names` leaves out.
     first_line: int
 
-    @property
-    def used_width(self) -> int:
-        return len(self.names) if self.names else self.width
-
 
 class Row(NamedTuple):
     cells: list[str]
@@ -208,8 +204,6 @@ def _column_names(header: Row, data_rows: Iterator[list[str]]) -> list[str]:
             names = name_columns(names[:named], len(names))
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
-        raise Damage(
-            f"line {header.line}: the header has the name {quoted(name)} {count} times "
-            "(if the file has no header, give header=False)"
-        )
+        problem = f"line {header.line}: the header has the name {quoted(name)} {count} times"
+        raise Damage(f"{problem} (if the file has no header, give header=False)")
     return names

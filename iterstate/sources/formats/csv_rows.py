@@ -143,9 +143,8 @@ class Rows:
                 for row in islice(reader, _PAGE_ROWS):
                     after = first + reader.line_num
                     if checks_multiline and after > line + 1:
-                        row_lines = lines[line - base : after - base]
-                        joins_rows = dialect.joins_rows(row, row_lines, self.width)
-                        if needs_checks := may_be_large or joins_rows:
+                        own = lines[line - base : after - base]
+                        if needs_checks := may_be_large or dialect.joins_rows(row, own, self.width):
                             break
                     rows.append(row)
                     places.append(line)
@@ -209,8 +208,6 @@ class Rows:
     def parse(self, lines: list[str]) -> list[str] | Bad:
         row: list[str] = next(self.dialect.reader(lines))
         if self.dialect.joins_rows(row, lines, self.width):
-            return Bad(
-                f"a quote joins {len(lines)} lines that look like rows. {_PLAIN_QUOTES}. "
-                "If the lines are one row, give quoting=True"
-            )
+            problem = f"a quote joins {len(lines)} lines that look like rows"
+            return Bad(f"{problem}. {_PLAIN_QUOTES}. If the lines are one row, give quoting=True")
         return row

@@ -96,10 +96,8 @@ def _refuse_json_array(pages: Iterator[Page]) -> list[Page]:
     following = list(islice(chain.from_iterable(page.records for page in taken), 1, 3))
     # Inside an array, whole values cannot follow each other without a comma, or end the file.
     if not following or (unfinished and not all(map(_is_json, following))):
-        raise Damage(
-            f"line {taken[0].places[0]}: the file is one JSON array, not JSON Lines with "
-            "one value on each line (`jq -c '.[]'` converts it)"
-        )
+        problem = "the file is one JSON array, not JSON Lines with one value on each line"
+        raise Damage(f"line {taken[0].places[0]}: {problem} (`jq -c '.[]'` converts it)")
     return taken
 
 

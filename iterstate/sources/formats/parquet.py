@@ -179,14 +179,13 @@ class _Planned(RawStream):
         self.spans, self.fetched = list[range](), dict[range, bytes]()
 
     def read(self, size: int = -1) -> bytes:
-        data = self.read_at(self.offset, self.file.size if size < 0 else size)
-        self.offset += len(data)
-        return data
-
-    def read_at(self, offset: int, size: int) -> bytes:
+        offset, size = self.offset, self.file.size if size < 0 else size
         index = bisect_right(self.spans, offset, key=lambda span: span.start) - 1
         if index < 0 or offset + size > (span := self.spans[index]).stop or span.start < 0:
-            return self.file.read(offset, size)
-        if span not in self.fetched:
-            self.fetched[span] = self.file.read(span.start, len(span))
-        return self.fetched[span][offset - span.start : offset - span.start + size]
+            data = self.file.read(offset, size)
+        else:
+            if span not in self.fetched:
+                self.fetched[span] = self.file.read(span.start, len(span))
+            data = self.fetched[span][offset - span.start : offset - span.start + size]
+        self.offset += len(data)
+        return data

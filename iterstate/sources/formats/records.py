@@ -118,7 +118,5 @@ class IndexedRecords(Records):
 
 
 def _partial(offset: int, found: int, size: int) -> str:
-    return (
-        f"offset {offset}: the last record has {found} of {size} bytes, so the file is cut short, "
-        "or record_bytes or header_bytes is wrong"
-    )
+    causes = "the file is cut short, or record_bytes or header_bytes is wrong"
+    return f"offset {offset}: the last record has {found} of {size} bytes, so {causes}"

@@ -102,8 +102,8 @@ def test_a_restore_seeks_and_memory_stays_small(form, put, monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         state = iterator.state_dict()
-    real = File.read
-    monkeypatch.setattr(File, "read", lambda *args: spans.append(len(data := real(*args))) or data)
+    real = File.fetch
+    monkeypatch.setattr(File, "fetch", lambda *args: spans.append(len(data := real(*args))) or data)
     assert list(restored(reader(path), state)) == elements[-10:]
     assert sum(spans) < 400_000 < 3_000_000 < len(content)
     assert peak < 3_000_000

@@ -67,10 +67,13 @@ class File:
         """Return `size` bytes as they are stored, or fewer at the end of the file.
 
         With `ahead`, a request to a remote store also fetches what follows, for the next reads.
+        Then fewer bytes may also come at the end of what was fetched.
         """
         size = max(0, min(size, self.size - offset))
         if not self.remote:
             return self.fetch(offset, size)
+        if ahead and 0 <= (at := offset - self.block_offset) < len(self.block):
+            return self.block[at : at + size]
         for start, kept in ((0, self.head), (self.block_offset, self.block)):
             if not size or start <= offset <= start + len(kept) - size:
                 return kept[offset - start : offset - start + size]

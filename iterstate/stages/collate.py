@@ -48,11 +48,9 @@ def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
     kinds = set(map(type, values))
     if kinds == {float}:
         return np.fromiter(values, np.float64, len(values))
-    if isinstance(first, Mapping):
-        if not all(issubclass(kind, Mapping) for kind in kinds):
-            raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))
+    if all(issubclass(kind, Mapping) for kind in kinds):
         return _mappings(values, pad, path)
-    if isinstance(first, tuple) or dataclasses.is_dataclass(first):
+    if isinstance(first, Mapping | tuple) or dataclasses.is_dataclass(first):
         if len(kinds) > 1:
             raise _unlike(path, "types", sorted(kind.__name__ for kind in kinds))
         parts = [trees.branches(value) for value in values]
@@ -86,12 +84,11 @@ def _unlike(path: Path, what: str, found: Any, advice: str = "") -> ValueError:
 def exact_array(values: Sequence[Any], path: Path) -> Any:
     """`np.array(values)`, but never with an integer rounded to a float."""
     array = np.array(values)
-    if array.dtype.kind in "fcO" and any(
-        issubclass(t, int | np.integer) for t in set(map(type, values))
-    ):
+    if array.dtype.kind in "fcO" and any(map(_is_integer, set(map(type, values)))):
+        if array.dtype.kind == "O" and all(isinstance(value, _NUMBERS) for value in values):
+            raise _inexact(path)
         parts = [np.array(value) for value in values]
-        if array.dtype != object or all(isinstance(value, _NUMBERS) for value in values):
-            return np.array(parts, common_dtype(parts, path))
+        return np.array(parts, common_dtype(parts, path))
     return array
 
 
@@ -99,24 +96,22 @@ def common_dtype(arrays: Sequence[Any], path: Path) -> Any:
     """The dtype that holds all the arrays' values. NumPy would join int64 and uint64 as floats."""
     dtypes = {array.dtype for array in arrays}
     dtype = next(iter(dtypes)) if len(dtypes) == 1 else np.result_type(*dtypes)
-    integers = [array for array in arrays if array.dtype.kind in "iuO" and array.size]
-    if dtype.kind not in "fcO" or not integers:
+    if dtype.kind not in "fc":
         return dtype
-    if dtype.kind == "O":
-        if not any(
-            array.ndim == 0 and type(array.item()) is int
-            for array in integers
-            if array.dtype.kind == "O"
-        ):
-            return dtype
-    elif all(kind.kind in "biu" for kind in dtypes):
-        for whole in (np.uint64, np.int64):
-            limits = np.iinfo(whole)
-            if all(limits.min <= int(a.min()) and int(a.max()) <= limits.max for a in integers):
-                return np.dtype(whole)
-    elif all(array.astype(dtype).tolist() == array.tolist() for array in integers):
-        return dtype
-    raise ValueError(
+    integers = [array for array in arrays if array.dtype.kind in "iu"]
+    only_integers = all(kind.kind in "biu" for kind in dtypes)
+    for candidate in (np.uint64, np.int64) if only_integers else (dtype,):
+        if all(array.astype(candidate).tolist() == array.tolist() for array in integers):
+            return np.dtype(candidate)
+    raise _inexact(path)
+
+
+def _is_integer(kind: type) -> bool:
+    return issubclass(kind, int | np.integer)
+
+
+def _inexact(path: Path) -> ValueError:
+    return ValueError(
         f"{trees.spell(path)} has an integer that does not fit in 64 bits, or that the dtype of "
         "the values beside it would round. Convert the values to one dtype first"
     )
@@ -131,13 +126,12 @@ def _mappings(rows: Sequence[Any], pad: Any, path: Path) -> dict[Any, Any]:
     if not alike:
         other = next(row for row in rows if set(row) != set(rows[0]))
         raise _unlike(path, "keys", f"{list(rows[0])} and {list(other)}")
+    by_key = isinstance(pad, dict)
     for key, column in columns.items():
         try:
-            columns[key] = stack(
-                column, pad.get(key) if isinstance(pad, dict) else pad, (*path, key)
-            )
+            columns[key] = stack(column, pad.get(key) if by_key else pad, (*path, key))
         except ValueError as error:
-            if isinstance(pad, dict) and (unknown := pad.keys() - columns.keys()):
+            if by_key and (unknown := pad.keys() - columns.keys()):
                 error.add_note(f"pad has the keys {list(unknown)}, which the element does not")
             raise
     return columns
@@ -153,11 +147,9 @@ def _hold_numbers(lists: Sequence[Any]) -> bool:
 
 def _arrays(values: Sequence[Any], pad: Any, path: Path) -> Any:
     arrays = [stack(v, pad, path) if isinstance(v, list) and v else v for v in values]
-    if not all(frameworks.is_array(a) or isinstance(a, (list, *_NUMBERS)) for a in arrays):
-        raise _unlike(path, "types", sorted({type(value).__name__ for value in values}))
-    arrays = [a if frameworks.is_array(a) else np.array(a) for a in arrays]
+    arrays = [np.array(a) if isinstance(a, (list, *_NUMBERS)) else a for a in arrays]
     native = [isinstance(array, np.ndarray) for array in arrays]
-    if any(native) and not all(native):
+    if len(set(native)) > 1 or not all(map(frameworks.is_array, arrays)):
         raise _unlike(path, "types", sorted({type(value).__name__ for value in values}))
     # An empty list has no dtype and no rank of its own.
     typed = [a for a, value in zip(arrays, values, strict=True) if type(value) is not list or value]

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent import futures  # It loads ThreadPoolExecutor only when that is named.
 from typing import Any
 
@@ -30,17 +30,10 @@ class Map(Stage):
 
     @classmethod
     def plan(
-        cls,
-        upstream: Recipe,
-        fn: Callable[..., Any],
-        workers: int,
-        executor: Any,
-        on_error: str,
-        *,
-        seed: int | None = None,
-        batch_size: int | None = None,
-        global_seed: int | None = None,
+        cls, upstream: Recipe, fn: Any, workers: int, executor: Any, on_error: str, **more: Any
     ) -> Plan:
+        """`more` has the `seed` of `random_map`, or the `batch_size` and `global_seed` of `map`."""
+        seed, batch_size, global_seed = map(more.get, ("seed", "batch_size", "global_seed"))
         options: dict[str, Any] = {"fn": args.function("fn", fn)}
         settings: dict[str, Any] = {"on_error": args.choice("on_error", on_error, "raise", "skip")}
         workers = args.whole("workers", workers)
@@ -55,9 +48,8 @@ class Map(Stage):
             settings["global_seed"] = args.whole("global_seed", global_seed, None)
             if batch_size:
                 raise ValueError("global_seed seeds each element, so it cannot go with batch_size")
-            if workers and (
-                executor == "thread" or isinstance(executor, futures.ThreadPoolExecutor)
-            ):
+            threads = executor == "thread" or isinstance(executor, futures.ThreadPoolExecutor)
+            if workers and threads:
                 raise ValueError(_NEEDS_PROCESSES)
         options |= {"workers": workers, "executor": executor} if workers else {}
         options |= {"batch_size": batch_size} if batch_size else {}
@@ -177,7 +169,7 @@ class Map(Stage):
     def reshard(
         cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
     ) -> SavedStage | None:
-        skips = any(stage.settings["on_error"] == "skip" for stage in [recipe, *ranks])  # type: ignore[attr-defined]
+        skips = "skip" in [recipe.settings["on_error"], *(r.settings["on_error"] for r in ranks)]
         if skips or (recipe.plan.random and recipe.current_shard is None):
             return None
         return reshard_upstream(recipe, ranks, rules)

@@ -54,21 +54,20 @@ class Pack(Stage):
                 break
             elif size > free:
                 text = f"a sequence of {size} does not fit in a row of {self.length}"
-                advice = "Use split=True, or cut or filter it first"
-                raise self.node.annotate(
-                    ValueError(f"{text}. {advice}"), self.upstream.position - 1
-                )
+                error = ValueError(f"{text}. Use split=True, or cut or filter it first")
+                raise self.node.annotate(error, self.upstream.position - 1)
             if size:
                 segments.append(columns)
                 free -= size
         return segments
 
     def row(self, segments: list[Columns]) -> Columns:
-        keys, pad = segments[0].keys(), self.pad
+        keys = segments[0].keys()
+        pad = self.pad if isinstance(self.pad, dict) else dict.fromkeys(keys, self.pad)
         for other in segments:
             if other.keys() != keys:
                 raise ValueError(f"one element has the keys {list(keys)}, another {list(other)}")
-        if isinstance(pad, dict) and (unknown := pad.keys() - keys):
+        if unknown := pad.keys() - keys:
             raise ValueError(f"pad has the keys {list(unknown)}, but the element has {list(keys)}")
         sizes = list(map(_size, segments))
         row = {key: _join([segment[key] for segment in segments], key) for key in keys}
@@ -76,11 +75,8 @@ class Pack(Stage):
         row["positions"] = np.concatenate([self.steps[:size] for size in sizes])
         if gap := self.length - sum(sizes):
             for key, column in row.items():
-                fill = (
-                    0 if key in _ADDED_KEYS else pad.get(key, 0) if isinstance(pad, dict) else pad
-                )
-                padding = np.full(gap, fill_value(fill, column.dtype, (key,)), column.dtype)
-                row[key] = np.concatenate([column, padding])
+                fill = fill_value(pad.get(key, 0), column.dtype, (key,))
+                row[key] = np.concatenate([column, np.full(gap, fill, column.dtype)])
         return row
 
     def save(self) -> Any:
@@ -105,7 +101,7 @@ def _size(columns: Columns) -> int:
 
 
 def _columns(element: Any) -> Columns:
-    if not isinstance(element, Mapping):
+    if type(element) is np.ndarray or not isinstance(element, Mapping):  # The first test is quick.
         return {"tokens": _column("a sequence", element)}
     columns = {key: _column(f"element[{key!r}]", value) for key, value in element.items()}
     lengths = {key: len(column) for key, column in columns.items()}
@@ -117,12 +113,11 @@ def _columns(element: Any) -> Columns:
 
 
 def _column(name: str, value: Any) -> Any:
-    if isinstance(value, bytes | bytearray):
+    if isinstance(value, (bytes, bytearray)):
         return np.frombuffer(value, np.uint8)
-    if isinstance(value, list | tuple):
-        column = exact_array(value, ())
-    else:
-        column = np.asarray(value.cpu() if frameworks.is_tensor(value) else value)
+    if type(column := value) is not np.ndarray:
+        array = value.cpu() if frameworks.is_tensor(value) else value
+        column = exact_array(value, ()) if isinstance(value, list | tuple) else np.asarray(array)
     if column.ndim != 1 or column.dtype.kind not in "biuf":
         found = f"{type(value).__name__} of {column.dtype} and shape {column.shape}"
         raise TypeError(f"{name} must be one-dimensional and hold numbers, but is a {found}")

@@ -12,8 +12,8 @@ class Take(Stage):
     def plan(cls, upstream: Recipe, n: int) -> Plan:
         n = args.whole("n", n)
         length = None if upstream.length is None else min(n, upstream.length)
-        plan = Plan("take", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
-        return plan._replace(endless=False)
+        indexed = upstream.indexed
+        return Plan("take", {"n": n}, arguments=(n,), length=length, endless=False, indexed=indexed)
 
     def __init__(self, upstream: Node, limit: int) -> None:
         self.upstream: Node = upstream

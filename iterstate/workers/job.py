@@ -11,6 +11,8 @@ from typing import Any
 from ..engine import draws
 from ..store import generators, trees
 
+_NO_SEEDING = contextlib.nullcontext()
+
 
 class Failed:
     """Stands in a list of results for an element that raised."""
@@ -68,17 +70,14 @@ class Job:
             groups = [list(items[i : i + size]) for i in range(0, len(items), size)]
             return [result for group in groups for result in self.run_list(group)]
         results: list[Any] = []
-        with generators.borrowed() if self.seeds_globals else contextlib.nullcontext() as seed:
+        with generators.borrowed() if self.seeds_globals else _NO_SEEDING as seed:
             words = iter(draws.words(key, indices).tolist() if seed else ())
             for item, index in zip(items, indices, strict=True):
                 try:
                     if seed:
                         seed(next(words))
-                    results.append(
-                        self.fn(item, draws.generator(key, index))
-                        if self.takes_rng
-                        else self.fn(item)
-                    )
+                    rng = [draws.generator(key, index)] if self.takes_rng else ()
+                    results.append(self.fn(item, *rng))
                 except Exception as error:
                     results.append(Failed(error))
                     if stop:

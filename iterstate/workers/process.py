@@ -63,10 +63,8 @@ class ProcessWorker(ThreadWorker):
             try:
                 return self.attempt(job, task)
             except WorkerError as death:
-                error: Exception = WorkerError(
-                    f"the element at position {indices[0]} killed its worker {_ATTEMPTS} times: "
-                    f"{death}"
-                )
+                text = f"the element at position {indices[0]} killed its worker {_ATTEMPTS} times"
+                error: Exception = WorkerError(f"{text}: {death}")
             except Exception as failure:
                 error = failure
                 break

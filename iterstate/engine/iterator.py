@@ -62,16 +62,16 @@ class Runner:
         self.discard()
 
 
-class Delivery:
+class OpenBlock:
     """A block from `read_available`, which the iterator hands out one element at a time."""
 
     def __init__(self, block: LazyBlock, before: IteratorSnapshot) -> None:
         self.block, self.before, self.elements = block, before, iter(block)
-        self.computed = type(block.items) is list  # If not, each element runs users' functions.
+        self.is_ready = type(block.items) is list  # If not, each element runs users' functions.
         self.count = 0  # How many have been handed out, where they are not computed.
 
     def snapshot(self) -> IteratorSnapshot:
-        count = len(self.block) - length_hint(self.elements) if self.computed else self.count
+        count = len(self.block) - length_hint(self.elements) if self.is_ready else self.count
         info, position, _ = self.before
         return (info, position + count, self.block.save_after(count)) if count else self.before
 
@@ -96,11 +96,11 @@ class Iterator(Resumable, Generic[T]):
     # wrong in the stages, it throws them away and builds new ones from that snapshot.
 
     _kind = "Iterator"
-    _delivered: IteratorSnapshot
-    _delivery: Delivery | None = None  # While there is one, it has the snapshot.
-    _computed: Any = ()  # The rest of its elements, if they are computed already.
+    _last_snapshot: IteratorSnapshot
+    _open_block: OpenBlock | None = None  # While there is one, it has the snapshot.
+    _ready_elements: Any = ()  # The rest of its elements, if they are computed already.
     _dirty = False  # Whether the stages may stand elsewhere than the snapshot, as during a read.
-    _delivers_blocks = True
+    _uses_blocks = True
 
     def __init__(
         self, recipe: Recipe, epoch: int = 0, on_end: Callable[[], None] | None = None
@@ -121,29 +121,29 @@ class Iterator(Resumable, Generic[T]):
 
     def __next__(self) -> T:
         element: T
-        for element in self._computed:
+        for element in self._ready_elements:  # This is the quickest way to take one, if any.
             return element
-        before = after = delivery = None
+        before = after = opened = None
         try:  # It is outside the lock, as Python looks for Ctrl-C just after releasing one.
             with self._lock:
-                if self._delivery:
-                    delivery, count = self._delivery, self._delivery.count
+                if self._open_block:
+                    opened, count = self._open_block, self._open_block.count
                     self._dirty = True
-                    for element in delivery.elements:
-                        delivery.count, self._dirty = count + 1, False
+                    for element in opened.elements:
+                        opened.count, self._dirty = count + 1, False
                         return element
-                    self._end_delivery()
+                    self._leave_block()
                     self._dirty = False
-                before, runner = self._delivered, self._runner
+                before, runner = self._last_snapshot, self._runner
                 if self._dirty or runner.run.closed:
                     runner.discard()
                 self._dirty = True
                 node = runner.node or self._rebuild()
                 if node and (block := node.read(1)):
                     element = block[0]
-                    self._delivered = after = (before[0], before[1] + 1, node.snapshot())
-                    if node.has_available and self._delivers_blocks:
-                        self._begin_delivery(node.read_available())
+                    self._last_snapshot = after = (before[0], before[1] + 1, node.snapshot())
+                    if node.has_available and self._uses_blocks:
+                        self._open(node.read_available())
                     self._dirty = False
                     if runner.run.closed:  # Another thread has left the closing to us.
                         self.close()
@@ -152,11 +152,11 @@ class Iterator(Resumable, Generic[T]):
                 self._finish()
         except BaseException as error:
             with self._lock:  # Each test fails if another thread has read on since.
-                if before and (self._delivered is before or self._delivered is after):
+                if before and (self._last_snapshot is before or self._last_snapshot is after):
                     self._rewind(before)
-                elif delivery and delivery is self._delivery:
-                    delivery.count = count
-                    self._rewind(delivery.snapshot())
+                elif opened and opened is self._open_block:
+                    opened.count = count
+                    self._rewind(opened.snapshot())
             if isinstance(error, StopIteration):
                 raise RuntimeError("a stage raised StopIteration") from error
             if isinstance(error, CancelledError) and self._runner.run.closed:
@@ -189,18 +189,18 @@ class Iterator(Resumable, Generic[T]):
         try:
             with self._lock:
                 before, self._on_end = self._snapshot(), None
-                at_hand = len(list(islice(self._computed, min(n, sys.maxsize))))
+                at_hand = len(list(islice(self._ready_elements, min(n, sys.maxsize))))
                 if at_hand == n:
                     return n
-                if self._delivery and not self._delivery.computed:
+                if self._open_block and not self._open_block.is_ready:
                     # Leaving such a block means building new stages, so do that only once.
-                    self._dirty, self._delivers_blocks = True, False
-                self._end_delivery()
+                    self._dirty, self._uses_blocks = True, False
+                self._leave_block()
                 n, failures = n - at_hand, 0
                 while (passed := self._try_skip(n - failures)) is None:
                     failures += 1
-                info, position, snapshot = self._delivered
-                self._delivered = (info, position + passed + failures, snapshot)
+                info, position, snapshot = self._last_snapshot
+                self._last_snapshot = (info, position + passed + failures, snapshot)
                 self._dirty = False
                 if self._runner.run.closed:
                     self.close()
@@ -216,7 +216,7 @@ class Iterator(Resumable, Generic[T]):
         if not self._dirty and self._lock.acquire(blocking=False):
             try:
                 self._dirty = True
-                self._end_delivery()
+                self._leave_block()
                 self._runner.close()
                 self._dirty = False
             finally:
@@ -225,19 +225,19 @@ class Iterator(Resumable, Generic[T]):
     def __repr__(self) -> str:
         return f"<Iterator at {self.position} of {self._recipe!r}>"
 
-    def _begin_delivery(self, block: LazyBlock | None) -> None:
+    def _open(self, block: LazyBlock | None) -> None:
         if block is not None:
-            self._delivery = delivery = Delivery(block, self._delivered)
-            self._computed = delivery.elements if delivery.computed else ()
+            self._open_block = opened = OpenBlock(block, self._last_snapshot)
+            self._ready_elements = opened.elements if opened.is_ready else ()
 
-    def _end_delivery(self, snapshot: IteratorSnapshot | None = None) -> None:
-        self._computed = ()  # First, so that no other thread takes an element after the count.
-        self._delivered = snapshot or self._snapshot()
-        self._delivery = None
+    def _leave_block(self, snapshot: IteratorSnapshot | None = None) -> None:
+        self._ready_elements = ()  # First, so that no other thread takes one after the count.
+        self._last_snapshot = snapshot or self._snapshot()
+        self._open_block = None
 
     def _try_skip(self, n: int) -> int | None:
         """Move past `n` elements, or return None after recording the one that failed."""
-        info, position, snapshot = self._delivered
+        info, position, snapshot = self._last_snapshot
         # What has been read ahead stands in the way of skipping for free.
         if self._recipe.has("reads_ahead") or self._dirty or self._runner.run.closed:
             self._runner.discard()
@@ -257,7 +257,7 @@ class Iterator(Resumable, Generic[T]):
             self._rewind((info, position, snapshot))
             return None
         if node and passed:
-            self._delivered = (info, position, node.snapshot())
+            self._last_snapshot = (info, position, node.snapshot())
         return passed
 
     def _use(self, runner: Runner) -> None:
@@ -265,13 +265,13 @@ class Iterator(Resumable, Generic[T]):
 
     def _begin(self, epoch: int) -> None:
         self._dirty, self._finished, info = True, False, PassInfo(epoch)
-        self._end_delivery((info, 0, self._runner.start(self._recipe, info).snapshot()))
+        self._leave_block((info, 0, self._runner.start(self._recipe, info).snapshot()))
         self._dirty = False
 
     def _rebuild(self) -> Node | None:
         if self._finished:
             return None
-        info, _, snapshot = self._delivered
+        info, _, snapshot = self._last_snapshot
         node = self._runner.start(self._recipe, info)
         node.load(to_saved(snapshot), RestoreRules(Report()))
         return node
@@ -283,12 +283,12 @@ class Iterator(Resumable, Generic[T]):
             on_end()
 
     def _snapshot(self) -> IteratorSnapshot:
-        delivery = self._delivery
-        return delivery.snapshot() if delivery else self._delivered
+        opened = self._open_block
+        return opened.snapshot() if opened else self._last_snapshot
 
     def _rewind(self, snapshot: IteratorSnapshot) -> None:
         self._dirty, self._finished = True, False
-        self._end_delivery(snapshot)
+        self._leave_block(snapshot)
         self._runner.discard()
         self._dirty = False
 
@@ -297,8 +297,8 @@ class Iterator(Resumable, Generic[T]):
         self._lock = threading.RLock()
         if self._runner.run.resources or self._dirty:
             self._finalizer.detach()
-            _inherited.append((self._runner, self._delivery))
-            self._end_delivery()
+            _inherited.append((self._runner, self._open_block))
+            self._leave_block()
             self._use(Runner())
 
     def _saved_form(self, snapshot: IteratorSnapshot) -> Any:
@@ -307,7 +307,7 @@ class Iterator(Resumable, Generic[T]):
             "epoch": info.epoch,
             "position": position,
             "altered": info.altered,
-            "excused": sorted(info.skipped_failures),
+            "excused": sorted(info.skipped_failures),  # The stored key is that of format 1.
             "stages": flatten(to_saved(stages)),
         }
 
@@ -315,6 +315,7 @@ class Iterator(Resumable, Generic[T]):
         return [self._recipe.shards]
 
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
+        """Given several ranks' states, reshard them into one, or else pick the one that fits."""
         trees = [unflatten(state["stages"]) for state in states]
 
         def all_ranks() -> list[SavedStage]:
@@ -361,7 +362,7 @@ class Iterator(Resumable, Generic[T]):
                 self._finalizer.detach()
                 self._use(runner)
                 close_if_unused.detach()
-                self._end_delivery(snapshot)
+                self._leave_block(snapshot)
                 self._dirty = False
             for text in rules.report.warnings:
                 warn(f"restored although {text}")

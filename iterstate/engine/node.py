@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,7 +34,7 @@ class Node:
         if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.
             context = context._replace(random_stage=recipe.label)
         self.recipe, self.context = recipe, context
-        self.gives_lazy_blocks = lazy  # Whether its reader takes them.
+        self.block_types = (list, LazyBlock) if lazy else (list,)  # Those that its reader takes.
         self.position = 0  # How many elements it has given or passed.
         self.inputs: list[Node] = []  # The open ones, in the order in which they are saved.
         self.ended = False
@@ -51,17 +52,19 @@ class Node:
             self.inputs[:] if shape is list else inputs if shape is dict else inputs.get(None)
         )
 
+        has_own_node, saves_upstream, has_available = _abilities(cls)
+        self.has_available: bool = has_available and all(node.has_available for node in self.inputs)
+        self.plain_snapshots = not (saves_upstream or recipe.plan.speed_only)
+        self.lone_input = self.plain_snapshots and inputs.get(None)  # It makes `snapshot` quicker.
+
         stage = cls.__new__(cls, upstream, *recipe.args, **recipe.kwargs)
         object.__setattr__(stage, "_iterstate_node", self)
-        if not hasattr(cls, "node"):  # A user's class may have put that name to a use of its own.
+        if not has_own_node:
             object.__setattr__(stage, "node", self)
         stage.__init__(upstream, *recipe.args, **recipe.kwargs)
         self.stage = stage
         if settings := stage.settings():
             self.recipe = recipe._replace(settings=trees.copy(settings) | recipe.settings)
-        self.plain_snapshots = not (recipe.plan.speed_only or cls.implements("save_upstream"))
-        self.has_available: bool = cls.implements("read_available")
-        self.has_available = self.has_available and all(node.has_available for node in self.inputs)
 
     # Reading
 
@@ -72,12 +75,11 @@ class Node:
         self.cached_snapshot = None
         try:
             block = self.stage.read(n)
-            if type(block) is not list:
-                block = self._checked(block)
+            if type(block) not in self.block_types:
+                block = self._as_list(block)
         except Exception as error:
             raise self.annotate(error, self.position)
-        count = len(block)
-        self.position += count
+        self.position += (count := len(block))
         if count != n:
             self._end(count, n)
         return block
@@ -90,7 +92,8 @@ class Node:
         try:
             if (result := self.stage.read_selected(n, offsets)) is None:
                 return self._read_and_select(n, offsets)
-            block, passed = self._checked(result[0]), result[1]
+            block, passed = result
+            block = block if type(block) in self.block_types else self._as_list(block)
         except Exception as error:
             raise self.annotate(error, self.position)
         self.position += passed
@@ -102,7 +105,7 @@ class Node:
         """The elements at `positions`, if the recipe is indexed."""
         try:
             block = self.stage.read_at(positions)
-            return block if type(block) is list else self._checked(block)
+            return block if type(block) in self.block_types else self._as_list(block)
         except Exception as error:
             raise self.annotate(error, int(positions[0]))
 
@@ -133,9 +136,7 @@ class Node:
             passed += len(block)
         return selected, passed
 
-    def _checked(self, block: Any) -> Block:
-        if type(block) is list or (type(block) is LazyBlock and self.gives_lazy_blocks):
-            return block
+    def _as_list(self, block: Any) -> Block:
         if not isinstance(block, list | tuple | LazyBlock):
             found = type(block).__name__
             raise TypeError(f"read(n) of {self.recipe.label}, must return a list, not {found}")
@@ -152,10 +153,9 @@ class Node:
         """The state of this stage and of all that are upstream. It copies nothing."""
         if snapshot := self.cached_snapshot:
             return snapshot
-        inputs = self.inputs
-        if self.plain_snapshots and len(inputs) == 1:
-            snapshot = (self.recipe, self.position, self.stage.save(), inputs[0].snapshot())
-        elif self.plain_snapshots and not inputs:
+        if upstream := self.lone_input:  # The usual case, in the fewest steps.
+            snapshot = (self.recipe, self.position, self.stage.save(), upstream.snapshot())
+        elif self.plain_snapshots and not self.inputs:
             snapshot = (self.recipe, self.position, self.stage.save())
         elif self.recipe.plan.speed_only:
             (snapshot,) = self.stage.save_upstream()
@@ -203,10 +203,12 @@ class Node:
     def open_input(self, recipe: Recipe, context: Context) -> Node:
         """A new input, which is saved and closed with the others."""
         self.inputs.append(node := self.build(recipe, context))
+        self.lone_input = self.plain_snapshots and len(self.inputs) == 1 and node
         return node
 
     def close_input(self, node: Node) -> None:
         self.inputs.remove(node)
+        self.lone_input = False
         node.close()
 
     def walk(self) -> Iterator[Node]:
@@ -221,7 +223,7 @@ class Node:
         while passes and not passes[-1]:  # So a first pass is the same with and without a repeat.
             passes = passes[:-1]
         shards = tuple(sorted(set(recipe.shards[:-1] if shared else recipe.shards)))
-        return make_key(seed, recipe.random_number, passes, context.opened_as, context.lane, shards)
+        return make_key(seed, recipe.random_index, passes, context.opened_as, context.lane, shards)
 
     def rng_key(self, seed: int) -> Key:
         """The key for `Stage.rng`. Such a stage need not be declared random and so have a number.
@@ -230,8 +232,8 @@ class Node:
         """
         keys = self.rng_keys = self.rng_keys or {}
         if seed not in keys:
-            name = self.recipe.kind, self.recipe.random_number
-            count = sum((r.kind, r.random_number) == name for r in self.recipe.walk())
+            name = self.recipe.kind, self.recipe.random_index
+            count = sum((r.kind, r.random_index) == name for r in self.recipe.walk())
             keys[seed] = make_key(self.random_key(int(seed)), name[0], count)
         return keys[seed]
 
@@ -250,3 +252,9 @@ class Node:
             return fn(*args)
         except Exception as error:
             raise self.annotate(error, position)
+
+
+@functools.lru_cache(256)
+def _abilities(cls: type[Stage]) -> tuple[bool, bool, bool]:
+    """The first is whether a user's class has put the name `node` to a use of its own."""
+    return hasattr(cls, "node"), cls.implements("save_upstream"), cls.implements("read_available")

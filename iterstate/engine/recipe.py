@@ -21,6 +21,8 @@ class Plan(NamedTuple):
 
     Attributes:
         kind: The name under which the stage is shown and stored. The default is the class's name.
+            A stage that sets it vouches that its plan is complete: `random` is set if it draws, and
+            all that decides its stream is in `settings` or `data`.
         settings: The values that decide the stream. A restore compares them.
         options: Values that are only shown, such as functions and numbers of workers.
         data: What identifies a source's data. A change needs `allow={"data"}`.
@@ -39,7 +41,10 @@ class Plan(NamedTuple):
         shard: `(index, count)`, if the stage gives one rank's share of a stream.
         keeps_shard: Whether the stage counts its positions in the stream of all ranks.
         parallel_inputs: Whether the inputs are lanes, of which the first can stand for all.
-        stateless: Whether a batch size upstream, or the world size, may change at a restore.
+        allows_resizing: Whether a batch size or a limit upstream may change at a restore.
+        allows_resharding: Whether the world size may change at a restore. That is right only if
+            the stage keeps nothing between reads, draws nothing, and may group the elements of a
+            new world size in a new way, as `batch` does.
         keeps_elements: Whether the state holds elements, so that it matters where they live.
         speed_only: Whether the stage has no state at all, so that it may be added or removed.
         reads_ahead: Whether the stage reads elements before they are asked for.
@@ -77,7 +82,8 @@ class Plan(NamedTuple):
     keeps_shard: bool = False
     parallel_inputs: bool = False
 
-    stateless: bool = False
+    allows_resizing: bool = False
+    allows_resharding: bool = False
     keeps_elements: bool = False
     speed_only: bool = False
     reads_ahead: bool = False
@@ -122,7 +128,7 @@ class Recipe(NamedTuple):
     indexed: bool
     period: float
     depth: int  # The number of stages in the longest chain that ends here.
-    random_number: int  # This stage's number among the random ones, or that of the last before it.
+    random_index: int  # This stage's number among the random ones, or that of the last before it.
     shards: tuple[tuple[int, int], ...]  # Every shard that the elements have gone through.
     current_shard: tuple[int, int] | None  # The shard whose positions are still those of elements.
     varies_by_epoch: bool
@@ -156,16 +162,19 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
     # A stage that knows nothing of the hook may have a method or a value of its own named `plan`.
     planned = type(stage.plan) is MethodType
     plan: Plan = stage.plan(upstream, *args, **kwargs) if planned else default_plan(stage, upstream)
+    settings = dict(plan.settings)
+    if type(upstream) in (list, dict):
+        settings["inputs"] = len(upstream) if type(upstream) is list else list(upstream)
     upstream = upstream if plan.upstream is None else plan.upstream
     inputs = tuple(keyed(upstream).values())
     only = inputs[0] if len(inputs) == 1 else None
 
-    depth, random_number, shards = 1, 0, list[tuple[int, int]]()
+    depth, random_index, shards = 1, 0, list[tuple[int, int]]()
     endless = varies = may_be_random = False
     for recipe in inputs:
-        depth, random_number = (
+        depth, random_index = (
             max(depth, recipe.depth + 1),
-            max(random_number, recipe.random_number),
+            max(random_index, recipe.random_index),
         )
         shards += () if plan.parallel_inputs else recipe.shards
         endless, varies = endless or recipe.endless, varies or recipe.varies_by_epoch
@@ -175,7 +184,6 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
             f"a pipeline can be at most {MAX_DEPTH} stages deep. Join functions into one map, and "
             "give concat all its inputs in one call"
         )
-    settings = dict(plan.settings)
     if plan.keeps_elements and any(recipe.has("moves_to_device") for recipe in inputs):
         settings["after_to_device"] = True
     endless = endless if plan.length is None else plan.length == ENDLESS
@@ -196,20 +204,17 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         indexed=plan.indexed,
         period=plan.period or (only.period if only else math.inf),
         depth=depth,
-        random_number=(plan.random_base or random_number) + plan.random,
+        random_index=(plan.random_base or random_index) + plan.random,
         shards=(*shards, plan.shard) if plan.shard else tuple(shards),
         current_shard=only.current_shard if only and keeps_shard else plan.shard,
         varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
-        may_be_random=may_be_random or plan.random or not plan.kind,  # A user's stage has no kind.
+        may_be_random=may_be_random or plan.random or not plan.kind,  # See `Plan.kind`.
     )
 
 
 def default_plan(stage: Any, upstream: Any) -> Plan:
     """The plan of a stage that declares nothing but, perhaps, `one_to_one`."""
-    if isinstance(upstream, list | dict):
-        inputs = len(upstream) if isinstance(upstream, list) else list(upstream)
-        return Plan(settings={"inputs": inputs}, endless=False, keeps_elements=True)
-    if not stage.one_to_one:
+    if not stage.one_to_one or type(upstream) is not Recipe:
         return Plan(endless=False, keeps_elements=True)
     indexed = upstream.indexed and stage.implements("read_at")
     return Plan(length=upstream.length, indexed=indexed, keeps_elements=True)

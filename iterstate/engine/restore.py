@@ -52,17 +52,21 @@ class RestoreRules(NamedTuple):
     epoch: int = 0
     all_ranks: Callable[[], list[SavedStage]] = list  # Gives the ranks' states, as far as it can.
     branch: str = ""  # For messages: which input of which stage the walk is in.
-    at_end: bool = True  # Whether all the stages downstream are stateless.
+    resizing_is_safe: bool = True  # Whether all the stages downstream allow resizing.
     reread_by: str = ""  # The stage downstream that will read past elements again, if there is one.
 
     def upstream_of(self, recipe: Recipe) -> RestoreRules:
-        return self._replace(at_end=False) if self.at_end and not recipe.plan.stateless else self
+        return (
+            self._replace(resizing_is_safe=False)
+            if self.resizing_is_safe and not recipe.plan.allows_resizing
+            else self
+        )
 
     def within(self, branch: str) -> RestoreRules:
-        return self._replace(at_end=False, branch=f" in {branch}{self.branch}")
+        return self._replace(resizing_is_safe=False, branch=f" in {branch}{self.branch}")
 
     def for_rereading(self, by: str) -> RestoreRules:
-        return self._replace(at_end=False, reread_by=by)
+        return self._replace(resizing_is_safe=False, reread_by=by)
 
     def name(self, recipe: Recipe) -> str:
         return f"{recipe.label}{self.branch},"

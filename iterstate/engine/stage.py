@@ -122,15 +122,18 @@ class Stage:
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: Any) -> Context:
-        """Return the context for the input with the index or name `key`, or None for a lone one."""
-        return context if key is None else context.within(str(key))
+        """Return the context for the input with the index or name `key`, or None for a lone one.
+
+        By default several inputs are taken to be paired by position, so `skip` never shifts one.
+        """
+        return context if key is None else context.within(str(key))._replace(aligned=True)
 
     @classmethod
     def reshard(
         cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
     ) -> SavedStage | None:
         """Return this rank's state from those of all `ranks` at another world size, or None."""
-        return reshard_upstream(recipe, ranks, rules) if recipe.plan.stateless else None
+        return reshard_upstream(recipe, ranks, rules) if recipe.plan.allows_resharding else None
 
     @classmethod
     def implements(cls, hook: str) -> bool:
@@ -191,9 +194,7 @@ class Stage:
         It is a storable value, `()` if there is nothing, or None if the stage cannot tell.
         """
         recipe = self._iterstate_node.recipe
-        if (
-            recipe.plan.kind
-        ):  # A stage with a plan of its own has put its arguments in the settings.
+        if recipe.plan.kind:  # Such a stage has put its arguments in its settings.
             return ()
         given = [*recipe.args, *sorted(recipe.kwargs.items())]
         data = [leaf for _, leaf in trees.leaves(given) if not callable(leaf)]

@@ -261,7 +261,13 @@ class _WithEpochKey(Stage):
         settings = {"seed": args.whole("seed", seed, None)}
         data = {"_length": len(dataset), "_sample": sample_of(dataset)}
         return Plan(
-            "epoch", settings, data=data, arguments=(), length=upstream.length, stateless=True
+            "epoch",
+            settings,
+            data=data,
+            arguments=(),
+            length=upstream.length,
+            allows_resizing=True,
+            allows_resharding=True,
         )
 
     def __init__(self, upstream: Node) -> None:

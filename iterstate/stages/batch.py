@@ -23,10 +23,8 @@ class Batch(Stage):
             length = _count_batches(length, size, drop_remainder)
         settings = {"size": size, "drop_remainder": bool(drop_remainder)}
         collator = Collator(pad, collate)
-        arguments = (size, drop_remainder, collator)
-        return Plan(
-            "batch", settings, collator.options, arguments=arguments, length=length, stateless=True
-        )
+        plan = Plan("batch", settings, collator.options, arguments=(size, drop_remainder, collator))
+        return plan._replace(length=length, allows_resizing=True, allows_resharding=True)
 
     def __init__(self, upstream: Node, size: int, drop_remainder: bool, collator: Collator) -> None:
         self.upstream, self.collator = upstream, collator
@@ -34,7 +32,7 @@ class Batch(Stage):
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
-        for _ in range(n):
+        while len(out) < n:
             block = self.upstream.read(self.size)
             if self.upstream.ended and (self.drop_remainder or not block):
                 break
@@ -55,7 +53,7 @@ class Batch(Stage):
         ], passed
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        return change.name == "size" and rules.at_end
+        return change.name == "size" and rules.resizing_is_safe
 
     def data_fingerprint(self) -> Any:
         return self.collator.fingerprint

@@ -16,12 +16,9 @@ class Concat(Stage):
     @classmethod
     def plan(cls, upstream: list[Recipe]) -> Plan:
         lengths = [recipe.length for recipe in upstream]
+        length = None if None in lengths else sum(lengths)
         return Plan(
-            "concat",
-            {"inputs": len(upstream)},
-            length=None if None in lengths else sum(lengths),
-            indexed=all(recipe.indexed for recipe in upstream),
-            reorders=True,
+            "concat", length=length, indexed=all(r.indexed for r in upstream), reorders=True
         )
 
     @classmethod

@@ -16,7 +16,7 @@ _MAX_EMPTY_INPUTS = 10_000
 
 
 class Interleave(Stage):
-    """There are `cycle` slots, each with one open pipeline. They take turns to give `block`."""
+    """There are `cycle` slots, each with one open pipeline. They each give `block_size` in turn."""
 
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], Any], cycle: int, block: int) -> Plan:
@@ -31,7 +31,7 @@ class Interleave(Stage):
         )
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> None:
-        self.upstream, self.fn, self.cycle, self.block = upstream, fn, cycle, block
+        self.upstream, self.fn, self.cycle, self.block_size = upstream, fn, int(cycle), int(block)
         self.opened: dict[int, Node] = {}
         # For each slot, the position and the value of its element. Snapshots share this dict, so it
         # is replaced and never changed.
@@ -46,7 +46,7 @@ class Interleave(Stage):
             if turn not in self.slots and (block := self.upstream.read(1)):
                 self.open(turn, self.upstream.position - 1, block[0])
             if turn in self.slots:
-                asked = min(n - len(out), self.block - self.taken)
+                asked = min(n - len(out), self.block_size - self.taken)
                 block = self.opened[turn].read(asked)
                 out += block
                 self.taken += asked
@@ -60,7 +60,7 @@ class Interleave(Stage):
                 if len(block) < asked:
                     self.slots = {slot: held for slot, held in self.slots.items() if slot != turn}
                     self.node.close_input(self.opened.pop(turn))
-                elif self.taken < self.block:
+                elif self.taken < self.block_size:
                     continue
             self.turn, self.taken = (turn + 1) % self.cycle, 0
         return out
@@ -73,7 +73,7 @@ class Interleave(Stage):
             return recipe_of(pipeline, "what interleave's fn returns (else use flat_map)")
 
         self.warn_of_overlaps(inner := self.node.call(position, make))
-        identity = recipe.random_number, tuple(sorted(set(recipe.shards))), position
+        identity = recipe.random_index, tuple(sorted(set(recipe.shards))), position
         inner_context = context.within("interleave")._replace(
             opened_as=(*context.opened_as, identity), opened_for=(*context.opened_for, element)
         )
@@ -105,6 +105,7 @@ class Interleave(Stage):
         upstream, *opened = saved.inputs
         self.upstream.load(upstream, rules.upstream_of(self.node.recipe))
         self.turn, self.taken = saved.state["turn"], saved.state["taken"]
+        # Slots and inputs are both in the order in which they were opened.
         slots = rules.relocate(saved.state["slots"]).items()
         for (slot, (position, element)), state in zip(slots, opened, strict=True):
             branch = f"input {position} of {self.node.recipe.label}"

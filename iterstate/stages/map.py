@@ -66,7 +66,7 @@ class Map(Stage):
             random=random,
             varies_by_epoch=random or None,
             keeps_shard=True,
-            stateless=seed is None,
+            allows_resizing=seed is None,
             reads_ahead=reads_ahead,
             needs_callers_thread=global_seed is not None and not workers,
         )

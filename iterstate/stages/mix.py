@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from .. import args
-from ..engine import Change, Node, Plan, RestoreRules, SavedStage, Snapshot, Stage
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage
 from ..engine.blocks import Block
 from ..engine.draws import Draws
 from ..engine.recipe import ENDLESS, recipe_of
@@ -33,7 +33,7 @@ class Mix(Stage):
         used = [inputs[name] for name in names if shares[name]]
         lengths = [recipe.length for recipe in used]
         known = None not in lengths and (stop == "all" or min(lengths) == ENDLESS)
-        counted = max(recipe.random_number for recipe in inputs.values())
+        counted = max(recipe.random_index for recipe in inputs.values())
         return Plan(
             "mix",
             {"weights": shares, "seed": seed, "stop": stop},
@@ -45,6 +45,10 @@ class Mix(Stage):
             random_base=(counted // _RANDOM_STEP + 1) * _RANDOM_STEP,
             varies_by_epoch=True,
         )
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: str) -> Context:
+        return context.within(key)
 
     def __init__(
         self, upstream: dict[str, Node], weights: dict[str, float], seed: int, stop: str

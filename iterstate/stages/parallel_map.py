@@ -38,7 +38,7 @@ class ParallelMap(Map):
         # Each task has the snapshots of its inputs, and the offsets of other shards' among those.
         self.tasks: deque[tuple[Any, list[Snapshot], list[int]]] = deque()
         self.results: deque[tuple[Any, Snapshot]] = deque()
-        self.delivered: Snapshot = ()  # The upstream's snapshot after the last input that was used.
+        self.last_snapshot: Snapshot = ()  # The upstream's, after the last input that was used.
         self.next_index = self.in_flight = 0
         self.end: Snapshot | Exception | None = None  # How the upstream ended, once it has.
 
@@ -79,12 +79,12 @@ class ParallelMap(Map):
         self.results.extend(zip(results, snapshots, strict=False))
 
     def read(self, n: int) -> Block:
-        if not self.delivered:
-            self.delivered, self.next_index = self.upstream.snapshot(), self.index
+        if not self.last_snapshot:
+            self.last_snapshot, self.next_index = self.upstream.snapshot(), self.index
         out: list[Any] = []
         while len(out) < n:
             if self.results:
-                result, self.delivered = self.results.popleft()
+                result, self.last_snapshot = self.results.popleft()
                 if type(result) is not Failed or not self.drop(result, self.index + self.rank):
                     out.append(result)
                 self.index += self.stride
@@ -98,12 +98,12 @@ class ParallelMap(Map):
             elif isinstance(self.end, Exception):
                 raise self.end
             else:
-                self.delivered = self.end or self.delivered
+                self.last_snapshot = self.end or self.last_snapshot
                 break
         return out
 
     def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
-        if self.delivered or self.may_drop:
+        if self.last_snapshot or self.may_drop:
             return None
         if not ShardReader.fits(offsets):
             return super().read_selected(n, offsets)
@@ -118,7 +118,7 @@ class ParallelMap(Map):
         return [result for task, part in tasks for result in self.successes(task.result()[0], part)]
 
     def save_upstream(self) -> list[Snapshot]:
-        return [self.delivered or self.upstream.snapshot()]
+        return [self.last_snapshot or self.upstream.snapshot()]
 
     def close(self) -> None:
         for task, *_ in self.tasks:

@@ -38,7 +38,7 @@ class Prefetch(Stage):
         self.upstream, self.capacity = upstream, capacity
         self.reader: Node | ShardReader = upstream
         self.thread: Thread | None = None
-        self.delivered: Snapshot = ()  # The upstream's snapshot after the last element given.
+        self.last_snapshot: Snapshot = ()  # The upstream's snapshot after the last element given.
         self.elements: deque[Any] = deque()
         # The snapshot after each of those, and then that of the end, or an error. One queue of
         # pairs would give the garbage collector one more object to track for each element.
@@ -48,7 +48,7 @@ class Prefetch(Stage):
         self.stopped = self.consumer_starves = False
 
     def start(self) -> None:
-        self.delivered = self.upstream.snapshot()
+        self.last_snapshot = self.upstream.snapshot()
         self.thread = Thread(self.produce, "iterstate-prefetch")
         self.node.inputs.clear()  # From here on, only the thread reads and closes the upstream.
         self.node.context.run.resource(self, lambda: self)
@@ -93,7 +93,7 @@ class Prefetch(Stage):
             outcome = self.outcomes.popleft()
             if isinstance(outcome, BaseException):
                 raise outcome
-            self.delivered = outcome
+            self.last_snapshot = outcome
             if not self.elements:
                 break
             out.append(self.elements.popleft())
@@ -111,15 +111,20 @@ class Prefetch(Stage):
             self.consumer_starves = False
 
     def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
+        """Before the thread starts, a shard's first request says which elements it has to make.
+
+        Any other request, as from `skip`, goes straight upstream. Once the thread runs, None makes
+        the engine select from `read`.
+        """
         if self.thread is None and not ShardReader.fits(offsets):
             return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
         if self.thread is None:
             self.reader = ShardReader(self.upstream, offsets)
-            self.capacity *= offsets.step
+            self.capacity *= offsets.step  # Other shards' places in the queue do not count.
         return None
 
     def save_upstream(self) -> list[Snapshot]:
-        return [self.delivered or self.upstream.snapshot()]
+        return [self.last_snapshot or self.upstream.snapshot()]
 
     def close(self) -> None:
         """Stop the thread. The iterator's Run may call this too, from any thread."""

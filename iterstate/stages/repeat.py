@@ -114,7 +114,7 @@ class Repeat(Stage):
         return self.number
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        return rules.at_end
+        return rules.resizing_is_safe
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         if saved.state:

@@ -53,10 +53,8 @@ class ShuffleBuffer(Stage):
         upstream, position = self.upstream, self.node.position
         if len(self.held) < self.size - 1 and not upstream.ended:
             self.fill()
-        out: list[Any] = []
-        while len(out) < n and not upstream.ended:
-            arrivals = self.read_upstream(n - len(out))
-            out += self.swap(arrivals, self.slots.take(position + len(out), len(arrivals)))
+        arrivals = self.read_upstream(n)
+        out = self.swap(arrivals, self.slots.take(position, len(arrivals))) if arrivals else []
         if len(out) < n and self.held:
             out += self.drain(position + len(out), min(n - len(out), len(self.held)))
         return self.hand_out(out)
@@ -160,17 +158,19 @@ class ReplayedBuffer(ShuffleBuffer):
         self.snapshots: list[tuple[int, Snapshot]] = [(0, upstream.snapshot())]
         self.inputs_in_slots: Any = None  # For each slot, the position of the input in it...
         self.tracked = 0  # ...when this many inputs had arrived.
-        self.read_upstream = self.read_to_next_snapshot
+        self.read_upstream = self.read_taking_snapshots
 
-    def read_to_next_snapshot(self, n: int) -> Block:
-        count = self.upstream.position
-        if count % self.interval == 0 and count > self.snapshots[-1][0]:
-            self.snapshots.append((count, self.upstream.snapshot()))
-            if count >= self.size:
-                oldest = self.held_inputs(count).min(initial=count)
+    def read_taking_snapshots(self, n: int) -> Block:
+        out: list[Any] = []
+        while len(out) < n and not self.upstream.ended:
+            count = self.upstream.position
+            if count % self.interval == 0 and count > self.snapshots[-1][0]:
+                self.snapshots.append((count, self.upstream.snapshot()))
+                oldest = self.held_inputs(count).min(initial=count) if count >= self.size else 0
                 while len(self.snapshots) > 1 and self.snapshots[1][0] <= oldest:
                     del self.snapshots[0]
-        return self.upstream.read(min(n, self.interval - count % self.interval))
+            out += self.upstream.read(min(n - len(out), self.interval - count % self.interval))
+        return out
 
     def held_inputs(self, count: int) -> Any:
         """The position of the input in each slot, after `count` have arrived."""

@@ -6,6 +6,8 @@ from ..engine.blocks import Block, Offsets, Positions, between
 
 
 class Take(Stage):
+    """Its whole state is its position, which its Node saves."""
+
     takes_lazy_blocks = True
 
     @classmethod
@@ -30,4 +32,4 @@ class Take(Stage):
         return self.upstream.read_at(positions)
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        return rules.at_end
+        return rules.resizing_is_safe

@@ -1,6 +1,6 @@
 """Tuples of one element from each pipeline."""
 
-from ..engine import Context, Plan, Recipe, Stage
+from ..engine import Plan, Recipe, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
 
 
@@ -8,17 +8,9 @@ class Zip(Stage):
     @classmethod
     def plan(cls, upstream: list[Recipe]) -> Plan:
         lengths = [recipe.length for recipe in upstream]
-        return Plan(
-            "zip",
-            {"inputs": len(upstream)},
-            length=None if None in lengths else min(lengths),
-            endless=all(recipe.endless for recipe in upstream),
-            indexed=all(recipe.indexed for recipe in upstream),
-        )
-
-    @classmethod
-    def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
-        return context.within(str(key))._replace(aligned=True)
+        length = None if None in lengths else min(lengths)
+        endless, indexed = all(r.endless for r in upstream), all(r.indexed for r in upstream)
+        return Plan("zip", length=length, endless=endless, indexed=indexed)
 
     def within_length(self, n: int) -> int:
         """Limit `n` so that nothing beyond the shortest input is computed, where that is known."""

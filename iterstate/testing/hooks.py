@@ -45,7 +45,11 @@ class HookCheck:
             ("read_selected", self.read_selected, recipe.stage.implements("read_selected")),
             ("read_at", self.read_at, recipe.indexed),
             ("read_available", self.read_available, recipe.stage.implements("read_available")),
-            ("stateless", self.read_without_state, recipe.plan.stateless and is_users(recipe)),
+            (
+                "allows_resharding",
+                self.read_without_state,
+                recipe.plan.allows_resharding and is_users(recipe),
+            ),
         ]:
             for size in (2, 7, self.limit) if applies else ():
                 self.report(hook, first_failure(self.in_steps(step, size), self.expected))

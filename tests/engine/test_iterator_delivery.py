@@ -50,12 +50,12 @@ def numbers(elements):
 def test_elements_and_states_equal_those_of_single_reads(stream, monkeypatch):
     def trace():
         iterator = stream[0].iterate()
-        rows = [(number(x), iterator.state_dict(), bool(iterator._delivery)) for x in iterator]
+        rows = [(number(x), iterator.state_dict(), bool(iterator._open_block)) for x in iterator]
         return (*zip(*rows, strict=True), iterator.state_dict())
 
     elements, states, from_blocks, last = trace()
     assert list(elements) == stream[1] and sum(from_blocks) > len(elements) * 0.9
-    monkeypatch.setattr(Iterator, "_delivers_blocks", False)
+    monkeypatch.setattr(Iterator, "_uses_blocks", False)
     assert trace() == (elements, states, (False,) * len(elements), last)
 
 

@@ -101,13 +101,13 @@ class SavesOneBehind(AddPosition):
 class ClaimsStateless(AddPosition):
     @classmethod
     def plan(cls, upstream):
-        return Plan(stateless=True)
+        return Plan(allows_resharding=True)
 
 
 class Stateless(its.Stage):
     @classmethod
     def plan(cls, upstream):
-        return Plan(stateless=True, length=(upstream.length + 1) // 2)
+        return Plan(allows_resharding=True, length=(upstream.length + 1) // 2)
 
     read = Halves.read
 
@@ -141,7 +141,7 @@ def check(pipeline):
         (SelectsNothing, "read_selected"),
         (PassesAvailableThrough, "read_available"),
         (SavesOneBehind, "read_available"),
-        (ClaimsStateless, "stateless"),
+        (ClaimsStateless, "allows_resharding"),
     ],
 )
 def test_a_wrong_hook_is_named_with_its_stage(stage, hook, place):

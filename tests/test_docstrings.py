@@ -17,7 +17,6 @@ SOURCES = {
 }
 # The engine makes these objects and hands them out, so nobody calls their constructors.
 HANDED_OUT = {"Iterator", "Change", "Context", "Node", "RestoreRules", "SavedStage", "Snapshot"}
-UNDOCUMENTED = {"parse_example"}
 # Lightning's own code uses a part of torch that is deprecated.
 lightning_warns = pytest.mark.filterwarnings("ignore:.*LeafSpec.*deprecated")
 
@@ -71,7 +70,7 @@ def test_public_names_have_an_example_and_describe_their_parameters(module):
     for library in HEAVY.findall(module):
         pytest.importorskip(library)
     found, missing = importlib.import_module(module), []
-    for name in sorted(set(found.__all__) - HANDED_OUT - UNDOCUMENTED):
+    for name in sorted(set(found.__all__) - HANDED_OUT):
         missing += gaps(name, getattr(found, name))
     assert missing == []
 

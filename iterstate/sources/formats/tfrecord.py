@@ -79,7 +79,24 @@ def _compression(head: bytes, path: str) -> str | None:
 
 
 def parse_example(data: bytes) -> dict[str, Any]:
-    """A tf.train.Example as a dict of int64 arrays, float32 arrays and lists of bytes."""
+    """Decode a `tf.train.Example`, without TensorFlow.
+
+    Args:
+        data: The bytes of one record, as `read_tfrecord` gives them.
+
+    Returns:
+        The features by name, each as an int64 array, a float32 array or a list of bytes.
+
+    Raises:
+        TypeError: If `data` is not bytes.
+        DataError: If it is not a `tf.train.Example`.
+        ImportError: If the "tfrecord" extra is not installed.
+
+    Example:
+        >>> import iterstate as its
+        >>> its.parse_example(bytes.fromhex("0a0c0a0a0a017812051a030a0107"))
+        {'x': array([7])}
+    """
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"parse_example takes the bytes of one record, not {type(data).__name__}")
     example_type, decode_error = _protobuf()

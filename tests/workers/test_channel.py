@@ -24,6 +24,7 @@ def test_arrays_travel_whole_in_both_directions():
 def test_without_room_in_shared_memory_arrays_take_the_socket(monkeypatch):
     if not os.path.exists("/dev/full"):
         pytest.skip("this system has no /dev/full")
-    monkeypatch.setattr("os.memfd_create", lambda _: os.open("/dev/full", os.O_RDWR))
+    # Some builds of Python have no memfd_create.
+    monkeypatch.setattr("os.memfd_create", lambda _: os.open("/dev/full", os.O_RDWR), raising=False)
     arrays = read(its.range(4).map(lambda i: np.full(10**6, i)).map(np.negative, **PROCESSES))
     assert [array.sum() for array in arrays] == [0, -(10**6), -2 * 10**6, -3 * 10**6]

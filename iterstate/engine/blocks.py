@@ -14,6 +14,8 @@ Positions: TypeAlias = NDArray[np.int64]
 Block: TypeAlias = Sequence[Any]
 Offsets: TypeAlias = Sequence[int]  # They ascend, and count from where the stage stands.
 
+Make: TypeAlias = Callable[[Any], Iterable[Any]]
+
 
 class LazyBlock(Sequence[Any]):
     """Elements that are made only when they are needed, from cheap items that stand for them.
@@ -37,13 +39,7 @@ class LazyBlock(Sequence[Any]):
 
     __slots__ = ("items", "make", "save_after", "stack")
 
-    def __init__(
-        self,
-        items: Any,
-        make: Callable[[Any], Iterable[Any]],
-        stack: Callable[[Any], Any] | None = None,
-        save_after: Any = None,
-    ) -> None:
+    def __init__(self, items: Any, make: Make, stack: Any = None, save_after: Any = None) -> None:
         self.items, self.make, self.stack, self.save_after = items, make, stack, save_after
 
     def __len__(self) -> int:

@@ -48,9 +48,7 @@ class Context(NamedTuple):
     # These three go into random keys, so their form is frozen.
     passes: tuple[int, ...]  # The epoch, then the pass number of each repeat downstream.
     opened_as: tuple[Any, ...] = ()  # For each interleave downstream, which of its inputs this is.
-    lane: tuple[
-        int, ...
-    ] = ()  # A shard empties it, so that all lanes divide one and the same order.
+    lane: tuple[int, ...] = ()  # A shard empties it, so that all lanes divide the same order.
 
     opened_for: tuple[Any, ...] = ()  # The elements for which those inputs were opened.
     # For each stage downstream that has several inputs, which one this is. Inputs with a string

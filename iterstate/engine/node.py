@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
+from itertools import chain, compress, count
 from typing import Any
 
 from ..store import trees
@@ -43,14 +43,11 @@ class Node:
 
         cls, inputs = recipe.stage, {}
         for key, one in keyed(recipe.upstream).items():
-            inputs[key] = type(self)(
-                one, cls.input_context(recipe, context, key), cls.takes_lazy_blocks
-            )
+            inner = cls.input_context(recipe, context, key)
+            inputs[key] = type(self)(one, inner, cls.takes_lazy_blocks)
         self.inputs += inputs.values()
-        shape = type(recipe.upstream)
-        upstream = (
-            self.inputs[:] if shape is list else inputs if shape is dict else inputs.get(None)
-        )
+        upstream: Any = inputs if type(recipe.upstream) is dict else inputs.get(None)
+        upstream = self.inputs[:] if type(recipe.upstream) is list else upstream
 
         has_own_node, saves_upstream, has_available = _abilities(cls)
         self.has_available: bool = has_available and all(node.has_available for node in self.inputs)
@@ -79,9 +76,9 @@ class Node:
                 block = self._as_list(block)
         except Exception as error:
             raise self.annotate(error, self.position)
-        self.position += (count := len(block))
-        if count != n:
-            self._end(count, n)
+        self.position += (found := len(block))
+        if found != n:
+            self._end(found, n)
         return block
 
     def read_selected(self, n: int, offsets: Offsets = ()) -> tuple[Block, int]:
@@ -119,10 +116,8 @@ class Node:
         if type(elements) is list:
             self.position += len(elements)
         else:  # `compress` counts the elements as they go by, at the speed of C.
-            counter = itertools.count(start + 1)
-            elements = itertools.chain(
-                itertools.compress(elements, counter), self._move_to(counter)
-            )
+            counter = count(start + 1)
+            elements = chain(compress(elements, counter), self._move_to(counter))
         return LazyBlock(elements, iter, None, lambda n: (recipe, start + n, *save_after(n)))
 
     def _move_to(self, counter: Iterator[int]) -> Iterator[Any]:
@@ -142,9 +137,9 @@ class Node:
             raise TypeError(f"read(n) of {self.recipe.label}, must return a list, not {found}")
         return list(block)
 
-    def _end(self, count: int, asked: int) -> None:
-        if count > asked:
-            raise ValueError(f"read({asked}) of {self.recipe.label}, returned {count} elements")
+    def _end(self, found: int, asked: int) -> None:
+        if found > asked:
+            raise ValueError(f"read({asked}) of {self.recipe.label}, returned {found} elements")
         self.finish()
 
     # Saving and restoring
@@ -233,8 +228,8 @@ class Node:
         keys = self.rng_keys = self.rng_keys or {}
         if seed not in keys:
             name = self.recipe.kind, self.recipe.random_index
-            count = sum((r.kind, r.random_index) == name for r in self.recipe.walk())
-            keys[seed] = make_key(self.random_key(int(seed)), name[0], count)
+            ordinal = sum((r.kind, r.random_index) == name for r in self.recipe.walk())
+            keys[seed] = make_key(self.random_key(int(seed)), name[0], ordinal)
         return keys[seed]
 
     def annotate(self, error: Exception, position: int) -> Exception:

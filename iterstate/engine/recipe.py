@@ -30,6 +30,7 @@ class Plan(NamedTuple):
         stage: Another class to run in place of the one that was planned.
         upstream: Other inputs to read in place of those that were given.
         length: The number of elements, `math.inf` if there is no end, or None if it is unknown.
+            A `one_to_one` stage need not set this or `indexed`.
         endless: Whether the stream ends only if it is empty. The default follows from the length,
             or else from the inputs.
         indexed: Whether `read_at` works.
@@ -91,6 +92,9 @@ class Plan(NamedTuple):
     needs_callers_thread: bool = False
     make_elements: Callable[[list[Any]], list[Any]] | None = None
     redacted: Mapping[str, str] | None = None
+
+
+DEFAULT_PLAN = Plan(keeps_elements=True)
 
 
 class Recipe(NamedTuple):
@@ -161,7 +165,7 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
     """Plan a stage on top of `upstream`, and derive all that depends on the stages before it."""
     # A stage that knows nothing of the hook may have a method or a value of its own named `plan`.
     planned = type(stage.plan) is MethodType
-    plan: Plan = stage.plan(upstream, *args, **kwargs) if planned else default_plan(stage, upstream)
+    plan: Plan = stage.plan(upstream, *args, **kwargs) if planned else DEFAULT_PLAN
     settings = dict(plan.settings)
     if type(upstream) in (list, dict):
         settings["inputs"] = len(upstream) if type(upstream) is list else list(upstream)
@@ -172,10 +176,8 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
     depth, random_index, shards = 1, 0, list[tuple[int, int]]()
     endless = varies = may_be_random = False
     for recipe in inputs:
-        depth, random_index = (
-            max(depth, recipe.depth + 1),
-            max(random_index, recipe.random_index),
-        )
+        depth = max(depth, recipe.depth + 1)
+        random_index = max(random_index, recipe.random_index)
         shards += () if plan.parallel_inputs else recipe.shards
         endless, varies = endless or recipe.endless, varies or recipe.varies_by_epoch
         may_be_random |= recipe.may_be_random
@@ -186,7 +188,12 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         )
     if plan.keeps_elements and any(recipe.has("moves_to_device") for recipe in inputs):
         settings["after_to_device"] = True
-    endless = endless if plan.length is None else plan.length == ENDLESS
+    length, indexed = plan.length, plan.indexed
+    if stage.one_to_one and only:
+        length, indexed = only.length, only.indexed and stage.implements("read_at")
+    elif plan is DEFAULT_PLAN:
+        endless = False
+    endless = endless if length is None else length == ENDLESS
     keeps_shard = plan.keeps_shard or plan.speed_only
     args, kwargs = (args, kwargs) if plan.arguments is None else (plan.arguments, {})
     return Recipe(
@@ -199,10 +206,10 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         kind=plan.kind or stage.__name__,
         settings=settings,
         data=dict(plan.data),
-        length=plan.length,
+        length=length,
         endless=endless if plan.endless is None else plan.endless,
-        indexed=plan.indexed,
-        period=plan.period or (only.period if only else math.inf),
+        indexed=indexed,
+        period=plan.period or (only.period if only and not plan.parallel_inputs else math.inf),
         depth=depth,
         random_index=(plan.random_base or random_index) + plan.random,
         shards=(*shards, plan.shard) if plan.shard else tuple(shards),
@@ -210,14 +217,6 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
         may_be_random=may_be_random or plan.random or not plan.kind,  # See `Plan.kind`.
     )
-
-
-def default_plan(stage: Any, upstream: Any) -> Plan:
-    """The plan of a stage that declares nothing but, perhaps, `one_to_one`."""
-    if not stage.one_to_one or type(upstream) is not Recipe:
-        return Plan(endless=False, keeps_elements=True)
-    indexed = upstream.indexed and stage.implements("read_at")
-    return Plan(length=upstream.length, indexed=indexed, keeps_elements=True)
 
 
 def keyed(upstream: Any) -> dict[Any, Recipe]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import MismatchError
 from ..store import codec, trees
 from .recipe import Recipe
 from .saved import SavedStage
+
+RankStates: TypeAlias = list[SavedStage]  # One stage as each rank saved it.
 
 USE_LANES = (
     "The world size can change only where shard() or its.lanes() is followed by nothing but map, "
@@ -56,11 +58,8 @@ class RestoreRules(NamedTuple):
     reread_by: str = ""  # The stage downstream that will read past elements again, if there is one.
 
     def upstream_of(self, recipe: Recipe) -> RestoreRules:
-        return (
-            self._replace(resizing_is_safe=False)
-            if self.resizing_is_safe and not recipe.plan.allows_resizing
-            else self
-        )
+        unchanged = recipe.plan.allows_resizing or not self.resizing_is_safe
+        return self if unchanged else self._replace(resizing_is_safe=False)
 
     def within(self, branch: str) -> RestoreRules:
         return self._replace(resizing_is_safe=False, branch=f" in {branch}{self.branch}")
@@ -99,9 +98,8 @@ class RestoreRules(NamedTuple):
                 f"{self.name(recipe)} keeps elements, and a to_device before it was "
                 f"{'removed' if change.saved else 'added'}. Undo that to resume"
             )
-        return MismatchError(
-            f"{self.name(recipe)} {change}. Set {change.name}={change.saved!r} to resume"
-        )
+        advice = f"Set {change.name}={change.saved!r} to resume"
+        return MismatchError(f"{self.name(recipe)} {change}. {advice}")
 
     def relocate(self, state: Any) -> Any:
         """Point the paths in a state at the place where their files are now."""
@@ -121,7 +119,7 @@ def changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> Iterator[Ch
             yield Change(name, saved.get(name), present.get(name))
 
 
-def reshard(recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules) -> SavedStage | None:
+def reshard(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
     """This rank's state, from those of all ranks at another world size, if there is one."""
     if recipe.plan.speed_only:
         return reshard(recipe.inputs[0], ranks, rules)
@@ -131,9 +129,7 @@ def reshard(recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules) -> Sav
     return found
 
 
-def reshard_upstream(
-    recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
-) -> SavedStage | None:
+def reshard_upstream(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
     """`reshard` for a stage that goes on from where the furthest rank stood."""
     upstream = reshard(recipe.inputs[0], [saved.inputs[0] for saved in ranks], rules)
     return upstream and max(ranks, key=lambda saved: saved.position)._replace(inputs=[upstream])

@@ -10,8 +10,8 @@ from ..store import codec, trees
 from . import draws
 from .blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
 from .context import Context
-from .recipe import Plan, Recipe, default_plan, keyed
-from .restore import Change, RestoreRules, changes, reshard_upstream
+from .recipe import DEFAULT_PLAN, Plan, Recipe, keyed
+from .restore import Change, RankStates, RestoreRules, changes, reshard_upstream
 from .saved import SavedStage, Snapshot
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Stage:
 
         It gets the arguments of the constructor, with a `Recipe` in place of each running stage.
         """
-        return default_plan(cls, upstream)
+        return DEFAULT_PLAN
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: Any) -> Context:
@@ -129,9 +129,7 @@ class Stage:
         return context if key is None else context.within(str(key))._replace(aligned=True)
 
     @classmethod
-    def reshard(
-        cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
-    ) -> SavedStage | None:
+    def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
         """Return this rank's state from those of all `ranks` at another world size, or None."""
         return reshard_upstream(recipe, ranks, rules) if recipe.plan.allows_resharding else None
 

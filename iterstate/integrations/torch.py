@@ -260,15 +260,8 @@ class _WithEpochKey(Stage):
     def plan(cls, upstream: Recipe, seed: int, dataset: Any) -> Plan:
         settings = {"seed": args.whole("seed", seed, None)}
         data = {"_length": len(dataset), "_sample": sample_of(dataset)}
-        return Plan(
-            "epoch",
-            settings,
-            data=data,
-            arguments=(),
-            length=upstream.length,
-            allows_resizing=True,
-            allows_resharding=True,
-        )
+        plan = Plan("epoch", settings, data=data, arguments=(), length=upstream.length)
+        return plan._replace(allows_resizing=True, allows_resharding=True)
 
     def __init__(self, upstream: Node) -> None:
         self.upstream, seed = upstream, self.node.recipe.settings["seed"]

@@ -17,16 +17,10 @@ class Bucket(Stage):
 
     @classmethod
     def plan(
-        cls,
-        upstream: Recipe,
-        length: Any,
-        boundaries: Any,
-        batch_sizes: Any,
-        pad: Any,
-        collate: Any,
+        cls, upstream: Recipe, length: Any, boundaries: Any, sizes: Any, pad: Any, collate: Any
     ) -> Plan:
         edges = [args.whole("each boundary", edge) for edge in boundaries]
-        sizes = [args.whole("each batch size", size, 1) for size in batch_sizes]
+        sizes = [args.whole("each batch size", size, 1) for size in sizes]
         if any(low >= high for low, high in pairwise(edges)):
             raise ValueError(f"boundaries must rise, not {edges}")
         if len(sizes) != len(edges) + 1:

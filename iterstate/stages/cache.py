@@ -34,6 +34,8 @@ class _Memory(dict[str, dict[Span, Piece]]):
 class Cache(Stage):
     """Its state is its position. `upstream` is never read: it only says what is being cached."""
 
+    one_to_one = True
+
     @classmethod
     def plan(cls, upstream: Recipe, path: str | os.PathLike[str] | None, key: str) -> Plan:
         if not isinstance(key, str):
@@ -42,13 +44,9 @@ class Cache(Stage):
             warn(
                 "cache() follows an endless pipeline, so it grows for ever. Cache before the repeat"
             )
-        return Plan(
-            "cache",
-            options={"key": key} if path is None else {"path": os.fspath(path), "key": key},
-            arguments=(_Memory() if path is None else open_store(path), key),
-            length=upstream.length,
-            varies_by_epoch=False,
-        )
+        options = {"key": key} if path is None else {"path": os.fspath(path), "key": key}
+        store = _Memory() if path is None else open_store(path)
+        return Plan("cache", options=options, arguments=(store, key), varies_by_epoch=False)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:

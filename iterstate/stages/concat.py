@@ -17,9 +17,8 @@ class Concat(Stage):
     def plan(cls, upstream: list[Recipe]) -> Plan:
         lengths = [recipe.length for recipe in upstream]
         length = None if None in lengths else sum(lengths)
-        return Plan(
-            "concat", length=length, indexed=all(r.indexed for r in upstream), reorders=True
-        )
+        indexed = all(recipe.indexed for recipe in upstream)
+        return Plan("concat", length=length, indexed=indexed, reorders=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:

@@ -5,9 +5,11 @@ from ..engine.blocks import Block, Offsets, Positions, scaled
 
 
 class Enumerate(Stage):
+    one_to_one = True
+
     @classmethod
     def plan(cls, upstream: Recipe) -> Plan:
-        return Plan("enumerate", length=upstream.length, indexed=upstream.indexed)
+        return Plan("enumerate")
 
     def read(self, n: int) -> Block:
         return list(enumerate(self.upstream.read(n), self.node.position))

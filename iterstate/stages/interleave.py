@@ -20,15 +20,10 @@ class Interleave(Stage):
 
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], Any], cycle: int, block: int) -> Plan:
-        cycle, block = args.whole("cycle", cycle, 1), args.whole("block", block, 1)
-        return Plan(
-            "interleave",
-            {"cycle": cycle, "block": block},
-            {"fn": args.function("fn", fn)},
-            period=math.inf,
-            random=True,  # The pipelines that it opens may draw, and need a key of their own.
-            keeps_elements=True,
-        )
+        settings = {"cycle": args.whole("cycle", cycle, 1), "block": args.whole("block", block, 1)}
+        plan = Plan("interleave", settings, {"fn": args.function("fn", fn)}, keeps_elements=True)
+        # It counts as random, because the pipelines that it opens may draw and need their own keys.
+        return plan._replace(random=True, period=math.inf)
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> None:
         self.upstream, self.fn, self.cycle, self.block_size = upstream, fn, int(cycle), int(block)

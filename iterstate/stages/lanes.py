@@ -5,7 +5,6 @@ elements of its lanes in the order of their slots.
 """
 
 import heapq
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +14,13 @@ from ..engine.blocks import Block
 from ..engine.context import Run
 from ..engine.listing_scope import call_with, shared_listings
 from ..engine.recipe import recipe_of
-from ..engine.restore import Report
+from ..engine.restore import RankStates, Report
 from ..errors import MismatchError
 from .shard import one_per_shard, refuse_other_shard
 
 # Random stages after the lanes are numbered from here. So they differ from those inside, and are
 # alike on all ranks, whichever lanes those run.
-_RANDOM_BASE = 1 << 40
+_BASE = 1 << 40
 
 
 class LaneRecipes(dict[int, Recipe]):
@@ -46,17 +45,10 @@ class Lanes(Stage):
             raise ValueError(f"world_size={world_size} must divide the count of lanes, {count}")
         ours = {lane: recipes[lane] for lane in range(rank, count, world_size)}
         lengths = [recipe.length for recipe in ours.values()]
-        return Plan(
-            "lanes",
-            {"count": count, "world_size": world_size, "rank": rank},
-            arguments=(recipes, count),
-            upstream=ours,
-            length=None if None in lengths else sum(lengths),
-            period=math.inf,
-            random_base=_RANDOM_BASE,
-            shard=(rank, world_size),
-            parallel_inputs=True,
-        )
+        length = None if None in lengths else sum(lengths)
+        settings = {"count": count, "world_size": world_size, "rank": rank}
+        plan = Plan("lanes", settings, arguments=(recipes, count), upstream=ours, length=length)
+        return plan._replace(shard=(rank, world_size), parallel_inputs=True, random_base=_BASE)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
@@ -99,25 +91,22 @@ class Lanes(Stage):
         self.slots = sorted(self.upstream[lane].position * self.count + lane for lane in self.lanes)
 
     @classmethod
-    def reshard(
-        cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
-    ) -> SavedStage | None:
+    def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
         count, world_size, rank = recipe.settings.values()
         if ranks[0].settings["world_size"] == world_size:
             return None
         if ranks[0].settings["count"] != count:
             raise rules.refusal(recipe, Change("count", ranks[0].settings["count"], count))
         ranks = one_per_shard(ranks, "rank", "world_size")
-        states = {
-            lane: state
-            for saved in ranks
-            for lane, state in zip(saved.state["names"], saved.inputs, strict=True)
-        }
+        states: dict[int, SavedStage] = {}
+        for saved in ranks:
+            states.update(zip(saved.state["names"], saved.inputs, strict=True))
         slots = sorted(state.position * count + lane for lane, state in states.items())
         first = slots[0]
         # There are gaps between the slots only if a lane has ended, or if the ranks stood apart.
         gaps = slots[-1] - first >= count
-        if len(states) != count or (gaps and not _has_ended(recipe, first % count, states, rules)):
+        lane = first % count  # The one that is furthest behind.
+        if len(states) != count or (gaps and not _has_ended(recipe, lane, states[lane], rules)):
             raise MismatchError(
                 f"{rules.name(recipe)} was saved with its ranks at different places. "
                 f"Resume with world_size={len(ranks)}"
@@ -127,13 +116,11 @@ class Lanes(Stage):
         return ranks[0]._replace(settings=recipe.settings, state={"names": lanes}, inputs=inputs)
 
 
-def _has_ended(
-    recipe: Recipe, lane: int, states: dict[int, SavedStage], rules: RestoreRules
-) -> bool:
+def _has_ended(recipe: Recipe, lane: int, saved: SavedStage, rules: RestoreRules) -> bool:
     context = Lanes.input_context(recipe, Context(Run(), {}, frozenset(), (rules.epoch,)), lane)
     node = Node(recipe.args[0][lane], context)
     try:
-        node.load(states[lane], RestoreRules(Report(), rules.allow).within(f"lane {lane}"))
+        node.load(saved, RestoreRules(Report(), rules.allow).within(f"lane {lane}"))
         return not node.read(1)
     finally:
         node.close()

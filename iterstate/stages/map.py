@@ -10,7 +10,7 @@ from .. import args
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, scaled
 from ..engine.draws import make_key
-from ..engine.restore import reshard_upstream
+from ..engine.restore import RankStates, reshard_upstream
 from ..workers.job import Failed, Job
 
 log = logging.getLogger("iterstate")
@@ -166,9 +166,7 @@ class Map(Stage):
         return change.name == "on_error" and (change.present == "skip" or not rules.reread_by)
 
     @classmethod
-    def reshard(
-        cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
-    ) -> SavedStage | None:
+    def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
         skips = "skip" in [recipe.settings["on_error"], *(r.settings["on_error"] for r in ranks)]
         if skips or (recipe.plan.random and recipe.current_shard is None):
             return None

@@ -33,26 +33,18 @@ class Mix(Stage):
         used = [inputs[name] for name in names if shares[name]]
         lengths = [recipe.length for recipe in used]
         known = None not in lengths and (stop == "all" or min(lengths) == ENDLESS)
-        counted = max(recipe.random_index for recipe in inputs.values())
-        return Plan(
-            "mix",
-            {"weights": shares, "seed": seed, "stop": stop},
-            arguments=(shares, seed, stop),
-            upstream=inputs,
-            length=sum(lengths) if known else None,
-            endless=(any if stop == "all" else all)(recipe.endless for recipe in used),
-            random=True,
-            random_base=(counted // _RANDOM_STEP + 1) * _RANDOM_STEP,
-            varies_by_epoch=True,
-        )
+        length = sum(lengths) if known else None
+        endless = (any if stop == "all" else all)(recipe.endless for recipe in used)
+        base = (max(r.random_index for r in inputs.values()) // _RANDOM_STEP + 1) * _RANDOM_STEP
+        settings = {"weights": shares, "seed": seed, "stop": stop}
+        plan = Plan("mix", settings, arguments=(shares, seed, stop), upstream=inputs, random=True)
+        return plan._replace(length=length, endless=endless, random_base=base, varies_by_epoch=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: str) -> Context:
         return context.within(key)
 
-    def __init__(
-        self, upstream: dict[str, Node], weights: dict[str, float], seed: int, stop: str
-    ) -> None:
+    def __init__(self, upstream: dict[str, Node], weights: Any, seed: int, stop: str) -> None:
         self.upstream, self.weights, self.stop = upstream, weights, stop
         self.draws, self.drawn = Draws(self.node.random_key(seed)), 0
         self.dropped: dict[str, SavedStage] = {}  # Their states are kept in case they return.

@@ -27,11 +27,8 @@ class ParallelMap(Map):
 
     def __init__(self, upstream: Node, job: Job) -> None:
         super().__init__(upstream, job)
-        recipe = self.node.recipe
-        self.workers, executor = (
-            recipe.plan.options.get("workers", 0),
-            recipe.plan.options.get("executor"),
-        )
+        recipe, options = self.node.recipe, self.node.recipe.plan.options
+        self.workers, executor = options.get("workers", 0), options.get("executor")
         self.submit_task = submitter(self.node.context, self.workers, executor, recipe.depth)
         self.reader: Node | ShardReader = upstream
         self.task_size = job.batch_size or 1

@@ -14,6 +14,8 @@ _FULL_QUEUE_SECONDS = 0.003
 
 
 class Prefetch(Stage):
+    one_to_one = True
+
     @classmethod
     def plan(cls, upstream: Recipe, n: int) -> Plan:
         if upstream.has("needs_callers_thread"):
@@ -21,14 +23,8 @@ class Prefetch(Stage):
                 "a map with global_seed cannot run on prefetch's thread, which shares the global "
                 'generators with the training loop. Give that map workers and executor="process"'
             )
-        return Plan(
-            "prefetch",
-            options={"n": n},
-            length=upstream.length,
-            speed_only=True,
-            reads_ahead=True,
-            make_elements=upstream.plan.make_elements,
-        )
+        make = upstream.plan.make_elements
+        return Plan("prefetch", {}, {"n": n}, speed_only=True, reads_ahead=True, make_elements=make)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:

@@ -24,24 +24,19 @@ class Repeat(Stage):
             length = 0
         elif length is not None:
             length *= count or ENDLESS
-        return Plan(
-            "repeat",
-            {"count": count},
-            arguments=(ENDLESS if count is None else count,),
-            length=length,
-            endless=length != 0 and (count is None or upstream.endless),
-            indexed=upstream.indexed,
-            period=min(upstream.period, (count != 1 and upstream.length) or math.inf),
-            reorders=True,
-        )
+        endless = length != 0 and (count is None or upstream.endless)
+        period = min(upstream.period, (count != 1 and upstream.length) or math.inf)
+        plan = Plan("repeat", {"count": count}, arguments=(count,), length=length, endless=endless)
+        return plan._replace(indexed=upstream.indexed, period=period, reorders=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: int | None) -> Context:
         return context._replace(passes=(*context.passes, key or 0))  # The key is the pass number.
 
-    def __init__(self, upstream: Node, count: float) -> None:
+    def __init__(self, upstream: Node, count: int | None) -> None:
         self.upstream: Node = upstream
-        self.count, self.number, self.inner = count, 0, self.node.recipe.inputs[0]
+        self.count = ENDLESS if count is None else count
+        self.number, self.inner = 0, self.node.recipe.inputs[0]
         self.pass_length = None if self.inner.length in (0, ENDLESS) else self.inner.length
         self.indexed_passes: dict[int, Node] = {}  # Those that `read_at` has used lately.
 
@@ -50,10 +45,8 @@ class Repeat(Stage):
 
     def go_to(self, number: int) -> None:
         self.node.close_input(self.upstream)
-        self.number, self.upstream = (
-            number,
-            self.node.open_input(self.inner, self.context_of(number)),
-        )
+        self.number = number
+        self.upstream = self.node.open_input(self.inner, self.context_of(number))
 
     def next_pass(self, empty_passes: list[int]) -> bool:
         """Start the next pass if there is one. `empty_passes` collects those that came in a row."""
@@ -78,9 +71,8 @@ class Repeat(Stage):
         blocks, passed, empty_passes, length = list[Block](), 0, list[int](), self.pass_length
         while self.number < self.count:
             stop = min(n, passed + (length or n) + 1)  # One more than a pass, to see its end.
-            block, count = self.upstream.read_selected(
-                stop - passed, shifted(offsets, passed, stop)
-            )
+            wanted = shifted(offsets, passed, stop)
+            block, count = self.upstream.read_selected(stop - passed, wanted)
             blocks.append(block)
             passed += count
             if passed == n or (passed < stop and not self.next_pass(empty_passes)):
@@ -98,9 +90,7 @@ class Repeat(Stage):
         numbers, offsets = np.divmod(positions, self.pass_length)
         if not self.inner.may_be_random:
             return self.upstream.read_at(offsets)
-        return gather(
-            numbers, lambda number, part: self.indexed_pass(number).read_at(offsets[part])
-        )
+        return gather(numbers, lambda n, part: self.indexed_pass(n).read_at(offsets[part]))
 
     def indexed_pass(self, number: int) -> Node:
         passes = self.indexed_passes

@@ -10,15 +10,12 @@ from ..store import codec, trees
 
 
 class Scan(Stage):
+    one_to_one = True
+
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any, Any], Any], initial: Any) -> Plan:
-        return Plan(
-            "scan",
-            options={"fn": args.function("fn", fn)},
-            arguments=(fn, trees.copy(initial)),
-            length=upstream.length,
-            keeps_elements=True,
-        )
+        options, arguments = {"fn": args.function("fn", fn)}, (fn, trees.copy(initial))
+        return Plan("scan", options=options, arguments=arguments, keeps_elements=True)
 
     def __init__(self, upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> None:
         self.upstream, self.fn = upstream, fn

@@ -8,7 +8,7 @@ from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, scaled
 from ..engine.recipe import ENDLESS
-from ..engine.restore import USE_LANES, OtherShardError
+from ..engine.restore import USE_LANES, OtherShardError, RankStates
 from ..errors import MismatchError
 
 
@@ -17,18 +17,13 @@ class Shard(Stage):
 
     @classmethod
     def plan(cls, upstream: Recipe, index: int, count: int, drop_remainder: bool) -> Plan:
-        shard, length = args.member("index", index, "count", count), upstream.length
+        index, count = shard = args.member("index", index, "count", count)
+        length = upstream.length
         if length not in (None, ENDLESS):
             length = _share_of(length, *shard, drop_remainder)
-        return Plan(
-            "shard",
-            {"count": shard[1], "index": shard[0], "drop_remainder": bool(drop_remainder)},
-            arguments=(*shard, drop_remainder),
-            length=length,
-            indexed=upstream.indexed,
-            period=upstream.period / shard[1],
-            shard=shard,
-        )
+        settings = {"count": count, "index": index, "drop_remainder": bool(drop_remainder)}
+        plan = Plan("shard", settings, arguments=(*shard, drop_remainder), length=length)
+        return plan._replace(indexed=upstream.indexed, period=upstream.period / count, shard=shard)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
@@ -85,9 +80,7 @@ class Shard(Stage):
         return len(places) == 1 and len({shard.settings["index"] for shard in shards}) == self.count
 
     @classmethod
-    def reshard(
-        cls, recipe: Recipe, ranks: list[SavedStage], rules: RestoreRules
-    ) -> SavedStage | None:
+    def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
         if recipe.inputs[0].shards or ranks[0].settings["count"] == recipe.settings["count"]:
             return None
         shards = one_per_shard(ranks, "index", "count")

@@ -20,6 +20,8 @@ class Shuffle(IndexedSource):
 
     takes_lazy_blocks = True
 
+    one_to_one = True
+
     @classmethod
     def plan(cls, upstream: Recipe, seed: int, reshuffle: bool) -> Plan:
         if not upstream.indexed:
@@ -35,16 +37,8 @@ class Shuffle(IndexedSource):
                 f"a full shuffle takes fewer than 2**63 elements, not {upstream.length}"
             )
         settings = {"seed": args.whole("seed", seed, None), "reshuffle": bool(reshuffle)}
-        return Plan(
-            "shuffle",
-            settings,
-            arguments=tuple(settings.values()),
-            length=upstream.length,
-            indexed=True,
-            reorders=True,
-            random=True,
-            varies_by_epoch=bool(reshuffle) or None,
-        )
+        plan = Plan("shuffle", settings, arguments=tuple(settings.values()), reorders=True)
+        return plan._replace(random=True, varies_by_epoch=bool(reshuffle) or None)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:

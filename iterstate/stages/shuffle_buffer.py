@@ -22,23 +22,20 @@ from ..store import trees
 class ShuffleBuffer(Stage):
     """The order of the elements. Its plan picks the subclass that saves as the user asked."""
 
+    one_to_one = True
+
     @classmethod
     def plan(cls, upstream: Recipe, buffer: int, seed: int, reshuffle: bool, save: str) -> Plan:
-        settings = {
-            "buffer": args.whole("buffer", buffer, 1),
-            "seed": args.whole("seed", seed, None),
-            "reshuffle": bool(reshuffle),
-            "save": args.choice("save", save, "contents", "replay"),
-        }
+        size, seed = args.whole("buffer", buffer, 1), args.whole("seed", seed, None)
+        stores = args.choice("save", save, "contents", "replay") == "contents"
         return Plan(
             "shuffle",
-            settings,
-            arguments=(settings["buffer"], settings["seed"], reshuffle),
-            stage=StoredBuffer if save == "contents" else ReplayedBuffer,
-            length=upstream.length,
+            {"buffer": size, "seed": seed, "reshuffle": bool(reshuffle), "save": save},
+            arguments=(size, seed, reshuffle),
+            stage=StoredBuffer if stores else ReplayedBuffer,
             random=True,
             varies_by_epoch=bool(reshuffle) or None,
-            keeps_elements=save == "contents",
+            keeps_elements=stores,
         )
 
     def __init__(self, upstream: Node, size: int, seed: int, reshuffle: bool) -> None:
@@ -80,9 +77,8 @@ class StoredBuffer(ShuffleBuffer):
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
-        return (
-            context._replace(wants_items=True) if recipe.inputs[0].plan.make_elements else context
-        )
+        has_items = recipe.inputs[0].plan.make_elements is not None
+        return context._replace(wants_items=True) if has_items else context
 
     def __init__(self, upstream: Node, *settings: Any) -> None:
         super().__init__(upstream, *settings)

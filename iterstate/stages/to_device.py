@@ -11,17 +11,13 @@ from ..store import frameworks, trees
 
 
 class ToDevice(Stage):
+    one_to_one = True
+
     @classmethod
     def plan(cls, upstream: Recipe, device: Any) -> Plan:
-        return Plan(
-            "to_device",
-            options={"device": device},
-            arguments=(device if callable(device) else Mover(device),),
-            length=upstream.length,
-            indexed=upstream.indexed,
-            speed_only=True,
-            moves_to_device=True,
-        )
+        move = device if callable(device) else Mover(device)
+        plan = Plan("to_device", options={"device": device}, arguments=(move,))
+        return plan._replace(speed_only=True, moves_to_device=True)
 
     def __init__(self, upstream: Node, move: Callable[[Any], Any]) -> None:
         self.upstream, self.move = upstream, move

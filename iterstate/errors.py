@@ -163,6 +163,5 @@ def need(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(
-            f'{module} is missing. Install iterstate with its "{extra}" extra: iterstate[{extra}]'
-        ) from error
+        advice = f'Install iterstate with its "{extra}" extra: iterstate[{extra}]'
+        raise ImportError(f"{module} is missing. {advice}") from error

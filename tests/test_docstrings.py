@@ -16,7 +16,7 @@ SOURCES = {
     for path in sorted((ROOT / "iterstate").rglob("*.py"))
 }
 # The engine makes these objects and hands them out, so nobody calls their constructors.
-HANDED_OUT = {"Iterator", "Change", "Context", "Node", "RestoreRules", "SavedStage", "Snapshot"}
+HANDED_OUT = {"Iterator"}
 # Lightning's own code uses a part of torch that is deprecated.
 lightning_warns = pytest.mark.filterwarnings("ignore:.*LeafSpec.*deprecated")
 

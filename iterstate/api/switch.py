@@ -59,9 +59,7 @@ class Switch(Resumable, Generic[T]):
             raise TypeError('pipelines must be a dict by name, as in {"train": pipeline}')
         if not pipelines:
             raise ValueError("a Switch needs at least one pipeline")
-        self._iterators = {
-            name: _new_iterator(name, pipeline) for name, pipeline in pipelines.items()
-        }
+        self._iterators = {name: _new_iterator(name, one) for name, one in pipelines.items()}
         self._spec = None if spec is None else specs.structure(spec)
         snapshots = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
         self._delivered = _SwitchSnapshot(next(iter(pipelines)), snapshots, self._spec)

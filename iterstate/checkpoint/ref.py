@@ -115,6 +115,5 @@ def keep_parameters(new: Any, present: Any) -> Any:
 
 
 def _structure_error(where: str, before: str, now: str) -> MismatchError:
-    return MismatchError(
-        f"{where} was saved with {before} and now has {now}. Give it the saved structure to resume"
-    )
+    text = f"{where} was saved with {before} and now has {now}"
+    return MismatchError(f"{text}. Give it the saved structure to resume")

@@ -77,9 +77,8 @@ def _compare(unbroken: list[Step], jobs: list[list[Step]]) -> Report:
         for (step, number), start in zip(_KILLS, starts[1:], strict=True)
     ]
     steps = [step for job in jobs for step in job]
-    batches = {step.number for step in steps} == set(range(1, STEPS + 1)) and all(
-        step.batch == unbroken[step.number - 1].batch for step in steps
-    )
+    all_came = {step.number for step in steps} == set(range(1, STEPS + 1))
+    batches = all_came and all(step.batch == unbroken[step.number - 1].batch for step in steps)
     weights = steps[-1].weights == unbroken[-1].weights
     # Without a saved iterator, each job would start at batch 1, so all but the longest only repeat.
     lengths = sorted(stop - start for start, stop in pairwise([*starts, STEPS]))

@@ -1,25 +1,17 @@
 """Runs any stage, and saves and restores it. It knows no particular stage.
 
-The names here are those that the optional hooks of `iterstate.Stage` take or return.
+The names here are those that the optional hooks of `iterstate.Stage` take or return. A stage makes
+only the first two in `__all__` itself, and is handed the others.
 """
 
 from .blocks import LazyBlock
-from .context import Context
-from .node import Node
+from .context import Context as Context
+from .node import Node as Node
 from .recipe import Plan, Recipe
-from .restore import Change, RestoreRules
-from .saved import SavedStage, Snapshot
-from .stage import Stage
+from .restore import Change as Change
+from .restore import RestoreRules as RestoreRules
+from .saved import SavedStage as SavedStage
+from .saved import Snapshot as Snapshot
+from .stage import Stage as Stage
 
-__all__ = [
-    "Change",
-    "Context",
-    "LazyBlock",
-    "Node",
-    "Plan",
-    "Recipe",
-    "RestoreRules",
-    "SavedStage",
-    "Snapshot",
-    "Stage",
-]
+__all__ = ["LazyBlock", "Plan", "Recipe"]

@@ -85,9 +85,8 @@ class Permutation:
         self.sides = (-(-length >> self.bits), 1 << self.bits)  # How many rows, and columns.
         self.tables: list[Positions] = []
         if _SORT_UP_TO < length <= _TABLES_UP_TO:
-            self.tables = [
-                self._shift(turn, np.arange(self.sides[1 - turn % 2])) for turn in range(_ROUNDS)
-            ]
+            turns = range(_ROUNDS)
+            self.tables = [self._shift(t, np.arange(self.sides[1 - t % 2])) for t in turns]
 
     def __getitem__(self, positions: Positions) -> Positions:
         if self.sorted is not None:

@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from concurrent.futures import CancelledError
 from itertools import islice
 from operator import length_hint
@@ -18,7 +17,7 @@ from .node import Node
 from .recipe import Recipe
 from .restore import OtherShardError, Report, RestoreRules, reshard
 from .saved import SavedStage, Snapshot, flatten, to_saved, unflatten
-from .state import RestoreOptions, Resumable
+from .state import Action, RestoreOptions, Resumable
 
 T = TypeVar("T", covariant=True)
 
@@ -102,9 +101,7 @@ class Iterator(Resumable, Generic[T]):
     _dirty = False  # Whether the stages may stand elsewhere than the snapshot, as during a read.
     _uses_blocks = True
 
-    def __init__(
-        self, recipe: Recipe, epoch: int = 0, on_end: Callable[[], None] | None = None
-    ) -> None:
+    def __init__(self, recipe: Recipe, epoch: int = 0, on_end: Action | None = None) -> None:
         self._recipe, self._on_end = recipe, on_end
         self._lock = threading.RLock()
         self._use(Runner())
@@ -142,8 +139,10 @@ class Iterator(Resumable, Generic[T]):
                 if node and (block := node.read(1)):
                     element = block[0]
                     self._last_snapshot = after = (before[0], before[1] + 1, node.snapshot())
-                    if node.has_available and self._uses_blocks:
-                        self._open(node.read_available())
+                    uses_blocks = node.has_available and self._uses_blocks
+                    if uses_blocks and (more := node.read_available()) is not None:
+                        self._open_block = new = OpenBlock(more, after)
+                        self._ready_elements = new.elements if new.is_ready else ()
                     self._dirty = False
                     if runner.run.closed:  # Another thread has left the closing to us.
                         self.close()
@@ -224,11 +223,6 @@ class Iterator(Resumable, Generic[T]):
 
     def __repr__(self) -> str:
         return f"<Iterator at {self.position} of {self._recipe!r}>"
-
-    def _open(self, block: LazyBlock | None) -> None:
-        if block is not None:
-            self._open_block = opened = OpenBlock(block, self._last_snapshot)
-            self._ready_elements = opened.elements if opened.is_ready else ()
 
     def _leave_block(self, snapshot: IteratorSnapshot | None = None) -> None:
         self._ready_elements = ()  # First, so that no other thread takes one after the count.
@@ -314,7 +308,7 @@ class Iterator(Resumable, Generic[T]):
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return [self._recipe.shards]
 
-    def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
+    def _prepare(self, states: list[Any], options: RestoreOptions) -> Action:
         """Given several ranks' states, reshard them into one, or else pick the one that fits."""
         trees = [unflatten(state["stages"]) for state in states]
 
@@ -350,7 +344,7 @@ class Iterator(Resumable, Generic[T]):
             )
         return fitting[0][0]
 
-    def _load_aside(self, state: Any, tree: SavedStage, rules: RestoreRules) -> Callable[[], None]:
+    def _load_aside(self, state: Any, tree: SavedStage, rules: RestoreRules) -> Action:
         """Load into new stages, and return the function that swaps them in."""
         runner = Runner()
         info = PassInfo(state["epoch"], state["altered"], frozenset(state["excused"]))

@@ -1,7 +1,7 @@
 """Lets a stage share file listings with the pipelines that a user's function builds for it."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -14,8 +14,6 @@ seen_files: Scope = ContextVar("seen_files", default=None)
 
 
 def call_with(scope: Scope, value: dict[Any, Any], fn: Callable[..., T], *args: Any) -> T:
-    token = scope.set(value)
-    try:
-        return fn(*args)
-    finally:
-        scope.reset(token)
+    context = copy_context()
+    context.run(scope.set, value)
+    return context.run(fn, *args)

@@ -39,7 +39,7 @@ class Node:
         self.inputs: list[Node] = []  # The open ones, in the order in which they are saved.
         self.ended = False
         self.cached_snapshot: Snapshot | None = None  # It holds until the next read.
-        self.rng_keys: dict[int, Key] | None = None
+        self.rng_keys: dict[int, Key] = {}
 
         cls, inputs = recipe.stage, {}
         for key, one in keyed(recipe.upstream).items():
@@ -133,8 +133,7 @@ class Node:
 
     def _as_list(self, block: Any) -> Block:
         if not isinstance(block, list | tuple | LazyBlock):
-            found = type(block).__name__
-            raise TypeError(f"read(n) of {self.recipe.label}, must return a list, not {found}")
+            raise TypeError(f"read(n) must return a list, not {type(block).__name__}")
         return list(block)
 
     def _end(self, found: int, asked: int) -> None:
@@ -225,12 +224,11 @@ class Node:
 
         Its kind, and the count of its like since the last random stage, take the number's place.
         """
-        keys = self.rng_keys = self.rng_keys or {}
-        if seed not in keys:
+        if seed not in self.rng_keys:
             name = self.recipe.kind, self.recipe.random_index
             ordinal = sum((r.kind, r.random_index) == name for r in self.recipe.walk())
-            keys[seed] = make_key(self.random_key(int(seed)), name[0], ordinal)
-        return keys[seed]
+            self.rng_keys[seed] = make_key(self.random_key(int(seed)), name[0], ordinal)
+        return self.rng_keys[seed]
 
     def annotate(self, error: Exception, position: int) -> Exception:
         """Add a note that says where `error` happened, unless a stage upstream has done so."""

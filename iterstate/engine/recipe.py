@@ -196,13 +196,9 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
     endless = endless if length is None else length == ENDLESS
     keeps_shard = plan.keeps_shard or plan.speed_only
     args, kwargs = (args, kwargs) if plan.arguments is None else (plan.arguments, {})
+    given = plan.stage or stage, args, kwargs, plan, upstream, inputs
     return Recipe(
-        plan.stage or stage,
-        args,
-        kwargs,
-        plan,
-        upstream,
-        inputs,
+        *given,
         kind=plan.kind or stage.__name__,
         settings=settings,
         data=dict(plan.data),

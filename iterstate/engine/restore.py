@@ -70,16 +70,13 @@ class RestoreRules(NamedTuple):
     def name(self, recipe: Recipe) -> str:
         return f"{recipe.label}{self.branch},"
 
-    def accept_if_allowed(
-        self, allowance: str, text: str, error: type[MismatchError] = MismatchError
-    ) -> None:
+    def accept_if_allowed(self, allowance: str, text: str, error: Any = MismatchError) -> None:
         """Record a difference for a warning if `allow` has `allowance`, and raise if not."""
         if self.reread_by:
             raise error(f"{text}. Put it back to resume: {self.reread_by} has to read it again")
         if allowance not in self.allow:
-            raise error(
-                f'{text}. Put it back to resume, or accept that with allow={{"{allowance}"}}'
-            )
+            advice = f'Put it back to resume, or accept that with allow={{"{allowance}"}}'
+            raise error(f"{text}. {advice}")
         self.report.altered = True
         self.report.warnings.append(text)
 

@@ -10,6 +10,8 @@ from ..errors import CorruptError, MismatchError
 from ..store import codec, frames
 from .restore import USE_LANES
 
+Action = Callable[[], None]
+
 _KEY = "iterstate"
 
 
@@ -69,9 +71,8 @@ class Resumable:
         for entry in entries:
             if entry.kind != self._kind:
                 saved, present = _with_article(entry.kind), _with_article(self._kind)
-                raise MismatchError(
-                    f"it was saved from {saved} and is now {present}. Load it into {saved}"
-                )
+                text = f"it was saved from {saved} and is now {present}"
+                raise MismatchError(f"{text}. Load it into {saved}")
         if resized and not all(self._shards()):
             raise MismatchError(
                 f"it was saved at world size {len(entries)}, and has no shard. {USE_LANES}, or "

@@ -13,9 +13,7 @@ class Batch(Stage):
     takes_lazy_blocks = True
 
     @classmethod
-    def plan(
-        cls, upstream: Recipe, size: int, drop_remainder: bool, pad: Any, collate: Any
-    ) -> Plan:
+    def plan(cls, upstream: Recipe, size: int, drop_remainder: Any, pad: Any, collate: Any) -> Plan:
         size, length = args.whole("size", size, 1), upstream.length
         if collate is not None and pad is not None:
             raise ValueError("pad has no effect with your own collate. Give one of them")

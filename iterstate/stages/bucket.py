@@ -16,10 +16,8 @@ class Bucket(Stage):
     """A bucket's list is only appended to, or replaced. So a snapshot is the lists and lengths."""
 
     @classmethod
-    def plan(
-        cls, upstream: Recipe, length: Any, boundaries: Any, sizes: Any, pad: Any, collate: Any
-    ) -> Plan:
-        edges = [args.whole("each boundary", edge) for edge in boundaries]
+    def plan(cls, upstream: Recipe, length: Any, edges: Any, sizes: Any, *collating: Any) -> Plan:
+        edges = [args.whole("each boundary", edge) for edge in edges]
         sizes = [args.whole("each batch size", size, 1) for size in sizes]
         if any(low >= high for low, high in pairwise(edges)):
             raise ValueError(f"boundaries must rise, not {edges}")
@@ -28,7 +26,7 @@ class Bucket(Stage):
                 f"{len(edges)} boundaries make {len(edges) + 1} buckets, "
                 f"but there are {len(sizes)} batch_sizes"
             )
-        settings, collator = {"boundaries": edges, "batch_sizes": sizes}, Collator(pad, collate)
+        settings, collator = {"boundaries": edges, "batch_sizes": sizes}, Collator(*collating)
         options = {"length": args.function("length", length), **collator.options}
         return Plan("bucket", settings, options, arguments=(length, collator), keeps_elements=True)
 

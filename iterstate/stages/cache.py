@@ -9,7 +9,7 @@ import logging
 import os
 from typing import Any
 
-from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage
+from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.restore import Report
 from ..engine.saved import to_saved
@@ -41,9 +41,7 @@ class Cache(Stage):
         if not isinstance(key, str):
             raise TypeError(f"key must be a string, not {key!r}")
         if upstream.endless:
-            warn(
-                "cache() follows an endless pipeline, so it grows for ever. Cache before the repeat"
-            )
+            warn("cache() follows an endless pipeline, so it grows for ever. Cache before repeat")
         options = {"key": key} if path is None else {"path": os.fspath(path), "key": key}
         store = _Memory() if path is None else open_store(path)
         return Plan("cache", options=options, arguments=(store, key), varies_by_epoch=False)
@@ -54,7 +52,6 @@ class Cache(Stage):
 
     def __init__(self, upstream: Node, store: _Memory | Folder, key: str) -> None:
         self.upstream, self.store, self.key = upstream, store, key
-        self.first_snapshot = upstream.snapshot()
         self.filler: Node | None = None  # A second upstream, which runs where there is no piece.
         self.piece, self.span = Piece([], None, False), (0, 0)  # The one being read or filled.
         self.piece_bytes = self.element_bytes = 0
@@ -74,9 +71,8 @@ class Cache(Stage):
                 f"of {unknown[0]}, has changed, so it may give old elements. Give cache() a key, "
                 "and change the key whenever the data changes"
             )
-        prints = [value for _, value in found[:-1] if value != ()]
-        prints.append(found[-1][1] or context.opened_as)
-        outline = to_saved(self.first_snapshot).outline()
+        prints = [x for _, x in found[:-1] if x != ()] + [found[-1][1] or context.opened_as]
+        outline = to_saved(self.upstream.snapshot()).outline()
         everything = [identity, outline, prints, recipe.has("moves_to_device"), self.key]
         codec.pack(everything, "the settings before the cache")  # It raises if that cannot be done.
         return OnDisk(self.store, str(codec.fingerprint(everything)))
@@ -99,8 +95,7 @@ class Cache(Stage):
         """Take the piece that holds `at`, or else run the upstream from the nearest one before."""
         spans = sorted((span for span in list(self.pieces) if span[0] <= at), key=lambda s: s[::-1])
         after = None
-        while spans:
-            span = spans.pop()
+        for span in reversed(spans):
             if piece := self.pieces.get(span):
                 if span[1] > at or piece.last:
                     self.piece, self.span = piece, span
@@ -125,11 +120,8 @@ class Cache(Stage):
         last = len(block) < n or self.span[1] == self.node.recipe.length
         self.piece = Piece(elements, filler.snapshot(), last)
         # Pieces start small, so that an early kill loses little, and grow, so that they are few.
-        if (
-            last
-            or len(elements) >= max(_LEAST_ELEMENTS, start // 2)
-            or self.piece_bytes > _MOST_BYTES
-        ):
+        full = len(elements) >= max(_LEAST_ELEMENTS, start // 2) or self.piece_bytes > _MOST_BYTES
+        if last or full:
             self.flush()
             if last or any(low <= self.span[1] < high for low, high in list(self.pieces)):
                 self.close()
@@ -140,9 +132,6 @@ class Cache(Stage):
         self.piece, self.span, self.piece_bytes = Piece([], None, piece.last), (span[1], span[1]), 0
         if piece.after and len(piece.elements) == span[1] - span[0]:
             self.pieces[span] = piece
-
-    def save_upstream(self) -> list[Snapshot]:
-        return [self.first_snapshot]
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         self.upstream.load(saved.inputs[0], rules.for_rereading("the cache"))

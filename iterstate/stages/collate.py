@@ -13,6 +13,7 @@ from ..store import frameworks, trees
 from ..store.trees import Path
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
+_INTEGERS = (int, np.integer)
 
 
 class Collator:
@@ -21,8 +22,7 @@ class Collator:
     def __init__(self, pad: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         self.function = None if collate is None else args.function("collate", collate)
         self.pad = check_pad(pad) if collate is None else None
-        self.options = {} if self.pad is None else {"pad": self.pad}
-        self.options |= {} if collate is None else {"collate": collate}
+        self.options = {k: v for k, v in [("pad", self.pad), ("collate", collate)] if v is not None}
         self.fingerprint = () if self.pad is None else [self.pad]
 
     def collate(self, block: Block) -> Any:
@@ -84,7 +84,7 @@ def _unlike(path: Path, what: str, found: Any, advice: str = "") -> ValueError:
 def exact_array(values: Sequence[Any], path: Path) -> Any:
     """`np.array(values)`, but never with an integer rounded to a float."""
     array = np.array(values)
-    if array.dtype.kind in "fcO" and any(map(_is_integer, set(map(type, values)))):
+    if array.dtype.kind in "fcO" and any(issubclass(t, _INTEGERS) for t in set(map(type, values))):
         if array.dtype.kind == "O" and all(isinstance(value, _NUMBERS) for value in values):
             raise _inexact(path)
         parts = [np.array(value) for value in values]
@@ -104,10 +104,6 @@ def common_dtype(arrays: Sequence[Any], path: Path) -> Any:
         if all(array.astype(candidate).tolist() == array.tolist() for array in integers):
             return np.dtype(candidate)
     raise _inexact(path)
-
-
-def _is_integer(kind: type) -> bool:
-    return issubclass(kind, int | np.integer)
 
 
 def _inexact(path: Path) -> ValueError:

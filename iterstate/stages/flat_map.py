@@ -30,7 +30,7 @@ class FlatMap(Stage):
         out: list[Any] = []
         while len(out) < n:
             if not self.held:
-                self.held, self.used = self.upstream.read(1), 0
+                self.held, self.used = self.upstream.read(1)[:], 0
                 if not self.held:
                     break
             out += self.node.call(self.upstream.position - 1, self.expand, n - len(out))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .. import args
@@ -26,7 +27,8 @@ class Interleave(Stage):
         return plan._replace(random=True, period=math.inf)
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> None:
-        self.upstream, self.fn, self.cycle, self.block_size = upstream, fn, int(cycle), int(block)
+        self.upstream, self.cycle, self.block_size = upstream, int(cycle), int(block)
+        self.make_pipeline = partial(call_with, seen_files, self.node.context.seen_files, fn)
         self.opened: dict[int, Node] = {}
         # For each slot, the position and the value of its element. Snapshots share this dict, so it
         # is replaced and never changed.
@@ -62,17 +64,13 @@ class Interleave(Stage):
 
     def open(self, slot: int, position: int, element: Any) -> Node:
         recipe, context = self.node.recipe, self.node.context
-
-        def make() -> Recipe:
-            pipeline = call_with(seen_files, context.seen_files, self.fn, trees.copy(element))
-            return recipe_of(pipeline, "what interleave's fn returns (else use flat_map)")
-
-        self.warn_of_overlaps(inner := self.node.call(position, make))
+        pipeline = self.node.call(position, self.make_pipeline, trees.copy(element))
+        inner = recipe_of(pipeline, "what interleave's fn returns (else use flat_map)")
+        self.warn_of_overlaps(inner)
         identity = recipe.random_index, tuple(sorted(set(recipe.shards))), position
-        inner_context = context.within("interleave")._replace(
-            opened_as=(*context.opened_as, identity), opened_for=(*context.opened_for, element)
-        )
-        self.opened[slot] = self.node.open_input(inner, inner_context)
+        opened_as, opened_for = (*context.opened_as, identity), (*context.opened_for, element)
+        context = context.within("interleave")._replace(opened_as=opened_as, opened_for=opened_for)
+        self.opened[slot] = self.node.open_input(inner, context)
         self.slots = {**self.slots, slot: (position, element)}
         return self.opened[slot]
 

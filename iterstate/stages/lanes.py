@@ -27,8 +27,7 @@ class LaneRecipes(dict[int, Recipe]):
     """Makes each lane when it is first needed. The lanes share their listings of files."""
 
     def __init__(self, make_lane: Callable[[int], Any]) -> None:
-        self.make_lane = make_lane
-        self.listings: dict[Any, Any] = {}
+        self.make_lane, self.listings = make_lane, dict[Any, Any]()
 
     def __missing__(self, lane: int) -> Recipe:
         pipeline = call_with(shared_listings, self.listings, self.make_lane, lane)
@@ -74,7 +73,7 @@ class Lanes(Stage):
         return {"names": self.lanes}
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        refuse_other_shard(self.node.recipe, change, rules, "rank", "world_size")
+        refuse_other_shard(rules.name(self.node.recipe), change, "rank", "world_size")
         return False
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:

@@ -45,10 +45,9 @@ class Mix(Stage):
         return context.within(key)
 
     def __init__(self, upstream: dict[str, Node], weights: Any, seed: int, stop: str) -> None:
-        self.upstream, self.weights, self.stop = upstream, weights, stop
+        self.upstream, self.weights, self.stop, self.names = upstream, weights, stop, list(upstream)
         self.draws, self.drawn = Draws(self.node.random_key(seed)), 0
         self.dropped: dict[str, SavedStage] = {}  # Their states are kept in case they return.
-        self.names = list(upstream)
         self.set_ended([])
 
     def set_ended(self, ended: list[str]) -> None:

@@ -112,9 +112,9 @@ class Prefetch(Stage):
         Any other request, as from `skip`, goes straight upstream. Once the thread runs, None makes
         the engine select from `read`.
         """
-        if self.thread is None and not ShardReader.fits(offsets):
-            return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
         if self.thread is None:
+            if not ShardReader.fits(offsets):
+                return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
             self.reader = ShardReader(self.upstream, offsets)
             self.capacity *= offsets.step  # Other shards' places in the queue do not count.
         return None

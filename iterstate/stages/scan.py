@@ -18,8 +18,7 @@ class Scan(Stage):
         return Plan("scan", options=options, arguments=arguments, keeps_elements=True)
 
     def __init__(self, upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> None:
-        self.upstream, self.fn = upstream, fn
-        self.initial = self.carry = initial
+        self.upstream, self.fn, self.carry = upstream, fn, initial
         self.shared = True  # Whether the recipe or a snapshot holds the carry too.
 
     def read(self, n: int) -> Block:
@@ -45,4 +44,4 @@ class Scan(Stage):
         self.carry = state["carry"]
 
     def data_fingerprint(self) -> Any:
-        return codec.fingerprint(self.initial)
+        return codec.fingerprint(self.node.recipe.args[1])  # The initial carry.

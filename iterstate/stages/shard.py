@@ -49,7 +49,7 @@ class Shard(Stage):
         return self.upstream.read_at(positions * self.count + self.index)
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        refuse_other_shard(self.node.recipe, change, rules, "index", "count")
+        refuse_other_shard(rules.name(self.node.recipe), change, "index", "count")
         return False
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
@@ -100,19 +100,17 @@ class Shard(Stage):
         return furthest._replace(settings=recipe.settings)
 
 
-def refuse_other_shard(
-    recipe: Recipe, change: Change, rules: RestoreRules, index: str, count: str
-) -> None:
-    """Raise if the setting that changed is the one named `index` or `count`."""
+def refuse_other_shard(name: str, change: Change, index: str, count: str) -> None:
+    """Raise for the stage `name` if the setting that changed is `index` or `count`."""
     if change.name == index:
         raise OtherShardError(
-            f"{rules.name(recipe)} {change}: this is the state of another shard. Give each rank "
-            "its own state, or all of them through its.merge_states"
+            f"{name} {change}: this is the state of another shard. Give each rank its own state, "
+            "or all of them through its.merge_states"
         )
     if change.name == count:
         raise OtherShardError(
-            f"{rules.name(recipe)} {change}. A new world size needs all ranks' states "
-            f"(its.merge_states). {USE_LANES}"
+            f"{name} {change}. A new world size needs all ranks' states (its.merge_states). "
+            + USE_LANES
         )
 
 

@@ -33,9 +33,7 @@ class Shuffle(IndexedSource):
         if upstream.length == ENDLESS:
             raise ValueError("an endless pipeline has no full shuffle. Shuffle before the repeat")
         if upstream.length >= 2**63:
-            raise ValueError(
-                f"a full shuffle takes fewer than 2**63 elements, not {upstream.length}"
-            )
+            raise ValueError(f"a full shuffle takes fewer than 2**63 elements: {upstream.length}")
         settings = {"seed": args.whole("seed", seed, None), "reshuffle": bool(reshuffle)}
         plan = Plan("shuffle", settings, arguments=tuple(settings.values()), reorders=True)
         return plan._replace(random=True, varies_by_epoch=bool(reshuffle) or None)

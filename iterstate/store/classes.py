@@ -112,6 +112,5 @@ def make_member(cls: Any, name: str | None, value: Any) -> Any:
     try:
         return cls(value) if name is None else cls[name]
     except (KeyError, ValueError):
-        raise MismatchError(
-            f"it holds {quoted(name or value)}, which the enum {cls.__name__} lacks. Put that back"
-        ) from None
+        text = f"it holds {quoted(name or value)}, which the enum {cls.__name__} lacks"
+        raise MismatchError(f"{text}. Put that back") from None

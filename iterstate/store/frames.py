@@ -33,13 +33,16 @@ class Entry(NamedTuple):
     packed: Packed
 
 
+Entries = dict[str, Entry]
+
+
 class Frame(NamedTuple):
     header: bytes
     payload: Any
     checksum: bytes
 
 
-def write(entries: dict[str, Entry]) -> Iterator[Frame]:
+def write(entries: Entries) -> Iterator[Frame]:
     """Frame the entries lazily. Each checksum also covers all the frames before it."""
     rows, buffers, numbers = [], list[Any](), dict[int, int]()
     for name, entry in entries.items():
@@ -65,9 +68,7 @@ def write(entries: dict[str, Entry]) -> Iterator[Frame]:
         yield Frame(header, payload, _UINT64.pack(seed))
 
 
-def read(
-    files: Iterable[bytes], stored: int, only: Iterable[str] | None = None
-) -> dict[str, Entry]:
+def read(files: Iterable[bytes], stored: int, only: Iterable[str] | None = None) -> Entries:
     """Verify a document and return its entries. `files` are its pieces, of `stored` bytes in all.
 
     If `only` is given, the other entries are verified and returned with their kind but no content.

@@ -202,9 +202,8 @@ def mover(device: Any) -> Callable[[Any], Any]:
             return lambda array: jax.make_array_from_process_local_data(device, np.asarray(array))
         return lambda array: jax.device_put(array.numpy() if is_tensor(array) else array, device)
     if not isinstance(device, (str, getattr(sys.modules.get("torch"), "device", str))):
-        raise TypeError(
-            f"device must be a torch device, a JAX device or sharding, or a function: {device!r}"
-        )
+        kinds = "a torch device, a JAX device or sharding, or a function"
+        raise TypeError(f"device must be {kinds}: {device!r}")
     torch = need("torch", "torch")
     try:
         device = torch.device(device)

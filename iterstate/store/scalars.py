@@ -39,9 +39,8 @@ def _zone(zone: dt.tzinfo | None) -> list[Any] | None:
     if module == "dateutil" and name in ("tzutc", "tzoffset"):
         offset = zone.utcoffset(None) or dt.timedelta()
         return [name, *([] if name == "tzutc" else [zone.tzname(None), offset.total_seconds()])]
-    raise UnstorableError(
-        f"the time zone {zone!r} cannot be stored. Use zoneinfo.ZoneInfo or datetime.timezone"
-    )
+    advice = "Use zoneinfo.ZoneInfo or datetime.timezone"
+    raise UnstorableError(f"the time zone {zone!r} cannot be stored. {advice}")
 
 
 def _make_zone(parts: list[Any] | None) -> dt.tzinfo | None:
@@ -56,9 +55,8 @@ def _make_zone(parts: list[Any] | None) -> dt.tzinfo | None:
         zone: dt.tzinfo = pkgutil.resolve_name(_ZONE_MAKERS[kind])(*arguments)
         return zone
     except KeyError as error:  # Both zoneinfo and pytz raise one for a zone that they lack.
-        raise MismatchError(
-            f"it holds the time zone {quoted(parts[1])}, which is unknown here. Update tzdata"
-        ) from error
+        text = f"it holds the time zone {quoted(parts[1])}, which is unknown here"
+        raise MismatchError(f"{text}. Update tzdata") from error
 
 
 def _day(value: dt.date) -> list[Any]:

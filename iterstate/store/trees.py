@@ -14,13 +14,10 @@ from . import frameworks
 
 Path: TypeAlias = tuple[Any, ...]
 
-_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes}).union(
-    kind for kind in np.sctypeDict.values() if kind not in (np.void, np.object_)
-)
+_NUMPY_SCALARS = set(np.sctypeDict.values()) - {np.void, np.object_}
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, *_NUMPY_SCALARS})
 # The modules of other common mutable values: array.array, SimpleNamespace and random generators.
-_DEEPCOPY_MODULES = frozenset(
-    {"array", "types", "random", "numpy.random._generator", "numpy.random.mtrand"}
-)
+_DEEPCOPY_MODULES = {"array", "types", "random", "numpy.random._generator", "numpy.random.mtrand"}
 _all_immutable, _chain = _IMMUTABLE.issuperset, chain.from_iterable
 
 

@@ -30,8 +30,7 @@ def new_memory() -> int:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if frameworks.is_plain_tensor(value):  # torch's own pickling copies the whole storage.
-            about, data = frameworks.tensor_parts(value, copy=False)
-            return frameworks.make_tensor, (about, data)
+            return frameworks.make_tensor, frameworks.tensor_parts(value, copy=False)
         return super().reducer_override(value)
 
 
@@ -40,7 +39,7 @@ class Channel:
         self.connection, self.memory = Connection(socket), memory
         self.window = np.empty(0, np.uint8)
 
-    def reach(self, size: int) -> None:
+    def map_memory(self, size: int) -> None:
         """Map `size` bytes. Copying through a map is several times as fast as read and write."""
         if size > len(self.window):
             self.window = np.frombuffer(mmap.mmap(self.memory, size), np.uint8)
@@ -56,8 +55,7 @@ class Channel:
             return False
 
     def encode(self, value: Any) -> bytes:
-        sizes: list[int] = []
-        end = 0
+        sizes, end = list[int](), 0
 
         def keep_inline(buffer: pickle.PickleBuffer) -> bool:
             nonlocal end
@@ -70,13 +68,13 @@ class Channel:
 
         file = io.BytesIO()
         _Pickler(file, 5, buffer_callback=keep_inline).dump(value)
-        self.reach(end)
+        self.map_memory(end)
         return pickle.dumps(sizes) + file.getvalue()
 
     def decode(self, message: bytes) -> Any:
         file, buffers, start = io.BytesIO(message), [], 0
         sizes = pickle.load(file)
-        self.reach(sum(sizes))
+        self.map_memory(sum(sizes))
         for size in sizes:
             buffers.append(self.window[start : start + size].copy())
             start += size

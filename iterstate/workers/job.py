@@ -31,12 +31,10 @@ class Failed:
             attributes = pickle.loads(cloudpickle.dumps(vars(error)))
             if str(pickle.loads(data := cloudpickle.dumps(error))) == str(error):
                 whole = data
-        return _rebuild_failure, (type(error), whole, str(error), attributes, trace, self.fatal)
+        return _rebuild, (type(error), whole, str(error), attributes, trace, self.fatal)
 
 
-def _rebuild_failure(
-    kind: Any, whole: bytes | None, text: str, attributes: Any, trace: str, fatal: bool
-) -> Failed:
+def _rebuild(kind: Any, whole: Any, text: str, attributes: Any, trace: str, fatal: bool) -> Failed:
     error = pickle.loads(whole) if whole else kind.__new__(kind, text)
     vars(error).update(attributes)
     if trace:

@@ -42,9 +42,7 @@ class Row(NamedTuple):
     end: int  # The number of the line after the row.
 
 
-def find_layout(
-    file: File, start: text.Cursor, limit: int, settings: dict[str, Any]
-) -> Layout | None:
+def find_layout(file: File, start: text.Cursor, limit: int, settings: Any) -> Layout | None:
     """Return the layout of a file, or None if it has no rows. Raise `Damage` if it is unclear."""
     lines = _read_sample(file, start, limit)
     delimiter, quoting = settings["delimiter"], settings.get("quoting")

@@ -19,6 +19,7 @@ from ..engine import Recipe, RestoreRules, SavedStage
 from ..engine.stage import IndexedSource
 from ..store import frameworks
 from .inspection import MAX_OBJECTS, attributes, is_a, references
+from .prefix import common_prefix
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
 _DEPTH = 4
@@ -158,7 +159,7 @@ def _digest(rows: list[Any]) -> str:
     for field, values in sorted(fields.items()):
         # The folder that a field's paths share is left out, so that the files may move.
         texts = [value for value in values if type(value) is str and value]
-        shared = os.path.commonprefix(texts)  # noqa: RUF071 (they need not be paths)
+        shared = common_prefix(texts)
         start = shared.rfind("/") + 1
         digest.update(ascii([field, [v[start:] if type(v) is str else v for v in values]]).encode())
     return digest.hexdigest()

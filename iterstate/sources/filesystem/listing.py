@@ -14,6 +14,7 @@ from ...engine.listing_scope import seen_files, shared_listings
 from ...errors import quoted
 from ...store import remote
 from ...store.storage import local_path
+from ..prefix import common_prefix
 from .patterns import Options, find
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -209,7 +210,7 @@ def _without_secrets(paths: list[str]) -> list[str]:
 
 
 def _common_folder(locations: list[str]) -> str:
-    prefix = os.path.commonprefix(locations)  # noqa: RUF071 - commonpath would mangle URLs
+    prefix = common_prefix(locations)
     return prefix[: prefix.rfind("/") + 1]
 
 

@@ -1,6 +1,6 @@
 """One restore: find a checkpoint that is intact on every rank, check all items, then load them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,7 @@ from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, r
 class Restore:
     """Reads checkpoints into a saver's items. All ranks call the same methods together."""
 
-    def __init__(
-        self, context: SaverContext, only: frozenset[str] | None, allow: frozenset[str]
-    ) -> None:
+    def __init__(self, context: SaverContext, only: Set[str] | None, allow: frozenset[str]) -> None:
         self.context, self.only, self.allow = context, only, allow
         self.store, self.ranks = context.store, context.ranks
         self.names = [name for name in context.items if only is None or name in only]

@@ -36,7 +36,6 @@ class Node:
         self.recipe, self.context = recipe, context
         self.block_types = (list, LazyBlock) if lazy else (list,)  # Those that its reader takes.
         self.position = 0  # How many elements it has given or passed.
-        self.inputs: list[Node] = []  # The open ones, in the order in which they are saved.
         self.ended = False
         self.cached_snapshot: Snapshot | None = None  # It holds until the next read.
         self.rng_keys: dict[int, Key] = {}
@@ -45,7 +44,7 @@ class Node:
         for key, one in keyed(recipe.upstream).items():
             inner = cls.input_context(recipe, context, key)
             inputs[key] = type(self)(one, inner, cls.takes_lazy_blocks)
-        self.inputs += inputs.values()
+        self.inputs: list[Node] = [*inputs.values()]  # The open ones, in the order of saving.
         upstream: Any = inputs if type(recipe.upstream) is dict else inputs.get(None)
         upstream = self.inputs[:] if type(recipe.upstream) is list else upstream
 

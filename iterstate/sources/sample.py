@@ -18,8 +18,8 @@ import xxhash
 from ..engine import Recipe, RestoreRules, SavedStage
 from ..engine.stage import IndexedSource
 from ..store import frameworks
+from ..store.storage import common_prefix
 from .inspection import MAX_OBJECTS, attributes, is_a, references
-from .prefix import common_prefix
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
 _DEPTH = 4

@@ -27,9 +27,9 @@ class ParallelMap(Map):
 
     def __init__(self, upstream: Node, job: Job) -> None:
         super().__init__(upstream, job)
-        recipe, options = self.node.recipe, self.node.recipe.plan.options
+        options, depth = self.node.recipe.plan.options, self.node.recipe.depth
         self.workers, executor = options.get("workers", 0), options.get("executor")
-        self.submit_task = submitter(self.node.context, self.workers, executor, recipe.depth)
+        self.submit_task = submitter(self.node.context, self.workers, executor, depth)
         self.reader: Node | ShardReader = upstream
         self.task_size = job.batch_size or 1
         # Each task has the snapshots of its inputs, and the offsets of other shards' among those.

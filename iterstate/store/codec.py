@@ -11,6 +11,7 @@ import gc
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from operator import call
 from typing import Any, NamedTuple
 
 import msgpack
@@ -42,9 +43,7 @@ class Packed(NamedTuple):
         return len(self.head) + sum(map(len, self.blobs))
 
 
-def pack(
-    value: Any, root: str = "state", *, copy: bool = False, known: dict[Any, Any] | None = None
-) -> Packed:
+def pack(value: Any, root: str = "state", *, copy: bool = False, known: Any = None) -> Packed:
     """Encode `value`, or raise an UnstorableError that gives the bad part's path from `root`.
 
     Unless `copy` is set, the blobs are views of the value's arrays. Calls that share one `known`
@@ -72,9 +71,7 @@ def pair(packed: Packed, second: Any) -> Packed:
     return Packed(b"".join([start, packed.head, pack(second).head]), packed.blobs)
 
 
-def unpack(
-    packed: Packed, *, place: Callable[[Any], Any] = lambda make: make(), inspect: bool = False
-) -> Any:
+def unpack(packed: Packed, *, place: Callable[[Any], Any] = call, inspect: bool = False) -> Any:
     """Decode a value. Only bad bytes raise CorruptError; a full device raises its own error.
 
     `place` chooses the device of each tensor and JAX array. It is called with a function that makes

@@ -166,9 +166,8 @@ def with_retries(action: Callable[[], T]) -> T:
     except Exception as error:
         status = http_status(error)
         # Over HTTP, fsspec reports every failure of `info` as a missing file.
-        not_really_missing = isinstance(error, FileNotFoundError) and (
-            status not in (None, 404) or _is_transient(error)
-        )
+        other_fault = status not in (None, 404) or _is_transient(error)
+        not_really_missing = isinstance(error, FileNotFoundError) and other_fault
         leaks_secret = any(redact(str(cause)) != str(cause) for cause in _causes(error))
         if isinstance(error, OSError) and not not_really_missing and not leaks_secret:
             raise

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from . import remote
@@ -12,6 +12,12 @@ T = TypeVar("T")
 
 # The errors with which a file system reports an operation that it does not support.
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL}
+
+
+def common_prefix(texts: Collection[str]) -> str:
+    """Return the longest start that all texts share. Python 3.15 deprecates its own function."""
+    first, last = min(texts, default=""), max(texts, default="")
+    return next((first[:i] for i, char in enumerate(first) if char != last[i]), first)
 
 
 def local_path(path: str) -> str:

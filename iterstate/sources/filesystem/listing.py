@@ -13,8 +13,7 @@ import xxhash
 from ...engine.listing_scope import seen_files, shared_listings
 from ...errors import quoted
 from ...store import remote
-from ...store.storage import local_path
-from ..prefix import common_prefix
+from ...store.storage import common_prefix, local_path
 from .patterns import Options, find
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

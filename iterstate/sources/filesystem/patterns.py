@@ -17,7 +17,6 @@ from typing import Any, TypeAlias
 
 from ...errors import DataError, MissingFileError, need, quoted
 from ...store import remote, storage
-from ..prefix import common_prefix
 
 Match: TypeAlias = tuple[str, int]  # A path and its size.
 Options: TypeAlias = dict[str, Any] | None
@@ -137,7 +136,7 @@ def _remote_sizes(urls: list[str], options: Options) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for wanted in folders.values():
         if len(wanted) >= _MIN_FILES_TO_LIST:
-            prefix = common_prefix(wanted.values())
+            prefix = storage.common_prefix(wanted.values())
             # Listing may be forbidden. The lookups below report any other fault.
             with contextlib.suppress(OSError):
                 for url, size in _remote_glob(prefix + "*", options):

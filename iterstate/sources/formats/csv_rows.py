@@ -134,13 +134,15 @@ class Rows:
         (lines, clean), base = block.decode(), block.cursor.line
         may_be_large, dialect = len(block.data) > self.limit, self.dialect
         checks_multiline = may_be_large or dialect.suspects_stray_quotes()
+        unquoted = b'"' not in block.data  # Then each line is one row, and needs no check.
         while self.line < block.end:
             first = line = self.line
             reader = dialect.reader(islice(lines, first - base, None))
             rows, places = list[list[str]](), list[int]()
             fault, needs_checks = None, False
             try:
-                for row in islice(reader, _PAGE_ROWS):
+                rows.extend(islice(reader, _PAGE_ROWS if unquoted else 0))
+                for row in islice(reader, 0 if unquoted else _PAGE_ROWS):
                     after = first + reader.line_num
                     if checks_multiline and after > line + 1:
                         own = lines[line - base : after - base]
@@ -151,7 +153,8 @@ class Rows:
                     line = after
             except csv.Error as error:
                 fault = explain_error(error)
-            yield Page((block.cursor, first), rows, places, clean)
+            line = first + len(rows) if unquoted else line
+            yield Page((block.cursor, first), rows, places or range(first, line), clean)
             self.line = line
             if needs_checks or fault is _UNCLOSED:
                 yield from self.multiline_row(block, lines[line - base :])

@@ -16,7 +16,7 @@ def twin(loader, pipeline):
 
 
 @both
-def test_case_6_a_save_in_the_third_epoch(pipeline):
+def test_a_restore_in_the_third_epoch_gives_its_rest_and_the_next(pipeline):
     epochs = [list(pipeline.iterate(epoch)) for epoch in range(4)]
     assert len(set(map(tuple, epochs))) == 4
     loader = its.Loader(pipeline)
@@ -27,7 +27,7 @@ def test_case_6_a_save_in_the_third_epoch(pipeline):
 
 
 @both
-def test_case_12_a_save_on_the_last_batch_or_after_it(pipeline):
+def test_no_epoch_is_lost_or_repeated_by_a_save_at_its_end(pipeline):
     loader = its.Loader(pipeline)
     for _ in loader:
         on_last = twin(loader, pipeline)
@@ -37,7 +37,7 @@ def test_case_12_a_save_on_the_last_batch_or_after_it(pipeline):
 
 
 @both
-def test_case_13_three_batches_left(pipeline):
+def test_a_restore_finishes_its_epoch_and_then_gives_whole_ones(pipeline):
     loader = its.Loader(pipeline)
     take(loader, 61)
     loader = twin(loader, pipeline)

@@ -108,7 +108,7 @@ def test_an_endless_upstream_warns():
         assert read(its.range(3).filter(bool).repeat().cache(), 5) == [1, 2, 1, 2, 1]
 
 
-def test_case_23_two_processes_fill_and_are_killed(tmp_path):
+def test_a_cache_survives_two_processes_that_are_killed_while_they_fill_it(tmp_path):
     code = """
         for x in its.range(5000).map(lambda x: x * x).cache(sys.argv[1]):
             if x == int(sys.argv[2]) ** 2:

@@ -80,7 +80,7 @@ API = {
             "one_to_one",
             "rng(counter, *, seed=0)",
             "takes_lazy_blocks",
-            "plan(upstream, *args, **kwargs)",
+            "plan(upstream, /, *args, **kwargs)",
             "input_context(recipe, context, key)",
             "reshard(recipe, ranks, rules)",
             "implements(hook)",

@@ -20,6 +20,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 V = TypeVar("V")
 Item = TypeVar("Item", covariant=True)
+Inputs = Sequence[Pipeline[Any]] | Mapping[str, Pipeline[Any]]
 
 
 class Indexable(Protocol[Item]):
@@ -238,13 +239,7 @@ def lanes(
     return build(Lanes, None, make_lane, count, rank, world_size)
 
 
-def combine(
-    stage: type[Stage],
-    inputs: Sequence[Pipeline[Any]] | Mapping[str, Pipeline[Any]],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Pipeline[Any]:
+def combine(stage: type[Stage], inputs: Inputs, /, *args: Any, **kwargs: Any) -> Pipeline[Any]:
     """Join several pipelines with a stage of your own.
 
     Args:

@@ -79,7 +79,9 @@ class Iterator(Resumable, Generic[T]):
     """One pass over a pipeline. Get one from `iter(pipeline)` or `pipeline.iterate(epoch)`.
 
     Nothing starts before the first `next()`. After an exception the iterator stands where it
-    stood, and `next()` tries again. Closing or dropping it frees its threads, processes and files.
+    stood, and `next()` tries again. That is because it keeps the snapshot from after the last
+    element that it delivered, and builds new stages from it whatever goes wrong. Closing or
+    dropping it frees its threads, processes and files.
 
     Example:
         >>> import iterstate as its
@@ -90,9 +92,6 @@ class Iterator(Resumable, Generic[T]):
         >>> second.position, list(second) == list(first)
         (2, True)
     """
-
-    # The iterator keeps the snapshot from after the last element that it delivered. Whatever goes
-    # wrong in the stages, it throws them away and builds new ones from that snapshot.
 
     _kind = "Iterator"
     _last_snapshot: IteratorSnapshot
@@ -297,13 +296,9 @@ class Iterator(Resumable, Generic[T]):
 
     def _saved_form(self, snapshot: IteratorSnapshot) -> Any:
         info, position, stages = snapshot
-        return {
-            "epoch": info.epoch,
-            "position": position,
-            "altered": info.altered,
-            "excused": sorted(info.skipped_failures),  # The stored key is that of format 1.
-            "stages": flatten(to_saved(stages)),
-        }
+        failures = sorted(info.skipped_failures)  # Their stored key is that of format 1.
+        saved = {"epoch": info.epoch, "position": position, "altered": info.altered}
+        return saved | {"excused": failures, "stages": flatten(to_saved(stages))}
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return [self._recipe.shards]

@@ -174,9 +174,18 @@ class Node:
         self.cached_snapshot = None
 
     def finish(self) -> None:
-        """Close a stage that will not be read again, but keep its snapshot."""
+        """Free what a stage that will not be read again holds, but keep its snapshot.
+
+        A stage without a plan of its own is left for `close`, as a state that it gave as a
+        function may still need what closing would free.
+        """
         self.snapshot()
-        self.close()
+        self.ended = True
+        if self.recipe.plan.kind:
+            stage, self.stage = self.stage, _CLOSED_STAGE
+            stage.close()
+        for node in self.inputs:
+            node.finish()
 
     def close(self) -> None:
         """Close this stage and everything upstream."""

@@ -113,7 +113,7 @@ class Stage:
     # The hooks that are called before the stage exists.
 
     @classmethod
-    def plan(cls, upstream: Any, *args: Any, **kwargs: Any) -> Plan:
+    def plan(cls, upstream: Any, /, *args: Any, **kwargs: Any) -> Plan:
         """Check the arguments, and declare what is known of the stage before it runs.
 
         It gets the arguments of the constructor, with a `Recipe` in place of each running stage.

@@ -9,6 +9,7 @@ import os
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -197,5 +198,6 @@ def _values(value: Any, field: str = "", depth: int = 0) -> Iterator[tuple[str, 
         yield field, value.isoformat()
     elif not callable(value):
         for name, part in islice(attributes(value).items(), 256):
-            if name[:1] != "_":  # An item's private attributes often fill when it is first used.
+            # Private attributes and cached properties often fill when an item is first used.
+            if name[:1] != "_" and type(getattr(type(value), name, None)) is not cached_property:
                 yield from _values(part, f"{field}.{name}", depth + 1)

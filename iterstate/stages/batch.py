@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import args
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, Stage
-from ..engine.blocks import Block, Offsets, between
+from ..engine.blocks import Block, Offsets
 from ..engine.recipe import ENDLESS
 from .collate import Collator
 
@@ -45,10 +45,8 @@ class Batch(Stage):
         wanted = [offset for i in offsets for offset in range(i * size, (i + 1) * size)]
         block, count = self.upstream.read_selected(n * size, wanted)
         passed = _count_batches(count, size, self.drop_remainder)
-        return [
-            node.call(node.position + i, self.collator.collate, block[k * size : (k + 1) * size])
-            for k, i in enumerate(between(offsets, 0, passed))
-        ], passed
+        parts = [(i, block[k * size : (k + 1) * size]) for k, i in enumerate(offsets) if i < passed]
+        return [node.call(node.position + i, self.collator.collate, b) for i, b in parts], passed
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         return change.name == "size" and rules.resizing_is_safe

@@ -1,6 +1,5 @@
 """Several pipelines, one for each input element, read in turn."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ from .. import args
 from ..engine import Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.listing_scope import call_with, seen_files
-from ..engine.recipe import recipe_of
+from ..engine.recipe import ENDLESS, recipe_of
 from ..errors import DataError
 from ..store import trees
 
@@ -24,7 +23,7 @@ class Interleave(Stage):
         settings = {"cycle": args.whole("cycle", cycle, 1), "block": args.whole("block", block, 1)}
         plan = Plan("interleave", settings, {"fn": args.function("fn", fn)}, keeps_elements=True)
         # It counts as random, because the pipelines that it opens may draw and need their own keys.
-        return plan._replace(random=True, period=math.inf)
+        return plan._replace(random=True, period=ENDLESS)
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> None:
         self.upstream, self.cycle, self.block_size = upstream, int(cycle), int(block)

@@ -101,16 +101,15 @@ class Lanes(Stage):
         for saved in ranks:
             states.update(zip(saved.state["names"], saved.inputs, strict=True))
         slots = sorted(state.position * count + lane for lane, state in states.items())
-        first = slots[0]
         # There are gaps between the slots only if a lane has ended, or if the ranks stood apart.
-        gaps = slots[-1] - first >= count
-        lane = first % count  # The one that is furthest behind.
+        gaps = slots[-1] - slots[0] >= count
+        lane = slots[0] % count  # The one that is furthest behind.
         if len(states) != count or (gaps and not _has_ended(recipe, lane, states[lane], rules)):
             raise MismatchError(
                 f"{rules.name(recipe)} was saved with its ranks at different places. "
                 f"Resume with world_size={len(ranks)}"
             )
-        lanes = list(range((first + rank) % world_size, count, world_size))
+        lanes = list(range((slots[0] + rank) % world_size, count, world_size))
         inputs = [states[lane] for lane in lanes]
         return ranks[0]._replace(settings=recipe.settings, state={"names": lanes}, inputs=inputs)
 

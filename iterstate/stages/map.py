@@ -54,20 +54,17 @@ class Map(Stage):
         options |= {"workers": workers, "executor": executor} if workers else {}
         options |= {"batch_size": batch_size} if batch_size else {}
         random, keeps_all = seed is not None or global_seed is not None, on_error == "raise"
-        reads_ahead = bool(workers or batch_size)
-        return Plan(
-            "map" if seed is None else "random_map",
-            settings,
-            options,
-            arguments=(Job(fn, seed is not None, global_seed is not None, batch_size),),
-            stage=cls if reads_ahead else Map,
+        job = Job(fn, seed is not None, global_seed is not None, batch_size)
+        plan = Plan("map" if seed is None else "random_map", settings, options, arguments=(job,))
+        return plan._replace(
+            stage=cls if workers or batch_size else Map,
             length=upstream.length if keeps_all else None,
             indexed=upstream.indexed and keeps_all and not workers,
             random=random,
             varies_by_epoch=random or None,
             keeps_shard=True,
             allows_resizing=seed is None,
-            reads_ahead=reads_ahead,
+            reads_ahead=bool(workers or batch_size),
             needs_callers_thread=global_seed is not None and not workers,
         )
 

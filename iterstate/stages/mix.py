@@ -74,7 +74,10 @@ class Mix(Stage):
         return {"drawn": self.drawn, "ended": self.ended, "names": self.names}
 
     def save_upstream(self) -> list[Snapshot]:
-        return [*super().save_upstream(), *self.dropped.values()]
+        return [
+            *[n.cached_snapshot or n.snapshot() for n in self.node.inputs],
+            *self.dropped.values(),
+        ]
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         if change.name == "weights":

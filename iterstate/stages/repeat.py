@@ -1,6 +1,5 @@
 """Several passes, each with draws of its own."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ class Repeat(Stage):
         elif length is not None:
             length *= count or ENDLESS
         endless = length != 0 and (count is None or upstream.endless)
-        period = min(upstream.period, (count != 1 and upstream.length) or math.inf)
+        period = min(upstream.period, (count != 1 and upstream.length) or ENDLESS)
         plan = Plan("repeat", {"count": count}, arguments=(count,), length=length, endless=endless)
         return plan._replace(indexed=upstream.indexed, period=period, reorders=True)
 

@@ -4,11 +4,15 @@ A shard passes whole rounds of `count` elements, so ranks that have delivered eq
 same upstream state. That one state is all that another number of ranks needs.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, scaled
 from ..engine.recipe import ENDLESS
 from ..engine.restore import USE_LANES, OtherShardError, RankStates
+from ..engine.saved import to_saved
 from ..errors import MismatchError
 
 
@@ -18,8 +22,7 @@ class Shard(Stage):
     @classmethod
     def plan(cls, upstream: Recipe, index: int, count: int, drop_remainder: bool) -> Plan:
         index, count = shard = args.member("index", index, "count", count)
-        length = upstream.length
-        if length not in (None, ENDLESS):
+        if (length := upstream.length) not in (None, ENDLESS):
             length = _share_of(length, *shard, drop_remainder)
         settings = {"count": count, "index": index, "drop_remainder": bool(drop_remainder)}
         plan = Plan("shard", settings, arguments=(*shard, drop_remainder), length=length)
@@ -59,8 +62,11 @@ class Shard(Stage):
         super().restore_from(saved, rules)
         if self.count == 1 or len(report.warnings) == known:
             return
-        moved = report.shifted_sources > shifts or any(len(r.inputs) > 1 for r in recipe.walk())
-        if (moved or _passes(saved)) and not self.stood_together(saved, rules, moved):
+        present = to_saved(self.upstream.snapshot())
+        moved = report.shifted_sources > shifts or _leading_parts(saved) != _leading_parts(present)
+        shuffles_anew = len(self.node.context.passes) > 1 and recipe.has("reorders")
+        needs_check = moved or shuffles_anew or _passes(saved.walk())
+        if needs_check and not self.stood_together(saved, rules, exactly=moved):
             raise MismatchError(
                 f"{report.warnings[known]}. {rules.name(recipe).capitalize()} can accept that only "
                 "if all shards stood at one place, or they would overlap from then on. Put it back "
@@ -70,14 +76,18 @@ class Shard(Stage):
 
     def stood_together(self, saved: SavedStage, rules: RestoreRules, exactly: bool) -> bool:
         """Whether all shards stood in one pass of their repeats, or `exactly` at one position."""
-        stages = [stage for tree in rules.all_ranks() for stage in tree.walk()]
-        if not any(stage is saved for stage in stages):  # `reshard` made it, and has compared them.
+        shards = [pair for tree in rules.all_ranks() for pair in _shards_in(tree, [])]
+        if not any(shard is saved for shard, _ in shards):  # `reshard` made it, and has checked.
             return True
-        outline = repr(saved.inputs[0].outline())
-        shards = [s for s in stages if s.kind == "shard" and s.settings["count"] == self.count]
-        shards = [shard for shard in shards if repr(shard.inputs[0].outline()) == outline]
-        places = {shard.inputs[0].position if exactly else _passes(shard) for shard in shards}
-        return len(places) == 1 and len({shard.settings["index"] for shard in shards}) == self.count
+        places, indices, outline = set(), set(), repr(saved.inputs[0].outline())
+        for shard, downstream in shards:
+            (stream,) = shard.inputs
+            if shard.settings["count"] == self.count and repr(stream.outline()) == outline:
+                # A shuffle that has begun keeps its old order, and one that has not takes the new.
+                position = stream.position if exactly else stream.position > 0
+                places.add((position, _passes([*downstream, *stream.walk()])))
+                indices.add(shard.settings["index"])
+        return len(places) == 1 and len(indices) == self.count
 
     @classmethod
     def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
@@ -134,5 +144,17 @@ def _share_of(total: int, index: int, count: int, drop_remainder: bool) -> int:
     return total // count + (not drop_remainder and total % count > index)
 
 
-def _passes(saved: SavedStage) -> tuple[int, ...]:
-    return tuple(stage.state for stage in saved.walk() if stage.kind == "repeat")
+def _passes(stages: Iterable[SavedStage]) -> tuple[int, ...]:
+    return tuple(s.state for s in stages if s.kind == "repeat" and s.settings["count"] != 1)
+
+
+def _shards_in(saved: SavedStage, downstream: list[SavedStage]) -> list[tuple[SavedStage, Any]]:
+    """Each shard of a saved pipeline, with the stages downstream of it."""
+    found = [pair for inner in saved.inputs for pair in _shards_in(inner, [*downstream, saved])]
+    return found + [(saved, downstream)] * (saved.kind == "shard")
+
+
+def _leading_parts(tree: SavedStage) -> str:
+    """The parts whose change moves later elements: any mix, and a concat's inputs but its last."""
+    parts = [inner for s in tree.walk() if s.kind == "concat" for inner in s.inputs[:-1]]
+    return repr([s.outline() for s in parts + [s for s in tree.walk() if s.kind == "mix"]])

@@ -56,10 +56,8 @@ class Shuffle(IndexedSource):
         starts = (0, *self.span_ends[:-1])
         if not self.permutations:
             key = self.node.random_key(self.seed, per_epoch=self.reshuffle)
-            self.permutations = [
-                Permutation(make_key(key, start), end - start)
-                for start, end in zip(starts, self.span_ends, strict=True)
-            ]
+            spans = zip(starts, self.span_ends, strict=True)
+            self.permutations = [Permutation(make_key(key, at), end - at) for at, end in spans]
         if len(starts) == 1:
             return self.permutations[0][positions]
         out = np.empty_like(positions)
@@ -106,6 +104,5 @@ class Shuffle(IndexedSource):
                 f"not the first of its present {now}, so the rest of its order is lost. Put the "
                 "data back to resume, with any new data last"
             )
-        # Another shard may have begun this pass, so one that has not keeps the old order too.
-        if saved.position or (self.node.context.aligned and not shifted):
+        if saved.position:
             self.span_ends = (*saved.state, now) if now > before else saved.state

@@ -20,10 +20,8 @@ from .job import Failed, Job
 from .pool import Outcome, Task, ThreadWorker
 
 _ATTEMPTS = 3
-_START = (
-    "import sys; sys.path[:] = sys.argv[4:]; "
-    f"from {__package__}.child import serve; serve(*map(int, sys.argv[1:4]))"
-)
+_SERVE = f"from {__package__}.child import serve; serve(*map(int, sys.argv[1:4]))"
+_START = f"import sys; sys.path[:] = sys.argv[4:]; {_SERVE}"
 # Idle threads of numerical libraries should sleep, not spin. Their number stays as it is, since it
 # can change the last bits of a sum.
 _SLEEP_WHEN_IDLE = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}

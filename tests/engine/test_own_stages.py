@@ -80,3 +80,27 @@ def test_allowing_a_new_batch_size_does_not_allow_a_new_world_size():
     state = its.merge_states([take(rank, 1) and rank.state_dict() for rank in ranks])
     with pytest.raises(its.MismatchError, match="world size"):
         restored(NUMBERS.shard(0, 1).apply(Pairs), state)
+
+
+def test_a_state_that_is_a_function_is_encoded_before_its_stage_is_closed():
+    class Seen(its.Stage):
+        def __init__(self, upstream, cls):
+            self.upstream, self.seen = upstream, cls()
+
+        def read(self, n):
+            self.seen += (block := self.upstream.read(n))
+            return block
+
+        def save(self):
+            count = len(self.seen)
+            return lambda: self.seen[:count]
+
+        def restore(self, state):
+            restored_states.append(state)
+
+        def close(self):
+            self.seen.clear()
+
+    restored_states, pipeline = [], its.range(3).apply(Seen, cls=list).shuffle(buffer=9)
+    restored(pipeline, state_after(pipeline, 2))
+    assert restored_states == [[0, 1, 2]]

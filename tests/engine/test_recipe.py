@@ -46,7 +46,10 @@ def test_a_second_pass_over_a_reshuffling_pipeline_warns_once():
     assert list(fixed) == list(fixed)
 
 
-@pytest.mark.parametrize(("depth", "grow"), [(250, lambda p: p.map(int)), (166, its.concat)])
+@pytest.mark.parametrize(
+    ("depth", "grow"),
+    [(250, lambda p: p.map(int)), (250, its.concat), (250, lambda p: its.mix({"a": p}))],
+)
 def test_a_deep_pipeline_works_up_to_a_stated_limit(depth, grow):
     pipeline = its.range(3)
     for _ in range(depth):

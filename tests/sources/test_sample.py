@@ -1,5 +1,6 @@
 import collections
 import datetime
+import functools
 import pathlib
 import random
 import types
@@ -152,3 +153,17 @@ def test_items_of_unusual_types_can_be_sampled():
     items = [10**5000, datetime.date, datetime.date.min, 1j, np.array("a"), np.zeros(3, "i,f")]
     pipeline = its.from_sequence(items)
     assert next(restored(pipeline, state_after(pipeline, 1))) is datetime.date
+
+
+def test_a_cached_property_that_has_filled_is_no_change_of_the_data():
+    class Document:
+        def __init__(self, name):
+            self.name = name
+
+        @functools.cached_property
+        def text(self):
+            return self.name.upper()
+
+    documents = list(map(Document, "abc"))
+    state = state_after(its.from_sequence(documents).map(lambda d: d.text), 1)
+    assert list(restored(its.from_sequence(documents).map(lambda d: d.text), state)) == ["B", "C"]

@@ -26,7 +26,7 @@ def test_shards_in_different_passes_refuse_new_data():
         restored(its.lanes(lambda i: repeating(5, i), 2), state, allow={"data"})
 
 
-@pytest.mark.parametrize("counts", [(1, 2), (0, 1), (3, 3)])
+@pytest.mark.parametrize("counts", [(1, 2), (0, 0), (3, 3)])
 @pytest.mark.filterwarnings("ignore:restored although")
 def test_shards_in_one_pass_divide_the_new_data(counts):
     state = its.merge_states([state_after(repeating(4, i), n) for i, n in enumerate(counts)])
@@ -66,3 +66,37 @@ def test_a_failure_in_another_shard_is_not_raised(workers, ahead):
     assert read(numbers.shard(0, 2)) == [0, 2, 4, 6, 8, 10]
     with pytest.raises(KeyError):
         read(numbers.shard(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "counts"),
+    [(repeating, (0, 1)), (lambda n, i: its.range(n).shuffle().shard(i, 2).repeat(), (1, 3))],
+)
+def test_shards_that_would_shuffle_a_pass_differently_refuse_new_data(make, counts):
+    state = its.merge_states([state_after(make(4, i), n) for i, n in enumerate(counts)])
+    with pytest.raises(its.MismatchError, match="would overlap"):
+        restored(make(6, 0), state, allow={"data"})
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+def test_a_shard_that_is_an_epoch_ahead_takes_the_same_new_order():
+    epoch = []
+    for index in range(2):
+        old, new = (its.Loader(its.range(n).shuffle().shard(index, 2)) for n in (7, 10))
+        take(old, 3)
+        new.load_state_dict(old.state_dict(), allow={"data"})
+        if new.epoch == 0:
+            list(new)
+        epoch += new
+    assert sorted(epoch) == list(range(10))
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+def test_a_lone_shard_accepts_data_that_only_lengthens_its_stream():
+    def joined(first, last):
+        return its.concat(its.range(first), its.range(last).repeat(1)).shard(0, 2)
+
+    state = state_after(joined(4, 4), 1)
+    assert list(restored(joined(4, 6), state, allow={"data"})) == [2, 0, 2, 4]
+    with pytest.raises(its.MismatchError, match="would overlap"):
+        restored(joined(5, 4), state, allow={"data"})

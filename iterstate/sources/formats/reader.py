@@ -76,7 +76,7 @@ class Reader(Stage):
     pages: Iterator[Page] | None
 
     @classmethod
-    def plan(  # type: ignore[override]
+    def plan(
         cls, _: None, paths: Paths, on_error: str, limit: int, options: Options, **settings: Any
     ) -> Plan:
         settings["on_error"] = args.choice("on_error", on_error, "raise", "skip")

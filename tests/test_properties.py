@@ -12,6 +12,9 @@ import iterstate as its
 from .compositions import build, bump, model, recipes
 from .support import read, restored, take
 
+# A random composition may put a shard inside an interleave, which is rightly warned of.
+pytestmark = pytest.mark.filterwarnings("ignore:.*draws alike on all ranks")
+
 strides = st.lists(st.integers(0, 9), min_size=1, max_size=8)
 
 

@@ -1,10 +1,14 @@
 """Writers for the binary formats, which share no code with the readers."""
 
+import bz2
+import gzip
 import io
+import lzma
 import struct
 import tarfile
 
 import google_crc32c
+import zstandard
 
 
 def tfrecord(records):
@@ -45,3 +49,24 @@ def parquet(rows, **options):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, **options)
     return file.getvalue()
+
+
+def in_two(compress):
+    return lambda data: compress(data[: len(data) // 3]) + compress(data[len(data) // 3 :])
+
+
+def long_window(data):
+    parameters = zstandard.ZstdCompressionParameters.from_level(1, window_log=30)
+    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return b"\x50\x2a\x4d\x18\x01\0\0\0!" + stream.compress(data) + stream.flush()
+
+
+PACKINGS = [
+    bytes,
+    in_two(gzip.compress),
+    in_two(zstandard.compress),
+    long_window,
+    lambda d: gzip.compress(d) + bytes(9),
+    in_two(bz2.compress),
+    in_two(lzma.compress),
+]

@@ -13,29 +13,8 @@ import zstandard
 import iterstate as its
 
 from ... import formats
+from ...formats import PACKINGS
 from ...support import assert_exact, read
-
-
-def in_two(compress):
-    return lambda data: compress(data[: len(data) // 3]) + compress(data[len(data) // 3 :])
-
-
-def long_window(data):
-    parameters = zstandard.ZstdCompressionParameters.from_level(1, window_log=30)
-    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
-    return b"\x50\x2a\x4d\x18\x01\0\0\0!" + stream.compress(data) + stream.flush()
-
-
-PACKINGS = [
-    bytes,
-    in_two(gzip.compress),
-    in_two(zstandard.compress),
-    long_window,
-    lambda d: gzip.compress(d) + bytes(9),
-    in_two(bz2.compress),
-    in_two(lzma.compress),
-]
-
 
 checked_zstd = zstandard.ZstdCompressor(write_checksum=True).compress
 

@@ -1,9 +1,7 @@
 """What all readers share: seeking, limits, damage, and going on in files that have changed."""
 
-import bz2
 import contextlib
 import gzip
-import lzma
 import tracemalloc
 from functools import partial
 
@@ -16,6 +14,7 @@ import iterstate as its
 from iterstate.sources.filesystem.file import File
 
 from ... import formats
+from ...formats import PACKINGS
 from ...support import assert_exact, read, restored, state_after, take
 from ..sample_files import READERS, RECORDS, payloads
 
@@ -37,27 +36,6 @@ FILES = {
 @pytest.fixture(scope="module")
 def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("binary") / "data"
-
-
-def in_two(compress):
-    return lambda data: compress(data[: len(data) // 3]) + compress(data[len(data) // 3 :])
-
-
-def long_window(data):
-    parameters = zstandard.ZstdCompressionParameters.from_level(1, window_log=30)
-    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
-    return b"\x50\x2a\x4d\x18\x01\0\0\0!" + stream.compress(data) + stream.flush()
-
-
-PACKINGS = [
-    bytes,
-    in_two(gzip.compress),
-    in_two(zstandard.compress),
-    long_window,
-    lambda d: gzip.compress(d) + bytes(9),
-    in_two(bz2.compress),
-    in_two(lzma.compress),
-]
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -4,7 +4,7 @@ import gc
 import sys
 from typing import Any
 
-from ..errors import warn
+from ...errors import warn
 
 _USE_A_GROUP = "Pass group=iterstate.integrations.torch.Group() to give each rank its own part"
 _OPT_OUT = "If the data set is this rank's own, or every rank reads all of it, pass group=False"

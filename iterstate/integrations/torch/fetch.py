@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ..engine import draws
-from ..errors import need
-from ..sources.sample import by_position
-from ..store import frameworks, generators
+from ...engine import draws
+from ...errors import need
+from ...sources.sample import by_position
+from ...store import frameworks, generators
 
 torch = need("torch", "torch")
 

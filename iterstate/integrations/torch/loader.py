@@ -1,84 +1,24 @@
-"""torch.distributed's ranks, and a DataLoader that resumes exactly."""
+"""A DataLoader that resumes exactly."""
 
-import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from .. import args
-from ..api import constructors
-from ..api.loader import Loader
-from ..api.pipeline import Pipeline
-from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, draws, state
-from ..engine.blocks import Block
-from ..errors import DataError, need, warn
-from ..sources.inspection import warn_of_generators
-from ..sources.sample import check_sample, sample_of
-from ..stages.shard import Shard
-from ..store import trees
-from ._fetch import Fetch
-from ._unsharded import check_unsharded
+from ... import args
+from ...api import constructors
+from ...api.loader import Loader
+from ...api.pipeline import Pipeline
+from ...engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, draws, state
+from ...engine.blocks import Block
+from ...errors import DataError, need, warn
+from ...sources.inspection import warn_of_generators
+from ...sources.sample import check_sample, sample_of
+from ...stages.shard import Shard
+from ...store import trees
+from .fetch import Fetch
+from .unsharded import check_unsharded
 
 torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
-
-__all__ = ["DataLoader", "Group"]
-
-
-class Group:
-    """The ranks of a torch.distributed job, which shard the data and save checkpoints together.
-
-    Pass it as `group` to a `Saver` or a `DataLoader`. All ranks must make it at the same point in
-    the program. Without torch.distributed it is a group of one.
-
-    Args:
-        process_group: The process group whose ranks to use. By default it is the whole job.
-
-    Attributes:
-        rank: This process's rank in the group, from 0.
-        world_size: The number of ranks in the group.
-
-    Raises:
-        RuntimeError: If `WORLD_SIZE` is above 1 and `init_process_group` has not been called.
-
-    Example:
-        >>> import iterstate as its
-        >>> from iterstate.integrations.torch import Group
-        >>> group = Group()
-        >>> list(its.range(4).shard(group.rank, group.world_size))
-        [0, 1, 2, 3]
-    """
-
-    def __init__(self, process_group: Any = None) -> None:
-        dist = torch.distributed
-        self.rank, self.world_size, self._group = 0, 1, process_group
-        if dist.is_available() and dist.is_initialized():
-            self.rank = dist.get_rank(process_group)
-            self.world_size = dist.get_world_size(process_group)
-            lacks_gloo = process_group is None and "gloo" not in dist.get_backend()
-            if lacks_gloo and dist.is_gloo_available():
-                # Saver.loop gathers at every step. Over NCCL, that would wait for the GPU.
-                self._group = dist.new_group(backend="gloo")
-        elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise RuntimeError("call torch.distributed.init_process_group() before making a Group")
-
-    def all_gather(self, value: Any) -> list[Any]:
-        """Exchange a value with all ranks. Each of them must call this, or the others wait.
-
-        Args:
-            value: This rank's value, which must be picklable.
-
-        Returns:
-            The values of all ranks, in the order of the ranks.
-
-        Example:
-            >>> from iterstate.integrations.torch import Group
-            >>> Group().all_gather({"step": 3})
-            [{'step': 3}]
-        """
-        values = [value] * self.world_size
-        if self.world_size > 1:
-            torch.distributed.all_gather_object(values, value, self._group)
-        return values
 
 
 class DataLoader(Loader[Any]):

@@ -160,6 +160,10 @@ STAGES = {
         lambda p, n, _: p.shard(0, n, drop_remainder=True),
         lambda xs, n: xs[::n][: len(xs) // n],
     ),
+    "filled shard": (
+        lambda p, n, _: p.shard(n - 1, n, fill=wrap(7)),
+        lambda xs, n: [c[-1] if len(c) == n else wrap(7) for c in chunks(xs, n)],
+    ),
     "batch": (
         lambda p, n, _: p.batch(n, collate=total, drop_remainder=n % 2),
         lambda xs, n: [total(c) for c in chunks(xs, n) if len(c) == n or not n % 2],

@@ -150,6 +150,7 @@ PIPELINES = {
     "repeat": lambda: its.range(4).shuffle().repeat(4),
     "enumerate": lambda: numbers().enumerate(),
     "shard": shard,
+    "shard fill": lambda: numbers().shuffle().shard(2, 3, fill=-1),
     "batch": lambda: numbers().batch(3, drop_remainder=True),
     "bucket": lambda: numbers().bucket(lambda x: x % 3, [1], [2, 3]),
     "pack": lambda: its.range(12).map(lambda n: [n] * n).pack(5),

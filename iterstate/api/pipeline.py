@@ -24,7 +24,7 @@ from ..stages.parallel_map import ParallelMap
 from ..stages.prefetch import Prefetch
 from ..stages.repeat import Repeat
 from ..stages.scan import Scan
-from ..stages.shard import Shard
+from ..stages.shard import FilledShard, Shard
 from ..stages.shuffle import Shuffle
 from ..stages.shuffle_buffer import ShuffleBuffer
 from ..stages.skip import Skip
@@ -463,7 +463,9 @@ class Pipeline(HasRecipe, Generic[T]):
         """
         return self.apply(Enumerate)
 
-    def shard(self, index: int, count: int, *, drop_remainder: bool = False) -> Pipeline[T]:
+    def shard(
+        self, index: int, count: int, *, drop_remainder: bool = False, fill: Any = ...
+    ) -> Pipeline[T]:
         """Keep one rank's share of the elements.
 
         All ranks must build the same stages before it, with the same seeds. If only `map`, `batch`,
@@ -474,18 +476,26 @@ class Pipeline(HasRecipe, Generic[T]):
             count: The number of shards. It is usually the world size.
             drop_remainder: Whether to drop the last few elements so that all shards are equally
                 long.
+            fill: An element, such as a masked example, with a copy of which a short shard ends, so
+                that all shards are equally long and nothing is dropped. It may be None. Later
+                stages get it like any other element. By default there is none.
 
         Returns:
             A pipeline of the elements at `index`, `index + count`, and so on.
 
         Raises:
-            ValueError: Unless `0 <= index < count`.
+            ValueError: Unless `0 <= index < count`, or if both `drop_remainder` and `fill` are
+                given.
 
         Example:
             >>> import iterstate as its
             >>> list(its.range(7).shard(0, 3)), list(its.range(7).shard(0, 3, drop_remainder=True))
             ([0, 3, 6], [0, 3])
+            >>> list(its.range(7).shard(1, 3, fill=-1))
+            [1, 4, -1]
         """
+        if fill is not ...:
+            return self.apply(FilledShard, index, count, drop_remainder, fill)
         return self.apply(Shard, index, count, drop_remainder)
 
     @overload

@@ -4,16 +4,18 @@ A shard passes whole rounds of `count` elements, so ranks that have delivered eq
 same upstream state. That one state is all that another number of ranks needs.
 """
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
-from ..engine.blocks import Block, Offsets, Positions, between, scaled
+from ..engine.blocks import Block, Offsets, Positions, between, gather, scaled
 from ..engine.recipe import ENDLESS
 from ..engine.restore import USE_LANES, OtherShardError, RankStates
 from ..engine.saved import to_saved
 from ..errors import MismatchError
+from ..store import codec
 
 
 class Shard(Stage):
@@ -53,6 +55,12 @@ class Shard(Stage):
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         refuse_other_shard(rules.name(self.node.recipe), change, "index", "count")
+        if change.name == "fill":
+            before = "another" if change.present else "a"
+            raise MismatchError(
+                f"{rules.name(self.node.recipe)} was saved with {before if change.saved else 'no'} "
+                "fill. Put that back as it was to resume"
+            )
         return False
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
@@ -108,6 +116,53 @@ class Shard(Stage):
                     f"Resume with count={len(shards)}"
                 )
         return furthest._replace(settings=recipe.settings)
+
+
+class FilledShard(Shard):
+    """A shard that gives `fill` where the last round has no element for it."""
+
+    @classmethod
+    def plan(
+        cls, upstream: Recipe, index: int, count: int, drop_remainder: bool, fill: Any = None
+    ) -> Plan:
+        if drop_remainder:
+            raise ValueError("drop_remainder leaves no shard short to fill. Give one of them")
+        plan, length = super().plan(upstream, index, count, False), upstream.length
+        index, count, _ = plan.arguments or ()
+        if length not in (None, ENDLESS):
+            length = -(-length // count)
+        # The fill may be large or unstorable, so a state holds only a description of it.
+        settings = {**plan.settings, "fill": codec.fingerprint(fill) or type(fill).__name__}
+        arguments = index, count, _fresh(fill)
+        return plan._replace(settings=settings, arguments=arguments, length=length)
+
+    def __init__(self, upstream: Node, index: int, count: int, fill: Any) -> None:
+        super().__init__(upstream, index, count, False)
+        self.fill = fill
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        start = self.upstream.position
+        block, passed = super().read_selected(n, offsets)
+        if self.upstream.position - start <= passed * self.count:
+            return block, passed
+        if between(offsets, passed, passed + 1):
+            block = [*block, _fresh(self.fill)]
+        return block, passed + 1
+
+    def read_at(self, positions: Positions) -> Block:
+        def read(is_fill: int, part: Any) -> Block:
+            wanted = positions[part]
+            return [_fresh(self.fill) for _ in wanted] if is_fill else Shard.read_at(self, wanted)
+
+        return gather(positions * self.count + self.index >= self.upstream.recipe.length, read)
+
+    def data_fingerprint(self) -> Any:
+        return codec.fingerprint(self.fill)
+
+
+def _fresh(fill: Any) -> Any:
+    """Copy the fill, unless it is a bare `object()`, which only its identity tells apart."""
+    return fill if type(fill) is object else copy.deepcopy(fill)
 
 
 def refuse_other_shard(name: str, change: Change, index: str, count: str) -> None:

@@ -89,16 +89,17 @@ def test_ctrl_c_while_threads_start_leaves_none_after_close():
     python("""
         import random, threading
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        # Python drops an interrupt that lands in a finalizer.
-        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finalizer.
         random = random.Random(0)
         for _ in range(300):
             iterator = iter(its.range(10**9).prefetch(1).map(int, workers=6))
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
-                for _ in iterator:
+                for _ in zip(range(2000), iterator):
                     pass
+                signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
-                iterator.close()
+                pass
+            iterator.close()
             assert len(threading.enumerate()) == 1, threading.enumerate()
     """)

@@ -100,14 +100,15 @@ def test_ctrl_c_inside_next_never_counts_an_element_that_was_not_returned(make, 
         import random
         numbers, expected, random = {make}, 0, random.Random(0)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        # Python drops an interrupt that lands in a finalizer.
-        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finalizer.
         for _ in range(600):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-5, -2.3))
                 for number in numbers:
                     assert number == expected
                     expected += 1
+                    if expected % 100_000 == 0:  # So the loop ends if the interrupt was dropped.
+                        signal.setitimer(signal.ITIMER_REAL, 1e-3)
             except KeyboardInterrupt:
                 pass
         print(expected)

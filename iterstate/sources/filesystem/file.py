@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -205,6 +206,9 @@ class RawStream(io.RawIOBase):
         return True
 
     seekable = readable
+    # A new BufferedReader calls `tell` and discards any exception from it, even Ctrl-C's. This
+    # form returns the offset without running Python code, so no interrupt can land in it.
+    tell: Any = property(operator.attrgetter("offset.__index__"))
 
     def readinto(self, buffer: Any) -> int:
         self.rest = self.rest or memoryview(next(self.chunks, b""))

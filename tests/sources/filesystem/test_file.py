@@ -6,7 +6,7 @@ import pytest
 
 import iterstate as its
 
-from ...support import read
+from ...support import python, read
 from ..sample_files import halve, rewrite
 
 
@@ -52,3 +52,33 @@ def test_an_object_that_is_replaced_while_it_is_read_is_an_error(s3):
             list(iterator)
     with pytest.raises(its.DataError, match="no file matches"):
         its.read_lines(f"{url}/none", storage_options=options)
+
+
+@pytest.mark.parametrize("reader", ["read_lines", "read_jsonl", "read_csv"])
+def test_ctrl_c_is_not_swallowed_in_any_call_that_reading_a_file_makes(tmp_path, reader):
+    (tmp_path / "numbers").write_text("1\n2\n3\n")
+    code = f"""
+        pipeline, outcomes = its.{reader}(sys.argv[1]), []
+        list(pipeline)
+        sys.unraisablehook = lambda _: outcomes.append("hit a finalizer")
+
+        def interrupt(frame, event, _):
+            global calls_left
+            if event == "call" and (calls_left := calls_left - 1) < 0:
+                raise KeyboardInterrupt
+
+        for attempt in range(10_000):
+            calls_left, records = attempt, iter(pipeline)
+            try:
+                sys.setprofile(interrupt)
+                list(records)
+            except KeyboardInterrupt:
+                outcomes.append("raised")
+            sys.setprofile(None)
+            records.close()
+            if calls_left >= 0:
+                break
+        print(attempt, len(outcomes))
+    """
+    attempts, noticed = map(int, python(code, tmp_path / "numbers").split())
+    assert attempts == noticed > 50

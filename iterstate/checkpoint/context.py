@@ -27,9 +27,17 @@ class SaverContext:
     just_restored: bool = False  # There was a restore, and there has been no save since.
     restore_count: int = 0
     finishing_epoch: int | None = None  # Set from an epoch's last step until its on_epoch_end.
+    stopped: bool = False  # `Saver.stop` was called, in this run or before the restored save.
+    stop_is_saved: bool = False  # The checkpoint that was last saved or restored says so too.
     partly_loaded: bool = False  # A restore has loaded some items and not yet the others.
     unconfirmed_commit: tuple[int, str] | None = None  # The step and folder, if interrupted.
     catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.
+
+    def agree_on_stop(self, topic: str) -> bool:
+        """Return whether any rank has stopped. If so, all now have."""
+        if stopped := any(self.ranks.gather(topic, self.stopped)):
+            self.stopped = True
+        return stopped
 
     def locations(self) -> dict[str, str]:
         """Return where each item is stored: "rank", "replicated" or an external folder's name."""

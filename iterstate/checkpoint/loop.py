@@ -3,16 +3,29 @@
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
+from .. import args
 from ..engine.state import Resumable
-from ..errors import Preempted, warn
+from ..errors import MismatchError, Preempted, warn
 from .items import kind_of
 from .preemption import FetchInterrupted, Signals
 from .writing import dry_run
 
 if TYPE_CHECKING:
     from .saver import Saver
+
+Accumulate: TypeAlias = int | Callable[[int], int]
+
+
+class LoopOptions(TypedDict, total=False):
+    """The arguments of `Saver.loop` on which the type of its result does not depend."""
+
+    every_steps: int | None
+    every_seconds: float | None
+    until: int | None
+    epochs: int | None
+    on_epoch_end: Callable[[int], object] | None
 
 
 class StepIterator:
@@ -50,6 +63,7 @@ class Loop:
     until: int | None
     epochs: int | None
     on_epoch_end: Callable[[int], object] | None
+    accumulate: Accumulate | None
 
     def run(self, expects_steps: bool) -> Generator[tuple[int, Any], None, None]:
         """Yield the steps, make the final save, and raise Preempted if any rank got a signal."""
@@ -58,16 +72,16 @@ class Loop:
         self.loader: Any = self.source if kind_of(self.source) == "Loader" else None
         try:
             self.signals.install()
-            self.context.ranks.gather("loop begins")  # So a slow start does not count as a stall.
             signal = yield from self.steps()
-            if self.saved_step != self.saver.step:
+            stop_is_new = self.stopping and not self.context.stop_is_saved
+            if self.saved_step != self.saver.step or stop_is_new:
                 self.saver.save(self.saver.step)
             self.saver.wait()
             signal = max(self.context.ranks.gather("loop ends", signal or self.signals.received))
             if signal:
                 self.signals.call_previous_handler()
                 raise Preempted(128 + signal)
-            if expects_steps and self.saver.step < self.first_step:
+            if expects_steps and self.saver.step < self.first_step and not self.stopping:
                 warn(
                     "this loop() made no step: without a limit it ends with the first epoch, which "
                     "is over. For more epochs, call it once, on an its.Loader, with epochs="
@@ -82,6 +96,8 @@ class Loop:
 
     def seek_to_saver(self) -> None:
         """Continue from the saver's step. This runs at the start, and after a step restores."""
+        # The ranks also meet here so that a slow start does not count as a stall.
+        self.stopping = self.context.agree_on_stop("loop begins")
         self.saved_step = self.context.last_step  # Its checkpoint holds the present state.
         self.restore_count = self.context.restore_count
         self.elements = self.loader._rest_of_epoch() if self.loader else iter(self.source)
@@ -92,14 +108,15 @@ class Loop:
         """Yield steps until the end or a signal. Return the signal's number, or 0."""
         saver, loader = self.saver, self.loader
         self.seek_to_saver()
-        while self.until is None or saver.step < self.until:
+        while not self.stopping and (self.until is None or saver.step < self.until):
             epoch = loader.epoch if loader else 0
             if self.epochs is not None and epoch >= self.epochs:
                 break
             at_epoch_start = not (loader and loader.position)
+            wanted = self.elements_wanted()
             try:
                 self.signals.fetching_since = time.monotonic()
-                fetched, signal = self.fetch()
+                fetched, signal = self.fetch(wanted)
             finally:
                 self.signals.fetching_since = None
             if signal:
@@ -111,7 +128,7 @@ class Loop:
                 continue
             saver.step += 1
             self.context.finishing_epoch = epoch if loader and loader.epoch != epoch else None
-            yield saver.step, fetched.pop()
+            yield saver.step, fetched.pop() if self.accumulate is None else fetched
             self.signals.install()  # The program may have left the loop and come back.
             if self.restore_count != self.context.restore_count:
                 self.seek_to_saver()
@@ -119,34 +136,61 @@ class Loop:
                 return signal
         return 0
 
-    def fetch(self) -> tuple[list[Any], int]:
-        """Return `([element], 0)` if every rank has a next element, and otherwise `([], signal)`.
+    def elements_wanted(self) -> int:
+        """Return the number of elements for the next step."""
+        if not callable(self.accumulate):
+            return self.accumulate or 1
+        step = self.saver.step + 1
+        return args.whole(f"accumulate({step})", self.accumulate(step), 1)
 
-        The signal is 0 if the data ran out. An element that was fetched but is not used is put
-        back.
+    def fetch(self, wanted: int) -> tuple[list[Any], int]:
+        """Return `(elements, 0)`, with as many as every rank has, or `([], signal)`.
+
+        The signal is 0 if the data ran out. Elements that were fetched but are not used are put
+        back, also after an exception.
         """
-        is_pipeline = isinstance(self.source, Resumable)
-        snapshot = self.source._snapshot() if is_pipeline else None
-        fetched, stalled = [], 0
+        fetched: list[Any] = []
+        # Only a pipeline can be rewound. It has a snapshot here for each count of elements.
+        snapshots = [self.source._snapshot()] if isinstance(self.source, Resumable) else []
+        try:
+            stalled = self.read(wanted, fetched, snapshots)
+            answers = self.context.ranks.gather("loop reads", [wanted, len(fetched), stalled])
+            wishes, counts, signals = zip(*answers, strict=True)
+            if len(set(wishes)) > 1:
+                raise MismatchError(f"accumulate must be the same on all ranks, not {list(wishes)}")
+        except BaseException:
+            if snapshots:
+                self.source._rewind(snapshots[0])
+            elif fetched:
+                warn(
+                    f"the source has given {len(fetched)} of the next step's elements, and cannot "
+                    "take them back. Call restore() before you save or go on"
+                )
+            raise
+        signal = max(signals)
+        count = 0 if signal else min(counts)
+        if snapshots and (signal or count < len(fetched)):
+            self.source._rewind(snapshots[count])
+        if not signal and not count:
+            self.warn_if_uneven(tuple(not found for found in counts))
+        return fetched[:count], signal
+
+    def read(self, wanted: int, fetched: list[Any], snapshots: list[Any]) -> int:
+        """Add elements and snapshots to the lists. Return the signal that cut it short, or 0."""
         try:
             try:
-                self.signals.may_interrupt = is_pipeline  # Only a pipeline can be rewound.
-                fetched.append(next(self.elements))
+                self.signals.may_interrupt = bool(snapshots)
+                for _ in range(wanted):
+                    if snapshots and fetched:
+                        snapshots.append(self.source._snapshot())
+                    fetched.append(next(self.elements))
             finally:
                 self.signals.may_interrupt = False
         except StopIteration:
             pass
         except FetchInterrupted:
-            stalled = self.signals.received
-        answers = self.context.ranks.gather("loop reads", [not fetched, stalled])
-        ended, signals = zip(*answers, strict=True)
-        if not (signal := max(signals)) and not any(ended):
-            return fetched, 0
-        if is_pipeline and (fetched or signal):
-            self.source._rewind(snapshot)
-        if not signal:
-            self.warn_if_uneven(ended)
-        return [], signal
+            return self.signals.received
+        return 0
 
     def after_step(self, epoch: int) -> int:
         """End the epoch and start a save if they are due. Return any rank's signal, or 0."""
@@ -156,16 +200,19 @@ class Loop:
         elapsed = time.monotonic() - self.saved_at
         due = self.every_seconds is not None and elapsed >= self.every_seconds
         epoch_ended = loader is not None and loader.epoch != epoch
-        status = [self.signals.received, due, saver._idle(), epoch_ended]
+        status = [self.signals.received, due, saver._idle(), epoch_ended, self.context.stopped]
         answers = self.context.ranks.gather("loop steps", status)
-        signals, dues, idle, ended = zip(*answers, strict=True)
+        signals, dues, idle, ended, stopped = zip(*answers, strict=True)
+        if any(stopped):
+            self.stopping = self.context.stopped = True
         if all(idle):
             saver._advance()
         if loader and any(ended):
             self.warn_if_uneven(ended)
             self.end_epoch(epoch)
         signal: int = max(signals)
-        if not signal and (any(dues) or (self.every_steps and saver.step % self.every_steps == 0)):
+        due = any(dues) or bool(self.every_steps and saver.step % self.every_steps == 0)
+        if due and not signal and not self.stopping:  # Otherwise the final save follows.
             saver.save(saver.step, wait=False)
             self.saved_step, self.saved_at = saver.step, time.monotonic()
         return signal
@@ -176,7 +223,8 @@ class Loop:
         self.elements, self.saved_step = self.loader._rest_of_epoch(), None
         if self.on_epoch_end:
             self.on_epoch_end(epoch)
-        self.context.ranks.gather("epoch ends")  # So validation does not count as a stall.
+        # The ranks also meet here so that validation does not count as a stall.
+        self.stopping = self.context.agree_on_stop("epoch ends")
 
     def warn_if_uneven(self, ended: tuple[bool, ...]) -> None:
         if not all(ended):

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from .. import args
 from ..engine.state import Gathered, Group, Resumable, allowances
@@ -17,7 +17,7 @@ from . import shutdown
 from .catalog import Catalog
 from .context import SaverContext
 from .items import check_item, kind_of
-from .loop import Loop, StepIterator
+from .loop import Accumulate, Loop, LoopOptions, StepIterator
 from .preemption import Signals
 from .ranks import Ranks
 from .reading import Restore
@@ -123,6 +123,7 @@ class Saver:
             if step < (present := max(self.step, self._context.last_step or 0)):
                 raise earlier_step_error(step, present)
             background = not wait and shutdown.finish_saves_at_exit()
+            stopped = self._context.agree_on_stop(f"save({step})")
             save = Save(self._context, step, background)
             if background:
                 self.step = step
@@ -134,7 +135,7 @@ class Saver:
                     pass
                 self.step = step
             self._remember(self._context.items)
-            self._restored = {}
+            self._restored, self._context.stop_is_saved = {}, stopped
 
     def wait(self) -> None:
         """Wait until the background save, if there is one, is committed.
@@ -240,7 +241,7 @@ class Saver:
             context.just_restored, context.last_step, context.unconfirmed_commit = True, found, None
             context.restore_count += 1
             if found is not None:
-                self.step = found
+                self.step, context.stop_is_saved = found, context.stopped
                 self._remember(restore.names)
                 loaded = [context.items[name] for name in restore.names]
                 self._restored = {id(x): x._snapshot() for x in loaded if isinstance(x, Resumable)}
@@ -273,6 +274,16 @@ class Saver:
         """
         return self._follow(self._new_restore(only, ()), _seconds("timeout", timeout))
 
+    @overload
+    def loop(
+        self, source: Iterable[T], *, accumulate: None = None, **options: Unpack[LoopOptions]
+    ) -> Iterator[tuple[int, T]]: ...
+
+    @overload
+    def loop(
+        self, source: Iterable[T], *, accumulate: Accumulate, **options: Unpack[LoopOptions]
+    ) -> Iterator[tuple[int, list[T]]]: ...
+
     def loop(
         self,
         source: Iterable[T],
@@ -282,7 +293,8 @@ class Saver:
         until: int | None = None,
         epochs: int | None = None,
         on_epoch_end: Callable[[int], object] | None = None,
-    ) -> Iterator[tuple[int, T]]:
+        accumulate: Accumulate | None = None,
+    ) -> Iterator[tuple[int, Any]]:
         """Run a training loop that resumes from the newest checkpoint and saves as it goes.
 
         It first calls `restore`, unless this saver has already saved or restored. It saves in the
@@ -297,13 +309,16 @@ class Saver:
             epochs: For a `Loader`, the total number of epochs. It is 1 if there is no `until`.
             on_epoch_end: For a `Loader`, a function that is called with the epoch's number after
                 its last step, and before that step is saved.
+            accumulate: For gradient accumulation, the number of elements in a step, or a function
+                that gives it from the step's number. Each step then gets a list, which is shorter
+                at the end of the data or of an epoch.
 
         Returns:
             An iterator of `(step, element)` pairs, starting at step `self.step + 1`.
 
         Raises:
             ValueError: If `source` is not an item, or if `epochs` or `on_epoch_end` is given and
-                `source` is not a `Loader`.
+                `source` is not a `Loader`, or if `accumulate` is below 1.
             Preempted: During iteration, after a signal, once the checkpoint is saved.
             Error: If a restore or a save fails. See `restore` and `save`.
 
@@ -328,6 +343,8 @@ class Saver:
         until = args.whole_or_none("until", until)
         epochs = 1 if is_loader and unlimited else args.whole_or_none("epochs", epochs)
         on_epoch_end = on_epoch_end and args.function("on_epoch_end", on_epoch_end)
+        if not callable(accumulate):
+            accumulate = args.whole_or_none("accumulate", accumulate, 1)
         self.wait()
         if context.partly_loaded or (context.last_step is None and not context.just_restored):
             self.restore()
@@ -341,8 +358,49 @@ class Saver:
             )
         expects_steps = unlimited and self._signals is not None  # A rerun's first loop may be idle.
         self._signals = signals = Signals(context.store, self._finish_writing)
-        loop = Loop(self, signals, item, every_steps, every_seconds, until, epochs, on_epoch_end)
-        return StepIterator(loop.run(expects_steps), signals)
+        options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate
+        return StepIterator(Loop(self, signals, item, *options).run(expects_steps), signals)
+
+    def stop(self) -> None:
+        """End `loop` after the present step, on all ranks, as for early stopping.
+
+        Call it on any rank, in a step or in `on_epoch_end`. The loop saves that step and ends. The
+        checkpoint records the stop, so the loop of a rerun ends at once. See `stopped` to go on.
+
+        Example:
+            >>> import iterstate as its
+            >>> data = iter(its.range(100))
+            >>> saver = its.Saver("checkpoints", {"data": data})
+            >>> for step, element in saver.loop(data):
+            ...     if element == 2:
+            ...         saver.stop()
+            >>> saver.steps(), list(its.Saver("checkpoints", {"data": data}).loop(data))
+            ([3], [])
+        """
+        self._context.stopped = True
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `stop` was called, in this run or before the restored checkpoint was saved.
+
+        To train on, set it to False on all ranks, after `restore` and before `loop`.
+
+        Example:
+            >>> import iterstate as its
+            >>> data = iter(its.range(2))
+            >>> saver = its.Saver("checkpoints", {"data": data})
+            >>> saver.stop()
+            >>> saver.stopped
+            True
+            >>> saver.stopped = False
+            >>> list(saver.loop(data))
+            [(1, 0), (2, 1)]
+        """
+        return self._context.stopped
+
+    @stopped.setter
+    def stopped(self, value: bool) -> None:
+        self._context.stopped = bool(value)
 
     def _remember(self, names: Names) -> None:
         for name in names:

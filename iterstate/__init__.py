@@ -25,7 +25,7 @@ from .api.readers import (
     read_webdataset,
 )
 from .api.switch import Switch
-from .checkpoint.items import External
+from .checkpoint.external import External
 from .checkpoint.ref import Ref
 from .checkpoint.saver import Saver
 from .engine.iterator import Iterator

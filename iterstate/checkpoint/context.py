@@ -8,7 +8,8 @@ from ..store.frames import Entry
 from ..store.storage import Folder
 from . import inplace
 from .catalog import Catalog
-from .items import External, capture_item, kind_of
+from .external import FileItem
+from .items import capture_item, kind_of
 from .manifest import REPLICATED, rank_part
 from .ranks import Ranks
 
@@ -43,7 +44,7 @@ class SaverContext:
         """Return where each item is stored: "rank", "replicated" or an external folder's name."""
         locations = {name: REPLICATED if name in self.replicated else "rank" for name in self.items}
         for number, (name, item) in enumerate(self.items.items()):
-            if isinstance(item, External):
+            if isinstance(item, FileItem):
                 locations[name] = f"external-{number}"
         return locations
 

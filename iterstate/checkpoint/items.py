@@ -2,12 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .. import args
 from ..engine.recipe import HasRecipe
 from ..engine.state import Gathered, Resumable
 from ..errors import MismatchError, quoted, warn
@@ -15,45 +13,9 @@ from ..store import codec, frameworks, trees
 from ..store.frames import Entry
 from ..store.generators import GlobalRNG
 from . import models
+from .external import FileItem
 from .inplace import Aliases, InPlaceLoader
 from .ref import Ref, plain_tree, restore_tree
-
-
-@dataclass
-class External:
-    """An item that another library writes, such as torch.distributed.checkpoint or Orbax.
-
-    Both functions run on every rank, in the foreground. They get the path or URL of an existing
-    folder inside the checkpoint. The files in it are checksummed, committed and pruned with the
-    rest.
-
-    Args:
-        save: Called as `save(folder)` to write the files.
-        load: Called as `load(folder)` to read them back.
-
-    Raises:
-        TypeError: If `save` or `load` is not callable.
-
-    Example:
-        >>> import iterstate as its
-        >>> from pathlib import Path
-        >>> notes = its.External(
-        ...     save=lambda folder: Path(folder, "notes.txt").write_text("hello"),
-        ...     load=lambda folder: print(Path(folder, "notes.txt").read_text()),
-        ... )
-        >>> saver = its.Saver("checkpoints", {"notes": notes})
-        >>> saver.save(1)
-        >>> saver.restore()
-        hello
-        1
-    """
-
-    save: Callable[[str], object]
-    load: Callable[[str], object]
-
-    def __post_init__(self) -> None:
-        args.function("save", self.save)
-        args.function("load", self.load)
 
 
 def check_item(name: str, item: Any, replicated: bool) -> Any:
@@ -69,7 +31,7 @@ def check_item(name: str, item: Any, replicated: bool) -> Any:
             f"{quoted(name)} is or holds a torchmetrics metric whose state_dict() leaves out its "
             "counts, so a restore would not bring them back. Call persistent(True) on the metric"
         )
-    if isinstance(item, External) or kind_of(item):
+    if isinstance(item, FileItem) or kind_of(item):
         return item
     advice = "Put it in a dict, to be restored in place, or add state_dict and load_state_dict"
     if isinstance(item, tuple | int | float | str) or frameworks.is_jax(item):
@@ -136,8 +98,8 @@ def prepare_resized_item(name: str, item: Any, entries: list[Entry]) -> Callable
         return lambda: warn(f"{quoted(name)} is left as it is: the world size was {len(entries)}")
     raise MismatchError(
         f"each of {len(entries)} ranks saved its own, and the world size has changed. If it is "
-        "the same on all ranks, save it with its name in replicated=; if it is sharded, as an "
-        "its.External"
+        "the same on all ranks, save it with its name in replicated=; if it is sharded, as a "
+        "Sharded item from iterstate.integrations.torch or .jax, or as an its.External"
     )
 
 

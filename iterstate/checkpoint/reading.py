@@ -9,7 +9,8 @@ from ..errors import CorruptError, Error, MismatchError, quoted, warn
 from ..store.frames import Entry
 from .catalog import Catalog, read_manifest, storage_errors
 from .context import SaverContext
-from .items import External, prepare_item, prepare_resized_item
+from .external import External
+from .items import prepare_item, prepare_resized_item
 from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_part
 
 

@@ -15,7 +15,7 @@ from ..store import codec, frames
 from . import shutdown
 from .catalog import Catalog, new_folder_name, read_manifest, storage_errors
 from .context import SaverContext
-from .items import External
+from .external import External
 from .manifest import Manifest, decode, file_checksum, write_part
 from .task import Task
 

@@ -87,7 +87,8 @@ def describe_tensor(tensor: Any) -> list[Any]:
     if not is_plain_tensor(tensor):
         raise UnstorableError(
             "a sharded, sparse, quantized or meta tensor cannot be stored. Make it a dense "
-            "tensor, or let its own library write it through its.External"
+            "tensor, or let its own library write it through its.External. For an FSDP or "
+            "tensor-parallel model, save iterstate.integrations.torch.Sharded(model, optimizer)"
         )
     layout = [dtype_name(tensor.dtype), list(tensor.shape), str(tensor.device)]
     return [*layout, tensor.requires_grad, type(tensor) is sys.modules["torch"].nn.Parameter]
@@ -141,7 +142,7 @@ def jax_parts(array: Any) -> tuple[list[Any], Any]:
     if not array.is_fully_addressable and not array.is_fully_replicated:
         raise UnstorableError(
             "a JAX array that is spread over several processes cannot be stored. "
-            "Let Orbax write it through its.External"
+            "Save its Ref as iterstate.integrations.jax.Sharded(ref), or use an its.External"
         )
     placement, sharding = None, array.sharding
     if isinstance(sharding, jax.sharding.NamedSharding):

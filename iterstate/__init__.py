@@ -25,6 +25,7 @@ from .api.readers import (
     read_webdataset,
 )
 from .api.switch import Switch
+from .checkpoint.config import Config
 from .checkpoint.external import External
 from .checkpoint.ref import Ref
 from .checkpoint.saver import Saver
@@ -47,6 +48,7 @@ from .store.generators import GlobalRNG
 __version__ = "0.1.0"
 
 __all__ = [
+    "Config",
     "CorruptError",
     "DataError",
     "Error",

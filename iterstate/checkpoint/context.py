@@ -6,7 +6,7 @@ from typing import Any
 
 from ..store.frames import Entry
 from ..store.storage import Folder
-from . import inplace
+from . import inplace, mutable
 from .catalog import Catalog
 from .external import FileItem
 from .items import capture_item, kind_of
@@ -34,6 +34,10 @@ class SaverContext:
     unconfirmed_commit: tuple[int, str] | None = None  # The step and folder, if interrupted.
     catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.
 
+    def __post_init__(self) -> None:
+        self.filled = {n: item for n, item in self.items.items() if kind_of(item) in mutable.KINDS}
+        self.nested = {name: mutable.find_nested(item) for name, item in self.filled.items()}
+
     def agree_on_stop(self, topic: str) -> bool:
         """Return whether any rank has stopped. If so, all now have."""
         if stopped := any(self.ranks.gather(topic, self.stopped)):
@@ -49,10 +53,9 @@ class SaverContext:
         return locations
 
     def aliases(self) -> dict[str, inplace.Aliases]:
-        """For each dict item, find the values that share an object or memory with another."""
-        dicts = {name: item for name, item in self.items.items() if kind_of(item) == "dict"}
+        """For each item that is filled in place, find the values that it shares with another."""
         others = {name: x for name, x in self.items.items() if kind_of(x) in ("object", "Ref")}
-        return inplace.find_aliases(dicts, others)
+        return inplace.find_aliases(self.filled, others)
 
     def capture(self, copy: bool) -> dict[str, dict[str, Callable[[], Entry]]]:
         """Capture the items that this rank writes, grouped by the part that will hold them."""
@@ -60,6 +63,7 @@ class SaverContext:
         parts: dict[str, dict[str, Callable[[], Entry]]] = {own: {}}
         for name, location in self.locations().items():
             if location == "rank" or (location == REPLICATED and self.ranks.rank == 0):
-                captured = capture_item(name, self.items[name], copy, aliases.get(name), blobs)
+                found = aliases.get(name), self.nested.get(name, [])
+                captured = capture_item(name, self.items[name], copy, *found, blobs)
                 parts.setdefault(own if location == "rank" else location, {})[name] = captured
         return parts

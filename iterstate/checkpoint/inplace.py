@@ -1,4 +1,4 @@
-"""Restoring the values of a dict into the objects that the program already holds.
+"""Restoring the values of an item into the objects that the program already holds.
 
 A restore fills lists, arrays and tensors in place, so that other references to them stay valid.
 That is wrong when two keys hold one object today but held different objects at the save: the second
@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..store import frameworks, trees
-from . import models
+from ..store import classes, frameworks, trees
+from . import attributes, generators, models
 
 Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
 
@@ -22,24 +22,25 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _MAX_FILLED_LENGTH = 1024  # The elements of a longer sequence are replaced, to keep a save quick.
 
 
-def find_aliases(dicts: dict[str, Any], others: dict[str, Any]) -> dict[str, Aliases]:
-    """For each of `dicts`, find the values whose object or memory also appears earlier.
+def find_aliases(filled: dict[str, Any], others: dict[str, Any]) -> dict[str, Aliases]:
+    """For each of `filled`, find the values whose object or memory also appears earlier.
 
     The result maps the path of each such value to the path of its first appearance, its offset from
     that in memory, and the strides of both. `others` are the saver's remaining items. Their arrays
     count too, because `{"best": model.state_dict()}` shares memory with the model.
     """
-    places = [place for name, item in dicts.items() for place in _walk(item, (name,), set())]
+    seen = set[int]()
+    places = [place for name, item in filled.items() for place in _walk(item, (name,), set(), seen)]
     places.sort(key=lambda place: (len(place[0]) > 1, not models.is_trainable(place[1])))
     if any(frameworks.memory_of(value) for _, value in places):
-        skipped = set(map(id, dicts.values()))
+        skipped = set(map(id, filled.values()))
         places[:0] = [
             ((name,), value)
             for name, item in others.items()
-            for _, value in _walk(getattr(item, "__dict__", {}), (), skipped, modules=True)
+            for _, value in _walk(getattr(item, "__dict__", {}), (), skipped, None)
             if frameworks.memory_of(value)
         ]
-    aliases: dict[str, Aliases] = {name: {} for name in dicts}
+    aliases: dict[str, Aliases] = {name: {} for name in filled}
     first: dict[Any, tuple[Any, ...]] = {}
     for path, value in places:
         buffer, address, strides = frameworks.memory_of(value) or (id(value), 0, ())
@@ -49,63 +50,99 @@ def find_aliases(dicts: dict[str, Any], others: dict[str, Any]) -> dict[str, Ali
     return aliases
 
 
-def _children(value: Any) -> dict[Any, Any]:
+def children(value: Any) -> dict[Any, Any]:
+    """Return the values inside `value` that a restore may fill, by key, index or attribute."""
     if isinstance(value, list | tuple | deque):
         return dict(enumerate(value)) if len(value) <= _MAX_FILLED_LENGTH else {}
+    if _is_nested_object(value):
+        return attributes.read(value)
     return trees.branches(value) or {}
 
 
 def _walk(
-    value: Any, path: trees.Path, ancestors: set[int], modules: bool = False
+    value: Any, path: trees.Path, ancestors: set[int], seen: set[int] | None
 ) -> Iterator[tuple[trees.Path, Any]]:
-    """Yield the mutable values in `value`, with their paths."""
+    """Yield the mutable values in `value`, with their paths.
+
+    It goes into each plain object once, and notes that in `seen`. With None for `seen`, it goes
+    into torch modules instead.
+    """
     if id(value) in ancestors or len(path) > 200:  # The codec reports cycles and deep nesting.
         return
     if _is_mutable(value):
         yield path, value
-    children = vars(value) if modules and models.is_module(value) else _children(value)
-    if not _SCALARS.issuperset(map(type, children.values())):
+    if seen is None:
+        parts = (
+            children(value) if isinstance(value, list | tuple | deque) else trees.branches(value)
+        )
+        parts = vars(value) if models.is_module(value) else parts or {}
+    elif id(value) in seen:
+        return
+    else:
+        parts = children(value)
+        if _is_nested_object(value):
+            seen.add(id(value))
+    if not _SCALARS.issuperset(map(type, parts.values())):
         inner = ancestors | {id(value)}
-        for key, child in children.items():
+        for key, child in parts.items():
             if type(child) not in _SCALARS:
-                yield from _walk(child, (*path, key), inner, modules)
+                yield from _walk(child, (*path, key), inner, seen)
+
+
+def _is_nested_object(value: Any) -> bool:
+    """Return whether `value` is a plain object that the codec could not make again."""
+    return attributes.is_restorable(value) and type(value) not in classes.names
 
 
 def _is_mutable(value: Any) -> bool:
     if dataclasses.is_dataclass(value):
         return not value.__dataclass_params__.frozen  # type: ignore[union-attr]
     containers = (MutableMapping, list, deque, set, bytearray, np.ndarray)
-    return isinstance(value, containers) or frameworks.is_tensor(value)
+    if isinstance(value, containers) or frameworks.is_tensor(value):
+        return True
+    return attributes.is_restorable(value) or bool(generators.kind_of(value))
+
+
+def is_writable(array: np.ndarray[Any, Any]) -> bool:
+    """Return whether each element of the array can be set on its own."""
+    steps = zip(array.shape, array.strides, strict=True)
+    broadcast = array.size and any(length > 1 and not stride for length, stride in steps)
+    return array.flags.writeable and not broadcast
 
 
 @dataclasses.dataclass
 class InPlaceLoader:
-    """Loads a saved state into one dict item, keeping the existing objects where it can."""
+    """Loads a saved state into one item, keeping the existing objects where it can."""
 
     saved_aliases: Aliases
     present_aliases: Aliases
     filled_parameters: set[int] = dataclasses.field(default_factory=set)  # By id.
 
+    def is_newly_shared(self, path: trees.Path) -> bool:
+        alias = self.present_aliases.get(path)
+        return alias is not None and alias != self.saved_aliases.get(path)
+
+    def fill_parts(self, saved: Any, old: dict[Any, Any], path: trees.Path) -> dict[Any, Any]:
+        return {key: self.fill(part, old.get(key), (*path, key)) for key, part in saved.items()}
+
     def fill_mapping(self, saved: Any, present: Any, path: trees.Path = ()) -> None:
-        old = dict(present)
-        new = {key: self.fill(part, old.get(key), (*path, key)) for key, part in saved.items()}
+        new = self.fill_parts(saved, dict(present), path)
         present.clear()
         for key, part in new.items():
             present[key] = part
 
     def fill(self, saved: Any, present: Any, path: trees.Path) -> Any:
         """Fill `present` from `saved` and return it, or return `saved` if that is impossible."""
-        if type(present) in _SCALARS:
+        if type(present) in _SCALARS or saved is present:
             return saved
-        alias = self.present_aliases.get(path)
-        newly_shared = alias is not None and alias != self.saved_aliases.get(path)
+        newly_shared = self.is_newly_shared(path)
         if frameworks.is_tensor(present):
             return present if self.fill_tensor(saved, present, newly_shared) else saved
         if newly_shared or type(saved) is not type(present) or not _is_mutable(present):
             return self.replace(saved, present, path)
         if isinstance(present, np.ndarray):
             fits = (present.shape, present.dtype) == (saved.shape, saved.dtype)
-            if not fits or not present.flags.writeable or (present.size and 0 in present.strides):
+            if not fits or not is_writable(present):
                 return saved
             present[...] = saved
         elif isinstance(present, MutableMapping):
@@ -121,13 +158,13 @@ class InPlaceLoader:
             if getattr(present, "maxlen", None) != getattr(saved, "maxlen", None):
                 return saved
             new = list(saved)
-            for index, old in _children(present).items():
+            for index, old in children(present).items():
                 if index < len(new):
                     new[index] = self.fill(new[index], old, (*path, index))
             present.clear()
             present.extend(new)
         else:
-            for name, part in _children(saved).items():
+            for name, part in children(saved).items():
                 setattr(present, name, self.fill(part, getattr(present, name), (*path, name)))
         return present
 
@@ -146,8 +183,8 @@ class InPlaceLoader:
 
     def replace(self, saved: Any, present: Any, path: trees.Path) -> Any:
         """Return `saved`, but reuse the objects inside `present` that can be filled."""
-        old, parts = _children(present), trees.branches(saved)
-        if not old or not parts:
+        old, parts = children(present), trees.branches(saved)
+        if not old or not parts or _is_nested_object(saved):
             return saved
         keys = range(len(parts)) if isinstance(saved, tuple) else parts
         new = {

@@ -1,10 +1,9 @@
 """The kinds of item that a Saver accepts, and how each is captured and loaded."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any, cast
 
 from ..engine.recipe import HasRecipe
 from ..engine.state import Gathered, Resumable
@@ -12,13 +11,30 @@ from ..errors import MismatchError, quoted, warn
 from ..store import codec, frameworks, trees
 from ..store.frames import Entry
 from ..store.generators import GlobalRNG
-from . import models
+from . import generators, models, mutable
+from .config import Config
 from .external import FileItem
-from .inplace import Aliases, InPlaceLoader
+from .inplace import Aliases
+from .keras import KerasItem, is_keras
 from .ref import Ref, plain_tree, restore_tree
 
+_OWN_KINDS = {
+    Ref: "Ref",
+    GlobalRNG: "GlobalRNG",
+    Config: "Config",
+    KerasItem: "Keras",
+    FileItem: None,
+}
 
-def check_item(name: str, item: Any, replicated: bool) -> Any:
+
+def check_items(items: Mapping[str, Any], replicated: frozenset[str]) -> dict[str, Any]:
+    """Check that the items can be saved, and return them in the form that the saver keeps."""
+    keras = {name: item for name, item in items.items() if is_keras(item)}
+    items = {**items, **{name: KerasItem(name, keras) for name in keras}}
+    return {name: _check_item(name, item, name in replicated) for name, item in items.items()}
+
+
+def _check_item(name: str, item: Any, replicated: bool) -> Any:
     """Check that an item can be saved, and return it without any `Gathered` around it."""
     if not isinstance(name, str):
         raise TypeError(f"an item's name must be a string, not {name!r}")
@@ -33,32 +49,48 @@ def check_item(name: str, item: Any, replicated: bool) -> Any:
         )
     if isinstance(item, FileItem) or kind_of(item):
         return item
-    advice = "Put it in a dict, to be restored in place, or add state_dict and load_state_dict"
-    if isinstance(item, tuple | int | float | str) or frameworks.is_jax(item):
+    advice = "Add state_dict and load_state_dict, or put its state in a dict"
+    immutable = isinstance(item, tuple | int | float | str | frozenset | bytes | None)
+    if immutable or frameworks.is_array(item) or is_dataclass(item):
         advice = "Put it in a dict or an its.Ref, and read it from there after a restore"
+        advice += ". To have it compared and not loaded, use its.Config"
     if isinstance(item, HasRecipe):
         advice = "A pipeline is only a recipe: give iter(pipeline) or its.Loader(pipeline)"
     found = type(item).__name__
-    raise TypeError(f"the item {quoted(name)} is a {found}, which has no state methods. {advice}")
+    problem = "has no state methods and cannot be restored in place"
+    raise TypeError(f"the item {quoted(name)} is a {found}, which {problem}. {advice}")
+
+
+def check_source(item: Any, items: Mapping[str, Any]) -> None:
+    """Raise unless the loop's place in `item` is saved with the items."""
+    if not any(item is other for other in items.values()):
+        raise ValueError("source must be one of the saver's items, or its place is not saved")
+    if kind_of(item) in set(mutable.KINDS) - {"dict"} and not hasattr(item, "__next__"):
+        raise ValueError(
+            f"a {type(item).__name__} does not keep its place, so a rerun would read it from the "
+            "start. Make the source an iterator or a loader, such as iter(its.from_sequence(data))"
+        )
 
 
 def kind_of(item: Any) -> str | None:
     """Return the name under which this kind of item is stored, or None if it has no state."""
     if isinstance(item, Resumable):
         return item._kind
-    if isinstance(item, Ref | GlobalRNG):
-        return "Ref" if isinstance(item, Ref) else "GlobalRNG"
+    for cls, kind in _OWN_KINDS.items():
+        if isinstance(item, cls):
+            return kind
     if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
         return "object"
-    if isinstance(item, MutableMapping):
-        return "dict"
-    if frameworks.is_torch_generator(item):
-        return "torch.Generator"
-    return "Generator" if isinstance(item, np.random.Generator) else None
+    return generators.kind_of(item) or mutable.kind_of(item)
 
 
 def capture_item(
-    name: str, item: Any, copy: bool, aliases: Aliases | None, blobs: dict[Any, Any]
+    name: str,
+    item: Any,
+    copy: bool,
+    aliases: Aliases | None,
+    nested: list[trees.Path],
+    blobs: dict[Any, Any],
 ) -> Callable[[], Entry]:
     """Capture an item's state, and return a function that gives it in encoded form.
 
@@ -69,19 +101,23 @@ def capture_item(
     if isinstance(item, Resumable):
         snapshot = item._snapshot()
         return lambda: Entry(kind, codec.pack(item._saved_form(snapshot), quoted(name)))
+    extras: tuple[Any, ...] = ()
     if kind == "Ref":
         item._warn_of_lost_changes(name)
         state = plain_tree(item.value)
-    elif kind == "Generator":
-        state = item.bit_generator.state
-    elif kind == "torch.Generator":
-        state = {"device": item.device.type, "state": item.get_state()}
-    elif kind == "dict":
-        state = dict(item)
+    elif kind == "Config":
+        state = item._settings()
+    elif kind == "Keras":
+        state = item.state()
+    elif kind in mutable.KINDS:
+        state, kinds = mutable.state_of(item, nested)
+        extras = mutable.extras(aliases, kinds)
+    elif kind == generators.kind_of(item):
+        state = generators.state_of(item)
     else:
         state = item.state_dict()
     packed = codec.pack(state, quoted(name), copy=copy, known=blobs)
-    entry = Entry(kind, codec.pair(packed, aliases) if aliases else packed)
+    entry = Entry(kind, codec.in_tuple(packed, *extras) if extras else packed)
     return lambda: entry
 
 
@@ -94,7 +130,9 @@ def _check_kind(item: Any, entry: Entry) -> str:
 
 def prepare_resized_item(name: str, item: Any, entries: list[Entry]) -> Callable[[], None]:
     """Handle an item, other than a pipeline, that each rank saved at another world size."""
-    if _check_kind(item, entries[0]) == "GlobalRNG":
+    if (kind := _check_kind(item, entries[0])) == "Config":
+        return prepare_item(item, entries[0], False, {})
+    if kind == "GlobalRNG":
         return lambda: warn(f"{quoted(name)} is left as it is: the world size was {len(entries)}")
     raise MismatchError(
         f"each of {len(entries)} ranks saved its own, and the world size has changed. If it is "
@@ -108,29 +146,27 @@ def prepare_item(item: Any, entry: Entry, replicated: bool, aliases: Aliases) ->
 
     The item is unchanged until the returned function is called.
     """
+    if isinstance(item, KerasItem) and entry.kind == "object":
+        item = item.value  # Release 1 took a Keras model on torch for an ordinary module.
     kind = _check_kind(item, entry)
-    if models.copies_state_to_device(item):
+    if models.copies_state_to_device(item) or kind == "tensor":
         state = codec.unpack(entry.packed, place=lambda make: make(False))
-    elif replicated and kind in ("Ref", "dict", "object"):
+    elif replicated and kind in ("Ref", "object", *mutable.KINDS):
         state = _unpack_to_own_devices(entry.packed, item)
     else:
         state = codec.unpack(entry.packed)
     if kind == "Ref":
         value = restore_tree(state, item.value)
         return lambda: item._replace(value)
-    if kind == "Generator":
-        before, now = state["bit_generator"], item.bit_generator.state["bit_generator"]
-        if before != now:
-            raise MismatchError(f"it was saved as a {before} and now is a {now}. Use a {before}")
-        return lambda: setattr(item.bit_generator, "state", state)
-    if kind == "torch.Generator":
-        before, now = state["device"], item.device.type
-        if before != now:
-            raise MismatchError(f"it was saved on {before} and now is on {now}. Move it back")
-        return lambda: item.set_state(state["state"])
-    if kind == "dict":
-        state, saved_aliases = state if isinstance(state, tuple) else (state, {})
-        return lambda: InPlaceLoader(saved_aliases, aliases).fill_mapping(state, item)
+    if kind == "Config":  # It warns now, as a difference may be why another item is refused.
+        item._warn_of_differences(state)
+        return lambda: None
+    if kind == "Keras":
+        return cast(KerasItem, item).prepare(state)
+    if kind in mutable.KINDS:
+        return mutable.prepare(item, state, aliases)
+    if kind == generators.kind_of(item):
+        return generators.prepare(item, state)
     return lambda: item.load_state_dict(state)
 
 
@@ -148,8 +184,9 @@ def _unpack_to_own_devices(packed: codec.Packed, item: Any) -> Any:
     outline = codec.unpack(packed, place=postpone)
     if not makers:
         return outline
-    if kind_of(item) == "dict":
-        outline, present = outline[0] if isinstance(outline, tuple) else outline, item
+    if kind_of(item) in mutable.KINDS:
+        outline, _, nested = mutable.split(outline)
+        present = mutable.state_of(item, list(nested))[0]
     else:
         present = plain_tree(item.value) if isinstance(item, Ref) else item.state_dict()
     replaced = dict(_match_arrays(outline, present))

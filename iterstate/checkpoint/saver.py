@@ -16,7 +16,7 @@ from ..store.storage import open_store
 from . import shutdown
 from .catalog import Catalog
 from .context import SaverContext
-from .items import check_item, kind_of
+from .items import check_items, check_source, kind_of
 from .loop import Accumulate, Loop, LoopOptions, StepIterator
 from .preemption import Signals
 from .ranks import Ranks
@@ -38,8 +38,9 @@ class Saver:
 
     Args:
         directory: The folder for the checkpoints, as a path or an fsspec URL.
-        items: What to save, by name. An item is a dict, anything with `state_dict` and
-            `load_state_dict`, a NumPy or torch generator, a `Ref` or an `External`.
+        items: What to save, by name. An item is anything with `state_dict` and `load_state_dict`;
+            a dict, list, deque, set, array or tensor; a random generator; a dataclass, `Namespace`
+            or plain object; a Keras 3 model; or a `Ref`, `Config` or `External`.
         keep: How many of the newest checkpoints to keep. None keeps all.
         keep_every: Also keep every checkpoint whose step is a multiple of this.
         group: The ranks of a distributed job, as an object with `rank`, `world_size` and
@@ -82,7 +83,7 @@ class Saver:
             raise TypeError('items must be a dict by name, as in {"train": iterator}')
         replicated = args.names("replicated", replicated, items)
         store, ranks = open_store(directory, storage_options), Ranks(group)
-        items = {name: check_item(name, item, name in replicated) for name, item in items.items()}
+        items = check_items(items, replicated)
         keep = args.whole_or_none("keep", keep, 1)
         keep_every = args.whole_or_none("keep_every", keep_every, 1)
         self._context = SaverContext(store, items, replicated, ranks, keep, keep_every)
@@ -317,8 +318,8 @@ class Saver:
             An iterator of `(step, element)` pairs, starting at step `self.step + 1`.
 
         Raises:
-            ValueError: If `source` is not an item, or if `epochs` or `on_epoch_end` is given and
-                `source` is not a `Loader`, or if `accumulate` is below 1.
+            ValueError: If `source` is not an item that keeps its place, if `epochs` or
+                `on_epoch_end` is given without a `Loader`, or if `accumulate` is below 1.
             Preempted: During iteration, after a signal, once the checkpoint is saved.
             Error: If a restore or a save fails. See `restore` and `save`.
 
@@ -333,8 +334,7 @@ class Saver:
         """
         context = self._context
         item: Any = source.item if isinstance(source, Gathered) else source
-        if not any(item is other for other in context.items.values()):
-            raise ValueError("source must be one of the saver's items, or its place is not saved")
+        check_source(item, context.items)
         is_loader, unlimited = kind_of(item) == "Loader", until is None and epochs is None
         if not is_loader and (epochs is not None or on_epoch_end is not None):
             raise ValueError("epochs and on_epoch_end need an its.Loader as the source")

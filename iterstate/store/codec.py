@@ -28,6 +28,7 @@ MAX_DEPTH = 200
 _BLOB_BYTES = 1 << 16
 _CHUNK_ITEMS = 1024  # Long lists are handled in chunks, so no C call holds the GIL for long.
 _REPLAY_ADVICE = 'give shuffle save="replay", which stores no elements'
+_GENERATORS = ("Generator", "Random", "RandomState")
 _NEVER_BLOBS = SCALARS - {bytes}
 _PLAIN = SCALARS | {list, dict}
 
@@ -63,12 +64,11 @@ def pack(value: Any, root: str = "state", *, copy: bool = False, known: Any = No
     return Packed(view if len(view) >= _BLOB_BYTES else bytes(view), encoder.blobs)
 
 
-def pair(packed: Packed, second: Any) -> Packed:
-    """Encode the tuple `(first, second)`, where `first` is already packed and `second` has no
-    arrays.
-    """
-    start = msgpack.packb(_tagged("tuple", [None, None]))[:-2]
-    return Packed(b"".join([start, packed.head, pack(second).head]), packed.blobs)
+def in_tuple(first: Packed, *rest: Any) -> Packed:
+    """Encode the tuple `(first, *rest)`, where `first` is packed and `rest` has no arrays."""
+    count = 1 + len(rest)
+    start = msgpack.packb(_tagged("tuple", [None] * count))[:-count]
+    return Packed(b"".join([start, first.head, *(pack(part).head for part in rest)]), first.blobs)
 
 
 def unpack(packed: Packed, *, place: Callable[[Any], Any] = call, inspect: bool = False) -> Any:
@@ -216,8 +216,10 @@ class _Encoder:
         advice = "Convert it to plain containers, numbers, strings, bytes or arrays"
         if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
             advice = f"Call its.register_type({kind.__name__})"
-        elif hasattr(value, "state_dict") or frameworks.is_torch_generator(value):
+        elif hasattr(value, "state_dict") or kind.__name__ in _GENERATORS:
             advice = "Make it an item of its own"
+        elif callable(value):
+            advice = "Code is never stored. Keep it apart from the state"
         elif kind.__module__.startswith("PIL."):
             advice = "Decode images after the buffer, convert them with np.asarray"
             advice += f", or {_REPLAY_ADVICE}"

@@ -66,10 +66,7 @@ def train(folder, item, record, until):
         record(x)
 
 
-def test_the_advice_for_a_list_keeps_its_history(tmp_path):
-    with pytest.raises(TypeError, match="Put it in a dict") as caught:
-        its.Saver(tmp_path, {"history": []})
-    assert "Ref" not in str(caught.value)
+def test_a_list_in_a_dict_keeps_its_history(tmp_path):
     for until in (10, 20):
         history = []
         train(tmp_path, {"history": history}, history.append, until)

@@ -112,10 +112,19 @@ def python_random(_):
     return random.random(), np.random.random()
 
 
+class Augmented:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return python_random(index)
+
+
 PIPELINES = {
     "range": lambda: its.range(5, 90, 4),
     "from_arrays": lambda: its.from_arrays({"x": np.arange(40, dtype="<i4").reshape(20, 2)}),
     "from_sequence": lambda: its.from_sequence("abcdefghijklmnop"),
+    "from_sequence global_seed": lambda: its.from_sequence(Augmented(), global_seed=3),
     "from_iterable": lambda: its.from_iterable(lambda: range(20)),
     "from_iterable with state": lambda: its.from_iterable(Stateful).batch(100, collate=sum),
     "files": lambda: its.files(DATA / "many/*").map(lambda path: Path(path).name),

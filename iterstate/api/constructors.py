@@ -9,7 +9,7 @@ from ..errors import quoted
 from ..sources.arrays import FromArrays
 from ..sources.iterable import FromIterable
 from ..sources.range import Range
-from ..sources.sequence import FromSequence
+from ..sources.sequence import FromSequence, SeededSequence
 from ..stages.concat import Concat
 from ..stages.lanes import Lanes
 from ..stages.mix import Mix
@@ -56,7 +56,8 @@ def from_arrays(tree: Any) -> Pipeline[Any]:
     """Start a pipeline of the rows of arrays.
 
     Args:
-        tree: An array, memmap or tensor, or a tuple or dict of them. All have one length.
+        tree: An array, memmap, tensor or pandas object, or a tuple or dict of them. All have one
+            length. pandas objects are read by position, and a DataFrame is a dict of its columns.
 
     Returns:
         An indexed pipeline. Each element has the structure of `tree`, with one row of each array.
@@ -74,24 +75,29 @@ def from_arrays(tree: Any) -> Pipeline[Any]:
     return build(FromArrays, None, tree)
 
 
-def from_sequence(seq: Indexable[T]) -> Pipeline[T]:
+def from_sequence(seq: Indexable[T], *, global_seed: int | None = None) -> Pipeline[T]:
     """Start a pipeline of the items of a list, or of a map-style data set.
 
     Args:
         seq: Anything with `len` and `[]`. Its `__getitems__` is used if it has one. The rows of a
             table are read by position, as dicts.
+        global_seed: For a data set with random transforms. It seeds the global generators of
+            Python, NumPy and torch for each item, from its index and the epoch, and puts them back
+            afterwards. Items are then fetched one by one, and no `prefetch` may follow.
 
     Returns:
         An indexed pipeline of the items.
 
     Raises:
-        TypeError: If `seq` is not a sequence.
+        TypeError: If `seq` is not a sequence, or `global_seed` is not an integer.
 
     Example:
         >>> import iterstate as its
         >>> list(its.from_sequence(["a", "b"]))
         ['a', 'b']
     """
+    if global_seed is not None:
+        return build(SeededSequence, None, seq, global_seed)
     return build(FromSequence, None, seq)
 
 

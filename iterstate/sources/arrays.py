@@ -9,7 +9,8 @@ from ..engine import Plan
 from ..engine.blocks import Block, LazyBlock, Positions
 from ..store import codec, frameworks, trees
 from .content import content_of
-from .sample import SampledSource, sample_of
+from .inspection import is_a
+from .sample import SampledSource, column_names, sample_of
 
 
 class FromArrays(SampledSource):
@@ -63,7 +64,21 @@ def _stack(tree: Any, positions: Positions) -> Any:
     return trees.rebuild(tree, _stack(parts, positions))
 
 
+def _from_pandas(value: Any) -> Any:
+    """Convert a DataFrame to a dict of columns, and a column to an array. Labels are dropped."""
+    if is_a(value, "pandas", "DataFrame"):
+        return {name: value[name] for name in column_names(value)}
+    is_extension = is_a(value, "pandas.api.extensions", "ExtensionArray")
+    if not is_extension and not is_a(value, "pandas", "Series", "Index"):
+        return value
+    # With a missing value, pandas would turn integers into floats, and round the large ones.
+    if not isinstance(value.dtype, np.dtype) and value.dtype.kind != "f" and value.isna().any():
+        value = value.astype(object)
+    return np.asarray(value)
+
+
 def _arrays(tree: Any, path: trees.Path) -> Any:
+    tree = _from_pandas(tree)
     if isinstance(tree, list) and all(isinstance(item, int | float | str) for item in tree):
         tree = _exact_array(tree)
     parts = None if isinstance(tree, list) else trees.branches(tree)

@@ -38,14 +38,20 @@ def is_container(seq: Any) -> bool:
     return frameworks.is_array(seq)
 
 
+def column_names(table: Any) -> list[Any]:
+    """Return the names of a pandas or Arrow table's columns, which must be unique."""
+    names = list(table.columns if hasattr(table, "iloc") else table.column_names)
+    if len(set(names)) < len(names):
+        raise ValueError(f"rows become dicts, so a table's columns need unique names: {names}")
+    return names
+
+
 class TableRows:
     """The rows of a pandas or Arrow table as dicts. The table's own `[]` gives columns."""
 
     def __init__(self, table: Any) -> None:
         self.length, self.is_arrow = len(table), not hasattr(table, "iloc")
-        names = table.column_names if self.is_arrow else list(table.columns)
-        if len(set(names)) < len(names):
-            raise ValueError(f"rows become dicts, so a table's columns need unique names: {names}")
+        names = column_names(table)
         self.columns = {name: table[name] if self.is_arrow else table[name].array for name in names}
 
     def __len__(self) -> int:

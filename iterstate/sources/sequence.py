@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..engine import Plan
+from .. import args
+from ..engine import Plan, draws
 from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.recipe import HasRecipe
-from ..store import trees
+from ..store import generators, trees
 from .content import content_of
 from .inspection import warn_of_generators
 from .sample import SampledSource, by_position, is_container, sample_of
@@ -58,3 +59,34 @@ class FromSequence(SampledSource):
 
     def data_fingerprint(self) -> Any:
         return content_of(self.seq)
+
+
+class SeededSequence(FromSequence):
+    """Seeds the global generators for each item, as `range(n).map(..., global_seed=)` would."""
+
+    @classmethod
+    def plan(cls, _: None, seq: Any, global_seed: int = 0) -> Plan:
+        settings = {"global_seed": args.whole("global_seed", global_seed, None)}
+        plan = super().plan(None, seq)._replace(settings=settings, needs_callers_thread=True)
+        return plan._replace(random=True, varies_by_epoch=True)
+
+    def __init__(self, _: None, seq: Any) -> None:
+        super().__init__(None, seq)
+        if self.node.context.in_background:
+            raise ValueError(
+                "global_seed cannot work on a background thread, which shares the global "
+                "generators with the training loop. Load the items in a map with global_seed, "
+                'workers and executor="process"'
+            )
+        self.key = self.node.random_key(self.node.recipe.settings["global_seed"])
+
+    def read_at(self, positions: Positions) -> Block:
+        indices, items = positions.tolist(), list[Any]()
+        with generators.borrowed() as seed:
+            for index, word in zip(indices, draws.words(self.key, indices).tolist(), strict=True):
+                seed(word)
+                items += self.items_at([index])
+        return items
+
+    def read_available(self) -> None:
+        return None

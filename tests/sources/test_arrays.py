@@ -93,3 +93,37 @@ def test_an_array_of_plain_objects_in_another_order_is_refused():
     assert next(restored(its.from_arrays(records), state)).x == 2
     with pytest.raises(its.MismatchError, match="another order"):
         restored(its.from_arrays(records[::-1]), state)
+
+
+@pytest.mark.parametrize("source", [its.from_arrays, its.from_sequence])
+def test_pandas_objects_are_read_by_position_with_their_exact_values(source):
+    pd = pytest.importorskip("pandas")
+    columns = {
+        "n": [1, 2, 3],
+        "x": [0.5, 1.5, 2.5],
+        "text": ["a", "b", "c"],
+        "id": [2**60 + 1, pd.NA, 3],
+        "kind": ["u", "v", "u"],
+        "tokens": [[1], [2, 3], []],
+        "when": list(pd.date_range("2020-01-01", periods=3, tz="UTC")),
+    }
+    frame = pd.DataFrame(columns, [2, 0, 0], dtype=object)
+    frame = frame.astype({"id": "Int64", "kind": "category"}).infer_objects()
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    assert read(source(frame)) == rows and read(source(frame[:0])) == []
+    for column in (frame["n"], pd.Index(frame["n"]), frame["n"].astype("Int64").array):
+        assert read(source(column)) == [1, 2, 3]
+    batch = read(source(frame[["n", "x", "text"]]).batch(2))[0]
+    assert plain(batch) == plain({"n": np.arange(1, 3), "x": np.arange(0.5, 2), "text": ["a", "b"]})
+    state = state_after(source(frame), 1)
+    assert list(restored(source(frame.copy()), state)) == rows[1:]
+    with pytest.raises(its.MismatchError):
+        restored(source(frame[::-1]), state)
+    with pytest.raises(ValueError, match="unique names"):
+        source(frame[["n", "n"]])
+
+
+def test_a_frame_and_a_series_are_paired_by_position():
+    pd = pytest.importorskip("pandas")
+    pair = pd.DataFrame({"x": [1, 2]}, [1, 0]), pd.Series([3, 4])
+    assert read(its.from_arrays(pair)) == [({"x": 1}, 3), ({"x": 2}, 4)]

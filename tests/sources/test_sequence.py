@@ -1,10 +1,12 @@
 import collections
+import random
 
+import numpy as np
 import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, read
+from ..support import assert_exact, read, restored, state_after
 
 
 def test_a_sequence_hands_out_copies_of_all_containers():
@@ -57,3 +59,46 @@ def test_pandas_and_arrow_tables_are_read_by_position():
     assert_exact(lambda: its.from_sequence(frame).shuffle())
     with pytest.raises(ValueError, match="unique names"):
         its.from_sequence(frame[["n", "n"]])
+
+
+class Augmented:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index, random.random(), np.random.random()
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda p: p,
+        lambda p: p.shuffle().shard(1, 2).repeat(2),
+        lambda p: p.repeat(2).shuffle(),
+        lambda p: p.shuffle(buffer=3, save="replay").map(tuple, workers=1),
+    ],
+)
+def test_a_global_seed_gives_the_draws_of_a_map_and_resumes(rest):
+    def make():
+        return rest(its.from_sequence(Augmented(), global_seed=4))
+
+    mapped = rest(its.range(6).map(Augmented().__getitem__, global_seed=4))
+    before = random.getstate()
+    drawn = [x for epoch in (0, 1) for x in make().iterate(epoch)]
+    assert drawn == [x for epoch in (0, 1) for x in mapped.iterate(epoch)]
+    assert len({x[1] for x in drawn}) == len(drawn) and random.getstate() == before
+    assert_exact(make)
+
+
+def test_seeded_items_do_not_depend_on_the_world_size_and_refuse_another_seed_or_a_thread():
+    def seeded(seed=0):
+        return its.from_sequence(Augmented(), global_seed=seed).shuffle()
+
+    state = its.merge_states([state_after(seeded().shard(i, 2), 1) for i in range(2)])
+    assert list(restored(seeded().shard(0, 1), state)) == read(seeded())[2:]
+    with pytest.raises(its.MismatchError, match="global_seed=0"):
+        restored(seeded(1), state_after(seeded(), 1))
+    with pytest.raises(ValueError, match="global_seed"):
+        seeded().prefetch(1)
+    with pytest.raises(ValueError, match="background thread"):
+        read(its.range(1).interleave(lambda _: seeded(), cycle=1).prefetch(1))

@@ -103,8 +103,9 @@ def extras(aliases: Aliases | None, nested: Nested) -> tuple[Any, ...]:
 
 def split(stored: Any) -> tuple[Any, Aliases, Nested]:
     """Return the state and its `extras`."""
-    state, aliases, nested, *_ = (*stored, {}) if isinstance(stored, tuple) else (stored, {}, {})
-    return state, aliases, nested
+    if not isinstance(stored, tuple):
+        return stored, {}, {}
+    return stored[0], stored[1], stored[2] if len(stored) > 2 else {}
 
 
 def prepare(item: Any, stored: Any, aliases: Aliases) -> Callable[[], None]:

@@ -30,7 +30,9 @@ def update(optimizer, variables):
 
 def an_optimizer_of_its_own_is_built_for_the_variables_that_it_trained(folder):
     def items():
-        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
+        optimizer = keras.optimizers.Adam()
+        if keras.backend.backend() != "jax":  # There, this one works only inside a training step.
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         return {"optimizer": optimizer, "model": make(), "mean": keras.metrics.Mean()}
 
     old, new = ({**items(), "seed": keras.random.SeedGenerator()} for _ in range(2))
@@ -109,7 +111,7 @@ def the_backend_s_own_items_are_restored(folder):
         its.Saver(folder, {"rng": new}).restore()
         assert float(old.normal(())) == float(new.normal(()))
     elif keras.backend.backend() == "torch":  # Release 1 saved a model through its state_dict.
-        old, new = (keras.Sequential([keras.Input([4]), keras.layers.Dense(2)]) for _ in "ab")
+        new = keras.Sequential([keras.Input([4]), keras.layers.Dense(2)])
         new.layers[0].kernel.assign(np.zeros((4, 2)))
         methods = {"state_dict": new.state_dict, "load_state_dict": new.load_state_dict}
         its.Saver(folder, {"model": type("Module", (), methods)()}).save(1)

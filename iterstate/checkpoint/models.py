@@ -47,7 +47,8 @@ def to_device_of(value: Any, target: Any) -> Any:
     if is_tensor(value) and is_tensor(target):
         return value.to(target.device)
     if is_jax(value) and is_jax(target) and target.committed:
-        source = value if target.is_fully_addressable else jax_parts(value)[1]
+        spreads = value.is_fully_addressable and not target.is_fully_addressable
+        source = jax_parts(value)[1] if spreads else value
         return sys.modules["jax"].device_put(source, target.sharding)
     return value
 

@@ -12,7 +12,7 @@ from ..store import frameworks
 
 _PYTHON_CLASS = 1 << 9  # This flag, Py_TPFLAGS_HEAPTYPE, is missing on most classes written in C.
 # The attributes of these libraries' objects are private, and may not be all of their state.
-_LIBRARIES = sys.stdlib_module_names | {"iterstate", "keras", "tensorflow", "pandas", "PIL"}
+_LIBRARIES = frozenset({"iterstate", "keras", "tensorflow", "pandas", "PIL"})
 
 
 def is_plain(value: Any) -> bool:
@@ -26,7 +26,10 @@ def _is_plain_class(cls: type) -> bool:
     if cls in (SimpleNamespace, getattr(sys.modules.get("argparse"), "Namespace", None)):
         return True
     made_by_call = cls.__module__ == "types" and hasattr(cls, "__dataclass_fields__")
-    if str(cls.__module__).partition(".")[0] in _LIBRARIES and not made_by_call:
+    packages = [str(base.__module__).partition(".")[0] for base in cls.__mro__]
+    if packages[0] in sys.stdlib_module_names and not made_by_call:
+        return False
+    if not _LIBRARIES.isdisjoint(packages):
         return False
     paths = getattr(sys.modules.get("pathlib"), "PurePath", ())
     if issubclass(cls, (enum.Enum, Mapping, paths)) or not (cls.__dictoffset__ or _slots(cls)):

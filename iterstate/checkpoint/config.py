@@ -83,7 +83,8 @@ def _parts(value: Any) -> dict[Any, Any] | None:
     if _is_list(value):
         nested = any(isinstance(x, Mapping) or _is_list(x) or attributes.is_plain(x) for x in value)
         return dict(enumerate(value)) if nested else None
-    return attributes.read(value) if attributes.is_plain(value) else None
+    is_single = isinstance(value, os.PathLike) or hasattr(type(value), "state_dict")
+    return attributes.read(value) if attributes.is_plain(value) and not is_single else None
 
 
 def _text(value: Any) -> str:

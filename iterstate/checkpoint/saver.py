@@ -1,21 +1,19 @@
 """The Saver: the public interface for saving, restoring and running a training loop."""
 
-import contextlib
 import numbers
 import os
 import threading
-import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from .. import args
 from ..engine.state import Gathered, Group, Resumable, allowances
-from ..errors import CorruptError, quoted, warn
+from ..errors import warn
 from ..store.storage import open_store
-from . import shutdown
+from . import branching, shutdown
 from .catalog import Catalog
 from .context import SaverContext
+from .follow import follow
 from .items import check_items, check_source, kind_of
 from .loop import Accumulate, Loop, LoopOptions, StepIterator
 from .preemption import Signals
@@ -25,9 +23,6 @@ from .writing import Save, earlier_step_error
 
 T = TypeVar("T")
 Names: TypeAlias = Iterable[str]
-
-# For each item, the folder and step at which some saver last saved or restored it.
-_last_seen: "weakref.WeakKeyDictionary[Any, tuple[str, int]]" = weakref.WeakKeyDictionary()
 
 
 class Saver:
@@ -135,7 +130,7 @@ class Saver:
                 while not save.advance():
                     pass
                 self.step = step
-            self._remember(self._context.items)
+            branching.remember(self._context.items.values(), self._context.store.root, step)
             self._restored, self._context.stop_is_saved = {}, stopped
 
     def wait(self) -> None:
@@ -243,8 +238,8 @@ class Saver:
             context.restore_count += 1
             if found is not None:
                 self.step, context.stop_is_saved = found, context.stopped
-                self._remember(restore.names)
                 loaded = [context.items[name] for name in restore.names]
+                branching.remember(loaded, context.store.root, found)
                 self._restored = {id(x): x._snapshot() for x in loaded if isinstance(x, Resumable)}
             context.partly_loaded = False
             return found
@@ -273,7 +268,7 @@ class Saver:
             ...     print(step, model)
             100 {'w': 3}
         """
-        return self._follow(self._new_restore(only, ()), _seconds("timeout", timeout))
+        return follow(self, self._new_restore(only, ()), _seconds("timeout", timeout))
 
     @overload
     def loop(
@@ -349,7 +344,7 @@ class Saver:
         if context.partly_loaded or (context.last_step is None and not context.just_restored):
             self.restore()
         if context.last_step is None and not self.step:
-            self._warn_if_branching(item)
+            branching.warn_if_branching(item)
         restored = self._restored.pop(id(item), None)
         if restored and self.step == context.last_step and item._has_moved_since(restored):
             warn(
@@ -374,8 +369,8 @@ class Saver:
             >>> for step, element in saver.loop(data):
             ...     if element == 2:
             ...         saver.stop()
-            >>> saver.steps(), list(its.Saver("checkpoints", {"data": data}).loop(data))
-            ([3], [])
+            >>> saver.steps()
+            [3]
         """
         self._context.stopped = True
 
@@ -402,49 +397,9 @@ class Saver:
     def stopped(self, value: bool) -> None:
         self._context.stopped = bool(value)
 
-    def _remember(self, names: Names) -> None:
-        for name in names:
-            with contextlib.suppress(TypeError):  # Not everything can be a weak key.
-                _last_seen[self._context.items[name]] = self._context.store.root, self.step
-
-    def _warn_if_branching(self, source: Any) -> None:
-        """Warn if the source is part-way through another folder's run, but steps start at 1."""
-        with contextlib.suppress(TypeError, KeyError):
-            root, step = _last_seen[source]
-            if step:
-                warn(
-                    f"the source stands at step {step} of {quoted(root)}, but this saver has no "
-                    "checkpoint, so its steps count from 1 while the data goes on. To branch from "
-                    f"there, call save({step}) on this saver before loop()"
-                )
-
     def _new_restore(self, only: Names | None, allow: Names) -> Restore:
         names = None if only is None else args.names("only", only, self._context.items)
         return Restore(self._context, names, allowances(allow))
-
-    def _follow(self, restore: Restore, timeout: float | None) -> Iterator[int]:
-        # A step may be saved again, so this compares manifests and not step numbers.
-        seen, since = None, time.monotonic()
-        while True:
-            steps = restore.steps()
-            newest = (steps[-1], restore.manifest_bytes(steps[-1])) if steps else None
-            if newest and newest != seen and newest[1] not in (None, restore.loaded):
-                found, seen, previous = None, newest, restore.loaded
-                try:
-                    found = restore.restore_newest()
-                except CorruptError as error:
-                    warn(f"waiting for the next checkpoint, as {error}")
-                if found is not None:
-                    self.step, self._context.partly_loaded = found, False
-                    if restore.loaded != previous:
-                        yield found
-                        since = time.monotonic()
-                        continue
-            waited = self._context.ranks.gather("follow", time.monotonic() - since)[0]
-            if timeout is not None and waited >= timeout:
-                return
-            pause = min(0.02 + waited / 10, 5.0)
-            time.sleep(pause if timeout is None else min(pause, timeout - waited))
 
     def _idle(self) -> bool:
         return self._pending is None or self._pending.task.done

@@ -214,9 +214,10 @@ class _Encoder:
         if found := scalars.take_apart(value):
             return _tagged(found[0], self.encode(found[1], 0))
         advice = "Convert it to plain containers, numbers, strings, bytes or arrays"
+        is_keras = any(str(base.__module__).startswith("keras.") for base in kind.__mro__)
         if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
             advice = f"Call its.register_type({kind.__name__})"
-        elif hasattr(value, "state_dict") or kind.__name__ in _GENERATORS:
+        elif hasattr(value, "state_dict") or is_keras or kind.__name__ in _GENERATORS:
             advice = "Make it an item of its own"
         elif callable(value):
             advice = "Code is never stored. Keep it apart from the state"

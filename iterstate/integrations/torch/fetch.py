@@ -24,13 +24,16 @@ _PYTHON_GENERATOR: Any = vars(random)["_inst"]
 _NUMPY_GENERATOR: Any = np.random.mtrand._rand
 _TWISTER_BYTES = 624 * 4  # The size of a Mersenne Twister's state.
 
+# The epoch's random key, the indices, and a number that seeds the samples if their indices do not.
+Task = tuple[draws.Key, list[Any], int | None]
+
 
 class Fetch:
     """The function that turns an epoch's random key and a list of indices into a batch."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool, tables: bool) -> None:
         self.dataset, self.collate, self.batched = dataset, collate, batched
-        self.is_table = by_position(dataset) is not dataset
+        self.is_table = tables and by_position(dataset) is not dataset
         self.has_drawn = False
         # The state of the global generators, and their fingerprint when it was captured.
         self.captured: tuple[dict[str, Any], object] = {}, None
@@ -38,36 +41,38 @@ class Fetch:
         has_tensors = stacks and type(dataset) is torch.utils.data.TensorDataset
         self.indexes_tensors = has_tensors and all(map(frameworks.is_plain_tensor, dataset.tensors))
 
-    def __call__(self, task: tuple[draws.Key, list[int]]) -> Any:
-        key, indices = task
-        if self.indexes_tensors:
+    def __call__(self, task: Task) -> Any:
+        indices = task[1]
+        if self.indexes_tensors and indices and type(indices[0]) is int:
             rows = torch.tensor(indices)
             return [tensor[rows].contiguous() for tensor in self.dataset.tensors]
         # The number of threads changes the last bits of a sum, and torch's workers use one.
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            return self.seeded(key, indices) if self.has_drawn else self.unseeded(key, indices)
+            return self.seeded(task) if self.has_drawn else self.unseeded(task)
         finally:
             torch.set_num_threads(threads)
 
-    def unseeded(self, key: draws.Key, indices: list[int]) -> Any:
+    def unseeded(self, task: Task) -> Any:
         """Load a batch without seeding. If that draws, undo the draws and call `seeded`."""
-        fingerprint, torch_state = _fingerprint(), _torch_state()
-        if fingerprint != self.captured[1]:
-            self.captured = generators.capture(cuda=False), fingerprint
-        batch = self.collated(self.load(indices))
-        if fingerprint == _fingerprint() and torch_state == _torch_state():
+        mark, torch_state = fingerprint(), _torch_state()
+        if mark != self.captured[1]:
+            self.captured = generators.capture(cuda=False), mark
+        batch = self.collated(self.load(task[1]))
+        if mark == fingerprint() and torch_state == _torch_state():
             return batch
         before = self.captured[0] | {"torch": {"cpu": torch_state}}
         self.has_drawn = generators.drawn_since(before)
         generators.put_back(before)
-        return self.seeded(key, indices) if self.has_drawn else batch
+        return self.seeded(task) if self.has_drawn else batch
 
-    def seeded(self, key: draws.Key, indices: list[int]) -> Any:
+    def seeded(self, task: Task) -> Any:
         """Load a batch, seeding the global generators for each sample and again for collating."""
+        key, indices, salt = task
+        counters = indices if salt is None else [(salt >> 2) + i for i in range(len(indices))]
         with generators.borrowed() as set_seed:
-            seeds, samples = draws.words(key, indices).tolist(), []
+            seeds, samples = draws.words(key, counters).tolist(), []
             for index, seed in zip(indices, seeds, strict=True):
                 set_seed(seed)
                 samples.append(self.load([index]))
@@ -90,7 +95,7 @@ def _torch_state() -> Any:
     return torch.default_generator.get_state().numpy().tobytes()
 
 
-def _fingerprint() -> object:
+def fingerprint() -> object:
     """Return a value that changes whenever Python's or NumPy's global generator changes.
 
     It is a copy of the generator objects' bytes, which is about a hundred times quicker to take

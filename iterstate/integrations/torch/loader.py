@@ -1,120 +1,218 @@
 """A DataLoader that resumes exactly."""
 
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
 from typing import Any, Literal
 
 from ... import args
-from ...api import constructors
 from ...api.loader import Loader
-from ...api.pipeline import Pipeline
-from ...engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, draws, state
-from ...engine.blocks import Block
-from ...errors import DataError, need, warn
+from ...engine import state
+from ...errors import need
 from ...sources.inspection import warn_of_generators
-from ...sources.sample import check_sample, sample_of
-from ...stages.shard import Shard
-from ...store import trees
-from .fetch import Fetch
-from .unsharded import check_unsharded
+from . import seeded_order
+from .epochs import NOTHING, Epochs, window_of
+from .parts import has_state
+from .sampler_order import SamplerOrder, StreamOrder
+from .unsharded import warn_if_unsharded
+from .workers import can_pin
 
-torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
+_data = need("torch.utils.data", "torch")
+_TorchLoader: Any = _data.DataLoader
 
 
-class DataLoader(Loader[Any]):
-    """A replacement for torch's DataLoader that resumes exactly, random transforms included.
+class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
+    """A replacement for torch's DataLoader and torchdata's StatefulDataLoader that resumes exactly.
 
-    Each `for` loop starts a new epoch, except the first after a restore, which finishes the saved
-    one. The global generators of `random`, NumPy and torch are seeded for each sample from `seed`,
-    the epoch and the sample's index, and are then put back as they were.
+    With a sampler, a generator or an iterable data set, the order is torch's. Otherwise it follows
+    from `seed` and the epoch. Each `for` loop starts a new epoch, except the first after a restore,
+    which finishes the saved one. For map-style data, the global generators of `random`, NumPy and
+    torch are seeded for each sample, and are then put back as they were.
+
+    If the fourth positional argument is an integer, it and those after it are `num_workers`,
+    `collate_fn`, `drop_last` and `pin_memory`.
 
     Args:
-        dataset: A map-style data set: anything with `__len__` and `__getitem__`.
+        dataset: A map-style data set, or an `IterableDataset`.
         batch_size: The number of samples in one rank's batch, or None for single samples.
         shuffle: Whether each epoch has a new random order.
-        num_workers: The number of processes that load and collate. It does not change the batches.
+        sampler: An iterable of indices.
+        batch_sampler: An iterable of lists of indices.
+        num_workers: The number of processes that load and collate.
         collate_fn: The function that turns a list of samples into a batch. By default, torch's.
-        drop_last: Whether to leave out the last batch of an epoch if it is not full.
         pin_memory: Whether to copy batches to pinned memory, if there is an accelerator.
-        seed: The seed of the order and of the random transforms.
-        group: A `Group` whose ranks divide the data among them. In a job of several ranks, pass
-            False to say that the data is not to be divided.
-        **others: torch's other arguments. `persistent_workers=True` sends the data set to the
-            workers only once. `prefetch_factor` and `in_order` have no effect.
+        drop_last: Whether to leave out the last batch of an epoch if it is not full.
+        timeout: How many seconds to wait for a worker's batch, or 0 for no limit.
+        worker_init_fn: A function that each worker calls with its number when it starts.
+        multiprocessing_context: How workers are started, such as "spawn".
+        generator: The `torch.Generator` for shuffling and for the workers' base seed.
+        prefetch_factor: How many batches each worker loads in advance. By default, 2.
+        persistent_workers: Whether the workers, and their copies of the data set, outlive an epoch.
+        pin_memory_device: It has no effect, as in torch.
+        in_order: It has no effect: batches always come in order.
+        snapshot_every_n_steps: How many batches lie between two calls of a stream's `state_dict`.
+            A restore replays the batches since the last call.
+        seed: The seed of the random transforms, and of the order if that is not torch's.
+        group: A `Group` whose ranks divide the data among them, in place of a sampler. In a job of
+            several ranks, pass False to say that the data is not to be divided.
 
     Raises:
-        TypeError: If `dataset` is a stream, or an argument is unknown.
-        ValueError: If an argument such as `sampler` or `generator` cannot be honoured. Iterating
-            raises it if a trainer runs on several ranks and `group` was left out.
-        DataError: While iterating, if the data set's length has changed.
+        TypeError: If `dataset` is a DataPipe, or a stream that is not an `IterableDataset`.
+        ValueError: If arguments exclude each other, such as `sampler` and `group`.
+        DataError: While iterating without a sampler, if the data set's length has changed.
+        MismatchError: While iterating after a restore, if a replayed stream gives other data.
 
     Example:
         >>> from iterstate.integrations.torch import DataLoader
-        >>> loader = DataLoader(range(6), batch_size=2)
+        >>> loader = DataLoader(range(6), batch_size=2, sampler=[5, 4, 3, 2, 1, 0])
         >>> next(iter(loader))
-        tensor([0, 1])
-        >>> resumed = DataLoader(range(6), batch_size=2)
+        tensor([5, 4])
+        >>> resumed = DataLoader(range(6), batch_size=2, sampler=[5, 4, 3, 2, 1, 0])
         >>> resumed.load_state_dict(loader.state_dict())
         >>> list(resumed)
-        [tensor([2, 3]), tensor([4, 5])]
+        [tensor([3, 2]), tensor([1, 0])]
     """
 
     def __init__(
         self,
         dataset: Any,
         batch_size: int | None = 1,
-        shuffle: bool | None = False,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
         num_workers: int = 0,
         collate_fn: Callable[[Any], Any] | None = None,
-        drop_last: bool = False,
         pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
         *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        snapshot_every_n_steps: int | None = 1,
         seed: int = 0,
         group: state.Group | Literal[False] | None = None,
-        **others: Any,
     ) -> None:
-        _check(dataset, others)
-        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
-        self.num_workers = args.whole("num_workers", num_workers)
-        size = args.whole_or_none("batch_size", batch_size, 1) or 1
-        default = _data.default_collate if batch_size else _data.default_convert
-        self.collate_fn = collate_fn or default
-        advice = "Draw from the global generators of random, NumPy or torch, which are seeded"
-        warn_of_generators(dataset, advice)
-        warn_of_generators(collate_fn, advice, "collate_fn")
-        self._may_be_unsharded = group is None
-        rank, world_size = (group.rank, group.world_size) if group else (0, 1)
-        left = len(dataset) % (size * world_size)
-        if uneven := (0 < left < world_size and not drop_last):
-            warn(
-                f"each epoch leaves out {left} of {len(dataset)} samples, as the last batch is too "
-                f"small to give one to each of {world_size} ranks. drop_last=True accepts that"
+        if isinstance(sampler, Integral):
+            if isinstance(collate_fn, int):
+                pin_memory, collate_fn = bool(collate_fn), None
+            collate_fn, drop_last = batch_sampler or collate_fn, bool(num_workers or drop_last)
+            num_workers, sampler, batch_sampler = int(sampler), None, None
+        is_stream = isinstance(dataset, _data.IterableDataset)
+        is_seeded = not is_stream and sampler is batch_sampler is generator is None
+        _check(dataset, is_stream, is_seeded)
+        if group and not is_seeded and not _is_rebuilt(sampler, batch_sampler):
+            raise ValueError(
+                "group= divides the loader's own order, so it excludes a sampler, a generator and "
+                "an iterable data set. Use a DistributedSampler, or leave those out"
             )
-        indices = constructors.range(len(dataset))
-        indices = indices.shuffle(seed=seed) if shuffle else indices
-        indices = indices.apply(_BatchShard, rank, world_size, bool(drop_last or uneven))
-        batches = indices.batch(size, drop_remainder=drop_last, collate=list)
-        self._indices = batches.apply(_WithEpochKey, seed, dataset)
-        self._fetch = Fetch(dataset, args.function("collate_fn", self.collate_fn), bool(batch_size))
-        self._persistent, self._pins = others.get("persistent_workers"), pin_memory and _can_pin()
-        super().__init__(self._batches())
-        self._restored, self._size = False, len(dataset)
+        batch_size = args.whole_or_none("batch_size", batch_size, 1)
+        num_workers = args.whole("num_workers", num_workers)
+        self.seed, self.group = args.whole("seed", seed, None), group
+        self.snapshot_every_n_steps = args.whole_or_none(
+            "snapshot_every_n_steps", snapshot_every_n_steps
+        )
+        self._seeded = is_seeded
+        if is_seeded:
+            options = dataset, batch_size or 1, bool(shuffle), bool(drop_last), self.seed, group
+            kind: Any = seeded_order.Shuffled if shuffle else seeded_order.InOrder
+            kind = kind if group is None else seeded_order.Divided
+            sampler, shuffle = kind(seeded_order.SeededOrder(*options)), None
+        _TorchLoader.__init__(
+            self,
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn if collate_fn is None else args.function("collate_fn", collate_fn),
+            pin_memory,
+            bool(drop_last and (batch_size or not is_seeded)),
+            timeout or 0,
+            worker_init_fn,
+            multiprocessing_context if num_workers else None,
+            generator,
+            prefetch_factor=prefetch_factor if num_workers else None,
+            persistent_workers=bool(persistent_workers and num_workers),
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        advice = "Draw from the global generators of random, NumPy or torch, which are seeded"
+        if not is_stream and not has_state(dataset):
+            warn_of_generators(dataset, advice)
+        warn_of_generators(collate_fn, advice, "collate_fn")
+        self._may_be_unsharded = is_seeded and group is None
+        self._start()
 
-    def _batches(self) -> Pipeline[Any]:
-        batches = self._indices.map(self._fetch, workers=self.num_workers, executor="process")
-        ahead = 2 if self.num_workers else 0
-        return batches.to_device(_pin).prefetch(ahead) if self._pins else batches
+    def _start(self) -> None:
+        order: Any
+        if self._seeded:
+            order = self.sampler.order
+        elif isinstance(self.dataset, _data.IterableDataset):
+            order = StreamOrder(self)
+        else:
+            order = SamplerOrder(self)
+        pins = self.pin_memory and can_pin()
+        self._epochs = epochs = Epochs(order, self.num_workers, window_of(self), pins)
+        if self._seeded:
+            self.sampler.epochs = epochs
+        for name in ("state_dict", "load_state_dict"):
+            if getattr(type(self), name) is getattr(Loader, name):
+                vars(self)[name] = getattr(epochs, name)  # Fabric's wrapper copies only these.
+
+    def __getstate__(self) -> tuple[dict[str, Any], Any]:
+        left_out = "_epochs", "state_dict", "load_state_dict"
+        attributes = {name: value for name, value in vars(self).items() if name not in left_out}
+        moved = self.epoch or self.position
+        return attributes, self._epochs.state_dict() if moved else None
+
+    def __setstate__(self, pickled: tuple[dict[str, Any], Any]) -> None:
+        vars(self).update(pickled[0])
+        self._start()
+        if pickled[1]:
+            self._epochs.load_state_dict(pickled[1])
 
     @property
-    def sampler(self) -> Any:
-        """An object with `set_epoch`, where Lightning and many DDP scripts look for that method."""
-        return types.SimpleNamespace(set_epoch=self.set_epoch)
+    def epoch(self) -> int:
+        """The number of the epoch that the next batch belongs to, from 0.
+
+        A stream, or a sampler without `len()`, stays in its epoch until the loop finds the end.
+
+        Example:
+            >>> from iterstate.integrations.torch import DataLoader
+            >>> loader = DataLoader(range(2))
+            >>> [loader.epoch for batch in loader]
+            [0, 1]
+        """
+        return int(self._epochs.order.epoch)
+
+    @property
+    def position(self) -> int:
+        """How many batches of the present epoch have been delivered.
+
+        Example:
+            >>> from iterstate.integrations.torch import DataLoader
+            >>> loader = DataLoader(range(3))
+            >>> [loader.position for batch in loader]
+            [1, 2, 0]
+        """
+        return int(self._epochs.order.position)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless the loader is already in that epoch.
 
+        Given a sampler or a stream, it also calls `set_epoch` on the sampler and the data set.
+
         Args:
             epoch: The number of the epoch, from 0. It decides the order and the random transforms.
+
+        Raises:
+            TypeError: If `epoch` is not an integer.
+            ValueError: If `epoch` is negative.
 
         Example:
             >>> from iterstate.integrations.torch import DataLoader
@@ -123,95 +221,91 @@ class DataLoader(Loader[Any]):
             >>> loader.epoch, loader.position
             (3, 0)
         """
-        if not self._persistent:  # The function of a new map is sent anew, with the data set in it.
-            self._iterator._recipe = self._batches()._recipe
-        super().set_epoch(epoch)
+        self._epochs.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return int(_TorchLoader.__len__(self))
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, so that nothing happens before the first batch is asked for.
-        if len(self.dataset) != self._size:
-            text = f"the data set had {self._size} samples and now has {len(self.dataset)}"
-            raise DataError(f"{text}. Make a new DataLoader")
-        if self.position and not self._restored:
-            self.set_epoch(self.epoch + 1)
-        self._restored = False
-        yield from self._rest_of_epoch()
+        return _Loop(self, rest_of_epoch=False)
 
     def _rest_of_epoch(self) -> Iterator[Any]:
-        if self._may_be_unsharded:  # Not in __init__: the process group may start after that.
-            check_unsharded()
-            self._may_be_unsharded = False
-        return super()._rest_of_epoch()
+        return _Loop(self, rest_of_epoch=True)
+
+    def __repr__(self) -> str:
+        return f"<DataLoader at {self.position} in epoch {self.epoch}>"
+
+    def check_worker_number_rationality(self) -> None:
+        """Do nothing, where torch warns of more workers than cores.
+
+        Example:
+            >>> from iterstate.integrations.torch import DataLoader
+            >>> DataLoader(range(6), num_workers=999).check_worker_number_rationality()
+        """
+
+    def close(self) -> None:
+        self._epochs.close()
+
+    def _snapshot(self) -> Any:
+        return self._epochs._snapshot()
+
+    def _rewind(self, snapshot: Any) -> None:
+        self._epochs._rewind(snapshot)
+
+    def _saved_form(self, snapshot: Any) -> Any:
+        return self._epochs._saved_form(snapshot)
+
+    def _shards(self) -> Any:
+        return self._epochs._shards()
 
     def _prepare(self, states: list[Any], options: state.RestoreOptions) -> Callable[[], None]:
-        load = super()._prepare(states, options)
-
-        def commit() -> None:
-            self._restored = True
-            load()
-
-        return commit
+        return self._epochs._prepare(states, options)
 
 
-_HARMLESS = {"prefetch_factor", "persistent_workers", "in_order"}
-_INSTEAD = {
-    "sampler": "Use shuffle= and group=, or build a pipeline on its.from_sequence",
-    "batch_sampler": "Build a pipeline on its.from_sequence, with bucket() for similar lengths",
-    "generator": "Use seed=",
-    "worker_init_fn": "Workers hold no state, and the generators are seeded for each sample",
-    "multiprocessing_context": "Workers are always fresh processes",
-    "timeout": "It waits for its workers without limit",
-    "pin_memory_device": "Memory is pinned for the current accelerator",
-}
+class _Loop(Iterator[Any]):
+    """What `iter(loader)` returns. Nothing happens before the first batch is asked for."""
+
+    def __init__(self, loader: DataLoader, rest_of_epoch: bool) -> None:
+        self.loader, self.rest_of_epoch, self.ended = loader, rest_of_epoch, False
+        self.number: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __next__(self) -> Any:
+        loader, epochs = self.loader, self.loader._epochs
+        if self.ended:
+            if self.number == epochs.loops and not epochs.restored:
+                epochs.finishing = False
+            raise StopIteration
+        if self.number is None or epochs.restored:
+            if loader._may_be_unsharded:  # Not in __init__: the process group may start later.
+                loader._may_be_unsharded = False
+                warn_if_unsharded()
+            self.ended = not epochs.start_loop(self.rest_of_epoch or self.number is not None)
+            self.number = epochs.loops
+        elif self.number != epochs.loops and not loader._seeded:
+            raise RuntimeError(
+                "another loop over this DataLoader has begun, and it has only one position. "
+                "Make a second DataLoader for that loop"
+            )
+        batch = NOTHING if self.ended else epochs.next(loader)
+        self.ended = batch is NOTHING or epochs.finishing
+        if batch is NOTHING:
+            raise StopIteration
+        return batch
 
 
-def _check(dataset: Any, others: dict[str, Any]) -> None:
-    if isinstance(dataset, _data.IterableDataset) or not hasattr(dataset, "__len__"):
-        raise TypeError("DataLoader takes map-style data. For a stream, use its.from_iterable")
-    for name, value in others.items():
-        if name not in _HARMLESS and name not in _INSTEAD:
-            raise TypeError(f"DataLoader has no argument {name!r}")
-        if name in _INSTEAD and value is not None and not (type(value) in (int, str) and not value):
-            raise ValueError(f"DataLoader cannot honour {name}=. {_INSTEAD[name]}")
+def _check(dataset: Any, is_stream: bool, is_seeded: bool) -> None:
+    if isinstance(dataset, _data.IterDataPipe | _data.MapDataPipe):
+        raise TypeError("DataLoader takes no DataPipe. Wrap it in a Dataset or an IterableDataset")
+    if is_seeded and not hasattr(dataset, "__len__"):
+        raise TypeError(
+            "the data set has no len(). Give a sampler or, for a stream, use an IterableDataset "
+            "or its.from_iterable"
+        )
 
 
-def _can_pin() -> bool:
-    kind = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else ""
-    if kind == "mps":
-        warn("pin_memory=True has no effect: torch cannot pin memory for MPS")
-    return kind not in ("", "mps")
-
-
-def _pin(batch: Any) -> Any:
-    return trees.map_leaves(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, batch)
-
-
-class _BatchShard(Shard):
-    """A shard whose `drop_remainder` follows from the batch size, and so may change with it."""
-
-    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        return change.name == "drop_remainder" or super().accept_change(change, rules)
-
-
-class _WithEpochKey(Stage):
-    """Gives each list of indices the epoch's random key, which is the same on all ranks."""
-
-    @classmethod
-    def plan(cls, upstream: Recipe, seed: int, dataset: Any) -> Plan:
-        settings = {"seed": args.whole("seed", seed, None)}
-        data = {"_length": len(dataset), "_sample": sample_of(dataset)}
-        plan = Plan("epoch", settings, data=data, arguments=(), length=upstream.length)
-        return plan._replace(allows_resizing=True, allows_resharding=True)
-
-    def __init__(self, upstream: Node) -> None:
-        self.upstream, seed = upstream, self.node.recipe.settings["seed"]
-        self.key = draws.make_key("DataLoader", seed, self.node.context.passes[0])
-
-    def read(self, n: int) -> Block:
-        return [(self.key, indices) for indices in self.upstream.read(n)]
-
-    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        recipe = self.node.recipe
-        self.upstream.load(saved.inputs[0], rules)
-        if saved.data.get("_length") == recipe.data["_length"]:  # Else the range has reported it.
-            check_sample(recipe, saved, rules)
+def _is_rebuilt(sampler: Iterable[Any], batch_sampler: Iterable[Any]) -> bool:
+    """Say whether a trainer is making this loader again, around the sampler of one with a group."""
+    return isinstance(getattr(batch_sampler, "sampler", sampler), seeded_order.SeededSampler)

@@ -1,0 +1,235 @@
+"""The running part of a DataLoader: it sends its order's tasks to readers, and holds the state."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ... import args
+from ...engine.state import RestoreOptions, Resumable
+from ...errors import MismatchError
+from ...store import trees
+from .fetch import Fetch
+from .readers import END, MapReader, StreamReader
+from .sampler_order import StreamOrder
+from .seeded_order import SeededOrder
+from .workers import Workers
+
+NOTHING: Any = object()
+
+
+class Progress(NamedTuple):
+    """Where the readers stand. A reader that has no entry has given nothing yet."""
+
+    states: dict[int, bytes]
+    opened: frozenset[int] = frozenset()  # The readers whose state is from this epoch.
+    ended: frozenset[int] = frozenset()
+    turn: int = 0  # The reader that gives the next batch of a stream.
+
+
+class Epochs(Resumable):
+    """Delivers the batches of one epoch after another.
+
+    Attributes:
+        finishing: Whether an epoch's last batch is delivered, and its loop has not ended yet.
+        restored: Whether nothing was read since a restore.
+    """
+
+    _kind = "Loader"
+
+    def __init__(self, order: Any, num_workers: int, window: int, pins: bool) -> None:
+        self.order, self.num_workers, self.window, self.pins = order, num_workers, window, pins
+        self.is_stream = type(order) is StreamOrder
+        self.progress = Progress({})
+        self.finishing = self.restored = self.skips_loop = False
+        self.lag = self.loops = 0
+        self.answers: Any = None
+        self.reader: Any = None  # The reader in this process, if there are no workers.
+        self.workers: Workers | None = None
+        self.pid = os.getpid()
+
+    def set_epoch(self, epoch: int) -> None:
+        if args.whole("epoch", epoch) != self.order.epoch:
+            self.leave_epoch()
+            self.order.set_epoch(int(epoch))
+        self.order.tell_epoch(int(epoch))
+        self.finishing = self.skips_loop = False
+
+    def follow_script(self, epoch: int) -> None:
+        """Handle `sampler.set_epoch`. After a restore, Fabric counts the epochs from 0 again."""
+        saved = self.order.epoch - self.finishing
+        if self.restored and args.whole("epoch", epoch) <= saved:
+            self.lag, self.skips_loop = saved - epoch, self.finishing
+        else:
+            self.set_epoch(epoch + self.lag)
+
+    def start_loop(self, rest_of_epoch: bool) -> bool:
+        """Choose the epoch of a new loop. Return False if the loop is to be empty."""
+        order, self.loops = self.order, self.loops + 1
+        plan = "go on" if rest_of_epoch else "next epoch"
+        if self.restored:
+            plan = order.resume(self.finishing)
+        is_empty = (plan == "nothing" or self.skips_loop) and not rest_of_epoch
+        self.finishing = self.restored = self.skips_loop = False
+        if plan == "next epoch" and order.is_under_way:
+            self.leave_epoch()
+            order.set_epoch(order.epoch + bool(order.position))
+        return not is_empty
+
+    def next(self, loader: Any) -> Any:
+        """Return the next batch, or NOTHING at the end. After an error it stands where it stood."""
+        order, epoch = self.order, self.order.epoch
+        try:
+            if self.answers is None or self.pid != os.getpid():
+                self.start(loader)
+            for batch, state in self.answers:
+                if state is not None and not self.note(batch, state):
+                    if len(self.progress.ended) == max(self.num_workers, 1):
+                        break
+                    continue
+                if order.advance():
+                    self.end_epoch(loader, epoch)
+                    self.finishing = True
+                return batch
+        except BaseException:
+            self.close()
+            raise
+        self.end_epoch(loader, epoch)
+        return NOTHING
+
+    def note(self, batch: Any, state: bytes) -> bool:
+        """Keep a reader's state, and say whether it came with a batch."""
+        states, opened, ended, turn = self.progress
+        is_end = type(batch) is str and batch == END
+        ended = ended | {turn} if is_end else ended
+        following = (turn + 1) % max(self.num_workers, 1)
+        self.progress = Progress(states | {turn: state}, opened | {turn}, ended, following)
+        if self.reader and self.is_stream:
+            self.order.left.update(self.reader.left)
+        return not is_end
+
+    def end_epoch(self, loader: Any, epoch: int) -> None:
+        self.leave_epoch()
+        self.order.finish(epoch)
+        if self.workers and not loader.persistent_workers:
+            self.close()
+
+    def leave_epoch(self) -> None:
+        self.answers, self.progress = None, Progress(self.progress.states)
+
+    def start(self, loader: Any) -> None:
+        if self.pid != os.getpid():  # After a fork, the workers are the parent's.
+            _inherited.append((self.workers, self.answers))
+            self.workers, self.pid = None, os.getpid()
+        if self.workers and not loader.persistent_workers:
+            self.close()
+        if loader.num_workers and not loader.persistent_workers and not self.order.is_under_way:
+            self.progress = Progress({})
+        self.num_workers, self.window = loader.num_workers, window_of(loader)
+        self.order.begin(loader)
+        if not self.num_workers:
+            self.reader = self.reader or self.new_reader(loader)
+            self.reader.open(self.progress.states.get(0), 0 not in self.progress.opened)
+            self.answers = _read_here(self.reader, self.order.tasks(), self.pins)
+            return
+        if not self.workers:
+            self.workers = Workers(loader, self.new_reader(loader), self.order.base_seed, self.pins)
+        self.answers = filter(None, self.workers.run(self.tasks_for_workers()))
+
+    def new_reader(self, loader: Any) -> Any:
+        if self.is_stream:
+            return StreamReader(loader, None if self.num_workers else self.order.parts)
+        is_seeded = isinstance(self.order, SeededOrder)
+        return MapReader(Fetch(loader.dataset, loader.collate_fn, loader._auto_collation, is_seeded))
+
+    def tasks_for_workers(self) -> Iterator[Any]:
+        """Give each task to the worker that an unbroken run gives it to."""
+        states, opened, _, turn = self.progress
+        first = turn if self.is_stream else self.order.position % self.num_workers
+        return _addressed(self.order.tasks(), first, self.num_workers, states, opened)
+
+    def close(self) -> None:
+        workers, self.workers, self.answers, self.reader = self.workers, None, None, None
+        if workers and self.pid == os.getpid():
+            workers.close()
+
+    def _snapshot(self) -> Any:
+        order = self.order
+        return order.epoch, order.position, order.snapshot(), self.progress, self.finishing
+
+    def _rewind(self, snapshot: Any) -> None:
+        self.close()
+        self.order.rewind(snapshot[2])
+        self.progress, self.finishing = snapshot[3:]
+
+    def _saved_form(self, snapshot: Any) -> Any:
+        _, _, order, (states, opened, ended, turn), finishing = snapshot
+        readers = {"states": {number: pickle.loads(state) for number, state in states.items()}}
+        where = {"opened": sorted(opened), "ended": sorted(ended), "turn": turn}
+        saved = self.order.saved_form(order) | ({"finishing": True} if finishing else {})
+        if isinstance(self.order, SeededOrder) and not states:
+            return saved
+        workers = {"num_workers": self.num_workers, "window": self.window}
+        return saved | {"readers": readers | where | workers}
+
+    def _shards(self) -> Any:
+        return self.order.shards()
+
+    def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
+        try:
+            state, load = self.order.prepare(states, options)
+        finally:
+            if not isinstance(self.order, SeededOrder):  # Checking may have run the sampler.
+                self.answers = None
+        progress = Progress({})
+        if readers := state.get("readers"):
+            self.check_workers(state, readers)
+            saved = {number: pickle.dumps(state) for number, state in readers["states"].items()}
+            sets = frozenset(readers["opened"]), frozenset(readers["ended"])
+            progress = Progress(saved, *sets, readers["turn"])
+
+        def commit() -> None:
+            self.close()
+            self.progress, self.finishing = progress, state.get("finishing", False)
+            self.restored, self.skips_loop, self.lag = True, False, 0
+            load()
+
+        return commit
+
+    def check_workers(self, state: Any, readers: Any) -> None:
+        before, why = readers["num_workers"], ""
+        if self.is_stream or readers["states"]:
+            why = "each worker has its own copy of the data set, with its own state"
+        elif state.get("draws_late"):
+            why = "its sampler draws from a global generator as the workers read ahead"
+            if before == self.num_workers and readers["window"] != self.window:
+                factor = readers["window"] // before
+                raise MismatchError(f"{why}. Set prefetch_factor={factor}, as it was")
+        if why and before != self.num_workers:
+            text = f"it was saved with num_workers={before} and now has {self.num_workers}"
+            raise MismatchError(f"{text}, and {why}. Set num_workers={before}")
+
+
+def window_of(loader: Any) -> int:
+    """Return how many batches the workers are asked for in advance."""
+    return int(loader.num_workers * (loader.prefetch_factor or 2))
+
+
+def _read_here(reader: Any, tasks: Iterator[Any], pins: bool) -> Iterator[Any]:
+    for task in tasks:
+        answer = reader.read(task)
+        yield (trees.map_leaves(_pinned, answer[0]), answer[1]) if pins else answer
+
+
+def _addressed(tasks: Iterator[Any], first: int, count: int, states: Any, opened: Any) -> Any:
+    yield from [None] * first
+    for number, task in enumerate(tasks):
+        worker = (first + number) % count
+        yield (states.get(worker), worker not in opened) if number < count else None, task
+
+
+def _pinned(value: Any) -> Any:
+    return value.pin_memory() if hasattr(value, "pin_memory") else value
+
+
+_inherited: list[Any] = []  # A forked child must not even free these: that stops the workers.

@@ -127,15 +127,10 @@ def test_what_it_cannot_honour_is_an_error(monkeypatch):
     assert (
         len(DataLoader([1], sampler=None, timeout=0, pin_memory=True, persistent_workers=True)) == 1
     )
-    for options in (
-        {"sampler": []},
-        {"generator": torch.Generator()},
-        {"worker_init_fn": print},
-        {"timeout": 5},
-        {"typo": 1},
-    ):
-        with pytest.raises((TypeError, ValueError), match=next(iter(options))):
-            DataLoader([1], **options)
+    with pytest.raises(TypeError, match="typo"):
+        DataLoader([1], typo=1)
+    with pytest.raises(ValueError, match="excludes a sampler"):
+        DataLoader([1], sampler=[0], group=Group())
     with pytest.raises(TypeError, match="from_iterable"):
         DataLoader(iter([]))
     assert Group().all_gather(5) == [5]

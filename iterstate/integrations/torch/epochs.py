@@ -140,7 +140,9 @@ class Epochs(Resumable):
         if self.is_stream:
             return StreamReader(loader, None if self.num_workers else self.order.parts)
         is_seeded = isinstance(self.order, SeededOrder)
-        return MapReader(Fetch(loader.dataset, loader.collate_fn, loader._auto_collation, is_seeded))
+        return MapReader(
+            Fetch(loader.dataset, loader.collate_fn, loader._auto_collation, is_seeded)
+        )
 
     def tasks_for_workers(self) -> Iterator[Any]:
         """Give each task to the worker that an unbroken run gives it to."""
@@ -221,7 +223,9 @@ def _read_here(reader: Any, tasks: Iterator[Any], pins: bool) -> Iterator[Any]:
         yield (trees.map_leaves(_pinned, answer[0]), answer[1]) if pins else answer
 
 
-def _addressed(tasks: Iterator[Any], first: int, count: int, states: Any, opened: Any) -> Any:
+def _addressed(
+    tasks: Iterator[Any], first: int, count: int, states: Any, opened: Any
+) -> Iterator[Any]:
     yield from [None] * first
     for number, task in enumerate(tasks):
         worker = (first + number) % count

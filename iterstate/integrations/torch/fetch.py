@@ -31,7 +31,9 @@ Task = tuple[draws.Key, list[Any], int | None]
 class Fetch:
     """The function that turns an epoch's random key and a list of indices into a batch."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool, tables: bool) -> None:
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], batched: bool, tables: bool
+    ) -> None:
         self.dataset, self.collate, self.batched = dataset, collate, batched
         self.is_table = tables and by_position(dataset) is not dataset
         self.has_drawn = False

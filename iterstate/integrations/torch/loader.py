@@ -162,7 +162,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
             self.sampler.epochs = epochs
         for name in ("state_dict", "load_state_dict"):
             if getattr(type(self), name) is getattr(Loader, name):
-                vars(self)[name] = getattr(epochs, name)  # Fabric's wrapper copies only these.
+                self.__dict__[name] = getattr(epochs, name)  # Fabric's wrapper copies only these.
 
     def __getstate__(self) -> tuple[dict[str, Any], Any]:
         left_out = "_epochs", "state_dict", "load_state_dict"
@@ -171,7 +171,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
         return attributes, self._epochs.state_dict() if moved else None
 
     def __setstate__(self, pickled: tuple[dict[str, Any], Any]) -> None:
-        vars(self).update(pickled[0])
+        self.__dict__.update(pickled[0])
         self._start()
         if pickled[1]:
             self._epochs.load_state_dict(pickled[1])

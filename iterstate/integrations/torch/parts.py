@@ -4,6 +4,7 @@ These are recorded, so that a sampler or stream without state methods can be rep
 """
 
 import contextlib
+import copy
 import pickle
 import random
 from collections import deque
@@ -11,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from ...errors import need
 from ...sources.inspection import MAX_OBJECTS, is_a, references
@@ -52,7 +52,7 @@ class Parts:
                     self.objects[path] = value
                 if not has_state(value):
                     queue.extend((path + step, part) for step, part in references(value))
-        self.first = {key: _checksum(value) for key, value in self._attributes()}
+        self.first = {key: _copy(value) for key, value in self._attributes()}
         self._cached: tuple[object, dict[str, Any]] = None, {}
 
     def _attributes(self) -> Iterator[tuple[tuple[str, str], Any]]:
@@ -63,12 +63,24 @@ class Parts:
                 if (name == "epoch" or not has_state(owner)) and _is_plain(value):
                     yield (path, name), value
 
+    def _has_changed(self, key: tuple[str, str], value: Any) -> bool:
+        if key not in self.first or type(first := self.first[key]) is not type(value):
+            return True
+        if isinstance(value, torch.Tensor):
+            return not torch.equal(first.cpu(), value.cpu())
+        if isinstance(value, np.ndarray):
+            return not np.array_equal(first, value)
+        try:
+            return bool(first != value)
+        except (ValueError, RuntimeError):  # It holds arrays, which have no single truth value.
+            return pickle.dumps(first) != pickle.dumps(value)
+
     def capture(self, methods: bool) -> bytes:
         """Copy the attributes that have changed and, with `methods`, the objects' own states."""
         changed = [
             (*key, value)
             for key, value in self._attributes()
-            if key[1] == "epoch" or _checksum(value) != self.first.get(key)
+            if key[1] == "epoch" or self._has_changed(key, value)
         ]
         stateful = [item for item in self.objects.items() if methods and has_state(item[1])]
         return pickle.dumps((changed, {path: owner.state_dict() for path, owner in stateful}))
@@ -76,9 +88,18 @@ class Parts:
     def put_back(self, captured: bytes) -> None:
         """Undo the changes since `capture`, which may have run in another process."""
         changed, states = pickle.loads(captured)
-        for path, name, value in changed:
-            if path in self.objects:
-                vars(self.objects[path])[name] = value
+        values = {
+            key: _copy(self.first[key])
+            for key, value in self._attributes()
+            if key in self.first and self._has_changed(key, value)
+        }
+        values |= {(path, name): value for path, name, value in changed if path in self.objects}
+        for (path, name), value in values.items():
+            attributes = vars(self.objects[path])
+            if type(attributes.get(name)) is type(value) is list:
+                attributes[name][:] = value  # Other objects may share the list.
+            else:
+                attributes[name] = value
         for path, state in states.items():
             if path in self.objects:
                 self.objects[path].load_state_dict(state)
@@ -186,6 +207,7 @@ def _is_opaque(value: Any) -> bool:
     return is_a(value, "datasets", "Dataset") or isinstance(value, np.ndarray | torch.Tensor)
 
 
-def _checksum(value: Any) -> int:
-    value = value.detach().cpu().tolist() if isinstance(value, torch.Tensor) else value
-    return xxhash.xxh3_64_intdigest(pickle.dumps(value))
+def _copy(value: Any) -> Any:
+    if type(value) is list and value and isinstance(value[0], int | float | str):
+        return list(value)
+    return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

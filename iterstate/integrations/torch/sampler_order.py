@@ -1,4 +1,4 @@
-"""The order of a loader with a sampler, a generator or a stream, which is that of torch's loader."""
+"""The order of a loader with a sampler, a generator or a stream, which is the same as torch's."""
 
 import pickle
 from collections import deque
@@ -308,7 +308,11 @@ class SamplerOrder(StreamOrder):
             self.recorder.replay(step)
             return
         state, iterator_state, pending, self.is_exhausted = pickle.loads(saved["methods"])
-        self.steps, self.digest, self.recorder.left = saved["steps"], saved["digest"], dict(saved["left"])
+        self.steps, self.digest, self.recorder.left = (
+            saved["steps"],
+            saved["digest"],
+            dict(saved["left"]),
+        )
         self.pending.extend(pending)
         with self.parts.generators_kept():
             if has_state(self.source):
@@ -347,7 +351,9 @@ class SamplerOrder(StreamOrder):
             own = self.source.state_dict() if has_state(self.source) else None
             path = ".sampler" if self.is_plain_batches else ""
             # A state that has not changed since the epoch began does not hold the position.
-            if of_iterator or pickle.dumps(own) != pickle.dumps(pickle.loads(self.start)[1].get(path)):
+            if of_iterator or pickle.dumps(own) != pickle.dumps(
+                pickle.loads(self.start)[1].get(path)
+            ):
                 inner = self.iterator.state_dict() if of_iterator else None
                 states = own, inner, list(self.pending), self.is_exhausted
                 state |= {"methods": pickle.dumps(states), "left": dict(recorder.left)}

@@ -25,10 +25,13 @@ class SeededOrder:
 
     base_seed = 0
 
-    def __init__(self, dataset: Any, size: int, shuffle: bool, drop_last: bool, seed: int, group: Any) -> None:
+    def __init__(
+        self, dataset: Any, size: int, shuffle: bool, drop_last: bool, seed: int, group: Any
+    ) -> None:
         self.arguments = dataset, size, shuffle, drop_last, seed, group
         self.dataset, self.size, self.seed = dataset, len(dataset), seed
-        self.rank, self.world_size = (group.rank, group.world_size) if group else (0, 1)
+        self.rank: int = group.rank if group else 0
+        self.world_size: int = group.world_size if group else 1
         left = self.size % (size * self.world_size)
         if uneven := (0 < left < self.world_size and not drop_last):
             warn(
@@ -75,7 +78,9 @@ class SeededOrder:
         if len(self.dataset) != self.size:
             text = f"the data set had {self.size} samples and now has {len(self.dataset)}"
             raise DataError(f"{text}. Make a new DataLoader")
-        self.base_seed = int(draws.words(draws.make_key("workers", self.seed), [self.epoch])[0]) >> 2
+        self.base_seed = (
+            int(draws.words(draws.make_key("workers", self.seed), [self.epoch])[0]) >> 2
+        )
         if self.pending:
             self.rewind(self.at)
 
@@ -127,7 +132,7 @@ class SeededOrder:
 
 
 class SeededSampler:
-    """What `loader.sampler` is for this order. Trainers go by the base classes of its subclasses."""
+    """What `loader.sampler` is for this order. Trainers go by its subclasses' other bases."""
 
     epochs: Any = None  # The loader's Epochs.
 

@@ -42,6 +42,9 @@ class Workers(_Base):  # type: ignore[misc]
         self.sampler.tasks = tasks
         return iter(self)
 
+    def __bool__(self) -> bool:
+        return True
+
     def close(self) -> None:
         if self._iterator is not None:
             self._iterator._shutdown_workers()
@@ -65,7 +68,7 @@ class _Tasks:
 
 
 class _Served:
-    """A reader in the shape of a data set. The task None only passes the turn to the next worker."""
+    """A reader in the shape of a data set. The task None passes the turn to the next worker."""
 
     def __init__(self, reader: Any, base_seed: int, init: Any) -> None:
         self.reader, self.base_seed, self.init = reader, base_seed, init

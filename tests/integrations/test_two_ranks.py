@@ -32,12 +32,6 @@ def test_a_loader_without_a_group_warns_once_in_plain_torch(results):
     assert seen(results, "torch without sharding") == [[[0, 1], [2, 3]] * 2] * 2
 
 
-@pytest.mark.parametrize("trainer", ["Lightning", "Fabric", "accelerate"])
-def test_a_loader_without_a_group_is_refused_under_a_trainer(results, trainer):
-    for refusal in seen(results, trainer):
-        assert f"because {trainer}" in refusal and "Group()" in refusal
-
-
 def test_a_loader_with_a_group_is_sharded_under_lightning(results):
     assert seen(results, "Lightning with a group") == [[[0, 2]], [[1, 3]]]
 

@@ -112,7 +112,7 @@ def file_checksum(store: Folder, name: str, size: int) -> bytes:
 
 
 def check_external(store: Folder, manifest: Manifest, names: list[str]) -> None:
-    """Raise CorruptError unless these files of External items match the manifest."""
+    """Raise CorruptError unless these files, which items wrote themselves, match the manifest."""
     sizes = store.sizes(manifest.folder) if names else {}
     for name in names:
         (size, checksum), path = manifest.external[name], f"{manifest.folder}/{name}"

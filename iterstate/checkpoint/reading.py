@@ -9,7 +9,7 @@ from ..errors import CorruptError, Error, MismatchError, quoted, warn
 from ..store.frames import Entry
 from .catalog import Catalog, read_manifest, storage_errors
 from .context import SaverContext
-from .external import External
+from .external import Destination, FileItem
 from .items import prepare_item, prepare_resized_item
 from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_part
 
@@ -71,6 +71,13 @@ class Restore:
             return False
         if manifest.world_size != self.ranks.size:
             self.check_all_shards_are_read(manifest, shards)
+        if any(isinstance(self.context.items[name], FileItem) for name in self.names):
+            try:  # Another library may read its files only once all ranks have verified them.
+                self.ranks.run_on_all("check files", lambda: self.prepare_files(manifest, loaders))
+            except Exception:
+                if self.manifest_bytes(step) != data:
+                    return False
+                raise
         for damage in damaged.values():
             warn(f"{damage} Restoring checkpoint {step} instead.")
         interrupted, self.context.partly_loaded = self.context.partly_loaded, True
@@ -79,7 +86,7 @@ class Restore:
         except Exception:
             self.context.partly_loaded = interrupted
             if manifest.external and self.manifest_bytes(step) != data:
-                return False  # It was pruned while an External item was reading it.
+                return False  # It was pruned while an item was reading its own files.
             raise
         self.context.finishing_epoch = manifest.ending if self.only is None else None
         self.loaded = data
@@ -103,10 +110,9 @@ class Restore:
                     if name in resized:
                         shards[name] = [shard for found in item._shards() for shard in found]
                     continue
-                if isinstance(item, External):
-                    folder = self.store.locate(f"{manifest.folder}/{manifest.items[name]}")
-                    load: Callable[[], object] = partial(item.load, folder)
-                elif name in resized:
+                if isinstance(item, FileItem):
+                    continue
+                if name in resized:
                     load = prepare_resized_item(name, item, saved)
                 else:
                     replicated = name in self.context.replicated
@@ -117,6 +123,25 @@ class Restore:
                 raise
         loaders += pipeline_loaders  # Pipelines go last, so none moves if another item raises.
         return shards
+
+    def prepare_files(self, manifest: Manifest, loaders: list[Callable[[], None]]) -> None:
+        """Check the items that read their own files, and put their loaders before the others.
+
+        Those loaders may communicate, so no other item must fail on one rank before they run.
+        """
+        first: list[Callable[[], None]] = []
+        for name in self.names:
+            if isinstance(item := self.context.items[name], FileItem):
+                location, paths = manifest.items[name], manifest.external
+                files = {p.partition("/")[2] for p in paths if p.startswith(f"{location}/")}
+                where = Destination(self.store, f"{manifest.folder}/{location}", self.ranks)
+                try:
+                    with storage_errors(self.store, f"read step {manifest.step}"):
+                        first.append(partial(_load_item, name, item._prepare_load(where, files)))
+                except MismatchError as error:
+                    error.args = (self.mismatch_message(manifest, name, str(error)),)
+                    raise
+        loaders[:0] = first
 
     def all_states(self, manifest: Manifest, name: str) -> list[Any]:
         """Return every rank's saved state of one pipeline."""
@@ -144,8 +169,9 @@ class Restore:
             raise MismatchError(f"checkpoint {manifest.step} {' and '.join(sides)}. {advice}.")
         for name in self.names:
             was_external = manifest.items[name].startswith("external")
-            if was_external != isinstance(self.context.items[name], External):
-                why = f"it was{'' if was_external else ' not'} saved as an External. Put that back"
+            if was_external != isinstance(self.context.items[name], FileItem):
+                was = "was" if was_external else "was not"
+                why = f"it {was} saved as an External or a Sharded. Put the saved kind back"
                 raise MismatchError(self.mismatch_message(manifest, name, why))
 
     def read(self, manifest: Manifest) -> tuple[dict[str, list[Entry]], set[str]]:

@@ -8,6 +8,8 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from ..errors import CorruptError, Error, MismatchError, quoted
@@ -15,7 +17,7 @@ from ..store import codec, frames
 from . import shutdown
 from .catalog import Catalog, new_folder_name, read_manifest, storage_errors
 from .context import SaverContext
-from .external import External
+from .external import Destination, FileItem, PendingFiles
 from .manifest import Manifest, decode, file_checksum, write_part
 from .task import Task
 
@@ -33,7 +35,7 @@ class Save:
 
     def __init__(self, context: SaverContext, step: int, background: bool) -> None:
         self.context, self.step, self.background = context, step, background
-        self.locations, self.external_sizes = context.locations(), dict[str, int]()
+        self.locations, self.pending_files = context.locations(), dict[str, PendingFiles]()
         self.may_be_published, self.finishing_epoch = False, context.finishing_epoch
         self.before_save, context.catalog = context.catalog, None
         self.pid, self.exit_error = os.getpid(), ""
@@ -41,8 +43,7 @@ class Save:
         self.folder = answers[0][0]
         if len({names for _, names in answers}) > 1:
             raise MismatchError("the ranks' savers differ in their items, or in replicated=")
-        if external := {n: item for n, item in context.items.items() if isinstance(item, External)}:
-            self.save_external_items(external)
+        self.start_file_items()
         alone = context.ranks.size == 1
         work = (lambda: self.commit([self.write()])) if alone else self.write
         self.writer = Task(work, background)
@@ -63,6 +64,7 @@ class Save:
             )
         if context.unconfirmed_commit:
             self.confirm(*context.unconfirmed_commit)
+        check_file_items(context)
         self.parts = context.capture(copy=self.background)
         if context.ranks.rank == 0 and (context.last_step is None or context.just_restored):
             self.before_save = Catalog(context.store)  # Otherwise `write` lists it later.
@@ -87,24 +89,28 @@ class Save:
     def storage_errors(self) -> Any:
         return storage_errors(self.context.store, f"save step {self.step}")
 
-    def save_external_items(self, items: dict[str, External]) -> None:
-        """Let every rank write the External items, and record the sizes of their files."""
+    def start_file_items(self) -> None:
+        """Give each item that writes its own files a folder, and let it capture its state."""
         store, ranks = self.context.store, self.context.ranks
-        folders = {f"{self.folder}/{self.locations[name]}": item for name, item in items.items()}
+        for name, item in file_items(self.context).items():
+            folder = f"{self.folder}/{self.locations[name]}"
+            with naming_item(name):
+                ranks.run_on_rank_zero("make a folder", partial(self.make_folder, folder))
+                where = Destination(store, folder, ranks)
+                self.pending_files[name] = item._start_save(where, self.background)
 
-        def save_items() -> None:
-            for folder, item in folders.items():
-                item.save(store.locate(folder))
-
-        make_folder = self.storage_errors()(store.make)
-        ranks.run_on_rank_zero("make folders", lambda: list(map(make_folder, folders)))
-        ranks.run_on_all("save external items", save_items)
-        list_files = self.storage_errors()(lambda: dict(sorted(store.sizes(self.folder).items())))
-        self.external_sizes = ranks.run_on_rank_zero("list external items", list_files)
+    def make_folder(self, folder: str) -> None:
+        with self.storage_errors():
+            self.context.store.make(folder)
 
     def write(self) -> list[Any]:
-        """Write this rank's parts, and take the checksums of its share of the external files."""
+        """Write this rank's parts and its share of the other items' files, and describe them."""
         store, ranks = self.context.store, self.context.ranks
+        own_files, reports = list[str](), {}
+        for name, pending in self.pending_files.items():
+            with naming_item(name), self.storage_errors():
+                files, reports[name] = pending.write()
+            own_files += files
         parts, self.parts = self.parts, {}
         with self.storage_errors():
             if ranks.rank == 0:
@@ -114,20 +120,37 @@ class Save:
         entries = {part: {name: get() for name, get in own.items()} for part, own in parts.items()}
         with self.storage_errors():
             records = {part: write_part(store, self.folder, part, entries[part]) for part in parts}
-            external, unsynced = {}, {self.folder}
-            for path, size in list(self.external_sizes.items())[ranks.rank :: ranks.size]:
-                external[path.partition("/")[2]] = [size, file_checksum(store, path, size)]
-                unsynced |= {path.rsplit("/", up)[0] for up in range(path.count("/"))}
-            for path in unsynced:
-                store.sync(path)
-        return [records, external]
+            external = self.record_files(own_files)
+        return [records, external, reports]
+
+    def record_files(self, paths: list[str]) -> dict[str, list[Any]]:
+        """Flush files that items wrote to the disk, and return their sizes and checksums."""
+        store, external, unsynced = self.context.store, {}, {self.folder}
+        for path in paths:
+            size = store.size(path)
+            external[path.partition("/")[2]] = [size, file_checksum(store, path, size)]
+            unsynced |= {path.rsplit("/", up)[0] for up in range(path.count("/"))}
+        for path in unsynced:
+            store.sync(path)
+        return external
+
+    def finish_file_items(self, written: list[Any]) -> dict[str, list[Any]]:
+        """Let the items complete their folders, and return the record of all files in them."""
+        external = {name: file for _, files, _ in written for name, file in files.items()}
+        for name, pending in self.pending_files.items():
+            with naming_item(name), self.storage_errors():
+                pending.finish([reports[name] for _, _, reports in written])
+                paths = self.context.store.sizes(f"{self.folder}/{self.locations[name]}")
+                rest = [path for path in paths if path.partition("/")[2] not in external]
+                external |= self.record_files(rest)
+        return external
 
     def commit(self, written: list[Any]) -> None:
         """Publish the manifest and prune. `written` holds each rank's result of `write`."""
         context, before_save = self.context, self.before_save
         assert before_save
-        parts = {name: part for records, _ in written for name, part in records.items()}
-        external = {name: file for _, files in written for name, file in files.items()}
+        parts = {name: part for records, _, _ in written for name, part in records.items()}
+        external = self.finish_file_items(written)
         header = self.step, self.folder, time.time(), len(written)
         manifest = Manifest(*header, self.locations, parts, external, self.finishing_epoch)
         with self.storage_errors():
@@ -217,6 +240,25 @@ class Save:
         return f"step {self.step} was not saved in {quoted(self.context.store.root)}: {why}"
 
 
+def file_items(context: SaverContext) -> dict[str, FileItem]:
+    return {name: item for name, item in context.items.items() if isinstance(item, FileItem)}
+
+
+def check_file_items(context: SaverContext) -> None:
+    for name, item in file_items(context).items():
+        with naming_item(name):
+            item._check_savable(context.store, context.ranks)
+
+
+@contextlib.contextmanager
+def naming_item(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"while saving the item {quoted(name)}")
+        raise
+
+
 def earlier_step_error(step: int, present: int) -> ValueError:
     return ValueError(
         f"step {step} is before step {present}, where this saver stands. "
@@ -226,6 +268,7 @@ def earlier_step_error(step: int, present: int) -> ValueError:
 
 def dry_run(context: SaverContext, step: int) -> None:
     """Encode all items, and write and remove one small file, to fail now if a save would."""
+    check_file_items(context)
     for part in context.capture(copy=False).values():
         for encode in part.values():
             encode()

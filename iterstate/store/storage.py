@@ -62,6 +62,9 @@ class Folder:
 
         return retry_if_stale(walk)
 
+    def size(self, name: str) -> int:
+        return retry_if_stale(lambda: os.path.getsize(self.locate(name)))
+
     def get(self, name: str, start: int = 0, size: int = -1) -> bytes:
         def read() -> bytes:
             with open(self.locate(name), "rb") as file:
@@ -151,6 +154,9 @@ class Bucket(Folder):
         else:
             found = self._run("find", folder, detail=True).items()
         return {p[len(self.path) + 1 :]: info["size"] for p, info in found if p[-1] != "/"}
+
+    def size(self, name: str) -> int:
+        return int(self._run("size", name))
 
     def get(self, name: str, start: int = 0, size: int = -1) -> bytes:
         span = {} if size < 0 else {"start": start, "end": start + size}

@@ -2,5 +2,6 @@
 
 from .group import Group
 from .loader import DataLoader
+from .sharded import Sharded
 
-__all__ = ["DataLoader", "Group"]
+__all__ = ["DataLoader", "Group", "Sharded"]

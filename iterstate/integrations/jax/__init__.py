@@ -1,18 +1,19 @@
-"""JAX's processes as ranks, and iterators inside Orbax checkpoints."""
+"""JAX's processes as ranks, sharded trees in a saver, and iterators inside Orbax checkpoints."""
 
 from collections.abc import Awaitable
 from typing import Any
 
 import numpy as np
 
-from ..engine.state import Resumable
-from ..errors import need
-from ..store import codec, frames
-from ._feed import load_rank_files, write_rank_file
+from ...engine.state import Resumable
+from ...errors import need
+from ...store import codec, frames
+from .._feed import load_rank_files, write_rank_file
+from .sharded import Sharded
 
 jax = need("jax", "jax")
 
-__all__ = ["Checkpointable", "Group"]
+__all__ = ["Checkpointable", "Group", "Sharded"]
 
 
 class Group:

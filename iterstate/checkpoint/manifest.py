@@ -29,6 +29,7 @@ class Manifest(NamedTuple):
     parts: dict[str, Any]  # For each part, the sizes of its files and its last checksum.
     external: dict[str, Any]  # For each file that another library wrote, its size and checksum.
     ending: int | None  # The epoch whose on_epoch_end had not run yet. Field names are stored.
+    stopped: bool = False  # Whether `Saver.stop` had been called. Format 1 lacks it.
 
     @property
     def size(self) -> int:

@@ -89,7 +89,7 @@ class Restore:
                 return False  # It was pruned while an item was reading its own files.
             raise
         self.context.finishing_epoch = manifest.ending if self.only is None else None
-        self.loaded = data
+        self.loaded, self.context.stopped = data, bool(manifest.stopped)
         return True
 
     def prepare(self, manifest: Manifest, loaders: list[Callable[[], None]]) -> dict[str, Any]:

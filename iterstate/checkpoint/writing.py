@@ -38,7 +38,7 @@ class Save:
         self.locations, self.pending_files = context.locations(), dict[str, PendingFiles]()
         self.may_be_published, self.finishing_epoch = False, context.finishing_epoch
         self.before_save, context.catalog = context.catalog, None
-        self.pid, self.exit_error = os.getpid(), ""
+        self.pid, self.exit_error, self.stopped = os.getpid(), "", context.stopped
         answers = context.ranks.run_on_all(f"save({step})", self.begin)
         self.folder = answers[0][0]
         if len({names for _, names in answers}) > 1:
@@ -153,6 +153,7 @@ class Save:
         external = self.finish_file_items(written)
         header = self.step, self.folder, time.time(), len(written)
         manifest = Manifest(*header, self.locations, parts, external, self.finishing_epoch)
+        manifest = manifest._replace(stopped=self.stopped)
         with self.storage_errors():
             catalog = Catalog(context.store, before_save)
             self.may_be_published, context.unconfirmed_commit = True, (self.step, self.folder)

@@ -41,7 +41,7 @@ def run(directory: str, step: int | None) -> Report:
             files = manifest.external.items()
             size = sum(size for path, (size, _) in files if path.startswith(location + "/"))
             items.append({"name": name, "part": location, "kind": "External", "bytes": size})
-    data = summary(manifest) | {"items": items}
+    data = summary(manifest) | {"stopped": bool(manifest.stopped), "items": items}
     return Report(True, data, list(_draw(data)))
 
 
@@ -98,7 +98,8 @@ def _jsonable(value: Any) -> Any:
 def _draw(data: Row) -> Iterator[str]:
     ranks = f", {data['world_size']} ranks" if data["world_size"] > 1 else ""
     stored = size_text(data["bytes"])
-    yield f"checkpoint {data['step']}, saved {data['time']}{ranks}, {stored} stored"
+    stopped = ", stopped by saver.stop()" if data["stopped"] else ""
+    yield f"checkpoint {data['step']}, saved {data['time']}{ranks}, {stored} stored{stopped}"
     yield "(sizes below are before compression)"
     for item in data["items"]:
         part = f" [{item['part']}]" if ranks else ""

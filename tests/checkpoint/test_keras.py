@@ -27,7 +27,7 @@ def environment(backend, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "backend", ["jax", pytest.param("torch", marks=LONG), pytest.param("tensorflow", marks=LONG)]
+    "backend", ["torch", pytest.param("jax", marks=LONG), pytest.param("tensorflow", marks=LONG)]
 )
 def test_keras_objects_are_restored_or_refused(tmp_path, backend):
     code = "from tests.checkpoint.keras_cases import run_checks; run_checks(sys.argv[1])"

@@ -1,5 +1,6 @@
 """What the integrations share: feeding a trainer, and keeping each rank's state in a file."""
 
+import contextlib
 import json
 import re
 import sys
@@ -14,7 +15,7 @@ from ..engine.recipe import recipe_of
 from ..engine.state import Resumable, merge_states
 from ..errors import CorruptError, MismatchError, quoted
 from ..stages.to_device import move_all
-from ..store import frameworks
+from ..store import frameworks, generators
 
 PerRank: TypeAlias = Callable[[int, int], Pipeline[Any]]
 
@@ -54,25 +55,44 @@ def with_tensors(pipeline: Pipeline[Any]) -> Pipeline[Any]:
     return pipeline.to_device(lambda element: move_all(as_tensor, element))
 
 
-def endless(loader: Loader[Any]) -> Iterator[Any]:
+def endless(
+    loader: Loader[Any], before_epoch: Callable[[int], None] | None = None
+) -> Iterator[Any]:
     """Yield epoch after epoch until one is empty, for a trainer that counts batches itself."""
     while True:
         empty = not loader.position
-        for batch in loader:
+        if before_epoch:
+            before_epoch(loader.epoch)
+        for batch in loader._rest_of_epoch():
             empty = False
             yield batch
         if empty:
             return
 
 
-def write_rank_file(folder: Any, rank: int, world_size: int, state: dict[str, str]) -> None:
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the global generators back as they were, whatever the block draws."""
+    before = generators.capture()
+    try:
+        yield
+    finally:
+        generators.put_back(before)
+
+
+def write_rank_file(folder: Any, rank: int, world_size: int, state: dict[str, Any]) -> None:
     (folder / f"iterstate-{rank}-of-{world_size}.json").write_text(json.dumps(state))
 
 
-def load_rank_files(item: Resumable, folder: Any, rank: int, world_size: int) -> None:
-    """Load this rank's state, or the states of all ranks if the world size has changed."""
-    found = (re.fullmatch(r"iterstate-\d+-of-(\d+)\.json", path.name) for path in folder.iterdir())
-    sizes = {int(match[1]) for match in found if match}
+def rank_files(folder: Any) -> dict[Any, int]:
+    """Return the ranks' files in a folder, each with the world size that wrote it."""
+    found = ((p, re.fullmatch(r"iterstate-\d+-of-(\d+)\.json", p.name)) for p in folder.iterdir())
+    return {path: int(match[1]) for path, match in found if match}
+
+
+def read_rank_files(folder: Any, rank: int, world_size: int) -> tuple[list[Any], bool]:
+    """Return this rank's state and False, or all ranks' and True if the world size has changed."""
+    sizes = set(rank_files(folder).values())
     if not sizes:
         raise MismatchError(f"{quoted(folder)} holds no state of the input pipeline")
     size, states = world_size if world_size in sizes else max(sizes), []
@@ -82,4 +102,10 @@ def load_rank_files(item: Resumable, folder: Any, rank: int, world_size: int) ->
             states.append(json.loads(path.read_text()))
         except (FileNotFoundError, ValueError) as error:
             raise CorruptError(f"{quoted(path)} is missing or damaged: {error}") from error
-    item._load(merge_states(states), (), resized=size != world_size)
+    return states, size != world_size
+
+
+def load_rank_files(item: Resumable, folder: Any, rank: int, world_size: int) -> None:
+    """Load this rank's state, or the states of all ranks if the world size has changed."""
+    states, resized = read_rank_files(folder, rank, world_size)
+    item._load(merge_states(states), (), resized=resized)

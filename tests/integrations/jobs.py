@@ -1,6 +1,7 @@
 """Running examples and other programs as real jobs."""
 
 import contextlib
+import json
 import socket
 import subprocess
 import sys
@@ -45,6 +46,14 @@ def run(script, *args, ranks=0, stop_at=-1, signal=9, fails=False):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     assert (done.returncode != 0) == (fails or stop_at >= 0), done.stderr[-4000:]
     return done.stdout.splitlines(), done.stderr
+
+
+def run_forked(modules, runs):
+    """Make several runs on two ranks, importing `modules` once. See on_forked_ranks.py."""
+    runner = ROOT / "tests/integrations/on_forked_ranks.py"
+    command = [sys.executable, runner, modules, json.dumps(runs, default=str)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
 
 
 def script(folder, code):

@@ -1,24 +1,18 @@
 """A Lightning DataModule that resumes exactly from a checkpoint at any step."""
 
 import functools
-import types
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .. import args
-from ..api.loader import Loader
-from ..api.pipeline import Pipeline
-from ..engine.state import merge_states
-from ..errors import MismatchError, need, warn
-from ..store import codec, frames
-from ..store.generators import GlobalRNG
-from ._feed import Batches, PerRank, endless, for_torch, with_tensors
-from .torch import Group
+from ... import args
+from ...api.loader import Loader
+from ...api.pipeline import Pipeline
+from ...errors import MismatchError, need
+from .._feed import Batches, PerRank, endless, for_torch, with_tensors
+from ..torch import Group
+from . import shared
 
 _lightning, _torch = need("lightning.pytorch", "lightning"), need("torch", "torch")
-
-__all__ = ["DataModule"]
 
 
 class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-defined]
@@ -65,7 +59,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
     def __init__(self, train: PerRank, val: Any = None) -> None:
         super().__init__()
         self._train = args.function("train", train)
-        self._feed: _TrainingBatches | None = None
+        self._feed: _PipelineBatches | None = None
         self._state: dict[str, Any] | None = None
         if val is not None:  # Lightning validates if the method is overridden.
             self.val_dataloader = functools.partial(self._for_validation, val, sharded=False)
@@ -76,13 +70,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         return Group()
 
     def _data_parallel(self) -> Any:
-        """Return the rank and size for sharding. Ranks that split one model get the same rank."""
-        if self.trainer and (split := self.trainer.distributed_sampler_kwargs):
-            return types.SimpleNamespace(rank=split["rank"], world_size=split["num_replicas"])
-        return self._group
-
-    def _batches_trained(self) -> int:
-        return int(self.trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+        return shared.data_parallel(self.trainer, self._group)
 
     def train_dataloader(self) -> Any:
         """Return this rank's training batches, from the restored position if there is one.
@@ -101,18 +89,15 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
                     "again. To accept that, load only the weights, with load_from_checkpoint"
                 )
             pipeline = for_torch(self._train, "train", shard.rank, shard.world_size)
-            feed = _TrainingBatches(pipeline, self._batches_trained)
+            feed = _PipelineBatches(pipeline, self.trainer)
             if state is not None:
                 feed.loader._load(state["pipelines"], (), shard)
                 self._reset_batch_index(feed)
-                if len(state["generators"]) == group.world_size:
-                    feed.generators = state["generators"][group.rank]
-                else:
-                    warn("the global generators are left as they are: the world size has changed")
+                feed.generators = shared.saved_generators(state, group)
             self._feed, self._state = feed, None
         return self._feed
 
-    def _reset_batch_index(self, feed: "_TrainingBatches") -> None:
+    def _reset_batch_index(self, feed: "_PipelineBatches") -> None:
         """Reset Lightning's batch index if the checkpoint was saved after an epoch's last step.
 
         Lightning does that itself only if it knows the number of batches.
@@ -134,7 +119,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         affect training, because a resumed run may not validate at this step.
         """
         if self._feed and self.trainer.state.fn == "fit":
-            self._feed.generators = self._feed.generators or _capture_generators()
+            self._feed.generators = self._feed.generators or shared.encode_generators()
         if isinstance(val, Loader):  # set_epoch rewinds only if the epoch changes.
             val.set_epoch(1)
             val.set_epoch(0)
@@ -167,12 +152,8 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         """
         if self._feed is None:
             return self._state or {}
-        feed = self._feed
-        generators = feed.generators or _capture_generators()
-        own = self._data_parallel().rank, feed.loader._state_at(feed.trained_snapshot()), generators
-        shards, states, all_generators = zip(*self._group.all_gather(own), strict=True)
-        pipelines = [states[shards.index(shard)] for shard in sorted(set(shards))]
-        return {"pipelines": merge_states(pipelines), "generators": list(all_generators)}
+        generators = self._feed.generators or shared.encode_generators()
+        return self._feed.gather(self.trainer, self._group, generators)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep a saved state, which the next call of `train_dataloader` checks and resumes from.
@@ -193,32 +174,17 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
             self._feed.loader.close()
 
 
-def _capture_generators() -> bytes:
-    return frames.dumps("GlobalRNG", GlobalRNG().state_dict())
-
-
 def _is_loader(value: Any) -> bool:
     return callable(value) or isinstance(value, Pipeline | Loader | _torch.utils.data.DataLoader)
 
 
-class _TrainingBatches(Batches):
-    """The training batches, with a record of which of them have been trained on.
+class _PipelineBatches(shared.TrainingBatches):
+    """A pipeline's batches. Each of Lightning's epochs starts where the one before stopped."""
 
-    The loader's own position can be too far ahead for a checkpoint: Lightning reads one batch ahead
-    if the length is unknown, and it may save during a step. `progress` returns its count of steps.
-    """
-
-    def __init__(self, pipeline: Pipeline[Any], progress: Callable[[], int]) -> None:
-        super().__init__(pipeline, self.one_epoch)
-        self.loader, self.progress = Loader(pipeline), progress
+    def __init__(self, pipeline: Pipeline[Any], trainer: Any) -> None:
+        super().__init__(Loader(pipeline), trainer)
         self.sized = isinstance(pipeline._recipe.length, int)
-        # Each entry is a count of batches trained on, and the loader's snapshot at that count.
-        self.snapshots: deque[tuple[int, Any]] = deque(maxlen=2)
         self.generators: bytes | None = None  # The state that the next step must begin with.
-
-    def trained_snapshot(self) -> Any:
-        """Return the loader's snapshot after the last batch that was trained on."""
-        return dict(self.snapshots).get(self.progress(), self.loader._snapshot())
 
     def rewind_to_trained(self) -> None:
         """Move the loader back over any batch that was read and not trained on."""
@@ -227,27 +193,12 @@ class _TrainingBatches(Batches):
         self.snapshots.clear()
 
     def restore_generators(self) -> None:
-        if self.generators:
-            GlobalRNG().load_state_dict(codec.unpack(frames.entry_of(self.generators).packed))
-            self.generators = None
+        shared.set_generators(self.generators)
+        self.generators = None
 
     def one_epoch(self) -> Iterator[Any]:
         self.rewind_to_trained()
         self.restore_generators()
-        count, batches = self.progress(), endless(self.loader) if self.sized else iter(self.loader)
-        self.snapshots.append((count, self.loader._snapshot()))
-        for batch in batches:
+        for batch in self.recorded(endless(self.loader) if self.sized else iter(self.loader)):
             yield batch
             self.restore_generators()
-            count += 1
-            self.snapshots.append((count, self.loader._snapshot()))
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return nothing. This method and the next only tell Lightning that the loader can resume.
-
-        The DataModule holds the state, because Lightning does not always load a loader's.
-        """
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass

@@ -1,0 +1,263 @@
+"""A callback that makes Lightning resume exactly, given a training loader of ours."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...api.loader import Loader
+from ...errors import MismatchError, need, warn
+from ...store import generators
+from ..torch import Group
+from . import shared
+
+_lightning = need("lightning.pytorch", "lightning")
+
+
+class Resume(_lightning.Callback):  # type: ignore[misc, name-defined]
+    """Makes `fit(ckpt_path=...)` go on exactly as the saved run would have.
+
+    The training loader must be one `iterstate.integrations.torch.DataLoader` or `its.Loader`. It
+    may come from a `LightningDataModule`, from the model, or from the call of `fit`. Each
+    checkpoint then holds every rank's position after the last finished step, and every rank's
+    global random generators. What validation draws from those does not affect training.
+
+    Raises:
+        TypeError: In `fit`, if the training loader is not one of these, or if there are several.
+        MismatchError: In `fit`, if the checkpoint was saved without this callback, or does not fit
+            the loader.
+
+    Example:
+        >>> import lightning, torch
+        >>> from iterstate.integrations.lightning import Resume
+        >>> from iterstate.integrations.torch import DataLoader
+        >>> class Model(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(2, 1)
+        ...     def training_step(self, batch):
+        ...         print(batch.tolist())
+        ...         return self.layer(batch.float()).sum()
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters())
+        >>> def fit(steps, checkpoint=None):
+        ...     trainer = lightning.Trainer(
+        ...         max_steps=steps, callbacks=[Resume()], barebones=True, devices=1
+        ...     )
+        ...     trainer.fit(Model(), DataLoader(range(8), 2), ckpt_path=checkpoint)
+        ...     trainer.save_checkpoint("last.ckpt")
+        >>> fit(2)
+        [0, 1]
+        [2, 3]
+        >>> fit(3, "last.ckpt")
+        [4, 5]
+    """
+
+    def __init__(self) -> None:
+        self._fit: _Fit | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Take part in the loops of `fit`."""
+        if stage == "fit":
+            self._fit = _Fit(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Leave the trainer as it was, and stop the loader's workers."""
+        if self._fit:
+            self._fit.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Do as `teardown` does, which Lightning does not call after an error."""
+        self.teardown(trainer, pl_module, "fit")
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        """Note the generators' state, for a checkpoint that is saved during this step."""
+        if self._fit:
+            self._fit.at_step_start = generators.capture()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of all ranks. They must all call this, as Lightning does to save."""
+        return self._fit.state_dict() if self._fit else {}
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Keep the saved state until the first batch is due, and mend Lightning's counters."""
+        if self._fit:
+            self._fit.saved = checkpoint["callbacks"].get(self.state_key)
+            if self._fit.saved:
+                _mend_progress(checkpoint["loops"]["fit_loop"], self._fit.saved)
+
+
+class _EpochBatches(shared.TrainingBatches):
+    """Stands in for the user's loader. It is empty until an epoch has really begun.
+
+    Lightning also iterates over a loader as it sets it up, before the state or the epoch is set.
+    """
+
+    epoch: int | None = None  # The epoch that the next pass is to deliver.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def one_epoch(self) -> Iterator[Any]:
+        epoch, self.epoch = self.epoch, None
+        return self.recorded(self.loader._rest_of_epoch()) if epoch is not None else iter(())
+
+
+class _Fit:
+    """One call of `fit`. It wraps four methods of the trainer, where Lightning has no hook."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.group, self.loop = trainer, Group(), trainer.fit_loop
+        self.batches: _EpochBatches | None = None
+        self.saved: dict[str, Any] | None = None  # A state that the loader has yet to be given.
+        self.saved_loader: Loader[Any] | None = None  # The loader that this state belongs to.
+        self.epoch: int | None = None  # The latest epoch whose batches have begun.
+        self.at_step_start: dict[str, Any] | None = None
+        self.before_validation: dict[str, Any] | None = None
+        self.undo = contextlib.ExitStack()
+        self.wrap(trainer.strategy, "process_dataloader", self.process_dataloader)
+        self.wrap(self.loop, "on_run_start", self.start_training)
+        self.wrap(self.loop.epoch_loop, "on_run_start", self.start_epoch)
+        self.wrap(self.loop.epoch_loop.val_loop, "run", self.validate)
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+        self.undo.callback(vars(owner).pop, name, None)
+
+    def close(self) -> None:
+        self.undo.close()
+        if self.batches is not None:
+            self.batches.loader.close()
+
+    def process_dataloader(self, original: Callable[[Any], Any], loader: Any) -> Any:
+        """Adopt the training loader, which Lightning has just sharded."""
+        trainer = self.trainer
+        is_for_training = not (trainer.validating or trainer.sanity_checking)
+        if not is_for_training or isinstance(loader, shared.TrainingBatches):  # From a DataModule.
+            return original(loader)
+        if not isinstance(loader, Loader):
+            raise TypeError(
+                f"Resume cannot save the training loader, which is a {type(loader).__module__}."
+                f"{type(loader).__name__}. Make it with iterstate.integrations.torch.DataLoader"
+            )
+        if self.batches is not None and self.batches.loader is not loader:
+            self.batches.loader.close()
+        self.batches = _EpochBatches(loader, trainer)
+        return original(self.batches)
+
+    def start_training(self, original: Callable[[], None]) -> None:
+        """Run the `on_train_start` hooks, and then restore all but the loader's position."""
+        trainer, saved = self.trainer, self.saved
+        if len(self.loop._combined_loader.flattened) > 1:
+            raise TypeError(
+                "Resume takes one training loader. Join several into one its.Loader, with its.zip"
+            )
+        if self.batches is not None and trainer.ckpt_path and trainer.global_step and not saved:
+            raise MismatchError(
+                "the checkpoint was saved without Resume, so the data would start again. To "
+                "accept that, load only the weights, with load_from_checkpoint"
+            )
+        original()
+        if not saved or self.batches is None:
+            return
+        if saved["accumulated"]:
+            warn(_lost_gradients(saved["accumulated"]))
+        if not saved["finished"] and saved["length"] != (length := self.length()):
+            raise MismatchError(
+                f"the checkpoint was saved in an epoch of {saved['length']} batches, which now has "
+                f"{length}. Resume with the same data, batch size and world size"
+            )
+        if _starts_next_epoch(saved):
+            self.loop.epoch_loop.restarting = False
+        self.loop._last_train_dl_reload_epoch = saved["loaded_in"]
+        for callback in trainer.checkpoint_callbacks:
+            # It would save this step again after the next batch, inside gradient accumulation.
+            callback._last_global_step_saved = trainer.global_step
+        self.saved_loader = self.batches.loader
+        shared.set_generators(shared.saved_generators(saved, self.group))
+
+    def start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        """Put the loader at its position, after the hooks that start an epoch, and begin a pass."""
+        original(fetcher)
+        if self.batches is None:
+            return
+        loader, saved, epoch = self.batches.loader, self.saved, self.trainer.current_epoch
+        if saved and loader is self.saved_loader:  # Otherwise a reload has replaced it.
+            loader._load(saved["pipelines"], (), shared.data_parallel(self.trainer, self.group))
+        self.saved, self.epoch = None, epoch
+        if not saved or saved["epoch"] != epoch:
+            loader.set_epoch(epoch)
+        elif saved["finished"] or loader.epoch != epoch:  # Only the hooks at its end are left.
+            return
+        self.batches.epoch = epoch
+        iter(fetcher)
+        fetcher.fetched += self.batches.progress.current.ready
+
+    def validate(self, original: Callable[[], Any]) -> Any:
+        """Validate, and put the generators back. A resumed run may not validate at this step."""
+        self.before_validation = before = generators.capture()
+        result = original()
+        generators.put_back(before)
+        self.before_validation = None
+        return result
+
+    def length(self) -> int | None:
+        """Return the loader's number of batches in an epoch, if that is known."""
+        with contextlib.suppress(TypeError, NotImplementedError):
+            return len(self.batches or ())
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.saved or self.batches is None or self.epoch is None:
+            return self.saved or {}
+        trainer, progress = self.trainer, self.batches.progress
+        trained = progress.current.processed
+        in_step = progress.current.ready > trained
+        # The last test is for a stream that ends before limit_train_batches.
+        finished = not in_step and (
+            progress.is_last_batch
+            or trained >= trainer.num_training_batches
+            or self.batches.trained_snapshot()[0].epoch > self.epoch
+        )
+        accumulated = 0 if finished else trained % trainer.accumulate_grad_batches
+        if accumulated:
+            warn(_lost_gradients(accumulated))
+        held = self.at_step_start if in_step else self.before_validation
+        return self.batches.gather(trainer, self.group, shared.encode_generators(held)) | {
+            "epoch": self.epoch,
+            "finished": finished,
+            "validating": self.before_validation is not None,
+            "accumulated": accumulated,
+            "length": self.length(),
+            "loaded_in": self.loop._last_train_dl_reload_epoch,
+        }
+
+
+def _starts_next_epoch(saved: dict[str, Any]) -> bool:
+    return bool(saved["finished"] and not saved["validating"])
+
+
+def _mend_progress(loop: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Set a checkpoint's counters to the start of the next epoch, or to a point between two steps.
+
+    From other counters, Lightning may skip the hooks that start an epoch, cut an epoch short, or
+    count it twice. It also counts an epoch as done if `max_steps` ended it early.
+    """
+    begun, advance = saved["epoch"] + 1, _starts_next_epoch(saved)
+    done = begun if advance else saved["epoch"]
+    for counts in loop["epoch_progress"].values():
+        counts.update(ready=begun, started=begun, processed=done, completed=done)
+    batches = loop["epoch_loop.batch_progress"]
+    if batches["total"]["completed"] < batches["total"]["processed"] and not saved["accumulated"]:
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += 1  # The loggers' step.
+    for counts in batches["total"], batches["current"]:
+        counts.update(dict.fromkeys(counts, counts["processed"]))
+    batches["is_last_batch"] = saved["finished"] and not advance
+
+
+def _lost_gradients(batches: int) -> str:
+    return (
+        f"this checkpoint falls inside gradient accumulation, after {batches} of a step's batches. "
+        "Lightning does not save their gradients, so a run that resumes from it is not exact. Save "
+        "with every_n_train_steps, or make val_check_interval a multiple of accumulate_grad_batches"
+    )

@@ -1,0 +1,82 @@
+"""Our loader in place of the one that transformers and accelerate make for a `train_dataset`."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import need
+from ..torch import DataLoader
+
+_accelerate = need("accelerate.data_loader", "transformers")
+_data = need("torch", "torch").utils.data
+
+
+def loader_like(prepared: Any, seed: int, rank: int, world_size: int) -> DataLoader:
+    """Return a loader of ours that gives this rank the batches of one that accelerate prepared."""
+    if not isinstance(prepared, _data.DataLoader):
+        raise TypeError(
+            f"get_train_dataloader returned a {type(prepared).__name__}, which cannot be resumed. "
+            "Return a torch DataLoader, or use train_pipeline"
+        )
+    base = getattr(prepared, "base_dataloader", prepared)
+    dataset, collate = base.dataset, base.collate_fn
+    names = "num_workers", "pin_memory", "persistent_workers", "prefetch_factor"
+    options = {name: getattr(base, name) for name in names}
+    dispatches = isinstance(prepared, _accelerate.DataLoaderDispatcher)
+    split = getattr(prepared if dispatches else dataset, "split_batches", False)
+    if isinstance(dataset, _data.IterableDataset):
+        options |= {"batch_size": base.batch_size, "drop_last": base.drop_last}
+        if is_shard := isinstance(dataset, _accelerate.IterableDatasetShard):
+            dataset = dataset.dataset
+        if world_size > 1 and (dispatches or is_shard):
+            # Each rank reads the whole stream, so that the stream's own state describes it.
+            if not base.batch_size:
+                raise ValueError("a stream of ready batches needs train_pipeline on several ranks")
+            options["batch_size"] *= 1 if dispatches and split else world_size
+            collate = _RankPart(collate, rank, world_size)
+    elif base.batch_sampler is None:
+        options |= {"batch_size": None, "sampler": base.sampler}
+    elif dispatches and world_size > 1:
+        shard = _accelerate.BatchSamplerShard(base.batch_sampler, world_size, rank, split)
+        options["batch_sampler"] = shard
+    else:
+        options["batch_sampler"] = base.batch_sampler
+    return DataLoader(dataset, collate_fn=collate, seed=seed, group=False, **options)
+
+
+def set_epoch(loader: DataLoader, epoch: int) -> None:
+    """Tell the data set and the nested samplers the epoch, as accelerate's loader does."""
+    parts = [loader.dataset, getattr(loader, "batch_sampler", None) or loader.sampler]
+    for part in parts:
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+        parts += [getattr(part, key) for key in ("batch_sampler", "sampler") if hasattr(part, key)]
+
+
+def has_own_seed(collator: Any) -> bool:
+    """Return whether this is one of transformers' collators that make a generator from `seed`."""
+    return hasattr(collator, "create_rng") and getattr(collator, "seed", None) is not None
+
+
+def without_own_seed(collator: Any) -> Any:
+    """Return a collator that draws from the global generators, which the loader seeds."""
+    if has_own_seed(collator):
+        collator = copy.copy(collator)
+        collator.seed = collator.generator = None
+    return collator
+
+
+@dataclasses.dataclass
+class _RankPart:
+    """Collates one rank's part of the examples of all ranks. Repeats fill an uneven last list."""
+
+    collate: Callable[[list[Any]], Any]
+    rank: int
+    world_size: int
+
+    def __call__(self, examples: list[Any]) -> Any:
+        size = -(-len(examples) // self.world_size)
+        part = itertools.islice(itertools.cycle(examples), self.rank * size, (self.rank + 1) * size)
+        return self.collate(list(part))

@@ -1,0 +1,289 @@
+"""`resumable`, which makes a trainer class save its position in the data with each checkpoint."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ... import args as checks
+from ...api.loader import Loader
+from ...errors import MismatchError, need, quoted, warn
+from ...store import generators
+from .. import _feed
+from ..torch import DataLoader
+from . import checkpoints, dataset
+from .evaluation import EvaluatesPipelines
+
+_transformers = need("transformers", "transformers")
+
+
+class _Resumes(EvaluatesPipelines):
+    """The mixin that `resumable` puts in front of a trainer class."""
+
+    def __init__(
+        self, *args: Any, train_pipeline: _feed.PerRank | None = None, **kwargs: Any
+    ) -> None:
+        if train_pipeline is not None:
+            checks.function("train_pipeline", train_pipeline)
+        self._train_pipeline = train_pipeline
+        self._loader: Loader[Any] | None = None  # The one that `train` reads.
+        self._awaits_loader, self._resume_from = False, None
+        self._rng_is_loaded = False
+        # The latest step, with the loader's snapshot and the generators' state before its reads.
+        self._step_start: dict[int, tuple[Any, dict[str, Any]]] = {}
+        super().__init__(*args, **kwargs)
+        # Some subclasses, such as TRL's, cannot be made without a train_dataset.
+        if train_pipeline and self.train_dataset is not None and isinstance(self, Trainer):
+            raise ValueError("give train_pipeline or train_dataset, not both")
+
+    def _rank_and_size(self) -> tuple[int, int]:
+        """Return the data-parallel rank and size. Ranks that split one model are neighbours."""
+        per_model = self.get_tp_size() * self.get_cp_size()
+        return self.args.process_index // per_model, self.args.world_size // per_model
+
+    def _data_seed(self) -> int:
+        return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
+
+    def _settings(self) -> dict[str, Any]:
+        """Return what decides the batches of a `train_dataset`, and their division into steps."""
+        if self._train_pipeline:
+            return {}
+        names = "gradient_accumulation_steps", "train_sampling_strategy", "dataloader_drop_last"
+        return {name: getattr(self.args, name) for name in names} | {
+            "world_size": self._rank_and_size()[1],
+            "train_batch_size": self._train_batch_size,
+            "data_seed": self._data_seed(),
+        }
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as the base class does. A resumed run goes on from the saved position in the data.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the latest whole one in
+                `output_dir`.
+            *args: Passed on to the base class.
+            **kwargs: Passed on likewise.
+
+        Returns:
+            The `TrainOutput` of transformers. `resumable` has an example.
+
+        Raises:
+            MismatchError: If the checkpoint has no state of the data, or one that does not fit.
+            CorruptError: If the checkpoint was cut short, or a rank's state file is damaged.
+        """
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = checkpoints.latest(self.args.output_dir)
+        if folder:
+            checkpoints.check_whole(Path(folder))
+        return super().train(str(folder) if folder else resume_from_checkpoint, *args, **kwargs)
+
+    def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> Any:
+        self._resume_from, self._rng_is_loaded = kwargs.get("resume_from_checkpoint"), False
+        self._loader, self._awaits_loader, self._step_start = None, True, {}
+        try:
+            return super()._inner_training_loop(batch_size, **kwargs)
+        finally:
+            self._awaits_loader = False
+            if self._loader:
+                self._loader.close()
+
+    def _new_loader(self) -> Loader[Any]:
+        rank, size = self._rank_and_size()
+        if self._train_pipeline:
+            return Loader(_feed.for_torch(self._train_pipeline, "train_pipeline", rank, size))
+        collator: Any = self.data_collator  # type: ignore[has-type]
+        self.data_collator = dataset.without_own_seed(collator)
+        try:
+            prepared = super().get_train_dataloader()
+        finally:
+            self.data_collator = collator
+        seed = self._data_seed() + (collator.seed if dataset.has_own_seed(collator) else 0)
+        return dataset.loader_like(prepared, seed, rank, size)
+
+    def get_train_dataloader(self) -> Any:
+        """Return this rank's training batches, which go on from one epoch into the next.
+
+        They are not given to accelerate, which would shard them again and read ahead.
+        """
+        loader = self._new_loader()
+        if self._awaits_loader:  # A later call, as from a callback, gets a loader of its own.
+            if self._resume_from:
+                self._restore(loader, Path(self._resume_from))
+            self._loader, self._awaits_loader = loader, False
+        if not isinstance(loader, DataLoader):
+            return _feed.Batches(loader, lambda: _feed.endless(loader))
+        set_epoch = functools.partial(dataset.set_epoch, loader)
+        batches: Any = _feed.Batches(loader, lambda: _feed.endless(loader, set_epoch))
+        batches.dataset = loader.dataset  # The trainer counts the examples in it.
+        return batches
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Count the steps as the base class does, if `dataloader` is one that will be saved."""
+        if getattr(dataloader, "source", None) is not self._loader or self._awaits_loader:
+            raise TypeError(
+                f"{type(self).__name__}.get_train_dataloader replaces the loader that resumes. "
+                "Define that method first, and pass its class to resumable()"
+            )
+        return super().set_initial_training_values(args, dataloader)
+
+    def _restore(self, loader: Loader[Any], folder: Path) -> None:
+        if not _feed.rank_files(folder):
+            text = f"{quoted(folder)} has no state of the data, so the data would start again"
+            if not self.args.ignore_data_skip:
+                raise MismatchError(f"{text}. To accept that, set ignore_data_skip=True")
+            warn(text)
+            return
+        states, resized = _feed.read_rank_files(folder, *self._rank_and_size())
+        if not isinstance(loader, DataLoader):
+            checkpoints.load(loader, states, resized, {})
+        elif self.args.ignore_data_skip:
+            warn("ignore_data_skip is set, so the epoch starts again. Unset it to resume exactly")
+            state = _transformers.TrainerState.load_from_json(folder / checkpoints.LAST_FILE)
+            loader.set_epoch(int(state.epoch or 0))
+        else:
+            dataset.set_epoch(loader, states[0].get("epoch", 0))
+            checkpoints.load(loader, states, resized, self._settings())
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Return `dataloader` as it is. Its position has been restored, so nothing is skipped.
+
+        Args:
+            dataloader: What `get_train_dataloader` returned.
+            num_batches: How many batches transformers would skip. It is ignored.
+        """
+        return dataloader
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        """Note the position, and read one step's batches as the base class does.
+
+        A save that comes before the step is finished stores the noted position.
+        """
+        if self._loader:
+            self._load_rng_state(self._resume_from)  # The base class does it after the first reads.
+            start = self._loader._snapshot(), generators.capture()
+            self._step_start = {self.state.global_step: start}
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if not self._rng_is_loaded:
+            super()._load_rng_state(checkpoint)
+            self._rng_is_loaded = True
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate, and put the generators back. A resumed run may not evaluate at this step."""
+        if dataset.has_own_seed(self.data_collator):
+            self.data_collator.generator = None  # Each evaluation then starts from the seed.
+        with _feed.generators_kept():
+            return super()._evaluate(*args, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if not self._loader:  # Otherwise `_save_checkpoint` has done it.
+            super()._save_rng_state(output_dir)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """Write each rank's position and generators before transformers fills the checkpoint.
+
+        The checkpoint is then whole once rank 0 has finished. A callback would not do: a
+        just-in-time save calls none, and older checkpoints are deleted before callbacks run.
+        """
+        if self._loader:
+            step, (rank, size) = self.state.global_step, self._rank_and_size()
+            present = self._loader._snapshot(), generators.capture()
+            snapshot, generator_state = self._step_start.get(step, present)
+            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            if self.args.should_save:
+                checkpoints.begin(folder, size)
+            if not self.args.save_only_model:
+                with _feed.generators_kept():
+                    generators.put_back(generator_state)
+                    super()._save_rng_state(str(folder))
+            state: dict[str, Any] = self._loader._state_at(snapshot)
+            if settings := self._settings():
+                state = {"loader": state, "settings": settings, "epoch": snapshot[0].epoch}
+            _feed.write_rank_file(folder, rank, size, state)
+            if not self.args.enable_jit_checkpoint:  # Those saves come at different times.
+                self.accelerator.wait_for_everyone()
+        super()._save_checkpoint(model, trial, *args, **kwargs)
+
+
+class Trainer(_Resumes, _transformers.Trainer):  # type: ignore[misc, name-defined]
+    """`transformers.Trainer`, made `resumable`. It trains on a `train_dataset` or on a pipeline.
+
+    Args:
+        *args: The arguments of `transformers.Trainer`.
+        train_pipeline: A function `(rank, world_size) -> Pipeline` that returns the batches of one
+            data-parallel rank. They go to the model with no collator and no further sharding.
+            NumPy arrays become tensors. A pipeline of unknown length needs `max_steps`.
+        **kwargs: The keyword arguments of `transformers.Trainer`. `eval_dataset` may also be a
+            pipeline, or a function like `train_pipeline`, which is called with `(0, 1)`.
+
+    Raises:
+        TypeError: If `train_pipeline` is not a function.
+        ValueError: If both `train_pipeline` and `train_dataset` are given.
+
+    Example:
+        >>> import torch, transformers
+        >>> import iterstate as its
+        >>> from iterstate.integrations.transformers import Trainer
+        >>> class Model(torch.nn.Linear):
+        ...     def forward(self, x):
+        ...         return {"loss": super().forward(x.float()).square().sum()}
+        >>> def batches(rank, world_size):
+        ...     return its.range(8).shard(rank, world_size).map(lambda x: {"x": x}).batch(2)
+        >>> args = transformers.TrainingArguments("run", max_steps=3, use_cpu=True)
+        >>> trainer = Trainer(Model(2, 1), args, train_pipeline=batches)
+        >>> trainer.remove_callback(transformers.ProgressCallback)
+        >>> trainer.remove_callback(transformers.PrinterCallback)
+        >>> trainer.train().global_step
+        3
+        >>> args.max_steps = 5
+        >>> trainer.train(resume_from_checkpoint=True).global_step
+        5
+    """
+
+
+@functools.cache
+def resumable(trainer_class: type) -> type:
+    """Return a subclass of a trainer class whose `resume_from_checkpoint` is exact and immediate.
+
+    It takes the arguments of `trainer_class`, and trains on its ordinary `train_dataset`, with its
+    sampler and its collator. It also takes `train_pipeline`, which `Trainer` describes.
+
+    Args:
+        trainer_class: `transformers.Trainer` or a subclass, such as TRL's `SFTTrainer`.
+
+    Returns:
+        The subclass, which has the same name.
+
+    Raises:
+        TypeError: If `trainer_class` is not such a class.
+
+    Example:
+        >>> import torch, transformers
+        >>> from iterstate.integrations.transformers import resumable
+        >>> class Model(torch.nn.Linear):
+        ...     def forward(self, x):
+        ...         return {"loss": super().forward(x).square().sum()}
+        >>> rows = [{"x": torch.rand(2)} for _ in range(40)]
+        >>> args = transformers.TrainingArguments("run", max_steps=3, use_cpu=True)
+        >>> trainer = resumable(transformers.Trainer)(Model(2, 1), args, train_dataset=rows)
+        >>> trainer.remove_callback(transformers.ProgressCallback)
+        >>> trainer.remove_callback(transformers.PrinterCallback)
+        >>> trainer.train().global_step
+        3
+        >>> args.max_steps = 5
+        >>> trainer.train(resume_from_checkpoint=True).global_step
+        5
+    """
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, _transformers.Trainer)):
+        raise TypeError(
+            f"resumable takes transformers.Trainer or a subclass, not {trainer_class!r}"
+        )
+    if trainer_class is _transformers.Trainer:
+        return Trainer
+    if issubclass(trainer_class, _Resumes):
+        return trainer_class
+    namespace = {"__doc__": trainer_class.__doc__, "__module__": __name__}
+    return type(trainer_class.__name__, (_Resumes, trainer_class), namespace)

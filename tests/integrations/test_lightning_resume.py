@@ -1,0 +1,264 @@
+"""With the Resume callback, Lightning goes on exactly from a checkpoint of any moment."""
+
+import pytest
+
+import iterstate as its
+
+from .jobs import run_forked, script
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+QUIET = dict.fromkeys(
+    ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+)
+
+
+class Noisy:
+    """The numbers up to `size`, each with a random fraction. It counts its reads."""
+
+    def __init__(self, size):
+        self.size, self.reads = size, 0
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        import torch
+
+        self.reads += 1
+        return index + torch.rand(())
+
+
+@pytest.fixture
+def fit(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    import torch
+
+    from iterstate.integrations.lightning import Resume
+
+    paths = (tmp_path / f"{number}.ckpt" for number in range(10**6))
+
+    class Model(lightning.LightningModule):
+        def __init__(self, saves):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+            self.saves, self.seen, self.saved = saves, [], []
+
+        def on_train_epoch_start(self):
+            torch.rand(())
+
+        def training_step(self, batch, index):
+            noise = torch.rand(()).item()
+            self.save("in the step")
+            self.seen.append((batch.tolist(), self.current_epoch, index, noise))
+            return self.weight * batch.sum() * noise
+
+        def validation_step(self, batch):
+            torch.rand(())
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 1)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+        def save(self, when):
+            if self.saves and not self.trainer.sanity_checking:
+                self.trainer.save_checkpoint(path := next(paths))
+                self.saved.append((when, len(self.seen), path))
+
+        def on_train_batch_end(self, *_):
+            self.save("after the step")
+
+        def on_validation_end(self):
+            self.save("after validation")
+
+        def on_train_epoch_end(self):
+            self.save("after the epoch")
+
+    class Data(lightning.LightningDataModule):
+        def __init__(self, make):
+            super().__init__()
+            self.make = make
+
+        def train_dataloader(self):
+            return self.make(self.trainer.current_epoch)
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader(Noisy(2), 2)
+
+    def fit(make, path=None, saves=None, given_to="module", **options):
+        torch.manual_seed(path is not None)
+        model = Model(path is None if saves is None else saves)
+        options = {"max_epochs": 3, "callbacks": [Resume()]} | options
+        trainer = lightning.Trainer(**options, **QUIET, accelerator="cpu")
+        if given_to == "model":
+            model.train_dataloader = lambda: make(0)
+        data = {"module": Data(make), "fit": given_to == "fit" and make(0), "model": None}
+        trainer.fit(model, data[given_to], ckpt_path=path)
+        return model
+
+    return fit
+
+
+def loader(kind):
+    import torch
+
+    from iterstate.integrations.torch import DataLoader
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(Noisy(8).__getitem__, range(8))
+
+    def weighted():
+        return torch.utils.data.WeightedRandomSampler(range(1, 9), 8)
+
+    return {
+        "shuffled": lambda _: DataLoader(Noisy(8), 2, shuffle=True),
+        "weighted": lambda _: DataLoader(Noisy(8), 2, sampler=weighted()),
+        "stream": lambda _: DataLoader(Stream(), 2),
+        "growing": lambda epoch: DataLoader(Noisy(4 + epoch // 2 * 2), 2, shuffle=True),
+        "pipeline": lambda _: its.Loader(
+            its.range(8).shuffle().filter(bool).batch(2).to_device("cpu")
+        ),
+    }[kind]
+
+
+def inexact(fit, make, whole, offset=0, saved=None, **options):
+    """List the checkpoints from which the batches, the random draws or the weight differ."""
+    found = []
+    for when, count, path in saved or whole.saved:
+        rest = fit(make, path, **options)
+        if (rest.seen, rest.weight.item()) != (whole.seen[offset + count :], whole.weight.item()):
+            found.append((when, count))
+    return found
+
+
+soak = pytest.mark.soak
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("shuffled", {}),
+        ("stream", {}),
+        ("growing", {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 4}),
+        pytest.param("weighted", {"val_check_interval": 2}, marks=soak),
+        pytest.param("weighted", {"reload_dataloaders_every_n_epochs": 1}, marks=soak),
+        pytest.param("shuffled", {"max_steps": 10, "limit_val_batches": 0}, marks=soak),
+        pytest.param("shuffled", {"limit_train_batches": 3, "given_to": "fit"}, marks=soak),
+        pytest.param("stream", {"val_check_interval": 3, "max_steps": 11}, marks=soak),
+        pytest.param("stream", {"limit_train_batches": 6}, marks=soak),
+        pytest.param("pipeline", {"given_to": "model"}, marks=soak),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_from_any_moment_resumes_exactly(fit, kind, options):
+    whole = fit(loader(kind), **options)
+    assert len({str(step[0]) for step in whole.seen}) > 8
+    assert inexact(fit, loader(kind), whole, **options) == []
+
+
+def test_a_resumed_run_saves_checkpoints_that_resume_exactly(fit):
+    make = loader("shuffled")
+    whole = fit(make)
+    (path,) = [path for *moment, path in whole.saved if moment == ["after the step", 4]]
+    second = fit(make, path, saves=True)
+    assert inexact(fit, make, whole, 4, second.saved[:10]) == []
+
+
+def test_a_run_that_max_steps_ended_mid_epoch_goes_on_in_that_epoch(fit):
+    make = loader("shuffled")
+    when, count, path = fit(make, max_steps=6).saved[-1]
+    assert (when, count) == ("after the epoch", 6)
+    assert fit(make, path).seen == fit(make, saves=False).seen[6:]
+
+
+def test_a_save_inside_gradient_accumulation_warns_and_so_does_its_resume(fit):
+    make, options = loader("shuffled"), {"accumulate_grad_batches": 3, "max_epochs": 2}
+    with pytest.warns(UserWarning, match="inside gradient accumulation"):
+        whole = fit(make, **options)
+    after_steps = [saved for saved in whole.saved if saved[0] == "after the step"]
+    with pytest.warns(UserWarning, match="inside gradient accumulation, after 2 of"):
+        fit(make, after_steps[1][2], **options)
+    with pytest.warns() as caught:
+        assert inexact(fit, make, whole, saved=after_steps[2:4], **options) == []
+    assert not any("accumulation" in str(warning.message) for warning in caught)
+
+
+def test_what_cannot_be_resumed_is_refused_by_name(fit):
+    import torch
+
+    from iterstate.integrations.torch import DataLoader
+
+    make = loader("shuffled")
+    with pytest.raises(TypeError, match="which is a torch.utils.data.dataloader.DataLoader"):
+        fit(lambda _: torch.utils.data.DataLoader(range(4)))
+    with pytest.raises(TypeError, match="one training loader"):
+        fit(lambda _: [make(0), make(0)])
+    with pytest.raises(its.MismatchError, match="saved without Resume"):
+        fit(make, fit(make, callbacks=[], max_epochs=1).saved[3][2])
+    path = fit(make, max_epochs=1).saved[3][2]
+    with pytest.raises(its.MismatchError, match="epoch of 4 batches, which now has 2"):
+        fit(lambda _: DataLoader(Noisy(8), 4, shuffle=True), path)
+    with pytest.raises(its.MismatchError, match="seed"):
+        fit(lambda _: DataLoader(Noisy(8), 2, shuffle=True, seed=5), path)
+
+
+@soak
+def test_two_ranks_resume_their_own_states_and_never_wrongly_in_silence_without_it(tmp_path):
+    pytest.importorskip("lightning")
+    code = """
+        import lightning, os, torch, warnings
+        from iterstate.integrations.lightning import DataModule, Resume
+        from iterstate.integrations.torch import DataLoader, Group
+        from tests.integrations.test_lightning_resume import QUIET, Noisy
+
+        rank = int(os.environ["RANK"])
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+            def training_step(self, batch):
+                self.seen.append(batch.tolist())
+                return self.weight * (batch * torch.rand(len(batch))).sum()
+
+            def on_train_batch_end(self, *_):
+                if not self.trainer.ckpt_path:
+                    self.trainer.save_checkpoint(f"{sys.argv[1]}/{self.global_step}.ckpt")
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 1)
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return map(Noisy(16).__getitem__, range(rank, 16, 2))
+
+        def fit(make, callbacks, step=None):
+            torch.manual_seed(rank + 10 * bool(step))
+            model = Model()
+            lightning.Trainer(
+                max_epochs=3, devices=2, strategy="ddp", accelerator="cpu", callbacks=callbacks,
+                **QUIET
+            ).fit(model, make(), ckpt_path=step and f"{sys.argv[1]}/{step}.ckpt")
+            return model.seen, model.weight.item()
+
+        loaders = [
+            lambda: DataLoader(Noisy(16), 2, shuffle=True),
+            lambda: DataLoader(Noisy(16), 2, shuffle=True, group=Group()),
+            lambda: DataLoader(Stream(), 2),
+        ]
+        module = lambda: DataModule(lambda *part: its.range(16).shuffle().shard(*part).batch(2))
+        for make in *loaders, module:
+            seen, weight = fit(make, [Resume()])
+            epoch = [int(x) for part in Group().all_gather(seen[:4]) for x in sum(part, [])]
+            assert sorted(epoch) == list(range(16))
+            for step in 4, 6:
+                assert fit(make, [Resume()], step) == (seen[step:], weight), (make, step)
+
+        for make in loaders:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                fit(make, [])
+            assert any("Resume" in str(warning.message) for warning in caught)
+    """
+    run_forked("lightning", [[tmp_path / "report", 0, script(tmp_path, code), tmp_path]])

@@ -1,0 +1,284 @@
+"""A resumable trainer goes on exactly in its ordinary train_dataset."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+import iterstate as its
+
+from .jobs import run_forked, script
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+soak = pytest.mark.soak
+
+
+def rows(count=10):
+    return [{"input_ids": [index + 3] * (2 + index % 4)} for index in range(count)]
+
+
+def masking(seed=None):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.models.WordLevel({str(number): number for number in range(40)}, "1")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", mask_token="2"
+    )
+    return transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=seed)
+
+
+def data_of(kind):
+    import torch
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rows())
+
+    if kind in ("list", "stream"):
+        return rows() if kind == "list" else Stream()
+    table = pytest.importorskip("datasets").Dataset.from_list(rows())
+    stream = table.to_iterable_dataset(2)
+    return {"table": table, "hub stream": stream, "shuffled": stream.shuffle(0, buffer_size=3)}[
+        kind
+    ]
+
+
+@pytest.fixture
+def train(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    import torch
+
+    from iterstate.integrations.transformers import resumable
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+        def forward(self, input_ids, labels):
+            if self.training:
+                self.seen.append((input_ids.tolist(), labels.tolist()))
+            return {"loss": ((self.weight - input_ids * torch.rand(())) ** 2).mean()}
+
+    def train(data, resume=None, collator=None, kind=None, callbacks=None, **options):
+        defaults = {
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "max_steps": 7,
+            "save_steps": 1,
+            "eval_strategy": "epoch",
+        }
+        folder = tmp_path / ("again" if type(resume) is int else "run")
+        args = transformers.TrainingArguments(
+            folder, disable_tqdm=True, use_cpu=True, **defaults | options
+        )
+        kind = kind or resumable(transformers.Trainer)
+        trainer = kind(Model(), args, collator or masking(), data, rows(2), callbacks=callbacks)
+        trainer.train(tmp_path / f"run/checkpoint-{resume}" if type(resume) is int else resume)
+        return trainer.model.seen, trainer.model.weight.item()
+
+    return train
+
+
+def examples(seen):
+    """Return the numbers of the examples in each batch, from under their masks."""
+    return [
+        [ids[0] if labels[0] < 0 else labels[0] for ids, labels in zip(*batch, strict=True)]
+        for batch in seen
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed", "options"),
+    [
+        ("list", 3, {}),
+        ("list", None, {"train_sampling_strategy": "group_by_length"}),
+        ("hub stream", None, {"eval_strategy": "steps", "eval_steps": 2}),
+        pytest.param("table", None, {"train_sampling_strategy": "batch_rebalance"}, marks=soak),
+        pytest.param("table", 3, {"dataloader_num_workers": 2}, marks=soak),
+        pytest.param("hub stream", 3, {"dataloader_num_workers": 2}, marks=soak),
+        pytest.param("shuffled", None, {}, marks=soak),
+        pytest.param("stream", None, {}, marks=soak),
+    ],
+    ids=str,
+)
+def test_every_checkpoint_resumes_exactly(train, kind, seed, options):
+    seen, weight = train(data_of(kind), collator=masking(seed), **options)
+    first_epoch = [number for batch in examples(seen) for number in batch][:10]
+    assert sorted(first_epoch) == list(range(3, 13))
+    assert len(set(map(str, seen))) > 8  # The masks differ from one epoch to the next.
+    for step in [2, 3] if "dataloader_num_workers" in options else range(1, 7):
+        rest, final = train(data_of(kind), step, masking(seed), **options)
+        assert (rest, final) == (seen[-len(rest) :], weight)
+
+
+@pytest.mark.parametrize("kind", ["table", "shuffled"])
+def test_the_examples_come_in_the_order_of_the_plain_trainer(train, kind):
+    import transformers
+
+    plain = examples(train(data_of(kind), kind=transformers.Trainer, save_strategy="no")[0])
+    assert examples(train(data_of(kind), save_strategy="no")[0])[: len(plain)] == plain
+    assert plain[:5] != plain[5:10]
+
+
+def test_a_resume_at_step_100_000_reads_no_more_than_one_at_step_10(train, tmp_path):
+    import transformers
+
+    from iterstate.integrations.transformers import resumable
+
+    class Counted:
+        reads = 0
+
+        def __len__(self):
+            return 100_100
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return {"input_ids": [index], "labels": [index]}
+
+    class Hurried(resumable(transformers.Trainer)):
+        """Takes its first step on the last of many batches, as if it had trained on them all."""
+
+        def get_batch_samples(self, batches, *rest):
+            for _ in range(self.args.max_steps - 2 - self.state.global_step):
+                next(batches)
+                self.state.global_step += 1
+            return super().get_batch_samples(batches, *rest)
+
+    def reads_to_resume_at(step):
+        options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+        options |= {"max_steps": step + 1, "eval_strategy": "no"}
+        collator, data = transformers.default_data_collator, Counted()
+        seen, _ = train(Counted(), None, collator, Hurried, **options)
+        assert train(data, step, collator, **options)[0] == seen[1:]
+        return data.reads
+
+    assert reads_to_resume_at(100_000) <= reads_to_resume_at(10) < 40
+
+
+def test_a_checkpoint_that_was_cut_short_is_refused_or_passed_over(train, tmp_path):
+    seen, weight = train(rows(), max_steps=3)
+    (tmp_path / "run/checkpoint-3/trainer_state.json").write_text('{"global_st')
+    with pytest.raises(its.CorruptError, match="checkpoint-3.* was cut short"):
+        train(rows(), 3, max_steps=3)
+    with pytest.warns(UserWarning, match="checkpoint-3.* is passed over"):
+        assert train(rows(), True, max_steps=3) == (seen[4:], weight)
+    assert json.loads((tmp_path / "run/checkpoint-3/trainer_state.json").read_text())
+
+
+def test_changed_settings_or_data_are_refused_by_name(train, tmp_path):
+    seen, _ = train(rows(), max_steps=4)
+    for name, value in {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 1,
+        "seed": 1,
+    }.items():
+        with pytest.raises(its.MismatchError, match=name.removeprefix("per_device_") + "="):
+            train(rows(), 1, **{name: value})
+    for other in rows(12), rows()[::-1]:
+        with pytest.raises(its.MismatchError, match="data|length"):
+            train(other, 1)
+    with pytest.warns(UserWarning, match="the epoch starts again"):
+        assert train(rows(), 4, ignore_data_skip=True)[0][:2] == seen[5:]
+    folder = tmp_path / "run/checkpoint-1"
+    state = json.loads((folder / "iterstate-0-of-1.json").read_text())
+    state["settings"]["world_size"] = 2
+    (folder / "iterstate-0-of-1.json").unlink()
+    (folder / "iterstate-0-of-2.json").write_text(json.dumps(state))
+    with pytest.raises(its.CorruptError, match="iterstate-1-of-2.json"):
+        train(rows(), 1)
+    shutil.copy(folder / "iterstate-0-of-2.json", folder / "iterstate-1-of-2.json")
+    with pytest.raises(its.MismatchError, match="world_size=2, which is now 1"):
+        train(rows(), 1)
+
+
+def test_a_save_in_the_middle_of_a_step_holds_the_generators_of_its_start(train):
+    import transformers
+
+    from iterstate.integrations.transformers import resumable
+
+    class Interrupted(transformers.Trainer):
+        def _clip_grad_norm(self, model):
+            if self.state.global_step == 1:
+                self._save_checkpoint(model, None)
+            return super()._clip_grad_norm(model)
+
+    seen, weight = train(rows(), kind=resumable(Interrupted), save_strategy="no")
+    assert train(rows(), 1, save_strategy="no") == (seen[2:], weight)
+
+
+def test_a_generator_in_a_collator_of_your_own_is_warned_of(train):
+    own, collator = random.Random(0), masking()
+    with pytest.warns(UserWarning, match="is a random generator whose state is not saved"):
+        train(rows(), collator=lambda batch: collator(own.sample(batch, len(batch))), max_steps=1)
+
+
+def test_a_class_that_cannot_be_made_to_resume_is_refused(train):
+    import torch
+    import transformers
+
+    from iterstate.integrations.transformers import resumable
+
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(rows(), 2, collate_fn=masking())
+
+    methods = {"get_train_dataloader": get_train_dataloader}
+    with pytest.raises(TypeError, match="takes transformers.Trainer or a subclass"):
+        resumable(dict)
+    with pytest.raises(TypeError, match="replaces the loader that resumes"):
+        train(rows(), kind=type("After", (resumable(transformers.Trainer),), methods))
+    before = resumable(type("Before", (transformers.Trainer,), methods))
+    seen, weight = train(rows(), kind=before, max_steps=2)
+    assert train(rows(), 1, kind=before, max_steps=2) == (seen[2:], weight)
+
+
+@soak
+def test_two_ranks_get_the_plain_trainer_s_examples_and_resume_exactly(tmp_path):
+    pytest.importorskip("transformers")
+    code = """
+        import torch, transformers
+        from iterstate.integrations.transformers import resumable
+        from tests.integrations.test_transformers_resumable import data_of, examples, masking
+
+        class Model(torch.nn.Linear):
+            def forward(self, input_ids, labels):
+                seen.append((input_ids.tolist(), labels.tolist()))
+                return {"loss": super().forward(torch.rand(1) * input_ids.sum()).square().sum()}
+
+        def train(trainer_class, kind, config, options, resume=None):
+            global seen
+            args = transformers.TrainingArguments(
+                sys.argv[1], max_steps=6, per_device_train_batch_size=2, use_cpu=True,
+                save_steps=0 if resume else 1, accelerator_config=config, **options
+            )
+            seen, model, collator = [], Model(1, 1), masking()
+            collator.pad_to_multiple_of = 8
+            trainer = trainer_class(model, args, collator, data_of(kind))
+            trainer.train(resume and f"{sys.argv[1]}/checkpoint-{resume}")
+            trainer.accelerator.wait_for_everyone()
+            return seen, model.weight.item()
+
+        ours = resumable(transformers.Trainer)
+        for case in [
+            ("hub stream", {}, {}),
+            ("hub stream", {"dispatch_batches": False}, {}),
+            ("stream", {"dispatch_batches": False}, {}),
+            ("stream", {"split_batches": True}, {}),
+            ("list", {"dispatch_batches": True}, {}),
+            ("list", {}, {"train_sampling_strategy": "batch_rebalance"}),
+            ("list", {}, {"train_sampling_strategy": "group_by_length"}),
+        ]:
+            plain = examples(train(transformers.Trainer, *case)[0])
+            whole, weight = train(ours, *case)
+            if "group_by_length" not in case[2].values():  # Its order is from the global generator.
+                assert examples(whole)[:2] == plain[:2], case
+            both = [None, None]
+            torch.distributed.all_gather_object(both, sum(examples(whole)[:2], []))
+            assert not set(both[0]) & set(both[1]), case
+            for step in 2, 3, 4:
+                assert train(ours, *case, step) == (whole[step:], weight), (case, step)
+    """
+    run = [tmp_path / "report", 0, script(tmp_path, code), tmp_path / "run"]
+    run_forked("transformers.trainer", [run])

@@ -55,14 +55,11 @@ def with_tensors(pipeline: Pipeline[Any]) -> Pipeline[Any]:
     return pipeline.to_device(lambda element: move_all(as_tensor, element))
 
 
-def endless(
-    loader: Loader[Any], before_epoch: Callable[[int], None] | None = None
-) -> Iterator[Any]:
+def endless(loader: Loader[Any]) -> Iterator[Any]:
     """Yield epoch after epoch until one is empty, for a trainer that counts batches itself."""
     while True:
-        empty = not loader.position
-        if before_epoch:
-            before_epoch(loader.epoch)
+        if empty := not loader.position:
+            loader.set_epoch(loader.epoch)  # A DataLoader passes it on to its sampler and data set.
         for batch in loader._rest_of_epoch():
             empty = False
             yield batch

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...api.loader import Loader
 from ...errors import MismatchError, need, warn
 from ...store import generators
+from .._feed import generators_kept
 from ..torch import Group
 from . import shared
 
@@ -70,11 +72,6 @@ class Resume(_lightning.Callback):  # type: ignore[misc, name-defined]
         """Do as `teardown` does, which Lightning does not call after an error."""
         self.teardown(trainer, pl_module, "fit")
 
-    def on_train_batch_start(self, *_: Any) -> None:
-        """Note the generators' state, for a checkpoint that is saved during this step."""
-        if self._fit:
-            self._fit.at_step_start = generators.capture()
-
     def state_dict(self) -> dict[str, Any]:
         """Return the state of all ranks. They must all call this, as Lightning does to save."""
         return self._fit.state_dict() if self._fit else {}
@@ -93,14 +90,37 @@ class _EpochBatches(shared.TrainingBatches):
     Lightning also iterates over a loader as it sets it up, before the state or the epoch is set.
     """
 
-    epoch: int | None = None  # The epoch that the next pass is to deliver.
+    def __init__(self, loader: Loader[Any], trainer: Any) -> None:
+        super().__init__(loader, trainer)
+        self.is_due = False  # Whether the next pass is the real one.
+        self.ends_at: int | None = None  # The count of batches at which the loader ran out.
+        # The generators' state before each of the last reads, by the count of earlier batches.
+        self.before_reads: deque[tuple[int, dict[str, Any]]] = deque(maxlen=2)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "loader"), name)
 
     def one_epoch(self) -> Iterator[Any]:
-        epoch, self.epoch = self.epoch, None
-        return self.recorded(self.loader._rest_of_epoch()) if epoch is not None else iter(())
+        is_due, self.is_due = self.is_due, False
+        return self.recorded(self.read()) if is_due else iter(())
+
+    def read(self) -> Iterator[Any]:
+        count, self.ends_at = self.progress.total.processed, None
+        self.before_reads.append((count, generators.capture()))
+        for batch in self.loader._rest_of_epoch():
+            yield batch
+            count += 1
+            self.before_reads.append((count, generators.capture()))
+        self.ends_at = count
+
+    def encoded_generators(self, held: dict[str, Any] | None, in_step: bool) -> list[bytes]:
+        """Return the generators' state to go on with, and the one to read the next batch with.
+
+        They differ if Lightning has read that batch ahead, before the last step.
+        """
+        going_on = self.before_reads[-1][1] if in_step else held
+        reading = dict(self.before_reads).get(self.progress.total.processed, going_on)
+        return [shared.encode_generators(state) for state in (going_on, reading)]
 
 
 class _Fit:
@@ -112,8 +132,8 @@ class _Fit:
         self.saved: dict[str, Any] | None = None  # A state that the loader has yet to be given.
         self.saved_loader: Loader[Any] | None = None  # The loader that this state belongs to.
         self.epoch: int | None = None  # The latest epoch whose batches have begun.
-        self.at_step_start: dict[str, Any] | None = None
         self.before_validation: dict[str, Any] | None = None
+        self.for_read_ahead: bytes | None = None  # The generators' state for the first read.
         self.undo = contextlib.ExitStack()
         self.wrap(trainer.strategy, "process_dataloader", self.process_dataloader)
         self.wrap(self.loop, "on_run_start", self.start_training)
@@ -174,7 +194,9 @@ class _Fit:
             # It would save this step again after the next batch, inside gradient accumulation.
             callback._last_global_step_saved = trainer.global_step
         self.saved_loader = self.batches.loader
-        shared.set_generators(shared.saved_generators(saved, self.group))
+        if both := shared.saved_generators(saved, self.group):
+            shared.set_generators(both[0])
+            self.for_read_ahead = None if saved["finished"] else both[1]
 
     def start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         """Put the loader at its position, after the hooks that start an epoch, and begin a pass."""
@@ -183,14 +205,18 @@ class _Fit:
             return
         loader, saved, epoch = self.batches.loader, self.saved, self.trainer.current_epoch
         if saved and loader is self.saved_loader:  # Otherwise a reload has replaced it.
-            loader._load(saved["pipelines"], (), shared.data_parallel(self.trainer, self.group))
+            with generators.borrowed() as seed:
+                seed(0)  # The loader restores generators that stay the same after it is loaded.
+                loader._load(saved["pipelines"], (), shared.data_parallel(self.trainer, self.group))
         self.saved, self.epoch = None, epoch
         if not saved or saved["epoch"] != epoch:
             loader.set_epoch(epoch)
         elif saved["finished"] or loader.epoch != epoch:  # Only the hooks at its end are left.
             return
-        self.batches.epoch = epoch
-        iter(fetcher)
+        self.batches.is_due, for_read_ahead, self.for_read_ahead = True, self.for_read_ahead, None
+        with generators_kept() if for_read_ahead else contextlib.nullcontext():
+            shared.set_generators(for_read_ahead)
+            iter(fetcher)  # If the length is unknown, this reads a batch.
         fetcher.fetched += self.batches.progress.current.ready
 
     def validate(self, original: Callable[[], Any]) -> Any:
@@ -217,13 +243,13 @@ class _Fit:
         finished = not in_step and (
             progress.is_last_batch
             or trained >= trainer.num_training_batches
-            or self.batches.trained_snapshot()[0].epoch > self.epoch
+            or self.batches.ends_at == progress.total.processed
         )
         accumulated = 0 if finished else trained % trainer.accumulate_grad_batches
         if accumulated:
             warn(_lost_gradients(accumulated))
-        held = self.at_step_start if in_step else self.before_validation
-        return self.batches.gather(trainer, self.group, shared.encode_generators(held)) | {
+        both = self.batches.encoded_generators(self.before_validation, in_step)
+        return self.batches.gather(trainer, self.group, both) | {
             "epoch": self.epoch,
             "finished": finished,
             "validating": self.before_validation is not None,

@@ -38,12 +38,13 @@ class TrainingBatches(Batches):
             yield batch
             count += 1
             self.snapshots.append((count, self.loader._snapshot()))
+        self.snapshots[-1] = count, self.loader._snapshot()  # A stream has now run to its end.
 
     def trained_snapshot(self) -> Any:
         """Return the loader's snapshot after the last batch that was trained on."""
         return dict(self.snapshots).get(self.progress.total.processed, self.loader._snapshot())
 
-    def gather(self, trainer: Any, group: Group, generators: bytes) -> dict[str, Any]:
+    def gather(self, trainer: Any, group: Group, generators: Any) -> dict[str, Any]:
         """Return the positions and generator states of all ranks. Every rank must call this."""
         state = self.loader._state_at(self.trained_snapshot())
         own = data_parallel(trainer, group).rank, state, generators
@@ -80,9 +81,9 @@ def set_generators(encoded: bytes | None) -> None:
         GlobalRNG().load_state_dict(codec.unpack(frames.entry_of(encoded).packed))
 
 
-def saved_generators(state: dict[str, Any], group: Group) -> bytes | None:
+def saved_generators(state: dict[str, Any], group: Group) -> Any:
     """Return this rank's generator state from a result of `gather`, if there is one for it."""
     if len(state["generators"]) == group.world_size:
-        return bytes(state["generators"][group.rank])
+        return state["generators"][group.rank]
     warn("the global generators are left as they are: the world size has changed")
     return None

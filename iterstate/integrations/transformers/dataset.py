@@ -22,8 +22,9 @@ def loader_like(prepared: Any, seed: int, rank: int, world_size: int) -> DataLoa
         )
     base = getattr(prepared, "base_dataloader", prepared)
     dataset, collate = base.dataset, base.collate_fn
-    names = "num_workers", "pin_memory", "persistent_workers", "prefetch_factor"
-    options = {name: getattr(base, name) for name in names}
+    names = "num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "timeout"
+    others = "worker_init_fn", "multiprocessing_context", "generator"
+    options = {name: getattr(base, name) for name in (*names, *others)}
     dispatches = isinstance(prepared, _accelerate.DataLoaderDispatcher)
     split = getattr(prepared if dispatches else dataset, "split_batches", False)
     if isinstance(dataset, _data.IterableDataset):
@@ -44,15 +45,6 @@ def loader_like(prepared: Any, seed: int, rank: int, world_size: int) -> DataLoa
     else:
         options["batch_sampler"] = base.batch_sampler
     return DataLoader(dataset, collate_fn=collate, seed=seed, group=False, **options)
-
-
-def set_epoch(loader: DataLoader, epoch: int) -> None:
-    """Tell the data set and the nested samplers the epoch, as accelerate's loader does."""
-    parts = [loader.dataset, getattr(loader, "batch_sampler", None) or loader.sampler]
-    for part in parts:
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
-        parts += [getattr(part, key) for key in ("batch_sampler", "sampler") if hasattr(part, key)]
 
 
 def has_own_seed(collator: Any) -> bool:

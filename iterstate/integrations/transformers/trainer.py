@@ -111,11 +111,9 @@ class _Resumes(EvaluatesPipelines):
             if self._resume_from:
                 self._restore(loader, Path(self._resume_from))
             self._loader, self._awaits_loader = loader, False
-        if not isinstance(loader, DataLoader):
-            return _feed.Batches(loader, lambda: _feed.endless(loader))
-        set_epoch = functools.partial(dataset.set_epoch, loader)
-        batches: Any = _feed.Batches(loader, lambda: _feed.endless(loader, set_epoch))
-        batches.dataset = loader.dataset  # The trainer counts the examples in it.
+        batches: Any = _feed.Batches(loader, lambda: _feed.endless(loader))
+        if isinstance(loader, DataLoader):
+            batches.dataset = loader.dataset  # The trainer counts the examples in it.
         return batches
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -135,14 +133,11 @@ class _Resumes(EvaluatesPipelines):
             warn(text)
             return
         states, resized = _feed.read_rank_files(folder, *self._rank_and_size())
-        if not isinstance(loader, DataLoader):
-            checkpoints.load(loader, states, resized, {})
-        elif self.args.ignore_data_skip:
+        if self.args.ignore_data_skip and not self._train_pipeline:
             warn("ignore_data_skip is set, so the epoch starts again. Unset it to resume exactly")
             state = _transformers.TrainerState.load_from_json(folder / checkpoints.LAST_FILE)
             loader.set_epoch(int(state.epoch or 0))
         else:
-            dataset.set_epoch(loader, states[0].get("epoch", 0))
             checkpoints.load(loader, states, resized, self._settings())
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -201,7 +196,7 @@ class _Resumes(EvaluatesPipelines):
                     super()._save_rng_state(str(folder))
             state: dict[str, Any] = self._loader._state_at(snapshot)
             if settings := self._settings():
-                state = {"loader": state, "settings": settings, "epoch": snapshot[0].epoch}
+                state = {"loader": state, "settings": settings}
             _feed.write_rank_file(folder, rank, size, state)
             if not self.args.enable_jit_checkpoint:  # Those saves come at different times.
                 self.accelerator.wait_for_everyone()

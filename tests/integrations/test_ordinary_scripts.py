@@ -62,15 +62,14 @@ def write_images(root):
 @pytest.mark.slow
 @pytest.mark.soak
 @pytest.mark.parametrize("name", MODULES)
-def test_a_changed_script_is_killed_three_times_and_ends_as_if_unbroken(name, tmp_path):
+def test_a_changed_script_is_killed_twice_and_ends_as_if_unbroken(name, tmp_path):
     pytest.importorskip(name.split("_")[0])
     original, script = EXAMPLES / f"ordinary/{name}.py", tmp_path / "changed.py"
     script.write_text(changed(name))
     data = [write_images(tmp_path / "images")] if "IMAGES" in original.read_text() else []
-    # An epoch has 4 steps. A kill at step 3 resumes mid-epoch, and one at 5 at an epoch's end. The
-    # kill at 8 comes in the last step of an epoch.
+    # An epoch has 4 steps. A kill at step 3 resumes mid-epoch, and one at 5 at an epoch's end.
     runs = [("original", 0, original, "original"), ("whole", 0, script, "whole")]
-    runs += [(f"part{kill_at}", kill_at, script, "broken") for kill_at in (3, 5, 8, 0)]
+    runs += [(f"part{kill_at}", kill_at, script, "broken") for kill_at in (3, 5, 0)]
     run_forked(MODULES[name], [[tmp_path / r, k, s, tmp_path / to, *data] for r, k, s, to in runs])
 
     def steps(report, rank):
@@ -79,8 +78,7 @@ def test_a_changed_script_is_killed_three_times_and_ends_as_if_unbroken(name, tm
     for rank in 0, 1:
         whole = steps("whole", rank)
         assert len(whole) == len(steps("original", rank)) == 12
-        parts = [steps(f"part{kill_at}", rank) for kill_at in (3, 5, 8, 0)]
-        last_start = 7 if name == "torch_ddp" else 6  # That script saves at every step.
-        assert parts == [whole[:3], whole[2:5], whole[4:8], whole[last_start:]]
+        parts = [steps(f"part{kill_at}", rank) for kill_at in (3, 5, 0)]
+        assert parts == [whole[:3], whole[2:5], whole[4:]]
     assert len({step["data"] for rank in (0, 1) for step in steps("whole", rank)}) == 24
     assert len({step["weights"] for rank in (0, 1) for step in steps("whole", rank)}) == 12

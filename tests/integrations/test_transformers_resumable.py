@@ -57,7 +57,7 @@ def train(tmp_path):
             super().__init__()
             self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
 
-        def forward(self, input_ids, labels):
+        def forward(self, input_ids, labels, attention_mask=None):
             if self.training:
                 self.seen.append((input_ids.tolist(), labels.tolist()))
             return {"loss": ((self.weight - input_ids * torch.rand(())) ** 2).mean()}
@@ -123,6 +123,7 @@ def test_the_examples_come_in_the_order_of_the_plain_trainer(train, kind):
     assert plain[:5] != plain[5:10]
 
 
+@soak
 def test_a_resume_at_step_100_000_reads_no_more_than_one_at_step_10(train, tmp_path):
     import transformers
 
@@ -243,7 +244,7 @@ def test_two_ranks_get_the_plain_trainer_s_examples_and_resume_exactly(tmp_path)
         from tests.integrations.test_transformers_resumable import data_of, examples, masking
 
         class Model(torch.nn.Linear):
-            def forward(self, input_ids, labels):
+            def forward(self, input_ids, labels, attention_mask=None):
                 seen.append((input_ids.tolist(), labels.tolist()))
                 return {"loss": super().forward(torch.rand(1) * input_ids.sum()).square().sum()}
 

@@ -171,6 +171,12 @@ def test_a_run_that_max_steps_ended_mid_epoch_goes_on_in_that_epoch(fit):
     assert fit(make, path).seen == fit(make, saves=False).seen[6:]
 
 
+def test_a_look_at_the_first_batch_before_fit_does_not_shorten_the_epoch(fit):
+    make = loader("shuffled")
+    next(iter(peeked := make(0)))
+    assert fit(lambda _: peeked, saves=False).seen == fit(make, saves=False).seen
+
+
 def test_a_save_inside_gradient_accumulation_warns_and_so_does_its_resume(fit):
     make, options = loader("shuffled"), {"accumulate_grad_batches": 3, "max_epochs": 2}
     with pytest.warns(UserWarning, match="inside gradient accumulation"):

@@ -94,7 +94,7 @@ def examples(seen):
     ("kind", "seed", "options"),
     [
         ("list", 3, {}),
-        ("list", None, {"train_sampling_strategy": "group_by_length"}),
+        pytest.param("list", None, {"train_sampling_strategy": "group_by_length"}, marks=soak),
         ("hub stream", None, {"eval_strategy": "steps", "eval_steps": 2}),
         pytest.param("table", None, {"train_sampling_strategy": "batch_rebalance"}, marks=soak),
         pytest.param("table", 3, {"dataloader_num_workers": 2}, marks=soak),
@@ -114,7 +114,7 @@ def test_every_checkpoint_resumes_exactly(train, kind, seed, options):
         assert (rest, final) == (seen[-len(rest) :], weight)
 
 
-@pytest.mark.parametrize("kind", ["table", "shuffled"])
+@pytest.mark.parametrize("kind", ["table", pytest.param("shuffled", marks=soak)])
 def test_the_examples_come_in_the_order_of_the_plain_trainer(train, kind):
     import transformers
 
@@ -233,6 +233,36 @@ def test_a_class_that_cannot_be_made_to_resume_is_refused(train):
     before = resumable(type("Before", (transformers.Trainer,), methods))
     seen, weight = train(rows(), kind=before, max_steps=2)
     assert train(rows(), 1, kind=before, max_steps=2) == (seen[2:], weight)
+
+
+@soak
+def test_trl_s_trainer_resumes_a_pipeline(tmp_path):
+    trl = pytest.importorskip("trl")
+    import transformers
+
+    from iterstate.integrations.transformers import resumable
+
+    def train_pipeline(rank, world_size):
+        tokens = its.range(3, 40).shuffle().batch(4, drop_remainder=True).batch(1)
+        return tokens.map(lambda ids: {"input_ids": ids, "labels": ids})
+
+    def train(resume):
+        transformers.set_seed(0)
+        config = transformers.GPT2Config(vocab_size=40, n_embd=8, n_layer=1, n_head=1)
+        model, tokenizer = transformers.GPT2LMHeadModel(config), masking().tokenizer
+        tokenizer.eos_token = "1"
+        trainer = resumable(trl.SFTTrainer)(
+            model,
+            trl.SFTConfig(tmp_path, max_steps=4, save_steps=2, use_cpu=True, bf16=False),
+            train_dataset=data_of("table"),
+            processing_class=tokenizer,
+            train_pipeline=train_pipeline,
+        )
+        trainer.train(resume)
+        assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape == (1, 4)
+        return model.lm_head.weight.tolist()
+
+    assert train(None) == train(tmp_path / "checkpoint-2")
 
 
 @soak

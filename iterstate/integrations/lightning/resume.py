@@ -210,6 +210,8 @@ class _Fit:
                 loader._load(saved["pipelines"], (), shared.data_parallel(self.trainer, self.group))
         self.saved, self.epoch = None, epoch
         if not saved or saved["epoch"] != epoch:
+            if loader.position:  # Something has read from it. set_epoch rewinds only on a change.
+                loader.set_epoch(epoch + 1)
             loader.set_epoch(epoch)
         elif saved["finished"] or loader.epoch != epoch:  # Only the hooks at its end are left.
             return

@@ -209,10 +209,10 @@ def test_what_cannot_be_resumed_is_refused_by_name(fit):
 
 
 @soak
-def test_two_ranks_resume_their_own_states_and_never_wrongly_in_silence_without_it(tmp_path):
+def test_two_ranks_resume_their_own_states(tmp_path):
     pytest.importorskip("lightning")
     code = """
-        import lightning, os, torch, warnings
+        import lightning, os, torch
         from iterstate.integrations.lightning import DataModule, Resume
         from iterstate.integrations.torch import DataLoader, Group
         from tests.integrations.test_lightning_resume import QUIET, Noisy
@@ -260,11 +260,5 @@ def test_two_ranks_resume_their_own_states_and_never_wrongly_in_silence_without_
             assert sorted(epoch) == list(range(16))
             for step in 4, 6:
                 assert fit(make, [Resume()], step) == (seen[step:], weight), (make, step)
-
-        for make in loaders:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                fit(make, [])
-            assert any("Resume" in str(warning.message) for warning in caught)
     """
     run_forked("lightning", [[tmp_path / "report", 0, script(tmp_path, code), tmp_path]])

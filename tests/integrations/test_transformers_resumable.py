@@ -244,7 +244,7 @@ def test_trl_s_trainer_resumes_a_pipeline(tmp_path):
 
     def train_pipeline(rank, world_size):
         tokens = its.range(3, 40).shuffle().batch(4, drop_remainder=True).batch(1)
-        return tokens.map(lambda ids: {"input_ids": ids, "labels": ids})
+        return tokens.map(lambda ids: {"input_ids": ids, "labels": ids, "attention_mask": ids > 0})
 
     def train(resume):
         transformers.set_seed(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Set
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..engine.state import RestoreOptions, Resumable, unpack_all
 from ..errors import CorruptError, Error, MismatchError, quoted, warn
@@ -12,6 +12,8 @@ from .context import SaverContext
 from .external import Destination, FileItem
 from .items import prepare_item, prepare_resized_item
 from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_part
+
+Loaders: TypeAlias = dict[str, Callable[[], None]]  # For each item, the function that loads it.
 
 
 class Restore:
@@ -61,7 +63,7 @@ class Restore:
         """
         if (data := self.manifest_bytes(step)) is None:
             return False
-        loaders: list[Callable[[], None]] = []
+        loaders: Loaders = {}
         try:
             manifest = decode(data, step)
             shards = self.ranks.run_on_all("check", lambda: self.prepare(manifest, loaders))
@@ -80,9 +82,11 @@ class Restore:
                 raise
         for damage in damaged.values():
             warn(f"{damage} Restoring checkpoint {step} instead.")
+        # Pipelines go last, so none moves if another item raises.
+        order = sorted(self.names, key=lambda name: isinstance(self.context.items[name], Resumable))
         interrupted, self.context.partly_loaded = self.context.partly_loaded, True
         try:
-            self.ranks.run_on_all("load", lambda: [load() for load in loaders])
+            self.ranks.run_on_all("load", lambda: [loaders[name]() for name in order])
         except Exception:
             self.context.partly_loaded = interrupted
             if manifest.external and self.manifest_bytes(step) != data:
@@ -92,7 +96,7 @@ class Restore:
         self.loaded, self.context.stopped = data, bool(manifest.stopped)
         return True
 
-    def prepare(self, manifest: Manifest, loaders: list[Callable[[], None]]) -> dict[str, Any]:
+    def prepare(self, manifest: Manifest, loaders: Loaders) -> dict[str, Any]:
         """Read and check every item, and add the functions that load them to `loaders`.
 
         If the world size has changed, return the shards that each pipeline reads on this rank.
@@ -100,13 +104,13 @@ class Restore:
         self.check_names(manifest)
         with storage_errors(self.store, f"read step {manifest.step}"):
             entries, resized = self.read(manifest)
-        pipeline_loaders, shards, aliases = [], {}, self.context.aliases()
+        shards, aliases = {}, self.context.aliases()
         for name in self.names:
             item, saved = self.context.items[name], entries[name]
             try:
                 if isinstance(item, Resumable):
                     options = RestoreOptions(self.allow, partial(self.all_states, manifest, name))
-                    pipeline_loaders.append(item._prepare_entries(saved, options, name in resized))
+                    loaders[name] = item._prepare_entries(saved, options, name in resized)
                     if name in resized:
                         shards[name] = [shard for found in item._shards() for shard in found]
                     continue
@@ -117,19 +121,14 @@ class Restore:
                 else:
                     replicated = name in self.context.replicated
                     load = prepare_item(item, saved[0], replicated, aliases.get(name, {}))
-                loaders.append(partial(_load_item, name, load))
+                loaders[name] = partial(_load_item, name, load)
             except MismatchError as error:
                 error.args = (self.mismatch_message(manifest, name, str(error)),)
                 raise
-        loaders += pipeline_loaders  # Pipelines go last, so none moves if another item raises.
         return shards
 
-    def prepare_files(self, manifest: Manifest, loaders: list[Callable[[], None]]) -> None:
-        """Check the items that read their own files, and put their loaders before the others.
-
-        Those loaders may communicate, so no other item must fail on one rank before they run.
-        """
-        first: list[Callable[[], None]] = []
+    def prepare_files(self, manifest: Manifest, loaders: Loaders) -> None:
+        """Check the items that read their own files, and add their functions to `loaders`."""
         for name in self.names:
             if isinstance(item := self.context.items[name], FileItem):
                 location, paths = manifest.items[name], manifest.external
@@ -137,11 +136,10 @@ class Restore:
                 where = Destination(self.store, f"{manifest.folder}/{location}", self.ranks)
                 try:
                     with storage_errors(self.store, f"read step {manifest.step}"):
-                        first.append(partial(_load_item, name, item._prepare_load(where, files)))
+                        loaders[name] = partial(_load_item, name, item._prepare_load(where, files))
                 except MismatchError as error:
                     error.args = (self.mismatch_message(manifest, name, str(error)),)
                     raise
-        loaders[:0] = first
 
     def all_states(self, manifest: Manifest, name: str) -> list[Any]:
         """Return every rank's saved state of one pipeline."""

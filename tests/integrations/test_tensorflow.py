@@ -20,6 +20,7 @@ def tracked(item):
     return Trackable(item)
 
 
+@pytest.mark.soak
 def test_an_iterator_and_a_loader_resume_from_a_manager_in_a_new_process(tf, tmp_path):
     pipeline = its.range(20).shuffle(buffer=5).prefetch(2)
     data, loader = iter(pipeline), its.Loader(pipeline)

@@ -36,6 +36,7 @@ def run_job(scenario, folder):
     assert verify(str(folder / "run")).ok
 
 
+@pytest.mark.soak
 @pytest.mark.usefixtures("torch")
 def test_fsdp_is_saved_while_it_trains_survives_a_kill_and_resumes_on_other_ranks(tmp_path):
     run_job("kill_and_resize", tmp_path)

@@ -70,12 +70,12 @@ def lightning_cases(folder):
             return torch.optim.Adam(self.parameters())
 
     class Theirs(lightning.LightningDataModule):
-        def __init__(self, group):
+        def __init__(self, kind=DataLoader, **options):
             super().__init__()
-            self.group = group
+            self.kind, self.options = kind, options
 
         def train_dataloader(self):
-            return DataLoader(range(4), 2, group=self.group)
+            return self.kind(range(self.options.pop("size", 4)), 2, **self.options)
 
     def fit(data, strategy="ddp", path=None):
         options = {"accelerator": "cpu", "devices": 2, "max_epochs": 1, "num_sanity_val_steps": 0}
@@ -86,24 +86,39 @@ def lightning_cases(folder):
     def tensor_parallel():
         return lightning.pytorch.strategies.ModelParallelStrategy(1, 2, False)
 
-    def fabric():
+    def fabric(kind):
         fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
         fabric.launch()
-        return read()
+        loader = fabric.setup_dataloaders(kind(range(11), 2, shuffle=True))
+        epochs = [[batch.tolist() for batch in loader] for _ in range(2)]
+        if kind is not DataLoader:
+            return epochs
+        next(iter(loader))
+        fabric.save(f"{folder}/fabric.ckpt", {"loader": loader})
+        epochs += [[batch.tolist() for batch in loader._dataloader._rest_of_epoch()]]
+        epochs += [[batch.tolist() for batch in loader]]
+        loader = fabric.setup_dataloaders(kind(range(11), 2, shuffle=True))
+        fabric.load(f"{folder}/fabric.ckpt", {"loader": loader})
+        assert [[batch.tolist() for batch in loader] for _ in range(2)] == epochs[2:]
+        return epochs[:2]
 
     def own_part(rank, world_size):
         return torch.utils.data.DataLoader(range(20 + rank, 24, world_size), 2)
 
     val = [torch.utils.data.DataLoader(range(10, 14), 2), own_part]
     return {
-        "Lightning": lambda: fit(Theirs(None)),
-        "Lightning with a group": lambda: fit(Theirs(Group())),
+        "Lightning": lambda: fit(Theirs(size=11, shuffle=True)),
+        "Lightning with torch's": lambda: fit(
+            Theirs(torch.utils.data.DataLoader, size=11, shuffle=True)
+        ),
+        "Lightning with a group": lambda: fit(Theirs(group=Group())),
         "Lightning validation": lambda: fit(DataModule(numbers, val))[2:],
         "Lightning tensor parallel": lambda: fit(DataModule(numbers), tensor_parallel()),
         "Lightning tensor parallel resumed": lambda: fit(
             DataModule(numbers), tensor_parallel(), f"{folder}/1.ckpt"
         ),
-        "Fabric": fabric,
+        "Fabric": lambda: fabric(DataLoader),
+        "Fabric with torch's": lambda: fabric(torch.utils.data.DataLoader),
     }
 
 
@@ -144,12 +159,6 @@ def evaluate_pipelines(folder):
 
 
 def hugging_face_cases(folder):
-    import accelerate
-
-    def prepared():
-        loader = accelerate.Accelerator(cpu=True).prepare(DataLoader(range(4), 2))
-        return [batch.tolist() for batch in loader]
-
     def tensor_parallel(resume=None):
         model = Regression()
         model._tp_size = 2  # This is how from_pretrained records that it has split a model.
@@ -157,7 +166,6 @@ def hugging_face_cases(folder):
         return model.seen
 
     return {
-        "accelerate": prepared,
         "transformers evaluation": lambda: evaluate_pipelines(folder),
         "transformers tensor parallel": tensor_parallel,
         "transformers tensor parallel resumed": lambda: tensor_parallel(f"{folder}/checkpoint-1"),

@@ -32,6 +32,12 @@ def test_a_loader_without_a_group_warns_once_in_plain_torch(results):
     assert seen(results, "torch without sharding") == [[[0, 1], [2, 3]] * 2] * 2
 
 
+@pytest.mark.parametrize("trainer", ["Lightning", "Fabric"])
+def test_a_trainer_shards_our_loader_as_it_shards_torch_s(results, trainer):
+    first, second = seen(results, trainer)
+    assert [first, second] == seen(results, f"{trainer} with torch's") and first != second
+
+
 def test_a_loader_with_a_group_is_sharded_under_lightning(results):
     assert seen(results, "Lightning with a group") == [[[0, 2]], [[1, 3]]]
 

@@ -11,8 +11,8 @@ from ...errors import MismatchError
 from ...store import trees
 from .fetch import Fetch
 from .readers import END, MapReader, StreamReader
-from .sampler_order import StreamOrder
 from .seeded_order import SeededOrder
+from .stream_order import StreamOrder
 from .workers import Workers
 
 NOTHING: Any = object()
@@ -33,6 +33,9 @@ class Epochs(Resumable):
     Attributes:
         finishing: Whether an epoch's last batch is delivered, and its loop has not ended yet.
         restored: Whether nothing was read since a restore.
+        is_epoch_unset: Whether a wrapper has yet to learn the epoch that was restored.
+        held: The snapshot that counts as the state while a wrapper has read further.
+        notes: What that wrapper adds to the state. It is replaced, and never changed, once taken.
     """
 
     _kind = "Loader"
@@ -43,6 +46,9 @@ class Epochs(Resumable):
         self.progress = Progress({})
         self.finishing = self.restored = self.skips_loop = False
         self.lag = self.loops = 0
+        self.is_epoch_unset = False
+        self.held: Any = None
+        self.notes: dict[str, Any] = {}
         self.answers: Any = None
         self.reader: Any = None  # The reader in this process, if there are no workers.
         self.workers: Workers | None = None
@@ -51,6 +57,7 @@ class Epochs(Resumable):
     def set_epoch(self, epoch: int) -> None:
         if args.whole("epoch", epoch) != self.order.epoch:
             self.leave_epoch()
+            self.held = None
             self.order.set_epoch(int(epoch))
         self.order.tell_epoch(int(epoch))
         self.finishing = self.skips_loop = False
@@ -71,6 +78,7 @@ class Epochs(Resumable):
             plan = order.resume(self.finishing)
         is_empty = (plan == "nothing" or self.skips_loop) and not rest_of_epoch
         self.finishing = self.restored = self.skips_loop = False
+        self.held = None
         if plan == "next epoch" and order.is_under_way:
             self.leave_epoch()
             order.set_epoch(order.epoch + bool(order.position))
@@ -156,19 +164,30 @@ class Epochs(Resumable):
             workers.close()
 
     def _snapshot(self) -> Any:
+        if held := self.held:
+            return *held[:-1], self.notes
         order = self.order
-        return order.epoch, order.position, order.snapshot(), self.progress, self.finishing
+        return (
+            order.epoch,
+            order.position,
+            order.snapshot(),
+            self.progress,
+            self.finishing,
+            self.notes,
+        )
 
     def _rewind(self, snapshot: Any) -> None:
         self.close()
         self.order.rewind(snapshot[2])
-        self.progress, self.finishing = snapshot[3:]
+        self.progress, self.finishing, self.notes = snapshot[3:]
+        self.held = None
 
     def _saved_form(self, snapshot: Any) -> Any:
-        _, _, order, (states, opened, ended, turn), finishing = snapshot
+        _, _, order, (states, opened, ended, turn), finishing, notes = snapshot
         readers = {"states": {number: pickle.loads(state) for number, state in states.items()}}
         where = {"opened": sorted(opened), "ended": sorted(ended), "turn": turn}
         saved = self.order.saved_form(order) | ({"finishing": True} if finishing else {})
+        saved |= {"notes": notes} if notes else {}
         if isinstance(self.order, SeededOrder) and not states:
             return saved
         workers = {"num_workers": self.num_workers, "window": self.window}
@@ -194,6 +213,7 @@ class Epochs(Resumable):
             self.close()
             self.progress, self.finishing = progress, state.get("finishing", False)
             self.restored, self.skips_loop, self.lag = True, False, 0
+            self.is_epoch_unset, self.held, self.notes = True, None, state.get("notes", {})
             load()
 
         return commit

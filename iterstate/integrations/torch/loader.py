@@ -1,5 +1,7 @@
 """A DataLoader that resumes exactly."""
 
+import importlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from typing import Any, Literal
@@ -12,7 +14,8 @@ from ...sources.inspection import warn_of_generators
 from . import seeded_order
 from .epochs import NOTHING, Epochs, window_of
 from .parts import has_state
-from .sampler_order import SamplerOrder, StreamOrder
+from .sampler_order import SamplerOrder
+from .stream_order import StreamOrder
 from .unsharded import warn_if_unsharded
 from .workers import can_pin
 
@@ -165,7 +168,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
                 self.__dict__[name] = getattr(epochs, name)  # Fabric's wrapper copies only these.
 
     def __getstate__(self) -> tuple[dict[str, Any], Any]:
-        left_out = "_epochs", "state_dict", "load_state_dict"
+        left_out = "_epochs", "__iter__", "state_dict", "load_state_dict"
         attributes = {name: value for name, value in vars(self).items() if name not in left_out}
         moved = self.epoch or self.position
         return attributes, self._epochs.state_dict() if moved else None
@@ -188,7 +191,8 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
             >>> [loader.epoch for batch in loader]
             [0, 1]
         """
-        return int(self._epochs.order.epoch)
+        held = self._epochs.held
+        return int(held[0] if held else self._epochs.order.epoch)
 
     @property
     def position(self) -> int:
@@ -200,7 +204,8 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
             >>> [loader.position for batch in loader]
             [1, 2, 0]
         """
-        return int(self._epochs.order.position)
+        held = self._epochs.held
+        return int(held[1] if held else self._epochs.order.position)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless the loader is already in that epoch.
@@ -222,6 +227,13 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
             (3, 0)
         """
         self._epochs.set_epoch(epoch)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """accelerate asks this just before it rebuilds a loader."""
+        if "accelerate" in sys.modules:
+            importlib.import_module(".accelerate", __package__).install()
+        return False
 
     def __len__(self) -> int:
         return int(_TorchLoader.__len__(self))

@@ -31,6 +31,10 @@ def has_state(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in names)
 
 
+def is_hugging_face(value: Any) -> bool:
+    return is_a(value, "datasets", "IterableDataset")
+
+
 class Parts:
     """The objects that `root` is made of, without `leave_out` and the insides of stateful ones."""
 
@@ -76,13 +80,17 @@ class Parts:
             return pickle.dumps(first) != pickle.dumps(value)
 
     def capture(self, methods: bool) -> bytes:
-        """Copy the attributes that have changed and, with `methods`, the objects' own states."""
+        """Copy the changed attributes and the objects' states, with the root's if `methods`."""
         changed = [
             (*key, value)
             for key, value in self._attributes()
             if key[1] == "epoch" or self._has_changed(key, value)
         ]
-        stateful = [item for item in self.objects.items() if methods and has_state(item[1])]
+        stateful = [
+            (path, owner)
+            for path, owner in self.objects.items()
+            if (methods or path) and has_state(owner) and not is_hugging_face(owner)
+        ]
         return pickle.dumps((changed, {path: owner.state_dict() for path, owner in stateful}))
 
     def put_back(self, captured: bytes) -> None:
@@ -110,6 +118,9 @@ class Parts:
             self._cached = now, {name: _state(self.generators[name]) for name in GLOBALS[:2]}
         slow = self._cached[1]
         return {name: slow.get(name) or _state(one) for name, one in self.generators.items()}
+
+    def read_globals(self) -> dict[str, Any]:
+        return {name: state for name, state in self.read().items() if name in GLOBALS}
 
     def write(self, states: dict[str, Any]) -> None:
         """Set the generators that `states` names."""

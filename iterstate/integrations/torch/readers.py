@@ -11,10 +11,10 @@ from typing import Any
 import xxhash
 
 from ...errors import MismatchError
-from ...sources.inspection import is_a
+from ...sources.iterable import _hugging_face_steps
 from ...sources.sample import _digest
 from .fetch import Fetch
-from .parts import GLOBALS, Parts, Recorder, has_state
+from .parts import GLOBALS, Parts, Recorder, has_state, is_hugging_face
 
 END = "iterstate: the end of the stream"
 
@@ -50,8 +50,10 @@ class StreamReader:
         self.every = loader.snapshot_every_n_steps or 1
         self.in_worker, self.is_new = parts is None, True
         self.parts: Any = parts
-        self.is_hugging_face = is_a(self.dataset, "datasets", "IterableDataset")
-        self.uses_methods = not (self.is_hugging_face and _loses_rows(self.dataset._ex_iterable))
+        self.is_hugging_face = is_hugging_face(self.dataset)
+        # The shuffle buffer of a Hugging Face stream is not in that stream's state.
+        steps = _hugging_face_steps(self.dataset)
+        self.uses_methods = not any(hasattr(step, "buffer_size") for step in steps)
 
     def open(self, saved: bytes | None, new_epoch: bool) -> None:
         """Go to a saved state unless it is there already, and then maybe start the next epoch."""
@@ -117,12 +119,9 @@ class StreamReader:
         return batch
 
     def read(self, task: Any) -> tuple[Any, bytes | None]:
-        if self.to_load:  # What its __iter__ draws was drawn before the save.
+        if resumes := bool(self.to_load):  # What its __iter__ draws was drawn before the save.
             with self.parts.generators_kept():
                 self.start()
-            resumes = True
-        else:
-            resumes = False
         batch = self.recorder.run(self.step)
         if resumes and self.is_hugging_face:
             self.dataset.load_state_dict(None)
@@ -133,7 +132,7 @@ class StreamReader:
         if not (owners and self.uses_methods):
             if batch is END and self.samples is not None:
                 self.drop_anchor(self.parts.capture(methods=False), None)
-        elif not self.ended and self.recorder.steps >= self.every:
+        elif not self.ended and (self.recorder.steps >= self.every or not self.anchor[1]):
             # A state from after the end could mean the end or the start, so none is taken there.
             states = pickle.loads(pickle.dumps({k: v.state_dict() for k, v in owners.items()}))
             self.drop_anchor(self.anchor[0], states)
@@ -141,17 +140,8 @@ class StreamReader:
 
     def state(self) -> bytes:
         parts, states, ended = self.anchor
-        draws = {
-            name: state
-            for name, state in self.parts.read().items()
-            if name not in GLOBALS or (self.in_worker and state != self.first_draws[name])
-        }
+        now = self.parts.read() if self.in_worker else {}  # The trainer's order has them otherwise.
+        draws = {k: v for k, v in now.items() if k not in GLOBALS or v != self.first_draws[k]}
         anchor = {"parts": pickle.loads(parts), "states": states, "ended": ended}
         since = {"log": self.recorder.log, "steps": self.recorder.steps, "digest": self.digest}
-        return pickle.dumps(anchor | since | {"draws": draws if self.in_worker else {}})
-
-
-def _loses_rows(stage: Any) -> bool:
-    """Say whether a Hugging Face stream has a shuffle buffer, which its own state leaves out."""
-    inputs = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    return "BufferShuffled" in type(stage).__name__ or any(_loses_rows(x) for x in inputs if x)
+        return pickle.dumps(anchor | since | {"draws": draws})

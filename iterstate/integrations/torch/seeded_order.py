@@ -114,7 +114,7 @@ class SeededOrder:
 
     def prepare(self, states: list[Any], options: RestoreOptions) -> tuple[Any, Callable[[], None]]:
         """Check the states, and return the one that is this rank's and a function that loads it."""
-        if any("stages" not in state for state in states):
+        if any("split" in state for state in states):
             raise MismatchError(
                 "it was saved with a sampler, a generator or an iterable data set, which a trainer "
                 "may have added, and now has none. Make the loader as it was"

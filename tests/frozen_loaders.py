@@ -32,6 +32,25 @@ def data_loader(rank=0, world_size=1, **options):
     return DataLoader(Noisy(), group=group, **options)
 
 
+class Stream:
+    def __iter__(self):
+        return iter(range(20))
+
+
+def with_sampler():
+    from iterstate.integrations.torch import DataLoader
+
+    return DataLoader(Noisy(), 5, sampler=[*range(24)][::-1] * 2)
+
+
+def with_stream():
+    import torch
+
+    from iterstate.integrations.torch import DataLoader
+
+    return DataLoader(type("Rows", (Stream, torch.utils.data.IterableDataset), {})(), 3)
+
+
 def at_epoch_1(loader):
     loader.set_epoch(1)
     list(islice(loader, 2))
@@ -60,6 +79,8 @@ CASES = {
     "DataLoader without batches": (lambda: data_loader(batch_size=None, shuffle=True), at_epoch_1),
     "DataLoader on rank 1": (lambda: data_loader(1, 2, batch_size=2, shuffle=True), at_epoch_1),
     "DataLoader from two ranks": (lambda: data_loader(batch_size=4, shuffle=True), on_two_ranks),
+    "DataLoader with a sampler": (with_sampler, at_epoch_1),
+    "DataLoader over a stream": (with_stream, at_epoch_1),
     "Loader of unknown length": (
         lambda: its.Loader(its.range(20).shuffle().filter(lambda x: x % 3)),
         at_epoch_1,

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import time
 import random
 from functools import partial
 
@@ -345,7 +346,7 @@ class Rows:
         return self.tensor[index]
 
 
-def warm(kind, workers, data):
+def warm(kind, workers, data, sampled=False):
     import torch
 
     from iterstate.integrations.torch import DataLoader
@@ -355,11 +356,18 @@ def warm(kind, workers, data):
     make = DataLoader if kind == "iterstate" else torch.utils.data.DataLoader
     if kind == "torchdata":
         from torchdata.stateful_dataloader import StatefulDataLoader as make
-    loader = make(rows, 32, True, num_workers=workers, persistent_workers=bool(workers))
+    order = {"sampler": torch.utils.data.RandomSampler(rows)} if sampled else {"shuffle": True}
+    loader = make(rows, 32, num_workers=workers, persistent_workers=bool(workers), **order)
     sum(1 for _ in loader)
-    return throughput(lambda: loader, len(rows), lambda b: len(b[0] if type(b) is list else b), 2)
+    found = throughput(lambda: loader, len(rows), lambda b: len(b[0] if type(b) is list else b), 2)
+    start = time.process_time()
+    sum(1 for _ in loader)
+    return found | {"trainer's CPU µs a sample": (time.process_time() - start) / len(rows) * 1e6}
 
 
 for kind in ("iterstate", "torch", "torchdata"):
     for data, workers in [*itertools.product(["images", "rows"], [2, 0]), ("TensorDataset", 0)]:
         entry(f"DataLoader, {data}, {workers} workers", kind)(partial(warm, kind, workers, data))
+    for data, workers in [("images", 2), ("rows", 0)]:
+        name = f"DataLoader, {data}, {workers} workers, a sampler"
+        entry(name, kind)(partial(warm, kind, workers, data, sampled=True))

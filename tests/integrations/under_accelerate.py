@@ -26,7 +26,7 @@ CASES = {
     "sampler": (lambda: {"sampler": data.RandomSampler(range(11))}, {}),
     "seedable": (
         lambda: {"sampler": data.RandomSampler(range(11))},
-        {"use_seedable_sampler": True},
+        {"use_seedable_sampler": True, "data_seed": 3},
     ),
     "drawing": (lambda: {"sampler": Drawing()}, {"use_stateful_dataloader": True}),
     "split": (lambda: {"sampler": Drawing(), "num_workers": 1}, {"split_batches": True}),

@@ -84,7 +84,7 @@ class Parts:
         changed = [
             (*key, value)
             for key, value in self._attributes()
-            if key[1] == "epoch" or self._has_changed(key, value)
+            if key[1] in ("epoch", "seed") or self._has_changed(key, value)
         ]
         stateful = [
             (path, owner)

@@ -33,6 +33,9 @@ class SamplerOrder(StreamOrder):
         self.sampler, self.is_batched = loader._index_sampler, loader._auto_collation
         super().__init__(loader, Parts(self.sampler, loader.dataset, loader.generator))
         self.settings["seed"] = self.seed = loader.seed
+        for (_, name), value in self.parts.first.items():
+            if name in ("seed", "initial_seed", "shuffle") and isinstance(value, int):
+                self.settings.setdefault(f"sampler's {name}", value)
         if hasattr(type(loader.dataset), "__len__"):
             self.data = {"length": len(loader.dataset), "sample": sample_of(loader.dataset)}
         self.is_plain_batches = type(self.sampler) is _data.BatchSampler

@@ -1,0 +1,204 @@
+"""What the DataLoader's state holds, what it refuses, and how it meets a script's own epochs."""
+
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import iterstate as its
+
+from ..support import ROOT, plain, take
+
+torch = pytest.importorskip("torch")
+
+from torch.utils import data  # noqa: E402
+
+from iterstate.integrations.torch import DataLoader  # noqa: E402
+
+from .loaders import ByWorker, Endless, Noisy, Stateful, StatefulStream, make  # noqa: E402
+
+
+def distributed(rank=0, world_size=2, seed=0, **options):
+    sampler = data.DistributedSampler(range(12), world_size, rank, seed=seed)
+    return DataLoader(range(12), 2, sampler=sampler, **options)
+
+
+def state_after(loader, batches):
+    with loader:
+        take(loader, batches)
+        return loader.state_dict()
+
+
+def test_both_positional_orders_work():
+    theirs = DataLoader(range(5), 2, False, [4, 3, 2], None, 0, list, False, True)
+    ours = DataLoader(range(5), 2, False, 0, list, True, False)
+    assert (list(theirs), list(ours)) == ([[4, 3]], [[0, 1], [2, 3]])
+    assert isinstance(ours, data.DataLoader) and isinstance(ours, its.Loader)
+
+
+def test_a_late_resume_reads_one_batch_and_its_state_is_small():
+    class Counted:
+        reads = 0
+
+        def __len__(self):
+            return 50_000
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return index
+
+    def new():
+        return DataLoader(rows := Counted(), 10, sampler=data.RandomSampler(rows), collate_fn=list)
+
+    first, second = iter(loader := new()), new()
+    take(first, 4000)
+    second.load_state_dict(state := loader.state_dict())
+    assert next(iter(second)) == next(first)
+    assert second.dataset.reads == 10 and len(state["iterstate"]) < 20_000
+
+
+def test_a_sampler_that_shares_a_generator_with_dropout_has_a_bounded_exact_state():
+    def steps(batches, count):
+        return [(next(batches).tolist(), torch.rand(()).item()) for _ in range(count)]
+
+    first, second = (DataLoader(range(3), 3, sampler=Endless()) for _ in range(2))
+    steps(batches := iter(first), 100)
+    size = len(first.state_dict()["iterstate"])
+    steps(batches, 200)
+    state, generators = first.state_dict(), its.GlobalRNG().state_dict()
+    expected = steps(batches, 20)
+    second.load_state_dict(state), its.GlobalRNG().load_state_dict(generators)
+    assert steps(iter(second), 20) == expected and len(state["iterstate"]) < 1.2 * size
+
+
+def test_global_generators_that_were_not_restored_are_set_or_warned_of():
+    first, second = (make(DataLoader, "random") for _ in range(2))
+    batches = iter(first)
+    next(batches)
+    state = first.state_dict()
+    expected = plain([list(batches), list(first)])
+    second.load_state_dict(state)
+    assert plain([list(second), list(second)]) == expected
+    take(first, 1), torch.rand(())
+    state, _ = first.state_dict(), torch.rand(())
+    second.load_state_dict(state)
+    with pytest.warns(UserWarning, match="global generator of torch, which was not restored"):
+        list(second)
+
+
+def test_random_transforms_differ_for_a_repeated_index_and_not_with_the_workers():
+    first = DataLoader(Noisy(), 2, sampler=[0] * 6)
+    whole = list(DataLoader(Noisy(), 2, sampler=[0] * 6))
+    assert len(set(torch.cat(whole)[:, 1:].ravel().tolist())) == 18
+    with DataLoader(Noisy(), 2, sampler=[0] * 6, num_workers=2) as second:
+        second.load_state_dict(state_after(first, 1))
+        assert plain(list(second)) == plain(whole[1:])
+
+
+def test_state_methods_are_used_in_place_of_a_replay():
+    class Spy(Stateful):
+        def load_state_dict(self, state):
+            self.loaded = state
+            super().load_state_dict(state)
+
+    loader = DataLoader(range(7), 2, sampler=Spy())
+    loader.load_state_dict(state_after(DataLoader(range(7), 2, sampler=Spy()), 2))
+    assert plain(list(loader)) == plain([torch.tensor([1])])
+    assert loader.sampler.loaded == {"count": 4}
+
+
+def test_a_stream_is_replayed_from_its_last_snapshot():
+    loader, other = (DataLoader(StatefulStream(), snapshot_every_n_steps=3) for _ in range(2))
+    take(batches := iter(loader), 3)
+    state, generators = loader.state_dict(), its.GlobalRNG().state_dict()
+    rest = plain(list(batches))
+    other.load_state_dict(state), its.GlobalRNG().load_state_dict(generators)
+    assert plain(list(other)) == rest and len(rest) == 2
+
+
+def test_what_would_give_another_stream_is_refused_by_name():
+    stream, endless = {"dataset": ByWorker()}, {"dataset": range(3), "sampler": Endless()}
+    for options in (stream, endless):
+        with pytest.raises(its.MismatchError, match="num_workers=0 and now has 2"):
+            state = state_after(DataLoader(**options), 5)
+            DataLoader(**options, num_workers=2).load_state_dict(state)
+    for other, words in [
+        (distributed(world_size=3), "world size 2, and now at 3"),
+        (distributed(seed=1), "seed was 0 and is now 1"),
+        (DataLoader(range(12), 2), "saved with a sampler"),
+    ]:
+        with pytest.raises(its.MismatchError, match=words):
+            other.load_state_dict(state_after(distributed(), 1))
+        assert other.position == 0
+
+
+def test_a_replay_that_gives_other_data_is_refused():
+    class Unseeded(data.IterableDataset):
+        def __iter__(self):
+            return iter(os.urandom(64))
+
+    loader = DataLoader(range(256), 8, sampler=Unseeded())
+    with pytest.raises(its.MismatchError, match="gives other indices"):
+        loader.load_state_dict(state_after(DataLoader(range(256), 8, sampler=Unseeded()), 2))
+    loader = DataLoader(Unseeded(), 8)
+    loader.load_state_dict(state_after(DataLoader(Unseeded(), 8), 2))
+    with pytest.raises(its.MismatchError, match="other data when it was replayed"):
+        list(loader)
+
+
+def test_rank_0_s_state_of_a_distributed_sampler_suits_rank_1():
+    loader = distributed(1)
+    loader.load_state_dict(state_after(distributed(0), 1))
+    assert plain(list(loader)) == plain(list(distributed(1))[1:])
+
+
+def test_the_saver_s_loop_sets_the_sampler_s_epoch_and_resumes(tmp_path):
+    seen, theirs, expected = [], distributed().sampler, []
+    for until in range(1, 8):
+        saver = its.Saver(tmp_path, {"data": (loader := distributed())})
+        seen += [row for _, batch in saver.loop(loader, until=until) for row in batch.tolist()]
+    for epoch in range(3):
+        theirs.set_epoch(epoch)
+        expected += theirs
+    assert seen == expected[:14]
+
+
+def test_a_loader_can_be_pickled():
+    for loader in (distributed(), DataLoader(range(12), 2, True)):
+        next(batches := iter(loader))
+        assert plain(list(pickle.loads(pickle.dumps(loader)))) == plain(list(batches))
+
+
+def test_a_second_loop_at_the_same_time_is_an_error():
+    next(outer := iter(loader := distributed())), take(loader, 1)
+    with pytest.raises(RuntimeError, match="another loop"):
+        next(outer)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_open")
+def test_workers_outlive_a_signal_to_the_group_and_end_with_a_killed_trainer():
+    code = """if True:
+        import os, signal, sys
+        from iterstate.integrations.torch import DataLoader
+        batches = iter(DataLoader(range(99), num_workers=2, collate_fn=lambda _: os.getpid()))
+        pids = next(batches), next(batches)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.killpg(0, signal.SIGTERM)
+        assert {next(batches) for _ in range(20)} == set(pids)
+        print(*pids, flush=True)
+        sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [sys.executable, "-c", code]
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as trainer:
+        workers = [os.pidfd_open(int(pid)) for pid in trainer.stdout.readline().split()]
+        trainer.send_signal(signal.SIGKILL)
+    assert len(workers) == 2
+    for worker in workers:
+        assert select.select([worker], [], [], 60)[0]
+        os.close(worker)

@@ -2,8 +2,8 @@
 
 import io
 import itertools
-import time
 import random
+import time
 from functools import partial
 
 import numpy as np

@@ -55,7 +55,7 @@ def _prepare(original: Any, loader: Any, *args: Any, **options: Any) -> Any:
         raise TypeError("accelerate cannot prepare this DataLoader for XLA. Use group= instead")
     if keeps_order:
         base = object.__new__(type(loader))  # It shares its position with the original.
-        vars(base).update(vars(loader))
+        base.__dict__.update(vars(loader))
         theirs._drop_last |= bool(loader.group)  # A group repeats no sample, so none is cut off.
     else:
         ours = {"seed": loader.seed, "snapshot_every_n_steps": loader.snapshot_every_n_steps}

@@ -183,12 +183,12 @@ def test_a_second_loop_at_the_same_time_is_an_error():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_open")
 def test_workers_outlive_a_signal_to_the_group_and_end_with_a_killed_trainer():
     code = """if True:
-        import os, signal, sys
+        import os, signal, subprocess, sys
         from iterstate.integrations.torch import DataLoader
         batches = iter(DataLoader(range(99), num_workers=2, collate_fn=lambda _: os.getpid()))
         pids = next(batches), next(batches)
         signal.signal(signal.SIGTERM, lambda *_: None)
-        os.killpg(0, signal.SIGTERM)
+        subprocess.run([sys.executable, "-c", "import os; os.killpg(0, 15)"])
         assert {next(batches) for _ in range(20)} == set(pids)
         print(*pids, flush=True)
         sys.stdin.read()

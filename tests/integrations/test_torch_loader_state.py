@@ -156,6 +156,30 @@ def test_rank_0_s_state_of_a_distributed_sampler_suits_rank_1():
     assert plain(list(loader)) == plain(list(distributed(1))[1:])
 
 
+def test_another_rank_s_state_of_a_stream_causes_a_warning(monkeypatch):
+    state = state_after(DataLoader(StatefulStream()), 1)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    with pytest.warns(UserWarning, match="rank 1 is loading a DataLoader's state from rank 0"):
+        DataLoader(StatefulStream()).load_state_dict(state)
+
+
+def test_a_refused_restore_leaves_a_running_loop_as_it_was():
+    whole, loader = list(distributed()), distributed()
+    next(batches := iter(loader))
+    with pytest.raises(its.MismatchError):
+        loader.load_state_dict(state_after(distributed(seed=1), 2))
+    assert plain(list(batches)) == plain(whole[1:])
+
+
+def test_the_command_line_shows_a_sampler_s_position(tmp_path):
+    from iterstate.cli import show
+
+    take(loader := distributed(), 2)
+    its.Saver(tmp_path, {"data": loader}).save(1)
+    assert "epoch 0, position 2" in "".join(show.run(str(tmp_path), None)[2])
+
+
 def test_the_saver_s_loop_sets_the_sampler_s_epoch_and_resumes(tmp_path):
     seen, theirs, expected = [], distributed().sampler, []
     for until in range(1, 8):

@@ -11,6 +11,7 @@ from ...errors import MismatchError
 from ...store import trees
 from .fetch import Fetch
 from .readers import END, MapReader, StreamReader
+from .sampler_order import SamplerOrder
 from .seeded_order import SeededOrder
 from .stream_order import StreamOrder
 from .workers import Workers
@@ -200,8 +201,8 @@ class Epochs(Resumable):
         try:
             state, load = self.order.prepare(states, options)
         finally:
-            if not isinstance(self.order, SeededOrder):  # Checking may have run the sampler.
-                self.answers = None
+            if isinstance(self.order, SamplerOrder):  # Checking may have run the sampler.
+                self.close()
         progress = Progress({})
         if readers := state.get("readers"):
             self.check_workers(state, readers)

@@ -154,7 +154,7 @@ class StreamOrder:
         fixed: dict[str, Any] = {"settings": self.settings, "split": self.split, "data": self.data}
         # With these it is also the state of a Loader with one stage, which `iterstate show` prints.
         stage = SavedStage("DataLoader", self.settings, {}, snapshot["position"], None, [])
-        fixed |= {"stages": flatten(stage), "altered": False, "excused": []}
+        fixed |= {"stages": flatten(stage), "altered": False, "excused": [], "rank": _rank()}
         return snapshot | fixed | {"parts": pickle.loads(snapshot["parts"])}
 
     def shards(self) -> Any:
@@ -171,6 +171,12 @@ class StreamOrder:
         for name, now in self.settings.items():
             if (before := state["settings"].get(name)) != now:
                 raise MismatchError(f"its {name} was {before!r} and is now {now!r}. Put that back")
+        is_other_rank = state.get("rank", _rank()) != _rank()
+        if is_other_rank and not self.split and not state.get("notes"):  # Those are a dispatcher's.
+            warn(
+                f"rank {_rank()} is loading a DataLoader's state from rank {state['rank']}, which "
+                "is right only if both read the same data. its.Gathered saves each rank's own"
+            )
         snapshot = self.checked(state | {"parts": pickle.dumps(state["parts"])}, options)
 
         def commit() -> None:
@@ -215,6 +221,11 @@ class _Listener:
     def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
         self.calls.append(epoch)
         return type(self.owner).set_epoch(self.owner, epoch, *args, **kwargs)
+
+
+def _rank() -> int:
+    dist = torch.distributed
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def _split(objects: list[Any]) -> tuple[int, int] | None:

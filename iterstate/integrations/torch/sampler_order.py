@@ -18,6 +18,8 @@ from .stream_order import StreamOrder
 torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
 
 _END: Any = object()
+# Watching the generators takes time, and these draw nothing from them after their first index.
+_DRAW_ONLY_AT_FIRST = _data.DistributedSampler, _data.RandomSampler, _data.WeightedRandomSampler
 
 
 class SamplerOrder(StreamOrder):
@@ -40,6 +42,8 @@ class SamplerOrder(StreamOrder):
             self.data = {"length": len(loader.dataset), "sample": sample_of(loader.dataset)}
         self.is_plain_batches = type(self.sampler) is _data.BatchSampler
         self.source = self.sampler.sampler if self.is_plain_batches else self.sampler
+        kind, has_generator = type(self.source), getattr(self.source, "generator", None) is not None
+        self.draws_only_at_first = kind in _DRAW_ONLY_AT_FIRST and not has_generator
         self.pending: deque[Any] = deque()  # (indices, hash) of what is drawn and not delivered.
         self.saved: Any = None  # The snapshot that the sampler has yet to be brought to.
         self.is_drawing, self.iterator = False, None
@@ -86,7 +90,11 @@ class SamplerOrder(StreamOrder):
         recorder, self.is_drawing = self.recorder, True
         left = dict(recorder.left)
         try:
-            recorder.run(self.step)
+            if self.draws_only_at_first and recorder.steps > self.iter_calls:
+                self.step()
+                recorder.steps += 1
+            else:
+                recorder.run(self.step)
         except BaseException:
             self.is_drawing = False
             self.saved = self.sampler_state(methods=False)  # Its iterator cannot go on.
@@ -239,7 +247,7 @@ def _length(sampler: Any) -> int | None:
 def _text(index: Any) -> str:
     """Describe indices in a way that is the same in every process."""
     if isinstance(index, list | tuple):
-        return ",".join([str(part) if type(part) is int else _text(part) for part in index])
+        return ",".join([f"{part}" if type(part) is int else _text(part) for part in index])
     if hasattr(index, "tolist"):
         return _text(index.tolist())
     return ascii(index) if isinstance(index, int | float | str | bytes | slice) else ""

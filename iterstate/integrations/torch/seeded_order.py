@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from ... import args
@@ -85,9 +86,15 @@ class SeededOrder:
             self.rewind(self.at)
 
     def tasks(self) -> Iterator[Any]:
-        for key, indices in self.ahead:
-            self.pending.append(self.ahead._delivered)
-            yield key, indices, None
+        batches = iter(self.ahead)
+        while True:  # Making many at once is quicker than taking turns with the data set.
+            tasks = []
+            for key, indices in islice(batches, 64):
+                self.pending.append(self.ahead._delivered)
+                tasks.append((key, indices, None))
+            if not tasks:
+                return
+            yield from tasks
 
     def advance(self) -> bool:
         """Count a batch as delivered, and say whether it was the epoch's last."""

@@ -202,6 +202,8 @@ def test_what_cannot_be_resumed_is_refused_by_name(fit):
     with pytest.raises(its.MismatchError, match="saved without Resume"):
         fit(make, fit(make, callbacks=[], max_epochs=1).saved[3][2])
     path = fit(make, max_epochs=1).saved[3][2]
+    with pytest.raises(its.MismatchError, match="Resume callback, which is needed"):
+        fit(make, path, callbacks=[])
     with pytest.raises(its.MismatchError, match="epoch of 4 batches, which now has 2"):
         fit(lambda _: DataLoader(Noisy(8), 4, shuffle=True), path)
     with pytest.raises(its.MismatchError, match="seed"):

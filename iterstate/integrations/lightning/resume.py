@@ -100,6 +100,10 @@ class _EpochBatches(shared.TrainingBatches):
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "loader"), name)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return a key that explains the error if the checkpoint is loaded without the callback."""
+        return {"saved by the Resume callback, which is needed to load it": None}
+
     def one_epoch(self) -> Iterator[Any]:
         is_due, self.is_due = self.is_due, False
         return self.recorded(self.read()) if is_due else iter(())

@@ -14,7 +14,7 @@ from ..stages.concat import Concat
 from ..stages.lanes import Lanes
 from ..stages.mix import Mix
 from ..stages.zip import Zip
-from .pipeline import Pipeline, build
+from .pipeline import ExecutorChoice, Pipeline, build
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -213,7 +213,13 @@ def mix(
 
 
 def lanes(
-    make_lane: Callable[[int], Pipeline[T]], count: int, *, rank: int = 0, world_size: int = 1
+    make_lane: Callable[[int], Pipeline[T]],
+    count: int,
+    *,
+    rank: int = 0,
+    world_size: int = 1,
+    workers: int = 0,
+    executor: ExecutorChoice = "thread",
 ) -> Pipeline[T]:
     """Divide a stream among ranks so that it can resume at another world size.
 
@@ -226,12 +232,18 @@ def lanes(
         count: The number of lanes. It stays the same for the whole run.
         rank: This process's rank, from 0.
         world_size: The number of ranks. It must divide `count`.
+        workers: How many workers run this rank's lanes, with their readers and buffers. On a
+            cluster or an executor it bounds the tasks in flight, and 0 means one for each lane.
+            Neither this nor `executor` changes the stream, or what states can be loaded.
+        executor: "thread", "process", a Dask `distributed.Client`, or a
+            `concurrent.futures.Executor`.
 
     Returns:
         A pipeline of this rank's part of the global stream.
 
     Raises:
-        ValueError: If `world_size` does not divide `count`, or `rank` is not below it.
+        ValueError: If `world_size` does not divide `count`, or `rank` is not below it, or if a
+            lane that is to run in another process has a `to_device`.
 
     Example:
         >>> import iterstate as its
@@ -242,7 +254,7 @@ def lanes(
         >>> list(its.lanes(lane, 4, rank=1, world_size=2))
         [10, 30, 11, 31]
     """
-    return build(Lanes, None, make_lane, count, rank, world_size)
+    return build(Lanes, None, make_lane, count, rank, world_size, workers, executor)
 
 
 def combine(stage: type[Stage], inputs: Inputs, /, *args: Any, **kwargs: Any) -> Pipeline[Any]:

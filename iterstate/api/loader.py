@@ -110,7 +110,7 @@ class Loader(Resumable, Generic[T]):
         return _RestOfEpoch(self)
 
     def close(self) -> None:
-        self._iterator.close()
+        self._iterator._close_at(self._delivered)
 
     def __repr__(self) -> str:
         return f"<Loader at {self.position} in epoch {self.epoch} of {self._pipeline!r}>"

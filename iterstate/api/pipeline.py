@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, TypeVar, overload
 
 from .. import args as checks
 from ..engine import Recipe, Stage
@@ -30,6 +30,7 @@ from ..stages.shuffle_buffer import ShuffleBuffer
 from ..stages.skip import Skip
 from ..stages.take import Take
 from ..stages.to_device import ToDevice
+from ..workers import count_workers
 from .spec import spec_of
 
 if TYPE_CHECKING:
@@ -39,7 +40,15 @@ T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 C = TypeVar("C")
 OnError: TypeAlias = Literal["raise", "skip"]
-ExecutorChoice: TypeAlias = Literal["thread", "process"] | Executor
+
+
+class DaskClient(Protocol):
+    """What tells a `distributed.Client` from other values, for type checkers."""
+
+    def get_executor(self) -> Any: ...
+
+
+ExecutorChoice: TypeAlias = Literal["thread", "process"] | Executor | DaskClient
 
 
 class Pipeline(HasRecipe, Generic[T]):
@@ -624,21 +633,23 @@ class Pipeline(HasRecipe, Generic[T]):
         """
         return self.apply(Cache, path, key)
 
-    def prefetch(self, n: int) -> Pipeline[T]:
-        """Compute elements ahead of time on a background thread.
+    def prefetch(self, n: int, *, executor: ExecutorChoice = "thread") -> Pipeline[T]:
+        """Compute elements ahead of time, on a background thread or in a worker.
 
         The state does not count what was read ahead, so this may be added or removed between a save
         and a restore.
 
         Args:
-            n: How many elements to keep ready. 0 starts no thread.
+            n: How many elements to keep ready. 0 starts no worker.
+            executor: "thread", "process", a Dask `distributed.Client`, or a
+                `concurrent.futures.Executor`. Everything upstream runs in one of its workers.
 
         Returns:
             A pipeline of the same elements.
 
         Raises:
-            ValueError: If `n` is negative, or an earlier `map` has a `global_seed` and no process
-                workers.
+            ValueError: If `n` is negative, or an earlier `map` has a `global_seed` and would run on
+                a thread, or an earlier `to_device` would run in another process.
 
         Example:
             >>> import iterstate as its
@@ -646,7 +657,8 @@ class Pipeline(HasRecipe, Generic[T]):
             [0, 1, 2]
         """
         n = checks.whole("n", n)
-        return self.apply(Prefetch, n) if n else Pipeline(self._recipe)
+        count_workers(1, executor, 1)
+        return self.apply(Prefetch, n, executor) if n else Pipeline(self._recipe)
 
     def to_device(self, device: Any) -> Pipeline[Any]:
         """Move the arrays in each element to a device. Put `prefetch` after it to overlap the copy.

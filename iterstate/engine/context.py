@@ -17,6 +17,7 @@ class Run:
         self.resources: dict[Any, Any] = {}  # Whatever has threads, each with a `close` method.
         self.warned: set[str] = set()
         self.closed = False
+        self.has_remote_state = False  # Whether closing may lose what a `RemoteSnapshot` fetches.
 
     def resource(self, key: Any, make: Callable[[], Any]) -> Any:
         """The resource for `key`. `make` must start nothing, as its result may be thrown away."""
@@ -55,7 +56,8 @@ class Context(NamedTuple):
     # run side by side and have their own workers. Inputs with a number share theirs.
     path: tuple[str | int, ...] = ()
     aligned: bool = False  # Whether a stage downstream pairs or deals out elements by position.
-    in_background: bool = False  # Whether a prefetch thread runs the stage.
+    in_background: bool = False  # Whether a thread of iterstate's own runs the stage.
+    in_worker_process: bool = False  # Whether the stage's elements are pickled for the trainer.
     random_stage: str = ""  # The label of a random stage downstream, with no shard between.
     wants_items: bool = False  # See `Plan.make_elements`.
 

@@ -1,5 +1,6 @@
 """One pass over a pipeline."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -209,7 +210,17 @@ class Iterator(Resumable, Generic[T]):
             raise
 
     def close(self) -> None:
-        self._runner.run.close()
+        self._close_at(self._snapshot())
+
+    def _close_at(self, snapshot: IteratorSnapshot) -> None:
+        """Close, after fetching from the workers whatever only they know of `snapshot`."""
+        run = self._runner.run
+        try:
+            if run.has_remote_state and not run.closed:
+                with contextlib.suppress(Exception):  # It will be raised where the state is taken.
+                    to_saved(snapshot[2])
+        finally:
+            run.close()
         # Stages that are being read must be left alone. That read closes them when it is over.
         if not self._dirty and self._lock.acquire(blocking=False):
             try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import CorruptError
@@ -11,6 +11,8 @@ from ..store import trees
 # (recipe, position, state, *the inputs' snapshots). It is a bare tuple because one is taken for
 # every element. The state may be a function that gives the state.
 Snapshot: TypeAlias = tuple[Any, ...]
+
+CATCH_UP = "catch_up"  # The stored kind of what `catch_up` makes.
 
 
 class SavedStage(NamedTuple):
@@ -33,13 +35,32 @@ class SavedStage(NamedTuple):
         return [[saved.kind, saved.settings, saved.data] for saved in self.walk()]
 
 
+class RemoteSnapshot(NamedTuple):
+    """The snapshot of a pipeline that runs in another process."""
+
+    recipe: Any
+    position: int
+    fetch: Callable[[int], SavedStage]  # Gives the state at a position.
+
+
+def catch_up(earlier: SavedStage, position: int) -> SavedStage:
+    """Return a state that is loaded by loading an earlier one and reading on to `position`."""
+    if earlier.position == position:
+        return earlier
+    return SavedStage(CATCH_UP, {}, {}, position, None, [earlier])
+
+
 def to_saved(snapshot: Snapshot, secrets: dict[str, str] | None = None) -> SavedStage:
     """Evaluate a snapshot. `secrets` collects what the sources met so far want redacted."""
     if isinstance(snapshot, SavedStage):
         return snapshot
+    redacted = {} if secrets is None else secrets
+    if isinstance(snapshot, RemoteSnapshot):
+        for recipe in snapshot.recipe.walk(every_lane=True):
+            redacted.update(recipe.plan.redacted or ())
+        return snapshot.fetch(snapshot.position)
     recipe, position, state, *inputs = snapshot
     state = state() if callable(state) else state
-    redacted = {} if secrets is None else secrets
     upstream = [to_saved(one, redacted) for one in inputs]
     redacted.update(recipe.plan.redacted or ())
     if redacted:  # `RestoreRules.relocate` puts the URLs back, as they are signed at the restore.

@@ -6,16 +6,20 @@ elements of its lanes in the order of their slots.
 
 import heapq
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.context import Run
 from ..engine.listing_scope import call_with, shared_listings
-from ..engine.recipe import recipe_of
+from ..engine.recipe import make_recipe, recipe_of
 from ..engine.restore import RankStates, Report
 from ..errors import MismatchError
+from ..workers import count_workers
+from ..workers.worker import Seat
+from .hosted import Hosted, Hosting
 from .shard import one_per_shard, refuse_other_shard
 
 # Random stages after the lanes are numbered from here. So they differ from those inside, and are
@@ -28,20 +32,35 @@ class LaneRecipes(dict[int, Recipe]):
 
     def __init__(self, make_lane: Callable[[int], Any]) -> None:
         self.make_lane, self.listings = make_lane, dict[Any, Any]()
+        self.hosting: Callable[[int], Hosting] | None = None  # Where each lane is to run.
 
     def __missing__(self, lane: int) -> Recipe:
         pipeline = call_with(shared_listings, self.listings, self.make_lane, lane)
-        return self.setdefault(lane, recipe_of(pipeline, "what make_lane returns"))
+        recipe = recipe_of(pipeline, "what make_lane returns")
+        if self.hosting:
+            recipe = make_recipe(Hosted, recipe, self.hosting(lane))
+        return self.setdefault(lane, recipe)
 
 
 class Lanes(Stage):
     @classmethod
-    def plan(cls, _: None, make_lane: Any, count: int, rank: int, world_size: int) -> Plan:
+    def plan(
+        cls,
+        _: None,
+        make_lane: Any,
+        count: int,
+        rank: int,
+        world_size: int,
+        workers: int,
+        executor: Any,
+    ) -> Plan:
         recipes = LaneRecipes(args.function("make_lane", make_lane))
         count = args.whole("count", count, 1)
         rank, world_size = args.member("rank", rank, "world_size", world_size)
         if count % world_size:
             raise ValueError(f"world_size={world_size} must divide the count of lanes, {count}")
+        if workers := min(count_workers(workers, executor, count), count // world_size):
+            recipes.hosting = partial(_hosting, executor, workers, count, world_size)
         ours = {lane: recipes[lane] for lane in range(rank, count, world_size)}
         lengths = [recipe.length for recipe in ours.values()]
         length = None if None in lengths else sum(lengths)
@@ -57,8 +76,13 @@ class Lanes(Stage):
         self.upstream, self.recipes, self.count = upstream, recipes, count
         self.lanes = list(upstream)
         self.slots = list(upstream)  # A heap of the next slot of each lane that has not ended.
+        self.needs_start = recipes.hosting is not None
 
     def read(self, n: int) -> Block:
+        if self.needs_start:  # All at once, so that the lanes fill their buffers side by side.
+            self.needs_start = False
+            for node in self.upstream.values():
+                cast(Hosted, node.stage).start()
         out: list[Any] = []
         slots = self.slots
         while len(out) < n and slots:
@@ -114,9 +138,14 @@ class Lanes(Stage):
         return ranks[0]._replace(settings=recipe.settings, state={"names": lanes}, inputs=inputs)
 
 
+def _hosting(executor: Any, workers: int, count: int, world_size: int, lane: int) -> Hosting:
+    return Hosting(executor, workers, Seat(lane, count), lane // world_size, 0)
+
+
 def _has_ended(recipe: Recipe, lane: int, saved: SavedStage, rules: RestoreRules) -> bool:
     context = Lanes.input_context(recipe, Context(Run(), {}, frozenset(), (rules.epoch,)), lane)
-    node = Node(recipe.args[0][lane], context)
+    recipes: LaneRecipes = recipe.args[0]
+    node = Node(recipes[lane].inputs[0] if recipes.hosting else recipes[lane], context)
     try:
         node.load(saved, RestoreRules(Report(), rules.allow).within(f"lane {lane}"))
         return not node.read(1)

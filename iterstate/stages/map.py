@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent import futures  # It loads ThreadPoolExecutor only when that is named.
 from typing import Any
 
 from .. import args
@@ -11,6 +10,7 @@ from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, scaled
 from ..engine.draws import make_key
 from ..engine.restore import RankStates, reshard_upstream
+from ..workers import count_workers, is_dask_client, runs_on_threads
 from ..workers.job import Failed, Job
 
 log = logging.getLogger("iterstate")
@@ -36,20 +36,15 @@ class Map(Stage):
         seed, batch_size, global_seed = map(more.get, ("seed", "batch_size", "global_seed"))
         options: dict[str, Any] = {"fn": args.function("fn", fn)}
         settings: dict[str, Any] = {"on_error": args.choice("on_error", on_error, "raise", "skip")}
-        workers = args.whole("workers", workers)
+        workers = count_workers(workers, executor, os.cpu_count() or 1)
         batch_size = args.whole_or_none("batch_size", batch_size, 1)
-        if isinstance(executor, futures.Executor):
-            workers = workers or os.cpu_count() or 1
-        else:
-            args.choice("executor", executor, "thread", "process")
         if seed is not None:
             settings["seed"] = seed
         if global_seed is not None:
             settings["global_seed"] = args.whole("global_seed", global_seed, None)
             if batch_size:
                 raise ValueError("global_seed seeds each element, so it cannot go with batch_size")
-            threads = executor == "thread" or isinstance(executor, futures.ThreadPoolExecutor)
-            if workers and threads:
+            if workers and (runs_on_threads(executor) or is_dask_client(executor)):
                 raise ValueError(_NEEDS_PROCESSES)
         options |= {"workers": workers, "executor": executor} if workers else {}
         options |= {"batch_size": batch_size} if batch_size else {}

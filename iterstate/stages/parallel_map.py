@@ -7,7 +7,7 @@ from typing import Any
 from ..engine import Node, Snapshot, Stage
 from ..engine.blocks import Block
 from ..engine.node import CHUNK
-from ..workers import submitter
+from ..workers import is_dask_client, submitter
 from ..workers.job import Failed, Job, without_frames
 from .map import Map
 from .read_ahead import NOT_OURS, ShardReader
@@ -30,6 +30,7 @@ class ParallelMap(Map):
         options, depth = self.node.recipe.plan.options, self.node.recipe.depth
         self.workers, executor = options.get("workers", 0), options.get("executor")
         self.submit_task = submitter(self.node.context, self.workers, executor, depth)
+        self.task_seconds = _TASK_SECONDS * (10 if is_dask_client(executor) else 1)
         self.reader: Node | ShardReader = upstream
         self.task_size = job.batch_size or 1
         # Each task has the snapshots of its inputs, and the offsets of other shards' among those.
@@ -68,7 +69,7 @@ class ParallelMap(Map):
         task, snapshots, gaps = self.tasks.popleft()
         results, seconds = task.result()
         if not self.job.batch_size:
-            fitting = int(_TASK_SECONDS * len(results) / max(seconds, 1e-9))
+            fitting = int(self.task_seconds * len(results) / max(seconds, 1e-9))
             self.task_size = max(1, min(fitting, 2 * self.task_size, _TASK_ELEMENTS))
         for gap in gaps:
             results.insert(gap, NOT_OURS)

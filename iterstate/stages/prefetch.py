@@ -7,7 +7,10 @@ from typing import Any
 from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
 from ..engine.blocks import Block
 from ..engine.context import CLOSED
+from ..workers import random_salt
 from ..workers.thread import Thread, join
+from ..workers.worker import Seat
+from .hosted import Hosted, Hosting, needs_callers_thread
 from .read_ahead import ShardReader
 
 _FULL_QUEUE_SECONDS = 0.003
@@ -17,14 +20,18 @@ class Prefetch(Stage):
     one_to_one = True
 
     @classmethod
-    def plan(cls, upstream: Recipe, n: int) -> Plan:
-        if upstream.has("needs_callers_thread"):
+    def plan(cls, upstream: Recipe, n: int, executor: Any = "thread") -> Plan:
+        if executor != "thread":
+            hosting = Hosting(executor, 1, Seat(0, 1, random_salt()), 0, n)
+            return Hosted.plan(upstream, hosting)._replace(stage=Hosted, arguments=(hosting,))
+        if needs_callers_thread(upstream):
             raise ValueError(
                 "a map with global_seed cannot run on prefetch's thread, which shares the global "
                 'generators with the training loop. Give that map workers and executor="process"'
             )
         make = upstream.plan.make_elements
-        return Plan("prefetch", {}, {"n": n}, speed_only=True, reads_ahead=True, make_elements=make)
+        plan = Plan("prefetch", {}, {"n": n}, arguments=(n,), make_elements=make)
+        return plan._replace(speed_only=True, reads_ahead=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:

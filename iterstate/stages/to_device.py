@@ -9,6 +9,11 @@ from ..engine import Node, Plan, Recipe, Stage
 from ..engine.blocks import Block, Offsets, Positions
 from ..store import frameworks, trees
 
+NOT_IN_A_WORKER = (
+    "to_device cannot run in a worker process, whose elements are copied to the trainer's. Put it "
+    "after lanes() or prefetch(executor=), and add a prefetch() after it to overlap the copy"
+)
+
 
 class ToDevice(Stage):
     one_to_one = True
@@ -20,6 +25,8 @@ class ToDevice(Stage):
         return plan._replace(speed_only=True, moves_to_device=True)
 
     def __init__(self, upstream: Node, move: Callable[[Any], Any]) -> None:
+        if self.node.context.in_worker_process:
+            raise ValueError(NOT_IN_A_WORKER)
         self.upstream, self.move = upstream, move
 
     def moved(self, block: Block) -> Block:

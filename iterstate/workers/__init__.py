@@ -1,23 +1,97 @@
-"""Threads, processes and executors that run tasks. A worker keeps no state between two tasks."""
+"""Threads, processes, executors and clusters that run a map's function or a whole pipeline."""
 
+import os
+import sys
 from collections.abc import Callable
+from concurrent import futures  # It loads ThreadPoolExecutor only when that is named.
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .. import args
 from ..engine import Context
-from .pool import ExecutorTask, Pool, ThreadWorker, run_now
+from .pool import Pool, run_now
+from .worker import Seat, Worker
+
+if TYPE_CHECKING:
+    from .dispatcher import Dispatcher
+
+
+def is_dask_client(executor: Any) -> bool:
+    return "distributed" in sys.modules and isinstance(executor, sys.modules["distributed"].Client)
+
+
+def runs_on_threads(executor: Any) -> bool:
+    """Return whether the executor's workers are threads of this process."""
+    return bool(executor == "thread") or isinstance(executor, futures.ThreadPoolExecutor)
+
+
+def count_workers(workers: int, executor: Any, default: int) -> int:
+    """Check both arguments. An executor object is used even if `workers` is 0: `default` holds."""
+    workers = args.whole("workers", workers)
+    if is_dask_client(executor) and executor.asynchronous:
+        raise ValueError("executor must be a Dask client that was made with asynchronous=False")
+    if is_dask_client(executor) or isinstance(executor, futures.Executor):
+        return workers or default
+    args.choice("executor", executor, "thread", "process")
+    return workers
+
+
+def random_salt() -> int:
+    return int.from_bytes(os.urandom(7))
 
 
 def submitter(context: Context, workers: int, executor: Any, depth: int) -> Callable[..., Any]:
-    """The function that submits the tasks of the stage at `depth`.
+    """Return the function that submits the tasks of the map at `depth`.
 
     All lanes, passes and epochs of that stage share one pool.
     """
-    if not workers or not isinstance(executor, str):
-        return partial(ExecutorTask, executor) if workers else run_now
-    from .process import ProcessWorker
+    if not workers:
+        return run_now
+    if isinstance(executor, futures.Executor):
+        from .executor import ExecutorTask
 
-    kind = ThreadWorker if executor == "thread" else ProcessWorker
-    key = executor, workers, depth, tuple(step for step in context.path if isinstance(step, str))
-    pool: Pool = context.run.resource(key, lambda: Pool(kind, workers))
+        return partial(ExecutorTask, executor)
+
+    def make_pool() -> Pool:
+        if not is_dask_client(executor):
+            return Pool([_make_worker(executor) for _ in range(workers)])
+        from .cluster import Cluster, ClusterSeat
+
+        cluster, salt = Cluster(executor), random_salt()
+        return Pool([ClusterSeat(cluster, Seat(i, workers, salt)) for i in range(workers)])
+
+    pool: Pool = context.run.resource(("map", *_key(context, workers, executor, depth)), make_pool)
     return pool.submit
+
+
+def dispatcher_for(
+    context: Context, workers: int, executor: Any, depth: int, number: int
+) -> "Dispatcher":
+    """Return the dispatcher for the pipeline that has `number` among those hosted at `depth`.
+
+    A thread or process has a dispatcher of its own. An executor or a cluster has one for all.
+    """
+    from .dispatcher import Dispatcher
+
+    which, size = (number % workers, 1) if isinstance(executor, str) else (0, workers)
+    key = which, *_key(context, workers, executor, depth)
+    found: Dispatcher = context.run.resource(key, lambda: Dispatcher(_make_worker(executor), size))
+    return found
+
+
+def _key(context: Context, workers: int, executor: Any, depth: int) -> tuple[Any, ...]:
+    return executor, workers, depth, tuple(step for step in context.path if isinstance(step, str))
+
+
+def _make_worker(executor: Any) -> Worker:
+    """The modules are imported only here, to keep `import iterstate` quick."""
+    if executor == "thread":
+        return Worker()
+    if executor == "process":
+        from .process import ProcessWorker
+
+        return ProcessWorker()
+    from .cluster import Cluster
+    from .executor import ExecutorWorker
+
+    return Cluster(executor) if is_dask_client(executor) else ExecutorWorker(executor)

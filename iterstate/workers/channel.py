@@ -12,10 +12,9 @@ import tempfile
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from ..store import frameworks
+from .pickling import DataPickler
 
 _LARGE = 1 << 14
 
@@ -25,13 +24,6 @@ def new_memory() -> int:
         return os.memfd_create("iterstate")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if frameworks.is_plain_tensor(value):  # torch's own pickling copies the whole storage.
-            return frameworks.make_tensor, frameworks.tensor_parts(value, copy=False)
-        return super().reducer_override(value)
 
 
 class Channel:
@@ -67,7 +59,7 @@ class Channel:
             return False
 
         file = io.BytesIO()
-        _Pickler(file, 5, buffer_callback=keep_inline).dump(value)
+        DataPickler(file, 5, buffer_callback=keep_inline).dump(value)
         self.map_memory(end)
         return pickle.dumps(sizes) + file.getvalue()
 

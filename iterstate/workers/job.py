@@ -106,3 +106,6 @@ class Job:
             text = "global_seed needs an executor that runs each task on a process's main thread"
             return [Failed(ValueError(text), fatal=True)]
         return self.run(*task)
+
+    def close(self) -> None:
+        """Do nothing. A worker calls this on any job that it drops."""

@@ -1,4 +1,4 @@
-"""Pickling a user's function for another process."""
+"""Pickling functions, tasks and results for another process."""
 
 import importlib
 import io
@@ -7,9 +7,56 @@ import sys
 from types import CodeType, ModuleType
 from typing import Any
 
+import cloudpickle
 
-def dumps(value: Any) -> bytes:
-    return pickle.dumps(Portable(value))
+from ..store import frameworks
+from . import forwarding
+from .job import Failed
+from .worker import Outcome, Task
+
+
+class DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if frameworks.is_plain_tensor(value):  # torch's own pickling copies the whole storage.
+            return frameworks.make_tensor, frameworks.tensor_parts(value, copy=False)
+        return super().reducer_override(value)
+
+
+def cannot_send(error: Exception) -> TypeError:
+    text = f"a function, its data or an element cannot be sent to a worker process: {error}"
+    return TypeError(f'{text}. Use executor="thread"')
+
+
+def dumps(code: Any) -> bytes:
+    """Pickle a value that holds users' functions."""
+    try:
+        return pickle.dumps(Portable(code))
+    except Exception as error:
+        raise cannot_send(error) from error
+
+
+def dumps_data(value: Any) -> bytes:
+    DataPickler(file := io.BytesIO(), 5).dump(value)
+    return file.getvalue()
+
+
+def dumps_task(task: Task) -> bytes:
+    try:
+        return dumps_data(task)
+    except Exception as error:
+        raise cannot_send(error) from error
+
+
+def load_reply(reply: bytes) -> Outcome:
+    return open_reply(*pickle.loads(reply))
+
+
+def open_reply(outcome: Outcome | Failed, notices: list[forwarding.Notice]) -> Outcome:
+    """Pass on what a worker warned of, and return the task's outcome or raise its failure."""
+    forwarding.emit(notices)
+    if isinstance(outcome, Failed):
+        raise outcome.error
+    return outcome
 
 
 class Portable:
@@ -24,8 +71,6 @@ class Portable:
         self.value = value
 
     def __reduce__(self) -> Any:
-        import cloudpickle
-
         names, modules, file = set[str](), list[str](), io.BytesIO()
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

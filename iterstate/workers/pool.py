@@ -1,38 +1,14 @@
-"""Pools. `submit(job, task)` gives a future of the results and the seconds that they took."""
+"""Pools for a map. `submit(job, task)` gives a future of the task's outcome."""
 
 import contextlib
-import time
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, CancelledError
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeAlias
 
-from ..errors import WorkerError
 from .job import Failed, Job, without_frames
-from .pickling import Portable
 from .thread import Thread, join
-
-Task: TypeAlias = tuple[Any, ...]  # The arguments of Job.run.
-Outcome: TypeAlias = tuple[list[Any], float]
-
-
-def timed(run: Callable[..., list[Any]], task: Task) -> Outcome:
-    start = time.perf_counter()
-    return run(*task), time.perf_counter() - start
-
-
-class ThreadWorker:
-    """A worker that runs each task on its pool thread."""
-
-    def run(self, job: Job, task: Task) -> Outcome:
-        return timed(job.run, task)
-
-    def interrupt(self) -> None:
-        """Make `run` return soon. Called from another thread."""
-
-    def close(self) -> None:
-        """Free what is left. Called from its own thread."""
+from .worker import Outcome, Task, Worker, timed
 
 
 class PendingTask:
@@ -55,23 +31,23 @@ class PendingTask:
 class Pool:
     """One daemon thread for each worker. ThreadPoolExecutor's would hold up the program's exit."""
 
-    def __init__(self, kind: type[ThreadWorker], size: int) -> None:
+    def __init__(self, workers: Sequence[Worker]) -> None:
         self.queue: SimpleQueue[PendingTask | None] = SimpleQueue()
-        self.closed = False
-        self.workers = [kind() for _ in range(size)]
+        self.started = self.closed = False
+        self.workers = workers
         self.threads = [Thread(partial(self.serve, w), "iterstate-worker") for w in self.workers]
-        self.unstarted = self.threads[:]
 
     def submit(self, job: Job, task: Task) -> PendingTask:
         self.queue.put(pending := PendingTask(job, task))
-        with contextlib.suppress(IndexError):  # Several prefetch threads may share the pool.
-            while self.unstarted:
-                self.unstarted.pop().start()
+        if not self.started:
+            for thread in self.threads:
+                thread.start()
+            self.started = True
         if self.closed:  # The workers may have left before the task came.
             pending.cancel()
         return pending
 
-    def serve(self, worker: ThreadWorker) -> None:
+    def serve(self, worker: Worker) -> None:
         with contextlib.closing(worker):
             while pending := self.queue.get():
                 try:
@@ -99,25 +75,3 @@ def run_now(job: Job, task: Task) -> PendingTask:
         if type(result) is Failed:
             without_frames(result.error)
     return pending
-
-
-class ExecutorTask:
-    """A task on the user's own executor, which stays theirs to shut down."""
-
-    def __init__(self, executor: Any, job: Job, task: Task) -> None:
-        self.future = _guarded(executor.submit, _run_on_executor, Portable(job), task)
-        self.cancel = self.future.cancel
-
-    def result(self) -> Any:
-        return _guarded(self.future.result)
-
-
-def _guarded(action: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return action(*args)
-    except BrokenExecutor as error:
-        raise WorkerError(f"the executor broke, and only you can replace it: {error}") from error
-
-
-def _run_on_executor(job: Portable | Job, task: Task) -> Outcome:
-    return timed((job.value if isinstance(job, Portable) else job).run_on_executor, task)

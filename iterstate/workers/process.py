@@ -11,17 +11,16 @@ import socket
 import subprocess
 import sys
 import weakref
+from multiprocessing.connection import Connection
 from typing import Any
 
 from ..errors import WorkerError
 from . import pickling
 from .channel import Channel, new_memory
-from .job import Failed, Job
-from .pool import Outcome, Task, ThreadWorker
+from .worker import Outcome, RemoteWorker, Task, WorkerLost
 
-_ATTEMPTS = 3
-_SERVE = f"from {__package__}.child import serve; serve(*map(int, sys.argv[1:4]))"
-_START = f"import sys; sys.path[:] = sys.argv[4:]; {_SERVE}"
+_SERVE = f"from {__package__}.child import serve; serve(*map(int, sys.argv[1:5]))"
+_START = f"import sys; sys.path[:] = sys.argv[5:]; {_SERVE}"
 # Idle threads of numerical libraries should sleep, not spin. Their number stays as it is, since it
 # can change the last bits of a sum.
 _SLEEP_WHEN_IDLE = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
@@ -33,70 +32,57 @@ _KEEP_FREED_MEMORY = {
 }
 
 
-class ProcessWorker(ThreadWorker):
+class ProcessWorker(RemoteWorker):
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
-        self.known: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
+        self.known: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.numbers = itertools.count()
-        self.interrupted = False
 
     def start(self) -> None:
         ours, theirs = socket.socketpair()
-        with ours, theirs:
+        asking, answering = socket.socketpair()
+        with ours, theirs, asking, answering:
             memory = new_memory()
             self.channel = Channel(os.dup(ours.fileno()), memory)
-            numbers = map(str, (theirs.fileno(), memory, os.getpid()))
+            self.questions = Connection(os.dup(asking.fileno()))  # It closes when it is dropped.
+            descriptors = theirs.fileno(), answering.fileno(), memory
+            numbers = map(str, (*descriptors, os.getpid()))
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, *numbers, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), memory),
+                pass_fds=descriptors,
                 env=_SLEEP_WHEN_IDLE | _KEEP_FREED_MEMORY | dict(os.environ),
                 start_new_session=True,  # Out of reach of signals to the trainer's process group.
             )
         self.known.clear()
 
-    def run(self, job: Job, task: Task) -> Outcome:
-        items, indices, *rest = task
-        for _ in range(_ATTEMPTS if len(items) == 1 else 1):
-            try:
-                return self.attempt(job, task)
-            except WorkerError as death:
-                text = f"the element at position {indices[0]} killed its worker {_ATTEMPTS} times"
-                error: Exception = WorkerError(f"{text}: {death}")
-            except Exception as failure:
-                error = failure
-                break
-        if len(items) == 1 or self.interrupted:
-            return [Failed(error, fatal=True)] * len(items), 1.0
-        results: list[Any] = []  # Find the element that is to blame.
-        for item, index in zip(items, indices, strict=True):
-            results += self.run(job, ([item], [index], *rest))[0]
-            if type(results[-1]) is Failed and rest[-1]:
-                break
-        return results, 1.0
+    def has_started(self, job: Any) -> bool:
+        return self.process is not None and job in self.known
 
-    def attempt(self, job: Job, task: Task) -> Outcome:
+    def attempt(self, job: Any, task: Task) -> Outcome:
         if self.process is None and not self.interrupted:
             self.start()
         if self.interrupted:
             raise WorkerError("the iterator was closed")
+        code = None if job in self.known else pickling.dumps(job)
+        number = self.known[job] if code is None else next(self.numbers)
         try:
-            code = None if job in self.known else pickling.dumps(job)
-            number = self.known[job] if code is None else next(self.numbers)
             message = self.channel.encode((number, code, list(self.known.values()), task))
         except Exception as error:
-            text = f"the function or an element cannot be sent to a worker process: {error}"
-            raise TypeError(f'{text}. Use executor="thread"') from error
+            raise pickling.cannot_send(error) from error
         try:
             self.channel.connection.send_bytes(message)
             reply = self.channel.connection.recv_bytes()
         except (OSError, EOFError):
-            raise WorkerError(self.close()) from None
-        outcome = self.channel.decode(reply)
-        if type(outcome) is Failed:
-            raise outcome.error
+            raise WorkerLost(self.close()) from None
+        outcome = pickling.open_reply(*self.channel.decode(reply))
         self.known[job] = number
-        return outcome  # type: ignore[no-any-return]
+        return outcome
+
+    def ask(self, job: Any, *question: Any) -> Any:
+        questions = self.questions
+        questions.send((self.known.get(job), question))
+        return questions.recv_bytes() or None
 
     def interrupt(self) -> None:
         self.interrupted = True

@@ -12,7 +12,8 @@ _JOIN_SECONDS = 0.5  # A thread that takes longer is in a user's function, and e
 class Thread(threading.Thread):
     """`threading.Thread.start` takes locks in Python code, and an interrupt may leave one held.
 
-    Only the main thread gets interrupts, so it has a short-lived thread make that call.
+    Only the main thread gets interrupts, so it has a short-lived thread make that call. `start` may
+    be called again, after an interrupt or from another thread.
     """
 
     def __init__(self, target: Callable[[], None], name: str) -> None:
@@ -32,7 +33,7 @@ class Thread(threading.Thread):
     def launch(self, outcome: SimpleQueue[Exception | None]) -> None:
         try:
             with self.starting:
-                if not self.cancelled:
+                if not self.cancelled and self.ident is None:
                     super().start()
             outcome.put(None)
         except Exception as error:

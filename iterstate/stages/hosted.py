@@ -1,0 +1,121 @@
+"""Everything upstream, run in a worker: `prefetch(executor=)`, and each lane of `lanes(workers=)`.
+
+Until the first read, the upstream is an ordinary one in the trainer's process. So a restore checks
+and loads it there, as it would with no workers. The first read moves its state to the worker.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .. import workers
+from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
+from ..engine.blocks import Block
+from ..engine.context import Run
+from ..workers.worker import Seat
+from .read_ahead import ShardReader
+from .to_device import NOT_IN_A_WORKER
+
+if TYPE_CHECKING:
+    from ..workers.remote_pipeline import Chunk, RemotePipeline
+
+
+class Hosting:
+    """Where a recipe is to run. A worker keeps the recipe for as long as this object lives."""
+
+    def __init__(self, executor: Any, workers: int, seat: Seat, number: int, ahead: int) -> None:
+        self.executor, self.workers, self.seat = executor, workers, seat
+        self.number = number  # Among the pipelines that share these workers.
+        self.ahead = ahead  # The most elements to read ahead, or 0 to leave that open.
+
+
+class Hosted(Stage):
+    one_to_one = True
+    remote: RemotePipeline | None = None
+    chunk: Chunk
+
+    @classmethod
+    def plan(cls, upstream: Recipe, hosting: Hosting) -> Plan:
+        executor = hosting.executor
+        on_threads = workers.runs_on_threads(executor)
+        if not on_threads and upstream.has("moves_to_device"):
+            raise ValueError(NOT_IN_A_WORKER)
+        if (on_threads or workers.is_dask_client(executor)) and needs_callers_thread(upstream):
+            raise ValueError(
+                "a map with global_seed cannot run on a thread that shares the global generators "
+                'with other work. Use executor="process", here or on that map'
+            )
+        options = {"n": hosting.ahead} if hosting.ahead else {"workers": hosting.workers}
+        plan = Plan("prefetch", {}, options | {"executor": executor}, speed_only=True)
+        return plan._replace(reads_ahead=True, make_elements=upstream.plan.make_elements)
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        on_threads = workers.runs_on_threads(recipe.args[0].executor)
+        in_worker = context.in_worker_process or not on_threads
+        return context._replace(in_background=on_threads, in_worker_process=in_worker)
+
+    def __init__(self, upstream: Node, hosting: Hosting) -> None:
+        self.upstream, self.hosting = upstream, hosting
+        self.selected: range | None = None
+        self.elements: list[Any] = []  # The rest of the present chunk, the last one first.
+        self.position = 0  # The upstream's, after the last element that was given.
+
+    def start(self) -> None:
+        """Move the upstream to its worker, which then reads ahead."""
+        from ..workers.remote_pipeline import RemotePipeline, Source
+
+        node, hosting, upstream = self.node, self.hosting, self.upstream
+        where = hosting.workers, hosting.executor, node.recipe.depth, hosting.number
+        dispatcher = workers.dispatcher_for(node.context, *where)
+        node.context.run.has_remote_state |= not dispatcher.worker.shares_memory
+        context = upstream.context._replace(run=Run(), seen_files={})
+        recipe = node.recipe.inputs[0]
+        source = Source(dispatcher, hosting, recipe, context, hosting.seat, hosting.ahead)
+        self.position = upstream.position
+        self.remote = RemotePipeline(source, self.position, upstream.snapshot(), self.selected)
+        self.chunk = self.remote.first_chunk()
+        node.close_input(upstream)
+        node.cached_snapshot = None
+        del self.upstream  # Its buffers belong in the worker alone.
+        dispatcher.add(self.remote)
+
+    def read(self, n: int) -> Block:
+        out: list[Any] = []
+        while len(out) < n and (self.elements or self.receive()):
+            out.append(self.elements.pop())
+            self.position += 1
+        return out
+
+    def receive(self) -> bool:
+        if not self.remote:
+            self.start()
+        assert self.remote
+        self.elements, self.chunk = self.remote.receive(self.position)
+        self.elements.reverse()
+        return bool(self.elements)
+
+    def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
+        """As in `Prefetch`, a shard's first request says which elements the worker has to make."""
+        if self.remote:
+            return None
+        if ShardReader.fits(offsets):
+            self.selected = range(self.upstream.position + offsets[0], sys.maxsize, offsets.step)
+        elif not offsets and not self.node.context.in_background:
+            return self.upstream.read_selected(n)  # type: ignore[no-any-return]
+        return None
+
+    def save_upstream(self) -> list[Snapshot]:
+        return [self.chunk.snapshot(self.position) if self.remote else self.upstream.snapshot()]
+
+    def close(self) -> None:
+        if self.remote:
+            self.remote.close()
+
+
+def needs_callers_thread(recipe: Recipe) -> bool:
+    """Return whether a stage that is not in a worker of its own has to run on the main thread."""
+    if recipe.stage is Hosted:
+        return False
+    return recipe.plan.needs_callers_thread or any(map(needs_callers_thread, recipe.inputs))

@@ -1,0 +1,209 @@
+"""A pipeline that runs in a worker, as the trainer's process sees it.
+
+Its elements come in chunks. Now and then a chunk brings an anchor: the pipeline's encoded state at
+one position. A pipeline whose worker is lost is rebuilt from the latest anchor and a count.
+"""
+
+from __future__ import annotations
+
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from ..engine import Context, Recipe, SavedStage, Snapshot
+from ..engine.saved import RemoteSnapshot, catch_up
+from ..errors import WorkerError
+from . import host, pickling
+from .host import Origin, Reply, Request
+from .worker import ATTEMPTS, MOST_LOSSES, Seat, Worker, WorkerLost
+
+if TYPE_CHECKING:
+    from .dispatcher import Dispatcher
+
+_MOST_ELEMENTS = 4096  # In one chunk.
+_CHUNKS_AHEAD = 2
+_ANSWER_SECONDS = 5.0  # A worker that takes longer to begin encoding a state counts as gone.
+
+
+class Source(NamedTuple):
+    """What all the chunks of one pipeline share."""
+
+    dispatcher: Dispatcher
+    owner: object  # A worker keeps the recipe, and so its caches, for as long as this lives.
+    recipe: Recipe
+    context: Context
+    seat: Seat
+    ahead: int  # The most elements to read ahead, or 0 for two chunks.
+
+    def origin(self, anchor: Any, with_recipe: bool) -> Origin:
+        is_local = self.dispatcher.worker.shares_memory
+        recipe = self.recipe if is_local else pickling.dumps(self.recipe) if with_recipe else None
+        return Origin(self.dispatcher.id_of(self.owner), recipe, self.context, anchor)
+
+
+class Chunk:
+    """Gives the states within a chunk. Its worker keeps their snapshots while this object lives."""
+
+    def __init__(self, source: Source, earlier_anchor: Any, worker: Worker | None = None) -> None:
+        self.source, self.earlier_anchor, self.worker = source, earlier_anchor, worker
+        self.anchors: dict[int, Any] = {}
+        self.anchor_seconds = 0.0
+
+    @classmethod
+    def at(cls, source: Source, position: int, anchor: Any) -> Chunk:
+        """Make a chunk that has just one state."""
+        chunk = cls(source, anchor)
+        chunk.anchors[position] = anchor
+        return chunk
+
+    def snapshot(self, position: int) -> Snapshot:
+        if self.source.dispatcher.worker.shares_memory:
+            return self.anchors[position]  # type: ignore[no-any-return]
+        return RemoteSnapshot(self.source.recipe, position, self.state_at)
+
+    def anchor_before(self, position: int) -> Any:
+        known = [at for at in list(self.anchors) if at <= position]
+        return self.anchors[max(known)] if known else self.earlier_anchor
+
+    def state_at(self, position: int) -> SavedStage:
+        """Ask the worker for the state. If it is gone, give an earlier state and a count."""
+        if position not in self.anchors and (worker := self.worker):
+            source, anchor = self.source, self.anchor_before(position)
+            origin = None if worker.is_sticky else source.origin(anchor, with_recipe=True)
+            question = source.dispatcher.id_of(self), position, origin
+            seconds = _ANSWER_SECONDS + 10 * self.anchor_seconds
+            if encoded := source.dispatcher.ask(worker, question, seconds):
+                self.anchors[position] = encoded
+        return catch_up(host.decode(self.anchor_before(position)), position)
+
+
+Delivery: TypeAlias = tuple[list[Any], Chunk]  # There are no elements only at the end.
+
+
+class RemotePipeline:
+    """The consumer calls `receive` and `close`. The dispatcher's threads call the rest."""
+
+    def __init__(
+        self, source: Source, position: int, snapshot: Snapshot, selected: range | None
+    ) -> None:
+        self.source, self.selected = source, selected
+        try:
+            shares_memory = source.dispatcher.worker.shares_memory
+            self.anchor = snapshot if shares_memory else host.encode(snapshot)
+        except Exception as error:
+            raise pickling.cannot_send(error) from error
+        self.deliveries: SimpleQueue[Delivery | BaseException] = SimpleQueue()
+        self.wanted = position  # The start of the chunk that the consumer waits for or has.
+        self.fetched = position
+        self.size = 1  # Of the next chunk.
+        self.worker: Worker | None = None  # The one that has the pipeline running, if any.
+        self.instance = _Instance()
+        self.is_over = False
+        self.deaths = self.losses = 0
+        self.suspect_until = 0  # Before this position, each element is fetched alone.
+
+    def first_chunk(self) -> Chunk:
+        return Chunk.at(self.source, self.fetched, self.anchor)
+
+    def receive(self, position: int) -> Delivery:
+        """Wait for the elements from `position` on."""
+        self.wanted = position
+        self.source.dispatcher.wake(self)
+        if isinstance(delivery := self.deliveries.get(), BaseException):
+            raise delivery
+        return delivery
+
+    def close(self) -> None:
+        self.is_over, self.instance = True, _Instance()
+        self.source.dispatcher.pipelines.discard(self)
+
+    def is_due(self) -> bool:
+        """Return whether another chunk fits in what may be read ahead."""
+        ahead = self.source.ahead or _CHUNKS_AHEAD * self.size
+        return not self.is_over and self.fetched + self.size <= self.wanted + 1 + ahead
+
+    def fail(self, error: BaseException) -> None:
+        self.is_over = True
+        self.deliveries.put(error)
+
+    def fetch(self, worker: Worker) -> None:
+        """Have `worker` read the next chunk. After a failure that may pass, it stays due."""
+        is_suspect = self.fetched < self.suspect_until
+        size, chunk = 1 if is_suspect else self.size, Chunk(self.source, self.anchor, worker)
+        has_started = worker.has_started(self.source.dispatcher.host)
+        try:
+            reply, seconds = self.request(worker, chunk, size, with_recipe=not worker.is_sticky)
+            if reply is None:
+                self.worker, has_started = None, True
+                reply, seconds = self.request(worker, chunk, size, with_recipe=True)
+        except WorkerLost as lost:
+            self.worker = None
+            self.count_loss(lost, lost.died and has_started, size)
+        except Exception:
+            self.worker = None
+            if size == 1:
+                raise
+            self.suspect_until = self.fetched + size  # So that the error comes at its own position.
+        else:
+            self.deliver(reply, chunk)
+            if not is_suspect:
+                self.resize(reply, seconds)
+            if self.fetched >= self.suspect_until:
+                self.deaths = 0
+            self.losses = 0
+
+    def request(self, worker: Worker, chunk: Chunk, size: int, with_recipe: bool) -> Any:
+        dispatcher, origin = self.source.dispatcher, None
+        if worker is not self.worker:  # This lets go of what another worker may still have.
+            self.instance = _Instance()
+        if worker is not self.worker or with_recipe:
+            origin = self.source.origin(self.anchor, with_recipe)
+        self.worker = worker
+        request = Request(
+            dispatcher.id_of(self.instance),
+            dispatcher.id_of(chunk),
+            self.fetched,
+            size,
+            dispatcher.worker.chunk_seconds,
+            self.selected,
+            origin,
+            worker.is_sticky,
+            dispatcher.live_ids(),
+        )
+        return worker.attempt(dispatcher.host, (request,))
+
+    def count_loss(self, lost: WorkerLost, is_suspect: bool, size: int) -> None:
+        """The first death may be chance. After the second, single elements find the culprit."""
+        self.deaths, self.losses = self.deaths + is_suspect, self.losses + 1
+        if self.deaths == ATTEMPTS:
+            text = f"the element at position {self.fetched} killed its worker {ATTEMPTS} times"
+            raise WorkerError(f"{text}: {lost}")
+        if self.losses == MOST_LOSSES:
+            raise WorkerError(f"{MOST_LOSSES} workers in a row were lost: {lost}")
+        if is_suspect and self.deaths == ATTEMPTS - 1:
+            self.suspect_until = self.fetched + size
+
+    def deliver(self, reply: Reply, chunk: Chunk) -> None:
+        chunk.anchors, chunk.anchor_seconds = reply.anchors, reply.anchor_seconds
+        self.fetched += len(reply.elements)
+        self.anchor = chunk.anchor_before(self.fetched)
+        if reply.elements:
+            self.deliveries.put((reply.elements, chunk))
+        if reply.failure:
+            self.fail(reply.failure.error)
+        elif reply.ended:
+            end = reply.end_anchor and Chunk.at(self.source, self.fetched, reply.end_anchor)
+            self.is_over = True
+            self.deliveries.put(([], end or chunk))
+
+    def resize(self, reply: Reply, seconds: float) -> None:
+        """Chunks start small, so that the first element comes soon, and grow to their limits."""
+        worker, ahead = self.source.dispatcher.worker, self.source.ahead
+        by_time = worker.chunk_seconds * len(reply.elements) / max(seconds, 1e-9)
+        by_memory = worker.chunk_bytes / max(reply.element_bytes, 1)
+        limit = min(ahead // 2, _MOST_ELEMENTS) if ahead else _MOST_ELEMENTS
+        # A chunk may be slow just once, as after a rebuild. The worker ends a slow one by itself.
+        self.size = max(1, int(min(2 * self.size, max(by_time, self.size / 2), by_memory, limit)))
+
+
+class _Instance:
+    """Stands for the running pipeline in one worker, which keeps it while this object lives."""

@@ -1,0 +1,112 @@
+"""What all kinds of worker have in common, as the trainer's process sees them.
+
+A worker runs tasks of a job. The job is a `Job`, which is a map's function, or a `Host` of whole
+pipelines. It is sent once, and lives in the worker for as long as it does in the trainer.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from ..errors import WorkerError
+from .job import Failed, Job
+
+Task: TypeAlias = tuple[Any, ...]  # The arguments of a job's `run`.
+Outcome: TypeAlias = tuple[Any, float]  # What `run` returned, and the seconds that it took.
+
+ATTEMPTS = 3  # How many workers one element may kill.
+MOST_LOSSES = 20  # How many may be lost in a row through no fault of the task.
+
+
+class WorkerLost(WorkerError):
+    """The worker is gone. If it `died` with the task in hand, the task may be to blame."""
+
+    def __init__(self, text: str, died: bool = True) -> None:
+        super().__init__(text)
+        self.died = died
+
+
+class Seat(NamedTuple):
+    """One of `total` pieces of work that are to be spread evenly over a cluster."""
+
+    number: int
+    total: int
+    salt: int = 0  # It keeps unrelated work from preferring the same machines.
+
+
+def timed(run: Callable[..., Any], task: Task) -> Outcome:
+    start = time.perf_counter()
+    return run(*task), time.perf_counter() - start
+
+
+class Worker:
+    """A worker that runs each task on the calling thread. The other kinds derive from it."""
+
+    capacity = math.inf  # How many tasks it can run at once.
+    shares_memory = True  # If so, nothing has to be pickled.
+    is_sticky = True  # Whether each task reaches the same copy of its job as the task before.
+    # A hosted pipeline's elements travel in chunks of up to this much work and memory.
+    chunk_seconds, chunk_bytes = 0.05, 1 << 20
+
+    def place(self, seat: Seat) -> Worker:
+        """Return the worker that is to do the work of `seat` at present."""
+        return self
+
+    def has_started(self, job: Any) -> bool:
+        """Return whether a death during the next task could be put down to that task."""
+        return True
+
+    def attempt(self, job: Any, task: Task) -> Outcome:
+        """Run one task, or raise `WorkerLost`."""
+        return timed(job.run, task)
+
+    def run(self, job: Job, task: Task) -> Outcome:
+        """Run a map's task, and try again if the worker is lost."""
+        return self.attempt(job, task)
+
+    def ask(self, job: Any, *question: Any) -> Any:
+        """Return `job.answer(*question)`, even while a task runs, or None if the job is gone."""
+        return job.answer(*question)
+
+    def interrupt(self) -> None:
+        """Make `attempt` return soon. Called from another thread."""
+
+    def close(self) -> Any:
+        """Free what is left. Called from a thread that ran its tasks."""
+
+
+class RemoteWorker(Worker):
+    """A worker in another process, which may be lost."""
+
+    shares_memory = False
+    interrupted = False
+
+    def run(self, job: Job, task: Task) -> Outcome:
+        items, indices, *rest = task
+        deaths = 0
+        for _ in range(MOST_LOSSES):
+            try:
+                return self.attempt(job, task)
+            except WorkerLost as lost:
+                deaths += lost.died
+                text = f"the element at position {indices[0]} killed its worker {deaths} times"
+                error: Exception = WorkerError(f"{text}: {lost}" if deaths else str(lost))
+                if deaths == (ATTEMPTS if len(items) == 1 else 1):
+                    break
+            except Exception as failure:
+                error = failure
+                break
+        if len(items) <= 1 or self.interrupted:
+            return [Failed(error, fatal=True)] * len(items), 1.0
+        results: list[Any] = []  # Find the element that is to blame.
+        for item, index in zip(items, indices, strict=True):
+            results += self.run(job, ([item], [index], *rest))[0]
+            if type(results[-1]) is Failed and rest[-1]:
+                break
+        return results, 1.0
+
+    def interrupt(self) -> None:
+        self.interrupted = True

@@ -46,6 +46,8 @@ def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
         except (struct.error, TypeError):
             pass
     kinds = set(map(type, values))
+    if kinds == {np.ndarray} and len({(value.shape, value.dtype) for value in values}) == 1:
+        return np.array(values, first.dtype)
     if kinds == {float}:
         return np.fromiter(values, np.float64, len(values))
     if all(issubclass(kind, Mapping) for kind in kinds):

@@ -84,7 +84,9 @@ class Cluster(RemoteWorker):
             time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
-        self.workers = {}  # This drops their futures, and so Dask frees the jobs.
+        for worker in self.workers.values():
+            with worker.lock:
+                worker.jobs.clear()  # This drops the futures, and so Dask frees the jobs.
 
 
 class ClusterSeat(RemoteWorker):

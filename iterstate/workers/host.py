@@ -15,6 +15,7 @@ import threading
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import zstandard
 
 from ..engine import Context, Node, Recipe, RestoreRules, SavedStage, Snapshot
@@ -25,6 +26,7 @@ from ..engine.saved import catch_up, to_saved
 from ..errors import MissingFileError, WorkerError
 from ..store import trees
 from . import pickling
+from .columns import by_column
 from .job import Failed
 
 _WORK_PER_ANCHOR = 30  # Anchors take no more than one part in this many of a pipeline's time.
@@ -36,7 +38,7 @@ class Origin(NamedTuple):
     recipe_id: int
     recipe: Recipe | bytes | None  # None, in the hope that the host has it already.
     context: Context
-    anchor: Snapshot | bytes  # The state at an earlier position, or at this one.
+    anchor: Snapshot | Encoded  # The state at an earlier position, or at this one.
 
 
 class Request(NamedTuple):
@@ -64,14 +66,23 @@ class Reply(NamedTuple):
     anchor_seconds: float  # How long the latest anchor took to encode.
 
 
-def encode(snapshot: Snapshot) -> bytes:
-    """Pickle a state. Unlike the saver's codec, this takes any class of the user's as it is."""
-    return zstandard.compress(pickling.dumps_data(to_saved(snapshot)), -1)
+class Encoded:
+    """A state, pickled and compressed. Unlike the saver's codec, pickle takes any user's class."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    def __reduce__(self) -> Any:
+        return Encoded, (np.frombuffer(self.data, np.uint8),)  # Arrays go through shared memory.
 
 
-def decode(anchor: Snapshot | bytes) -> SavedStage:
-    if isinstance(anchor, bytes):
-        return pickle.loads(zstandard.decompress(anchor))  # type: ignore[no-any-return]
+def encode(snapshot: Snapshot) -> Encoded:
+    return Encoded(zstandard.compress(pickling.dumps_data(to_saved(snapshot)), -1))
+
+
+def decode(anchor: Snapshot | Encoded) -> SavedStage:
+    if isinstance(anchor, Encoded):
+        return pickle.loads(zstandard.decompress(anchor.data))  # type: ignore[no-any-return]
     return to_saved(anchor)
 
 
@@ -113,13 +124,13 @@ class Host:
 
     run_on_executor = run
 
-    def answer(self, chunk_id: int, position: int, origin: Origin | None) -> bytes | None:
+    def answer(self, chunk_id: int, position: int, origin: Origin | None) -> Any:
         """Encode the state at a position of a chunk. With an origin, it can be made again."""
         if snapshot := self.kept.get(chunk_id, {}).get(position):
-            return encode(snapshot)
+            return encode(snapshot).data
         if pipeline := self.rebuild(origin, position):
             try:
-                return encode(pipeline.node.snapshot())
+                return encode(pipeline.node.snapshot()).data
             finally:
                 pipeline.node.close()
         return None
@@ -195,6 +206,7 @@ class _Pipeline:
             anchors |= self.anchor(stop, snapshots[stop])  # The next task may go elsewhere.
         end_anchor = self.anchor(stop, end).get(stop) if end and host.is_remote else end
         size = _size_of(elements)
+        elements = by_column(elements) if host.is_remote else elements
         return Reply(elements, anchors, ended, end_anchor, failure, size, self.anchor_seconds)
 
     def read_one(self, position: int, selected: range | None) -> Block:
@@ -208,7 +220,7 @@ class _Pipeline:
         """Return how many more seconds of work have to be done before the next anchor."""
         return _WORK_PER_ANCHOR * self.anchor_seconds - self.credit
 
-    def anchor(self, position: int, snapshot: Snapshot) -> dict[int, bytes]:
+    def anchor(self, position: int, snapshot: Snapshot) -> dict[int, Encoded]:
         start = perf_counter()
         try:
             return {position: encode(snapshot)}

@@ -72,7 +72,7 @@ class Chunk:
             question = source.dispatcher.id_of(self), position, origin
             seconds = _ANSWER_SECONDS + 10 * self.anchor_seconds
             if encoded := source.dispatcher.ask(worker, question, seconds):
-                self.anchors[position] = encoded
+                self.anchors[position] = host.Encoded(encoded)
         return catch_up(host.decode(self.anchor_before(position)), position)
 
 

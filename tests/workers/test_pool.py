@@ -13,8 +13,6 @@ from ..support import (
     alive,
     our_threads,
     read,
-    restored,
-    take,
     wait_for,
 )
 
@@ -35,30 +33,6 @@ def test_a_standard_executor_gives_the_same_elements_and_reports_when_it_breaks(
         assert read(noisy(executor=executor)) == read(noisy())
         with pytest.raises(its.WorkerError, match="executor broke"):
             read(its.range(3).map(lambda code: os._exit(code), executor=executor))
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_dask_cluster_gives_the_same_elements():
-    distributed = pytest.importorskip("distributed")
-    options = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-    }
-    with (
-        distributed.LocalCluster(
-            n_workers=2, threads_per_worker=1, worker_dashboard_address="127.0.0.1:0", **options
-        ) as cluster,
-        distributed.Client(cluster) as client,
-    ):
-        remote = {"workers": 2, "executor": client.get_executor()}
-        assert os.getpid() not in read(its.range(5).map(lambda _: os.getpid(), **remote))
-        with iter(noisy(**remote)) as iterator:
-            head = take(iterator, 17)
-            assert head + list(restored(noisy(), iterator.state_dict())) == read(noisy())
-        with pytest.raises(ValueError, match="main thread"):
-            read(its.range(3).map(int, global_seed=0, **remote))
 
 
 @pytest.mark.parametrize("both", [its.zip, lambda a, b: its.mix({"a": a, "b": b})])

@@ -18,7 +18,7 @@ API = {
     "iterstate": {
         "range(start, stop=None, step=1)": [],
         "from_arrays(tree)": [],
-        "from_sequence(seq)": [],
+        "from_sequence(seq, *, global_seed=None)": [],
         "from_iterable(make)": [],
         "files(paths, *, storage_options=None)": [],
         f"read_lines(paths, *, encoding='utf-8', {COMMON})": [],
@@ -35,7 +35,7 @@ API = {
         "zip(*pipelines)": [],
         "concat(*pipelines)": [],
         "mix(sources, *, weights=None, seed=0, stop='all')": [],
-        "lanes(make_lane, count, *, rank=0, world_size=1)": [],
+        "lanes(make_lane, count, *, rank=0, world_size=1, workers=0, executor='thread')": [],
         "merge_states(states)": [],
         "register_type(cls, *, name=None)": [],
         "Pipeline": [
@@ -51,12 +51,12 @@ API = {
             "take(n)",
             "skip(n)",
             "enumerate()",
-            "shard(index, count, *, drop_remainder=False)",
+            "shard(index, count, *, drop_remainder=False, fill=Ellipsis)",
             "batch(size, *, drop_remainder=False, pad=None, collate=None)",
             "bucket(length, boundaries, batch_sizes, *, pad=0, collate=None)",
             "pack(length, *, split=True, pad=0)",
             "cache(path=None, *, key='')",
-            "prefetch(n)",
+            "prefetch(n, *, executor='thread')",
             "to_device(device)",
             "apply(stage, /, *args, **kwargs)",
             "element_spec()",
@@ -100,11 +100,14 @@ API = {
             "wait()",
             "close()",
             "loop(source, *, every_steps=None, every_seconds=None, until=None, epochs=None, "
-            "on_epoch_end=None)",
+            "on_epoch_end=None, accumulate=None)",
+            "stop()",
+            "stopped",
             "follow(*, only=None, timeout=None)",
         ],
         "GlobalRNG()": ["state_dict()", "load_state_dict(state)"],
         "Ref(value)": [],
+        "Config(value)": [],
         "External(save, load)": [],
         "Gathered(item, group)": STATE[:2],
         "Error": [],
@@ -121,6 +124,7 @@ API = {
     },
     "iterstate.integrations.torch": {
         "Group(process_group=None)": ["all_gather(value)"],
+        "Sharded(model, optimizer=None)": None,
         "DataLoader(dataset, batch_size=1, shuffle=False, num_workers=0, collate_fn=None, "
         "drop_last=False, pin_memory=False, *, seed=0, group=None, **others)": [
             *STATE,
@@ -133,7 +137,9 @@ API = {
     "iterstate.integrations.jax": {
         "Group()": ["all_gather(value)"],
         "Checkpointable(item)": ["save(directory)", "load(directory)"],
+        "Sharded(ref)": None,
     },
+    "iterstate.integrations.tensorflow": {"Trackable(item)": None},
     "iterstate.integrations.lightning": {"DataModule(train, val=None)": None},
     "iterstate.integrations.transformers": {"Trainer(*args, train_pipeline, **kwargs)": None},
 }

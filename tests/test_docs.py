@@ -13,12 +13,13 @@ from .support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+HEAVY = r"\b(torch|jax|lightning|transformers|orbax|tensorflow|keras|distributed)\b"
 
 
 def with_code():
     for page in PAGES:
         if code := "\n".join(BLOCK.findall(page.read_text())):
-            needs = sorted(set(re.findall(r"\b(torch|jax|lightning|transformers|orbax)\b", code)))
+            needs = sorted(set(re.findall(HEAVY, code)))
             yield pytest.param(code, needs, id=page.name, marks=[pytest.mark.slow] * bool(needs))
 
 

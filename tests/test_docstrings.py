@@ -10,7 +10,7 @@ import pytest
 
 from .support import ROOT
 
-HEAVY = re.compile(r"\b(torch|tensor|jax|lightning|transformers|orbax)\b")
+HEAVY = re.compile(r"\b(torch|tensor|jax|lightning|transformers|orbax|tensorflow|keras)\b")
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted((ROOT / "iterstate").rglob("*.py"))

@@ -110,9 +110,12 @@ class ClusterWorker(RemoteWorker):
 
     def __init__(self, cluster: Cluster, address: str, threads: int) -> None:
         self.cluster, self.address, self.capacity = cluster, address, threads
-        self.lock = threading.Lock()
+        self.lock, self.has_replied = threading.Lock(), False
         # For each job, its name here and the future of its Visitor.
         self.jobs: weakref.WeakKeyDictionary[Any, tuple[str, Any]] = weakref.WeakKeyDictionary()
+
+    def has_started(self, job: Any) -> bool:
+        return job in self.jobs and self.has_replied
 
     def submit(self, *arguments: Any) -> Any:
         with self.cluster.connection() as client:
@@ -135,6 +138,7 @@ class ClusterWorker(RemoteWorker):
             future.release()
             self.jobs.pop(job, None)  # It may be the job that failed, and that may be mended.
             raise
+        self.has_replied = True
         return pickling.load_reply(reply)
 
     def poll(self, future: Any) -> Any:

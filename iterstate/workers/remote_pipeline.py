@@ -118,6 +118,9 @@ class RemotePipeline:
 
     def is_due(self) -> bool:
         """Return whether another chunk fits in what may be read ahead."""
+        if self.deaths == ATTEMPTS - 1 or self.losses >= MOST_LOSSES // 2:
+            # The last attempts wait until they are needed, in case the trouble passes meanwhile.
+            return not self.is_over and self.fetched == self.wanted
         ahead = self.source.ahead or _CHUNKS_AHEAD * self.size
         return not self.is_over and self.fetched + self.size <= self.wanted + 1 + ahead
 
@@ -147,9 +150,8 @@ class RemotePipeline:
             self.deliver(reply, chunk)
             if not is_suspect:
                 self.resize(reply, seconds)
-            if self.fetched >= self.suspect_until:
-                self.deaths = 0
-            self.losses = 0
+            # One of the deaths that made these elements suspect counts against each of them.
+            self.deaths, self.losses = int(self.fetched < self.suspect_until), 0
 
     def request(self, worker: Worker, chunk: Chunk, size: int, with_recipe: bool) -> Any:
         dispatcher, origin = self.source.dispatcher, None
@@ -180,7 +182,7 @@ class RemotePipeline:
         if self.losses == MOST_LOSSES:
             raise WorkerError(f"{MOST_LOSSES} workers in a row were lost: {lost}")
         if is_suspect and self.deaths == ATTEMPTS - 1:
-            self.suspect_until = self.fetched + size
+            self.suspect_until = max(self.suspect_until, self.fetched + size)
 
     def deliver(self, reply: Reply, chunk: Chunk) -> None:
         chunk.anchors, chunk.anchor_seconds = reply.anchors, reply.anchor_seconds

@@ -66,3 +66,10 @@ def test_a_restored_model_is_fed_other_data(tmp_path):
     lines, _ = run(EXAMPLES / "other_data.py", tmp_path)
     assert lines[0] == "restored after 20 rows, and fed 8 more"
     assert "element['x'] is float64, not float32" in lines[1]
+
+
+@pytest.mark.slow
+def test_lanes_on_a_cluster_lose_no_token_with_a_worker(tmp_path):
+    pytest.importorskip("distributed")
+    lines, _ = run(EXAMPLES / "dask_cluster.py", tmp_path)
+    assert lines == [f"{sum(1 + n % 9 for n in range(100_000))} tokens"]

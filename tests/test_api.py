@@ -138,8 +138,11 @@ API = {
         "Sharded(ref)": None,
     },
     "iterstate.integrations.tensorflow": {"Trackable(item)": None},
-    "iterstate.integrations.lightning": {"DataModule(train, val=None)": None},
-    "iterstate.integrations.transformers": {"Trainer(*args, train_pipeline, **kwargs)": None},
+    "iterstate.integrations.lightning": {"DataModule(train, val=None)": None, "Resume()": None},
+    "iterstate.integrations.transformers": {
+        "Trainer(*args, train_pipeline=None, **kwargs)": None,
+        "resumable(trainer_class)": None,
+    },
 }
 
 

@@ -211,10 +211,10 @@ def test_what_cannot_be_resumed_is_refused_by_name(fit):
 
 
 @soak
-def test_two_ranks_resume_their_own_states(tmp_path):
+def test_two_ranks_resume_their_own_states_and_are_warned_without_the_callback(tmp_path):
     pytest.importorskip("lightning")
     code = """
-        import lightning, os, torch
+        import lightning, os, torch, warnings
         from iterstate.integrations.lightning import DataModule, Resume
         from iterstate.integrations.torch import DataLoader, Group
         from tests.integrations.test_lightning_resume import QUIET, Noisy
@@ -262,5 +262,12 @@ def test_two_ranks_resume_their_own_states(tmp_path):
             assert sorted(epoch) == list(range(16))
             for step in 4, 6:
                 assert fit(make, [Resume()], step) == (seen[step:], weight), (make, step)
+
+        for callbacks in list, lambda: [Resume()]:
+            fit(loaders[0], callbacks())
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                fit(loaders[0], callbacks(), 6)
+            assert sum("Resume()" in str(w.message) for w in caught) == (not callbacks())
     """
     run_forked("lightning", [[tmp_path / "report", 0, script(tmp_path, code), tmp_path]])

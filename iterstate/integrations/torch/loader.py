@@ -16,7 +16,7 @@ from .epochs import NOTHING, Epochs, window_of
 from .parts import has_state
 from .sampler_order import SamplerOrder
 from .stream_order import StreamOrder
-from .unsharded import warn_if_unsharded
+from .unsharded import warn_if_lightning_saves_one_rank, warn_if_unsharded
 from .workers import can_pin
 
 _data = need("torch.utils.data", "torch")
@@ -294,6 +294,8 @@ class _Loop(Iterator[Any]):
             if loader._may_be_unsharded:  # Not in __init__: the process group may start later.
                 loader._may_be_unsharded = False
                 warn_if_unsharded()
+            if not epochs.loops:
+                warn_if_lightning_saves_one_rank(loader)
             self.ended = not epochs.start_loop(self.rest_of_epoch or self.number is not None)
             self.number = epochs.loops
         elif self.number != epochs.loops and not loader._seeded:

@@ -1,4 +1,4 @@
-"""The warning that a loader with neither a group nor a sampler gives every rank the same data."""
+"""Warnings for jobs of several ranks: they all get the same data, or all get rank 0's state."""
 
 import gc
 import sys
@@ -18,6 +18,23 @@ def warn_if_unsharded() -> None:
             "its own part. If the data set is this rank's own, or every rank reads all of it, pass "
             "group=False"
         )
+
+
+def warn_if_lightning_saves_one_rank(loader: Any) -> None:
+    """Warn if Lightning trains on `loader` on several ranks. `Resume` would have wrapped it."""
+    dist = sys.modules["torch"].distributed
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    for trainer in _instances("Trainer", "lightning.pytorch", "pytorch_lightning"):
+        combined = trainer.fit_loop._combined_loader
+        loaders = () if combined is None else combined.flattened
+        has_checkpoints = trainer.ckpt_path or trainer.checkpoint_callbacks
+        if trainer.world_size > 1 and has_checkpoints and any(part is loader for part in loaders):
+            warn(
+                "Lightning saves only rank 0's state of this DataLoader, and no random generators, "
+                "so a resumed run will not be exact. Add the callback "
+                "iterstate.integrations.lightning.Resume()"
+            )
 
 
 def _replicas() -> Any:

@@ -52,7 +52,9 @@ class Interrupter:
 
 
 def open_run(folder, workers, executor="thread"):
-    pipeline = its.range(10**9).map(lambda x: 3 * x, workers=workers, executor=executor)
+    speed = {"workers": workers, "executor": executor}
+    lanes = its.lanes(lambda i: its.range(i, 10**9, 2), 2, **speed | {"workers": workers // 2})
+    pipeline = lanes.map(lambda x: 3 * x, **speed)
     data, model = iter(pipeline.prefetch(2) if workers else pipeline), {"count": 0, "sum": [0]}
     return its.Saver(folder, {"data": data, "model": model}, keep=1), data, model
 

@@ -7,13 +7,13 @@ and loads it there, as it would with no workers. The first read moves its state 
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import workers
 from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
 from ..engine.blocks import Block
 from ..engine.context import Run
-from ..workers.worker import Seat
+from ..workers.worker import Bundle, Seat
 from .read_ahead import ShardReader
 from .to_device import NOT_IN_A_WORKER
 
@@ -21,13 +21,15 @@ if TYPE_CHECKING:
     from ..workers.remote_pipeline import Chunk, RemotePipeline
 
 
-class Hosting:
-    """Where a recipe is to run. A worker keeps the recipe for as long as this object lives."""
+class Hosting(NamedTuple):
+    """Where a recipe is to run."""
 
-    def __init__(self, executor: Any, workers: int, seat: Seat, number: int, ahead: int) -> None:
-        self.executor, self.workers, self.seat = executor, workers, seat
-        self.number = number  # Among the pipelines that share these workers.
-        self.ahead = ahead  # The most elements to read ahead, or 0 to leave that open.
+    executor: Any
+    workers: int
+    bundle: Bundle  # It has the recipe, under the number of the seat.
+    seat: Seat
+    number: int = 0  # Among the pipelines that share these workers.
+    ahead: int = 0  # The most elements to read ahead, or 0 to leave that open.
 
 
 class Hosted(Stage):
@@ -71,8 +73,7 @@ class Hosted(Stage):
         dispatcher = workers.dispatcher_for(node.context, *where)
         node.context.run.has_remote_state |= not dispatcher.worker.shares_memory
         context = upstream.context._replace(run=Run(), seen_files={})
-        recipe = node.recipe.inputs[0]
-        source = Source(dispatcher, hosting, recipe, context, hosting.seat, hosting.ahead)
+        source = Source(dispatcher, hosting.bundle, hosting.seat, context, hosting.ahead)
         self.position = upstream.position
         self.remote = RemotePipeline(source, self.position, upstream.snapshot(), self.selected)
         self.chunk = self.remote.first_chunk()

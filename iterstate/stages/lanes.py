@@ -17,8 +17,8 @@ from ..engine.listing_scope import call_with, shared_listings
 from ..engine.recipe import make_recipe, recipe_of
 from ..engine.restore import RankStates, Report
 from ..errors import MismatchError
-from ..workers import count_workers
-from ..workers.worker import Seat
+from ..workers import count_workers, is_dask_client
+from ..workers.worker import Bundle, Seat
 from .hosted import Hosted, Hosting
 from .shard import one_per_shard, refuse_other_shard
 
@@ -32,13 +32,15 @@ class LaneRecipes(dict[int, Recipe]):
 
     def __init__(self, make_lane: Callable[[int], Any]) -> None:
         self.make_lane, self.listings = make_lane, dict[Any, Any]()
-        self.hosting: Callable[[int], Hosting] | None = None  # Where each lane is to run.
+        self.hosting: Callable[[int], Hosting] | None = None  # Says where a lane is to run.
 
     def __missing__(self, lane: int) -> Recipe:
         pipeline = call_with(shared_listings, self.listings, self.make_lane, lane)
         recipe = recipe_of(pipeline, "what make_lane returns")
         if self.hosting:
-            recipe = make_recipe(Hosted, recipe, self.hosting(lane))
+            hosting = self.hosting(lane)
+            hosting.bundle.recipes[lane] = recipe
+            recipe = make_recipe(Hosted, recipe, hosting)
         return self.setdefault(lane, recipe)
 
 
@@ -60,7 +62,9 @@ class Lanes(Stage):
         if count % world_size:
             raise ValueError(f"world_size={world_size} must divide the count of lanes, {count}")
         if workers := min(count_workers(workers, executor, count), count // world_size):
-            recipes.hosting = partial(_hosting, executor, workers, count, world_size)
+            # On a cluster any lane may run anywhere. Elsewhere a worker needs only its own.
+            bundles = [Bundle({}) for _ in range(1 if is_dask_client(executor) else workers)]
+            recipes.hosting = partial(_hosting, executor, workers, bundles, count, world_size)
         ours = {lane: recipes[lane] for lane in range(rank, count, world_size)}
         lengths = [recipe.length for recipe in ours.values()]
         length = None if None in lengths else sum(lengths)
@@ -138,8 +142,11 @@ class Lanes(Stage):
         return ranks[0]._replace(settings=recipe.settings, state={"names": lanes}, inputs=inputs)
 
 
-def _hosting(executor: Any, workers: int, count: int, world_size: int, lane: int) -> Hosting:
-    return Hosting(executor, workers, Seat(lane, count), lane // world_size, 0)
+def _hosting(
+    executor: Any, workers: int, bundles: list[Bundle], count: int, world_size: int, lane: int
+) -> Hosting:
+    number = lane // world_size
+    return Hosting(executor, workers, bundles[number % len(bundles)], Seat(lane, count), number)
 
 
 def _has_ended(recipe: Recipe, lane: int, saved: SavedStage, rules: RestoreRules) -> bool:

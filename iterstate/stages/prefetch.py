@@ -9,7 +9,7 @@ from ..engine.blocks import Block
 from ..engine.context import CLOSED
 from ..workers import random_salt
 from ..workers.thread import Thread, join
-from ..workers.worker import Seat
+from ..workers.worker import Bundle, Seat
 from .hosted import Hosted, Hosting, needs_callers_thread
 from .read_ahead import ShardReader
 
@@ -22,7 +22,7 @@ class Prefetch(Stage):
     @classmethod
     def plan(cls, upstream: Recipe, n: int, executor: Any = "thread") -> Plan:
         if executor != "thread":
-            hosting = Hosting(executor, 1, Seat(0, 1, random_salt()), 0, n)
+            hosting = Hosting(executor, 1, Bundle({0: upstream}), Seat(0, 1, random_salt()), 0, n)
             return Hosted.plan(upstream, hosting)._replace(stage=Hosted, arguments=(hosting,))
         if needs_callers_thread(upstream):
             raise ValueError(

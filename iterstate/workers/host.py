@@ -35,8 +35,9 @@ _WORK_PER_ANCHOR = 30  # Anchors take no more than one part in this many of a pi
 class Origin(NamedTuple):
     """What a pipeline is rebuilt from."""
 
-    recipe_id: int
-    recipe: Recipe | bytes | None  # None, in the hope that the host has it already.
+    bundle_id: int
+    recipes: dict[int, Recipe] | bytes | None  # None, in the hope that the host has them already.
+    number: int  # Which of those it is.
     context: Context
     anchor: Snapshot | Encoded  # The state at an earlier position, or at this one.
 
@@ -99,7 +100,7 @@ class Host:
         return Host, (True,)
 
     def run(self, request: Request) -> Reply | None:
-        """Read a chunk, or return None if that needs an origin or a recipe that was left out."""
+        """Read a chunk, or return None if that needs an origin or recipes that were left out."""
         for key in self.kept.keys() - request.live_ids:
             if key < request.chunk_id:
                 self.drop(key)
@@ -136,20 +137,19 @@ class Host:
         return None
 
     def rebuild(self, origin: Origin | None, position: int) -> _Pipeline | None:
-        if not origin or not (recipe := self.kept.get(origin.recipe_id, origin.recipe)):
+        if origin is None:
             return None
-        if isinstance(recipe, bytes):
-            try:
-                recipe = pickle.loads(recipe)
-            except Exception as error:
-                text = f"{_this_worker()} cannot load the pipeline"
-                raise WorkerError(f"{text}: {type(error).__name__}: {error}") from error
+        recipes = self.kept.get(origin.bundle_id, {})
+        if origin.number not in recipes:
+            if origin.recipes is None:
+                return None
+            recipes = self.kept[origin.bundle_id] = _loaded(origin.recipes)
         context = origin.context._replace(
             run=self.shared,
             seen_files=self.seen_files,
             in_background=threading.current_thread() is not threading.main_thread(),
         )
-        node = Node(self.kept.setdefault(origin.recipe_id, recipe), context)
+        node = Node(recipes[origin.number], context)
         try:
             node.load(catch_up(decode(origin.anchor), position), RestoreRules(Report()))
         except BaseException:
@@ -228,6 +228,14 @@ class _Pipeline:
             return {}
         finally:
             self.anchor_seconds, self.credit = perf_counter() - start, 0.0
+
+
+def _loaded(recipes: dict[int, Recipe] | bytes) -> Any:
+    try:
+        return pickle.loads(recipes) if isinstance(recipes, bytes) else recipes
+    except Exception as error:
+        text = f"{_this_worker()} cannot load the pipeline"
+        raise WorkerError(f"{text}: {type(error).__name__}: {error}") from error
 
 
 def _size_of(elements: list[Any]) -> int:

@@ -9,12 +9,12 @@ from __future__ import annotations
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from ..engine import Context, Recipe, SavedStage, Snapshot
+from ..engine import Context, SavedStage, Snapshot
 from ..engine.saved import RemoteSnapshot, catch_up
 from ..errors import WorkerError
 from . import host, pickling
 from .host import Origin, Reply, Request
-from .worker import ATTEMPTS, MOST_LOSSES, Seat, Worker, WorkerLost
+from .worker import ATTEMPTS, MOST_LOSSES, Bundle, Seat, Worker, WorkerLost
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
@@ -28,16 +28,17 @@ class Source(NamedTuple):
     """What all the chunks of one pipeline share."""
 
     dispatcher: Dispatcher
-    owner: object  # A worker keeps the recipe, and so its caches, for as long as this lives.
-    recipe: Recipe
-    context: Context
+    bundle: Bundle
     seat: Seat
+    context: Context
     ahead: int  # The most elements to read ahead, or 0 for two chunks.
 
-    def origin(self, anchor: Any, with_recipe: bool) -> Origin:
-        is_local = self.dispatcher.worker.shares_memory
-        recipe = self.recipe if is_local else pickling.dumps(self.recipe) if with_recipe else None
-        return Origin(self.dispatcher.id_of(self.owner), recipe, self.context, anchor)
+    def origin(self, anchor: Any, with_recipes: bool) -> Origin:
+        recipes: Any = self.bundle.recipes
+        if not self.dispatcher.worker.shares_memory:
+            recipes = pickling.dumps(recipes) if with_recipes else None
+        bundle_id = self.dispatcher.id_of(self.bundle)
+        return Origin(bundle_id, recipes, self.seat.number, self.context, anchor)
 
 
 class Chunk:
@@ -56,9 +57,9 @@ class Chunk:
         return chunk
 
     def snapshot(self, position: int) -> Snapshot:
-        if self.source.dispatcher.worker.shares_memory:
+        if (source := self.source).dispatcher.worker.shares_memory:
             return self.anchors[position]  # type: ignore[no-any-return]
-        return RemoteSnapshot(self.source.recipe, position, self.state_at)
+        return RemoteSnapshot(source.bundle.recipes[source.seat.number], position, self.state_at)
 
     def anchor_before(self, position: int) -> Any:
         known = [at for at in list(self.anchors) if at <= position]
@@ -68,7 +69,7 @@ class Chunk:
         """Ask the worker for the state. If it is gone, give an earlier state and a count."""
         if position not in self.anchors and (worker := self.worker):
             source, anchor = self.source, self.anchor_before(position)
-            origin = None if worker.is_sticky else source.origin(anchor, with_recipe=True)
+            origin = None if worker.is_sticky else source.origin(anchor, with_recipes=True)
             question = source.dispatcher.id_of(self), position, origin
             seconds = _ANSWER_SECONDS + 10 * self.anchor_seconds
             if encoded := source.dispatcher.ask(worker, question, seconds):
@@ -134,10 +135,10 @@ class RemotePipeline:
         size, chunk = 1 if is_suspect else self.size, Chunk(self.source, self.anchor, worker)
         has_started = worker.has_started(self.source.dispatcher.host)
         try:
-            reply, seconds = self.request(worker, chunk, size, with_recipe=not worker.is_sticky)
+            reply, seconds = self.request(worker, chunk, size, with_recipes=not worker.is_sticky)
             if reply is None:
                 self.worker, has_started = None, True
-                reply, seconds = self.request(worker, chunk, size, with_recipe=True)
+                reply, seconds = self.request(worker, chunk, size, with_recipes=True)
         except WorkerLost as lost:
             self.worker = None
             self.count_loss(lost, lost.died and has_started, size)
@@ -153,12 +154,12 @@ class RemotePipeline:
             # One of the deaths that made these elements suspect counts against each of them.
             self.deaths, self.losses = int(self.fetched < self.suspect_until), 0
 
-    def request(self, worker: Worker, chunk: Chunk, size: int, with_recipe: bool) -> Any:
+    def request(self, worker: Worker, chunk: Chunk, size: int, with_recipes: bool) -> Any:
         dispatcher, origin = self.source.dispatcher, None
         if worker is not self.worker:  # This lets go of what another worker may still have.
             self.instance = _Instance()
-        if worker is not self.worker or with_recipe:
-            origin = self.source.origin(self.anchor, with_recipe)
+        if worker is not self.worker or with_recipes:
+            origin = self.source.origin(self.anchor, with_recipes)
         self.worker = worker
         request = Request(
             dispatcher.id_of(self.instance),

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from ..engine import Recipe
 from ..errors import WorkerError
 from .job import Failed, Job
 
@@ -35,6 +36,16 @@ class Seat(NamedTuple):
     number: int
     total: int
     salt: int = 0  # It keeps unrelated work from preferring the same machines.
+
+
+class Bundle:
+    """Recipes that are sent to a worker together, so that it has one copy of what they share.
+
+    The worker keeps them, and so their caches, for as long as this object lives.
+    """
+
+    def __init__(self, recipes: dict[int, Recipe]) -> None:
+        self.recipes = recipes
 
 
 def timed(run: Callable[..., Any], task: Task) -> Outcome:

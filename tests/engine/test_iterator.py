@@ -92,13 +92,15 @@ def test_a_closed_iterator_keeps_its_place():
         "iter(its.read_lines(sys.argv[1]).repeat().enumerate().map(lambda pair: pair[0]))",
         "its.Loader(its.range(10**9).filter(lambda _: True))",
         "its.Switch({'a': its.range(10**9)})",
+        "iter(its.lanes(lambda i: its.range(i, 10**9, 2), 2, workers=1))",
     ],
 )
 def test_ctrl_c_inside_next_never_counts_an_element_that_was_not_returned(make, tmp_path):
     (tmp_path / "lines").write_text("line\n" * 1000)
     code = f"""
         import random
-        numbers, expected, random = {make}, 0, random.Random(0)
+        numbers, expected, random = {make}, 1, random.Random(0)
+        assert next(iter(numbers)) == 0  # This does the imports, which take longer than any timer.
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finalizer.
         for _ in range(600):
@@ -113,7 +115,7 @@ def test_ctrl_c_inside_next_never_counts_an_element_that_was_not_returned(make, 
                 pass
         print(expected)
     """
-    assert int(python(code, tmp_path / "lines")) > 0
+    assert int(python(code, tmp_path / "lines")) > 1
 
 
 @pytest.mark.parametrize("ahead", [".prefetch(2)", ".map(int, workers=1, executor='process')"])

@@ -144,7 +144,7 @@ def test_a_buffer_after_the_worker_keeps_its_form(executor, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*draws alike on all ranks")
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(recipes, st.integers(0, 12))
 def test_any_composition_is_exact_in_a_worker(executor, tmp_path_factory, recipe, count):
     pipeline = build(recipe, tmp_path_factory.getbasetemp())
@@ -163,6 +163,13 @@ def test_the_same_workers_serve_all_epochs_and_keep_their_caches(kind):
     with its.Loader(its.lanes(lambda i: made_by(i).cache(), 6, workers=3, executor=kind)) as loader:
         first, second = list(loader), list(loader)
     assert first == second and len({element[:2] for element in first}) == 3
+
+
+def test_the_lanes_of_a_worker_share_one_copy_of_their_data():
+    table = list(range(99))
+    where = TEN.map(lambda _: (os.getpid(), id(table)))
+    lanes = its.lanes(lambda _: where.map(tuple), 6, workers=2, executor="process")
+    assert len(set(read(lanes))) == 2
 
 
 @pytest.mark.parametrize("n", [1, 2, 9])

@@ -101,6 +101,7 @@ def test_ctrl_c_inside_next_never_counts_an_element_that_was_not_returned(make, 
         import random
         numbers, expected, random = {make}, 1, random.Random(0)
         assert next(iter(numbers)) == 0  # This does the imports, which take longer than any timer.
+        sys.setswitchinterval(1e-4)  # So does the turn of a busy thread.
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finalizer.
         for _ in range(600):

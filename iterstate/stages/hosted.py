@@ -67,13 +67,16 @@ class Hosted(Stage):
     def start(self) -> None:
         """Move the upstream to its worker, which then reads ahead."""
         from ..workers.remote_pipeline import RemotePipeline, Source
+        from ..workers.versions import as_of_this_epoch
 
         node, hosting, upstream = self.node, self.hosting, self.upstream
         where = hosting.workers, hosting.executor, node.recipe.depth, hosting.number
         dispatcher = workers.dispatcher_for(node.context, *where)
-        node.context.run.has_remote_state |= not dispatcher.worker.shares_memory
+        bundle = hosting.bundle
+        if not dispatcher.worker.shares_memory:
+            bundle, node.context.run.has_remote_state = as_of_this_epoch(bundle, node.context), True
         context = upstream.context._replace(run=Run(), seen_files={})
-        source = Source(dispatcher, hosting.bundle, hosting.seat, context, hosting.ahead)
+        source = Source(dispatcher, bundle, hosting.seat, context, hosting.ahead)
         self.position = upstream.position
         self.remote = RemotePipeline(source, self.position, upstream.snapshot(), self.selected)
         self.chunk = self.remote.first_chunk()

@@ -61,7 +61,11 @@ def submitter(context: Context, workers: int, executor: Any, depth: int) -> Call
         return Pool([ClusterSeat(cluster, Seat(i, workers, salt)) for i in range(workers)])
 
     pool: Pool = context.run.resource(("map", *_key(context, workers, executor, depth)), make_pool)
-    return pool.submit
+    if executor == "thread":
+        return pool.submit
+    from .versions import as_of_this_epoch
+
+    return lambda job, task: pool.submit(as_of_this_epoch(job, context), task)
 
 
 def dispatcher_for(

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import WorkerError
 from . import forwarding, pickling, visitor
-from .job import Job
+from .job import Failed, Job
 from .pickling import Portable
 from .worker import Outcome, Task, Worker, timed
 
@@ -16,13 +16,12 @@ class ExecutorTask:
     """One task of a map."""
 
     def __init__(self, executor: Any, job: Job, task: Task) -> None:
-        self.future = _guarded(executor.submit, _run_map_task, Portable(job), task)
+        self.future = _guarded(executor.submit, _run_map_task, Portable((job, task)))
         self.cancel = self.future.cancel
 
     def result(self) -> Any:
-        outcome, notices = _guarded(self.future.result)
-        forwarding.emit(notices)
-        return outcome
+        reply = _guarded(self.future.result)
+        return pickling.load_reply(reply) if isinstance(reply, bytes) else reply
 
 
 class ExecutorWorker(Worker):
@@ -57,8 +56,21 @@ def _guarded(action: Callable[..., Any], *args: Any) -> Any:
         raise WorkerError(f"the executor broke, and only you can replace it: {error}") from error
 
 
-def _run_map_task(job: Portable | Job, task: Task) -> tuple[Outcome, list[forwarding.Notice]]:
-    if isinstance(job, Portable):  # It was not pickled, so this is the trainer's own process.
-        return timed(job.value.run_on_executor, task), []
+def _run_map_task(work: Portable | tuple[Job, Task]) -> Outcome | bytes:
+    """Run a task. An executor's own pickling may fail on a class that was defined in a script."""
+    if isinstance(work, Portable):  # It was not pickled, so this is the trainer's own process.
+        return timed(work.value[0].run_on_executor, work.value[1])
     with forwarding.collecting() as notices:
-        return timed(job.run_on_executor, task), notices
+        results, seconds = timed(work[0].run_on_executor, work[1])
+    try:
+        return pickling.dumps_data(((results, seconds), notices))
+    except Exception:
+        return pickling.dumps_data(((list(map(_sendable, results)), seconds), notices))
+
+
+def _sendable(result: Any) -> Any:
+    try:
+        pickling.dumps_task(result)
+    except TypeError as error:
+        return Failed(error, fatal=True)
+    return result

@@ -24,7 +24,7 @@ from ..engine.context import Run
 from ..engine.restore import Report
 from ..engine.saved import catch_up, to_saved
 from ..errors import MissingFileError, WorkerError
-from ..store import trees
+from ..store import frameworks, trees
 from . import pickling
 from .columns import by_column
 from .job import Failed
@@ -240,7 +240,10 @@ def _loaded(recipes: dict[int, Recipe] | bytes) -> Any:
 
 def _size_of(elements: list[Any]) -> int:
     sample = next((element for element in reversed(elements) if element is not None), None)
-    return sum(getattr(x, "nbytes", 0) or sys.getsizeof(x) for _, x in trees.leaves(sample))
+    return sum(
+        x.nbytes if type(x) is np.ndarray or frameworks.is_plain_tensor(x) else sys.getsizeof(x)
+        for _, x in trees.leaves(sample)
+    )
 
 
 def _this_worker() -> str:

@@ -17,7 +17,8 @@ from .worker import Outcome, Task
 
 class DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if frameworks.is_plain_tensor(value):  # torch's own pickling copies the whole storage.
+        # torch's own pickling copies the whole storage, but it keeps a tensor's attributes.
+        if frameworks.is_plain_tensor(value) and not vars(value):
             return frameworks.make_tensor, frameworks.tensor_parts(value, copy=False)
         return super().reducer_override(value)
 

@@ -142,9 +142,9 @@ class RemotePipeline:
         except WorkerLost as lost:
             self.worker = None
             self.count_loss(lost, lost.died and has_started, size)
-        except Exception:
+        except Exception as error:
             self.worker = None
-            if size == 1:
+            if size == 1 or isinstance(error, Warning):  # A worker does not give a warning twice.
                 raise
             self.suspect_until = self.fetched + size  # So that the error comes at its own position.
         else:
@@ -178,8 +178,9 @@ class RemotePipeline:
         """The first death may be chance. After the second, single elements find the culprit."""
         self.deaths, self.losses = self.deaths + is_suspect, self.losses + 1
         if self.deaths == ATTEMPTS:
-            text = f"the element at position {self.fetched} killed its worker {ATTEMPTS} times"
-            raise WorkerError(f"{text}: {lost}")
+            lanes = "".join(f" of lane {lane}" for lane in reversed(self.source.context.lane))
+            text = f"the element at position {self.fetched}{lanes} killed its worker"
+            raise WorkerError(f"{text} {ATTEMPTS} times: {lost}")
         if self.losses == MOST_LOSSES:
             raise WorkerError(f"{MOST_LOSSES} workers in a row were lost: {lost}")
         if is_suspect and self.deaths == ATTEMPTS - 1:

@@ -5,6 +5,7 @@ import threading
 import weakref
 from typing import Any
 
+from ..errors import WorkerError
 from . import forwarding, pickling
 from .job import Failed
 from .worker import timed
@@ -35,6 +36,9 @@ class Visitor:
             try:
                 outcome = timed(self.job.run_on_executor, pickle.loads(task))
                 return pickling.dumps_data((outcome, notices))
+            except SystemExit as stop:  # It would end the worker for good.
+                failure = WorkerError(f"a function called sys.exit({stop.code!r}) in a worker")
+                return pickling.dumps_data((Failed(failure), []))
             except Exception as error:
                 error.add_note("while a task or its result was being passed to or from a worker")
                 return pickling.dumps_data((Failed(error), []))

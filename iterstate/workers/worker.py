@@ -110,7 +110,8 @@ class RemoteWorker(Worker):
             except Exception as failure:
                 error = failure
                 break
-        if len(items) <= 1 or self.interrupted:
+        # A warning that the filters here turn into an error would not come a second time.
+        if len(items) <= 1 or self.interrupted or isinstance(error, Warning):
             return [Failed(error, fatal=True)] * len(items), 1.0
         results: list[Any] = []  # Find the element that is to blame.
         for item, index in zip(items, indices, strict=True):

@@ -128,6 +128,27 @@ def test_maps_with_workers_caches_and_epochs_work_inside_and_around(executor, tm
     assert expected[0] != expected[1]
 
 
+def test_a_warning_that_is_an_error_in_the_trainer_is_raised(executor):
+    def grumble(x):
+        if x % 100 == 40:
+            warnings.warn(f"number {x}", stacklevel=1)
+
+    with pytest.raises(UserWarning, match="number 40"):
+        read(its.range(99).map(grumble).prefetch(64, executor=executor))
+    with pytest.raises(UserWarning, match="number 140"):
+        read(its.range(100, 199).map(grumble, workers=1, executor=executor))
+
+
+def test_a_value_that_changes_between_epochs_reaches_the_workers(executor):
+    limit = {"below": 3}
+    speed = {"workers": 1, "executor": executor}
+    lanes = its.lanes(lambda _: TEN.filter(lambda x: x < limit["below"]), 1, **speed)
+    with its.Loader(lanes.map(lambda _: limit["below"], **speed)) as loader:
+        assert list(loader) == [3] * 3
+        limit["below"] = 8
+        assert list(loader) == [8] * 8
+
+
 def test_a_later_shard_has_only_its_own_elements_made(executor):
     pipeline = its.range(40).map(fail_on(7)).prefetch(4, executor=executor).shard(2, 3)
     with iter(pipeline) as iterator:
@@ -229,6 +250,19 @@ def test_what_cannot_be_pickled_is_an_error_at_its_position_with_the_way_out():
             next(iterator)
 
 
+@pytest.mark.slow
+def test_sparse_tensors_and_the_attributes_of_tensors_arrive():
+    torch = pytest.importorskip("torch")
+
+    def tensors(x):
+        (dense := torch.ones(2)).origin = x
+        return dense, dense.to_sparse()
+
+    found = read(TEN.map(tensors).prefetch(4, executor="process"))
+    assert [(dense.origin, sparse.is_sparse) for dense, sparse in found] == [(x, True) for x in TEN]
+
+
+@pytest.mark.slow
 def test_global_seed_works_in_a_process_and_is_refused_on_a_thread():
     seeded = TEN.map(lambda _: np.random.random(), global_seed=1)
     assert read(seeded.prefetch(2, executor="process").prefetch(2)) == read(seeded)

@@ -148,3 +148,14 @@ def test_seats_are_spread_by_threads_and_few_move_when_a_worker_joins():
     assert all(64 * n // 9 <= before.count(name) <= 64 * n // 9 + 1 for name, n in workers)
     after = _spread(frozenset({*workers, ("new", 1)}), 64, 0)
     assert after.count("new") >= 6 and sum(map(str.__ne__, before, after)) < 20
+
+
+@slow
+def test_a_function_that_exits_is_an_error_and_ends_no_worker(client):
+    client.wait_for_workers(2)
+    before = client.nthreads()
+    with iter(TEN.map(lambda x: x < 7 or sys.exit(3)).prefetch(8, executor=client)) as iterator:
+        assert take(iterator, 7) == [True] * 7
+        with pytest.raises(its.WorkerError, match=r"called sys.exit\(3\)"):
+            next(iterator)
+    assert client.nthreads() == before

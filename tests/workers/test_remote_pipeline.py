@@ -75,7 +75,9 @@ def test_an_element_that_kills_three_workers_is_an_error_at_its_position(kind, t
         options = {"workers": 1, "executor": executor}
         with iter(its.lanes(lambda i: its.range(i, 999, 2).map(poison), 2, **options)) as iterator:
             assert take(iterator, 201) == list(range(201))
-            with pytest.raises(its.WorkerError, match="position 100 killed its worker 3 times"):
+            with pytest.raises(
+                its.WorkerError, match="position 100 of lane 1 killed its worker 3 times"
+            ):
                 next(iterator)
             mended = its.lanes(lambda i: its.range(i, 999, 2).map(int), 2)
             assert next(restored(mended, iterator.state_dict())) == 201

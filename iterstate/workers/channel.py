@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from .pickling import DataPickler
+from .recycling import Recycler
 
 _LARGE = 1 << 14
 
@@ -29,7 +30,7 @@ def new_memory() -> int:
 class Channel:
     def __init__(self, socket: int, memory: int) -> None:
         self.connection, self.memory = Connection(socket), memory
-        self.window = np.empty(0, np.uint8)
+        self.window, self.recycler = np.empty(0, np.uint8), Recycler()
 
     def map_memory(self, size: int) -> None:
         """Map `size` bytes. Copying through a map is several times as fast as read and write."""
@@ -68,11 +69,11 @@ class Channel:
         sizes = pickle.load(file)
         self.map_memory(sum(sizes))
         for size in sizes:
-            buffers.append(self.window[start : start + size].copy())
+            buffers.append(self.recycler.copy(self.window[start : start + size]))
             start += size
         return pickle.load(file, buffers=buffers)
 
     def close(self) -> None:
         self.connection.close()
-        self.window = self.window[:0].copy()
+        self.window, self.recycler = self.window[:0].copy(), Recycler()
         os.close(self.memory)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .dispatcher import Dispatcher
 
 _MOST_ELEMENTS = 4096  # In one chunk.
-_CHUNKS_AHEAD = 2
+_CHUNKS_AHEAD = 8  # For all the pipelines of one dispatcher, but each gets at least two.
 _ANSWER_SECONDS = 5.0  # A worker that takes longer to begin encoding a state counts as gone.
 
 
@@ -31,7 +31,7 @@ class Source(NamedTuple):
     bundle: Bundle
     seat: Seat
     context: Context
-    ahead: int  # The most elements to read ahead, or 0 for two chunks.
+    ahead: int  # The most elements to read ahead, or 0 for a few chunks.
 
     def origin(self, anchor: Any, with_recipes: bool) -> Origin:
         recipes: Any = self.bundle.recipes
@@ -122,7 +122,8 @@ class RemotePipeline:
         if self.deaths == ATTEMPTS - 1 or self.losses >= MOST_LOSSES // 2:
             # The last attempts wait until they are needed, in case the trouble passes meanwhile.
             return not self.is_over and self.fetched == self.wanted
-        ahead = self.source.ahead or _CHUNKS_AHEAD * self.size
+        chunks = max(2, _CHUNKS_AHEAD // (len(self.source.dispatcher.pipelines) or 1))
+        ahead = self.source.ahead or chunks * self.size
         return not self.is_over and self.fetched + self.size <= self.wanted + 1 + ahead
 
     def fail(self, error: BaseException) -> None:

@@ -60,7 +60,7 @@ class Worker:
     shares_memory = True  # If so, nothing has to be pickled.
     is_sticky = True  # Whether each task reaches the same copy of its job as the task before.
     # A hosted pipeline's elements travel in chunks of up to this much work and memory.
-    chunk_seconds, chunk_bytes = 0.05, 1 << 20
+    chunk_seconds, chunk_bytes = 0.1, 2 << 20
 
     def place(self, seat: Seat) -> Worker:
         """Return the worker that is to do the work of `seat` at present."""

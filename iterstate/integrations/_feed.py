@@ -1,6 +1,7 @@
 """What the integrations share: feeding a trainer, and keeping each rank's state in a file."""
 
 import contextlib
+import copy
 import json
 import re
 import sys
@@ -65,6 +66,48 @@ def endless(loader: Loader[Any]) -> Iterator[Any]:
             yield batch
         if empty:
             return
+
+
+def side_pass(loader: Loader[Any]) -> Iterator[Any]:
+    """Yield an epoch's batches for a hook, and move neither `loader` nor the global generators."""
+    batches, state, end = _from_a_copy(loader), generators.capture(), object()
+    while True:
+        with generators_kept():
+            generators.put_back(state)
+            batch, state = next(batches, end), generators.capture()
+        if batch is end:
+            return
+        yield batch
+
+
+def _from_a_copy(loader: Any) -> Iterator[Any]:
+    data = sys.modules["torch"].utils.data
+    if not isinstance(loader, data.DataLoader):
+        with loader._pipeline.iterate(loader.epoch) as batches:
+            yield from batches
+        return
+    names = ["dataset", "batch_size", "drop_last", "generator"]
+    shared = [loader.group, loader._epochs]
+    if not isinstance(loader.dataset, data.IterableDataset):
+        order = ["batch_sampler"] if loader._auto_collation else ["sampler", "batch_size"]
+        names = ["dataset", "generator", *order]
+        shared += [] if hasattr(loader.dataset, "state_dict") else [loader.dataset]
+    options = {name: getattr(loader, name) for name in names}
+    try:
+        options = copy.deepcopy(options, {id(value): value for value in shared})
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            "a second loop over the training loader needs a copy of its sampler or stream, which "
+            f"cannot be made ({error}). Make another data set and loader for that loop"
+        ) from error
+    names = ["collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"]
+    yield from data.DataLoader(**options, **{name: getattr(loader, name) for name in names})
+
+
+def without_allow(error: MismatchError) -> str:
+    """Return the text of a refusal for a trainer's user, who cannot pass `allow`."""
+    text = re.sub(r', or [a-z ]+ with allow=\{"\w+"\}', "", str(error))
+    return re.sub(r"stage \d+, epoch,", "its data set", text).removesuffix(".")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """With the Resume callback, Lightning goes on exactly from a checkpoint of any moment."""
 
+import threading
+
 import pytest
 
 import iterstate as its
@@ -84,9 +86,9 @@ def fit(tmp_path):
         def val_dataloader(self):
             return torch.utils.data.DataLoader(Noisy(2), 2)
 
-    def fit(make, path=None, saves=None, given_to="module", **options):
+    def fit(make, path=None, saves=None, given_to="module", methods=None, **options):
         torch.manual_seed(path is not None)
-        model = Model(path is None if saves is None else saves)
+        model = type("Model", (Model,), methods or {})(path is None if saves is None else saves)
         options = {"max_epochs": 3, "callbacks": [Resume()]} | options
         trainer = lightning.Trainer(**options, **QUIET, accelerator="cpu")
         if given_to == "model":
@@ -175,6 +177,159 @@ def test_a_look_at_the_first_batch_before_fit_does_not_shorten_the_epoch(fit):
     make = loader("shuffled")
     next(iter(peeked := make(0)))
     assert fit(lambda _: peeked, saves=False).seen == fit(make, saves=False).seen
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "weighted", "stream", "pipeline"])
+def test_hooks_that_read_the_training_loader_do_not_disturb_training(fit, kind):
+    counts = []
+
+    def look(self, *_):
+        next(iter(self.trainer.train_dataloader))
+        counts.append(sum(1 for _ in self.trainer.train_dataloader))
+
+    methods = dict.fromkeys(["on_train_start", "on_train_batch_end", "on_train_epoch_end"], look)
+    options = {"saves": False, "max_epochs": 2}
+    assert fit(loader(kind), methods=methods, **options).seen == fit(loader(kind), **options).seen
+    assert counts == [4] * 11
+
+
+def test_a_hook_that_reads_a_data_module_s_loader_does_not_disturb_training():
+    lightning = pytest.importorskip("lightning")
+    import torch
+
+    from iterstate.integrations.lightning import DataModule
+
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            seen.extend(batch.tolist())
+
+        def on_train_batch_end(self, *_):
+            assert next(iter(self.trainer.train_dataloader)).shape == (2,)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", **QUIET)
+    trainer.fit(Model(), DataModule(lambda *_: its.range(6).batch(2)))
+    assert seen == [*range(6)] * 2
+
+
+def test_a_look_at_a_stream_that_cannot_be_copied_is_refused(fit):
+    stream = loader("stream")(0)
+    stream.dataset.lock = threading.Lock()
+    methods = {"on_train_start": lambda self: next(iter(self.trainer.train_dataloader))}
+    with pytest.raises(TypeError, match="Make another data set and loader"):
+        fit(lambda _: stream, methods=methods)
+
+
+def plateau(monitor="val", **config):
+    """Return a model's methods for a learning rate that is halved at nearly every chance."""
+    import torch
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 0)
+        config.update(scheduler=scheduler, monitor=monitor)
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+    return {
+        "configure_optimizers": configure_optimizers,
+        "validation_step": lambda self, _: self.log("val", self.weight),
+        "on_train_batch_start": lambda self, *_: self.log("mean", self.weight, on_epoch=True),
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({}, {}),
+        pytest.param({}, {"val_check_interval": 3}, marks=soak),
+        pytest.param({"frequency": 2}, {"max_epochs": 5}, marks=soak),
+        pytest.param({"interval": "step", "frequency": 2}, {"val_check_interval": 2}, marks=soak),
+    ],
+    ids=str,
+)
+def test_reduce_on_plateau_resumes_exactly_from_any_moment(fit, config, options):
+    make, options = loader("shuffled"), options | {"methods": plateau(**config)}
+    whole = fit(make, **options)
+    assert whole.trainer.optimizers[0].param_groups[0]["lr"] <= 0.5
+    assert inexact(fit, make, whole, **options) == []
+
+
+def test_a_plateau_of_a_training_average_warns_when_it_is_resumed_mid_epoch(fit):
+    make, options = loader("shuffled"), {"methods": plateau("mean_epoch"), "max_epochs": 1}
+    path = fit(make, **options).saved[3][2]
+    with pytest.warns(UserWarning, match="monitors .mean_epoch., which Lightning does not save"):
+        fit(make, path, **options)
+
+
+def test_a_reloaded_subset_that_depends_on_chance_and_on_the_epoch_resumes_exactly(fit):
+    import torch
+
+    from iterstate.integrations.torch import DataLoader
+
+    def make(epoch):
+        return DataLoader((torch.randperm(50)[:4] + 100 * epoch).tolist(), 2, shuffle=True)
+
+    options = {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 4}
+    whole = fit(make, **options)
+    after_steps = [saved for saved in whole.saved if saved[0] == "after the step"]
+    assert inexact(fit, make, whole, saved=after_steps, **options) == []
+    second = fit(make, after_steps[4][2], saves=True, **options)
+    assert inexact(fit, make, whole, 5, second.saved[:2], **options) == []
+
+
+def test_gradient_accumulation_changes_only_between_epochs(fit):
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+    from iterstate.integrations.lightning import Resume
+
+    make, callbacks = loader("shuffled"), [GradientAccumulationScheduler({0: 2}), Resume()]
+    whole = fit(make, callbacks=callbacks, max_epochs=1)
+    assert inexact(fit, make, whole, 0, whole.saved[3:4], callbacks=callbacks, max_epochs=1) == []
+    with pytest.raises(its.MismatchError, match="accumulate_grad_batches=2, which is now 3"):
+        fit(make, whole.saved[3][2], accumulate_grad_batches=3)
+    assert len(fit(make, whole.saved[-1][2], accumulate_grad_batches=3).seen) == 8
+
+
+def test_without_strict_a_checkpoint_that_does_not_fit_starts_its_epoch_again(fit):
+    import torch
+
+    from iterstate.integrations.lightning import Resume
+    from iterstate.integrations.torch import DataLoader
+
+    def make(start, kind=DataLoader):
+        return lambda _: kind(range(start, start + 8), 2)
+
+    options = {"max_epochs": 2, "callbacks": [Resume(strict=False)]}
+    old = fit(make(0, torch.utils.data.DataLoader), max_epochs=2, callbacks=[])
+    other = fit(make(9), **options)
+    assert inexact(fit, make(9), other, saved=other.saved[3:4], **options) == []
+    for run, cause in (old, "saved without Resume"), (other, "its data set has other items"):
+        paths = {(when, count): path for when, count, path in run.saved}
+        with pytest.raises(its.MismatchError, match=cause + r".*Resume\(strict=False") as caught:
+            fit(make(0), paths["after the step", 6])
+        assert "allow=" not in str(caught.value)
+        for moment in ("after the step", 6), ("after the step", 4), ("after the epoch", 4):
+            with pytest.warns(UserWarning, match=cause):
+                rest = fit(make(0), paths[moment], **options)
+            assert [step[:3] for step in rest.seen] == [
+                ([i * 2, i * 2 + 1], 1, i) for i in range(4)
+            ]
+            assert rest.trainer.global_step == moment[1] + 4
+
+
+def test_a_refusal_names_a_changed_world_size(fit):
+    import torch
+
+    path = fit(loader("shuffled"), max_epochs=1).saved[3][2]
+    checkpoint = torch.load(path)
+    checkpoint["callbacks"]["Resume"]["generators"] *= 2
+    torch.save(checkpoint, path)
+    with pytest.raises(its.MismatchError, match="the world size was 2 and is now 1"):
+        fit(loader("weighted"), path)
 
 
 def test_a_save_inside_gradient_accumulation_warns_and_so_does_its_resume(fit):

@@ -159,6 +159,62 @@ def test_a_resume_at_step_100_000_reads_no_more_than_one_at_step_10(train, tmp_p
     assert reads_to_resume_at(100_000) <= reads_to_resume_at(10) < 40
 
 
+def callback(function, *events):
+    import transformers
+
+    return type("Callback", (transformers.TrainerCallback,), dict.fromkeys(events, function))()
+
+
+@pytest.mark.parametrize("kind", ["list", "hub stream"])
+def test_callbacks_that_read_the_training_loader_do_not_disturb_training(train, kind):
+    counts = []
+
+    def look(*_, train_dataloader, **__):
+        next(iter(train_dataloader))
+        counts.append(sum(1 for _ in train_dataloader))
+
+    looks = callback(look, "on_train_begin", "on_step_end", "on_evaluate")
+    seen, weight = train(data_of(kind), max_steps=4, save_strategy="no")
+    assert train(data_of(kind), callbacks=[looks], max_steps=4) == (seen, weight)
+    assert train(data_of(kind), 1, callbacks=[looks], max_steps=4) == (seen[2:], weight)
+    assert set(counts) == {5}
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_an_epoch_s_end_is_run_once_with_its_evaluation_and_its_random_draws(train, strategy):
+    import torch
+
+    evaluated, numbers, events = [], [], ["on_epoch_begin", "on_epoch_end", "on_save"]
+    notes = callback(lambda _, args, state, *a, **k: evaluated.append(state.epoch), "on_evaluate")
+    draws = callback(lambda *_, **__: numbers.append(torch.rand(())), *events)
+    options = {
+        "callbacks": [notes, draws],
+        "save_strategy": strategy,
+        "save_steps": 3,
+        "max_steps": 9,
+        "lr_scheduler_type": "reduce_lr_on_plateau",
+        "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.999},
+        "metric_for_best_model": "eval_loss",
+    }
+    seen, weight = train(rows(), **options)
+    evaluated.clear()
+    assert train(rows(), 3, **options) == (seen[5:], weight)
+    assert evaluated == ([1, 2, 3] if strategy == "steps" else [2, 3])
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_a_finished_run_trains_no_further_when_it_is_run_again(train, strategy):
+    options = {"max_steps": 2, "save_strategy": strategy, "lr_scheduler_type": "constant"}
+    _, weight = train(rows(), **options)
+    assert train(rows(), True, **options) == ([], weight)
+
+
+def test_a_first_checkpoint_that_was_cut_short_is_to_be_deleted(train, tmp_path):
+    (tmp_path / "run/checkpoint-1").mkdir(parents=True)
+    with pytest.raises(its.CorruptError, match="delete it and train from the start"):
+        train(rows(), True)
+
+
 def test_a_checkpoint_that_was_cut_short_is_refused_or_passed_over(train, tmp_path):
     seen, weight = train(rows(), max_steps=3)
     (tmp_path / "run/checkpoint-3/trainer_state.json").write_text('{"global_st')
@@ -179,7 +235,7 @@ def test_changed_settings_or_data_are_refused_by_name(train, tmp_path):
         with pytest.raises(its.MismatchError, match=name.removeprefix("per_device_") + "="):
             train(rows(), 1, **{name: value})
     for other in rows(12), rows()[::-1]:
-        with pytest.raises(its.MismatchError, match="data|length"):
+        with pytest.raises(its.MismatchError, match="(data|length)[^{]* set ignore_data_skip=True"):
             train(other, 1)
     with pytest.warns(UserWarning, match="the epoch starts again"):
         assert train(rows(), 4, ignore_data_skip=True)[0][:2] == seen[5:]

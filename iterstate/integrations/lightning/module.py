@@ -8,7 +8,7 @@ from ... import args
 from ...api.loader import Loader
 from ...api.pipeline import Pipeline
 from ...errors import MismatchError, need
-from .._feed import Batches, PerRank, endless, for_torch, with_tensors
+from .._feed import Batches, PerRank, endless, for_torch, side_pass, with_tensors, without_allow
 from ..torch import Group
 from . import shared
 
@@ -91,7 +91,10 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
             pipeline = for_torch(self._train, "train", shard.rank, shard.world_size)
             feed = _PipelineBatches(pipeline, self.trainer)
             if state is not None:
-                feed.loader._load(state["pipelines"], (), shard)
+                try:
+                    feed.loader._load(state["pipelines"], (), shard)
+                except MismatchError as error:
+                    raise MismatchError(without_allow(error)) from None
                 self._reset_batch_index(feed)
                 feed.generators = shared.saved_generators(state, group)
             self._feed, self._state = feed, None
@@ -183,6 +186,7 @@ class _PipelineBatches(shared.TrainingBatches):
 
     def __init__(self, pipeline: Pipeline[Any], trainer: Any) -> None:
         super().__init__(Loader(pipeline), trainer)
+        self.loop = trainer.fit_loop
         self.sized = isinstance(pipeline._recipe.length, int)
         self.generators: bytes | None = None  # The state that the next step must begin with.
 
@@ -197,6 +201,16 @@ class _PipelineBatches(shared.TrainingBatches):
         self.generators = None
 
     def one_epoch(self) -> Iterator[Any]:
+        def either() -> Iterator[Any]:
+            combined = self.loop._combined_loader
+            running = combined._iterator if combined and self in combined.flattened else None
+            is_a_hook_s = running is not None and batches not in running.iterators
+            yield from side_pass(self.loader) if is_a_hook_s else self.for_training()
+
+        batches = either()
+        return batches
+
+    def for_training(self) -> Iterator[Any]:
         self.rewind_to_trained()
         self.restore_generators()
         for batch in self.recorded(endless(self.loader) if self.sized else iter(self.loader)):

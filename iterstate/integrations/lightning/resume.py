@@ -9,9 +9,10 @@ from typing import Any
 from ...api.loader import Loader
 from ...errors import MismatchError, need, warn
 from ...store import generators
-from .._feed import generators_kept
+from .._feed import generators_kept, side_pass, without_allow
 from ..torch import Group
 from . import shared
+from .plateau import Plateaus
 
 _lightning = need("lightning.pytorch", "lightning")
 
@@ -24,10 +25,15 @@ class Resume(_lightning.Callback):  # type: ignore[misc, name-defined]
     checkpoint then holds every rank's position after the last finished step, and every rank's
     global random generators. What validation draws from those does not affect training.
 
+    Args:
+        strict: Whether to refuse a checkpoint that was saved without this callback, or that does
+            not fit. If False, such a checkpoint gives a warning, and its epoch starts again with
+            the saved weights, optimizer and step. A checkpoint that fits still resumes exactly.
+
     Raises:
         TypeError: In `fit`, if the training loader is not one of these, or if there are several.
-        MismatchError: In `fit`, if the checkpoint was saved without this callback, or does not fit
-            the loader.
+        MismatchError: In `fit`, if `strict` is set and the checkpoint was saved without this
+            callback, or does not fit the loader or the gradient accumulation.
 
     Example:
         >>> import lightning, torch
@@ -55,13 +61,14 @@ class Resume(_lightning.Callback):  # type: ignore[misc, name-defined]
         [4, 5]
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, strict: bool = True) -> None:
+        self._strict = strict
         self._fit: _Fit | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Take part in the loops of `fit`."""
         if stage == "fit":
-            self._fit = _Fit(trainer)
+            self._fit = _Fit(trainer, self._strict)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Leave the trainer as it was, and stop the loader's workers."""
@@ -85,14 +92,16 @@ class Resume(_lightning.Callback):  # type: ignore[misc, name-defined]
 
 
 class _EpochBatches(shared.TrainingBatches):
-    """Stands in for the user's loader. It is empty until an epoch has really begun.
+    """Stands in for the user's loader. Only the pass that an epoch trains on moves that loader.
 
     Lightning also iterates over a loader as it sets it up, before the state or the epoch is set.
+    Those passes are empty. Any other pass is a hook's, and reads from a copy.
     """
 
     def __init__(self, loader: Loader[Any], trainer: Any) -> None:
         super().__init__(loader, trainer)
         self.is_due = False  # Whether the next pass is the real one.
+        self.is_empty = True  # Whether Lightning is setting it up.
         self.ends_at: int | None = None  # The count of batches at which the loader ran out.
         # The generators' state before each of the last reads, by the count of earlier batches.
         self.before_reads: deque[tuple[int, dict[str, Any]]] = deque(maxlen=2)
@@ -106,7 +115,9 @@ class _EpochBatches(shared.TrainingBatches):
 
     def one_epoch(self) -> Iterator[Any]:
         is_due, self.is_due = self.is_due, False
-        return self.recorded(self.read()) if is_due else iter(())
+        if is_due:
+            return self.recorded(self.read())
+        return iter(()) if self.is_empty else side_pass(self.loader)
 
     def read(self) -> Iterator[Any]:
         count, self.ends_at = self.progress.total.processed, None
@@ -128,9 +139,10 @@ class _EpochBatches(shared.TrainingBatches):
 
 
 class _Fit:
-    """One call of `fit`. It wraps four methods of the trainer, where Lightning has no hook."""
+    """One call of `fit`. It wraps methods of the trainer, where Lightning has no hook."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, strict: bool) -> None:
+        self.strict, self.plateaus = strict, Plateaus(trainer)
         self.trainer, self.group, self.loop = trainer, Group(), trainer.fit_loop
         self.batches: _EpochBatches | None = None
         self.saved: dict[str, Any] | None = None  # A state that the loader has yet to be given.
@@ -138,11 +150,17 @@ class _Fit:
         self.epoch: int | None = None  # The latest epoch whose batches have begun.
         self.before_validation: dict[str, Any] | None = None
         self.for_read_ahead: bytes | None = None  # The generators' state for the first read.
+        self.before_load: bytes | None = None  # Their state when the loader was asked for.
+        self.starts_again = False  # Whether the checkpoint does not fit, and that is accepted.
         self.undo = contextlib.ExitStack()
         self.wrap(trainer.strategy, "process_dataloader", self.process_dataloader)
         self.wrap(self.loop, "on_run_start", self.start_training)
         self.wrap(self.loop.epoch_loop, "on_run_start", self.start_epoch)
         self.wrap(self.loop.epoch_loop.val_loop, "run", self.validate)
+        self.wrap(self.loop, "setup_data", self.setup_data)
+        self.wrap(self.loop, "on_advance_end", self.plateaus.end_epoch)
+        self.wrap(self.loop.epoch_loop, "update_lr_schedulers", self.plateaus.update)
+        self.wrap(self.loop.epoch_loop.val_loop, "_on_evaluation_end", self.plateaus.end_validation)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
@@ -152,6 +170,49 @@ class _Fit:
         self.undo.close()
         if self.batches is not None:
             self.batches.loader.close()
+
+    def setup_data(self, original: Callable[[], None]) -> None:
+        """Let Lightning ask for the loader. After a restore, it asks as the saved run last did."""
+        before, saved = self.batches, self.saved
+        with contextlib.ExitStack() as stack:
+            if saved and before is None:
+                stack.enter_context(shared.in_epoch(self.trainer, saved["loaded_in"]))
+                if len(saved["generators"]) == self.group.world_size:
+                    stack.enter_context(generators_kept())
+                    shared.set_generators(saved["generators"][self.group.rank][2])
+            state = generators.capture()
+            original()
+        if self.batches is not None and self.batches is not before:
+            self.before_load, self.batches.is_empty = shared.encode_generators(state), False
+
+    def does_not_fit(self, problem: str) -> None:
+        """Refuse the checkpoint, or warn that its epoch starts again."""
+        size = self.group.world_size
+        if self.saved and (before := len(self.saved["generators"])) != size:
+            problem = f"the world size was {before} and is now {size}, and {problem}"
+        if self.strict:
+            raise MismatchError(
+                f"{problem}. Resume(strict=False) accepts this: it keeps the weights, the "
+                "optimizer and the step, and starts an unfinished epoch again"
+            ) from None
+        warn(f"{problem}. This run is not exact, and starts an unfinished epoch again")
+        self.starts_again = True
+
+    def check(self, saved: dict[str, Any]) -> None:
+        """Compare what must not change during an epoch."""
+        trainer, kind = self.trainer, _lightning.callbacks.GradientAccumulationScheduler
+        if any(isinstance(callback, kind) for callback in trainer.callbacks):
+            trainer.accumulate_grad_batches = saved["accumulate"]  # It acts as an epoch starts.
+        if saved["length"] != (length := self.length()):
+            self.does_not_fit(
+                f"the checkpoint was saved in an epoch of {saved['length']} batches, which now has "
+                f"{length}. Resume with the same data, batch size and world size"
+            )
+        elif saved["accumulate"] != trainer.accumulate_grad_batches:
+            self.does_not_fit(
+                f"the checkpoint's epoch has accumulate_grad_batches={saved['accumulate']}, which "
+                f"is now {trainer.accumulate_grad_batches}. Set it back until that epoch has ended"
+            )
 
     def process_dataloader(self, original: Callable[[Any], Any], loader: Any) -> Any:
         """Adopt the training loader, which Lightning has just sharded."""
@@ -177,20 +238,14 @@ class _Fit:
                 "Resume takes one training loader. Join several into one its.Loader, with its.zip"
             )
         if self.batches is not None and trainer.ckpt_path and trainer.global_step and not saved:
-            raise MismatchError(
-                "the checkpoint was saved without Resume, so the data would start again. To "
-                "accept that, load only the weights, with load_from_checkpoint"
-            )
+            self.does_not_fit("the checkpoint was saved without Resume, so it has no data position")
         original()
         if not saved or self.batches is None:
             return
         if saved["accumulated"]:
             warn(_lost_gradients(saved["accumulated"]))
-        if not saved["finished"] and saved["length"] != (length := self.length()):
-            raise MismatchError(
-                f"the checkpoint was saved in an epoch of {saved['length']} batches, which now has "
-                f"{length}. Resume with the same data, batch size and world size"
-            )
+        if not saved["finished"]:
+            self.check(saved)
         if _starts_next_epoch(saved):
             self.loop.epoch_loop.restarting = False
         self.loop._last_train_dl_reload_epoch = saved["loaded_in"]
@@ -201,18 +256,30 @@ class _Fit:
         if both := shared.saved_generators(saved, self.group):
             shared.set_generators(both[0])
             self.for_read_ahead = None if saved["finished"] else both[1]
+        if saved["plateaus"]:
+            self.plateaus.catch_up(saved["plateaus"], saved["epoch"])
 
     def start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         """Put the loader at its position, after the hooks that start an epoch, and begin a pass."""
-        original(fetcher)
         if self.batches is None:
-            return
+            return original(fetcher)
+        self.batches.is_empty = True
+        original(fetcher)
+        self.batches.is_empty = False
         loader, saved, epoch = self.batches.loader, self.saved, self.trainer.current_epoch
-        if saved and loader is self.saved_loader:  # Otherwise a reload has replaced it.
+        # A reload may have replaced the loader that was saved.
+        if saved and loader is self.saved_loader and not self.starts_again:
             with generators.borrowed() as seed:
                 seed(0)  # The loader restores generators that stay the same after it is loaded.
-                loader._load(saved["pipelines"], (), shared.data_parallel(self.trainer, self.group))
-        self.saved, self.epoch = None, epoch
+                shard = shared.data_parallel(self.trainer, self.group)
+                try:
+                    loader._load(saved["pipelines"], (), shard)
+                except MismatchError as error:
+                    self.does_not_fit(without_allow(error))
+        if self.starts_again and not self.loop.epoch_loop._num_ready_batches_reached():
+            self.batches.progress.reset_on_run()
+            saved = self.for_read_ahead = None
+        self.saved, self.epoch, self.starts_again = None, epoch, False
         if not saved or saved["epoch"] != epoch:
             if loader.position:  # Something has read from it. set_epoch rewinds only on a change.
                 loader.set_epoch(epoch + 1)
@@ -255,11 +322,13 @@ class _Fit:
         if accumulated:
             warn(_lost_gradients(accumulated))
         both = self.batches.encoded_generators(self.before_validation, in_step)
-        return self.batches.gather(trainer, self.group, both) | {
+        return self.batches.gather(trainer, self.group, [*both, self.before_load]) | {
             "epoch": self.epoch,
             "finished": finished,
             "validating": self.before_validation is not None,
             "accumulated": accumulated,
+            "accumulate": trainer.accumulate_grad_batches,
+            "plateaus": self.plateaus.state_dict(in_step),
             "length": self.length(),
             "loaded_in": self.loop._last_train_dl_reload_epoch,
         }

@@ -1,5 +1,6 @@
 """What `DataModule` and `Resume` share: the position after the last step, and all ranks' states."""
 
+import contextlib
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -69,6 +70,18 @@ def data_parallel(trainer: Any, group: Group) -> Any:
     if trainer and (split := trainer.distributed_sampler_kwargs):
         return types.SimpleNamespace(rank=split["rank"], world_size=split["num_replicas"])
     return group
+
+
+@contextlib.contextmanager
+def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
+    """Make `trainer.current_epoch` an earlier epoch, for something that happened in that one."""
+    counts = trainer.fit_loop.epoch_progress.current
+    before = counts.processed, counts.completed
+    counts.processed = counts.completed = epoch
+    try:
+        yield
+    finally:
+        counts.processed, counts.completed = before
 
 
 def encode_generators(state: dict[str, Any] | None = None) -> bytes:

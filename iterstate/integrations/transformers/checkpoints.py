@@ -7,7 +7,7 @@ from typing import Any
 
 from ...engine.state import Resumable, merge_states
 from ...errors import CorruptError, MismatchError, quoted, warn
-from .._feed import rank_files
+from .._feed import rank_files, without_allow
 
 LAST_FILE = "trainer_state.json"  # transformers writes it after all others.
 
@@ -32,9 +32,12 @@ def latest(output_dir: str) -> Path | None:
 
 def check_whole(folder: Path) -> None:
     if folder.is_dir() and not is_whole(folder):
+        advice = "There is no whole checkpoint beside it, so delete it and train from the start"
+        if any(map(is_whole, filter(Path.is_dir, folder.parent.glob("checkpoint-*")))):
+            advice = "Delete that folder, or pass resume_from_checkpoint=True to use a whole one"
         raise CorruptError(
             f"{quoted(folder)} was cut short while it was saved: its {LAST_FILE} is missing or "
-            "damaged. Delete that folder, or pass resume_from_checkpoint=True to use an earlier one"
+            f"damaged. {advice}"
         )
 
 
@@ -60,4 +63,10 @@ def load(
                 f"the checkpoint was saved with {name}={saved[name]!r}, which is now {value!r}. "
                 "Set it back, or set ignore_data_skip=True to start the data again"
             )
-    loader._load(merge_states(state.get("loader", state) for state in states), (), resized=resized)
+    try:
+        merged = merge_states(state.get("loader", state) for state in states)
+        loader._load(merged, (), resized=resized)
+    except MismatchError as error:
+        first = "" if settings else "delete the checkpoint's iterstate-*.json files and "
+        advice = f"To start the data again instead, {first}set ignore_data_skip=True"
+        raise MismatchError(f"{without_allow(error)}. {advice}") from None

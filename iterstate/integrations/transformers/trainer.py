@@ -1,7 +1,7 @@
 """`resumable`, which makes a trainer class save its position in the data with each checkpoint."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,10 @@ class _Resumes(EvaluatesPipelines):
         self._rng_is_loaded = False
         # The latest step, with the loader's snapshot and the generators' state before its reads.
         self._step_start: dict[int, tuple[Any, dict[str, Any]]] = {}
+        # The latest event that began or ended an epoch, by its step, and the checkpoint's.
+        self._epoch_event: dict[int, str] = {}
+        self._saved_after: str | None = None
+        self._only_ends_epoch = False  # Whether a resumed run has yet to end the saved epoch.
         super().__init__(*args, **kwargs)
         # Some subclasses, such as TRL's, cannot be made without a train_dataset.
         if train_pipeline and self.train_dataset is not None and isinstance(self, Trainer):
@@ -81,12 +85,59 @@ class _Resumes(EvaluatesPipelines):
     def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> Any:
         self._resume_from, self._rng_is_loaded = kwargs.get("resume_from_checkpoint"), False
         self._loader, self._awaits_loader, self._step_start = None, True, {}
+        self._epoch_event, self._saved_after, self._only_ends_epoch = {}, None, False
+        handler, call_event = self.callback_handler, self.callback_handler.call_event
+        handler.call_event = functools.partial(self._call_event, call_event)
         try:
             return super()._inner_training_loop(batch_size, **kwargs)
         finally:
-            self._awaits_loader = False
+            self._awaits_loader, handler.call_event = False, call_event
             if self._loader:
                 self._loader.close()
+
+    def _init_training_state(
+        self, max_steps: int, per_epoch: int, epochs: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Return the epoch to begin in, and how many of its batches are done.
+
+        A checkpoint of an epoch's last step comes before that epoch's end and its evaluation, so
+        the run goes on in that epoch, with no steps left in it.
+        """
+        start = super()._init_training_state(max_steps, per_epoch, epochs, *args, **kwargs)
+        step = self.state.global_step
+        is_last = step >= max_steps or (step > 0 and step % per_epoch == 0)
+        if is_last and self._saved_after == "on_step_end" and not self.args.ignore_data_skip:
+            self._only_ends_epoch = True
+            self.control.should_save = False  # It may have been restored from the checkpoint.
+            return (step - 1) // per_epoch, per_epoch * self.args.gradient_accumulation_steps
+        if step % per_epoch:  # If max_steps had ended this epoch early, it is now begun again.
+            self._saved_after = None
+        return (epochs, 0) if step >= max_steps else start
+
+    def _call_event(self, original: Callable[..., Any], event: str, *args: Any, **kw: Any) -> Any:
+        """Call the callbacks, with the generators as an unbroken run has them."""
+        if event == "on_save":  # It comes after the checkpoint, and a resumed run leaves it out.
+            with _feed.generators_kept():
+                return original(event, *args, **kw)
+        control, step = original(event, *args, **kw), self.state.global_step
+        if event == "on_train_begin" and self._saved_after == "on_epoch_end":
+            self._load_rng_state(self._resume_from)
+        elif event == "on_epoch_begin" and self._only_ends_epoch:
+            self._load_rng_state(self._resume_from)
+            self._only_ends_epoch, control.should_training_stop = (
+                False,
+                step >= self.state.max_steps,
+            )
+        elif event in ("on_epoch_begin", "on_epoch_end"):
+            self._epoch_event = {step: event}
+        return control
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        """Give callbacks a `train_dataloader` that they can read without moving the real one."""
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        if self._loader:
+            self.callback_handler.train_dataloader = _batches(self._loader, _feed.side_pass)
+        return prepared
 
     def _new_loader(self) -> Loader[Any]:
         rank, size = self._rank_and_size()
@@ -107,14 +158,13 @@ class _Resumes(EvaluatesPipelines):
         They are not given to accelerate, which would shard them again and read ahead.
         """
         loader = self._new_loader()
-        if self._awaits_loader:  # A later call, as from a callback, gets a loader of its own.
+        if self._awaits_loader:
             if self._resume_from:
                 self._restore(loader, Path(self._resume_from))
             self._loader, self._awaits_loader = loader, False
-        batches: Any = _feed.Batches(loader, lambda: _feed.endless(loader))
-        if isinstance(loader, DataLoader):
-            batches.dataset = loader.dataset  # The trainer counts the examples in it.
-        return batches
+        elif self.is_in_train:  # A callback is asking, and its loader has the same data set.
+            return _batches(loader, _feed.side_pass)
+        return _batches(loader, _feed.endless)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """Count the steps as the base class does, if `dataloader` is one that will be saved."""
@@ -139,6 +189,7 @@ class _Resumes(EvaluatesPipelines):
             loader.set_epoch(int(state.epoch or 0))
         else:
             checkpoints.load(loader, states, resized, self._settings())
+            self._saved_after = states[0].get("after")
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Return `dataloader` as it is. Its position has been restored, so nothing is skipped.
@@ -194,13 +245,22 @@ class _Resumes(EvaluatesPipelines):
                 with _feed.generators_kept():
                     generators.put_back(generator_state)
                     super()._save_rng_state(str(folder))
-            state: dict[str, Any] = self._loader._state_at(snapshot)
-            if settings := self._settings():
-                state = {"loader": state, "settings": settings}
+            state = {
+                "loader": self._loader._state_at(snapshot),
+                "settings": self._settings(),
+                "after": self._epoch_event.get(step, "on_step_end"),
+            }
             _feed.write_rank_file(folder, rank, size, state)
             if not self.args.enable_jit_checkpoint:  # Those saves come at different times.
                 self.accelerator.wait_for_everyone()
         super()._save_checkpoint(model, trial, *args, **kwargs)
+
+
+def _batches(loader: Loader[Any], iterate: Callable[[Loader[Any]], Iterator[Any]]) -> Any:
+    batches: Any = _feed.Batches(loader, lambda: iterate(loader))
+    if isinstance(loader, DataLoader):
+        batches.dataset = loader.dataset  # The trainer counts the examples in it.
+    return batches
 
 
 class Trainer(_Resumes, _transformers.Trainer):  # type: ignore[misc, name-defined]

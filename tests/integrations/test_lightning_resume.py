@@ -1,6 +1,7 @@
 """With the Resume callback, Lightning goes on exactly from a checkpoint of any moment."""
 
 import threading
+import warnings
 
 import pytest
 
@@ -262,6 +263,26 @@ def test_a_plateau_of_a_training_average_warns_when_it_is_resumed_mid_epoch(fit)
     make, options = loader("shuffled"), {"methods": plateau("mean_epoch"), "max_epochs": 1}
     path = fit(make, **options).saved[3][2]
     with pytest.warns(UserWarning, match="monitors .mean_epoch., which Lightning does not save"):
+        fit(make, path, **options)
+
+
+def test_an_epoch_s_end_that_draws_after_the_latest_checkpoint_is_warned_of(fit):
+    import torch
+
+    methods = {"on_train_epoch_end": lambda _: torch.rand(())}
+    with pytest.warns(UserWarning, match="on_train_epoch_end drew from the global generators"):
+        fit(loader("shuffled"), methods=methods, max_epochs=1, limit_val_batches=0)
+    methods = {"on_train_epoch_end": lambda self: (torch.rand(()), self.save("after the epoch"))}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "on_train_epoch_end drew")
+        fit(loader("shuffled"), methods=methods, max_epochs=1, limit_val_batches=0)
+
+
+def test_a_plateau_that_the_model_steps_itself_warns_if_it_may_miss_a_step(fit):
+    methods = plateau() | {"automatic_optimization": False}
+    make, options = loader("shuffled"), {"methods": methods, "max_epochs": 2}
+    path = fit(make, **options).saved[7][2]
+    with pytest.warns(UserWarning, match="that you step there may miss a step"):
         fit(make, path, **options)
 
 

@@ -28,10 +28,6 @@ class Plateaus:
         self.done["validation"] = self.count()
         original()
 
-    def end_epoch(self, original: Callable[[], None]) -> None:
-        self.trainer.fit_loop._restarting = False
-        original()
-
     def update(
         self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool
     ) -> None:
@@ -45,7 +41,8 @@ class Plateaus:
         configs = self.trainer.lr_scheduler_configs
         return {config.monitor for config in configs if config.reduce_on_plateau} - {None}
 
-    def state_dict(self, in_step: bool) -> dict[str, Any]:
+    def state_dict(self, in_step: bool, is_open: bool) -> dict[str, Any]:
+        """Return what is due. `is_open` says that the hooks at the epoch's end have not begun."""
         kind, loop = _torch.optim.lr_scheduler.ReduceLROnPlateau, self.loop
         configs = self.trainer.lr_scheduler_configs
         if not any(c.reduce_on_plateau or isinstance(c.scheduler, kind) for c in configs):
@@ -57,11 +54,10 @@ class Plateaus:
         }
         between = not in_step and loop.batch_progress.current.processed
         due = [k for k in applies if between and applies[k] and self.done.get(k) != self.count()]
-        metrics, epochs = self.trainer.callback_metrics, self.trainer.fit_loop.epoch_progress.total
+        metrics, module = self.trainer.callback_metrics, self.trainer.lightning_module
         # Lightning does not save the running sums of what training logs for the whole epoch.
         sums = [result.meta for result in loop._results.values() if result.meta.on_epoch]
         names = {name for meta in sums for name in (meta.name, meta.forked_name(False))}
-        is_open, module = epochs.processed < epochs.started, self.trainer.lightning_module
         return {
             "due": due,
             "metrics": {name: metrics[name] for name in self.monitors() & metrics.keys()},

@@ -152,13 +152,14 @@ class _Fit:
         self.for_read_ahead: bytes | None = None  # The generators' state for the first read.
         self.before_load: bytes | None = None  # Their state when the loader was asked for.
         self.starts_again = False  # Whether the checkpoint does not fit, and that is accepted.
+        self.saved_before_end = False  # Whether the latest checkpoint leaves out the epoch's end.
         self.undo = contextlib.ExitStack()
         self.wrap(trainer.strategy, "process_dataloader", self.process_dataloader)
         self.wrap(self.loop, "on_run_start", self.start_training)
         self.wrap(self.loop.epoch_loop, "on_run_start", self.start_epoch)
         self.wrap(self.loop.epoch_loop.val_loop, "run", self.validate)
         self.wrap(self.loop, "setup_data", self.setup_data)
-        self.wrap(self.loop, "on_advance_end", self.plateaus.end_epoch)
+        self.wrap(self.loop, "on_advance_end", self.end_epoch)
         self.wrap(self.loop.epoch_loop, "update_lr_schedulers", self.plateaus.update)
         self.wrap(self.loop.epoch_loop.val_loop, "_on_evaluation_end", self.plateaus.end_validation)
 
@@ -292,6 +293,19 @@ class _Fit:
             iter(fetcher)  # If the length is unknown, this reads a batch.
         fetcher.fetched += self.batches.progress.current.ready
 
+    def end_epoch(self, original: Callable[[], None]) -> None:
+        """Run the hooks that end an epoch, and warn if a resumed run would miss their draws."""
+        self.loop._restarting = False  # Or else Lightning leaves out a ReduceLROnPlateau's step.
+        before = generators.capture()
+        original()
+        if self.saved_before_end and generators.drawn_since(before):
+            warn(
+                "on_train_epoch_end drew from the global generators after the latest checkpoint. A "
+                "run that resumes from it leaves that hook out, and is not exact. Give the hook a "
+                "generator of its own, or also save at the ends of epochs"
+            )
+        self.saved_before_end = False
+
     def validate(self, original: Callable[[], Any]) -> Any:
         """Validate, and put the generators back. A resumed run may not validate at this step."""
         self.before_validation = before = generators.capture()
@@ -318,6 +332,9 @@ class _Fit:
             or trained >= trainer.num_training_batches
             or self.batches.ends_at == progress.total.processed
         )
+        epochs = self.loop.epoch_progress.total
+        is_open = epochs.processed < epochs.started
+        self.saved_before_end = finished and is_open and self.before_validation is None
         accumulated = 0 if finished else trained % trainer.accumulate_grad_batches
         if accumulated:
             warn(_lost_gradients(accumulated))
@@ -328,7 +345,7 @@ class _Fit:
             "validating": self.before_validation is not None,
             "accumulated": accumulated,
             "accumulate": trainer.accumulate_grad_batches,
-            "plateaus": self.plateaus.state_dict(in_step),
+            "plateaus": self.plateaus.state_dict(in_step, is_open),
             "length": self.length(),
             "loaded_in": self.loop._last_train_dl_reload_epoch,
         }

@@ -203,9 +203,15 @@ class _PipelineBatches(shared.TrainingBatches):
     def one_epoch(self) -> Iterator[Any]:
         def either() -> Iterator[Any]:
             combined = self.loop._combined_loader
-            running = combined._iterator if combined and self in combined.flattened else None
-            is_a_hook_s = running is not None and batches not in running.iterators
-            yield from side_pass(self.loader) if is_a_hook_s else self.for_training()
+            is_in_use = (
+                combined is not None
+                and self in combined.flattened
+                and combined._iterator is not None
+            )
+            if is_in_use and batches not in combined._iterator.iterators:  # A hook is reading.
+                yield from side_pass(self.loader)
+            else:
+                yield from self.for_training()
 
         batches = either()
         return batches

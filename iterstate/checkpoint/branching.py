@@ -1,4 +1,4 @@
-"""Noticing that a new folder's loop starts on data that another folder's run has advanced."""
+"""Noticing data that another folder's run has advanced, or that no saver holds."""
 
 import contextlib
 import weakref
@@ -9,6 +9,21 @@ from ..errors import quoted, warn
 
 # For each item, the folder and step at which some saver last saved or restored it.
 _last_seen: "weakref.WeakKeyDictionary[Any, tuple[str, int]]" = weakref.WeakKeyDictionary()
+
+
+# The loaders with random batches that nothing saves, each with the time of its latest pass.
+unsaved: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
+
+
+def warn_of_unsaved_loaders(since: float) -> None:
+    """Warn of a loader that has run beside a saver of the global generators, and is not saved."""
+    for loader, when in list(unsaved.items()):
+        if when >= since and unsaved.pop(loader) and not loader._epochs.is_placed:
+            warn(
+                "a DataLoader that shuffles or has random transforms is not among the saver's "
+                "items. GlobalRNG does not cover it, so a resumed run would repeat its first "
+                "epoch. Add it to the items, or call set_epoch on it before each pass"
+            )
 
 
 def remember(items: Iterable[Any], root: str, step: int) -> None:

@@ -54,6 +54,8 @@ def _check_item(name: str, item: Any, replicated: bool) -> Any:
     if immutable or frameworks.is_array(item) or is_dataclass(item):
         advice = "Put it in a dict or an its.Ref, and read it from there after a restore"
         advice += ". To have it compared and not loaded, use its.Config"
+    if type(item).__module__.partition(".")[0] in ("pandas", "pyarrow", "polars"):
+        advice = "A table cannot be stored. Keep its rows in a list, and make the table from that"
     if isinstance(item, HasRecipe):
         advice = "A pipeline is only a recipe: give iter(pipeline) or its.Loader(pipeline)"
     found = type(item).__name__
@@ -64,7 +66,11 @@ def _check_item(name: str, item: Any, replicated: bool) -> Any:
 def check_source(item: Any, items: Mapping[str, Any]) -> None:
     """Raise unless the loop's place in `item` is saved with the items."""
     if not any(item is other for other in items.values()):
-        raise ValueError("source must be one of the saver's items, or its place is not saved")
+        raise ValueError(
+            "source must be one of the saver's items, or its place is not saved. Pass the loader "
+            "or iterator itself. For a progress bar, write tqdm(saver.loop(loader)); in place of "
+            "itertools.cycle or an endless generator, give until= or epochs="
+        )
     if kind_of(item) in set(mutable.KINDS) - {"dict"} and not hasattr(item, "__next__"):
         raise ValueError(
             f"a {type(item).__name__} does not keep its place, so a rerun would read it from the "
@@ -99,6 +105,8 @@ def capture_item(
     """
     kind = str(kind_of(item))
     if isinstance(item, Resumable):
+        if note_save := getattr(item, "_note_save", None):  # A DataLoader asks to be told.
+            note_save()
         snapshot = item._snapshot()
         return lambda: Entry(kind, codec.pack(item._saved_form(snapshot), quoted(name)))
     extras: tuple[Any, ...] = ()

@@ -132,7 +132,9 @@ class Loop:
             self.signals.install()  # The program may have left the loop and come back.
             if self.restore_count != self.context.restore_count:
                 self.seek_to_saver()
-            elif signal := self.after_step(epoch):
+                continue
+            self.undo_other_loops()
+            if signal := self.after_step(epoch):
                 return signal
         return 0
 
@@ -223,8 +225,14 @@ class Loop:
         self.elements, self.saved_step = self.loader._rest_of_epoch(), None
         if self.on_epoch_end:
             self.on_epoch_end(epoch)
+            self.undo_other_loops()
         # The ranks also meet here so that validation does not count as a stall.
         self.stopping = self.context.agree_on_stop("epoch ends")
+
+    def undo_other_loops(self) -> None:
+        """Put a DataLoader back where it was, if the script has evaluated on it."""
+        if self.loader and (come_back := getattr(self.elements, "come_back", None)):
+            come_back()
 
     def warn_if_uneven(self, ended: tuple[bool, ...]) -> None:
         if not all(ended):

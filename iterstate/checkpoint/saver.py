@@ -3,6 +3,7 @@
 import numbers
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
@@ -86,6 +87,7 @@ class Saver:
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
         self._signals: Signals | None = None
         self._restored: dict[int, Any] = {}  # The pipelines' snapshots, by id, until a save.
+        self._made_at = time.monotonic()
         self.step = 0
         """The step that was last restored, saved or yielded by `loop`."""
 
@@ -132,6 +134,8 @@ class Saver:
                 self.step = step
             branching.remember(self._context.items.values(), self._context.store.root, step)
             self._restored, self._context.stop_is_saved = {}, stopped
+            if branching.unsaved and "GlobalRNG" in map(kind_of, self._context.items.values()):
+                branching.warn_of_unsaved_loaders(self._made_at)
 
     def wait(self) -> None:
         """Wait until the background save, if there is one, is committed.

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import math
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -18,11 +19,14 @@ from ..engine import Plan, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..store import codec, trees
 from .content import content_of
-from .inspection import is_a
+from .inspection import MAX_OBJECTS, is_a, references
+from .sample import sample_of
 
 _EVERY = 256  # Elements between two chances to ask the iterable for its state.
 _CHEAP_SECONDS = 0.001
 _COST_RATIO = 50  # A state that is not cheap waits until reading has taken this many times as long.
+
+OTHER_SHARDS = "has other files or shards than when it was saved, or has them in another order"
 
 # The iterables whose epoch we have set, by id. Any other that is past epoch 0 was set by the user.
 _epoch_set_by_us: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -72,6 +76,7 @@ class FromIterable(Stage):
         self.anchor: dict[str, Any] = {"at": 0, "state": None, "digest": None, "epoch": epoch}
         self.due, self.took = 0.0, math.inf  # When to ask next, and how long the last answer took.
         self.ended = False
+        self.shards: str | None = None
 
     def open(self, replay: bool = False) -> Iterator[Any]:
         """Start a pass, from the anchor if that can be done and `replay` is not set."""
@@ -81,6 +86,8 @@ class FromIterable(Stage):
             iterable = copy.copy(iterable)
             with contextlib.suppress(AttributeError):  # Its copies share one __dict__.
                 iterable.__dict__ = dict(iterable.__dict__)
+        # Its own state says where it stands in its files, but not which files those are.
+        self.shards = shards_of(iterable, in_order=False) if _has_state(iterable) else None
         if self.anchor.get("epoch") is not None:
             _set_epoch(iterable, self.anchor["epoch"])
         # The shuffle buffer of a Hugging Face stream is not in that stream's state.
@@ -143,7 +150,7 @@ class FromIterable(Stage):
         return state
 
     def save(self) -> Any:
-        return self.anchor
+        return self.anchor | {"shards": self.shards} if self.shards else self.anchor
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         if not self.node.position:
@@ -156,6 +163,9 @@ class FromIterable(Stage):
                 problem = None
             elif "data" in rules.allow:
                 self.node.call(self.node.position, self.seek, False)
+        if self.anchor.get("shards", self.shards) != self.shards:
+            problem = problem or OTHER_SHARDS
+        self.anchor = {name: value for name, value in self.anchor.items() if name != "shards"}
         if self.stateful is None:
             self.anchor = self.anchor | {"state": None}
         if problem:
@@ -181,6 +191,40 @@ class FromIterable(Stage):
         items, self.items, self.stateful = self.items, None, None
         if hasattr(items, "gi_frame"):  # A generator's `finally` should run now.
             items.close()  # type: ignore[union-attr]
+
+
+def reachable(roots: list[Any]) -> Iterable[Any]:
+    """Return the roots and the objects that they hold, nearest first, up to a limit."""
+    queue, seen = list(roots), dict[int, Any]()
+    for value in queue:
+        if id(value) not in seen and len(seen) < MAX_OBJECTS:
+            seen[id(value)] = value
+            if not is_a(value, "datasets", "Dataset"):
+                queue += [part for _, part in references(value)]
+    return seen.values()
+
+
+def shards_of(stream: Any, in_order: bool = True) -> str | None:
+    """Return a digest of the lists of files or tables that a stream holds. The files may move.
+
+    Without `in_order`, the order counts only for a Hugging Face stream. Another may shuffle a list.
+    """
+    steps = _hugging_face_steps(stream)
+    roots = [getattr(step, "kwargs", None) for step in steps] if steps else [stream]
+    found: list[Any] = []
+    for value in reachable(roots):
+        if is_a(value, "datasets", "Dataset"):
+            found.append([len(value), sample_of(value)])
+        elif isinstance(value, list | tuple) and value and _is_file(value[0]):
+            names = [os.path.basename(str(path).partition("?")[0]) for path in value]
+            found.append(names if in_order or steps else sorted(names))
+    return xxhash.xxh3_64_hexdigest(ascii(found).encode()) if found else None
+
+
+def _is_file(value: Any) -> bool:
+    if not isinstance(value, str | os.PathLike):
+        return False
+    return "://" in str(value)[:12] or os.path.isfile(value)
 
 
 def _has_state(value: object) -> bool:

@@ -60,7 +60,8 @@ def test_a_new_for_loop_is_a_new_epoch_except_after_a_restore(tmp_path):
     take(loader, 2), iter(loader)
     other = twin(loader, Augmented(), 4, True)
     iter(other)
-    assert plain(list(loader)) == plain(epochs[1])
+    with pytest.warns(UserWarning, match="saved after a loop was left mid-epoch"):
+        assert plain(list(loader)) == plain(epochs[1])
     assert plain([take(other, 3), list(other)]) == plain([epochs[0][2:5], epochs[1]])
     saver = its.Saver(tmp_path, {"data": (loader := DataLoader(Augmented(), 4, True))})
     batches = [batch for until in (2, 7) for _, batch in saver.loop(loader, until=until)]

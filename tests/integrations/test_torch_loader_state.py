@@ -83,7 +83,7 @@ def test_global_generators_that_were_not_restored_are_set_or_warned_of():
     expected = plain([list(batches), list(first)])
     second.load_state_dict(state)
     assert plain([list(second), list(second)]) == expected
-    take(first, 1), torch.rand(())
+    first.set_epoch(2), take(first, 1), torch.rand(())
     state, _ = first.state_dict(), torch.rand(())
     second.load_state_dict(state)
     with pytest.warns(UserWarning, match="global generator of torch, which was not restored"):
@@ -198,7 +198,7 @@ def test_a_loader_can_be_pickled():
 
 
 def test_a_second_loop_at_the_same_time_is_an_error():
-    next(outer := iter(loader := distributed())), take(loader, 1)
+    next(outer := iter(loader := distributed())), take(loader, 2)
     with pytest.raises(RuntimeError, match="another loop"):
         next(outer)
 

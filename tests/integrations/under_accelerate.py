@@ -3,6 +3,7 @@
 import sys
 
 import accelerate
+import pytest
 import torch
 from torch.utils import data
 
@@ -39,7 +40,7 @@ CASES = {
 }
 
 
-def train(kind, name, folder=None, resume=None):
+def train(kind, name, folder=None, resume=None, habits=False):
     """Return what each step of two epochs saw. With a folder, save at every step."""
     options, config = CASES[name]
     config = config if kind is DataLoader else config | {"use_stateful_dataloader": False}
@@ -51,8 +52,16 @@ def train(kind, name, folder=None, resume=None):
     torch.manual_seed(accelerator.process_index + 10 * (resume is not None))
     loader = accelerator.prepare(kind(**{"dataset": range(11), "batch_size": 2} | options()))
     seen = []
+    if habits:
+        next(iter(loader))
     if resume is not None:
         accelerator.load_state(f"{folder}/{name}-{resume}")
+    if habits and resume:
+        assert accelerator.skip_first_batches(loader, 1) is loader
+        with pytest.raises(TypeError, match="without skip_first_batches"):
+            accelerate.skip_first_batches(loader, 1)
+        if resume == 1:
+            next(iter(loader))
     for _ in range(loader.epoch if resume else 0, 2):
         for batch in loader:
             with accelerator.accumulate():
@@ -82,6 +91,11 @@ def check(name, folder):
     for step in range(1, len(whole)):
         rest = train(DataLoader, name, folder, step)
         assert rest == whole[step:], (name, step, rest, whole[step:])
+        if step < 3:
+            assert train(DataLoader, name, folder, step, habits=True) == rest, (name, step)
+    if name in ("shuffled", "in order", "group"):
+        peeked = train(DataLoader, name, habits=True)
+        assert [step[:-1] for step in peeked] == [step[:-1] for step in whole], name
 
 
 if __name__ == "__main__":

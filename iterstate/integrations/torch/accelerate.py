@@ -7,6 +7,7 @@ loaders. accelerate still divides the data, and its own wrapper then runs on a l
 
 import functools
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,18 @@ class _Prepared:
     _is_accelerate_prepared = True
     batches_per_step = 1
 
+    @property
+    def dataset(self) -> Any:
+        """accelerate's `skip_first_batches` reads this to build a loader that is not saved."""
+        if sys._getframe(1).f_code.co_name == "skip_first_batches":
+            if self.base_dataloader._epochs.restored:
+                raise TypeError(
+                    "load_state has put this DataLoader at the saved batch already. Loop over the "
+                    "loader itself, without skip_first_batches"
+                )
+            warn("skip_first_batches makes a loader whose position is not saved. Do not save in it")
+        return self.base_dataloader.dataset
+
     def state_dict(self) -> Any:
         return self.base_dataloader.state_dict()
 
@@ -96,11 +109,14 @@ class _Prepared:
         self.base_dataloader.load_state_dict(state, **options)
 
     def set_epoch(self, epoch: int) -> None:
+        self.base_dataloader._epochs.loops.undo_peek()
         self.base_dataloader._epochs.is_epoch_unset = False
         super().set_epoch(epoch)  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         base, epochs = self.base_dataloader, self.base_dataloader._epochs
+        loop = iter(base)
+        loop.enter()
         notes = epochs.notes = dict(epochs.notes)
         if epochs.is_epoch_unset:
             self.iteration = base.epoch
@@ -113,15 +129,19 @@ class _Prepared:
         resumes = bool(epochs.restored and base.position and self.iteration <= base.epoch)
         if not resumes:
             notes.clear()
-        reads = _Reads(base, self.batches_per_step, notes.get("draws", {}))
+        reads = _Reads(loop, self.batches_per_step, notes.get("draws", {}))
         vars(base)["__iter__"] = lambda: reads  # accelerate calls this method by its name.
         try:
-            for batch in self.their_loop(resumes):
+            for count, batch in enumerate(self.their_loop(resumes), 1):
+                epochs.loops.count = count  # What accelerate has read ahead does not count.
+                if count == 1 and epochs.loops.before:
+                    epochs.watch_peek(epochs.loops.before)
                 epochs.held = None if self.end_of_dataloader else reads.snapshot
                 news = {"draws": reads.drawn(), "at_last_batch": self.end_of_dataloader}
                 epochs.notes = epochs.notes | news
                 yield batch
             epochs.notes = {}
+            epochs.loops.forget_peek()
         finally:
             vars(base).pop("__iter__", None)
 
@@ -185,8 +205,8 @@ class _OurDispatcher(_Prepared, _Dispatcher):  # type: ignore[misc]
 class _Reads(Iterator[Any]):
     """accelerate's iterator over our loader. It takes a snapshot before each step's reads."""
 
-    def __init__(self, loader: Any, per_step: int, saved_draws: dict[str, Any]) -> None:
-        self.batches, self.epochs = iter(loader), loader._epochs
+    def __init__(self, loop: Any, per_step: int, saved_draws: dict[str, Any]) -> None:
+        self.batches, self.epochs = loop, loop.loader._epochs
         self.per_step, self.saved_draws, self.count = per_step, saved_draws, 0
         self.parts = getattr(self.epochs.order, "parts", None)
         self.snapshot: Any = None
@@ -256,6 +276,8 @@ def _load(original: Any, folder: Any, *args: Any, **options: Any) -> Any:
 
 def _skip(original: Any, loader: Any, num_batches: int = 0) -> Any:
     """A restored loader stands at the right batch already."""
-    if issubclass(type(loader), _Prepared) and loader.base_dataloader._epochs.restored:
-        return loader
+    if issubclass(type(loader), _Prepared):
+        loader.base_dataloader._epochs.loops.undo_peek()
+        if loader.base_dataloader._epochs.restored or not num_batches:
+            return loader
     return original(loader, num_batches=num_batches)

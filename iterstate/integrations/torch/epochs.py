@@ -3,20 +3,24 @@
 import os
 import pickle
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ... import args
 from ...engine.state import RestoreOptions, Resumable
-from ...errors import MismatchError
+from ...errors import MismatchError, WorkerError
 from ...store import trees
 from .fetch import Fetch
+from .loops import NOTHING, Loops
+from .parts import describe_code
 from .readers import END, MapReader, StreamReader
 from .sampler_order import SamplerOrder
+from .seed_advice import note_random_pass
 from .seeded_order import SeededOrder
 from .stream_order import StreamOrder
-from .workers import Workers
+from .workers import WorkerDied, Workers
 
-NOTHING: Any = object()
+_MAX_DEATHS = 3
 
 
 class Progress(NamedTuple):
@@ -28,6 +32,17 @@ class Progress(NamedTuple):
     turn: int = 0  # The reader that gives the next batch of a stream.
 
 
+@dataclass
+class Place:
+    """Where a loader stood before a loop that may have to be undone."""
+
+    snapshot: Any
+    is_under_way: bool
+    flags: dict[str, bool]
+    restored: Any  # What the order keeps from a restore until its first loop.
+    draws: tuple[Any, ...] = ()  # The global generators before and after a peek.
+
+
 class Epochs(Resumable):
     """Delivers the batches of one epoch after another.
 
@@ -35,6 +50,7 @@ class Epochs(Resumable):
         finishing: Whether an epoch's last batch is delivered, and its loop has not ended yet.
         restored: Whether nothing was read since a restore.
         is_epoch_unset: Whether a wrapper has yet to learn the epoch that was restored.
+        is_placed: Whether the loader was ever saved, restored or given an epoch.
         held: The snapshot that counts as the state while a wrapper has read further.
         notes: What that wrapper adds to the state. It is replaced, and never changed, once taken.
     """
@@ -46,8 +62,9 @@ class Epochs(Resumable):
         self.is_stream = type(order) is StreamOrder
         self.progress = Progress({})
         self.finishing = self.restored = self.skips_loop = False
-        self.lag = self.loops = 0
-        self.is_epoch_unset = False
+        self.lag, self.loops = 0, Loops(self)
+        self.is_epoch_unset = self.has_started = self.is_placed = False
+        self.was_random = self.is_pass_noted = False
         self.held: Any = None
         self.notes: dict[str, Any] = {}
         self.answers: Any = None
@@ -55,8 +72,68 @@ class Epochs(Resumable):
         self.workers: Workers | None = None
         self.pid = os.getpid()
 
+    def inspect(self, loader: Any) -> None:
+        """Find what makes map-style data depend on its workers."""
+        parts = [] if self.is_stream else [loader.dataset, loader.collate_fn]
+        self.asks_for_worker, self.has_epochs = describe_code(parts)
+
+    def shown(self) -> Any:
+        """Return the snapshot whose epoch and position the script sees, unless it is the order's."""
+        return place.snapshot if (place := self.loops.peeked()) else self.held
+
+    def place(self) -> Place:
+        names = "finishing", "restored", "skips_loop", "is_epoch_unset"
+        flags, order = {name: getattr(self, name) for name in names}, self.order
+        restored = getattr(order, "restored", None)
+        if restored or order.is_under_way or isinstance(order, SeededOrder):
+            draws = (order.parts.read_globals(),) if restored else ()
+            return Place(self._snapshot(), order.is_under_way, flags, restored, draws)
+        return Place((order.epoch, 0), False, flags, None)
+
+    def watch_peek(self, place: Place) -> None:
+        """After the first batch since a restore, note what it takes to be restored again."""
+        if place.restored:
+            place.draws = place.draws[0], self.order.parts.read_globals()
+            self.order.listen(True)
+
+    def stop_watching(self) -> None:
+        if not isinstance(self.order, SeededOrder) and not self.restored:
+            self.order.listen(False)
+
+    def go_back(self, place: Place) -> None:
+        order = self.order
+        if isinstance(order, SeededOrder):
+            self._rewind(place.snapshot)
+        elif place.restored or place.is_under_way:
+            epochs_set, now = order.epochs_set(), order.parts.read_globals()
+            self._rewind(place.snapshot)
+            order.set_epochs(epochs_set)
+            if place.restored:
+                before, after = place.draws[0], place.draws[-1]
+                order.parts.write({name: before[name] for name in now if now[name] == after[name]})
+                order.restored = place.restored
+                order.listen(True)
+        else:  # The sampler or stream stays as the loop and the script left it, as under torch.
+            self.leave_epoch()
+            self.held, self.notes = None, {}
+            order.set_epoch(place.snapshot[0])
+        vars(self).update(place.flags)
+
+    def note_save(self) -> None:
+        self.is_placed = True
+        self.loops.note_save()
+
+    def state_dict(self) -> dict[str, str]:
+        self.note_save()
+        return super().state_dict()
+
     def set_epoch(self, epoch: int) -> None:
-        if args.whole("epoch", epoch) != self.order.epoch:
+        self.loops.undo_peek()
+        if args.whole("epoch", epoch) != self.order.epoch or not self.order.position:
+            self.loops.reset()
+        self.is_placed = True
+        if epoch != self.order.epoch:
+            self.loops.forget_peek()
             self.leave_epoch()
             self.held = None
             self.order.set_epoch(int(epoch))
@@ -65,6 +142,7 @@ class Epochs(Resumable):
 
     def follow_script(self, epoch: int) -> None:
         """Handle `sampler.set_epoch`. After a restore, Fabric counts the epochs from 0 again."""
+        self.loops.undo_peek()
         saved = self.order.epoch - self.finishing
         if self.restored and args.whole("epoch", epoch) <= saved:
             self.lag, self.skips_loop = saved - epoch, self.finishing
@@ -73,7 +151,7 @@ class Epochs(Resumable):
 
     def start_loop(self, rest_of_epoch: bool) -> bool:
         """Choose the epoch of a new loop. Return False if the loop is to be empty."""
-        order, self.loops = self.order, self.loops + 1
+        order, self.has_started, self.is_pass_noted = self.order, True, False
         plan = "go on" if rest_of_epoch else "next epoch"
         if self.restored:
             plan = order.resume(self.finishing)
@@ -87,11 +165,25 @@ class Epochs(Resumable):
 
     def next(self, loader: Any) -> Any:
         """Return the next batch, or NOTHING at the end. After an error it stands where it stood."""
+        for _ in range(_MAX_DEATHS):
+            try:
+                return self.try_next(loader)
+            except WorkerDied as error:
+                cause = error
+        raise WorkerError(
+            f"workers died {_MAX_DEATHS} times at or just after batch {self.order.position} of "
+            f"epoch {self.order.epoch}, {cause}. With num_workers=0 you can debug the data set"
+        )
+
+    def try_next(self, loader: Any) -> Any:
         order, epoch = self.order, self.order.epoch
         try:
             if self.answers is None or self.pid != os.getpid():
                 self.start(loader)
-            for batch, state in self.answers:
+            for batch, state, has_drawn in self.answers:
+                if not self.is_pass_noted and (has_drawn or getattr(order, "shuffles", False)):
+                    note_random_pass(loader, not self.was_random)
+                    self.is_pass_noted = self.was_random = True
                 if state is not None and not self.note(batch, state):
                     if len(self.progress.ended) == max(self.num_workers, 1):
                         break
@@ -130,7 +222,8 @@ class Epochs(Resumable):
         if self.pid != os.getpid():  # After a fork, the workers are the parent's.
             _inherited.append((self.workers, self.answers))
             self.workers, self.pid = None, os.getpid()
-        if self.workers and not loader.persistent_workers:
+        # Workers that stayed would miss the data set's set_epoch, which a resumed run's would not.
+        if self.workers and (self.has_epochs or not loader.persistent_workers):
             self.close()
         if loader.num_workers and not loader.persistent_workers and not self.order.is_under_way:
             self.progress = Progress({})
@@ -189,7 +282,7 @@ class Epochs(Resumable):
         where = {"opened": sorted(opened), "ended": sorted(ended), "turn": turn}
         saved = self.order.saved_form(order) | ({"finishing": True} if finishing else {})
         saved |= {"notes": notes} if notes else {}
-        if isinstance(self.order, SeededOrder) and not states:
+        if isinstance(self.order, SeededOrder) and not states and not self.asks_for_worker:
             return saved
         workers = {"num_workers": self.num_workers, "window": self.window}
         return saved | {"readers": readers | where | workers}
@@ -212,6 +305,11 @@ class Epochs(Resumable):
 
         def commit() -> None:
             self.close()
+            self.loops.forget_peek()
+            self.loops.reset()
+            self.is_placed = True
+            if loop := self.loops.current():
+                loop.displaced = None
             self.progress, self.finishing = progress, state.get("finishing", False)
             self.restored, self.skips_loop, self.lag = True, False, 0
             self.is_epoch_unset, self.held, self.notes = True, None, state.get("notes", {})
@@ -223,6 +321,8 @@ class Epochs(Resumable):
         before, why = readers["num_workers"], ""
         if self.is_stream or readers["states"]:
             why = "each worker has its own copy of the data set, with its own state"
+        elif self.asks_for_worker:
+            why = "the data set or collate_fn calls get_worker_info()"
         elif state.get("draws_late"):
             why = "its sampler draws from a global generator as the workers read ahead"
             if before == self.num_workers and readers["window"] != self.window:
@@ -241,7 +341,7 @@ def window_of(loader: Any) -> int:
 def _read_here(reader: Any, tasks: Iterator[Any], pins: bool) -> Iterator[Any]:
     for task in tasks:
         answer = reader.read(task)
-        yield (trees.map_leaves(_pinned, answer[0]), answer[1]) if pins else answer
+        yield (trees.map_leaves(_pinned, answer[0]), *answer[1:]) if pins else answer
 
 
 def _addressed(

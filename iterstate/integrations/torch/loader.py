@@ -12,11 +12,12 @@ from ...engine import state
 from ...errors import need
 from ...sources.inspection import warn_of_generators
 from . import seeded_order
-from .epochs import NOTHING, Epochs, window_of
+from .epochs import Epochs, window_of
+from .loops import Loop
 from .parts import has_state
 from .sampler_order import SamplerOrder
+from .seed_advice import DEFAULT_SEED
 from .stream_order import StreamOrder
-from .unsharded import warn_if_lightning_saves_one_rank, warn_if_unsharded
 from .workers import can_pin
 
 _data = need("torch.utils.data", "torch")
@@ -28,8 +29,9 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
 
     With a sampler, a generator or an iterable data set, the order is torch's. Otherwise it follows
     from `seed` and the epoch. Each `for` loop starts a new epoch, except the first after a restore,
-    which finishes the saved one. For map-style data, the global generators of `random`, NumPy and
-    torch are seeded for each sample, and are then put back as they were.
+    which finishes the saved one. A look at one batch, as with `next(iter(loader))`, does not count
+    unless the loader is then saved. For map-style data, the global generators of `random`, NumPy
+    and torch are seeded for each sample, and are then put back as they were.
 
     If the fourth positional argument is an integer, it and those after it are `num_workers`,
     `collate_fn`, `drop_last` and `pin_memory`.
@@ -55,6 +57,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
         snapshot_every_n_steps: How many batches lie between two calls of a stream's `state_dict`.
             A restore replays the batches since the last call.
         seed: The seed of the random transforms, and of the order if that is not torch's.
+            Without a sampler or a generator, `torch.manual_seed` affects neither.
         group: A `Group` whose ranks divide the data among them, in place of a sampler. In a job of
             several ranks, pass False to say that the data is not to be divided.
 
@@ -63,6 +66,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
         ValueError: If arguments exclude each other, such as `sampler` and `group`.
         DataError: While iterating without a sampler, if the data set's length has changed.
         MismatchError: While iterating after a restore, if a replayed stream gives other data.
+        WorkerError: While iterating, if workers die three times before one batch is delivered.
 
     Example:
         >>> from iterstate.integrations.torch import DataLoader
@@ -96,7 +100,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
         pin_memory_device: str = "",
         in_order: bool = True,
         snapshot_every_n_steps: int | None = 1,
-        seed: int = 0,
+        seed: int = DEFAULT_SEED,
         group: state.Group | Literal[False] | None = None,
     ) -> None:
         if isinstance(sampler, Integral):
@@ -114,7 +118,8 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
             )
         batch_size = args.whole_or_none("batch_size", batch_size, 1)
         num_workers = args.whole("num_workers", num_workers)
-        self.seed, self.group = args.whole("seed", seed, None), group
+        self.seed, self.group = int(args.whole("seed", seed, None)), group
+        self._has_default_seed = seed is DEFAULT_SEED
         self.snapshot_every_n_steps = args.whole_or_none(
             "snapshot_every_n_steps", snapshot_every_n_steps
         )
@@ -161,6 +166,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
             order = SamplerOrder(self)
         pins = self.pin_memory and can_pin()
         self._epochs = epochs = Epochs(order, self.num_workers, window_of(self), pins)
+        epochs.inspect(self)
         if self._seeded:
             self.sampler.epochs = epochs
         for name in ("state_dict", "load_state_dict"):
@@ -171,7 +177,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
         left_out = "_epochs", "__iter__", "state_dict", "load_state_dict"
         attributes = {name: value for name, value in vars(self).items() if name not in left_out}
         moved = self.epoch or self.position
-        return attributes, self._epochs.state_dict() if moved else None
+        return attributes, self._state_at(self._snapshot()) if moved else None
 
     def __setstate__(self, pickled: tuple[dict[str, Any], Any]) -> None:
         self.__dict__.update(pickled[0])
@@ -191,7 +197,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
             >>> [loader.epoch for batch in loader]
             [0, 1]
         """
-        held = self._epochs.held
+        held = self._epochs.shown()
         return int(held[0] if held else self._epochs.order.epoch)
 
     @property
@@ -204,7 +210,7 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
             >>> [loader.position for batch in loader]
             [1, 2, 0]
         """
-        held = self._epochs.held
+        held = self._epochs.shown()
         return int(held[1] if held else self._epochs.order.position)
 
     def set_epoch(self, epoch: int) -> None:
@@ -239,10 +245,10 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
         return int(_TorchLoader.__len__(self))
 
     def __iter__(self) -> Iterator[Any]:
-        return _Loop(self, rest_of_epoch=False)
+        return Loop(self, rest_of_epoch=False)
 
     def _rest_of_epoch(self) -> Iterator[Any]:
-        return _Loop(self, rest_of_epoch=True)
+        return Loop(self, rest_of_epoch=True)
 
     def __repr__(self) -> str:
         return f"<DataLoader at {self.position} in epoch {self.epoch}>"
@@ -258,6 +264,12 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
     def close(self) -> None:
         self._epochs.close()
 
+    def _note_save(self) -> None:
+        self._epochs.note_save()
+
+    def _has_moved_since(self, snapshot: Any) -> bool:
+        return bool(snapshot[:2] != (self.epoch, self.position))
+
     def _snapshot(self) -> Any:
         return self._epochs._snapshot()
 
@@ -272,42 +284,6 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
 
     def _prepare(self, states: list[Any], options: state.RestoreOptions) -> Callable[[], None]:
         return self._epochs._prepare(states, options)
-
-
-class _Loop(Iterator[Any]):
-    """What `iter(loader)` returns. Nothing happens before the first batch is asked for."""
-
-    def __init__(self, loader: DataLoader, rest_of_epoch: bool) -> None:
-        self.loader, self.rest_of_epoch, self.ended = loader, rest_of_epoch, False
-        self.number: int | None = None
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __next__(self) -> Any:
-        loader, epochs = self.loader, self.loader._epochs
-        if self.ended:
-            if self.number == epochs.loops and not epochs.restored:
-                epochs.finishing = False
-            raise StopIteration
-        if self.number is None or epochs.restored:
-            if loader._may_be_unsharded:  # Not in __init__: the process group may start later.
-                loader._may_be_unsharded = False
-                warn_if_unsharded()
-            if not epochs.loops:
-                warn_if_lightning_saves_one_rank(loader)
-            self.ended = not epochs.start_loop(self.rest_of_epoch or self.number is not None)
-            self.number = epochs.loops
-        elif self.number != epochs.loops and not loader._seeded:
-            raise RuntimeError(
-                "another loop over this DataLoader has begun, and it has only one position. "
-                "Make a second DataLoader for that loop"
-            )
-        batch = NOTHING if self.ended else epochs.next(loader)
-        self.ended = batch is NOTHING or epochs.finishing
-        if batch is NOTHING:
-            raise StopIteration
-        return batch
 
 
 def _check(dataset: Any, is_stream: bool, is_seeded: bool) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import pickle
 import random
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 
 from ...errors import need
 from ...sources.inspection import MAX_OBJECTS, is_a, references
+from ...sources.iterable import reachable
 from .fetch import fingerprint
 
 torch = need("torch", "torch")
@@ -33,6 +35,18 @@ def has_state(value: Any) -> bool:
 
 def is_hugging_face(value: Any) -> bool:
     return is_a(value, "datasets", "IterableDataset")
+
+
+def describe_code(roots: list[Any]) -> tuple[bool, bool]:
+    """Say whether these objects, or any in them, call `get_worker_info`, and have `set_epoch`."""
+    objects = [value for value in reachable(roots) if not _is_opaque(value)]
+    kinds = {kind for value in objects for kind in type(value).__mro__}
+    functions = objects + [member for kind in kinds for member in vars(kind).values()]
+    codes = [one.__code__ for one in functions if isinstance(one, types.FunctionType)]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    asks = any("get_worker_info" in code.co_names for code in codes)
+    return asks, any("set_epoch" in vars(kind) for kind in kinds)
 
 
 class Parts:

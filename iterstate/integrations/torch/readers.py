@@ -1,7 +1,8 @@
 """The readers, which turn tasks into batches. One runs in each worker, or one in the trainer.
 
 A reader answers a task with a batch and its own state after that batch, so the trainer always holds
-the state that belongs to the last batch that it delivered.
+the state that belongs to the last batch that it delivered. It also says whether it seeds random
+transforms.
 """
 
 import pickle
@@ -10,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from ...errors import MismatchError
+from ...errors import MismatchError, warn
 from ...sources.iterable import _hugging_face_steps
 from ...sources.sample import _digest
 from .fetch import Fetch
@@ -32,16 +33,17 @@ class MapReader:
             self.dataset.load_state_dict(pickle.loads(saved))
         self.is_new = False
 
-    def read(self, task: Any) -> tuple[Any, bytes | None]:
+    def read(self, task: Any) -> tuple[Any, bytes | None, bool]:
         batch = self.fetch(task)
-        return batch, pickle.dumps(self.dataset.state_dict()) if self.is_stateful else None
+        state = pickle.dumps(self.dataset.state_dict()) if self.is_stateful else None
+        return batch, state, self.fetch.has_drawn
 
 
 class StreamReader:
     """Reads an iterable data set.
 
     Its state is an anchor and the steps since. With state methods the anchor moves on every `every`
-    batches. Without them it is the start of the epoch, and a restore replays the stream from there.
+    batches, and stays one behind, so that a restore has a batch to compare. Without them it is the start of the epoch, and a restore replays the stream from there.
     """
 
     def __init__(self, loader: Any, parts: Parts | None) -> None:
@@ -80,8 +82,19 @@ class StreamReader:
             self.parts.put_back(self.anchor[0])
             self.recorder = Recorder(self.parts, saved["log"], saved["steps"])
             self.to_load = saved["states"]
+            if self.to_load and saved["steps"]:  # What its __iter__ draws is not in the log.
+                with self.parts.generators_kept():
+                    self.start()
             self.recorder.replay(self.step)
-            if self.digest != saved["digest"] and not new_epoch:
+            if self.is_hugging_face and saved["steps"]:
+                self.dataset.load_state_dict(None)
+            differs = self.digest != saved["digest"] and not new_epoch
+            if differs and saved["states"]:
+                warn(
+                    "the stream gave another batch from its saved state than before. Its data has "
+                    "changed, or its state_dict leaves something out, so this resume is not exact"
+                )
+            elif differs:
                 raise MismatchError(
                     "the data set gave other data when it was replayed up to the saved position. "
                     "Seed its shuffles, give it state_dict and load_state_dict, or start it afresh"
@@ -118,7 +131,9 @@ class StreamReader:
         self.digest = xxhash.xxh3_64_intdigest(_digest([batch]).encode(), self.digest)
         return batch
 
-    def read(self, task: Any) -> tuple[Any, bytes | None]:
+    def read(self, task: Any) -> tuple[Any, bytes | None, bool]:
+        if self.anchor[1] and not self.ended and self.recorder.steps >= self.every:
+            self.anchor_here()
         if resumes := bool(self.to_load):  # What its __iter__ draws was drawn before the save.
             with self.parts.generators_kept():
                 self.start()
@@ -126,17 +141,24 @@ class StreamReader:
         if resumes and self.is_hugging_face:
             self.dataset.load_state_dict(None)
         self.left = self.recorder.left
+        if not self.owners():
+            if batch is END and self.samples is not None:
+                self.drop_anchor(self.parts.capture(methods=False), None)
+        elif not self.ended and not self.anchor[1]:
+            self.anchor_here()
+        return batch, self.state(), False
+
+    def owners(self) -> dict[str, Any]:
+        """Return the objects whose state methods hold the position."""
         owners = {"dataset": self.dataset} if has_state(self.dataset) else {}
         if has_state(self.samples) and self.samples is not self.dataset:
             owners["iterator"] = self.samples
-        if not (owners and self.uses_methods):
-            if batch is END and self.samples is not None:
-                self.drop_anchor(self.parts.capture(methods=False), None)
-        elif not self.ended and (self.recorder.steps >= self.every or not self.anchor[1]):
-            # A state from after the end could mean the end or the start, so none is taken there.
-            states = pickle.loads(pickle.dumps({k: v.state_dict() for k, v in owners.items()}))
-            self.drop_anchor(self.anchor[0], states)
-        return batch, self.state()
+        return owners if self.uses_methods else {}
+
+    def anchor_here(self) -> None:
+        """Take the state. One from after the end could mean the start, so none is taken there."""
+        states = {name: owner.state_dict() for name, owner in self.owners().items()}
+        self.drop_anchor(self.anchor[0], pickle.loads(pickle.dumps(states)))
 
     def state(self) -> bytes:
         parts, states, ended = self.anchor

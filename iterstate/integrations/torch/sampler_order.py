@@ -10,10 +10,10 @@ import xxhash
 
 from ...engine import draws
 from ...engine.state import RestoreOptions
-from ...errors import MismatchError, need, warn
+from ...errors import need
 from ...sources.sample import sample_of
 from .parts import GLOBALS, Parts, Recorder, has_state
-from .stream_order import StreamOrder
+from .stream_order import StreamOrder, refuse_data
 
 torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
 
@@ -49,6 +49,8 @@ class SamplerOrder(StreamOrder):
         self.is_drawing, self.iterator = False, None
 
     def start_epoch(self, loader: Any) -> None:
+        if self.script_seed is None:
+            self.script_seed = (loader.generator or torch).initial_seed()
         # With new workers, torch calls iter() on the sampler a second time.
         kept = loader.persistent_workers and self.base_seed is not None
         self.iter_calls = 0 if self.is_plain_batches else 1 + bool(loader.num_workers and not kept)
@@ -145,7 +147,8 @@ class SamplerOrder(StreamOrder):
                     self.iterator.load_state_dict(iterator_state)
 
     def tasks(self) -> Iterator[Any]:
-        key, number = draws.make_key("DataLoader", self.seed, self.epoch), self.position
+        key = draws.make_key("DataLoader", self.seed, self.script_seed, self.epoch)
+        number = self.position
         while True:
             if number - self.position == len(self.pending) and not self.is_exhausted:
                 self.draw()
@@ -198,6 +201,8 @@ class SamplerOrder(StreamOrder):
 
     def checked(self, snapshot: dict[str, Any], options: RestoreOptions) -> dict[str, Any]:
         snapshot, data = _converted(snapshot, pickle.dumps), snapshot["data"]
+        if snapshot["split"] != self.split:  # Another rank may have had another seed.
+            snapshot = snapshot | {"script_seed": torch.initial_seed()}
         before, now = data.get("sample", {}), self.data.get("sample", {})
         problem = ""
         if (length := data.get("length")) != self.data.get("length"):
@@ -211,10 +216,7 @@ class SamplerOrder(StreamOrder):
                     "its sampler gives other indices than when it was saved, so it has other "
                     "settings or an unseeded generator"
                 )
-        if problem and "data" not in options.allow:
-            raise MismatchError(f'{problem}. Put that right, or go on with allow={{"data"}}')
-        if problem:
-            warn(f"restored although {problem}")
+        refuse_data(problem, options)
         return snapshot
 
     def replayed_digest(self, snapshot: dict[str, Any]) -> int:

@@ -31,6 +31,7 @@ class SeededOrder:
     ) -> None:
         self.arguments = dataset, size, shuffle, drop_last, seed, group
         self.dataset, self.size, self.seed = dataset, len(dataset), seed
+        self.shuffles = shuffle
         self.rank: int = group.rank if group else 0
         self.world_size: int = group.world_size if group else 1
         left = self.size % (size * self.world_size)
@@ -78,7 +79,10 @@ class SeededOrder:
     def begin(self, loader: Any) -> None:
         if len(self.dataset) != self.size:
             text = f"the data set had {self.size} samples and now has {len(self.dataset)}"
-            raise DataError(f"{text}. Make a new DataLoader")
+            raise DataError(
+                f"{text}. Make a new DataLoader and call set_epoch on it, or pass a sampler or "
+                "generator=torch.Generator(), with which the length may change between epochs"
+            )
         self.base_seed = (
             int(draws.words(draws.make_key("workers", self.seed), [self.epoch])[0]) >> 2
         )

@@ -7,11 +7,12 @@ from typing import Any
 from ...engine.saved import SavedStage, flatten
 from ...engine.state import RestoreOptions
 from ...errors import MismatchError, need, warn
+from ...sources.iterable import OTHER_SHARDS, shards_of
 from .parts import GLOBALS, Parts
 
 torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
 
-_FIELDS = "epoch", "position", "is_under_way", "base_seed", "follows", "draws_late"
+_FIELDS = "epoch", "position", "is_under_way", "base_seed", "follows", "draws_late", "script_seed"
 
 
 class StreamOrder:
@@ -20,6 +21,7 @@ class StreamOrder:
     Attributes:
         follows: Whether the script has been passing the loader's own epoch to `set_epoch`.
         leads: Whether the loader does that instead, as the script began to count from 0 again.
+        script_seed: What the script seeded torch or the generator with. It seeds the transforms.
         left: The state in which the loader last left each global generator that decides its order.
     """
 
@@ -30,6 +32,7 @@ class StreamOrder:
         self.epoch = self.position = 0
         self.is_under_way = self.follows = self.leads = self.draws_late = False
         self.base_seed: int | None = None
+        self.script_seed: int | None = None
         self.start, self.left = b"", dict[str, Any]()
         self.told: list[int] = []  # The calls of set_epoch since a restore.
         self.restored: Any = None
@@ -38,7 +41,7 @@ class StreamOrder:
         self.split = _split(list(self.parts.objects.values()))
         self.settings = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
         self.settings["kind of data set"] = "map-style" if parts else "iterable"
-        self.data: dict[str, Any] = {}
+        self.data: dict[str, Any] = {} if parts else {"shards": shards_of(loader.dataset)}
 
     def epochs_set(self) -> list[int | None]:
         epochs = (getattr(owner, "epoch", None) for owner in self.owners)
@@ -142,7 +145,7 @@ class StreamOrder:
         return state | {"parts": self.parts.capture(self.has_methods), "epochs_set": epochs}
 
     def rewind(self, snapshot: dict[str, Any]) -> None:
-        vars(self).update({name: snapshot[name] for name in _FIELDS})
+        vars(self).update({name: snapshot.get(name) for name in _FIELDS})
         self.start, self.start_epochs = snapshot["parts"], snapshot["epochs_set"]
         self.parts.put_back(self.start)
         self.set_epochs(self.start_epochs)
@@ -209,7 +212,16 @@ class StreamOrder:
         return False
 
     def checked(self, snapshot: dict[str, Any], options: RestoreOptions) -> dict[str, Any]:
+        before, now = snapshot["data"].get("shards"), self.data["shards"]
+        refuse_data(f"its stream {OTHER_SHARDS}" if before and before != now else "", options)
         return snapshot
+
+
+def refuse_data(problem: str, options: RestoreOptions) -> None:
+    if problem and "data" not in options.allow:
+        raise MismatchError(f'{problem}. Put that right, or go on with allow={{"data"}}')
+    if problem:
+        warn(f"restored although {problem}")
 
 
 class _Listener:

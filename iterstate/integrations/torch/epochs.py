@@ -78,7 +78,7 @@ class Epochs(Resumable):
         self.asks_for_worker, self.has_epochs = describe_code(parts)
 
     def shown(self) -> Any:
-        """Return the snapshot whose epoch and position the script sees, unless it is the order's."""
+        """Return the snapshot whose epoch and position the script sees, or None for the order's."""
         return place.snapshot if (place := self.loops.peeked()) else self.held
 
     def place(self) -> Place:

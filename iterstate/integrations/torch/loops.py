@@ -104,7 +104,7 @@ class Loops:
     """
 
     def __init__(self, epochs: Any) -> None:
-        self.epochs = weakref.proxy(epochs)
+        self.epochs: Any = weakref.proxy(epochs)
         self.current: Any = lambda: None
         self.site: Any = None
         self.before: Any = None
@@ -140,8 +140,8 @@ class Loops:
         self.forget_peek()
         if self.saved_after_break and not loop.rest_of_epoch:
             warn(
-                "this DataLoader was saved after a loop was left mid-epoch. This run skips the rest "
-                "of that epoch, but a resumed run would read it. Call "
+                "this DataLoader was saved after a loop was left mid-epoch. This run skips the "
+                "rest of that epoch, but a resumed run would read it. Call "
                 "loader.set_epoch(loader.epoch + 1) before you save"
             )
         self.current, self.site, self.count = weakref.ref(loop), site, 0

@@ -43,7 +43,8 @@ class StreamReader:
     """Reads an iterable data set.
 
     Its state is an anchor and the steps since. With state methods the anchor moves on every `every`
-    batches, and stays one behind, so that a restore has a batch to compare. Without them it is the start of the epoch, and a restore replays the stream from there.
+    batches, and stays one behind, so that a restore has a batch to compare. Without them it is
+    the start of the epoch, and a restore replays the stream from there.
     """
 
     def __init__(self, loader: Any, parts: Parts | None) -> None:

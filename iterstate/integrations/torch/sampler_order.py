@@ -147,8 +147,8 @@ class SamplerOrder(StreamOrder):
                     self.iterator.load_state_dict(iterator_state)
 
     def tasks(self) -> Iterator[Any]:
-        key = draws.make_key("DataLoader", self.seed, self.script_seed, self.epoch)
-        number = self.position
+        seeds = [self.seed, self.script_seed] if self.script_seed else [self.seed]
+        key, number = draws.make_key("DataLoader", *seeds, self.epoch), self.position
         while True:
             if number - self.position == len(self.pending) and not self.is_exhausted:
                 self.draw()

@@ -145,7 +145,7 @@ class StreamOrder:
         return state | {"parts": self.parts.capture(self.has_methods), "epochs_set": epochs}
 
     def rewind(self, snapshot: dict[str, Any]) -> None:
-        vars(self).update({name: snapshot.get(name) for name in _FIELDS})
+        vars(self).update({name: snapshot.get(name, 0) for name in _FIELDS})
         self.start, self.start_epochs = snapshot["parts"], snapshot["epochs_set"]
         self.parts.put_back(self.start)
         self.set_epochs(self.start_epochs)

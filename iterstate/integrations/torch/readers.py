@@ -57,6 +57,11 @@ class StreamReader:
         # The shuffle buffer of a Hugging Face stream is not in that stream's state.
         steps = _hugging_face_steps(self.dataset)
         self.uses_methods = not any(hasattr(step, "buffer_size") for step in steps)
+        # Nor are the rows that a batched map has made, or that were read ahead for interleaving.
+        # Loading the state makes them again, which gives other rows if that draws random numbers.
+        self.remakes_rows = any(
+            getattr(step, "batched", False) or hasattr(step, "ex_iterables") for step in steps
+        )
 
     def open(self, saved: bytes | None, new_epoch: bool) -> None:
         """Go to a saved state unless it is there already, and then maybe start the next epoch."""
@@ -122,7 +127,10 @@ class StreamReader:
             return END
         if starts := self.samples is None:
             self.start()
+        before = self.parts.read() if self.remakes_rows and self.uses_methods else None
         samples = list(islice(self.samples, self.size or 1))
+        if before and before != self.parts.read():
+            self.uses_methods = False  # A restore replays from the anchor, which has no such rows.
         if starts and self.is_hugging_face:  # Or else it would start every later pass there too.
             self.dataset.load_state_dict(None)
         self.ended = len(samples) < (self.size or 1)
@@ -133,7 +141,8 @@ class StreamReader:
         return batch
 
     def read(self, task: Any) -> tuple[Any, bytes | None, bool]:
-        if self.anchor[1] and not self.ended and self.recorder.steps >= self.every:
+        is_due = self.uses_methods and self.recorder.steps >= self.every
+        if is_due and self.anchor[1] and not self.ended:
             self.anchor_here()
         if resumes := bool(self.to_load):  # What its __iter__ draws was drawn before the save.
             with self.parts.generators_kept():

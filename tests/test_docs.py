@@ -17,7 +17,7 @@ HEAVY = r"\b(torch|jax|lightning|transformers|orbax|tensorflow|keras|distributed
 
 
 def with_code():
-    for page in PAGES:
+    for page in PAGES[1:]:
         if code := "\n".join(BLOCK.findall(page.read_text())):
             needs = sorted(set(re.findall(HEAVY, code)))
             yield pytest.param(code, needs, id=page.name, marks=[pytest.mark.slow] * bool(needs))
@@ -39,6 +39,13 @@ def test_the_code_of_a_page_runs(code, needs, tmp_path):
     (tmp_path / "page.py").write_text(code)
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_the_first_example_runs_in_an_empty_folder_and_a_rerun_resumes(tmp_path):
+    command = [sys.executable, "-c", BLOCK.findall(PAGES[0].read_text())[0]]
+    for _ in range(2):
+        output = subprocess.check_output(command, cwd=tmp_path, text=True)
+        assert output == f"{{'tokens': {100 * 8 * 2048}}}\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -115,7 +115,7 @@ def train(folder, seed, interrupts, executor):
     [
         (0, 500, "thread"),
         pytest.param(1, 200, "process", marks=pytest.mark.slow),
-        pytest.param(2, 5000, "thread", marks=pytest.mark.slow),
+        pytest.param(2, 5000, "thread", marks=[pytest.mark.slow, pytest.mark.soak]),
     ],
 )
 def test_interrupts_lose_no_checkpoint_element_or_thread(tmp_path, seed, interrupts, executor):

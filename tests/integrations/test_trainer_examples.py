@@ -35,10 +35,10 @@ def ddp_job(text, tmp_path):
     ("name", "library", "ranks"),
     [
         ("torch_loop", "torch", 0),
-        ("lightning_fit", "lightning", 0),
-        ("transformers_trainer", "transformers", 0),
+        pytest.param("lightning_fit", "lightning", 0, marks=pytest.mark.soak),
+        pytest.param("transformers_trainer", "transformers", 0, marks=pytest.mark.soak),
         pytest.param("transformers_trainer", "transformers", 2, marks=pytest.mark.soak),
-        ("jax_optax", "optax", 0),
+        pytest.param("jax_optax", "optax", 0, marks=pytest.mark.soak),
     ],
 )
 def test_a_resumed_run_has_the_same_weights(text, tmp_path, name, library, ranks):

@@ -157,7 +157,7 @@ def test_the_data_sets_agree_with_their_published_facts(data):
 
 
 @pytest.mark.slow
-def test_the_opening_example_is_exact_at_300_positions(data, tmp_path):
+def test_a_pretraining_pipeline_is_exact_at_300_positions(data, tmp_path):
     web = (data / "jsonl/gsm8k_train.jsonl").read_bytes().splitlines()[:2000]
     code = [
         json.dumps({"question": line}).encode()

@@ -5,7 +5,7 @@ import importlib
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 CHUNK_BYTES = 1 << 17
@@ -58,6 +58,29 @@ def unpack(kind: str, source: Any) -> Iterator[bytes]:
     with library.open(source, **settings) as file:
         while piece := file.read1(CHUNK_BYTES):
             yield piece
+
+
+def unpack_gzip_quickly(source: Any, offset: int) -> Generator[bytes, None, int | None]:
+    """Yield gzip content from `offset` on with ISA-L, which is three times as fast as zlib.
+
+    At damage, ISA-L drops good bytes and may name the wrong cause. So this returns the offset from
+    which `unpack` has to go on, or None if the file was whole.
+    """
+    try:
+        igzip, isal_zlib = map(importlib.import_module, ["isal.igzip", "isal.isal_zlib"])
+    except ImportError:  # It has no wheel for some processors.
+        return offset
+    held, end = b"", 0  # One piece is held back, so as not to get further into damage than zlib.
+    try:
+        with igzip.IGzipFile(fileobj=source, mode="rb") as file:
+            while (piece := file.read1(CHUNK_BYTES)) or held:
+                if (end := end + len(held)) > offset:
+                    yield held[offset - end :]
+                    offset = end
+                held = piece
+    except (EOFError, igzip.BadGzipFile, isal_zlib.error):
+        return offset
+    return None
 
 
 def _inflate(source: Any) -> Iterator[bytes]:

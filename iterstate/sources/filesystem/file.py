@@ -128,7 +128,12 @@ class File:
     def chunks(self, offset: int = 0, unpack: bool = True) -> Iterator[bytes]:
         """Yield the content from `offset` on. A compressed file is unpacked from its start."""
         if unpack and (kind := self.compression()):
-            yield from _unpacked(kind, _WatchedStream(RawStream(self, unpack=False)), offset)
+            rest: int | None = offset
+            if kind == "gzip":
+                source = RawStream(self, unpack=False)
+                rest = yield from compression.unpack_gzip_quickly(source, offset)
+            if rest is not None:
+                yield from _unpacked(kind, _WatchedStream(RawStream(self, unpack=False)), rest)
             return
         while chunk := self.read(offset, CHUNK_BYTES, ahead=True):
             offset += len(chunk)

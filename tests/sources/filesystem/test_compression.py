@@ -3,6 +3,8 @@
 import bz2
 import gzip
 import lzma
+import random
+import sys
 import tracemalloc
 import zlib
 from functools import partial
@@ -14,7 +16,7 @@ import iterstate as its
 
 from ... import formats
 from ...formats import PACKINGS
-from ...support import assert_exact, read
+from ...support import assert_exact, read, restored, state_after
 
 checked_zstd = zstandard.ZstdCompressor(write_checksum=True).compress
 
@@ -78,3 +80,27 @@ def test_a_compression_bomb_is_unpacked_a_little_at_a_time(put):
             read(its.read_lines(path, max_record_bytes=100_000))
         assert tracemalloc.get_traced_memory()[1] < 40 << 20
         tracemalloc.stop()
+
+
+def test_bad_gzip_gives_the_same_lines_and_error_with_and_without_isal(put, monkeypatch):
+    pytest.importorskip("isal")
+    rng = random.Random(0)
+    lines = [rng.randbytes(30).hex() for _ in range(10_000)]
+    whole = gzip.compress("\n".join([*lines, ""]).encode(), 1)
+    cuts = [whole[:size] for size in range(1000, len(whole), 70_000)]
+    ends = [whole[:-1], whole[:-5] + b"12345", whole + b"junk", whole + whole[:5]]
+    holes = [whole[:at] + b"\xff" * 40_000 + whole[at:] for at in range(9, len(whole), 50_000)]
+
+    def outcome(content):
+        found = []
+        with pytest.raises(its.DataError) as error, iter(its.read_lines(put(content))) as iterator:
+            found.extend(iterator)
+        return found, str(error.value)
+
+    quick = list(map(outcome, cuts + ends + holes))
+    state = state_after(its.read_lines(put(whole, "whole")), 7000)
+    monkeypatch.setitem(sys.modules, "isal.igzip", None)
+    assert quick == list(map(outcome, cuts + ends + holes))
+    for cut, (found, _) in zip(cuts + ends, quick, strict=False):
+        assert found == lines[: zlib.decompressobj(31).decompress(cut[: len(whole) - 8]).count(10)]
+    assert list(restored(its.read_lines(put(whole, "whole")), state)) == lines[7000:]

@@ -25,6 +25,7 @@ from .api.readers import (
     read_webdataset,
 )
 from .api.switch import Switch
+from .api.tokens import read_tokens
 from .checkpoint.config import Config
 from .checkpoint.external import External
 from .checkpoint.ref import Ref
@@ -84,6 +85,7 @@ __all__ = [
     "read_parquet",
     "read_records",
     "read_tfrecord",
+    "read_tokens",
     "read_webdataset",
     "register_type",
     "zip",

@@ -138,7 +138,10 @@ API = {
         "Sharded(ref)": None,
     },
     "iterstate.integrations.tensorflow": {"Trackable(item)": None},
-    "iterstate.integrations.lightning": {"DataModule(train, val=None)": None, "Resume(*, strict=True)": None},
+    "iterstate.integrations.lightning": {
+        "DataModule(train, val=None)": None,
+        "Resume(*, strict=True)": None,
+    },
     "iterstate.integrations.transformers": {
         "Trainer(*args, train_pipeline=None, **kwargs)": None,
         "resumable(trainer_class)": None,

@@ -149,6 +149,10 @@ def _spaced_rows(seq: Any) -> list[Any] | None:
         # These are the stored rows, before any decoding or transform. The fingerprint would not
         # do: it changes when the files move, and is random after a function that cannot be hashed.
         return list(seq.with_format("arrow")[_spaced(len(seq))].to_pylist()) if len(seq) else []
+    if is_a(seq, "streaming.base.local", "LocalDataset"):
+        # These are the stored bytes of an MDS folder's samples, before any decoding.
+        places = (seq.spanner[i] for i in _spaced(seq.num_samples))
+        return [seq.shards[shard].get_sample_data(index) for shard, index in places]
     if is_a(seq, "pyarrow", "Array", "ChunkedArray"):
         return [seq[i].as_py() for i in _spaced(len(seq))]
     is_column = is_a(seq, "pandas", "Index") or is_a(seq, "pandas.api.extensions", "ExtensionArray")

@@ -1,0 +1,212 @@
+"""The documents or windows of many token files, as one indexed source."""
+
+import contextlib
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import accumulate, count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import args
+from ...engine import Plan, RestoreRules, SavedStage
+from ...engine.blocks import Block, LazyBlock, Positions
+from ...engine.listing_scope import shared_listings
+from ...engine.stage import IndexedSource
+from ...errors import ChangedFileError, DataError
+from ...store import remote
+from ..files import SAMPLED_FILES, check_bytes, check_listing
+from ..filesystem.file import File, samples
+from ..filesystem.listing import Listing, Paths, _patterns, working_folder
+from ..filesystem.patterns import Options
+from .elements import DatatroveDocuments, Elements, MegatronDocuments, Windows
+from .finding import find_token_files, for_each
+from .layouts import Layout, layout_of
+from .views import view_of
+
+_OPEN_REMOTE_FILES = 16
+_MANY = 48  # From so many positions on, NumPy looks them up more quickly than a loop does.
+_AVAILABLE_BYTES = 1 << 18  # About so much is copied at once for an iterator that takes blocks.
+
+
+class Corpus(NamedTuple):
+    """Token files as they were when the pipeline was built. Nothing in it is open."""
+
+    listing: Listing  # Each token file is followed by its companions, the index first.
+    places: list[int]  # Where each token file is in the listing.
+    layouts: list[Layout]
+    samples: list[str]
+
+
+def _survey(paths: Paths, dtype: Any, windows: bool, options: Options) -> Corpus:
+    """Find the files and read their headers. The lanes of one `lanes` do that only once."""
+    patterns, shared = _patterns(paths), shared_listings.get()
+    key = "read_tokens", working_folder(), str(dtype), windows, *patterns
+    earlier: list[Corpus] = [] if shared is None else shared.setdefault(key, [])
+    for corpus in earlier:
+        if corpus.listing.options == options:
+            return corpus
+    groups = find_token_files(patterns, options)
+    listing = Listing([path for group in groups for path in group.values()], options)
+    places = [0, *accumulate(map(len, groups))][:-1]
+
+    def describe(number: int) -> Layout:
+        with contextlib.ExitStack() as stack:
+            files = {
+                suffix: stack.enter_context(contextlib.closing(File(listing, place, {})))
+                for suffix, place in zip(groups[number], count(places[number]))
+            }
+            return layout_of(files, dtype, windows)
+
+    layouts = for_each(describe, range(len(groups)), listing.locations)
+    earlier.append(Corpus(listing, places, layouts, samples(listing, SAMPLED_FILES)))
+    return earlier[-1]
+
+
+def _token_dtype(dtype: Any) -> np.dtype[Any]:
+    with contextlib.suppress(TypeError):
+        if (found := np.dtype(dtype)).kind in "iuf":
+            return found  # type: ignore[no-any-return]
+    raise TypeError(f'dtype must be a NumPy type of numbers, such as "uint16", not {dtype!r}')
+
+
+class Tokens(IndexedSource):
+    """The position is all of the state."""
+
+    @classmethod
+    def plan(
+        cls, _: None, paths: Paths, length: Any, stride: Any, dtype: Any, options: Options
+    ) -> Plan:
+        length = args.whole_or_none("length", length, 1)
+        if length is None and stride is not None:
+            raise ValueError("stride is the step between windows, so it needs length")
+        stride = args.whole_or_none("stride", stride, 1) or length or 1
+        dtype = None if dtype is None else _token_dtype(dtype)
+        corpus = _survey(paths, dtype, length is not None, options)
+        listing, layouts = corpus.listing, corpus.layouts
+        counts = [
+            max(0, (layout.tokens - length) // stride + 1) if length else layout.documents or 0
+            for layout in layouts
+        ]
+        starts = [0, *accumulate(counts)]
+        settings = {"length": length, "stride": length and stride, "dtype": str(layouts[0].dtype)}
+        data = {**listing.identity, "_samples": corpus.samples}
+        plan = Plan("read_tokens", settings, {"paths": listing.shown}, data)
+        arguments = corpus, starts, length, stride
+        return plan._replace(arguments=arguments, length=starts[-1], indexed=True)
+
+    def __init__(
+        self, _: None, corpus: Corpus, starts: list[int], length: int | None, stride: int
+    ) -> None:
+        self.corpus, self.length, self.stride = corpus, length, stride
+        self.starts = starts  # The position of each file's first element.
+        self.open_files: dict[int, Elements] = {}
+        self.is_local = not any(map(remote.is_url, corpus.listing.locations))
+        can_stack = length and len({layout.dtype for layout in corpus.layouts}) == 1
+        self.stack: Callable[[Positions], Any] | None = self.stack_windows if can_stack else None
+        total_bytes = max(1, sum(corpus.listing.sizes))
+        element_bytes = 4 * length if length else total_bytes // max(1, starts[-1]) + 1
+        self.block_size = min(256, _AVAILABLE_BYTES // element_bytes) if self.is_local else 0
+
+    def read_at(self, positions: Positions) -> Block:
+        if not self.is_local:
+            return self.elements_at(positions)
+        return LazyBlock(positions, self.elements_at, self.stack)
+
+    def read_available(self) -> LazyBlock | None:
+        start = self.node.position
+        stop = min(start + self.block_size, self.starts[-1])
+        if start >= stop:
+            return None
+        try:
+            block = self.elements_at(np.arange(start, stop))
+        except (DataError, OSError):  # `read` raises it again, at the element that it belongs to.
+            self.block_size = 0
+            return None
+        return LazyBlock(block, list, save_after=lambda _: (None,))
+
+    def elements_at(self, positions: Positions) -> list[Any]:
+        if len(positions) >= _MANY and (found := self.in_one_open_file(positions)):
+            return found[0].read_many(found[1])
+        wanted, starts = positions.tolist(), self.starts
+        if len(starts) == 2:
+            return self.read_from(0, wanted)
+        places_by_file = defaultdict[int, list[int]](list)
+        for place, position in enumerate(wanted):
+            places_by_file[bisect_right(starts, position) - 1].append(place)
+        for index, places in places_by_file.items():
+            numbers = [wanted[place] - starts[index] for place in places]
+            for place, element in zip(places, self.read_from(index, numbers), strict=True):
+                wanted[place] = element
+        return wanted  # type: ignore[no-any-return]
+
+    def in_one_open_file(self, positions: Positions) -> tuple[Elements, Positions] | None:
+        """Return the open file that has all these positions, and their numbers in it, if any."""
+        index = bisect_right(self.starts, int(positions[0])) - 1
+        file, (start, stop) = self.open_files.get(index), self.starts[index : index + 2]
+        if file and len(self.starts) == 2:
+            return file, positions
+        if file and start <= positions.min() and positions.max() < stop:
+            return file, positions - start
+        return None
+
+    def stack_windows(self, positions: Positions) -> Any:
+        if (found := self.in_one_open_file(positions)) and isinstance(found[0], Windows):
+            return found[0].stack(found[1])
+        return np.array(self.elements_at(positions), self.corpus.layouts[0].dtype)
+
+    def read_from(self, index: int, numbers: list[int]) -> list[Any]:
+        if file := self.open_files.get(index):
+            return file.read(numbers)
+        self.make_room()
+        file = self.open(index)
+        if file.is_ranged and not file.views[0].file.remote:
+            with contextlib.closing(file):
+                return file.read(numbers)
+        self.open_files[index] = file
+        return file.read(numbers)
+
+    def make_room(self) -> None:
+        """Close the files that reading in order has left behind, and remote ones beyond a limit."""
+        if position := self.node.position:
+            for index in [index for index in self.open_files if self.starts[index + 1] < position]:
+                self.open_files.pop(index).close()
+        if not self.is_local and len(self.open_files) >= _OPEN_REMOTE_FILES:
+            self.open_files.pop(next(iter(self.open_files))).close()
+
+    def open(self, index: int) -> Elements:
+        corpus, seen = self.corpus, self.node.context.seen_files
+        place, layout = corpus.places[index], corpus.layouts[index]
+        views = [view_of(File(corpus.listing, place, seen))]
+        if self.length:
+            return Windows(views, layout, self.length, self.stride)
+        try:
+            views.append(view_of(File(corpus.listing, place + 1, seen)))
+        except BaseException:
+            views[0].file.close()
+            raise
+        return (DatatroveDocuments if len(layout.columns) == 1 else MegatronDocuments)(
+            views, layout
+        )
+
+    def data_fingerprint(self) -> Any:
+        return samples(self.corpus.listing, 256)
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        recipe, report, files = self.node.recipe, rules.report, saved.data["files"]
+        shifts = report.shifted_sources
+        listing = check_listing(recipe, self.corpus.listing, saved, None, rules)
+        report.shifted_sources += sum(listing.sizes[:files]) != saved.data["bytes"]
+        if saved.position and report.shifted_sources > shifts:
+            raise ChangedFileError(
+                f"{rules.name(recipe)} was part of the way through files that are not the first "
+                "of its present ones, so its place is lost. Put the files back to resume, with any "
+                "new ones last"
+            )
+        if files == len(listing.names):
+            check_bytes(recipe, listing.names, saved.data["_samples"], self.corpus.samples, rules)
+
+    def close(self) -> None:
+        while self.open_files:
+            self.open_files.popitem()[1].close()

@@ -180,6 +180,12 @@ STAGES = {
         lambda p, n, _: p.map(tokens).pack(n + 2, split=n % 2).map(row_total),
         lambda xs, n: [total(map(wrap, row)) for row in packed(xs, n + 2, n % 2)],
     ),
+    "best fit": (
+        lambda p, n, _: (
+            p.map(tokens).pack(n + 1, split=False, lookahead=n, too_long="truncate").map(row_total)
+        ),
+        None,
+    ),
     "scan": (
         lambda p, n, _: p.scan(running, wrap(n)),
         lambda xs, n: list(map(wrap, accumulate(map(value, xs), initial=n)))[1:],
@@ -191,7 +197,7 @@ STAGES = {
     "replay": (lambda p, n, _: p.shuffle(buffer=2 * n, save="replay"), None),
 }
 SOURCES = ["range", "arrays", "sequence", "iterable", "jsonl", "jsonl.gz", "csv"]
-JOINS = ["zip", "concat", "mix", "interleave", "lanes"]
+JOINS = ["zip", "concat", "mix", "scheduled mix", "interleave", "lanes"]
 
 numbers = st.integers(1, 5)
 steps = st.lists(st.tuples(st.sampled_from(list(STAGES)), numbers), max_size=4)
@@ -236,6 +242,10 @@ def build(recipe, folder, speed=0, top=True):
         p = its.concat(a, b)
     elif kind == "mix":
         p = its.mix({"a": a, "b": b}, weights={"a": n, "b": 2}, stop="first" if n == 1 else "all")
+    elif kind == "scheduled mix":
+        size = (lambda x: value(x) % 3) if n % 2 else None
+        schedule = [(n, {"a": 0, "b": 1}), (3 * n, {"a": n, "b": 2})]
+        p = its.mix({"a": a, "b": b}, size=size, schedule=schedule)
     elif kind == "interleave":
         p = a.take(4).interleave(lambda x: b.take(value(bump(x)) % 7), cycle=n, block=n % 3 + 1)
     elif kind == "lanes":
@@ -253,7 +263,7 @@ def model(recipe):
     """The elements that a recipe must give, or None if it draws."""
     kind, n, parts, chain = recipe
     inputs = list(map(model, parts))
-    if None in inputs or kind == "mix" or not all(STAGES[name][1] for name, _ in chain):
+    if None in inputs or "mix" in kind or not all(STAGES[name][1] for name, _ in chain):
         return None
     a, b = inputs or (None, None)
     if kind == "zip":

@@ -181,25 +181,35 @@ def mix(
     weights: Mapping[str, float] | None = None,
     seed: int = 0,
     stop: Literal["all", "first"] = "all",
+    size: Callable[[T], float] | None = None,
+    schedule: Iterable[tuple[float, Mapping[str, float]]] | None = None,
 ) -> Pipeline[T]:
     """Draw each element from one of several pipelines, at random and by weight.
 
-    To resume with other sources or weights, restore with `allow={"mix"}`.
+    To resume with other sources or weights, or with `size` added or removed, restore with
+    `allow={"mix"}`. Entries of the schedule that the state has not reached may change freely.
 
     Args:
         sources: The pipelines, by name.
-        weights: The relative share of each source, by name. By default all are equal. Weights count
-            elements, so to weigh tokens, `pack` each source first.
+        weights: The relative share of each source, by name. By default all are equal. A source with
+            the weight 0 is not read.
         seed: The seed of the draws.
         stop: "all" goes on until every source has ended. "first" ends with the first that does.
+        size: A function that gives an element's size, such as `len` for its tokens. Weights are
+            then shares of the summed size. Without it they are shares of the elements.
+        schedule: A list of `(start, weights)`. Those weights take over once the mix has given
+            `start` elements, or units of `size`, in this epoch or pass of a `repeat`. Inside
+            `lanes`, `start` counts over all lanes, and each switches at its even share of it.
 
     Returns:
         A pipeline of the drawn elements. Those of each source keep their order.
 
     Raises:
-        TypeError: If `sources` or `weights` is not a dict.
-        ValueError: If there is no source, if the two dicts differ in their names, or if a weight is
-            negative or all are 0.
+        TypeError: If `sources` or `weights` is not a dict, `size` is not a function, or `schedule`
+            is not a list of pairs.
+        ValueError: If there is no source, if the dicts differ in their names, if a weight is
+            negative or all are 0, or if the starts do not rise. While iterating, if a size is not a
+            number of 0 or more.
 
     Example:
         >>> import iterstate as its
@@ -208,8 +218,11 @@ def mix(
         >>> drawn = list(its.mix(sources, weights={"web": 9, "code": 1}).take(1000))
         >>> round(drawn.count("w") / 1000, 1)
         0.9
+        >>> schedule = [(3, {"web": 0, "code": 1})]
+        >>> "".join(its.mix(sources, weights={"web": 1, "code": 0}, schedule=schedule).take(5))
+        'wwwcc'
     """
-    return build(Mix, None, sources, weights, seed, stop)
+    return build(Mix, None, sources, weights, seed, stop, size, schedule)
 
 
 def lanes(

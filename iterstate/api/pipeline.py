@@ -579,8 +579,16 @@ class Pipeline(HasRecipe, Generic[T]):
         """
         return self.apply(Bucket, length, boundaries, batch_sizes, pad, collate)
 
-    def pack(self, length: int, *, split: bool = True, pad: Any = 0) -> Pipeline[dict[str, Any]]:
-        """Lay sequences of tokens end to end in rows of one length. No token is dropped.
+    def pack(
+        self,
+        length: int,
+        *,
+        split: bool = True,
+        pad: Any = 0,
+        lookahead: int | None = None,
+        too_long: Literal["raise", "truncate", "skip"] = "raise",
+    ) -> Pipeline[dict[str, Any]]:
+        """Lay sequences of tokens end to end in rows of one length.
 
         An element is a one-dimensional sequence of numbers, or a dict of equally long ones.
 
@@ -589,6 +597,11 @@ class Pipeline(HasRecipe, Generic[T]):
             split: Whether a sequence that does not fit continues in the next row. If False, all of
                 it moves to the next row.
             pad: The value that fills up a row: one number, or a dict of numbers by key.
+            lookahead: With `split=False`, fill each row with the sequences that fit best among the
+                next so many, which leaves far less padding. Each comes out whole and once, at most
+                that many rows after it was read. The state holds those that wait.
+            too_long: With `split=False`, what to do with a sequence that is longer than a row:
+                "raise" an error, "truncate" it to its first tokens, or "skip" and log it.
 
         Returns:
             A pipeline of dicts of arrays. They have "tokens", or the keys of the elements, and also
@@ -596,16 +609,19 @@ class Pipeline(HasRecipe, Generic[T]):
             which counts from 0 in each segment.
 
         Raises:
-            ValueError: If `length` is below 1. While iterating with `split=False`, if a sequence is
-                longer than a row.
+            ValueError: If `length` or `lookahead` is below 1, or if `lookahead` or `too_long` is
+                given without `split=False`. While iterating, as `too_long` says.
 
         Example:
             >>> import iterstate as its
             >>> (row,) = its.from_sequence([[7, 7], [8]]).pack(4)
             >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
             ([7, 7, 8, 0], [1, 1, 2, 0], [0, 1, 0, 0])
+            >>> sequences = its.from_sequence([[1, 1, 1], [2, 2], [3], [4, 4]])
+            >>> [row["tokens"].tolist() for row in sequences.pack(4, split=False, lookahead=4)]
+            [[1, 1, 1, 3], [2, 2, 4, 4]]
         """
-        return self.apply(Pack, length, split, pad)
+        return self.apply(Pack, length, split, pad, lookahead, too_long)
 
     def cache(self, path: str | os.PathLike[str] | None = None, *, key: str = "") -> Pipeline[T]:
         """Keep the elements of the first epoch, so that later passes need not compute them.

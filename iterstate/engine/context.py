@@ -51,6 +51,8 @@ class Context(NamedTuple):
     opened_as: tuple[Any, ...] = ()  # For each interleave downstream, which of its inputs this is.
     lane: tuple[int, ...] = ()  # A shard empties it, so that all lanes divide the same order.
 
+    # The count of each `lanes` downstream, the nearest last. Unlike `lane`, a shard keeps it.
+    lane_counts: tuple[int, ...] = ()
     opened_for: tuple[Any, ...] = ()  # The elements for which those inputs were opened.
     # For each stage downstream that has several inputs, which one this is. Inputs with a string
     # run side by side and have their own workers. Inputs with a number share theirs.

@@ -74,7 +74,8 @@ class Lanes(Stage):
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
-        return context.within(key)._replace(lane=(*context.lane, key))
+        counts = (*context.lane_counts, recipe.settings["count"])
+        return context.within(key)._replace(lane=(*context.lane, key), lane_counts=counts)
 
     def __init__(self, upstream: dict[int, Node], recipes: LaneRecipes, count: int) -> None:
         self.upstream, self.recipes, self.count = upstream, recipes, count

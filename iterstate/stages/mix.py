@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
@@ -13,41 +13,56 @@ from ..engine.blocks import Block
 from ..engine.draws import Draws
 from ..engine.recipe import ENDLESS, recipe_of
 from ..errors import quoted
+from .mix_balance import Balance
+from .mix_schedule import Schedule, Shares, own_starts, to_schedule, to_shares
 
 # The count of random stages is rounded up to a multiple of this at a mix. So the stages after it
 # keep their numbers, and with those their draws, when sources come and go.
 _RANDOM_STEP = 1 << 20
+_MAX_EMPTY_ELEMENTS = 10_000
 
 
 class Mix(Stage):
+    """Weighs elements. How many each source has given is the position in that source's state."""
+
     @classmethod
-    def plan(cls, _: None, sources: Any, weights: Any, seed: int, stop: str) -> Plan:
+    def plan(
+        cls, _: None, sources: Any, weights: Any, seed: int, stop: str, size: Any, schedule: Any
+    ) -> Plan:
         if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
             raise TypeError('sources must be a dict of pipelines by name, as in {"web": pipeline}')
         if not sources:
             raise ValueError("mix needs at least one source")
         names = sorted(sources)  # So that the order of the dict decides nothing.
         inputs = {name: recipe_of(sources[name], f"source {quoted(name)}") for name in names}
-        shares = _shares(names, dict.fromkeys(names, 1) if weights is None else weights)
+        shares = to_shares(names, dict.fromkeys(names, 1) if weights is None else weights)
+        schedule = [] if schedule is None else to_schedule(names, schedule)
         seed, stop = args.whole("seed", seed, None), args.choice("stop", stop, "all", "first")
-        used = [inputs[name] for name in names if shares[name]]
-        lengths = [recipe.length for recipe in used]
-        known = None not in lengths and (stop == "all" or min(lengths) == ENDLESS)
-        length = sum(lengths) if known else None
-        endless = (any if stop == "all" else all)(recipe.endless for recipe in used)
+        length, endless = _extent(inputs, [shares, *(entry[1] for entry in schedule)], stop)
         base = (max(r.random_index for r in inputs.values()) // _RANDOM_STEP + 1) * _RANDOM_STEP
-        settings = {"weights": shares, "seed": seed, "stop": stop}
-        plan = Plan("mix", settings, arguments=(shares, seed, stop), upstream=inputs, random=True)
+        settings: dict[str, Any] = {"weights": shares, "seed": seed, "stop": stop}
+        settings |= {"schedule": schedule} if schedule else {}
+        arguments = (shares, seed, stop, schedule)
+        plan = Plan("mix", settings, arguments=arguments, upstream=inputs, random=True)
+        plan = plan._replace(stage=ScheduledMix if schedule else Mix)
+        if size is not None:
+            plan = plan._replace(settings=settings | {"size": True}, stage=SizedMix)
+            plan = plan._replace(options={"size": args.function("size", size)})
         return plan._replace(length=length, endless=endless, random_base=base, varies_by_epoch=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: str) -> Context:
         return context.within(key)
 
-    def __init__(self, upstream: dict[str, Node], weights: Any, seed: int, stop: str) -> None:
+    def __init__(
+        self, upstream: dict[str, Node], weights: Shares, seed: int, stop: str, schedule: Schedule
+    ) -> None:
         self.upstream, self.weights, self.stop, self.names = upstream, weights, stop, list(upstream)
         self.draws, self.drawn = Draws(self.node.random_key(seed)), 0
         self.dropped: dict[str, SavedStage] = {}  # Their states are kept in case they return.
+        self.schedule, self.starts = schedule, own_starts(schedule, self.node.context)
+        self.all_weights = [weights, *(shares for _, shares in schedule)]
+        self.reached = 0  # How many entries of the schedule have taken over.
         self.set_ended([])
 
     def set_ended(self, ended: list[str]) -> None:
@@ -58,6 +73,7 @@ class Mix(Stage):
         self.edges = list(accumulate(self.weights[name] for name in self.live))
 
     def read(self, n: int) -> Block:
+        """Return `n` elements by the present weights, or fewer if their sources end."""
         out: list[Any] = []
         while len(out) < n and self.live:
             for fraction in self.draws.take(self.drawn, n - len(out)):
@@ -80,11 +96,36 @@ class Mix(Stage):
         ]
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        name = rules.name(self.node.recipe)
         if change.name == "weights":
-            rules.accept_if_allowed("mix", f"{rules.name(self.node.recipe)} {change}")
-        return change.name == "weights"
+            rules.accept_if_allowed("mix", f"{name} {change}")
+        elif change.name == "size":
+            units = ["elements", "their size, counted from here on"]
+            units = ["a size", "elements"] if change.saved else units
+            rules.accept_if_allowed("mix", f"{name} weighed {units[0]} and now weighs {units[1]}")
+        return change.name in ("weights", "size", "schedule")  # See `compare_schedule`.
+
+    def compare_schedule(self, saved: SavedStage, rules: RestoreRules) -> None:
+        """Accept a change to the entries that have not yet decided an element."""
+        before, self.reached = saved.settings.get("schedule", []), saved.state.get("reached", 0)
+        if before == self.schedule:
+            return
+        given = saved.state.get("given", saved.position)
+        old, new = (
+            entries[: max(self.reached, bisect_left(own_starts(entries, self.node.context), given))]
+            for entries in (before, self.schedule)
+        )
+        text = f"{rules.name(self.node.recipe)} {Change('schedule', before, self.schedule)}"
+        if rules.reread_by:  # The stream went further than this state, and how far is not known.
+            rules.accept_if_allowed("mix", text)
+        elif old != new:
+            rules.accept_if_allowed("mix", f"{text}, and it has passed an entry that differs")
+            self.reached = 0
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        self.compare_schedule(saved, rules)
+        if saved.settings.get("size") != self.node.recipe.settings.get("size"):
+            self.reached = 0  # The schedule has another unit.
         for name, state in zip(saved.state["names"], saved.inputs, strict=True):
             if name in self.upstream:
                 self.upstream[name].load(state, rules.within(f"source {quoted(name)}"))
@@ -94,16 +135,118 @@ class Mix(Stage):
         self.set_ended(saved.state["ended"])
 
 
-def _shares(names: list[str], weights: Mapping[str, float]) -> dict[str, float]:
-    if not isinstance(weights, Mapping):
-        raise TypeError("weights must be a dict by the names of the sources")
-    if set(weights) != set(names):
-        raise ValueError(f"weights has the names {list(weights)}, but the sources are {names}")
-    for name, weight in weights.items():
-        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
-            raise ValueError(f"the weight of {quoted(name)} must be 0 or more, not {weight!r}")
-    total = math.fsum(weights.values())
-    if not total:
-        raise ValueError("at least one weight must be above 0")
-    # Rounded, so that 7 to 3 and 0.7 to 0.3 are the same mix.
-    return {name: float(f"{float(weights[name]) / total:.12g}") for name in names}
+class ScheduledMix(Mix):
+    """Changes its weights as it goes. Until it does, its draws are those of a plain mix."""
+
+    until: float = 0  # The count at which `follow_schedule` has to be called again.
+
+    def follow_schedule(self, given: float) -> None:
+        """Take up the weights that hold after `given`, or later ones if those sources ended."""
+        self.reached = max(self.reached, bisect_right(self.starts, given))
+        for index in range(self.reached, len(self.all_weights)):
+            self.weights = self.all_weights[index]
+            self.set_ended(self.ended)
+            if self.live:
+                self.reached = index
+            if self.live or self.stop == "first":
+                break
+        pending = self.reached < len(self.starts)
+        self.until = self.starts[self.reached] if pending else math.inf
+        if pending and not self.live:
+            self.node.context.run.warn_once(
+                f"{self.node.recipe.label}, ended before its schedule's entry for "
+                f"{self.schedule[self.reached][0]}. Each epoch, and each pass of a repeat, counts "
+                "from 0. To count on, repeat the sources and not the mix"
+            )
+
+    def read(self, n: int) -> Block:
+        out: list[Any] = []
+        while len(out) < n:
+            given = self.node.position + len(out)
+            if given >= self.until or not self.live:
+                self.follow_schedule(given)
+            if not self.live:
+                break
+            out += super().read(int(min(n - len(out), self.until - given)))
+        return out
+
+    def save(self) -> Any:
+        return super().save() | {"reached": self.reached}
+
+    def data_fingerprint(self) -> Any:
+        return self.starts  # They depend on the count of lanes.
+
+
+class SizedMix(ScheduledMix):
+    """Weighs the summed size of the elements, and keeps that sum for each source."""
+
+    def __init__(self, upstream: dict[str, Node], *settings: Any) -> None:
+        super().__init__(upstream, *settings)
+        self.size, self.balance = self.node.recipe.plan.options["size"], Balance()
+        self.given: float = 0
+        self.sizes: dict[str, float] = dict.fromkeys(upstream, 0)
+        self.empty_in_a_row = 0
+
+    def next_draw(self) -> float:
+        self.drawn += 1
+        return float(self.draws.take(self.drawn - 1, 1)[0])
+
+    def read(self, n: int) -> Block:
+        out: list[Any] = []
+        while len(out) < n:
+            if self.given >= self.until:
+                self.follow_schedule(self.given)
+                weights = {name: self.weights[name] for name in self.live}
+                self.balance.set_weights(weights, self.next_draw)
+            if not self.live:
+                break
+            name = self.balance.next_source()
+            if block := self.upstream[name].read(1):
+                self.node.call(self.node.position + len(out), self.count, name, block[0])
+                out += block
+            else:
+                self.ended, self.until = [*self.ended, name], 0
+        return out
+
+    def count(self, name: str, element: Any) -> None:
+        size: Any = self.size(element)
+        if type(size) is not int or size < 0:
+            size = size.item() if getattr(size, "ndim", None) == 0 else size
+            if not isinstance(size, numbers.Real) or not 0 <= float(size) < math.inf:
+                raise ValueError(
+                    f"size must return a number of 0 or more, but gave {size!r} for an element of "
+                    f"source {quoted(name)}"
+                )
+            size = int(size) if isinstance(size, numbers.Integral) else float(size)
+        self.empty_in_a_row = 0 if size else self.empty_in_a_row + 1
+        if self.empty_in_a_row >= _MAX_EMPTY_ELEMENTS and self.upstream[name].recipe.endless:
+            raise ValueError(
+                f"{_MAX_EMPTY_ELEMENTS} elements in a row had size 0, so the endless source "
+                f"{quoted(name)} may never get to its share. Filter them out, or give them a size"
+            )
+        self.given += size
+        self.sizes[name] += size
+        self.balance.charge(name, size, self.next_draw())
+
+    def save(self) -> Any:
+        counts = {"given": self.given, "sizes": self.sizes.copy(), "balance": self.balance.save()}
+        return super().save() | counts
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        super().restore_from(saved, rules)
+        if saved.settings.get("size"):
+            self.given, self.balance = saved.state["given"], Balance(**saved.state["balance"])
+            self.sizes |= saved.state["sizes"]
+
+
+def _extent(inputs: dict[str, Recipe], all_weights: list[Shares], stop: str) -> tuple[Any, bool]:
+    """Return the length of a mix, or None if that is unknown, and whether it is endless."""
+    used = [inputs[name] for name in inputs if any(shares[name] for shares in all_weights)]
+    if stop == "first":
+        length = ENDLESS if all(recipe.length == ENDLESS for recipe in used) else None
+        return length, all(recipe.endless for recipe in used)
+    # Only the sources of the last weights are sure to be read to their ends.
+    last = [inputs[name] for name in inputs if all_weights[-1][name]]
+    lengths = [recipe.length for recipe in last]
+    known = None not in lengths and (len(last) == len(used) or ENDLESS in lengths)
+    return sum(lengths) if known else None, any(recipe.endless for recipe in last)

@@ -1,15 +1,19 @@
 """Sequences laid end to end in rows of one length."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .. import args
-from ..engine import Node, Plan, Recipe, Stage
+from ..engine import Change, Node, Plan, Recipe, RestoreRules, Stage
 from ..engine.blocks import Block
 from ..store import frameworks
 from .collate import check_pad, common_dtype, exact_array, fill_value
+from .pack_window import Window
+
+log = logging.getLogger("iterstate")
 
 Columns: TypeAlias = dict[Any, Any]  # One-dimensional arrays of one length, by key.
 
@@ -17,63 +21,106 @@ _ADDED_KEYS = ("segment_ids", "positions")
 
 
 class Pack(Stage):
+    """Fills rows in the order of the sequences."""
+
     @classmethod
-    def plan(cls, upstream: Recipe, length: int, split: bool, pad: Any) -> Plan:
-        settings = {"length": args.whole("length", length, 1), "split": bool(split)}
+    def plan(
+        cls, _: Recipe, length: int, split: bool, pad: Any, lookahead: int | None, too_long: str
+    ) -> Plan:
+        length, split = args.whole("length", length, 1), bool(split)
         if pad is None:
             raise TypeError("pad must be a number, or a dict of numbers by key, not None")
-        arguments = (*settings.values(), pad := check_pad(pad))
-        return Plan("pack", settings, {"pad": pad}, arguments=arguments, keeps_elements=True)
+        arguments = (length, split, pad := check_pad(pad), too_long)
+        # Settings that have their default are left out, as states and disk caches may lack them.
+        more: dict[str, Any] = {}
+        if lookahead is not None:
+            more["lookahead"] = args.whole("lookahead", lookahead, 1)
+        if args.choice("too_long", too_long, "raise", "truncate", "skip") != "raise":
+            more["too_long"] = too_long
+        if more and split:
+            raise ValueError(f"{next(iter(more))} is for whole sequences, so it needs split=False")
+        settings = {"length": length, "split": split} | more
+        plan = Plan("pack", settings, {"pad": pad}, arguments=arguments, keeps_elements=True)
+        return plan._replace(stage=BestFitPack if lookahead else Pack)
 
-    def __init__(self, upstream: Node, length: int, split: bool, pad: Any) -> None:
+    def __init__(self, upstream: Node, length: int, split: bool, pad: Any, too_long: str) -> None:
         self.upstream, self.length, self.split, self.pad = upstream, length, split, pad
+        self.too_long = too_long
         self.rest: Columns | None = None  # What did not fit in the last row. It is never changed.
-        self.steps = np.arange(length, dtype=np.int32)
+        self.steps = np.arange(length + 1, dtype=np.int32)
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
-        while len(out) < n and (segments := self.next_segments()):
-            out.append(self.node.call(self.node.position + len(out), self.row, segments))
+        while len(out) < n:
+            segments, sizes = self.next_segments()
+            if not segments:
+                break
+            out.append(self.node.call(self.node.position + len(out), self.row, segments, sizes))
         return out
 
-    def next_segments(self) -> list[Columns]:
-        segments: list[Columns] = []
-        free = self.length
-        while free:
-            columns, self.rest = self.rest, None
-            if columns is None:
-                if not (block := self.upstream.read(1)):
+    def next_sequence(self) -> tuple[Columns, int]:
+        """Return the next sequence that is not empty, and its size. That is 0 at the end."""
+        while block := self.upstream.read(1):
+            element = block[0]
+            if type(element) is np.ndarray and element.ndim == 1 and element.dtype.kind in "biuf":
+                columns, size = {"tokens": element}, len(element)  # The usual case, made quick.
+            else:
+                columns = self.node.call(self.upstream.position - 1, _columns, element)
+                size = _size(columns)
+            if size > self.length and not self.split and self.too_long != "raise":
+                columns, size = self.shorten(columns, size)
+            if size:
+                return columns, size
+        return {}, 0
+
+    def shorten(self, columns: Columns, size: int) -> tuple[Columns, int]:
+        """Do as `too_long` says with the sequence that was read last. Size 0 means to skip it."""
+        if self.too_long == "truncate":
+            return {key: part[: self.length].copy() for key, part in columns.items()}, self.length
+        position = self.upstream.position - 1
+        text = f"a sequence of {size} does not fit in a row of {self.length}"
+        if self.too_long == "raise":
+            error = ValueError(f'{text}. Use split=True, or too_long="truncate" or "skip"')
+            raise self.node.annotate(error, position)
+        log.warning(
+            "%s, skipped the element at position %d: %s", self.node.recipe.label, position, text
+        )
+        return {}, 0
+
+    def next_segments(self) -> tuple[list[Columns], list[int]]:
+        segments, sizes, free = [], [], self.length
+        columns, size = (self.rest, _size(self.rest)) if self.rest else self.next_sequence()
+        self.rest = None
+        if size > free and not self.split:
+            columns, size = self.shorten(columns, size)
+            if not size:
+                columns, size = self.next_sequence()
+        while size:
+            if size > free:
+                if not self.split:
+                    self.rest = columns
                     break
-                columns = self.node.call(self.upstream.position - 1, _columns, block[0])
-            size = _size(columns)
-            if size > free and self.split:
                 self.rest = {key: column[free:] for key, column in columns.items()}
                 columns, size = {key: column[:free] for key, column in columns.items()}, free
-            elif size > free and segments:
-                self.rest = columns
+            segments.append(columns)
+            sizes.append(size)
+            if not (free := free - size):
                 break
-            elif size > free:
-                text = f"a sequence of {size} does not fit in a row of {self.length}"
-                error = ValueError(f"{text}. Use split=True, or cut or filter it first")
-                raise self.node.annotate(error, self.upstream.position - 1)
-            if size:
-                segments.append(columns)
-                free -= size
-        return segments
+            columns, size = self.next_sequence()
+        return segments, sizes
 
-    def row(self, segments: list[Columns]) -> Columns:
-        keys = segments[0].keys()
-        pad = self.pad if isinstance(self.pad, dict) else dict.fromkeys(keys, self.pad)
+    def row(self, segments: list[Columns], sizes: list[int]) -> Columns:
+        keys, pad, steps = segments[0].keys(), self.pad, self.steps
         for other in segments:
             if other.keys() != keys:
                 raise ValueError(f"one element has the keys {list(keys)}, another {list(other)}")
-        if unknown := pad.keys() - keys:
+        if isinstance(pad, dict) and (unknown := pad.keys() - keys):
             raise ValueError(f"pad has the keys {list(unknown)}, but the element has {list(keys)}")
-        sizes = list(map(_size, segments))
         row = {key: _join([segment[key] for segment in segments], key) for key in keys}
-        row["segment_ids"] = np.arange(1, len(sizes) + 1, dtype=np.int32).repeat(sizes)
-        row["positions"] = np.concatenate([self.steps[:size] for size in sizes])
+        row["segment_ids"] = steps[1 : len(sizes) + 1].repeat(sizes)
+        row["positions"] = np.concatenate([steps[:size] for size in sizes])
         if gap := self.length - sum(sizes):
+            pad = pad if isinstance(pad, dict) else dict.fromkeys(keys, pad)
             for key, column in row.items():
                 fill = fill_value(pad.get(key, 0), column.dtype, (key,))
                 row[key] = np.concatenate([column, np.full(gap, fill, column.dtype)])
@@ -85,8 +132,57 @@ class Pack(Stage):
     def restore(self, state: Any) -> None:
         self.rest = state
 
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        """A run that has stopped at a long sequence may go on with another `too_long`."""
+        # Under "raise" that sequence ends the row before it, and under "skip" it does not.
+        alters_a_row = change.present == "skip" and type(self) is Pack
+        is_shared = bool(rules.reread_by) or self.node.context.aligned
+        return change[:2] == ("too_long", None) and not (alters_a_row and is_shared)
+
     def data_fingerprint(self) -> Any:
         return [self.pad]
+
+
+class BestFitPack(Pack):
+    """Fills rows from a window of the next sequences.
+
+    Each row begins with the oldest one, so none waits for more rows than the window has places.
+    """
+
+    def __init__(self, upstream: Node, *settings: Any) -> None:
+        super().__init__(upstream, *settings)
+        self.lookahead, self.window = self.node.recipe.settings["lookahead"], Window()
+        # Filling gaps as small as this would use up the short sequences that larger gaps need.
+        self.slack = self.length // 256
+
+    def next_segments(self) -> tuple[list[Columns], list[int]]:
+        segments: list[Columns] = []
+        sizes, free, window = [], self.length, self.window
+        while free:
+            self.fill_window()
+            size = window.best_size(free, self.slack) if segments else window.oldest_size()
+            if not size:
+                break
+            segments.append(window.take(size))
+            sizes.append(size)
+            free -= size
+        return segments, sizes
+
+    def fill_window(self) -> None:
+        for _ in range(self.lookahead - len(self.window.held)):
+            columns, size = self.next_sequence()
+            if size > self.length:
+                columns, size = self.shorten(columns, size)
+            if not size:
+                break
+            self.window.add(size, columns)
+
+    def save(self) -> Any:
+        return self.window.snapshot()
+
+    def restore(self, state: Any) -> None:
+        for columns in state["held"]:
+            self.window.add(_size(columns), columns)
 
 
 def _join(parts: list[Any], key: Any) -> Any:
@@ -101,7 +197,7 @@ def _size(columns: Columns) -> int:
 
 
 def _columns(element: Any) -> Columns:
-    if type(element) is np.ndarray or not isinstance(element, Mapping):  # The first test is quick.
+    if not isinstance(element, Mapping):
         return {"tokens": _column("a sequence", element)}
     columns = {key: _column(f"element[{key!r}]", value) for key, value in element.items()}
     lengths = {key: len(column) for key, column in columns.items()}

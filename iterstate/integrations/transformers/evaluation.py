@@ -7,6 +7,7 @@ from ...api.pipeline import Pipeline
 from ...engine import Recipe
 from ...errors import need
 from .. import _feed
+from .packing import divisible_by_rows
 
 _data = need("torch", "torch").utils.data
 
@@ -54,7 +55,8 @@ class EvaluatesPipelines(_Base):  # type: ignore[misc]
             collate = self._get_collator_with_removed_columns(self.data_collator, "evaluation")
             loader = _data.DataLoader(_Stream(data), self.args.eval_batch_size, collate_fn=collate)
             return self.accelerator.prepare(loader)
-        return self.accelerator.prepare(_data.DataLoader(_Stream(data), batch_size=None))
+        batches = _Stream(data.map(divisible_by_rows))
+        return self.accelerator.prepare(_data.DataLoader(batches, batch_size=None))
 
 
 def _is_batched(recipe: Recipe) -> bool:

@@ -13,11 +13,12 @@ from .. import _feed
 from ..torch import DataLoader
 from . import checkpoints, dataset
 from .evaluation import EvaluatesPipelines
+from .packing import KnowsPackedBatches
 
 _transformers = need("transformers", "transformers")
 
 
-class _Resumes(EvaluatesPipelines):
+class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
     """The mixin that `resumable` puts in front of a trainer class."""
 
     def __init__(

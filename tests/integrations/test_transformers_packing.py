@@ -1,0 +1,166 @@
+"""Packed rows give a transformers model the loss of their documents alone."""
+
+import json
+import random
+import warnings
+
+import numpy as np
+import pytest
+
+import iterstate as its
+
+from .jobs import EXAMPLES, run, steps, weights
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+DOCUMENTS = [np.random.default_rng(n).integers(1, 50, n).tolist() for n in (5, 1, 9, 3, 12, 7, 4)]
+EXAMPLES_WITH_PROMPTS = [
+    {"input_ids": d, "labels": [-100] * (len(d) // 2) + d[len(d) // 2 :], "attention_mask": d}
+    for d in DOCUMENTS
+]
+ROWS = its.from_sequence(EXAMPLES_WITH_PROMPTS).pack(16, split=False, lookahead=4)
+
+
+@pytest.fixture(autouse=True)
+def ours():
+    pytest.importorskip("transformers")
+    from iterstate.integrations import transformers
+
+    return transformers
+
+
+def tiny(kind="llama", attention="eager"):
+    import transformers
+
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+    config = transformers.AutoConfig.for_model(
+        kind, intermediate_size=16, initializer_range=0.5, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return model.eval()
+
+
+def loss_alone(model, examples):
+    import torch
+
+    total = count = 0
+    for example in examples:
+        logits = model(torch.tensor([example["input_ids"]])).logits[0, :-1]
+        targets = torch.tensor(example["labels"])[1:]
+        total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+        count += (targets != -100).sum().item()
+    return pytest.approx(total / count, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_loss_is_that_of_the_documents_alone(ours, kind, attention):
+    model = tiny(kind, attention)
+    arrays = its.from_sequence(DOCUMENTS).map(np.uint16)
+    alone = loss_alone(model, [{"input_ids": d, "labels": d} for d in DOCUMENTS])
+    for length in (16, 41, 64):  # Several padded rows, one full row, and one padded row.
+        (inputs,) = arrays.pack(length, split=False).batch(9).map(ours.causal_lm_inputs)
+        assert model(**inputs).loss.item() == alone
+        assert model(inputs["input_ids"], labels=inputs["labels"]).loss.item() != alone
+    (inputs,) = ROWS.batch(9).to_device("cpu").map(ours.causal_lm_inputs)
+    assert model(**inputs).loss.item() == loss_alone(model, EXAMPLES_WITH_PROMPTS)
+
+
+def test_an_attention_that_reads_only_the_bounds_as_flash_does_keeps_documents_apart(ours):
+    import torch
+    import transformers
+
+    def by_bounds(module, *qkv_and_mask, cu_seq_lens_q, max_length_q, **_):
+        sizes, shape = cu_seq_lens_q.diff().tolist(), qkv_and_mask[0].transpose(1, 2).shape
+        assert cu_seq_lens_q.dtype == torch.int32 and max(sizes) <= max_length_q
+        parts = [x.transpose(0, 1).flatten(1, 2).split(sizes, 1) for x in qkv_and_mask[:3]]
+        attend = torch.nn.functional.scaled_dot_product_attention
+        outputs = [attend(*qkv, is_causal=True) for qkv in zip(*parts, strict=True)]
+        return torch.cat(outputs, 1).transpose(0, 1).reshape(shape), None
+
+    transformers.AttentionInterface.register("by_bounds", by_bounds)
+    (inputs,) = ROWS.batch(9).map(ours.causal_lm_inputs)
+    loss = tiny(attention="by_bounds")(**inputs).loss.item()
+    assert loss == loss_alone(tiny(), EXAMPLES_WITH_PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "message"),
+    [
+        (ROWS, "needs a batch of rows"),
+        (its.from_sequence(DOCUMENTS).batch(2, pad=0), "segment_ids"),
+        (its.from_sequence([{"ids": [1]}]).pack(2).batch(1), 'no "input_ids" or "tokens"'),
+    ],
+)
+def test_what_is_not_a_packed_batch_is_named(ours, pipeline, message):
+    with pytest.raises(ValueError, match=message):
+        list(pipeline.map(ours.causal_lm_inputs))
+
+
+@pytest.fixture
+def trainer(ours, tmp_path):
+    import transformers
+
+    def make(model, batches=None, **data):
+        options = {"max_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
+        args = transformers.TrainingArguments(tmp_path, **options)
+        data |= {} if batches is None else {"train_pipeline": lambda *_: batches}
+        return ours.Trainer(model, args, **data)
+
+    return make
+
+
+def test_the_trainer_trains_and_evaluates_with_the_loss_of_the_documents_alone(ours, trainer):
+    model, batches = tiny(), ROWS.batch(9).map(ours.causal_lm_inputs)
+    alone, fitting = loss_alone(model, EXAMPLES_WITH_PROMPTS), trainer(model, batches)
+    model.config.use_cache = True
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*attend to each other")
+        assert fitting.evaluate(batches)["eval_loss"] == alone
+        assert fitting.train().training_loss == alone
+
+
+@pytest.mark.parametrize("form", ["batches", "list", "table", "evaluation"])
+def test_the_trainer_warns_of_packed_rows_as_they_are(trainer, form):
+    with pytest.warns(UserWarning, match="attend to each other.*causal_lm_inputs"):
+        if form == "batches":
+            trainer(tiny(), ROWS.batch(2)).train()
+        elif form == "evaluation":
+            trainer(tiny()).evaluate(ROWS)
+        else:
+            table = pytest.importorskip("datasets").Dataset.from_list if form == "table" else list
+            trainer(tiny(), train_dataset=table(list(ROWS))).train()
+
+
+def test_a_model_that_reads_segment_ids_gets_them_with_no_warning(trainer):
+    import torch
+
+    class Model(torch.nn.Linear):
+        def forward(self, tokens, segment_ids, positions):
+            return {"loss": self.weight.sum() * 0 + segment_ids.max()}
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*attend to each other")
+        batches = its.from_sequence(DOCUMENTS).pack(64).batch(1)
+        assert trainer(Model(1, 1), batches).train().training_loss == len(DOCUMENTS)
+
+
+def test_the_trainer_warns_of_a_model_that_takes_no_positions(ours, trainer):
+    with pytest.warns(UserWarning, match="BloomForCausalLM takes no position_ids"):
+        trainer(tiny("bloom"), ROWS.batch(2).map(ours.causal_lm_inputs)).train()
+
+
+@pytest.mark.soak
+def test_the_example_resumes_with_the_same_weights_and_ends_with_its_data(tmp_path):
+    rng, path = random.Random(0), tmp_path / "examples.jsonl"
+    rows = [{"question": "q" * rng.randrange(99), "answer": str(7**i)} for i in range(100)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job = EXAMPLES / "finetune_packed.py", path
+    whole = [line for line in run(*job, tmp_path / "whole")[0] if line.startswith("step ")]
+    tokens = 2 * sum(len(row["question"] + row["answer"]) + 2 for row in rows)
+    assert tokens / 1024 <= len(whole) <= tokens / 1024 + 2
+    assert whole[-1] == f"step {len(whole)} of {len(whole)} 0.0"
+    run(*job, tmp_path / "broken", stop_at=8)
+    assert steps(run(*job, tmp_path / "broken")[0]) == steps(whole)[5:]
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")

@@ -245,6 +245,7 @@ def build(recipe, folder, speed=0, top=True):
     elif kind == "scheduled mix":
         size = (lambda x: value(x) % 3) if n % 2 else None
         schedule = [(n, {"a": 0, "b": 1}), (3 * n, {"a": n, "b": 2})]
+        b = its.concat(b, its.range(3 * n).map(wrap))  # A mix warns if it ends before an entry.
         p = its.mix({"a": a, "b": b}, size=size, schedule=schedule)
     elif kind == "interleave":
         p = a.take(4).interleave(lambda x: b.take(value(bump(x)) % 7), cycle=n, block=n % 3 + 1)

@@ -111,8 +111,8 @@ class KnowsPackedBatches(_Base):  # type: ignore[misc]
     """A mixin for trainers, which warns if the documents of a row would attend to each other."""
 
     def _model_takes(self, name: str) -> bool:
-        model = getattr(self.model, "_orig_mod", self.model)  # Inside torch.compile's wrapper.
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # And PEFT's.
+        model: Any = getattr(self.model, "_orig_mod", self.model)  # Inside a compiled model.
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # And PEFT.
         return name in inspect.signature(model.forward).parameters
 
     def _prepare_inputs(self, inputs: Any) -> Any:

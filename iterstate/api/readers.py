@@ -3,6 +3,7 @@
 Each reader imports its format when it is called, which keeps `import iterstate` quick.
 """
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, TypeAlias, TypeVar
 
@@ -14,6 +15,7 @@ from .pipeline import OnError, Pipeline, build
 
 T = TypeVar("T")
 Options: TypeAlias = dict[str, Any] | None
+Folder: TypeAlias = str | os.PathLike[str] | None
 
 
 def files(paths: Paths, *, storage_options: Options = None) -> Pipeline[str]:
@@ -48,6 +50,8 @@ def read_lines(
     paths: Paths,
     *,
     encoding: str = "utf-8",
+    indexed: bool = False,
+    index_dir: Folder = None,
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
@@ -57,6 +61,9 @@ def read_lines(
     Args:
         paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
         encoding: The encoding of the text. A byte order mark overrules it.
+        indexed: Whether to keep an index of each file's records, so that `len`, a full `shuffle()`
+            and a free `skip` work. A file that has no index yet is read and checked by this call.
+        index_dir: The folder for the indexes. By default it is in the user's cache folder.
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
@@ -65,8 +72,11 @@ def read_lines(
         A pipeline of strings without their line ends. Blank lines are kept.
 
     Raises:
+        ValueError: If `index_dir` is a URL, or is given without `indexed`.
+        OSError: If an index cannot be written.
         DataError: If a path matches no file. While iterating, if a line does not decode, or a file
             has changed.
+            With `indexed`, this call raises for a bad record, and for a compressed file.
 
     Example:
         >>> import iterstate as its
@@ -78,13 +88,15 @@ def read_lines(
     from ..sources.formats import lines, text
 
     common = paths, on_error, max_record_bytes, storage_options
-    return build(lines.Lines, None, *common, encoding=text.check_encoding(encoding))
+    return _read(lines.Lines, indexed, index_dir, *common, encoding=text.check_encoding(encoding))
 
 
 def read_jsonl(
     paths: Paths,
     *,
     encoding: str = "utf-8",
+    indexed: bool = False,
+    index_dir: Folder = None,
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
@@ -94,6 +106,9 @@ def read_jsonl(
     Args:
         paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
         encoding: The encoding of the text. A byte order mark overrules it.
+        indexed: Whether to keep an index of each file's records, so that `len`, a full `shuffle()`
+            and a free `skip` work. A file that has no index yet is read and checked by this call.
+        index_dir: The folder for the indexes. By default it is in the user's cache folder.
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
@@ -102,8 +117,11 @@ def read_jsonl(
         A pipeline of what `json.loads` gives for each line that is not blank.
 
     Raises:
+        ValueError: If `index_dir` is a URL, or is given without `indexed`.
+        OSError: If an index cannot be written.
         DataError: If a path matches no file. While iterating, if a line is not JSON, or a file has
             changed.
+            With `indexed`, this call raises for a bad record, and for a compressed file.
 
     Example:
         >>> import iterstate as its
@@ -115,7 +133,9 @@ def read_jsonl(
     from ..sources.formats import jsonl, text
 
     common = paths, on_error, max_record_bytes, storage_options
-    return build(jsonl.JsonLines, None, *common, encoding=text.check_encoding(encoding))
+    return _read(
+        jsonl.JsonLines, indexed, index_dir, *common, encoding=text.check_encoding(encoding)
+    )
 
 
 def read_csv(
@@ -209,6 +229,8 @@ def read_parquet(
 def read_tfrecord(
     paths: Paths,
     *,
+    indexed: bool = False,
+    index_dir: Folder = None,
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
@@ -219,6 +241,9 @@ def read_tfrecord(
 
     Args:
         paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        indexed: Whether to keep an index of each file's records, so that `len`, a full `shuffle()`
+            and a free `skip` work. A file that has no index yet is read and checked by this call.
+        index_dir: The folder for the indexes. By default it is in the user's cache folder.
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
@@ -227,9 +252,12 @@ def read_tfrecord(
         A pipeline of the bytes of each record.
 
     Raises:
+        ValueError: If `index_dir` is a URL, or is given without `indexed`.
+        OSError: If an index cannot be written.
         ImportError: If the "tfrecord" extra is not installed.
         DataError: If a path matches no file. While iterating, if a checksum is wrong, a file is cut
             short, or a file has changed.
+            With `indexed`, this call raises for a bad record, and for a compressed file.
 
     Example:
         >>> import iterstate as its
@@ -242,12 +270,15 @@ def read_tfrecord(
     from ..sources.formats import tfrecord
 
     need("google_crc32c", "tfrecord")
-    return build(tfrecord.TfRecords, None, paths, on_error, max_record_bytes, storage_options)
+    common = paths, on_error, max_record_bytes, storage_options
+    return _read(tfrecord.TfRecords, indexed, index_dir, *common)
 
 
 def read_webdataset(
     paths: Paths,
     *,
+    indexed: bool = False,
+    index_dir: Folder = None,
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
@@ -258,6 +289,9 @@ def read_webdataset(
 
     Args:
         paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
+        indexed: Whether to keep an index of each file's records, so that `len`, a full `shuffle()`
+            and a free `skip` work. A file that has no index yet is read and checked by this call.
+        index_dir: The folder for the indexes. By default it is in the user's cache folder.
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
@@ -267,8 +301,11 @@ def read_webdataset(
         each member under its extension, in lower case.
 
     Raises:
+        ValueError: If `index_dir` is a URL, or is given without `indexed`.
+        OSError: If an index cannot be written.
         DataError: If a path matches no file. While iterating, if an archive is damaged or holds a
             link, or a file has changed.
+            With `indexed`, this call raises for a bad record, and for a compressed file.
 
     Example:
         >>> import iterstate as its
@@ -282,7 +319,8 @@ def read_webdataset(
     """
     from ..sources.formats import webdataset
 
-    return build(webdataset.WebDataset, None, paths, on_error, max_record_bytes, storage_options)
+    common = paths, on_error, max_record_bytes, storage_options
+    return _read(webdataset.WebDataset, indexed, index_dir, *common)
 
 
 def read_records(
@@ -356,3 +394,15 @@ def read_files(
     from ..sources.formats import custom
 
     return build(custom.CustomFormat, None, paths, parse, storage_options)
+
+
+def _read(
+    reader: Any, indexed: bool, index_dir: Folder, *args: Any, **kwargs: Any
+) -> Pipeline[Any]:
+    if indexed:
+        from ..sources.formats.indexed import IndexedReader
+
+        return build(IndexedReader, None, reader, index_dir, *args, **kwargs)
+    if index_dir is not None:
+        raise ValueError("index_dir has no effect without indexed=True")
+    return build(reader, None, *args, **kwargs)

@@ -1,13 +1,21 @@
-"""Each reader beside the usual library for its format, row by row into Python."""
+"""Each reader beside the usual library for its format, row by row into Python.
+
+The workloads whose names start with "cpu" count the CPU time of all threads. To compare gzip with an
+earlier release, set ITERSTATE_BASELINE to the folder that holds its `iterstate` package.
+"""
 
 import csv
 import io
+import os
+import subprocess
+import sys
+import time
 from functools import partial
 
 import iterstate as its
 
 from .. import formats
-from .harness import entry, made, records, throughput
+from .harness import SCRATCH, corpus, entry, made, records, throughput
 
 N = 100_000
 
@@ -78,3 +86,54 @@ for ours, name, theirs, file, count in [
 ]:
     entry(ours.__name__, "iterstate")(partial(measure, ours, file, count))
     entry(ours.__name__, name)(partial(measure, theirs, file, count))
+
+
+def cpu_throughput(make, total):
+    times = []
+    while len(times) < 5 and sum(times) < 5:
+        start = time.process_time()
+        assert sum(1 for _ in make()) == total
+        times.append(time.process_time() - start)
+    return {"per CPU second": total / min(times)}
+
+
+GZIP = """
+import gc, sys, time, timeit
+import iterstate as its
+assert its.__file__.startswith(sys.argv[1])
+def read():
+    assert sum(1 for _ in its.read_jsonl(sys.argv[2])) == 200_000
+print(200_000 / min(timeit.repeat(read, gc.enable, time.process_time, 5, 1)))
+"""
+
+
+def gzip_with(folder):
+    """Each release has a process of its own, which imports the package from its working folder."""
+    folder = os.path.realpath(folder)
+    command = [sys.executable, "-c", GZIP, folder, corpus(compressed=True)]
+    return {"per CPU second": float(subprocess.check_output(command, cwd=folder))}
+
+
+entry("cpu gzip", "iterstate")(partial(gzip_with, os.path.dirname(its.__path__[0])))
+if baseline := os.environ.get("ITERSTATE_BASELINE"):
+    entry("cpu gzip", "baseline")(partial(gzip_with, baseline))
+
+
+@entry("cpu full shuffle of JSON Lines", "iterstate")
+def shuffled_in_place():
+    lines = its.read_jsonl(corpus(N), indexed=True, index_dir=SCRATCH / "indexes")
+    return cpu_throughput(lines.shuffle, N)
+
+
+@entry("cpu full shuffle of JSON Lines", "datasets")
+def shuffled_after_conversion():
+    import datasets
+
+    converted = datasets.Dataset.from_json(corpus(N), cache_dir=str(SCRATCH / "datasets"))
+    return cpu_throughput(partial(converted.shuffle, seed=0, keep_in_memory=True), N)
+
+
+for name, reader in [("iterstate", its.read_parquet), ("pyarrow", with_pyarrow)]:
+    entry("cpu Parquet rows", name)(
+        lambda reader=reader: cpu_throughput(partial(reader, parquet_file()), N)
+    )

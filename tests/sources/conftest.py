@@ -67,3 +67,10 @@ def sftp(tmp_path, offline):
     with servers.Sftp(tmp_path) as server:
         server.options = {"look_for_keys": False, "allow_agent": False}
         yield server
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A user's cache folder that is this test's own."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"

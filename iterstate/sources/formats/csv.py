@@ -45,7 +45,7 @@ class Csv(Reader):
         self.names = layout.names and name_columns(layout.names, layout.width)
         width = len(layout.names) if layout.names else layout.width
         rows = Rows(file, self.limit, Dialect(layout.delimiter, self.config.get("quoting")), width)
-        for (block, line), records, places, clean in rows.pages(start, layout.first_line):
+        for (block, line), records, places, clean, _ in rows.pages(start, layout.first_line):
             if not clean:
                 records = [_decoded(row, start.encoding) for row in records]
             if not (clean and _all_regular(records, width)):

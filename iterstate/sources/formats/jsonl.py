@@ -35,7 +35,8 @@ class JsonLines(Lines):
         return super().plan(*arguments, **settings)._replace(make_elements=_parse_items)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        pages, self.gives_items = super().scan(file, cursor), self.node.context.wants_items
+        pages = super().scan(file, cursor)
+        self.gives_items = not self.builds_index and self.node.context.wants_items
         if cursor is None:
             pages = chain(_refuse_json_array(pages), pages)
         tidy = self.page_of_items if self.gives_items else _no_blanks
@@ -43,6 +44,14 @@ class JsonLines(Lines):
 
     def parse(self, records: list[Any]) -> list[Any]:
         return records if self.gives_items else list(map(_DECODER.decode, records))
+
+    @staticmethod
+    def decode(stored: list[bytes], encoding: str) -> list[Any]:
+        lines = stored if encoding == "utf-8" else Lines.decode(stored, encoding)
+        try:
+            return list(map(_DECODER.decode, lines))
+        except (ValueError, RecursionError):
+            return list(map(json.loads, Lines.decode(stored, encoding)))
 
     def page_of_items(self, page: Page) -> Page:
         """A page of items. If a line is bad, the page is not clean, and so goes to `parse_one`."""
@@ -114,4 +123,4 @@ def _no_blanks(page: Page) -> Page:
     if not page.clean or not any(map(bytes.isspace, lines)):
         return page
     kept = [i for i, line in enumerate(lines) if line.strip()]
-    return Page(page.cursor, [lines[i] for i in kept], [page.places[i] for i in kept])
+    return page._replace(records=[lines[i] for i in kept], places=[page.places[i] for i in kept])

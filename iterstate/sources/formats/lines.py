@@ -1,6 +1,6 @@
 """Lines of text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..filesystem.file import File
@@ -17,14 +17,28 @@ class Lines(Reader):
             cursor = text.start_of(file, self.config["encoding"], self.limit)
         start = text.Cursor(*cursor)
         _, line, self.encoding, self.newline = start
-        for offset, block in text.blocks(file, start, self.limit):
-            if self.skips_blank_lines and not isinstance(block, Bad) and block.isspace():
+        for offset, stored in text.stored_blocks(file, start, self.limit):
+            cursor = offset, line, *start[2:]
+            if isinstance(stored, Bad):
+                yield Page(cursor, [stored], [line], clean=False)
+                line += 1
+            elif (block := text.to_utf8(stored, start)).isspace() and self.skips_blank_lines:
                 line += block.count(self.newline.encode())
-                continue
-            lines = [block] if isinstance(block, Bad) else text.split(block, self.newline)
-            numbers = range(line, line + len(lines))
-            yield Page((offset, line, *start[2:]), lines, numbers, not isinstance(block, Bad))
-            line = numbers.stop
+            else:
+                lines = text.split(block, self.newline)
+                yield Page(cursor, lines, range(line, line + len(lines)), stored=stored)
+                line += len(lines)
+
+    def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:
+        cursor, block = text.Cursor(*page.cursor), page.stored
+        starts, stops = text.spans(block, cursor)
+        lines = [page.places[i] - cursor.line for i in kept]
+        offsets = [cursor.offset + starts[i] for i in lines]
+        return offsets, [block[starts[i] : stops[i]] for i in lines]
+
+    @staticmethod
+    def decode(stored: list[bytes], encoding: str) -> list[Any]:
+        return [line.decode(encoding) for line in stored]
 
     def parse(self, records: list[Any]) -> list[Any]:
         joined = b"".join(records).decode()

@@ -8,11 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from ...engine.blocks import Block, LazyBlock, Offsets, between, scaled
 from ...errors import DataError, Error, need, printable, quoted
 from ..filesystem.file import Damage, File, RawStream
+from .parquet_rows import Rows
 from .reader import Bad, Page, Reader, too_large
 
 _PAGE_BYTES = 4 << 20
+_MANY_ROWS = 16  # For a smaller batch, stacking rows is quicker than a call of pyarrow.
 _NOT_PARQUET = "the file is damaged, or is not Parquet"
 # The column chunks of a remote file are fetched for about this many bytes of row groups at a time,
 # and those with only a small gap between them in one request. A huge row group is streamed.
@@ -34,9 +37,11 @@ def check_columns(columns: Sequence[str] | None) -> list[str] | None:
 
 
 class Parquet(Reader):
-    """The cursor is a row group, and a row in it."""
+    """The cursor is a row group, and a row in it. A page's records are indices into `rows`."""
 
     kind, unit = "read_parquet", "row"
+    rows: Rows
+    step = 1  # A shard downstream wants only every so many rows.
 
     def prepare(self, file: File) -> None:
         if self.config["columns"] is None:
@@ -79,11 +84,10 @@ class Parquet(Reader):
             for batch in table.iter_batches(size, [group], columns, use_threads=False):
                 start = max(0, skipped - at) if group == first else 0
                 if start < len(batch):
-                    rows, clean = self.rows(batch.slice(start), file.path)
-                    if constants:
-                        rows = [r if type(r) is Bad else self.ordered(r | constants) for r in rows]
+                    self.rows = Rows(batch.slice(start), constants, self.config["columns"])
                     numbers = range(row + at + start, row + at + len(batch))
-                    yield Page((group, at + start), rows, numbers, clean)
+                    clean = self.rows.batch.nbytes <= self.limit
+                    yield Page((group, at + start), range(len(numbers)), numbers, clean)
                 at += len(batch)
             if at != info.num_rows:
                 raise ValueError(f"row group {group} has {at} of its {info.num_rows} rows")
@@ -106,24 +110,44 @@ class Parquet(Reader):
         constants = {name: partitions[name] for name in absent}
         return [name for name in columns if name in fields], constants
 
-    def ordered(self, row: dict[str, Any]) -> dict[str, Any]:
-        return {name: row[name] for name in self.config["columns"] if name in row} | row
+    def read(self, n: int) -> Block:
+        if n >= _MANY_ROWS and (block := self.in_columns(n, range(n))) is not None:
+            return block
+        return super().read(n)
 
-    def rows(self, batch: Any, path: str) -> tuple[list[Any], bool]:
-        """The rows of a batch, and whether none of them is Bad."""
-        try:
-            if batch.nbytes <= self.limit:
-                with contextlib.suppress(UnicodeDecodeError, OverflowError):
-                    return batch.to_pylist(), True
-            return [self.row(batch.slice(i, 1)) for i in range(len(batch))], False
-        except ValueError as error:  # For example, a time zone that this machine does not know.
-            raise DataError(f"{quoted(path)} has values that cannot be converted: {error}")
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
+        if len(offsets) >= _MANY_ROWS and (block := self.in_columns(n, offsets)) is not None:
+            return block, n
+        self.step = offsets.step if isinstance(offsets, range) else 1
+        return super().read_selected(n, offsets)
 
-    def row(self, batch: Any) -> Any:
+    def in_columns(self, n: int, offsets: Offsets) -> LazyBlock | None:
+        """Pass `n` rows of this page, and return those at `offsets` for `batch` to stack."""
+        if LazyBlock not in self.node.block_types or not self.advance_to_record():
+            return None
+        rows, start = self.rows, self.used
+        if start + n > self.clean_records or not rows.can_be_stacked:
+            return None
+        self.used += n
+        return LazyBlock(scaled(between(offsets, 0, n), 1, start), rows.make, rows.stack)
+
+    def parse(self, records: Sequence[int]) -> list[Any]:
         try:
-            return too_large(self.limit) if batch.nbytes > self.limit else batch.to_pylist()[0]
+            return self.rows.get(records, self.step)
+        except (ValueError, OverflowError, NotImplementedError) as error:
+            self.set_page(self.page._replace(clean=False))  # From here on, go row by row.
+            raise ValueError from error
+
+    def parse_one(self, record: int) -> Any:
+        if self.rows.batch.slice(record, 1).nbytes > self.limit:
+            return too_large(self.limit)
+        try:
+            return self.rows.make(range(record, record + 1))[0]
         except (UnicodeDecodeError, OverflowError) as error:
             return Bad(f"a value is invalid ({error})")
+        except (ValueError, NotImplementedError) as error:  # Such as an unknown time zone.
+            path = quoted(self.listing.public_paths[self.index])
+            raise DataError(f"{path} has values that cannot be converted: {error}")
 
 
 def _partitions(location: str) -> dict[str, Any]:

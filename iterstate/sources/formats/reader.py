@@ -14,6 +14,7 @@ from ...engine import Change, Plan, RestoreRules, SavedStage, Stage
 from ...engine.blocks import Block, LazyBlock, Offsets, between
 from ...errors import DataError, quoted
 from ..files import check_bytes, check_listing
+from ..filesystem import compression
 from ..filesystem.file import Damage, File, samples
 from ..filesystem.listing import Listing, Paths, list_files
 from ..filesystem.patterns import Options
@@ -33,9 +34,10 @@ class Bad:
 
 class Page(NamedTuple):
     cursor: Any
-    records: list[Any]
+    records: Any  # A list, or a range of row numbers.
     places: Sequence[int]  # The line, row or offset of each record.
     clean: bool = True  # None of the records is Bad, and `parse` may take them together.
+    stored: bytes = b""  # For text, the page as it is in the file.
 
 
 def too_large(limit: int) -> Bad:
@@ -67,13 +69,28 @@ def discard(stream: Any, size: int) -> bool:
     return not size
 
 
+def is_harmless(change: Change, rules: RestoreRules) -> bool:
+    """Whether a reader may go on from a state although this setting has changed."""
+    # The limit is a setting only while the reader skips, so it comes and goes with on_error.
+    starts_skipping = change.present == "skip" or change.saved is None
+    harmless = starts_skipping or not rules.reread_by
+    return change.name in ("on_error", "max_record_bytes") and harmless
+
+
 class Reader(Stage):
-    """The base of the formats, each of which writes `scan`, and `parse` if its records need it."""
+    """The base of the formats, each of which writes `scan`, and `parse` if its records need it.
+
+    A format that can be indexed also writes `locate` and `decode`. To build an index, a reader is
+    made outside any pipeline, and so is given its `settings`.
+    """
 
     kind: ClassVar[str]
     unit: ClassVar[str] = "offset"  # What the numbers in `Page.places` are.
     file: File | None = None
     pages: Iterator[Page] | None
+    encoding = ""  # That of the present file, if it is text.
+    has_skipped = False
+    detect_compression = staticmethod(compression.detect)
 
     @classmethod
     def plan(
@@ -86,8 +103,9 @@ class Reader(Stage):
         files = list_files(paths, options)
         return Plan(cls.kind, settings, {"paths": files.shown}, files.identity, (files, limit))
 
-    def __init__(self, _: None, listing: Listing, limit: int) -> None:
-        self.listing, self.limit, self.config = listing, limit, self.node.recipe.settings
+    def __init__(self, _: None, listing: Listing, limit: int, settings: Any = None) -> None:
+        self.listing, self.limit, self.builds_index = listing, limit, settings is not None
+        self.config = settings or self.node.recipe.settings
         self.skips = self.config["on_error"] == "skip"
         # The folder tells which files a pattern matched, if it matches others at a restore.
         self.folder = () if listing.paths == listing.patterns else (listing.folder,)
@@ -104,6 +122,15 @@ class Reader(Stage):
     def parse_one(self, record: Any) -> Any:
         """An element, or Bad."""
         return self.parse([record])[0]
+
+    def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:
+        """The offsets of some good records of a page, and the bytes that the file has there."""
+        raise NotImplementedError
+
+    @staticmethod
+    def decode(stored: list[bytes], encoding: str) -> list[Any]:
+        """The elements for bytes that `locate` gave."""
+        return stored
 
     def go_to(self, index: int, cursor: Any = None, before: int = 0, used: int = 0) -> None:
         """Stand `used` records after a cursor, which has `before` records before it in its file."""
@@ -161,6 +188,7 @@ class Reader(Stage):
         text = f"{quoted(self.listing.public_paths[self.index])}, {text}"
         if not self.skips:
             raise DataError(f'{text}. (on_error="skip" would pass over {what}.)')
+        self.has_skipped = True
         log.warning("%s skipped %s: %s", self.kind, what, text)
 
     def elements(self, indices: Sequence[int], records: list[Any]) -> list[Any]:
@@ -228,10 +256,7 @@ class Reader(Stage):
         return self.page_start, self.used
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        # The limit is a setting only while the reader skips, so it comes and goes with on_error.
-        starts_skipping = change.present == "skip" or change.saved is None
-        harmless = starts_skipping or not rules.reread_by
-        return change.name in ("on_error", "max_record_bytes") and harmless
+        return is_harmless(change, rules)
 
     def data_fingerprint(self) -> Any:
         return samples(self.listing, 256)

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
+import numpy as np
+
 from ..filesystem.file import Damage, File
 from .reader import Bad, too_large
 
@@ -64,7 +66,13 @@ def start_of(file: File, encoding: str, limit: int) -> Cursor:
 
 
 def blocks(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[int, bytes | Bad]]:
-    """Yield blocks of whole lines, each with its offset.
+    """Yield `stored_blocks` in UTF-8."""
+    for offset, block in stored_blocks(file, cursor, limit):
+        yield offset, block if isinstance(block, Bad) else to_utf8(block, cursor)
+
+
+def stored_blocks(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[int, bytes | Bad]]:
+    """Yield blocks of whole lines in the file's encoding, each with its offset.
 
     A line of more than `limit` bytes is replaced by a `Bad`. That is yielded as soon as the limit
     is passed, so an endless line is never held in memory.
@@ -88,15 +96,27 @@ def blocks(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[int, bytes 
             offset, skipping_line = start + first, False
         end = _find(piece, newline, last=True) + len(newline)
         if data := b"".join([unfinished, memoryview(piece)[first:end]]):
-            yield offset, _to_utf8(data, cursor)
+            yield offset, data
         offset, unfinished = start + end, bytearray(piece[end:])
     if unfinished:
-        yield offset, _to_utf8(bytes(unfinished), cursor)
+        yield offset, bytes(unfinished)
 
 
 def split(block: bytes, newline: str) -> list[bytes]:
     """Return the lines of a block with their ends. `readlines` is the fastest way to do so."""
     return io.BytesIO(block).readlines() if newline == "\n" else block.splitlines(keepends=True)
+
+
+def spans(block: bytes, cursor: Cursor) -> tuple[list[int], list[int]]:
+    """Return where each line of a stored block starts, and where it stops before its line end."""
+    ends = (cursor.newline + "\r").encode(cursor.encoding)
+    width = len(ends) // 2
+    newline, cr = np.frombuffer(ends, f"u{width}")
+    units = np.frombuffer(block, f"u{width}", len(block) // width)
+    stops = np.flatnonzero(units == newline)
+    starts = np.append(0, stops + 1)
+    stops -= (stops > starts[:-1]) & (units[stops - 1] == cr)
+    return (starts * width).tolist(), [*(stops * width).tolist(), len(block)]
 
 
 def _pieces(chunks: Iterator[bytes], size: int, width: int) -> Iterator[bytes]:
@@ -118,7 +138,7 @@ def _find(data: bytes, newline: bytes, last: bool) -> int:
     return at
 
 
-def _to_utf8(data: bytes, cursor: Cursor) -> bytes:
+def to_utf8(data: bytes, cursor: Cursor) -> bytes:
     try:
         return data if cursor.encoding == "utf-8" else data.decode(cursor.encoding).encode()
     except UnicodeDecodeError:

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,20 @@ message_type {name: "Example"
 class TfRecords(Reader):
     kind = "read_tfrecord"
 
+    @staticmethod
+    def detect_compression(head: bytes, path: str) -> str | None:
+        """A plain file shows itself by its first checksum. TensorFlow also writes bare zlib."""
+        if _checksum_function()(head[:8]).to_bytes(4, "little") == head[8:12]:
+            return None
+        is_zlib = len(head) > 1 and compression.inflates(head[:2])
+        return compression.detect(head, path) or ("zlib" if is_zlib else None)
+
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        file.detect = _compression
+        file.detect = self.detect_compression
         return paged(self.framed(file, cursor or 0))
+
+    def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:
+        return [page.places[i] + _HEAD.size for i in kept], [page.records[i] for i in kept]
 
     def framed(self, file: File, offset: int) -> Iterator[tuple[int, Any]]:
         checksum, read = _checksum_function(), (stream := file.stream(offset)).read
@@ -68,14 +79,6 @@ def _checksum_function() -> Callable[[bytes], int]:
         return int((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
     return checksum
-
-
-def _compression(head: bytes, path: str) -> str | None:
-    """A plain file shows itself by its first checksum. TensorFlow also writes bare zlib streams."""
-    if _checksum_function()(head[:8]).to_bytes(4, "little") == head[8:12]:
-        return None
-    is_zlib = len(head) > 1 and compression.inflates(head[:2])
-    return compression.detect(head, path) or ("zlib" if is_zlib else None)
 
 
 def parse_example(data: bytes) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 `tarfile` decodes each header. The walk is ours, as `tarfile` takes damage for the archive's end.
 """
 
+import io
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...errors import quoted
@@ -22,41 +23,57 @@ class WebDataset(Reader):
     kind = "read_webdataset"
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        return paged(self.samples(file, cursor or 0))
+        offset, self.ends = cursor or 0, dict[int, int]()
+        ends = self.ends if self.builds_index else None
+        return paged(_samples(file.stream(offset), offset, self.limit, ends))
 
-    def samples(self, file: File, offset: int) -> Iterator[tuple[int, Any]]:
-        stream = file.stream(offset)
-        key, start, weight = None, offset, 0
-        sample: dict[str, Any] | None = None  # None once it has been refused.
-        for offset, info in _members(stream, offset):  # noqa: B020
-            folder, slash, base = info.name.rpartition("/")
-            stem, _, extension = base.partition(".")
-            extension, padding = extension.lower(), -info.size % _BLOCK
-            wanted = stem and extension and not info.isdir() and not _META.match(info.name)
-            if wanted and folder + slash + stem != key:
-                if sample:
-                    yield start, sample
-                key, start, weight = folder + slash + stem, offset, 0
-                sample = {"__key__": key}
-            if wanted and sample:
-                weight += info.size
-                if fault := self.fault(info, extension in sample, weight):
-                    sample = None
-                    yield start, fault
-                else:
-                    sample[extension] = stream.read(info.size)
-                    padding -= len(sample[extension])
-            if not discard(stream, info.size + padding):
-                raise Damage(f"offset {offset}: the file is cut short in {quoted(info.name)}")
-        if sample:
-            yield start, sample
+    def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:
+        offsets = [page.places[i] for i in kept]
+        return offsets, [file.read(offset, self.ends.pop(offset) - offset) for offset in offsets]
 
-    def fault(self, info: tarfile.TarInfo, repeated: bool, weight: int) -> Bad | None:
-        if info.type not in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE):
-            return Bad(f"{quoted(info.name)} is a link or a special file, and holds no data")
-        if repeated:
-            return Bad(f"{quoted(info.name)} is there twice")
-        return too_large(self.limit) if weight > self.limit else None
+    @staticmethod
+    def decode(stored: list[bytes], encoding: str) -> list[Any]:
+        return [next(_samples(io.BytesIO(data + _ZEROS), 0, len(data)))[1] for data in stored]
+
+
+def _samples(
+    stream: Any, offset: int, limit: int, ends: dict[int, int] | None = None
+) -> Iterator[tuple[int, Any]]:
+    """Each sample, with its offset. `ends` gets the offset at which it ends, under that one."""
+    key, start, weight = None, offset, 0
+    sample: dict[str, Any] | None = None  # None once it has been refused.
+    for offset, info in _members(stream, offset):  # noqa: B020
+        folder, slash, base = info.name.rpartition("/")
+        stem, _, extension = base.partition(".")
+        extension, padding = extension.lower(), -info.size % _BLOCK
+        wanted = stem and extension and not info.isdir() and not _META.match(info.name)
+        if wanted and folder + slash + stem != key:
+            if sample:
+                yield start, sample
+            key, start, weight = folder + slash + stem, offset, 0
+            sample = {"__key__": key}
+        if wanted and sample:
+            weight += info.size
+            if fault := _fault(info, extension in sample, weight, limit):
+                sample = None
+                yield start, fault
+            else:
+                sample[extension] = stream.read(info.size)
+                padding -= len(sample[extension])
+        if not discard(stream, info.size + padding):
+            raise Damage(f"offset {offset}: the file is cut short in {quoted(info.name)}")
+        if ends is not None and wanted and sample:
+            ends[start] = stream.tell()
+    if sample:
+        yield start, sample
+
+
+def _fault(info: tarfile.TarInfo, repeated: bool, weight: int, limit: int) -> Bad | None:
+    if info.type not in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE):
+        return Bad(f"{quoted(info.name)} is a link or a special file, and holds no data")
+    if repeated:
+        return Bad(f"{quoted(info.name)} is there twice")
+    return too_large(limit) if weight > limit else None
 
 
 def _members(stream: Any, offset: int) -> Iterator[tuple[int, tarfile.TarInfo]]:

@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 
 import iterstate as its
+from iterstate.sources.formats.parquet_rows import Rows
 
 from ... import formats
-from ...support import read
+from ...support import assert_exact, plain, read
 
 ROWS = [{"a": i, "b": [str(i)] * i} for i in range(6)]
 
@@ -56,3 +57,76 @@ def test_a_missing_extra_is_named(put, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ImportError, match=r"iterstate\[parquet\]"):
         its.read_parquet(put(b""))
+
+
+def table_file(put, **columns):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table(columns), path := put(b""), row_group_size=150)
+    return path, pyarrow.parquet.read_table(path).to_pylist()
+
+
+SHAPES = [
+    lambda p: p,
+    lambda p: p.batch(32),
+    lambda p: p.skip(141).batch(20, pad=0),
+    lambda p: p.shard(1, 3),
+    lambda p: p.shard(2, 3).batch(16, pad=0),
+    lambda p: p.shard(1, 2).shard(1, 3, fill=None).batch(17, collate=list),
+    lambda p: p.batch(16, pad=0).shard(1, 3),
+    lambda p: p.batch(2, pad=0).shard(1, 3),
+]
+
+
+@pytest.mark.parametrize("other", ["none", "null", "list", "uint64", "view"])
+def test_skips_shards_and_batches_are_those_of_pyarrows_rows(put, other):
+    import pyarrow as pa
+
+    numbers = range(400)
+    columns = {
+        "small": pa.array([i % 100 - 50 for i in numbers], pa.int8()),
+        "large": [i << 50 for i in numbers],
+        "single": pa.array([i / 7 for i in numbers], pa.float32()),
+        "flag": [i % 3 == 0 for i in numbers],
+        "text": [f"é{i}" for i in numbers],
+        "bytes": [bytes(i % 3) for i in numbers],
+    } | {
+        "none": {},
+        "null": {"x": [i if i != 200 else None for i in numbers]},
+        "list": {"x": [[i, i] for i in numbers]},
+        "uint64": {"x": pa.array([2**63 + i for i in numbers], pa.uint64())},
+        "view": {"x": pa.array(map(str, numbers), pa.string_view())},
+    }[other]
+    path, rows = table_file(put, **columns)
+    for shape in SHAPES:
+        expected = read(shape(its.from_iterable(lambda: rows)))
+        assert plain(read(shape(its.read_parquet(path)))) == plain(expected)
+    assert_exact(lambda: its.read_parquet(path).shard(1, 2).batch(16), every=3)
+
+
+def test_rows_that_nobody_wants_are_not_made(put):
+    path, _ = table_file(put, a=range(300))
+    for shape, count in [
+        (lambda p: p.skip(290), 10),
+        (lambda p: p.shard(1, 10), 30),
+        (lambda p: p.batch(50), 0),
+        (lambda p: p.shard(1, 2).batch(25), 0),
+    ]:
+        with mock.patch.object(Rows, "make", autospec=True, side_effect=Rows.make) as make:
+            assert read(shape(its.read_parquet(path)))
+        assert sum(len(call.args[1]) for call in make.call_args_list) == count
+
+
+def test_invalid_text_is_an_error_of_its_own_row_also_in_a_batch(put):
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    texts = pa.array([b"\xff" if i == 40 else b"%d" % i for i in range(64)]).view(pa.string())
+    pyarrow.parquet.write_table(pa.table({"a": texts}), path := put(b""))
+    for size in (1, 32):
+        assert read(its.read_parquet(path).batch(size), 1)[0]["a"][-1] == str(size - 1)
+        with pytest.raises(its.DataError, match="row 40: a value is invalid"):
+            read(its.read_parquet(path).batch(size))
+        kept = read(its.read_parquet(path, on_error="skip").batch(size).unbatch())
+        assert kept == [{"a": str(i)} for i in range(64) if i != 40]
+    assert len(read(its.read_parquet(path).shard(1, 2))) == 32

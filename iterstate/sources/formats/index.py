@@ -1,0 +1,169 @@
+"""The index of one data file on disk: a header, and then an entry for each good record.
+
+An entry has the record's offset, its size, and a hash of its bytes that is seeded with its number.
+Each read is checked against that hash. So a damaged or stale entry cannot give a wrong record, and
+an index never has to be read whole.
+"""
+
+import contextlib
+import fcntl
+import io
+import os
+import struct
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from ...errors import StorageError, quoted
+from ..filesystem.file import Damage, File
+from .reader import Bad, Reader
+
+VERSION = 1
+ENTRY = struct.Struct("<3Q")
+_HEADER_BYTES = 512
+_SUMMED_ENTRIES = 1 << 16
+
+hash_record = xxhash.xxh3_64_intdigest
+
+
+class Header(NamedTuple):
+    signature: str  # It changes when the data file does.
+    sample: str  # The data file's `File.sample`.
+    encoding: str  # That of a text file, as a byte order mark may overrule the argument.
+    records: int
+    digest: int  # The sum of the records' hashes, modulo 2**64.
+    largest: int  # The size of the largest record.
+    skipped: bool  # Whether `on_error="skip"` left anything out.
+
+
+class Index(NamedTuple):
+    """An open index."""
+
+    file: io.FileIO
+    header: Header
+
+    def entries(self, start: int, stop: int) -> bytes:
+        """Return the packed entries from `start` to `stop`, with zeros past the end."""
+        size, offset = (stop - start) * ENTRY.size, _HEADER_BYTES + start * ENTRY.size
+        return os.pread(self.file.fileno(), size, offset).ljust(size, b"\0")
+
+    def digest(self, start: int, stop: int) -> int:
+        """Return the sum of the hashes from `start` to `stop`, modulo 2**64."""
+        parts = range(start, stop, _SUMMED_ENTRIES)
+        packed = (self.entries(at, min(at + _SUMMED_ENTRIES, stop)) for at in parts)
+        return sum(int(np.frombuffer(part, "<u8")[2::3].sum()) for part in packed) % 2**64
+
+
+def open_index(folder: Path, fits: Callable[[Index], bool]) -> Index | None:
+    """Open the index in a folder, if it is there, is complete, and `fits`."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        file = stack.enter_context(io.FileIO(os.path.join(folder, "index")))
+        head = file.read(_HEADER_BYTES)
+        if xxhash.xxh3_64_digest(head[8:]) == head[:8]:
+            index = Index(file, Header(*msgspec.json.decode(head[8:])))
+            size = _HEADER_BYTES + index.header.records * ENTRY.size
+            if os.fstat(file.fileno()).st_size == size and fits(index):
+                stack.pop_all()
+                return index
+    return None
+
+
+@contextlib.contextmanager
+def locked(folder: Path, wait: bool) -> Iterator[bool]:
+    """Take the lock of an index's folder, which a kill releases. Yield whether it was free.
+
+    The lock only saves work, so a file system without locks does no harm.
+    """
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = io.FileIO(folder / "lock", "a")
+    with lock:
+        free = True
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            free = not isinstance(error, BlockingIOError)
+        try:
+            yield free
+        finally:  # A process that was forked meanwhile would keep the lock after the closing.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def build(folder: Path, reader: Reader, file: File, signature: str, bar: Any) -> Index:
+    """Write the index of `file` and return it. It appears under its name only when it is whole."""
+    temporary, start = folder / f"{uuid.uuid4().hex}.tmp", bar.n
+    records = digest = largest = 0
+    with contextlib.ExitStack() as stack:
+        with _writing(folder):
+            for abandoned in folder.glob("*.tmp"):
+                abandoned.unlink(missing_ok=True)
+            out = stack.enter_context(io.FileIO(temporary, "x+"))
+            stack.callback(temporary.unlink, missing_ok=True)
+            out.seek(_HEADER_BYTES)
+        for offsets, stored in _good_records(reader, file):
+            hashes = list(map(hash_record, stored, range(records, records + len(stored))))
+            sizes = list(map(len, stored))
+            records, digest = records + len(stored), (digest + sum(hashes)) % 2**64
+            largest = max(largest, *sizes)
+            _write(folder, out, np.array([offsets, sizes, hashes], "<u8").T.tobytes())
+            bar.update(start + offsets[-1] - bar.n)
+        skipped, sample = reader.has_skipped, file.sample()
+        header = Header(signature, sample, reader.encoding, records, digest, largest, skipped)
+        text = msgspec.json.encode(header).ljust(_HEADER_BYTES - 8)
+        out.seek(0)
+        _write(folder, out, xxhash.xxh3_64_digest(text) + text)
+        # Without locks, another builder may have removed this file. It then publishes its own.
+        with _writing(folder), contextlib.suppress(FileNotFoundError):
+            temporary.replace(folder / "index")
+        stack.pop_all()
+    return Index(out, header)
+
+
+def progress_bar(total: int) -> Any:
+    """Return a bar that counts bytes, and shows only on a terminal."""
+    from tqdm import tqdm
+
+    # By default tqdm starts a thread, and makes a lock that fixes multiprocessing's start method.
+    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+    bar.set_lock(threading.RLock())
+    return bar(total=total, desc="Indexing", unit="B", unit_scale=True, disable=None, leave=False)
+
+
+def _good_records(reader: Reader, file: File) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+    """Yield the offsets and stored bytes of the records that `reader` gives, a page at a time."""
+    try:
+        for page in reader.scan(file, None):
+            reader.set_page(page)
+            records = page.records
+            kept: Sequence[int] = range(len(records))
+            if len(reader.elements(kept, records)) < len(records):
+                kept = [i for i in kept if type(records[i]) is not Bad]
+                kept = [i for i in kept if type(reader.parse_one(records[i])) is not Bad]
+            if kept:
+                yield reader.locate(file, page, kept)
+    except Damage as damage:
+        reader.raise_or_log(str(damage), "the rest of the file")
+
+
+def _write(folder: Path, out: io.FileIO, data: bytes) -> None:
+    with _writing(folder):
+        while data:
+            data = data[out.write(data) :]
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        text = f"could not write an index in {quoted(folder.parent)}: {error.strerror}"
+        failure = StorageError(f"{text}. Name another folder with index_dir=")
+        failure.errno = error.errno
+        raise failure from error

@@ -1,0 +1,174 @@
+"""Indexes on disk: built once, shared, and never trusted."""
+
+import errno
+import fcntl
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import termios
+import tracemalloc
+from functools import partial
+from unittest import mock
+
+import pytest
+
+import iterstate as its
+from iterstate.sources.formats import indexed_files
+
+from ...executors import DASK, dask_warns, executor_of
+from ...support import ROOT, flip, on_ranks, python, read, restored, spawn, take
+from ..sample_files import READERS, halve, payloads
+
+pytestmark = pytest.mark.usefixtures("cache")
+jsonl = partial(its.read_jsonl, indexed=True)
+
+
+def numbers(stop):
+    return "".join(f"{n}\n" for n in range(stop))
+
+
+def descriptors():
+    return len(os.listdir("/dev/fd"))
+
+
+@pytest.fixture
+def builds():
+    with mock.patch.object(indexed_files, "build", side_effect=indexed_files.build) as build:
+        yield build
+
+
+def test_an_index_is_built_once_and_again_when_its_file_changes(put, cache, builds):
+    path = put(numbers(40_000))
+    assert len(jsonl(path)) == len(jsonl(path)) == 40_000 and builds.call_count == 1
+    before = path.stat()
+    path.write_text(numbers(40_000).replace("\n10000\n", "\n10\n11\n"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert read(jsonl(path).skip(10_000), 3) == [10, 11, 10_001] and builds.call_count == 2
+    assert len(list(cache.rglob("index"))) == 1
+
+
+def test_an_index_with_any_damage_is_rebuilt(put, tmp_path, builds):
+    path, folder = put(numbers(3)), tmp_path / "indexes"
+    earlier = jsonl(path, index_dir=folder)
+    (index,) = folder.rglob("index")
+    flips = [partial(flip, offset=at) for at in (0, 20, 500, *range(512, 512 + 72, 4), 519, 527)]
+    for count, harm in enumerate([*flips, halve, os.unlink], 1):
+        harm(index)
+        assert read(jsonl(path, index_dir=folder)) == [0, 1, 2]
+        harm(index)
+        assert sorted(read(earlier.shuffle())) == [0, 1, 2]
+        assert builds.call_count == 1 + 2 * count
+
+
+def test_lanes_share_one_index_and_one_open_file(put, builds):
+    path, before = put(numbers(640)), descriptors()
+    with mock.patch.object(indexed_files, "File", side_effect=indexed_files.File) as opened:
+        lanes = its.lanes(lambda i: jsonl(path).shuffle().shard(i, 64), 64)
+        with lanes.iterate() as iterator:
+            head = take(iterator, 200)
+            assert descriptors() <= before + 2
+            assert sorted(head + list(iterator)) == list(range(640))
+    assert (builds.call_count, opened.call_count) == (1, 3) and descriptors() <= before
+
+
+def test_many_files_take_few_descriptors(put, tmp_path):
+    for n in range(200):
+        put(f"{2 * n}\n{2 * n + 1}\n", f"many/{n}")
+    before, found = descriptors(), []
+    for element in jsonl(tmp_path / "many/*").shuffle():
+        found.append(element)
+        assert descriptors() <= before + 64
+    assert sorted(found) == list(range(400))
+
+
+def test_building_takes_little_memory(put):
+    path = put((b'"' + b"x" * 200 + b'"\n') * 60_000)
+    jsonl(put("1\n", "small"))
+    tracemalloc.start()
+    try:
+        assert len(jsonl(path)) == 60_000 and tracemalloc.get_traced_memory()[1] < 3 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_ranks_build_each_index_once_between_them(put, builds):
+    paths = [put(numbers(5000), name) for name in "abc"]
+    assert on_ranks(4, lambda _: len(jsonl(paths))) == [15_000] * 4 and builds.call_count == 3
+
+
+def test_ranks_need_no_locks(put):
+    path = put(numbers(20_000))
+    with mock.patch.object(fcntl, "flock", side_effect=OSError(errno.ENOLCK, "no locks")):
+        assert on_ranks(4, lambda _: read(jsonl(path))) == [list(range(20_000))] * 4
+
+
+def test_a_builder_that_is_killed_leaves_nothing_in_the_way(put, cache):
+    path = put(numbers(50_000) + "bad\n1\n")
+    code = """
+        import logging
+        class Stall(logging.Handler):
+            def emit(self, record):
+                print(flush=True), sys.stdin.read()
+        logging.getLogger("iterstate").addHandler(Stall())
+        its.read_jsonl(sys.argv[1], indexed=True, on_error="skip")
+    """
+    with spawn(code, path) as builder:
+        assert builder.stdout.readline() == "\n"
+        builder.send_signal(signal.SIGKILL)
+    assert list(cache.rglob("*.tmp")) and not list(cache.rglob("index"))
+    assert len(jsonl(path, on_error="skip")) == 50_001 and not list(cache.rglob("*.tmp"))
+
+
+def test_progress_shows_on_a_terminal_and_not_in_a_pipe(put):
+    code = "import sys, iterstate; iterstate.read_lines(sys.argv[1], indexed=True)"
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    subprocess.run([sys.executable, "-c", code, put("a", "a")], stderr=theirs, cwd=ROOT, check=True)
+    os.write(theirs, b".")
+    shown = os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    assert b"Indexing" in shown
+    after = "import multiprocessing; multiprocessing.set_start_method('spawn')"
+    assert python(f"sys.stderr = sys.stdout; {code}; {after}", put("b", "b")) == ""
+
+
+@dask_warns
+@pytest.mark.parametrize("kind", ["thread", "process", DASK])
+def test_workers_with_another_cache_build_their_own_index(put, tmp_path, monkeypatch, kind):
+    path = str(put(numbers(400)))
+
+    def lanes(**options):
+        return its.lanes(lambda i: jsonl(path).shuffle().shard(i, 4), 4, **options)
+
+    whole, theirs = read(lanes()), tmp_path / "theirs"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(theirs))
+    with executor_of(kind) as executor:
+        pipeline = lanes(workers=2, executor=executor)
+        shutil.rmtree(theirs)
+        with pipeline.iterate() as iterator:
+            head, state = take(iterator, 150), iterator.state_dict()
+            assert head + list(iterator) == whole and list(theirs.rglob("index"))
+    assert list(restored(lanes(), state)) == whole[150:]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "tfrecord", "webdataset"])
+def test_a_remote_file_is_read_by_ranges_and_watched(proxied_s3, builds, kind):
+    url, options, proxy, fs = proxied_s3
+    reader, element, write = READERS[kind]
+    elements = list(map(element, payloads(300, 200)))
+    fs.pipe(f"{url}/a", write(elements))
+    make = partial(reader, f"{url}/a", indexed=True, storage_options=options)
+    pipeline = make()
+    proxy.forget()
+    assert read(pipeline) == elements and len(proxy.requests) == 1
+    assert read(pipeline.shard(1, 3)) == elements[1::3] and len(proxy.requests) == 2
+    with make().shuffle().iterate() as iterator:
+        assert take(iterator, 5) == read(its.from_sequence(elements).shuffle(), 5)
+        assert builds.call_count == 1
+        fs.pipe(f"{url}/a", write(elements[::-1]))
+        with pytest.raises(its.DataError, match="during this run"):
+            list(iterator)
+    assert read(make()) == elements[::-1]

@@ -9,6 +9,7 @@ import decimal
 import gzip
 import json
 import os
+import tempfile
 import uuid
 import zoneinfo
 from pathlib import Path, PurePosixPath
@@ -19,11 +20,12 @@ import zstandard
 import iterstate as its
 from iterstate.store.frames import VERSION
 
-from . import formats
+from . import formats, token_files
 from .support import ROOT, on_ranks, take
 
 FIXTURES = ROOT / "fixtures"
 DATA = FIXTURES / "data"
+INDEXED = {"indexed": True, "index_dir": Path(tempfile.gettempdir(), f"iterstate-{os.getuid()}")}
 Pair = its.register_type(collections.namedtuple("FrozenPair", "left right"))
 
 
@@ -135,11 +137,27 @@ PIPELINES = {
     "read_tfrecord": lambda: its.read_tfrecord(DATA / "rows.tfrecord"),
     "read_webdataset": lambda: its.read_webdataset(DATA / "rows.tgz"),
     "read_records": lambda: its.read_records(DATA / "rows.csv", 5, header_bytes=3, on_error="skip"),
+    "read_tokens": lambda: its.read_tokens(DATA / "tokens").map(np.ndarray.tolist),
+    "read_tokens windows": lambda: (
+        its.read_tokens(DATA / "tokens", length=5, stride=4).shuffle().map(np.ndarray.tolist)
+    ),
     "read_jsonl buffer": lambda: its.read_jsonl(DATA / "rows.jsonl.*").shuffle(buffer=5),
     "read_records gzip": lambda: its.read_records(DATA / "rows.jsonl.gz", 1).take(20),
+    "read_lines indexed": lambda: its.read_lines(DATA / "utf-16.txt", **INDEXED),
+    "read_jsonl indexed": lambda: its.read_jsonl(DATA / "many/*", **INDEXED).shuffle(),
+    "read_tfrecord indexed": lambda: its.read_tfrecord(
+        DATA / "rows.tfrecord", on_error="skip", **INDEXED
+    ),
     "zip": lambda: its.zip(numbers().shuffle(), numbers().skip(9)),
     "concat": lambda: its.concat(its.range(3), numbers().take(12)),
     "mix": lambda: its.mix({"a": its.range(2), "b": numbers()}, weights={"a": 3, "b": 1}, seed=4),
+    "mix schedule": lambda: its.mix(
+        {"a": numbers(), "b": its.range(-20, 0)},
+        schedule=[(2, {"a": 0, "b": 1}), (9, {"a": 3, "b": 1})],
+    ),
+    "mix size": lambda: its.mix(
+        {"a": numbers(), "b": its.range(-20, 0)}, size=abs, schedule=[(90, {"a": 3, "b": 1})]
+    ),
     "lanes": lanes,
     "map": lambda: numbers().map(lambda x: 60 // (x % 4), on_error="skip"),
     "map global_seed": lambda: its.range(12).map(python_random, global_seed=3),
@@ -164,6 +182,11 @@ PIPELINES = {
     "bucket": lambda: numbers().bucket(lambda x: x % 3, [1], [2, 3]),
     "pack": lambda: its.range(12).map(lambda n: [n] * n).pack(5),
     "pack whole": lambda: numbers().map(lambda n: [n] * (n % 4)).pack(5, split=False),
+    "pack lookahead": lambda: (
+        numbers()
+        .map(lambda n: [n] * (n * n % 13))
+        .pack(11, split=False, lookahead=6, too_long="truncate")
+    ),
     "cache": lambda: numbers().shuffle().cache(),
     "prefetch and to_device": lambda: numbers().to_device(int).shuffle(buffer=3).prefetch(2),
     "apply": lambda: numbers().apply(Running),
@@ -263,6 +286,10 @@ def write_data():
         if not (path := DATA / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
+    if not (DATA / "tokens").exists():
+        (DATA / "tokens").mkdir()
+        token_files.megatron(DATA / "tokens/a", token_files.documents(12), sequence=3)
+        token_files.datatrove(DATA / "tokens/b.ds", token_files.documents(6, 12))
 
 
 def extend(path, cases):

@@ -1,7 +1,7 @@
 """Each reader beside the usual library for its format, row by row into Python.
 
-The workloads whose names start with "cpu" count the CPU time of all threads. To compare gzip with an
-earlier release, set ITERSTATE_BASELINE to the folder that holds its `iterstate` package.
+The workloads whose names start with "cpu" count the CPU time of all threads. To compare gzip with
+an earlier release, set ITERSTATE_BASELINE to the folder that holds its `iterstate` package.
 """
 
 import csv

@@ -113,6 +113,11 @@ class Parquet(Reader):
     def read(self, n: int) -> Block:
         if n >= _MANY_ROWS and (block := self.in_columns(n, range(n))) is not None:
             return block
+        start = self.used
+        ahead = self.rows.ahead if start + n <= self.clean_records else range(0)
+        if start in ahead and ahead.step == 1:
+            self.used += n  # The rows are made already, as they are for most small reads.
+            return self.rows.made[start - ahead.start : self.used - ahead.start]
         return super().read(n)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:

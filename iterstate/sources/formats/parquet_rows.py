@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ class Rows:
 
     def __init__(self, batch: Any, constants: dict[str, Any], order: list[str] | None) -> None:
         self.batch, self.constants, self.order = batch, constants, order or []
-        self.names = batch.schema.names
         self.ahead, self.made = range(0), list[Any]()  # Rows that were made early, to the end.
 
     def get(self, indices: Sequence[int], step: int) -> list[Any]:
@@ -41,6 +39,8 @@ class Rows:
                 return self.make(indices)
             ahead = range(first, len(self.batch), step)
             self.ahead, self.made = ahead, self.make(ahead)
+        if len(indices) == 1:
+            return [self.made[ahead.index(first)]]
         if ahead.step == 1 and type(indices) is range:
             return self.made[first - ahead.start : indices.stop - ahead.start : indices.step]
         if all(map(ahead.__contains__, indices)):
@@ -48,25 +48,21 @@ class Rows:
         return self.make(indices)
 
     def make(self, indices: Sequence[int]) -> list[Any]:
-        columns = [column.to_pylist() for column in self.columns(indices)]
-        values = zip(*columns, strict=True) if columns else repeat((), len(indices))
-        rows = list(map(dict, map(zip, repeat(self.names), values)))
+        rows: list[Any] = self.select(indices).to_pylist()
         if not self.constants:
             return rows
         rows = [row | self.constants for row in rows]
         return [{name: row[name] for name in self.order if name in row} | row for row in rows]
 
-    def columns(self, indices: Sequence[int]) -> Any:
+    def select(self, indices: Sequence[int]) -> Any:
         if not indices or indices[-1] - indices[0] == len(indices) - 1:
-            return self.batch.slice(indices[0] if indices else 0, len(indices)).columns
+            return self.batch.slice(indices[0] if indices else 0, len(indices))
         arrow = need("pyarrow", "parquet")
         buffers = [None, arrow.py_buffer(np.array(indices, np.int64))]  # `array` imports pandas.
         try:
-            taken = self.batch.take(arrow.Array.from_buffers(arrow.int64(), len(indices), buffers))
+            return self.batch.take(arrow.Array.from_buffers(arrow.int64(), len(indices), buffers))
         except NotImplementedError:  # Some types, such as string_view, can only be sliced.
-            rows = [self.batch.slice(index, 1) for index in indices]
-            taken = arrow.Table.from_batches(rows)
-        return taken.columns
+            return arrow.Table.from_batches([self.batch.slice(index, 1) for index in indices])
 
     @functools.cached_property
     def can_be_stacked(self) -> bool:
@@ -84,7 +80,8 @@ class Rows:
 
     def stack(self, indices: Sequence[int]) -> dict[str, Any]:
         """Return what `batch` would make of these rows."""
-        return dict(zip(self.names, map(_stacked, self.columns(indices)), strict=True))
+        columns = map(_stacked, self.select(indices).columns)
+        return dict(zip(self.batch.schema.names, columns, strict=True))
 
 
 def _stacked(column: Any) -> Any:

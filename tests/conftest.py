@@ -50,6 +50,11 @@ def pytest_make_collect_report():
     return fail_if_skipped((yield))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _keep_indexes_out_of_the_users_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def data():
     if not DATA.is_dir():

@@ -12,6 +12,7 @@ import iterstate as its
 from .support import ROOT, python
 
 COMMON = "on_error='raise', max_record_bytes=268435456, storage_options=None"
+INDEXED = "indexed=False, index_dir=None"
 WORKERS = "workers=0, executor='thread', on_error='raise'"
 STATE = ["state_dict()", "load_state_dict(state, *, allow=())", "close()"]
 API = {
@@ -21,20 +22,21 @@ API = {
         "from_sequence(seq, *, global_seed=None)": [],
         "from_iterable(make)": [],
         "files(paths, *, storage_options=None)": [],
-        f"read_lines(paths, *, encoding='utf-8', {COMMON})": [],
-        f"read_jsonl(paths, *, encoding='utf-8', {COMMON})": [],
+        f"read_lines(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
+        f"read_jsonl(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
         "read_csv(paths, *, header=True, delimiter=None, quoting=None, "
         f"encoding='utf-8', {COMMON})": [],
         f"read_parquet(paths, *, columns=None, {COMMON})": [],
-        f"read_tfrecord(paths, *, {COMMON})": [],
-        f"read_webdataset(paths, *, {COMMON})": [],
+        f"read_tfrecord(paths, *, {INDEXED}, {COMMON})": [],
+        f"read_webdataset(paths, *, {INDEXED}, {COMMON})": [],
         f"read_records(paths, record_bytes, *, header_bytes=0, {COMMON})": [],
+        "read_tokens(paths, *, length=None, stride=None, dtype=None, storage_options=None)": [],
         "read_files(paths, parse, *, storage_options=None)": [],
         "combine(stage, inputs, /, *args, **kwargs)": [],
         "parse_example(data)": [],
         "zip(*pipelines)": [],
         "concat(*pipelines)": [],
-        "mix(sources, *, weights=None, seed=0, stop='all')": [],
+        "mix(sources, *, weights=None, seed=0, stop='all', size=None, schedule=None)": [],
         "lanes(make_lane, count, *, rank=0, world_size=1, workers=0, executor='thread')": [],
         "merge_states(states)": [],
         "register_type(cls, *, name=None)": [],
@@ -54,7 +56,7 @@ API = {
             "shard(index, count, *, drop_remainder=False, fill=Ellipsis)",
             "batch(size, *, drop_remainder=False, pad=None, collate=None)",
             "bucket(length, boundaries, batch_sizes, *, pad=0, collate=None)",
-            "pack(length, *, split=True, pad=0)",
+            "pack(length, *, split=True, pad=0, lookahead=None, too_long='raise')",
             "cache(path=None, *, key='')",
             "prefetch(n, *, executor='thread')",
             "to_device(device)",
@@ -145,6 +147,7 @@ API = {
     "iterstate.integrations.transformers": {
         "Trainer(*args, train_pipeline=None, **kwargs)": None,
         "resumable(trainer_class)": None,
+        "causal_lm_inputs(batch)": None,
     },
 }
 

@@ -1,18 +1,21 @@
 """A full shuffle of an indexed pipeline."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from .. import args
 from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage
-from ..engine.blocks import Block, Positions
+from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.draws import Permutation, make_key
 from ..engine.recipe import ENDLESS
 from ..engine.stage import IndexedSource
-from ..errors import MismatchError
+from ..errors import DataError, MismatchError
 
 _WINDOW = 1 << 14  # Permuting this many positions costs little more than permuting a few.
+# These bound the elements that are made at once for an iterator that takes blocks.
+_BLOCK_SIZE, _BLOCK_BYTES = 1024, 1 << 20
 
 
 class Shuffle(IndexedSource):
@@ -51,6 +54,8 @@ class Shuffle(IndexedSource):
         self.permutations: list[Permutation] = []
         self.start, self.stop, self.window = 0, 0, np.empty(0, np.int64)  # A part of the order.
         self.last_read = 0
+        self.is_lazy = False  # Whether the last block from the upstream was.
+        self.block_size = 8 if upstream.has_available and not upstream.inputs else 0
 
     def permuted(self, positions: Positions) -> Positions:
         starts = (0, *self.span_ends[:-1])
@@ -76,7 +81,23 @@ class Shuffle(IndexedSource):
             if start >= self.length:
                 return []
             self.move_window(start, start + n)
-        return self.upstream.read_at(self.window[start - self.start : start + n - self.start])
+        block = self.upstream.read_at(self.window[start - self.start : start + n - self.start])
+        self.is_lazy = type(block) is LazyBlock
+        return block
+
+    def read_available(self) -> LazyBlock | None:
+        """Make several elements at once, if they come from a source whose reads are lazy."""
+        if not self.block_size or not self.is_lazy or not (block := self.read(self.block_size)):
+            return None
+        try:
+            elements = list(block)
+        except (DataError, OSError):  # `read` raises it again, at the element that it belongs to.
+            self.block_size = 0
+            return None
+        size = sum(map(sys.getsizeof, sample := elements[:8])) // len(sample)
+        self.block_size = min(_BLOCK_SIZE, 1 + _BLOCK_BYTES // size)
+        state = self.span_ends, *self.save_upstream()
+        return LazyBlock(elements, list, save_after=lambda _: state)
 
     def read_at(self, positions: Positions) -> Block:
         few = positions.tolist() if len(positions) <= 8 else None

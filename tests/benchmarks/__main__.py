@@ -13,7 +13,7 @@ import statistics
 import subprocess
 import sys
 
-from . import checkpoints, hosted, readers, scaling, streams  # noqa: F401 - they register their entries
+from . import checkpoints, hosted, readers, scaling, streams, tokens  # noqa: F401 - they register their entries
 from .harness import SCRATCH, WORKLOADS
 
 QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "HF_HUB_OFFLINE": "1"}

@@ -81,21 +81,46 @@ class Shard(Stage):
                 "to resume. If they did, show that by loading all ranks' states, with "
                 "its.merge_states or a Saver that has a group"
             )
+        if len({self.footing(shard.inputs[0]) for shard, _ in self.siblings(saved, rules)}) > 1:
+            raise MismatchError(
+                f"{report.warnings[known]}. {rules.name(recipe).capitalize()} cannot accept that "
+                "while only some shards have begun their shuffle or reached the end, as they would "
+                "overlap. Put it back to resume, and make the change at a later checkpoint"
+            )
+
+    def footing(self, stream: SavedStage) -> tuple[Any, ...]:
+        """What the shards must have in common to go on dividing a stream that has grown.
+
+        A shard that has reached the end stands inside a round. A shuffle that has begun keeps its
+        old order, and one that has not takes the new.
+        """
+        begun = [stage.position > 0 for stage in stream.walk() if stage.kind == "shuffle"]
+        return stream.position % self.count, *begun
+
+    def siblings(self, saved: SavedStage, rules: RestoreRules) -> list[tuple[SavedStage, Any]]:
+        """The known shards of the same stream, each with the stages downstream of it.
+
+        There are none if `reshard` made `saved`, and then that has checked them.
+        """
+        shards = [pair for tree in rules.all_ranks() for pair in _shards_in(tree, [])]
+        if not any(shard is saved for shard, _ in shards):
+            return []
+        outline = repr(saved.inputs[0].outline())
+        return [
+            (shard, downstream)
+            for shard, downstream in shards
+            if shard.settings["count"] == self.count and repr(shard.inputs[0].outline()) == outline
+        ]
 
     def stood_together(self, saved: SavedStage, rules: RestoreRules, exactly: bool) -> bool:
         """Whether all shards stood in one pass of their repeats, or `exactly` at one position."""
-        shards = [pair for tree in rules.all_ranks() for pair in _shards_in(tree, [])]
-        if not any(shard is saved for shard, _ in shards):  # `reshard` made it, and has checked.
-            return True
-        places, indices, outline = set(), set(), repr(saved.inputs[0].outline())
-        for shard, downstream in shards:
+        places, indices = set(), set()
+        for shard, downstream in self.siblings(saved, rules):
             (stream,) = shard.inputs
-            if shard.settings["count"] == self.count and repr(stream.outline()) == outline:
-                # A shuffle that has begun keeps its old order, and one that has not takes the new.
-                position = stream.position if exactly else stream.position > 0
-                places.add((position, _passes([*downstream, *stream.walk()])))
-                indices.add(shard.settings["index"])
-        return len(places) == 1 and len(indices) == self.count
+            position = stream.position if exactly else stream.position > 0
+            places.add((position, _passes([*downstream, *stream.walk()])))
+            indices.add(shard.settings["index"])
+        return not places or (len(places) == 1 and len(indices) == self.count)
 
     @classmethod
     def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:

@@ -144,3 +144,22 @@ def test_another_fill_is_refused_and_so_is_one_beside_drop_remainder():
             restored(new, state_after(old, 1))
     with pytest.raises(ValueError, match="Give one of them"):
         its.range(5).shard(0, 2, drop_remainder=True, fill=0)
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_lanes_over_grown_data_give_each_record_once_or_refuse(shuffled):
+    def lanes(length):
+        numbers = its.range(length).shuffle() if shuffled else its.range(length)
+        return its.lanes(lambda lane: numbers.shard(lane, 3), 3)
+
+    refused = []
+    for taken in range(21):
+        try:
+            rest = list(restored(lanes(30), state_after(lanes(20), taken), allow={"data"}))
+        except its.MismatchError as error:
+            assert "at a later checkpoint" in str(error)
+            refused.append(taken)
+        else:
+            assert sorted(read(lanes(20), taken) + rest) == list(range(30)), taken
+    assert refused == [1, 2] * shuffled + [19, 20]

@@ -123,7 +123,8 @@ class Shuffle(IndexedSource):
             raise MismatchError(
                 f"{rules.name(recipe)} was part of the way through {before} elements, which are "
                 f"not the first of its present {now}, so the rest of its order is lost. Put the "
-                "data back to resume, with any new data last"
+                "data back to resume, with any new data last. To change the old data, finish this "
+                "epoch first, or start a new one without restoring this pipeline"
             )
         if saved.position:
             self.span_ends = (*saved.state, now) if now > before else saved.state

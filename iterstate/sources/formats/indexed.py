@@ -158,18 +158,21 @@ class IndexedReader(Stage):
             if len(report.warnings) == known:
                 text = f"{rules.name(recipe)} has other data: its files hold other records"
                 rules.accept_if_allowed("data", text, ChangedFileError)
-        report.shifted_sources += not self.kept_their_positions(saved)
+        if not self.kept_old_records(saved):  # A mended record cannot be told from a moved one.
+            report.shifted_sources += 1
+            report.warnings[-1] += ". If records have moved, some may be lost or repeated"
 
-    def kept_their_positions(self, saved: dict[str, Any]) -> bool:
-        """Whether the old files have as many records as before, or the last has more at its end."""
+    def kept_old_records(self, saved: dict[str, Any]) -> bool:
+        """Whether the old files have the same records, apart from more at the end of the last."""
         last, headers = saved["files"] - 1, self.files.headers
         if last >= len(headers) or _digest(self.starts[: last + 1]) != saved["_digest_of_counts"]:
             return False
         count = saved["records"] - self.starts[last]
-        if count >= headers[last].records:
-            return bool(count == headers[last].records)
-        digests = [header.digest for header in headers[:last]]
-        digests.append(self.pool.use(last, OpenFile.digest_of_first, count))
+        if count > headers[last].records:
+            return False
+        digests = [header.digest for header in headers[: last + 1]]
+        if count < headers[last].records:
+            digests[last] = self.pool.use(last, OpenFile.digest_of_first, count)
         return bool(_digest(digests) == saved["_digest_of_records"])
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
+_LLMC_MAGICS = {start[:4] for start in _LLMC_DTYPES}
 _DATATROVE_METADATA = re.compile(rb".*?(?:\|(\d+))?\r?\n(\d+)\s")
 
 
@@ -119,6 +120,12 @@ def _by_content(file: File, dtype: np.dtype[Any] | None) -> Layout:
     elif head[:8] in _LLMC_DTYPES:
         count = int.from_bytes(head[8:12], "little")
         layout = Layout(np.dtype(_LLMC_DTYPES[head[:8]]), count, _LLMC_HEADER_BYTES)
+    elif head[:4] in _LLMC_MAGICS:
+        if len(head) < 8:
+            raise _error(file, "is cut short inside its llm.c header")
+        magic, version = struct.unpack_from("<ii", head)
+        found = f"has an llm.c header with the magic number {magic} and version {version}"
+        raise _error(file, f"{found}, but only 20240520 with 1 and 20240801 with 7 are known")
     else:
         return _bare(file, dtype)
     _check_size(file, layout.header_bytes + layout.tokens * layout.dtype.itemsize, "its header")

@@ -1,6 +1,7 @@
 """The documents or windows of many token files, as one indexed source."""
 
 import contextlib
+import operator
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from ...engine import Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Positions
 from ...engine.listing_scope import shared_listings
 from ...engine.stage import IndexedSource
-from ...errors import ChangedFileError, DataError
+from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
 from ..files import SAMPLED_FILES, check_bytes, check_listing
 from ..filesystem.file import File, samples
@@ -23,6 +24,7 @@ from ..filesystem.patterns import Options
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, Windows
 from .finding import find_token_files, for_each
 from .layouts import Layout, layout_of
+from .samples import digest_of, lengths_of, only_change, summary_of
 from .views import view_of
 
 _OPEN_REMOTE_FILES = 16
@@ -36,7 +38,8 @@ class Corpus(NamedTuple):
     listing: Listing  # Each token file is followed by its companions, the index first.
     places: list[int]  # Where each token file is in the listing.
     layouts: list[Layout]
-    samples: list[str]
+    digests: list[int]  # Of a small sample of each token file.
+    samples: list[str]  # The digests of larger samples of a few files.
 
 
 def _survey(paths: Paths, dtype: Any, windows: bool, options: Options) -> Corpus:
@@ -51,16 +54,18 @@ def _survey(paths: Paths, dtype: Any, windows: bool, options: Options) -> Corpus
     listing = Listing([path for group in groups for path in group.values()], options)
     places = [0, *accumulate(map(len, groups))][:-1]
 
-    def describe(number: int) -> Layout:
+    def describe(number: int) -> tuple[Layout, int]:
         with contextlib.ExitStack() as stack:
             files = {
                 suffix: stack.enter_context(contextlib.closing(File(listing, place, {})))
                 for suffix, place in zip(groups[number], count(places[number]))
             }
-            return layout_of(files, dtype, windows)
+            layout = layout_of(files, dtype, windows)
+            return layout, digest_of(list(files.values()), layout, lengths_of(layout, windows))
 
-    layouts = for_each(describe, range(len(groups)), listing.locations)
-    earlier.append(Corpus(listing, places, layouts, samples(listing, SAMPLED_FILES)))
+    described = for_each(describe, range(len(groups)), listing.locations)
+    layouts, digests = map(list[Any], zip(*described, strict=True))
+    earlier.append(Corpus(listing, places, layouts, digests, samples(listing, SAMPLED_FILES)))
     return earlier[-1]
 
 
@@ -92,6 +97,8 @@ class Tokens(IndexedSource):
         starts = [0, *accumulate(counts)]
         settings = {"length": length, "stride": length and stride, "dtype": str(layouts[0].dtype)}
         data = {**listing.identity, "_samples": corpus.samples}
+        last_lengths = lengths_of(layouts[-1], length is not None)
+        data["_tokens"] = [len(layouts), last_lengths, summary_of(corpus.digests)]
         plan = Plan("read_tokens", settings, {"paths": listing.shown}, data)
         arguments = corpus, starts, length, stride
         return plan._replace(arguments=arguments, length=starts[-1], indexed=True)
@@ -197,15 +204,50 @@ class Tokens(IndexedSource):
         recipe, report, files = self.node.recipe, rules.report, saved.data["files"]
         shifts = report.shifted_sources
         listing = check_listing(recipe, self.corpus.listing, saved, None, rules)
-        report.shifted_sources += sum(listing.sizes[:files]) != saved.data["bytes"]
-        if saved.position and report.shifted_sources > shifts:
-            raise ChangedFileError(
-                f"{rules.name(recipe)} was part of the way through files that are not the first "
-                "of its present ones, so its place is lost. Put the files back to resume, with any "
-                "new ones last"
-            )
-        if files == len(listing.names):
+        resized = sum(listing.sizes[:files]) != saved.data["bytes"]
+        # A state without `_tokens` has only the samples of a few files.
+        count, last_lengths, before = saved.data.get("_tokens", (0, [], []))
+        now = self.summary_up_to(count, last_lengths) if count else None
+        is_intact = now == before
+        if report.shifted_sources > shifts or (resized and not is_intact):
+            if saved.position:
+                raise ChangedFileError(
+                    f"{rules.name(recipe)} was part of the way through files that have changed "
+                    "other than by growing at the end of the last one, so its place is lost. Put "
+                    "the files back to resume, with any new ones last"
+                )
+            report.shifted_sources += 1
+            return
+        known = len(report.warnings)
+        if files == len(listing.names) and not resized:
             check_bytes(recipe, listing.names, saved.data["_samples"], self.corpus.samples, rules)
+        if count and not is_intact and len(report.warnings) == known:
+            which = "several of its files"
+            if now and (number := only_change(before, now, count)) is not None:
+                which = quoted(listing.names[self.corpus.places[number]])
+            text = f"{rules.name(recipe)} has other data: the tokens of {which} have changed"
+            rules.accept_if_allowed("data", text, ChangedFileError)
+        if len(report.warnings) > known:
+            report.shifted_sources += 1
+            report.warnings[-1] += ". If tokens have moved, some may be lost or repeated"
+
+    def summary_up_to(self, files: int, lengths: list[int]) -> list[int] | None:
+        """Summarize the first token files, with the last cut to `lengths`, if they are so long."""
+        corpus, last = self.corpus, files - 1
+        if files > len(corpus.layouts):
+            return None
+        layout, place = corpus.layouts[last], corpus.places[last]
+        present = lengths_of(layout, self.length is not None)
+        if len(present) != len(lengths) or any(map(operator.lt, present, lengths)):
+            return None
+        if present == lengths:
+            return summary_of(corpus.digests[:files])
+        with contextlib.ExitStack() as stack:
+            opened = [
+                stack.enter_context(contextlib.closing(File(corpus.listing, at, {})))
+                for at in range(place, place + (1 if self.length else 2))
+            ]
+            return summary_of([*corpus.digests[:last], digest_of(opened, layout, lengths)])
 
     def close(self) -> None:
         while self.open_files:

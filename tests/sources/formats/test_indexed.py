@@ -162,8 +162,21 @@ def test_a_restore_notices_one_changed_byte_anywhere(put):
     flip(path, 8 * 3000 + 6)
     with pytest.raises(its.MismatchError, match='the bytes of "data" had the digest'):
         restored(jsonl(path).shuffle(), state)
-    with pytest.warns(UserWarning, match="other data"):
-        assert len(list(restored(jsonl(path).shuffle(), state, allow={"data"}))) == 19_995
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_reordered_records_are_refused_by_a_shuffle_that_is_under_way(put, added):
+    paths = [put(numbers(10, 30), "a")]
+    shuffled, in_order = (state_after(one, 5) for one in (jsonl(paths).shuffle(), jsonl(paths)))
+    not_begun = state_after(jsonl(paths).shuffle(), 0)
+    put(numbers(20, 30) + numbers(10, 20), "a")
+    paths += [put(numbers(30, 31), "b")] * added
+    with pytest.raises(its.MismatchError, match="order is lost.* finish this epoch first"):
+        restored(jsonl(paths).shuffle(), shuffled, allow={"data"})
+    with pytest.warns(UserWarning, match="some may be lost or repeated"):
+        assert next(restored(jsonl(paths), in_order, allow={"data"})) == 25
+        rest = restored(jsonl(paths).shuffle(), not_begun, allow={"data"})
+    assert sorted(rest) == list(range(10, 30 + added))
 
 
 @pytest.mark.parametrize("shape", [lambda p: p, lambda p: p.shuffle()])

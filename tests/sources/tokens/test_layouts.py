@@ -112,6 +112,13 @@ def test_an_index_that_does_not_fit_is_refused(tmp_path, index, message):
         its.read_tokens(tmp_path / "a")
 
 
+@pytest.mark.parametrize("dtype", [None, "u2"])
+def test_an_llmc_header_of_an_unknown_version_is_not_read_as_tokens(put, dtype):
+    header = np.array([20240520, 2, 8] + [0] * 253, "<i4").tobytes()
+    with pytest.raises(its.DataError, match='a.bin" has an llm.c header .* version 2'):
+        its.read_tokens(put(header + bytes(16), "a.bin"), length=4, dtype=dtype)
+
+
 def test_a_missing_or_wrong_dtype_or_length_is_explained(tmp_path, put):
     bare, pair = put(bytes(6), "bare.bin"), megatron(tmp_path / "a", DOCS)
     np.save(tmp_path / "floats.npy", np.zeros(4))

@@ -67,6 +67,23 @@ def test_the_loss_is_that_of_the_documents_alone(ours, kind, attention):
     assert model(**inputs).loss.item() == loss_alone(model, EXAMPLES_WITH_PROMPTS)
 
 
+@pytest.mark.parametrize(
+    ("fields", "labels"),
+    [
+        ({"completion_mask": [0, 0, 1, 1]}, [-100, -100, 3, 4]),
+        ({"assistant_masks": [True, True, False, True]}, [-100, 2, -100, 4]),
+        ({"completion_mask": [0, 0, 1, 1], "assistant_masks": [0, 1, 1, 0]}, [-100, -100, 3, -100]),
+        ({"completion_mask": [0, 0, 1, 1], "labels": [5, 6, 7, -100]}, [-100, -100, 7, -100]),
+    ],
+)
+def test_completion_and_assistant_masks_are_applied_to_the_labels(ours, fields, labels):
+    examples = its.from_sequence([{"input_ids": [1, 2, 3, 4], **fields}] * 2)
+    (inputs,) = examples.pack(9).batch(1).map(ours.causal_lm_inputs)
+    assert inputs["labels"].tolist() == [[*labels, *labels, -100]]
+    assert inputs["input_ids"].tolist() == [[1, 2, 3, 4, 1, 2, 3, 4, 0]]
+    assert not {"completion_mask", "assistant_masks"} & set(inputs)
+
+
 def test_an_attention_that_reads_only_the_bounds_as_flash_does_keeps_documents_apart(ours):
     import torch
     import transformers

@@ -17,6 +17,7 @@ else:
 
 _IGNORED = -100  # The label that the models' losses leave out.
 _ADDED_BY_PACK = ("segment_ids", "positions")
+_LOSS_MASKS = ("completion_mask", "assistant_masks")  # As TRL names them.
 _OF_THE_WHOLE_BATCH = (
     "use_cache",
     "cu_seq_lens_q",
@@ -37,12 +38,13 @@ def causal_lm_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
         batch: An element of `pack(...).batch(...)`, with arrays or tensors. The tokens are under
             "input_ids" or "tokens". If it has "labels", those are used in place of the tokens, so a
             prompt that is masked with -100 stays masked. Labels are not shifted: the model does so.
+            A "completion_mask" or "assistant_masks" sets the labels to -100 wherever it is 0.
 
     Returns:
         A dict with the int64 tensors "input_ids", "position_ids" and "labels". Labels are -100 at
         padding and at each document's first token. It also has `use_cache=False`, without which
         the documents would attend to each other, and their bounds for FlashAttention. For the same
-        reason an "attention_mask" is left out. Any other keys of the batch are kept.
+        reason an "attention_mask" is left out. So are the two masks above. Other keys are kept.
 
     Raises:
         ValueError: If `batch` is not a batch of packed rows, or has no tokens.
@@ -73,8 +75,11 @@ def causal_lm_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
     steps = _torch.arange(segments.shape[1], device=segments.device)
     positions = steps - (steps * starts).cummax(1).values
     labels = _longs(batch.get("labels", tokens)).masked_fill(starts | (segments == 0), _IGNORED)
+    for name in _LOSS_MASKS:
+        if name in batch:
+            labels = labels.masked_fill(_longs(batch[name]) == 0, _IGNORED)
     inputs = {"input_ids": tokens, "position_ids": positions, "labels": labels}
-    used = {key, "attention_mask", *_ADDED_BY_PACK, *inputs}
+    used = {key, "attention_mask", *_ADDED_BY_PACK, *_LOSS_MASKS, *inputs}
     others = {name: _tensor(value) for name, value in batch.items() if name not in used}
     return inputs | others | _separating_arguments(positions)
 

@@ -5,7 +5,7 @@ import numbers
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage
@@ -177,8 +177,21 @@ class ScheduledMix(Mix):
         return self.starts  # They depend on the count of lanes.
 
 
+class _Ahead(NamedTuple):
+    """What a source gives next: an element, an error, or with neither, its end."""
+
+    before: Snapshot
+    block: Block
+    size: float = 0
+    error: Exception | None = None
+
+
 class SizedMix(ScheduledMix):
-    """Weighs the summed size of the elements, and keeps that sum for each source."""
+    """Weighs the summed size of the elements, and keeps that sum for each source.
+
+    It reads one element ahead in each source in use, as an element's turn depends on its size. The
+    state has the source as it was before that, so a restore reads the element again.
+    """
 
     def __init__(self, upstream: dict[str, Node], *settings: Any) -> None:
         super().__init__(upstream, *settings)
@@ -186,6 +199,7 @@ class SizedMix(ScheduledMix):
         self.given: float = 0
         self.sizes: dict[str, float] = dict.fromkeys(upstream, 0)
         self.empty_in_a_row = 0
+        self.ahead: dict[str, _Ahead] = {}
 
     def next_draw(self) -> float:
         self.drawn += 1
@@ -200,15 +214,31 @@ class SizedMix(ScheduledMix):
                 self.balance.set_weights(weights, self.next_draw)
             if not self.live:
                 break
-            name = self.balance.next_source()
-            if block := self.upstream[name].read(1):
-                self.node.call(self.node.position + len(out), self.count, name, block[0])
+            name = self.balance.next_source(self.size_of_next)
+            _, block, size, error = self.ahead.pop(name)
+            if error is not None:
+                raise self.node.annotate(error, self.node.position + len(out))
+            if block:
+                self.node.call(self.node.position + len(out), self.count, name, size)
                 out += block
             else:
                 self.ended, self.until = [*self.ended, name], 0
         return out
 
-    def count(self, name: str, element: Any) -> None:
+    def size_of_next(self, name: str) -> float:
+        if name not in self.ahead:
+            source = self.upstream[name]
+            before = source.snapshot()
+            try:
+                block = source.read(1)
+                ahead = _Ahead(before, block, self.measure(name, block[0]) if block else 0)
+            except Exception as error:
+                # With size 0 it is due no later than the element, so a retry keeps the order.
+                ahead = _Ahead(before, [], error=error)
+            self.ahead[name] = ahead
+        return self.ahead[name].size
+
+    def measure(self, name: str, element: Any) -> float:
         size: Any = self.size(element)
         if type(size) is not int or size < 0:
             size = size.item() if getattr(size, "ndim", None) == 0 else size
@@ -217,7 +247,10 @@ class SizedMix(ScheduledMix):
                     f"size must return a number of 0 or more, but gave {size!r} for an element of "
                     f"source {quoted(name)}"
                 )
-            size = int(size) if isinstance(size, numbers.Integral) else float(size)
+            return int(size) if isinstance(size, numbers.Integral) else float(size)
+        return size
+
+    def count(self, name: str, size: float) -> None:
         self.empty_in_a_row = 0 if size else self.empty_in_a_row + 1
         if self.empty_in_a_row >= _MAX_EMPTY_ELEMENTS and self.upstream[name].recipe.endless:
             raise ValueError(
@@ -231,6 +264,13 @@ class SizedMix(ScheduledMix):
     def save(self) -> Any:
         counts = {"given": self.given, "sizes": self.sizes.copy(), "balance": self.balance.save()}
         return super().save() | counts
+
+    def save_upstream(self) -> list[Snapshot]:
+        ahead, sources = self.ahead, self.upstream.items()
+        return [
+            *[ahead[name].before if name in ahead else node.snapshot() for name, node in sources],
+            *self.dropped.values(),
+        ]
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         super().restore_from(saved, rules)

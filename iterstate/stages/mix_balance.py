@@ -2,33 +2,41 @@
 
 import math
 from collections.abc import Callable
+from heapq import heappop, heappush
 from typing import Any
 
 
 class Balance:
-    """Weighted fair queueing, which keeps each source within a few elements of its share.
+    """Weighted fair queueing, which keeps each source within about one element of its share.
 
     Each source has a clock, which an element moves on by its size over the source's weight. The
-    source that is due first goes next. It is due at its clock, give or take a random half of its
-    last step, so that the order has no fixed period, which could leave a `shard` with one source.
+    element is due at a random fraction of that step, and the one that is due first goes next. So by
+    any time on the clocks, a source has given its share on average, however large its elements are.
+    Nor has the order a fixed period, which could leave a `shard` with one source.
     """
 
-    def __init__(self, weights: Any = (), clocks: Any = (), due: Any = ()) -> None:
+    def __init__(self, weights: Any = (), clocks: Any = (), fractions: Any = ()) -> None:
         self.weights: dict[str, float] = dict(weights)
         self.clocks: dict[str, float] = dict(clocks)
-        self.due: dict[str, float] = dict(due)
+        self.fractions: dict[str, float] = dict(fractions)
+        self.queue: list[tuple[float, str]] = []  # A heap of the sources by when they are due.
+        self.unqueued = list(self.weights)
 
-    def next_source(self) -> str:
-        return min(self.due, key=self.due.__getitem__)
+    def next_source(self, size_of_next: Callable[[str], float]) -> str:
+        for name in self.unqueued:
+            step = size_of_next(name) / self.weights[name]
+            heappush(self.queue, (self.clocks[name] + self.fractions[name] * step, name))
+        _, name = heappop(self.queue)
+        self.unqueued = [name]
+        return name
 
-    def charge(self, name: str, size: float, fraction: float) -> None:
-        step = size / self.weights[name]
-        self.clocks[name] = clock = self.clocks[name] + step
-        self.due[name] = clock + (fraction - 0.5) * step
+    def charge(self, name: str, size: float, next_fraction: float) -> None:
+        self.clocks[name] += size / self.weights[name]
+        self.fractions[name] = next_fraction
 
     def set_weights(self, weights: dict[str, float], draw: Callable[[], float]) -> None:
         """Go on with these sources. Each stays as far ahead of its share, or behind, as it is."""
-        old, clocks, due = self.weights, {}, {}
+        old, clocks, fractions = self.weights, {}, {}
         if weights == old:
             return
         total = math.fsum(old.values()) or 1
@@ -36,10 +44,12 @@ class Balance:
         for name, weight in weights.items():
             if name in old:
                 clocks[name] = (self.clocks[name] - now) * old[name] / weight
-                due[name] = (self.due[name] - now) * old[name] / weight
+                fractions[name] = self.fractions[name]
             else:
-                clocks[name], due[name] = 0.0, -draw()
-        self.weights, self.clocks, self.due = weights, clocks, due
+                clocks[name], fractions[name] = 0.0, draw()
+        self.weights, self.clocks, self.fractions = weights, clocks, fractions
+        self.queue, self.unqueued = [], list(weights)
 
     def save(self) -> dict[str, Any]:
-        return {"weights": self.weights, "clocks": self.clocks.copy(), "due": self.due.copy()}
+        clocks, fractions = self.clocks.copy(), self.fractions.copy()
+        return {"weights": self.weights, "clocks": clocks, "fractions": fractions}

@@ -50,6 +50,51 @@ def test_changes_that_come_more_often_than_long_documents_keep_the_shares():
     assert share == pytest.approx(0.3, abs=0.02)
 
 
+def test_many_lanes_have_the_shares_long_before_each_has_had_a_long_document():
+    lanes = its.lanes(lambda _: mixed(weights={"long": 1, "short": 9}, size=size), 256)
+    elements = iter(lanes)
+    for _ in range(3):  # A lane is due one long document in 30,000 tokens, and gives about 4,000.
+        assert long_share(elements) == pytest.approx(0.1, abs=0.04)
+
+
+def test_a_short_mix_that_is_repeated_has_the_shares():
+    sources = {name: its.from_sequence([(name, n)]) for name, n in [("long", 100), ("short", 10)]}
+    short = its.mix({name: source.repeat() for name, source in sources.items()}, size=size).take(6)
+    assert long_share(iter(short.repeat()), 100_000) == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("failing", ["source", "size"])
+def test_an_error_in_an_element_read_ahead_waits_its_turn_and_a_retry_keeps_the_order(failing):
+    failures = []
+
+    def check(place, document):
+        if place == failing and document == ("long", 101) and failures:
+            raise failures.pop()
+        return document
+
+    long = its.range(100, 104).map(lambda n: check("source", ("long", n)))
+    sources = {"long": long, "short": its.from_sequence([("short", 1)] * 400)}
+    pipeline = its.mix(sources, size=lambda document: size(check("size", document)))
+    whole, seen = read(pipeline), []
+    failures.append(OSError("once"))
+    elements = iter(pipeline)
+    with pytest.raises(OSError, match="once"):
+        seen.extend(elements)
+    assert seen.count(("short", 1)) == 100  # They match the long document before the failed one.
+    assert [*seen, *restored(pipeline, elements.state_dict())] == [*seen, *elements] == whole
+
+
+def test_a_source_is_not_read_before_it_has_a_weight_and_keeps_its_place_without_one():
+    calls = []
+    sources = {"a": its.range(30), "b": its.range(30, 40).map(lambda x: calls.append(x) or x)}
+    only_a, both = {"a": 1, "b": 0}, {"a": 1, "b": 1}
+    schedule = [(5, both), (10, only_a), (15, both), (20, only_a), (25, both)]
+    pipeline = its.mix(sources, weights=only_a, size=lambda _: 1, schedule=schedule)
+    assert take(iter(pipeline), 5) == [0, 1, 2, 3, 4] and not calls
+    assert assert_exact(lambda: pipeline) == 40
+    assert sorted(pipeline) == list(range(40))
+
+
 def test_the_order_depends_on_the_seed_and_gives_every_shard_each_source():
     def make(seed):
         sources = {name: its.from_sequence(name).repeat() for name in "ab"}

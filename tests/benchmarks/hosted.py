@@ -144,7 +144,8 @@ def _():
 
 def by_lanes(count):
     with iter(hosted(count)) as batches, scratch_folder() as folder:
-        figures = feed(batches, warm=800, steps=800)
+        # Each lane starts with small chunks, and 64 lanes take long to get past those.
+        figures = feed(batches, warm=3200, steps=1200)
         with its.Saver(folder, {"data": batches}) as saver:
             held = []
             for step in range(5):

@@ -210,7 +210,7 @@ def test_lanes_read_a_bounded_amount_ahead():
     with iter(its.lanes(lambda _: megabytes, 4, workers=2)) as iterator:
         for count in range(1, 300):
             next(iterator)
-            assert len(made) <= count + 4 * 10
+            assert len(made) <= count + 4 * 20  # At most nine chunks of two for each lane.
 
 
 def test_a_dropped_iterator_leaves_no_thread():

@@ -51,6 +51,7 @@ def test_a_resumed_run_has_the_same_weights(text, tmp_path, name, library, ranks
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
+@pytest.mark.soak
 def test_ddp_saves_on_sigterm_and_resumes_with_the_same_weights(ddp_job, tmp_path):
     whole, _ = run(*ddp_job, tmp_path / "whole", ranks=2)
     assert len(set(whole)) == 40

@@ -157,6 +157,7 @@ def test_the_data_sets_agree_with_their_published_facts(data):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_pretraining_pipeline_is_exact_at_300_positions(data, tmp_path):
     web = (data / "jsonl/gsm8k_train.jsonl").read_bytes().splitlines()[:2000]
     code = [

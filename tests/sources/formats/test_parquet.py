@@ -95,7 +95,8 @@ def test_skips_shards_and_batches_are_those_of_pyarrows_rows(put, other):
         "null": {"x": [i if i != 200 else None for i in numbers]},
         "list": {"x": [[i, i] for i in numbers]},
         "uint64": {"x": pa.array([2**63 + i for i in numbers], pa.uint64())},
-        "view": {"x": pa.array(map(str, numbers), pa.string_view())},
+        # The oldest pyarrow that we allow has no views.
+        "view": {"x": pa.array(map(str, numbers), getattr(pa, "string_view", pa.string)())},
     }[other]
     path, rows = table_file(put, **columns)
     for shape in SHAPES:

@@ -98,6 +98,12 @@ class Node:
             self._end(passed, n)
         return block, passed
 
+    def read_if_selected(self, selected: range, placeholder: Any) -> Block:
+        """Move past one element. Make it if a shard selects it, and else give `placeholder`."""
+        if (self.position - selected.start) % selected.step:
+            return [placeholder] * self.read_selected(1)[1]
+        return self.read_selected(1, range(0, 1, selected.step))[0]
+
     def read_at(self, positions: Positions) -> Block:
         """The elements at `positions`, if the recipe is indexed."""
         try:

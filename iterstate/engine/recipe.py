@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 ENDLESS = math.inf
 MAX_DEPTH = 256  # Each stage takes up to three of Python's 1,000 stack frames.
 
-Flag: TypeAlias = Literal["reorders", "reads_ahead", "moves_to_device", "needs_callers_thread"]
+Flag: TypeAlias = Literal["reorders", "reads_ahead", "moves_to_device"]
 _EMPTY: Mapping[str, Any] = {}
 
 

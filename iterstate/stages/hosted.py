@@ -6,7 +6,6 @@ and loads it there, as it would with no workers. The first read moves its state 
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import workers
@@ -105,7 +104,7 @@ class Hosted(Stage):
         if self.remote:
             return None
         if ShardReader.fits(offsets):
-            self.selected = range(self.upstream.position + offsets[0], sys.maxsize, offsets.step)
+            self.selected = ShardReader(self.upstream, offsets).selected
         elif not offsets and not self.node.context.in_background:
             return self.upstream.read_selected(n)  # type: ignore[no-any-return]
         return None

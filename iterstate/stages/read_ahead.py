@@ -1,5 +1,7 @@
 """What the stages that read ahead share: reading ahead for one shard only."""
 
+import sys
+
 from ..engine import Node
 from ..engine.blocks import Block, Offsets
 
@@ -14,14 +16,12 @@ class ShardReader:
     """
 
     def __init__(self, upstream: Node, offsets: range) -> None:
-        self.upstream, self.step = upstream, offsets.step
-        self.first = upstream.position + offsets[0]
+        self.upstream = upstream
+        self.selected = range(upstream.position + offsets[0], sys.maxsize, offsets.step)
 
     @staticmethod
     def fits(offsets: Offsets) -> bool:
         return isinstance(offsets, range) and bool(offsets) and offsets.step > 1
 
     def read(self, _: int) -> Block:
-        if (self.upstream.position - self.first) % self.step:
-            return [NOT_OURS] * self.upstream.read_selected(1)[1]
-        return self.upstream.read_selected(1, range(0, 1, self.step))[0]
+        return self.upstream.read_if_selected(self.selected, NOT_OURS)

@@ -74,14 +74,15 @@ class Shard(Stage):
         moved = report.shifted_sources > shifts or _leading_parts(saved) != _leading_parts(present)
         shuffles_anew = len(self.node.context.passes) > 1 and recipe.has("reorders")
         needs_check = moved or shuffles_anew or _passes(saved.walk())
-        if needs_check and not self.stood_together(saved, rules, exactly=moved):
+        siblings = self.siblings(saved, rules)
+        if needs_check and not self.stood_together(siblings, exactly=moved):
             raise MismatchError(
                 f"{report.warnings[known]}. {rules.name(recipe).capitalize()} can accept that only "
                 "if all shards stood at one place, or they would overlap from then on. Put it back "
                 "to resume. If they did, show that by loading all ranks' states, with "
                 "its.merge_states or a Saver that has a group"
             )
-        if len({self.footing(shard.inputs[0]) for shard, _ in self.siblings(saved, rules)}) > 1:
+        if len({self.footing(shard.inputs[0]) for shard, _ in siblings}) > 1:
             raise MismatchError(
                 f"{report.warnings[known]}. {rules.name(recipe).capitalize()} cannot accept that "
                 "while only some shards have begun their shuffle or reached the end, as they would "
@@ -112,10 +113,10 @@ class Shard(Stage):
             if shard.settings["count"] == self.count and repr(shard.inputs[0].outline()) == outline
         ]
 
-    def stood_together(self, saved: SavedStage, rules: RestoreRules, exactly: bool) -> bool:
+    def stood_together(self, siblings: list[tuple[SavedStage, Any]], exactly: bool) -> bool:
         """Whether all shards stood in one pass of their repeats, or `exactly` at one position."""
         places, indices = set(), set()
-        for shard, downstream in self.siblings(saved, rules):
+        for shard, downstream in siblings:
             (stream,) = shard.inputs
             position = stream.position if exactly else stream.position > 0
             places.add((position, _passes([*downstream, *stream.walk()])))

@@ -188,7 +188,7 @@ class _Pipeline:
         deadline, due = now + request.seconds, now + self.debt()
         try:
             for position in range(request.position, request.position + request.size):
-                if not (block := self.read_one(position, request.selected)):
+                if not (block := self.read_one(request.selected)):
                     end, ended = self.node.snapshot(), True
                     break
                 snapshots[position + 1] = snapshot = self.node.snapshot()
@@ -209,12 +209,8 @@ class _Pipeline:
         elements = by_column(elements) if host.is_remote else elements
         return Reply(elements, anchors, ended, end_anchor, failure, size, self.anchor_seconds)
 
-    def read_one(self, position: int, selected: range | None) -> Block:
-        if selected is None:
-            return self.node.read(1)
-        if position in selected:
-            return self.node.read_selected(1, range(0, 1, selected.step))[0]
-        return [None] * self.node.read_selected(1)[1]
+    def read_one(self, selected: range | None) -> Block:
+        return self.node.read(1) if selected is None else self.node.read_if_selected(selected, None)
 
     def debt(self) -> float:
         """Return how many more seconds of work have to be done before the next anchor."""

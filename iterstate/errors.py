@@ -36,6 +36,10 @@ class MismatchError(Error):
 
     The message names the difference, and says how to resume or to start afresh.
 
+    Attributes:
+        comparison: The saved and the present stages side by side, if they differ. It is printed
+            after the message.
+
     Example:
         >>> import iterstate as its
         >>> state = iter(its.range(9).shuffle(seed=0)).state_dict()
@@ -45,6 +49,13 @@ class MismatchError(Error):
         ...     print("seed=0" in str(error))
         True
     """
+
+    comparison = ""
+    # For a difference that `allow` may accept: that name, the difference, and how to take it back.
+    allowance = finding = undo = ""
+
+    def __str__(self) -> str:
+        return "\n\n".join(filter(None, [super().__str__(), self.comparison]))
 
 
 class CorruptError(Error):

@@ -92,6 +92,9 @@ API = {
             "save_upstream()",
             "restore_from(saved, rules)",
             "accept_change(change, rules)",
+            "accept_edit(edit, saved, rules)",
+            "count_held(edit)",
+            "state_when_added(position, key, rules)",
             "data_fingerprint()",
         ],
         "Saver(directory, items, *, keep=3, keep_every=None, group=None, replicated=(), "

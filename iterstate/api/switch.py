@@ -216,7 +216,7 @@ class Switch(Resumable, Generic[T]):
             ranks = _states_of(name, lambda: states)
             if name in self._iterators:
                 all_states = options.all_states and partial(_states_of, name, options.all_states)
-                own = RestoreOptions(options.allow, all_states)
+                own = options._replace(all_states=all_states)
                 commits.append(_prepare_pipeline(name, self._iterators[name], ranks, own))
             elif name in state["added"]:
                 unclaimed[name] = (ranks, RestoreOptions(options.allow))
@@ -258,5 +258,5 @@ def _prepare_pipeline(
     try:
         return iterator._prepare(states, options)
     except MismatchError as error:
-        error.args = (f"in pipeline {quoted(name)}, {error}",)
+        error.args = (f"in pipeline {quoted(name)}, {error.args[0]}",)
         raise

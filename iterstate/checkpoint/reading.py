@@ -123,7 +123,7 @@ class Restore:
                     load = prepare_item(item, saved[0], replicated, aliases.get(name, {}))
                 loaders[name] = partial(_load_item, name, load)
             except MismatchError as error:
-                error.args = (self.mismatch_message(manifest, name, str(error)),)
+                error.args = (self.mismatch_message(manifest, name, error.args[0]),)
                 raise
         return shards
 

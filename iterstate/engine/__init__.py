@@ -6,6 +6,7 @@ only the first two in `__all__` itself, and is handed the others.
 
 from .blocks import LazyBlock
 from .context import Context as Context
+from .edits import Edit as Edit
 from .node import Node as Node
 from .recipe import Plan, Recipe
 from .restore import Change as Change

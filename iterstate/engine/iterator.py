@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from .. import args
 from ..errors import MismatchError, warn
+from .advice import with_advice
 from .blocks import LazyBlock
 from .context import CLOSED, Context, Run
 from .node import Node
@@ -315,6 +316,11 @@ class Iterator(Resumable, Generic[T]):
         return [self._recipe.shards]
 
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Action:
+        return with_advice(
+            lambda allow: self._fit(states, options._replace(allow=allow)), options.allow
+        )
+
+    def _fit(self, states: list[Any], options: RestoreOptions) -> Action:
         """Given several ranks' states, reshard them into one, or else pick the one that fits."""
         trees = [unflatten(state["stages"]) for state in states]
 
@@ -333,11 +339,11 @@ class Iterator(Resumable, Generic[T]):
                     "Resume at the saved world size"
                 )
             state = max(states, key=lambda state: state["position"])
-            return self._load_aside(state | {"altered": True}, tree, rules(state))
+            return self._load_aside(state | {"altered": True}, tree, rules(state), options.changes)
         fitting, refusals = [], []
         for state, tree in zip(states, trees, strict=False):
             try:
-                commit = self._load_aside(state, tree, rules(state))
+                commit = self._load_aside(state, tree, rules(state), options.changes)
                 fitting.append((commit, state["epoch"], state["position"]))
             except MismatchError as error:
                 refusals.append(error)
@@ -350,7 +356,9 @@ class Iterator(Resumable, Generic[T]):
             )
         return fitting[0][0]
 
-    def _load_aside(self, state: Any, tree: SavedStage, rules: RestoreRules) -> Action:
+    def _load_aside(
+        self, state: Any, tree: SavedStage, rules: RestoreRules, changes: list[str] | None
+    ) -> Action:
         """Load into new stages, and return the function that swaps them in."""
         runner = Runner()
         info = PassInfo(state["epoch"], state["altered"], frozenset(state["excused"]))
@@ -364,7 +372,10 @@ class Iterator(Resumable, Generic[T]):
                 close_if_unused.detach()
                 self._leave_block(snapshot)
                 self._dirty = False
-            for text in rules.report.warnings:
+            warnings = rules.report.all_warnings()
+            if changes is not None:
+                changes.extend(dict.fromkeys(warnings + rules.report.notes))
+            for text in warnings:
                 warn(f"restored although {text}")
 
         close_if_unused = weakref.finalize(commit, runner.close)

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from itertools import chain, compress, count
 from typing import Any
 
-from ..errors import MismatchError
 from ..store import trees
+from . import loading
 from .blocks import Block, LazyBlock, Offsets, Positions, between
 from .context import Context
 from .draws import Key, make_key
 from .recipe import Recipe, keyed
-from .restore import RestoreRules, changes
-from .saved import CATCH_UP, SavedStage, Snapshot
+from .saved import Snapshot
 from .stage import Stage
 
 CHUNK = 1024  # The most elements that are asked for where no reader has set the number.
@@ -164,33 +163,7 @@ class Node:
         self.cached_snapshot = snapshot
         return snapshot
 
-    def load(self, saved: SavedStage, rules: RestoreRules) -> None:
-        """Check a saved state and restore it, along with everything upstream."""
-        recipe = self.recipe
-        if recipe.plan.speed_only:
-            self.inputs[0].load(saved, rules)
-            self.position = self.inputs[0].position
-        elif saved.kind == CATCH_UP:
-            self._catch_up(saved, rules)
-        else:
-            rules.check_kind(recipe, saved)
-            for change in changes(saved.settings, recipe.settings):
-                if not self.stage.accept_change(change, rules):
-                    raise rules.refusal(recipe, change)
-                rules.report.altered = True
-            self.position = saved.position
-            self.stage.restore_from(saved, rules)
-        self.cached_snapshot = None
-
-    def _catch_up(self, saved: SavedStage, rules: RestoreRules) -> None:
-        reader = "its worker was gone at the save, so the restore"
-        self.load(saved.inputs[0], rules.for_rereading(reader))
-        missing = saved.position - self.position
-        if self.read_selected(missing)[1] < missing:
-            raise MismatchError(
-                f"{rules.name(self.recipe)} had given {saved.position} elements, and now ends "
-                f"after {self.position}. Its functions and data have to give the same each time"
-            )
+    load = loading.load  # With no wrapper, as each stage of a deep pipeline adds to the stack.
 
     def finish(self) -> None:
         """Free what a stage that will not be read again holds, but keep its snapshot.

@@ -46,6 +46,14 @@ class Plan(NamedTuple):
         allows_resharding: Whether the world size may change at a restore. That is right only if
             the stage keeps nothing between reads, draws nothing, and may group the elements of a
             new world size in a new way, as `batch` does.
+        optional: Whether the stage may be added or removed with `allow={"stages"}`. That is right
+            only if it has one input, and keeps no elements between reads.
+        adopts_input: Whether the stage may be added with the saved pipeline as one of its inputs.
+        one_to_one: The same as `Stage.one_to_one`, for a stage whose arguments decide that. It
+            has to set `length` and `indexed` itself.
+        ignores_values: Whether the values of the elements have no bearing on which come out, and
+            where. That is taken to hold for any stage that is one to one.
+        reshapes: Whether the elements certainly have another shape than those that it reads.
         keeps_elements: Whether the state holds elements, so that it matters where they live.
         speed_only: Whether the stage has no state at all, so that it may be added or removed.
         reads_ahead: Whether the stage reads elements before they are asked for.
@@ -85,6 +93,11 @@ class Plan(NamedTuple):
 
     allows_resizing: bool = False
     allows_resharding: bool = False
+    optional: bool = False
+    adopts_input: bool = False
+    one_to_one: bool = False
+    ignores_values: bool = False
+    reshapes: bool = False
     keeps_elements: bool = False
     speed_only: bool = False
     reads_ahead: bool = False
@@ -142,6 +155,10 @@ class Recipe(NamedTuple):
     def label(self) -> str:
         return f"stage {self.depth}, {self.kind}"
 
+    @property
+    def one_to_one(self) -> bool:
+        return self.plan.one_to_one or bool(self.stage.one_to_one)
+
     def has(self, flag: Flag) -> bool:
         """Whether the plan of this stage, or of any upstream, has `flag` set."""
         return any(getattr(recipe.plan, flag) for recipe in self.walk(every_lane=True))
@@ -154,7 +171,7 @@ class Recipe(NamedTuple):
 
     def __repr__(self) -> str:
         shown = {**self.data, **self.settings, **self.plan.options}
-        words = [f"{name}={_brief(value)}" for name, value in shown.items() if name[0] != "_"]
+        words = [f"{name}={brief(value)}" for name, value in shown.items() if name[0] != "_"]
         inputs = list(map(repr, self.inputs[: 1 if self.plan.parallel_inputs else None]))
         if len(inputs) == 1:
             return f"{inputs[0]}.{self.kind}({', '.join(words)})"
@@ -234,6 +251,6 @@ def recipe_of(pipeline: Any, what: str) -> Recipe:
     return pipeline._recipe
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     text = getattr(value, "__name__", None) or repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

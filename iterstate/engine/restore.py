@@ -9,8 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import MismatchError
 from ..store import codec, trees
+from .advice import way_out
+from .edits import Edit, describe
+from .matching import last_step
 from .recipe import Recipe
-from .saved import SavedStage
+from .saved import CATCH_UP, SavedStage
 
 RankStates: TypeAlias = list[SavedStage]  # One stage as each rank saved it.
 
@@ -18,6 +21,7 @@ USE_LANES = (
     "The world size can change only where shard() or its.lanes() is followed by nothing but map, "
     "batch, prefetch and to_device, with no skipping. Put the other stages inside its.lanes()"
 )
+_FORMAT_1 = "This state is in format 1, so save it once more before you remove a stage"
 
 
 class OtherShardError(MismatchError):
@@ -41,9 +45,14 @@ class Report:
     """What one restore has found and accepted so far."""
 
     warnings: list[str] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # The differences that need no `allow`.
     altered: bool = False  # If so, the pipeline's length no longer says when this pass ends.
     shifted_sources: int = 0  # How many sources have their old elements at new positions.
     moved_files: dict[str, str] = field(default_factory=dict)  # From the old path to the new.
+
+    def all_warnings(self) -> list[str]:
+        return describe(self.edits) + self.warnings
 
 
 class RestoreRules(NamedTuple):
@@ -56,13 +65,18 @@ class RestoreRules(NamedTuple):
     branch: str = ""  # For messages: which input of which stage the walk is in.
     resizing_is_safe: bool = True  # Whether all the stages downstream allow resizing.
     reread_by: str = ""  # The stage downstream that will read past elements again, if there is one.
+    general_branch: str = ""  # The same as `branch`, with no numbers of lanes or opened inputs.
 
     def upstream_of(self, recipe: Recipe) -> RestoreRules:
         unchanged = recipe.plan.allows_resizing or not self.resizing_is_safe
         return self if unchanged else self._replace(resizing_is_safe=False)
 
-    def within(self, branch: str) -> RestoreRules:
-        return self._replace(resizing_is_safe=False, branch=f" in {branch}{self.branch}")
+    def within(self, branch: str, general: str = "") -> RestoreRules:
+        branch, general = (
+            f" in {branch}{self.branch}",
+            f" in {general or branch}{self.general_branch}",
+        )
+        return self._replace(resizing_is_safe=False, branch=branch, general_branch=general)
 
     def for_rereading(self, by: str) -> RestoreRules:
         return self._replace(resizing_is_safe=False, reread_by=by)
@@ -70,31 +84,53 @@ class RestoreRules(NamedTuple):
     def name(self, recipe: Recipe) -> str:
         return f"{recipe.label}{self.branch},"
 
-    def accept_if_allowed(self, allowance: str, text: str, error: Any = MismatchError) -> None:
-        """Record a difference for a warning if `allow` has `allowance`, and raise if not."""
+    def general_name(self, recipe: Recipe) -> str:
+        return f"{recipe.label}{self.general_branch},"
+
+    def require(
+        self, allowance: str, text: str, error: Any = MismatchError, undo: str = "Put it back"
+    ) -> None:
+        """Raise for the difference `text`, unless `allow` has `allowance`."""
         if self.reread_by:
             raise error(f"{text}. Put it back to resume: {self.reread_by} has to read it again")
         if allowance not in self.allow:
-            advice = f'Put it back to resume, or accept that with allow={{"{allowance}"}}'
-            raise error(f"{text}. {advice}")
+            refusal = error()
+            refusal.allowance, refusal.finding, refusal.undo = (
+                allowance,
+                text,
+                undo,
+            )
+            refusal.args = (way_out(refusal, frozenset([allowance])),)
+            raise refusal
         self.report.altered = True
+
+    def accept_if_allowed(self, allowance: str, text: str, error: Any = MismatchError) -> None:
+        """Record a difference for a warning if `allow` has `allowance`, and raise if not."""
+        self.require(allowance, text, error)
         self.report.warnings.append(text)
 
+    def accept_edit(self, recipe: Recipe, what: str | Change, **effects: Any) -> None:
+        """The same for a change to the stage of `recipe`. `effects` are the fields of an `Edit`."""
+        text, summary = (f"{name(recipe)} {what}" for name in (self.name, self.general_name))
+        undo = "Undo that" if isinstance(what, str) else f"Set {what.name}={what.saved!r}"
+        self.require("stages", text, undo=undo)
+        self.report.edits.append(Edit(text, summary, **effects))
+
     def check_kind(self, recipe: Recipe, saved: SavedStage) -> None:
-        if saved.kind != recipe.kind:
-            before = " > ".join(stage.kind for stage in _main_chain(saved))
-            now = " > ".join(r.kind for r in _main_chain(recipe) if not r.plan.speed_only)
-            raise MismatchError(
-                f"{self.name(recipe)} stands where {saved.kind} was saved: the stages were "
-                f"{before} and now are {now}. Put the saved stages back to resume"
-            )
+        if saved.kind == recipe.kind:
+            return
+        advice = "Put the saved stages back to resume"
+        if any(stage.kind == CATCH_UP for stage in saved.walk()):
+            advice += ". A worker was gone at the save, so save once more before you change them"
+        elif saved.traits is None:
+            advice += f". {_FORMAT_1}"
+        raise MismatchError(f"{self.name(recipe)} stands where {saved.kind} was saved. {advice}")
+
+    def unknown_removal(self, recipe: Recipe, saved: SavedStage) -> MismatchError:
+        text = f"{self.name(recipe)} was followed by a {saved.kind}, which was removed"
+        return MismatchError(f"{text}. Put it back to resume. {_FORMAT_1}")
 
     def refusal(self, recipe: Recipe, change: Change) -> MismatchError:
-        if change.name == "after_to_device":
-            return MismatchError(
-                f"{self.name(recipe)} keeps elements, and a to_device before it was "
-                f"{'removed' if change.saved else 'added'}. Undo that to resume"
-            )
         advice = f"Set {change.name}={change.saved!r} to resume"
         return MismatchError(f"{self.name(recipe)} {change}. {advice}")
 
@@ -120,6 +156,11 @@ def reshard(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStag
     """This rank's state, from those of all ranks at another world size, if there is one."""
     if recipe.plan.speed_only:
         return reshard(recipe.inputs[0], ranks, rules)
+    step = last_step(recipe, ranks[0], rules.name(recipe))
+    if step.action == "added" and step.key is None:  # The load that follows will add the stage.
+        return reshard(recipe.inputs[0], ranks, rules)
+    if step.action == "removed" and len({saved.kind for saved in ranks}) == 1:
+        return _furthest(ranks, reshard(recipe, [saved.inputs[0] for saved in ranks], rules))
     if any(saved.kind != recipe.kind for saved in ranks):
         return None
     found: SavedStage | None = recipe.stage.reshard(recipe, ranks, rules)
@@ -129,15 +170,11 @@ def reshard(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStag
 def reshard_upstream(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
     """`reshard` for a stage that goes on from where the furthest rank stood."""
     upstream = reshard(recipe.inputs[0], [saved.inputs[0] for saved in ranks], rules)
+    return _furthest(ranks, upstream)
+
+
+def _furthest(ranks: RankStates, upstream: SavedStage | None) -> SavedStage | None:
     return upstream and max(ranks, key=lambda saved: saved.position)._replace(inputs=[upstream])
-
-
-def _main_chain(stage: Any) -> list[Any]:
-    """The stages from a source to `stage`, along the first input of each."""
-    chain = [stage]
-    while chain[-1].inputs:
-        chain.append(chain[-1].inputs[0])
-    return chain[::-1]
 
 
 def _same(old: Any, new: Any) -> bool:

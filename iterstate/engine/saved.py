@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import CorruptError
 from ..store import trees
+from .recipe import Recipe
 
 # (recipe, position, state, *the inputs' snapshots). It is a bare tuple because one is taken for
 # every element. The state may be a function that gives the state.
 Snapshot: TypeAlias = tuple[Any, ...]
 
 CATCH_UP = "catch_up"  # The stored kind of what `catch_up` makes.
+_MAX_PATHS = 48  # The most characters that a state keeps of them.
 
 
 class SavedStage(NamedTuple):
@@ -24,6 +26,7 @@ class SavedStage(NamedTuple):
     position: int
     state: Any
     inputs: list[SavedStage]
+    traits: dict[str, Any] | None = None  # See `traits_of`. Format 1 has none.
 
     def walk(self) -> Iterator[SavedStage]:
         for saved in self.inputs:
@@ -65,7 +68,25 @@ def to_saved(snapshot: Snapshot, secrets: dict[str, str] | None = None) -> Saved
     redacted.update(recipe.plan.redacted or ())
     if redacted:  # `RestoreRules.relocate` puts the URLs back, as they are signed at the restore.
         state = trees.map_leaves(lambda x: redacted.get(x, x) if type(x) is str else x, state)
-    return SavedStage(recipe.kind, recipe.settings, recipe.data, position, state, upstream)
+    traits = traits_of(recipe)
+    return SavedStage(recipe.kind, recipe.settings, recipe.data, position, state, upstream, traits)
+
+
+def traits_of(recipe: Recipe) -> dict[str, Any]:
+    """Return what a restore may need to know of a stage that is no longer there.
+
+    A source's "paths" are only shown, and never compared. The other traits say that a stage may be
+    removed, and what that does to the stream.
+    """
+    plan, traits = recipe.plan, dict[str, Any]()
+    if "paths" in plan.options:
+        paths = repr(plan.options["paths"])
+        traits["paths"] = paths if len(paths) <= _MAX_PATHS else f"...{paths[3 - _MAX_PATHS :]}"
+    if plan.optional:
+        flags = {"optional": True, "one_to_one": recipe.one_to_one, "reshapes": plan.reshapes}
+        flags["random"] = plan.random or not plan.kind
+        traits |= {name: True for name, is_set in flags.items() if is_set}
+    return traits
 
 
 def flatten(tree: SavedStage) -> list[dict[str, Any]]:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from ..errors import MismatchError
 from ..store import codec, trees
 from . import draws
 from .blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
 from .context import Context
+from .edits import Edit
 from .recipe import DEFAULT_PLAN, Plan, Recipe, keyed
 from .restore import Change, RankStates, RestoreRules, changes, reshard_upstream
 from .saved import SavedStage, Snapshot
@@ -185,6 +187,31 @@ class Stage:
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         """Return whether a restore may go on although a setting differs."""
         return False
+
+    def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        """Raise a MismatchError if this stage cannot go on after a change to a stage upstream.
+
+        By default, a stage that goes by its inputs' positions refuses to have them shifted.
+        """
+        node = self._iterstate_node
+        context, key = node.context._replace(aligned=False), next(iter(keyed(node.recipe.upstream)))
+        if edit.shifts and saved.position and self.input_context(node.recipe, context, key).aligned:
+            raise MismatchError(
+                f"{edit.text}. That would shift the elements that {rules.name(node.recipe)} takes "
+                "by position. Put it back to resume, and make the change after that stage"
+            )
+
+    def count_held(self, edit: Edit) -> int | None:
+        """Return how many elements from before `edit` the state holds, or None if it is unknown."""
+        return None if self._iterstate_node.recipe.plan.keeps_elements else 0
+
+    def state_when_added(self, position: int, key: Any, rules: RestoreRules) -> Any:
+        """Return the state of this new stage, for an upstream that has given `position` elements.
+
+        `key` names the input that goes on, if the plan has `adopts_input`.
+        """
+        state = self.save()
+        return state() if callable(state) else state
 
     def data_fingerprint(self) -> Any:
         """Return what else decides the elements, besides the settings, for a disk cache.

@@ -33,6 +33,7 @@ class RestoreOptions(NamedTuple):
     allow: frozenset[str] = frozenset()
     # Gives the states of all ranks, where only this rank's is being loaded. Few checks need them.
     all_states: Callable[[], list[Any]] | None = None
+    changes: list[str] | None = None  # Loading adds a sentence for each difference that it accepts.
 
 
 class Resumable:
@@ -94,7 +95,7 @@ class Resumable:
             commit = self._prepare_entries(entries, options, resized)
         except (MismatchError, CorruptError) as error:
             verdict = "is damaged" if isinstance(error, CorruptError) else "does not fit"
-            error.args = (f"the state {verdict}: {error}.",)
+            error.args = (f"the state {verdict}: {error.args[0]}.",)
             raise
         commit()
 
@@ -127,8 +128,9 @@ class Resumable:
 
         Args:
             state: A result of `state_dict` or of `merge_states`.
-            allow: The changes to accept, with a warning: "data" for changed input data, and "mix"
-                for changed sources or weights of a mix.
+            allow: The changes to accept, with a warning: "data" for changed input data, "mix"
+                for changed sources or weights of a mix, and "stages" for added, removed or resized
+                stages.
 
         Raises:
             MismatchError: If the state is from other stages, settings or data.
@@ -174,7 +176,7 @@ def unpack_all(entries: Iterable[frames.Entry]) -> list[Any]:
 
 
 def allowances(allow: Iterable[str]) -> frozenset[str]:
-    return args.names("allow", allow, ("data", "mix"))
+    return args.names("allow", allow, ("data", "mix", "stages"))
 
 
 def merge_states(states: Iterable[Mapping[str, str]]) -> dict[str, str]:
@@ -262,8 +264,9 @@ class Gathered:
 
         Args:
             state: A result of `state_dict`.
-            allow: The changes to accept, with a warning: "data" for changed input data, and "mix"
-                for changed sources or weights of a mix.
+            allow: The changes to accept, with a warning: "data" for changed input data, "mix"
+                for changed sources or weights of a mix, and "stages" for added, removed or resized
+                stages.
 
         Raises:
             MismatchError: If the state does not fit the pipeline or the world size.

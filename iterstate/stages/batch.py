@@ -3,9 +3,10 @@
 from typing import Any
 
 from .. import args
-from ..engine import Change, Node, Plan, Recipe, RestoreRules, Stage
+from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets
 from ..engine.recipe import ENDLESS
+from ..errors import MismatchError
 from .collate import Collator
 
 
@@ -22,7 +23,8 @@ class Batch(Stage):
         settings = {"size": size, "drop_remainder": bool(drop_remainder)}
         collator = Collator(pad, collate)
         plan = Plan("batch", settings, collator.options, arguments=(size, drop_remainder, collator))
-        return plan._replace(length=length, allows_resizing=True, allows_resharding=True)
+        plan = plan._replace(length=length, allows_resizing=True, allows_resharding=True)
+        return plan._replace(optional=True, ignores_values=True, reshapes=True)
 
     def __init__(self, upstream: Node, size: int, drop_remainder: bool, collator: Collator) -> None:
         self.upstream, self.collator = upstream, collator
@@ -49,7 +51,18 @@ class Batch(Stage):
         return [node.call(node.position + i, self.collator.collate, b) for i, b in parts], passed
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        return change.name == "size" and rules.resizing_is_safe
+        if change.name == "size" and not rules.resizing_is_safe:
+            effects = {"shifts": True, "reshapes": True, "effect_on_held": "will keep the old size"}
+            rules.accept_edit(self.node.recipe, change, **effects)
+        return change.name == "size"
+
+    def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        if edit.reshapes and edit.held and not self.collator.options:
+            raise MismatchError(
+                f"{edit.text}. The elements that are held after it have the old shape, so "
+                f"{rules.name(self.node.recipe)} could not stack them with new ones. Put it back "
+                "to resume, or give that batch a pad or a collate"
+            )
 
     def data_fingerprint(self) -> Any:
         return self.collator.fingerprint

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from .. import args
-from ..engine import Node, Plan, Recipe, Stage
+from ..engine import Edit, Node, Plan, Recipe, Stage
 from ..engine.blocks import Block
 from ..store import trees
 from .collate import Collator
@@ -58,6 +58,9 @@ class Bucket(Stage):
 
     def restore(self, state: Any) -> None:
         self.buckets = state["buckets"]
+
+    def count_held(self, edit: Edit) -> int:
+        return sum(map(len, self.buckets))
 
     def data_fingerprint(self) -> Any:
         return self.collator.fingerprint

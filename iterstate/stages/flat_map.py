@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from .. import args
-from ..engine import Node, Plan, Recipe, Stage
+from ..engine import Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..errors import MismatchError, UnstorableError
 from ..store import trees
@@ -61,6 +61,12 @@ class FlatMap(Stage):
 
     def restore(self, state: Any) -> None:
         self.held, self.used = state["held"], state["used"]
+
+    def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        edit.reshapes = False  # The function decides the shape from here on.
+
+    def count_held(self, edit: Edit) -> int:
+        return len(self.held)
 
 
 class Unbatch(FlatMap):

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from .. import args
-from ..engine import Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.listing_scope import call_with, seen_files
 from ..engine.recipe import ENDLESS, recipe_of
-from ..errors import DataError
+from ..errors import DataError, MismatchError
 from ..store import trees
 
 _MAX_EMPTY_INPUTS = 10_000
@@ -106,4 +106,16 @@ class Interleave(Stage):
             except FileNotFoundError as error:
                 rules.accept_if_allowed("data", f"{branch}, was open and is gone: {error}")
             else:
-                node.load(state, rules.within(branch))
+                node.load(state, rules.within(branch, f"the inputs of {self.node.recipe.label}"))
+
+    def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        is_random = any(node.recipe.may_be_random for node in self.opened.values())
+        if edit.rekeys and edit.via is self.upstream and is_random:
+            raise MismatchError(
+                f"{edit.text}. That would give other draws to the pipelines that "
+                f"{rules.name(self.node.recipe)} has open. Put it back to resume, and make the "
+                "change after the interleave"
+            )
+
+    def count_held(self, edit: Edit) -> int:
+        return len(self.slots) if edit.via is self.upstream else 0

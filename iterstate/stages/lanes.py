@@ -81,6 +81,9 @@ class Lanes(Stage):
         self.upstream, self.recipes, self.count = upstream, recipes, count
         self.lanes = list(upstream)
         self.slots = list(upstream)  # A heap of the next slot of each lane that has not ended.
+        # By how much a lane's position exceeds the count of its elements, as it does after the
+        # removal of a filter or batch at its end.
+        self.offsets: dict[int, int] = {}
         self.needs_start = recipes.hosting is not None
 
     def read(self, n: int) -> Block:
@@ -99,7 +102,7 @@ class Lanes(Stage):
         return out
 
     def save(self) -> Any:
-        return {"names": self.lanes}
+        return _state(self.lanes, self.offsets)
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         refuse_other_shard(rules.name(self.node.recipe), change, "rank", "world_size")
@@ -114,9 +117,12 @@ class Lanes(Stage):
             for lane in self.lanes:
                 context = self.input_context(node.recipe, node.context, lane)
                 self.upstream[lane] = node.open_input(self.recipes[lane], context)
+        counts = _counts(saved)
         for lane, state in zip(self.lanes, saved.inputs, strict=True):
-            self.upstream[lane].load(state, rules.within(f"lane {lane}"))
-        self.slots = sorted(self.upstream[lane].position * self.count + lane for lane in self.lanes)
+            self.upstream[lane].load(state, rules.within(f"lane {lane}", "the lanes"))
+            if offset := self.upstream[lane].position - counts[lane]:
+                self.offsets[lane] = offset
+        self.slots = sorted(counts[lane] * self.count + lane for lane in self.lanes)
 
     @classmethod
     def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
@@ -126,10 +132,11 @@ class Lanes(Stage):
         if ranks[0].settings["count"] != count:
             raise rules.refusal(recipe, Change("count", ranks[0].settings["count"], count))
         ranks = one_per_shard(ranks, "rank", "world_size")
-        states: dict[int, SavedStage] = {}
+        states, counts = dict[int, SavedStage](), dict[int, int]()
         for saved in ranks:
             states.update(zip(saved.state["names"], saved.inputs, strict=True))
-        slots = sorted(state.position * count + lane for lane, state in states.items())
+            counts.update(_counts(saved))
+        slots = sorted(given * count + lane for lane, given in counts.items())
         # There are gaps between the slots only if a lane has ended, or if the ranks stood apart.
         gaps = slots[-1] - slots[0] >= count
         lane = slots[0] % count  # The one that is furthest behind.
@@ -140,7 +147,21 @@ class Lanes(Stage):
             )
         lanes = list(range((slots[0] + rank) % world_size, count, world_size))
         inputs = [states[lane] for lane in lanes]
-        return ranks[0]._replace(settings=recipe.settings, state={"names": lanes}, inputs=inputs)
+        state = _state(lanes, {lane: states[lane].position - counts[lane] for lane in lanes})
+        return ranks[0]._replace(settings=recipe.settings, state=state, inputs=inputs)
+
+
+def _state(lanes: list[int], offsets: dict[int, int]) -> dict[str, Any]:
+    return {"names": lanes, "offsets": offsets} if offsets else {"names": lanes}
+
+
+def _counts(saved: SavedStage) -> dict[int, int]:
+    """Return how many elements each lane of a saved state has given."""
+    lanes, offsets = (
+        zip(saved.state["names"], saved.inputs, strict=True),
+        saved.state.get("offsets", {}),
+    )
+    return {lane: state.position - offsets.get(lane, 0) for lane, state in lanes}
 
 
 def _hosting(

@@ -58,6 +58,8 @@ class Map(Stage):
             random=random,
             varies_by_epoch=random or None,
             keeps_shard=True,
+            optional=True,
+            one_to_one=keeps_all,
             allows_resizing=seed is None,
             reads_ahead=bool(workers or batch_size),
             needs_callers_thread=global_seed is not None and not workers,
@@ -153,6 +155,9 @@ class Map(Stage):
 
     def restore(self, state: Any) -> None:
         self.index = state
+
+    def state_when_added(self, position: int, key: None, rules: RestoreRules) -> int:
+        return position * self.stride
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         return change.name == "on_error" and (change.present == "skip" or not rules.reread_by)

@@ -44,7 +44,7 @@ class Mix(Stage):
         settings |= {"schedule": schedule} if schedule else {}
         arguments = (shares, seed, stop, schedule)
         plan = Plan("mix", settings, arguments=arguments, upstream=inputs, random=True)
-        plan = plan._replace(stage=ScheduledMix if schedule else Mix)
+        plan = plan._replace(stage=ScheduledMix if schedule else Mix, adopts_input=True)
         if size is not None:
             plan = plan._replace(settings=settings | {"size": True}, stage=SizedMix)
             plan = plan._replace(options={"size": args.function("size", size)})
@@ -104,6 +104,10 @@ class Mix(Stage):
             units = ["a size", "elements"] if change.saved else units
             rules.accept_if_allowed("mix", f"{name} weighed {units[0]} and now weighs {units[1]}")
         return change.name in ("weights", "size", "schedule")  # See `compare_schedule`.
+
+    def state_when_added(self, position: int, key: str, rules: RestoreRules) -> Any:
+        rules.require("mix", f"{rules.name(self.node.recipe)} was added")
+        return self.save() | {"names": [key]}
 
     def compare_schedule(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Accept a change to the entries that have not yet decided an element."""

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import args
-from ..engine import Change, Node, Plan, Recipe, RestoreRules, Stage
+from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
+from ..errors import MismatchError
 from ..store import frameworks
 from .collate import check_pad, common_dtype, exact_array, fill_value
 from .pack_window import Window
@@ -132,8 +133,36 @@ class Pack(Stage):
     def restore(self, state: Any) -> None:
         self.rest = state
 
+    def held(self) -> list[Columns]:
+        return [self.rest] if self.rest else []
+
+    def count_held(self, edit: Edit) -> int:
+        return len(self.held())
+
+    def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        edit.reshapes = False  # The rows have one length, whatever they are made of.
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        super().restore_from(saved, rules)
+        longest = max(map(_size, self.held()), default=0)
+        is_shorter = self.length < saved.settings["length"]
+        if is_shorter and longest > self.length and not self.split and self.too_long == "raise":
+            raise MismatchError(
+                f"{rules.name(self.node.recipe)} holds a sequence of {longest}, which does not fit "
+                f"its new length of {self.length}. Put that back to resume, or set "
+                'too_long="truncate" or "skip"'
+            )
+
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        """A run that has stopped at a long sequence may go on with another `too_long`."""
+        """Besides the length, `too_long` may change, for a run that stopped at a long sequence."""
+        if change.name == "length":
+            effects = {
+                "shifts": True,
+                "reshapes": True,
+                "effect_on_held": "will keep the old length",
+            }
+            rules.accept_edit(self.node.recipe, change, **effects)
+            return True
         # Under "raise" that sequence ends the row before it, and under "skip" it does not.
         alters_a_row = change.present == "skip" and type(self) is Pack
         is_shared = bool(rules.reread_by) or self.node.context.aligned
@@ -182,7 +211,14 @@ class BestFitPack(Pack):
 
     def restore(self, state: Any) -> None:
         for columns in state["held"]:
-            self.window.add(_size(columns), columns)
+            size = _size(columns)
+            if size > self.length and self.too_long != "raise":  # The rows have become shorter.
+                columns, size = self.shorten(columns, size)
+            if size:
+                self.window.add(size, columns)
+
+    def held(self) -> list[Columns]:
+        return [columns for _, columns in self.window.held.values()]
 
 
 def _join(parts: list[Any], key: Any) -> Any:

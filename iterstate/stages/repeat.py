@@ -26,7 +26,9 @@ class Repeat(Stage):
         endless = length != 0 and (count is None or upstream.endless)
         period = min(upstream.period, (count != 1 and upstream.length) or ENDLESS)
         plan = Plan("repeat", {"count": count}, arguments=(count,), length=length, endless=endless)
-        return plan._replace(indexed=upstream.indexed, period=period, reorders=True)
+        return plan._replace(
+            indexed=upstream.indexed, period=period, reorders=True, ignores_values=True
+        )
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: int | None) -> Context:

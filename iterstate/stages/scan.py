@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import args
-from ..engine import Node, Plan, Recipe, Stage
+from ..engine import Edit, Node, Plan, Recipe, Stage
 from ..engine.blocks import Block
 from ..store import codec, trees
 
@@ -42,6 +42,9 @@ class Scan(Stage):
 
     def restore(self, state: Any) -> None:
         self.carry = state["carry"]
+
+    def count_held(self, edit: Edit) -> int:
+        return 0
 
     def data_fingerprint(self) -> Any:
         return codec.fingerprint(self.node.recipe.args[1])  # The initial carry.

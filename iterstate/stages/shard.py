@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import args
-from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Change, Context, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, gather, scaled
 from ..engine.recipe import ENDLESS
 from ..engine.restore import USE_LANES, OtherShardError, RankStates
@@ -28,7 +28,8 @@ class Shard(Stage):
             length = _share_of(length, *shard, drop_remainder)
         settings = {"count": count, "index": index, "drop_remainder": bool(drop_remainder)}
         plan = Plan("shard", settings, arguments=(*shard, drop_remainder), length=length)
-        return plan._replace(indexed=upstream.indexed, period=upstream.period / count, shard=shard)
+        plan = plan._replace(indexed=upstream.indexed, period=upstream.period / count)
+        return plan._replace(shard=shard, ignores_values=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
@@ -87,6 +88,19 @@ class Shard(Stage):
                 f"{report.warnings[known]}. {rules.name(recipe).capitalize()} cannot accept that "
                 "while only some shards have begun their shuffle or reached the end, as they would "
                 "overlap. Put it back to resume, and make the change at a later checkpoint"
+            )
+
+    def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        if (
+            edit.shifts
+            and self.count > 1
+            and not self.stood_together(self.siblings(saved, rules), True)
+        ):
+            raise MismatchError(
+                f"{edit.text}. That shifts the elements that {rules.name(self.node.recipe)} deals "
+                "out, so shards that stood at different places would overlap. Put it back to "
+                "resume, and make the change after the shard. If they all stood at one place, show "
+                "that by loading all ranks' states, with its.merge_states or a Saver's group"
             )
 
     def footing(self, stream: SavedStage) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import args
-from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage
+from ..engine import Context, Edit, Node, Plan, Recipe, RestoreRules, SavedStage
 from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.draws import Permutation, make_key
 from ..engine.recipe import ENDLESS
@@ -112,6 +112,13 @@ class Shuffle(IndexedSource):
 
     def save(self) -> Any:
         return self.span_ends
+
+    def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        if saved.position and (edit.shifts or edit.rekeys):
+            raise MismatchError(
+                f"{edit.text}. That would give {rules.name(self.node.recipe)} another order part "
+                "of the way through. Put it back to resume, and make the change after the shuffle"
+            )
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         recipe, shifts = self.node.recipe, rules.report.shifted_sources

@@ -13,9 +13,23 @@ from typing import Any
 import numpy as np
 
 from .. import args
-from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage, draws
+from ..engine import (
+    Change,
+    Context,
+    Edit,
+    Node,
+    Plan,
+    Recipe,
+    RestoreRules,
+    SavedStage,
+    Snapshot,
+    Stage,
+    draws,
+)
 from ..engine.blocks import Block
 from ..engine.node import CHUNK
+from ..engine.saved import CATCH_UP
+from ..errors import MismatchError
 from ..store import trees
 
 
@@ -46,9 +60,12 @@ class ShuffleBuffer(Stage):
         self.read_upstream: Callable[[int], Block] = upstream.read
         self.hand_out: Callable[[list[Any]], list[Any]] = list
 
-    def read(self, n: int) -> Block:
-        upstream, position = self.upstream, self.node.position
-        if len(self.held) < self.size - 1 and not upstream.ended:
+    def read(self, n: int, given: int = 0) -> Block:
+        """`given` is how many elements the present read has given already."""
+        upstream, position = self.upstream, self.node.position + given
+        if len(self.held) != self.size - 1 and not upstream.ended:
+            if len(self.held) >= self.size:
+                return self.shrink(n)
             self.fill()
         arrivals = self.read_upstream(n)
         out = self.swap(arrivals, self.slots.take(position, len(arrivals))) if arrivals else []
@@ -59,6 +76,10 @@ class ShuffleBuffer(Stage):
     def fill(self) -> None:
         while not self.upstream.ended and (free := self.size - 1 - len(self.held)):
             self.held += self.read_upstream(min(free, CHUNK))
+
+    def shrink(self, n: int) -> Block:
+        """Give the elements for which a smaller buffer has no room, before reading any more."""
+        raise NotImplementedError
 
     def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
         return _swap(self.held, arrivals, slots, [])
@@ -110,6 +131,15 @@ class StoredBuffer(ShuffleBuffer):
             self.start_log()
         return super().drain(start, count)
 
+    def shrink(self, n: int) -> Block:
+        surplus = len(self.held) - (self.size - 1)
+        out = self.hand_out(self.drain(self.node.position, min(n, surplus)))
+        if n < surplus:
+            return out
+        self.draining = None
+        self.start_log()
+        return [*out, *self.read(n - surplus, surplus)]
+
     def save(self) -> Any:
         if self.draining:
             return partial(_state_after_draining, self.key, *self.draining, self.node.position)
@@ -119,7 +149,32 @@ class StoredBuffer(ShuffleBuffer):
         """Unlike the default, this does not copy the elements: they are copied as they leave."""
         self.upstream.load(saved.inputs[0], rules.upstream_of(self.node.recipe))
         self.held = rules.relocate(saved.state)["held"]
+        (before,) = saved.inputs
+        before = before.inputs[0] if before.kind == CATCH_UP else before
+        if before.kind != _without_speed_stages(self.upstream.recipe).kind:
+            self.convert_items(before.kind, rules)
         self.start_log()
+
+    def convert_items(self, saved_kind: str, rules: RestoreRules) -> None:
+        """Adding a stage after a reader, or removing one, decides whether items are kept."""
+        if self.upstream.recipe.plan.make_elements and any(type(x) is bytes for x in self.held):
+            raise MismatchError(
+                f"{rules.name(self.node.recipe)} holds bytes from the {saved_kind} before it, and "
+                "would take them for unparsed records. Put that back, or a map(lambda x: x) there"
+            )
+        for recipe in self.upstream.recipe.walk():
+            if recipe.kind == saved_kind and recipe.plan.make_elements and self.held:
+                self.held = recipe.plan.make_elements(self.held)
+                break
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        if change.name == "buffer" and change.saved is not None:
+            rules.accept_edit(self.node.recipe, change, shifts=True)
+            return True
+        return False
+
+    def count_held(self, edit: Edit) -> int:
+        return len(self.held)
 
 
 class _UndoLog(list[Any]):
@@ -247,3 +302,7 @@ def _state_after_draining(key: draws.Key, full: list[Any], start: int, stop: int
     held = full[:]
     _drain(held, draws.uniform(key, start, stop).tolist())
     return {"held": held}
+
+
+def _without_speed_stages(recipe: Recipe) -> Recipe:
+    return _without_speed_stages(recipe.inputs[0]) if recipe.plan.speed_only else recipe

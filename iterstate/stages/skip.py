@@ -12,7 +12,8 @@ class Skip(Stage):
     def plan(cls, upstream: Recipe, n: int) -> Plan:
         n = args.whole("n", n)
         length = None if upstream.length is None else max(0, upstream.length - n)
-        return Plan("skip", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
+        plan = Plan("skip", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
+        return plan._replace(ignores_values=True)
 
     def __init__(self, upstream: Node, count: int) -> None:
         self.upstream: Node = upstream

@@ -14,8 +14,8 @@ class Take(Stage):
     def plan(cls, upstream: Recipe, n: int) -> Plan:
         n = args.whole("n", n)
         length = None if upstream.length is None else min(n, upstream.length)
-        indexed = upstream.indexed
-        return Plan("take", {"n": n}, arguments=(n,), length=length, endless=False, indexed=indexed)
+        plan = Plan("take", {"n": n}, arguments=(n,), length=length, endless=False)
+        return plan._replace(indexed=upstream.indexed, ignores_values=True)
 
     def __init__(self, upstream: Node, limit: int) -> None:
         self.upstream: Node = upstream

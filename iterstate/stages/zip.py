@@ -10,7 +10,7 @@ class Zip(Stage):
         lengths = [recipe.length for recipe in upstream]
         length = None if None in lengths else min(lengths)
         endless, indexed = all(r.endless for r in upstream), all(r.indexed for r in upstream)
-        return Plan("zip", length=length, endless=endless, indexed=indexed)
+        return Plan("zip", length=length, endless=endless, indexed=indexed, ignores_values=True)
 
     def within_length(self, n: int) -> int:
         """Limit `n` so that nothing beyond the shortest input is computed, where that is known."""

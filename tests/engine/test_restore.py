@@ -49,7 +49,7 @@ BASE = its.range(100).shuffle(buffer=10).map(int)
         (its.range(100).shuffle(buffer=11).map(int), "buffer=10 .*buffer=11. Set buffer=10"),
         (its.range(100).shuffle(buffer=10, reshuffle=False).map(int), "reshuffle=True"),
         (its.range(100).shuffle().map(int), "buffer=10"),
-        (BASE.filter(bool), "range > shuffle > map and now are range > shuffle > map > filter"),
+        (BASE.filter(bool), "filter, was added"),
         (its.range(100).map(int), "stage 1, range, stands where shuffle was"),
         (its.range(200).shuffle(buffer=10).map(int), 'stop=100 .*stop=200.*allow={"data"}'),
         (its.range(50).shuffle(buffer=10).map(int), "stop=100 .*stop=50"),
@@ -77,11 +77,3 @@ def test_limits_and_accumulation_may_change_at_the_end_only():
     assert list(restored(numbers.repeat(1), state_after(numbers.repeat(3), 30))) == []
     with pytest.raises(its.MismatchError, match="size=2"):
         restored(numbers.batch(3).skip(1), state_after(numbers.batch(2).skip(1), 1))
-
-
-def test_a_mismatch_lists_the_stages_as_they_were_written():
-    opened = its.range(9).interleave(lambda n: its.range(n + 5), cycle=3)
-    lanes = its.lanes(lambda _: its.range(9), 3)
-    for pipeline, stages in [(opened, "range > interleave"), (lanes, "range > lanes")]:
-        with pytest.raises(its.MismatchError, match=f"were {stages} and now are {stages} > map"):
-            restored(pipeline.map(int), state_after(pipeline, 4))

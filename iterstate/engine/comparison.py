@@ -1,0 +1,105 @@
+"""The saved and the present stages side by side, for the message of a refused restore."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..errors import printable
+from .recipe import Recipe, brief
+from .restore import changes
+from .saved import CATCH_UP, SavedStage, traits_of
+
+if TYPE_CHECKING:
+    from .node import Node
+
+
+class _Call(NamedTuple):
+    """One stage, as a line of the table."""
+
+    prefix: str
+    kind: str
+    shown: str  # Its function, or its paths.
+    values: dict[str, Any]
+
+    def text(self, differing: Sequence[str] = ()) -> str:
+        """Show the first argument, as a user would write it, and those that differ."""
+        names = [name for name in self.values if not name.startswith("_")]
+        names = [name for i, name in enumerate(names) if name in differing or not (i or self.shown)]
+        arguments = [f"{name}={brief(self.values[name])}" for name in names]
+        return printable(
+            f"{self.prefix}{self.kind}({', '.join(filter(None, [self.shown, *arguments]))})"
+        )
+
+
+_Pair = tuple[_Call | None, _Call | None]
+
+
+def side_by_side(saved: SavedStage, node: Node) -> str:
+    """Return a table of both pipelines with their differences marked, or "" if there are none."""
+    # Lanes are alike, and the inputs that a stage has opened are not part of what the user wrote.
+    recipes = list(node.recipe.walk())
+    chains = {r.kind for r in recipes if r.plan.parallel_inputs or type(r.upstream) is type(r)}
+    with_functions = {r.kind for r in recipes if _function(r)}  # A state lacks their names.
+    keys = [lambda call: (call.kind, repr(call.values)), lambda call: call.kind]
+    pairs = _align(
+        list(_saved_calls(saved, chains, with_functions, "")), list(_present_calls(node, "")), keys
+    )
+    rows = [_row(*pair) for pair in pairs]
+    if all(mark == " " for mark, _, _ in rows):
+        return ""
+    rows.insert(0, (" ", "saved", "present"))
+    width = max(len(left) for _, left, _ in rows)
+    return "\n".join(f"  {mark} {left:{width}}    {right}".rstrip() for mark, left, right in rows)
+
+
+def _row(old: _Call | None, new: _Call | None) -> tuple[str, str, str]:
+    if old and new:
+        differing = [change.name for change in changes(old.values, new.values)]
+        return "!" if differing else " ", old.text(differing), new.text(differing)
+    return "-" if old else "+", old.text() if old else "", new.text() if new else ""
+
+
+def _align(old: list[_Call], new: list[_Call], keys: list[Callable[[_Call], Any]]) -> list[_Pair]:
+    """Pair the lines that agree in the first key, and then those in between by the next."""
+    if not keys:
+        return [*((call, None) for call in old), *((None, call) for call in new)]
+    key, pairs = keys[0], list[_Pair]()
+    matcher = SequenceMatcher(None, list(map(key, old)), list(map(key, new)), autojunk=False)
+    for tag, a, b, c, d in matcher.get_opcodes():
+        equal = tag == "equal"
+        pairs += (
+            zip(old[a:b], new[c:d], strict=True) if equal else _align(old[a:b], new[c:d], keys[1:])
+        )
+    return pairs
+
+
+def _saved_calls(
+    saved: SavedStage, chains: set[str], with_functions: set[str], indent: str
+) -> Iterator[_Call]:
+    inputs = saved.inputs[:1] if saved.kind in chains else saved.inputs
+    for upstream in inputs:
+        yield from _saved_calls(upstream, chains, with_functions, indent + "  " * (len(inputs) > 1))
+    if saved.kind != CATCH_UP:
+        traits = saved.traits or {}
+        shown = traits.get("paths", "..." if saved.kind in with_functions else "")
+        yield _Call(
+            indent + "." * (len(inputs) == 1), saved.kind, shown, saved.settings | saved.data
+        )
+
+
+def _present_calls(node: Node, indent: str) -> Iterator[_Call]:
+    recipe = node.recipe
+    inputs = node.inputs[: 1 if recipe.plan.parallel_inputs else len(recipe.inputs)]
+    for upstream in inputs:
+        yield from _present_calls(upstream, indent + "  " * (len(inputs) > 1))
+    if not recipe.plan.speed_only:
+        shown = traits_of(recipe).get("paths") or _function(recipe)
+        yield _Call(
+            indent + "." * (len(inputs) == 1), recipe.kind, shown, recipe.settings | recipe.data
+        )
+
+
+def _function(recipe: Recipe) -> str:
+    return brief(recipe.plan.options["fn"]) if "fn" in recipe.plan.options else ""

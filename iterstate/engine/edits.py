@@ -1,0 +1,66 @@
+"""A change to the stages that a restore has accepted, and what it means further downstream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .recipe import Recipe
+
+
+@dataclass
+class Edit:
+    """A stage that was added, removed or resized. Each stage downstream is asked to accept it.
+
+    Attributes:
+        text: What was changed, for messages.
+        summary: The same without the number of a lane, so that all lanes share one warning.
+        shifts: Whether later elements come at other positions than they would have.
+        rekeys: Whether the random stages downstream get other draws.
+        reshapes: Whether later elements have another shape than earlier ones.
+        effect_on_held: What to say of the elements that are held downstream, if they matter.
+        held: How many of those there are.
+        uncounted: The stages that hold some, and cannot say how many.
+        via: The running input through which the edit has reached the present stage.
+    """
+
+    text: str
+    summary: str
+    shifts: bool = False
+    rekeys: bool = False
+    reshapes: bool = False
+    effect_on_held: str = ""
+    held: int = 0
+    uncounted: list[str] = field(default_factory=list)
+    via: Any = None
+
+    def count(self, recipe: Recipe, held: int | None) -> None:
+        if held is None:
+            self.uncounted.append(recipe.kind)
+        self.held += held or 0
+
+    def pass_through(self, recipe: Recipe) -> None:
+        """Note whether the stage of `recipe` turns other values or draws into other positions."""
+        plan = recipe.plan
+        draws_decide_order = (plan.random or not plan.kind) and not plan.optional
+        self.shifts |= not (recipe.one_to_one or plan.ignores_values)
+        self.shifts |= self.rekeys and draws_decide_order
+        self.rekeys &= plan.random_base is None
+
+
+def describe(edits: Iterable[Edit]) -> list[str]:
+    """Return one sentence for each edit, or for one that was made alike in many lanes."""
+    groups: dict[str, list[Edit]] = {}
+    for edit in edits:
+        groups.setdefault(edit.summary, []).append(edit)
+    sentences = []
+    for summary, group in groups.items():
+        held = sum(edit.held for edit in group)
+        uncounted = dict.fromkeys(kind for edit in group for kind in edit.uncounted)
+        if effect := group[0].effect_on_held:
+            count = f"{held} element{'s' * (held != 1)} held downstream"
+            others = f", and any that {' or '.join(uncounted)} holds," if uncounted else ""
+            summary += f"; {count}{others} {effect}" if held or uncounted else ""
+        sentences.append(summary)
+    return sentences

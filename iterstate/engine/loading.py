@@ -1,0 +1,107 @@
+"""Loading a saved stage into a running one: matching, comparing, and passing edits downstream."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..errors import MismatchError, printable
+from .comparison import side_by_side
+from .matching import last_step
+from .restore import RestoreRules, changes
+from .saved import CATCH_UP, SavedStage, traits_of
+
+if TYPE_CHECKING:
+    from .node import Node
+
+_ON_DEVICE = "after_to_device"  # The setting of a stage that keeps elements after a `to_device`.
+_SKIPS_IT, _PASSED_IT = "will not pass through it", "passed through it already"
+
+
+def load(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
+    """Check a saved state and restore it, along with everything upstream."""
+    recipe, edits = node.recipe, rules.report.edits
+    known = len(edits)
+    try:
+        if recipe.plan.speed_only:
+            node.inputs[0].load(saved, rules)
+            node.position = node.inputs[0].position
+        elif saved.kind == CATCH_UP:
+            _catch_up(node, saved, rules)
+        else:
+            step = last_step(recipe, saved, rules.name(recipe), "stages" in rules.allow)
+            if step.action == "removed":
+                _load_without_last(node, saved, rules)
+            elif step.action == "added":
+                _load_as_added(node, saved, step.key, rules)
+            else:
+                _load_kept(node, saved, rules)
+    except MismatchError as error:  # Of the tables that show a difference, the longest is kept.
+        error.comparison = side_by_side(saved, node) or error.comparison
+        raise
+    for edit in edits[known:]:
+        edit.via = node
+    node.cached_snapshot = None
+
+
+def _load_kept(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
+    recipe, stage, report = node.recipe, node.stage, rules.report
+    rules.check_kind(recipe, saved)
+    for change in changes(saved.settings, recipe.settings):
+        said = len(report.warnings), len(report.edits)
+        if change.name != _ON_DEVICE and not stage.accept_change(change, rules):
+            raise rules.refusal(recipe, change)
+        if change.name != _ON_DEVICE and said == (len(report.warnings), len(report.edits)):
+            report.notes.append(f"{rules.general_name(recipe)} {change}")
+        report.altered = True
+    known, node.position = len(report.edits), saved.position
+    stage.restore_from(saved, rules)
+    was_on_device = saved.settings.get(_ON_DEVICE)
+    if was_on_device != recipe.settings.get(_ON_DEVICE):
+        verb, effect = ("removed", _PASSED_IT) if was_on_device else ("added", _SKIPS_IT)
+        if not any("to_device before it" in edit.text for edit in report.edits[known:]):
+            what = f"keeps elements, and a to_device before it was {verb}"
+            rules.accept_edit(recipe, what, effect_on_held=effect)
+    for edit in report.edits[known:]:
+        if edit.via:
+            stage.accept_edit(edit, saved, rules)
+        edit.count(recipe, stage.count_held(edit))
+        edit.pass_through(recipe)
+
+
+def _load_as_added(node: Node, saved: SavedStage, key: Any, rules: RestoreRules) -> None:
+    """The stage counts on from the position of the one that it is put after."""
+    recipe = node.recipe
+    state = node.stage.state_when_added(saved.position, key, rules)
+    added = SavedStage(recipe.kind, recipe.settings, recipe.data, saved.position, state, [saved])
+    _load_kept(node, added, rules)
+    if key is None:
+        _accept(node, "was added", traits_of(recipe), _SKIPS_IT, rules)
+    else:
+        what = f"was added, and the saved stages go on as its input {key!r}"
+        rules.accept_edit(recipe, what, shifts=True, rekeys=True)
+
+
+def _load_without_last(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
+    if saved.traits is None:
+        raise rules.unknown_removal(node.recipe, saved)
+    load(node, saved.inputs[0], rules)
+    what = f"was followed by a {printable(saved.kind)}, which was removed"
+    _accept(node, what, saved.traits, _PASSED_IT, rules)
+
+
+def _accept(node: Node, what: str, traits: Any, effect: str, rules: RestoreRules) -> None:
+    flags = {"shifts": "one_to_one" not in traits, "rekeys": "random" in traits}
+    rules.accept_edit(
+        node.recipe, what, reshapes="reshapes" in traits, effect_on_held=effect, **flags
+    )
+
+
+def _catch_up(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
+    reader = "its worker was gone at the save, so the restore"
+    node.load(saved.inputs[0], rules.for_rereading(reader))
+    missing = saved.position - node.position
+    if node.read_selected(missing)[1] < missing:
+        raise MismatchError(
+            f"{rules.name(node.recipe)} had given {saved.position} elements, and now ends "
+            f"after {node.position}. Its functions and data have to give the same each time"
+        )

@@ -100,12 +100,12 @@ API = {
         "Saver(directory, items, *, keep=3, keep_every=None, group=None, replicated=(), "
         "storage_options=None)": [
             "save(step, *, wait=True)",
-            "restore(step=None, *, only=None, allow=())",
+            "restore(step=None, *, only=None, allow=(), source=None)",
             "steps()",
             "wait()",
             "close()",
             "loop(source, *, every_steps=None, every_seconds=None, until=None, epochs=None, "
-            "on_epoch_end=None, accumulate=None)",
+            "on_epoch_end=None, accumulate=None, allow=())",
             "stop()",
             "stopped",
             "follow(*, only=None, timeout=None)",
@@ -139,16 +139,16 @@ API = {
     },
     "iterstate.integrations.jax": {
         "Group()": ["all_gather(value)"],
-        "Checkpointable(item)": ["save(directory)", "load(directory)"],
+        "Checkpointable(item, *, allow=())": ["save(directory)", "load(directory)"],
         "Sharded(ref)": None,
     },
-    "iterstate.integrations.tensorflow": {"Trackable(item)": None},
+    "iterstate.integrations.tensorflow": {"Trackable(item, *, allow=())": None},
     "iterstate.integrations.lightning": {
-        "DataModule(train, val=None)": None,
-        "Resume(*, strict=True)": None,
+        "DataModule(train, val=None, *, allow=())": None,
+        "Resume(*, strict=True, allow=())": None,
     },
     "iterstate.integrations.transformers": {
-        "Trainer(*args, train_pipeline=None, **kwargs)": None,
+        "Trainer(*args, train_pipeline=None, allow=(), **kwargs)": None,
         "resumable(trainer_class)": None,
         "causal_lm_inputs(batch)": None,
     },

@@ -40,5 +40,6 @@ def warn_if_branching(source: Any) -> None:
             warn(
                 f"the source stands at step {step} of {quoted(root)}, but this saver has no "
                 "checkpoint, so its steps count from 1 while the data goes on. To branch from "
-                f"there, call save({step}) on this saver before loop()"
+                f"there, call restore({step}, source=...) or save({step}) on this saver before "
+                "loop()"
             )

@@ -1,7 +1,7 @@
 """The settings and bookkeeping that a Saver shares with its saves, restores and loop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..store.frames import Entry
@@ -9,6 +9,7 @@ from ..store.storage import Folder
 from . import inplace, mutable
 from .catalog import Catalog
 from .external import FileItem
+from .history import History
 from .items import capture_item, kind_of
 from .manifest import REPLICATED, rank_part
 from .ranks import Ranks
@@ -24,8 +25,11 @@ class SaverContext:
     ranks: Ranks
     keep: int | None
     keep_every: int | None
-    last_step: int | None = None  # The step that was last restored or saved.
+    storage_options: dict[str, Any] | None
+    history: History = field(default_factory=History)
+    last_step: int | None = None  # The step of this folder that was last restored or saved.
     just_restored: bool = False  # There was a restore, and there has been no save since.
+    found_only_step_zero: bool = False  # That restore looked for the newest step, and returned 0.
     restore_count: int = 0
     finishing_epoch: int | None = None  # Set from an epoch's last step until its on_epoch_end.
     stopped: bool = False  # `Saver.stop` was called, in this run or before the restored save.

@@ -1,7 +1,7 @@
 """The training loop behind `Saver.loop`. All ranks step, save and stop together."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
@@ -26,6 +26,7 @@ class LoopOptions(TypedDict, total=False):
     until: int | None
     epochs: int | None
     on_epoch_end: Callable[[int], object] | None
+    allow: Iterable[str]
 
 
 class StepIterator:
@@ -127,6 +128,7 @@ class Loop:
                 self.end_epoch(epoch)
                 continue
             saver.step += 1
+            self.context.history.in_step.clear()
             self.context.finishing_epoch = epoch if loader and loader.epoch != epoch else None
             yield saver.step, fetched.pop() if self.accumulate is None else fetched
             self.signals.install()  # The program may have left the loop and come back.

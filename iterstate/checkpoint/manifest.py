@@ -5,8 +5,8 @@ the items that are the same on all ranks. A large part is split into numbered fi
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import xxhash
 
@@ -19,6 +19,15 @@ FOLDER = re.compile(r"(\d{12,})-[0-9a-f]{12}")
 REPLICATED = "replicated"
 _FILE_BYTES = 64 << 20  # This fits in one request, so S3 never keeps a partial upload.
 
+Event: TypeAlias = dict[str, Any]  # history.py describes it.
+_EVENT_TYPES: dict[str, Any] = {
+    "number": int,
+    "step": int,
+    "kind": str,
+    "item": str | None,
+    "text": str,
+}
+
 
 class Manifest(NamedTuple):
     step: int
@@ -30,6 +39,7 @@ class Manifest(NamedTuple):
     external: dict[str, Any]  # For each file that another library wrote, its size and checksum.
     ending: int | None  # The epoch whose on_epoch_end had not run yet. Field names are stored.
     stopped: bool = False  # Whether `Saver.stop` had been called. Format 1 lacks it.
+    history: Sequence[Event] = ()  # Format 1 lacks it too.
 
     @property
     def size(self) -> int:
@@ -60,6 +70,9 @@ def decode(data: bytes, step: int) -> Manifest:
             or manifest.size < 0
         ):
             raise CorruptError("it names files that are not a checkpoint's")
+        for event in manifest.history:
+            if not all(isinstance(event.get(key, ...), t) for key, t in _EVENT_TYPES.items()):
+                raise CorruptError("its history is not a list of events")
     except (TypeError, ValueError, AttributeError, CorruptError) as error:
         raise CorruptError(f"its manifest is bad: {error}") from error
     return manifest

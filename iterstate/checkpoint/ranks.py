@@ -56,9 +56,11 @@ class Ranks:
         if failure and _summary(failure)[0] == faults[0][1][0]:
             raise failure
         if faults:
-            rank, (name, text) = faults[0]
-            kind = next(kind for kind in _ERRORS if kind.__name__ == name)
-            raise kind(f"on rank {rank}: {text}") from failure
+            rank, (name, text, comparison) = faults[0]
+            theirs = next(k for k in _ERRORS if k.__name__ == name)(f"on rank {rank}: {text}")
+            if isinstance(theirs, MismatchError):
+                theirs.comparison = comparison
+            raise theirs from failure
         return [value for _, value in answers]
 
     def run_on_rank_zero(self, topic: str, action: Callable[[], T]) -> T:
@@ -67,8 +69,10 @@ class Ranks:
 
 
 def _summary(error: Exception) -> list[str]:
-    """Return the class name and message with which the other ranks raise this error."""
+    """Return the class name, message and comparison with which the other ranks raise it."""
+    if isinstance(error, MismatchError):
+        return ["MismatchError", Exception.__str__(error), error.comparison]
     for kind in _ERRORS:
         if isinstance(error, kind):
-            return [kind.__name__, str(error)]
-    return ["Error", f"{type(error).__name__}: {error}"]
+            return [kind.__name__, str(error), ""]
+    return ["Error", f"{type(error).__name__}: {error}", ""]

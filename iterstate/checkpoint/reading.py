@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from ..engine.state import RestoreOptions, Resumable, unpack_all
 from ..errors import CorruptError, Error, MismatchError, quoted, warn
 from ..store.frames import Entry
+from ..store.storage import Folder
 from .catalog import Catalog, read_manifest, storage_errors
 from .context import SaverContext
 from .external import Destination, FileItem
@@ -17,11 +18,22 @@ Loaders: TypeAlias = dict[str, Callable[[], None]]  # For each item, the functio
 
 
 class Restore:
-    """Reads checkpoints into a saver's items. All ranks call the same methods together."""
+    """Reads checkpoints into a saver's items. All ranks call the same methods together.
 
-    def __init__(self, context: SaverContext, only: Set[str] | None, allow: frozenset[str]) -> None:
-        self.context, self.only, self.allow = context, only, allow
-        self.store, self.ranks = context.store, context.ranks
+    It reads from the saver's own folder, or from `source`, which is another run's.
+    """
+
+    def __init__(
+        self,
+        context: SaverContext,
+        only: Set[str] | None,
+        allow: frozenset[str],
+        source: Folder | None = None,
+    ) -> None:
+        self.context, self.only, self.allow, self.source = context, only, allow, source
+        self.store, self.ranks = source or context.store, context.ranks
+        self.of_source = f" of {quoted(source.root)}" if source else ""  # For messages.
+        self.changes: dict[str, list[str]] = {}  # What each item has accepted.
         self.names = [name for name in context.items if only is None or name in only]
         self.loaded: bytes | None = None  # The manifest of the checkpoint last loaded.
 
@@ -31,6 +43,9 @@ class Restore:
     def manifest_bytes(self, step: int) -> bytes | None:
         read = storage_errors(self.store, f"read step {step}")(read_manifest)
         return self.ranks.run_on_rank_zero(f"restore({step})", lambda: read(self.store, step))
+
+    def run(self, step: int | None) -> int | None:
+        return self.restore_newest() if step is None else self.restore_step(step)
 
     def restore_newest(self) -> int | None:
         """Restore the newest intact checkpoint and return its step, or None if none exists."""
@@ -53,7 +68,7 @@ class Restore:
                 return step
             if damaged:
                 raise CorruptError(f"{damaged[step]} Restore another of the steps {steps}.")
-        raise _NoSuchStepError(f"{quoted(self.store.root)} has no checkpoint {step}, only {steps}")
+        raise NoSuchStepError(f"{quoted(self.store.root)} has no checkpoint {step}, only {steps}")
 
     def try_step(self, step: int, damaged: dict[int, str]) -> bool:
         """Restore one step. Return False if it is damaged, or was pruned or replaced meanwhile.
@@ -69,7 +84,7 @@ class Restore:
             shards = self.ranks.run_on_all("check", lambda: self.prepare(manifest, loaders))
         except CorruptError as error:
             if self.manifest_bytes(step) == data:
-                damaged[step] = f"Checkpoint {step} is damaged: {error}."
+                damaged[step] = f"Checkpoint {step}{self.of_source} is damaged: {error}."
             return False
         if manifest.world_size != self.ranks.size:
             self.check_all_shards_are_read(manifest, shards)
@@ -92,9 +107,17 @@ class Restore:
             if manifest.external and self.manifest_bytes(step) != data:
                 return False  # It was pruned while an item was reading its own files.
             raise
-        self.context.finishing_epoch = manifest.ending if self.only is None else None
-        self.loaded, self.context.stopped = data, bool(manifest.stopped)
+        self.loaded = data
+        self.go_on_from(manifest)
         return True
+
+    def go_on_from(self, manifest: Manifest) -> None:
+        """Take over what a checkpoint says of its run. A branch does not inherit a stop."""
+        context, source = self.context, self.source.root if self.source else None
+        context.finishing_epoch = manifest.ending if self.only is None else None
+        context.stopped = bool(manifest.stopped) and source is None
+        left_out = [name for name in context.items if name not in self.names]
+        context.history.resume(manifest, source, self.ranks.size, self.changes, left_out)
 
     def prepare(self, manifest: Manifest, loaders: Loaders) -> dict[str, Any]:
         """Read and check every item, and add the functions that load them to `loaders`.
@@ -105,11 +128,13 @@ class Restore:
         with storage_errors(self.store, f"read step {manifest.step}"):
             entries, resized = self.read(manifest)
         shards, aliases = {}, self.context.aliases()
+        self.changes = {name: [] for name in self.names}
         for name in self.names:
             item, saved = self.context.items[name], entries[name]
             try:
                 if isinstance(item, Resumable):
-                    options = RestoreOptions(self.allow, partial(self.all_states, manifest, name))
+                    all_states = partial(self.all_states, manifest, name)
+                    options = RestoreOptions(self.allow, all_states, changes=self.changes[name])
                     loaders[name] = item._prepare_entries(saved, options, name in resized)
                     if name in resized:
                         shards[name] = [shard for found in item._shards() for shard in found]
@@ -152,7 +177,7 @@ class Restore:
         others = [other for other in self.names if other != name]
         advice = f"restore(only={others[:6]})" if len(others) <= 6 else "leave it out of only="
         advice = advice if others else "use a new folder"
-        problem = f"checkpoint {manifest.step} does not fit {quoted(name)}"
+        problem = f"checkpoint {manifest.step}{self.of_source} does not fit {quoted(name)}"
         return f"{problem}: {why}, or {advice} to start it afresh."
 
     def check_names(self, manifest: Manifest) -> None:
@@ -164,7 +189,8 @@ class Restore:
             common = [name for name in self.names if name in manifest.items]
             advice = f"To load the others, restore(only={common})"
             advice = advice if common else "Use the saved names, or a new folder"
-            raise MismatchError(f"checkpoint {manifest.step} {' and '.join(sides)}. {advice}.")
+            problem = f"checkpoint {manifest.step}{self.of_source} {' and '.join(sides)}"
+            raise MismatchError(f"{problem}. {advice}.")
         for name in self.names:
             was_external = manifest.items[name].startswith("external")
             if was_external != isinstance(self.context.items[name], FileItem):
@@ -217,7 +243,7 @@ class Restore:
                     raise MismatchError(self.mismatch_message(manifest, name, why))
 
 
-class _NoSuchStepError(Error, ValueError):
+class NoSuchStepError(Error, ValueError):
     """The step that was asked for has no checkpoint."""
 
 

@@ -20,6 +20,7 @@ from .loop import Accumulate, Loop, LoopOptions, StepIterator
 from .preemption import Signals
 from .ranks import Ranks
 from .reading import Restore
+from .source import keeps_step_zero, restore_from
 from .writing import Save, earlier_step_error
 
 T = TypeVar("T")
@@ -82,11 +83,13 @@ class Saver:
         items = check_items(items, replicated)
         keep = args.whole_or_none("keep", keep, 1)
         keep_every = args.whole_or_none("keep_every", keep_every, 1)
-        self._context = SaverContext(store, items, replicated, ranks, keep, keep_every)
+        settings = replicated, ranks, keep, keep_every, storage_options
+        self._context = SaverContext(store, items, *settings)
         self._pending: Save | None = None
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
         self._signals: Signals | None = None
         self._restored: dict[int, Any] = {}  # The pipelines' snapshots, by id, until a save.
+        self._restored_step: int | None = None  # What the latest restore returned.
         self._made_at = time.monotonic()
         self.step = 0
         """The step that was last restored, saved or yielded by `loop`."""
@@ -201,7 +204,12 @@ class Saver:
         return Catalog(self._context.store).steps
 
     def restore(
-        self, step: int | None = None, *, only: Names | None = None, allow: Names = ()
+        self,
+        step: int | None = None,
+        *,
+        only: Names | None = None,
+        allow: Names = (),
+        source: str | os.PathLike[str] | None = None,
     ) -> int | None:
         """Load a checkpoint into the items.
 
@@ -212,16 +220,21 @@ class Saver:
                 newer, damaged one causes a warning.
             only: The names of the items to load. By default all are loaded, and the checkpoint
                 must hold the same names as this saver.
-            allow: The changes to accept in a pipeline: "data" for changed input data, and "mix"
-                for changed sources or weights of a mix.
+            allow: The changes to accept in a pipeline: "data" for changed input data, "mix" for
+                changed sources or weights of a mix, and "stages" for stages that were added,
+                removed or resized. Each gives a warning, and later checkpoints record it.
+            source: Another run's folder or URL to start this run from. It is never written, and
+                the step count goes on from its checkpoint. So that a rerun goes on from its own
+                checkpoints, write `saver.restore() or saver.restore(1000, source="runs/a")`.
 
         Returns:
-            The restored step, or None if the folder holds no checkpoint.
+            The restored step, or None if this saver's folder holds no checkpoint.
 
         Raises:
             MismatchError: If the checkpoint does not fit the items.
             CorruptError: If `step` is damaged or, without `step`, if every checkpoint is.
-            ValueError: If `step` has no checkpoint, or `only` or `allow` has an unknown name.
+            ValueError: If `step` or `source` has no checkpoint, or `only` or `allow` has an
+                unknown name.
 
         Example:
             >>> import iterstate as its
@@ -231,21 +244,32 @@ class Saver:
             >>> stats["loss"] = 9.0
             >>> saver.restore(), stats
             (1, {'loss': 0.5})
+            >>> branch = its.Saver("branch", {"stats": stats})
+            >>> branch.restore() or branch.restore(1, source="checkpoints")
+            1
         """
         step = args.whole_or_none("step", step)
         restore = self._new_restore(only, allow)
         with self._lock:
             self.wait()
-            found = restore.restore_newest() if step is None else restore.restore_step(step)
             context = self._context
-            context.just_restored, context.last_step, context.unconfirmed_commit = True, found, None
+            if source is None:
+                found = restore.run(step)
+            elif keeps_step_zero(source, context, self.step):
+                return 0
+            else:
+                restore, found = restore_from(source, step, restore)
+            context.last_step = None if restore.source else found
+            context.just_restored, context.unconfirmed_commit = True, None
             context.restore_count += 1
+            context.found_only_step_zero = step is None and source is None and found == 0
             if found is not None:
+                self._restored_step = found
                 self.step, context.stop_is_saved = found, context.stopped
                 loaded = [context.items[name] for name in restore.names]
-                branching.remember(loaded, context.store.root, found)
+                branching.remember(loaded, restore.store.root, found)
                 self._restored = {id(x): x._snapshot() for x in loaded if isinstance(x, Resumable)}
-            context.partly_loaded = False
+                context.partly_loaded = False
             return found
 
     def follow(self, *, only: Names | None = None, timeout: float | None = None) -> Iterator[int]:
@@ -294,6 +318,7 @@ class Saver:
         epochs: int | None = None,
         on_epoch_end: Callable[[int], object] | None = None,
         accumulate: Accumulate | None = None,
+        allow: Names = (),
     ) -> Iterator[tuple[int, Any]]:
         """Run a training loop that resumes from the newest checkpoint and saves as it goes.
 
@@ -312,13 +337,16 @@ class Saver:
             accumulate: For gradient accumulation, the number of elements in a step, or a function
                 that gives it from the step's number. Each step then gets a list, which is shorter
                 at the end of the data or of an epoch.
+            allow: The changes that its call of `restore` accepts: "data", "mix" and "stages". If
+                you call `restore` yourself, give them to that.
 
         Returns:
             An iterator of `(step, element)` pairs, starting at step `self.step + 1`.
 
         Raises:
             ValueError: If `source` is not an item that keeps its place, if `epochs` or
-                `on_epoch_end` is given without a `Loader`, or if `accumulate` is below 1.
+                `on_epoch_end` is given without a `Loader`, if `accumulate` is below 1, or if
+                `allow` has an unknown name.
             Preempted: During iteration, after a signal, once the checkpoint is saved.
             Error: If a restore or a save fails. See `restore` and `save`.
 
@@ -344,13 +372,14 @@ class Saver:
         on_epoch_end = on_epoch_end and args.function("on_epoch_end", on_epoch_end)
         if not callable(accumulate):
             accumulate = args.whole_or_none("accumulate", accumulate, 1)
+        allow = allowances(allow)
         self.wait()
         if context.partly_loaded or (context.last_step is None and not context.just_restored):
-            self.restore()
+            self.restore(allow=allow)
         if context.last_step is None and not self.step:
             branching.warn_if_branching(item)
         restored = self._restored.pop(id(item), None)
-        if restored and self.step == context.last_step and item._has_moved_since(restored):
+        if restored and self.step == self._restored_step and item._has_moved_since(restored):
             warn(
                 "the source has moved since restore(), so the loop will miss what was read from "
                 "it. To look at a batch, do so before restore(), or use another iterator"

@@ -41,8 +41,9 @@ class Save:
         self.pid, self.exit_error, self.stopped = os.getpid(), "", context.stopped
         answers = context.ranks.run_on_all(f"save({step})", self.begin)
         self.folder = answers[0][0]
-        if len({names for _, names in answers}) > 1:
+        if len({names for _, names, _ in answers}) > 1:
             raise MismatchError("the ranks' savers differ in their items, or in replicated=")
+        self.history = context.history.settle([changes for _, _, changes in answers])
         self.start_file_items()
         alone = context.ranks.size == 1
         work = (lambda: self.commit([self.write()])) if alone else self.write
@@ -54,8 +55,8 @@ class Save:
         """The work that is under way: first the writing, and then the commit."""
         return self.committer or self.writer
 
-    def begin(self) -> tuple[str, str]:
-        """Capture the items. Return a name for the data folder, and the items' locations."""
+    def begin(self) -> tuple[str, str, dict[str, list[str]]]:
+        """Capture the items. Return a name for the data folder, and their locations and changes."""
         context = self.context
         if context.partly_loaded:
             raise Error(
@@ -73,7 +74,7 @@ class Save:
                     f"{quoted(context.store.root)} already holds checkpoints, up to step "
                     f"{steps[-1]}. Call restore() first, or save into another folder."
                 )
-        return new_folder_name(self.step), repr(self.locations)
+        return new_folder_name(self.step), repr(self.locations), context.history.own_changes()
 
     def confirm(self, step: int, folder: str) -> None:
         """Find out if an interrupted commit succeeded, so it is not mistaken for another job's."""
@@ -153,7 +154,7 @@ class Save:
         external = self.finish_file_items(written)
         header = self.step, self.folder, time.time(), len(written)
         manifest = Manifest(*header, self.locations, parts, external, self.finishing_epoch)
-        manifest = manifest._replace(stopped=self.stopped)
+        manifest = manifest._replace(stopped=self.stopped, history=self.history)
         with self.storage_errors():
             catalog = Catalog(context.store, before_save)
             self.may_be_published, context.unconfirmed_commit = True, (self.step, self.folder)

@@ -1,4 +1,4 @@
-"""`iterstate show`: list a checkpoint's items, and draw each pipeline as a tree of stages."""
+"""`iterstate show`: list a checkpoint's items and history, and draw each pipeline as a tree."""
 
 import math
 from collections.abc import Iterator
@@ -42,6 +42,7 @@ def run(directory: str, step: int | None) -> Report:
             size = sum(size for path, (size, _) in files if path.startswith(location + "/"))
             items.append({"name": name, "part": location, "kind": "External", "bytes": size})
     data = summary(manifest) | {"stopped": bool(manifest.stopped), "items": items}
+    data["history"] = _jsonable(manifest.history)
     return Report(True, data, list(_draw(data)))
 
 
@@ -114,6 +115,14 @@ def _draw(data: Row) -> Iterator[str]:
             active = " (active)" if name == item["active"] else ""
             yield f"  {quoted(name)}{active}: {_POSITION.format(**pipeline)}"
             yield from _draw_stage(pipeline["stage"], "  ", "  ")
+    if data["history"]:
+        yield from ("", "history:", *map(_describe_event, data["history"]))
+
+
+def _describe_event(event: Row) -> str:
+    item = "" if event["item"] is None else f", {quoted(event['item'])}"
+    similar = f" (and {event['similar']} more like it)" if event.get("similar") else ""
+    return f"  after step {event['step']}{item}: {event['text']}{similar}"
 
 
 def _draw_stage(stage: Row, first: str, rest: str) -> Iterator[str]:

@@ -104,10 +104,16 @@ def _from_a_copy(loader: Any) -> Iterator[Any]:
     yield from data.DataLoader(**options, **{name: getattr(loader, name) for name in names})
 
 
-def without_allow(error: MismatchError) -> str:
-    """Return the text of a refusal for a trainer's user, who cannot pass `allow`."""
-    text = re.sub(r', or [a-z ]+ with allow=\{"\w+"\}', "", str(error))
+def for_trainer(error: MismatchError, call: str) -> str:
+    """Return the text of a refusal for a trainer's user, who gives `allow` to `call`."""
+    text = re.sub(r"allow=\{[^}]*\}", rf"{call}(..., \g<0>)", error.args[0])
     return re.sub(r"stage \d+, epoch,", "its data set", text).removesuffix(".")
+
+
+def refusal(text: str, comparison: str) -> MismatchError:
+    error = MismatchError(text)
+    error.comparison = comparison
+    return error
 
 
 @contextlib.contextmanager
@@ -145,7 +151,9 @@ def read_rank_files(folder: Any, rank: int, world_size: int) -> tuple[list[Any],
     return states, size != world_size
 
 
-def load_rank_files(item: Resumable, folder: Any, rank: int, world_size: int) -> None:
+def load_rank_files(
+    item: Resumable, folder: Any, rank: int, world_size: int, allow: frozenset[str]
+) -> None:
     """Load this rank's state, or the states of all ranks if the world size has changed."""
     states, resized = read_rank_files(folder, rank, world_size)
-    item._load(merge_states(states), (), resized=resized)
+    item._load(merge_states(states), allow, resized=resized)

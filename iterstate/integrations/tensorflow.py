@@ -1,9 +1,10 @@
 """Iterators and loaders inside TensorFlow's checkpoints."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
-from ..engine.state import Gathered, Resumable
+from ..engine.state import Gathered, Resumable, allowances
 from ..errors import CorruptError, need
 
 tf = need("tensorflow", "tensorflow")
@@ -18,9 +19,13 @@ class Trackable(tf.train.experimental.PythonState):  # type: ignore[misc,name-de
 
     Args:
         item: The `Iterator`, `Loader` or `Switch` whose position is saved, or a `Gathered` of one.
+        allow: The changes to accept at a restore, with a warning: "data" for changed input data,
+            "mix" for changed sources or weights of a mix, and "stages" for stages that were added,
+            removed or resized.
 
     Raises:
         TypeError: If `item` is none of these. For a pipeline, pass `iter(pipeline)`.
+        ValueError: If `allow` has an unknown name.
 
     Example:
         >>> import iterstate as its
@@ -36,10 +41,10 @@ class Trackable(tf.train.experimental.PythonState):  # type: ignore[misc,name-de
         [1, 2, 3, 4]
     """
 
-    def __init__(self, item: Resumable | Gathered) -> None:
+    def __init__(self, item: Resumable | Gathered, *, allow: Iterable[str] = ()) -> None:
         if not isinstance(item, Resumable | Gathered):
             raise TypeError(f"item must be an Iterator, Loader or Switch, not {item!r}")
-        self.item = item
+        self.item, self._allow = item, allowances(allow)
 
     def serialize(self) -> str:
         """Return the item's state as text. TensorFlow calls this when it saves."""
@@ -59,7 +64,7 @@ class Trackable(tf.train.experimental.PythonState):  # type: ignore[misc,name-de
             state = json.loads(string_value)
         except ValueError as error:
             raise CorruptError(f"the state is damaged: {error}") from error
-        self.item.load_state_dict(state)
+        self.item.load_state_dict(state, allow=self._allow)
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
         # The base class gives a constant, so a tf.function would always save its first position.

@@ -1,4 +1,5 @@
 import iterstate as its
+from iterstate.checkpoint import manifest
 
 DATA = its.range(10).shuffle()
 
@@ -11,6 +12,12 @@ def saved(folder, steps, **options):
     for box["step"] in steps:
         saver.save(box["step"])
     return saver, box
+
+
+def history(folder):
+    """The events in the newest checkpoint."""
+    path = max(folder.glob("*.manifest"))
+    return list(manifest.decode(path.read_bytes(), int(path.stem)).history)
 
 
 def job(folder, source=None, stop_at=None, how=None, **options):

@@ -153,7 +153,7 @@ def test_going_on_in_a_new_folder_warns_and_the_advice_works(tmp_path):
     its.Saver(tmp_path / "fresh data", items).loop(source)
     its.Saver(tmp_path / "a", items).restore(4)
     branch = its.Saver(tmp_path / "b", items)
-    with pytest.warns(UserWarning, match=r"count from 1.*call save\(4\)"):
+    with pytest.warns(UserWarning, match=r"count from 1.* or save\(4\)"):
         branch.loop(source)
     branch.save(4)
     assert list(branch.loop(source)) == list(enumerate(read(DATA), 1))[4:]

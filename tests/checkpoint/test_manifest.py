@@ -25,6 +25,7 @@ def test_a_part_copied_from_another_checkpoint_is_detected(tmp_path):
         {"items": {"box": "external-0/../.."}},
         {"external": {"/etc/passwd": [1, b""]}},
         {"items": 3},
+        {"history": [{"step": 1}]},
     ],
 )
 def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path, change):

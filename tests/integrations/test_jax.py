@@ -22,6 +22,10 @@ def test_orbax_takes_the_state_when_the_save_begins(tmp_path):
     response.result()
     ocp.load_checkpointables(tmp_path / "1", {"data": Checkpointable(second)})
     assert list(second) == rest
+    changed = its.Loader(its.range(20).shuffle(buffer=5).map(str))
+    with pytest.warns(UserWarning, match="restored although"):
+        ocp.load_checkpointables(tmp_path / "1", {"data": Checkpointable(changed, allow="stages")})
+    assert list(changed) == list(map(str, rest))
     assert Group().all_gather(1) == [1]
     with pytest.raises(TypeError, match="Iterator"):
         Checkpointable(its.range(1))

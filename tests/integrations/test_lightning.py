@@ -215,3 +215,15 @@ def test_a_checkpoint_of_two_ranks_resumes_on_two_and_on_one(tmp_path):
     for ((seen, weight), at_4, at_6), (alone,) in zip(two, one, strict=True):
         assert len(seen) == 12
         assert (at_4, at_6, alone[0]) == ([seen[4:], weight], [seen[6:], weight], seen[6:])
+
+
+def test_allow_accepts_a_new_stage(fit):
+    from iterstate.integrations.lightning import DataModule
+
+    _, _, path = fit(its.range(6).batch(2), val=False, max_epochs=1).saved[1]
+    changed = its.range(6).map(lambda x: -x).batch(2)
+    with pytest.raises(its.MismatchError, match=r'DataModule\(..., allow={"stages"}\)') as caught:
+        fit(changed, path, val=False)
+    assert "map" in caught.value.comparison
+    rest = fit(DataModule(lambda *_: changed, allow={"stages"}), path, max_epochs=1)
+    assert [batch for batch, _ in rest.seen] == [[-2, -3], [-4, -5]]

@@ -315,6 +315,20 @@ def test_gradient_accumulation_changes_only_between_epochs(fit):
     assert len(fit(make, whole.saved[-1][2], accumulate_grad_batches=3).seen) == 8
 
 
+def test_allow_accepts_a_new_stage(fit):
+    from iterstate.integrations.lightning import Resume
+
+    def make(pipeline):
+        return lambda _: its.Loader(pipeline.batch(2).to_device("cpu"))
+
+    _, _, path = fit(make(its.range(6)), max_epochs=1, callbacks=[Resume()]).saved[1]
+    changed, callback = make(its.range(6).map(lambda x: -x)), Resume(allow={"stages"})
+    with pytest.raises(its.MismatchError, match=r"(?s)strict=False.*again\n\n.*map"):
+        fit(changed, path, max_epochs=1, callbacks=[Resume()])
+    rest = fit(changed, path, max_epochs=1, callbacks=[callback])
+    assert [step[0] for step in rest.seen] == [[-2, -3], [-4, -5]]
+
+
 def test_without_strict_a_checkpoint_that_does_not_fit_starts_its_epoch_again(fit):
     import torch
 
@@ -332,7 +346,7 @@ def test_without_strict_a_checkpoint_that_does_not_fit_starts_its_epoch_again(fi
         paths = {(when, count): path for when, count, path in run.saved}
         with pytest.raises(its.MismatchError, match=cause + r".*Resume\(strict=False") as caught:
             fit(make(0), paths["after the step", 6])
-        assert "allow=" not in str(caught.value)
+        assert ('Resume(..., allow={"data"})' in str(caught.value)) == (run is other)
         for moment in ("after the step", 6), ("after the step", 4), ("after the epoch", 4):
             with pytest.warns(UserWarning, match=cause):
                 rest = fit(make(0), paths[moment], **options)

@@ -72,3 +72,14 @@ def test_another_pipeline_a_damaged_state_and_a_recipe_are_refused(tf, tmp_path)
         other.deserialize(other.serialize()[:-5])
     with pytest.raises(TypeError, match="Iterator"):
         tracked(its.range(9))
+
+
+@pytest.mark.soak
+def test_allow_accepts_a_new_stage(tf, tmp_path):
+    from iterstate.integrations.tensorflow import Trackable
+
+    data, changed = iter(its.range(4)), iter(its.range(4).map(str))
+    take(data, 2)
+    path = tf.train.Checkpoint(data=Trackable(data)).save(str(tmp_path / "run"))
+    tf.train.Checkpoint(data=Trackable(changed, allow={"stages"})).restore(path)
+    assert list(changed) == ["2", "3"]

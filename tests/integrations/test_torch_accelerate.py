@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from ..support import python
 from .jobs import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.soak]
@@ -12,3 +13,22 @@ def test_a_prepared_loader_is_sharded_as_torch_s_and_resumes_from_save_state(tmp
     pytest.importorskip("accelerate")
     lines, _ = run(Path(__file__).with_name("under_accelerate.py"), tmp_path, ranks=ranks)
     assert "".join(lines).count("checked") == 10 * max(ranks, 1)
+
+
+def test_load_state_takes_allow(tmp_path):
+    pytest.importorskip("accelerate")
+    code = """
+        import accelerate, torch
+        from iterstate.integrations.torch import DataLoader
+        def prepared(size):
+            accelerator, loader = accelerate.Accelerator(cpu=True), DataLoader(range(size), 2)
+            return accelerator, accelerator.prepare(loader, torch.nn.Linear(1, 1))[0]
+        accelerator, loader = prepared(6)
+        for batch in loader:
+            accelerator.save_state(sys.argv[1])
+            break
+        accelerator, loader = prepared(8)
+        accelerator.load_state(sys.argv[1], allow={"data"})
+        print([batch.tolist() for batch in loader])
+    """
+    assert python(code, tmp_path).strip() == "[[2, 3], [4, 5], [6, 7]]"

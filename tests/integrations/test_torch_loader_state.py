@@ -11,6 +11,7 @@ import pytest
 
 import iterstate as its
 
+from ..checkpoint.helpers import history
 from ..support import ROOT, plain, take
 
 torch = pytest.importorskip("torch")
@@ -226,3 +227,13 @@ def test_workers_outlive_a_signal_to_the_group_and_end_with_a_killed_trainer():
     for worker in workers:
         assert select.select([worker], [], [], 60)[0]
         os.close(worker)
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+@pytest.mark.parametrize("with_sampler", [False, True])
+def test_a_checkpoint_records_that_changed_data_was_accepted(tmp_path, with_sampler):
+    for size in 6, 8:
+        loader = DataLoader(range(size), 2, sampler=range(size) if with_sampler else None)
+        saver = its.Saver(tmp_path, {"data": loader})
+        list(saver.loop(loader, until=size - 5, allow={"data"}))
+    assert [(event["step"], event["kind"]) for event in history(tmp_path)] == [(1, "change")]

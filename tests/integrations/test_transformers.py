@@ -25,11 +25,12 @@ def train(tmp_path):
             self.seen.append(x.tolist())
             return {"loss": ((self.weight - x * torch.rand(len(x))) ** 2).sum()}
 
-    def train(pipeline, resume=None, hook=None, folder="run", **options):
+    def train(pipeline, resume=None, hook=None, folder="run", allow=(), **options):
         options = {"gradient_accumulation_steps": 2, "save_steps": 1, "use_cpu": True} | options
         args = transformers.TrainingArguments(tmp_path / folder, disable_tqdm=True, **options)
         model = Model()
-        trainer = Trainer(model, args, train_pipeline=lambda *_: pipeline.map(lambda x: {"x": x}))
+        batches = pipeline.map(lambda x: {"x": x})
+        trainer = Trainer(model, args, train_pipeline=lambda *_: batches, allow=allow)
         if hook:
             callback = transformers.TrainerCallback()
             callback.on_step_begin = lambda *_, **__: hook(trainer)
@@ -57,6 +58,15 @@ def test_every_checkpoint_resumes_exactly_with_no_replay(train, known):
         calls.clear()
         assert train(pipeline, step, folder="again", **options) == (seen[count:], weight)
         assert len(calls) <= 2 * len(seen[count:]) + 2 * (not known)
+
+
+def test_allow_accepts_a_new_stage(train):
+    train(its.range(8).batch(2), max_steps=1)
+    changed = its.range(8).map(lambda x: -x).batch(2)
+    with pytest.raises(its.MismatchError, match=r'Trainer\(..., allow={"stages"}\)') as caught:
+        train(changed, 1, max_steps=2)
+    assert "map" in caught.value.comparison
+    assert train(changed, 1, max_steps=2, allow={"stages"})[0] == [[-4, -5], [-6, -7]]
 
 
 def test_a_just_in_time_save_leaves_out_batches_that_were_read_but_not_trained_on(train):

@@ -1,11 +1,11 @@
 """JAX's processes as ranks, sharded trees in a saver, and iterators inside Orbax checkpoints."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import Any
 
 import numpy as np
 
-from ...engine.state import Resumable
+from ...engine.state import Resumable, allowances
 from ...errors import need
 from ...store import codec, frames
 from .._feed import load_rank_files, write_rank_file
@@ -70,9 +70,13 @@ class Checkpointable:
 
     Args:
         item: The `Iterator`, `Loader` or `Switch` whose position is saved.
+        allow: The changes to accept when it is loaded, with a warning: "data" for changed input
+            data, "mix" for changed sources or weights of a mix, and "stages" for stages that were
+            added, removed or resized.
 
     Raises:
         TypeError: If `item` is none of these. For a pipeline, pass `iter(pipeline)`.
+        ValueError: If `allow` has an unknown name.
 
     Example:
         >>> import pathlib
@@ -89,10 +93,10 @@ class Checkpointable:
         [1, 2, 3, 4]
     """
 
-    def __init__(self, item: Resumable) -> None:
+    def __init__(self, item: Resumable, *, allow: Iterable[str] = ()) -> None:
         if not isinstance(item, Resumable):
             raise TypeError(f"item must be an Iterator, Loader or Switch, not {item!r}")
-        self.item = item
+        self.item, self._allow = item, allowances(allow)
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """Take the position at once, so that training may go on while Orbax writes it.
@@ -131,6 +135,6 @@ class Checkpointable:
 
         async def read() -> None:
             group = Group()
-            load_rank_files(self.item, directory, group.rank, group.world_size)
+            load_rank_files(self.item, directory, group.rank, group.world_size, self._allow)
 
         return read()

@@ -7,8 +7,18 @@ from typing import Any
 from ... import args
 from ...api.loader import Loader
 from ...api.pipeline import Pipeline
+from ...engine.state import allowances
 from ...errors import MismatchError, need
-from .._feed import Batches, PerRank, endless, for_torch, side_pass, with_tensors, without_allow
+from .._feed import (
+    Batches,
+    PerRank,
+    endless,
+    for_torch,
+    for_trainer,
+    refusal,
+    side_pass,
+    with_tensors,
+)
 from ..torch import Group
 from . import shared
 
@@ -27,9 +37,13 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         val: The validation data, if any: a pipeline, a torch loader, a list of batches, or a list
             or dict of pipelines and loaders. It may also be a function `(rank, world_size)` that
             returns this rank's part of one of these.
+        allow: The changes to accept in a checkpoint's pipeline, with a warning: "data" for changed
+            input data, "mix" for changed sources or weights of a mix, and "stages" for stages that
+            were added, removed or resized.
 
     Raises:
         TypeError: If `train` is not a function, or at validation if `val` is none of the above.
+        ValueError: If `allow` has an unknown name.
 
     Example:
         >>> import lightning, torch
@@ -56,9 +70,10 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         [4, 5]
     """
 
-    def __init__(self, train: PerRank, val: Any = None) -> None:
+    def __init__(self, train: PerRank, val: Any = None, *, allow: Iterable[str] = ()) -> None:
         super().__init__()
         self._train = args.function("train", train)
+        self._allow = allowances(allow)
         self._feed: _PipelineBatches | None = None
         self._state: dict[str, Any] | None = None
         if val is not None:  # Lightning validates if the method is overridden.
@@ -92,9 +107,9 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
             feed = _PipelineBatches(pipeline, self.trainer)
             if state is not None:
                 try:
-                    feed.loader._load(state["pipelines"], (), shard)
+                    feed.loader._load(state["pipelines"], self._allow, shard)
                 except MismatchError as error:
-                    raise MismatchError(without_allow(error)) from None
+                    raise refusal(for_trainer(error, "DataModule"), error.comparison) from None
                 self._reset_batch_index(feed)
                 feed.generators = shared.saved_generators(state, group)
             self._feed, self._state = feed, None

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...api.loader import Loader
+from ...engine.state import allowances
 from ...errors import MismatchError, need, warn
 from ...store import generators
-from .._feed import generators_kept, side_pass, without_allow
+from .._feed import for_trainer, generators_kept, refusal, side_pass
 from ..torch import Group
 from . import shared
 from .plateau import Plateaus
@@ -29,11 +30,15 @@ class Resume(_lightning.Callback):  # type: ignore[misc, name-defined]
         strict: Whether to refuse a checkpoint that was saved without this callback, or that does
             not fit. If False, such a checkpoint gives a warning, and its epoch starts again with
             the saved weights, optimizer and step. A checkpoint that fits still resumes exactly.
+        allow: The changes to accept in the loader, with a warning: "data" for changed input data,
+            "mix" for changed sources or weights of a mix, and "stages" for stages that were added,
+            removed or resized. A known number of batches may change only between epochs.
 
     Raises:
         TypeError: In `fit`, if the training loader is not one of these, or if there are several.
         MismatchError: In `fit`, if `strict` is set and the checkpoint was saved without this
             callback, or does not fit the loader or the gradient accumulation.
+        ValueError: If `allow` has an unknown name.
 
     Example:
         >>> import lightning, torch
@@ -61,14 +66,14 @@ class Resume(_lightning.Callback):  # type: ignore[misc, name-defined]
         [4, 5]
     """
 
-    def __init__(self, *, strict: bool = True) -> None:
-        self._strict = strict
+    def __init__(self, *, strict: bool = True, allow: Iterable[str] = ()) -> None:
+        self._strict, self._allow = strict, allowances(allow)
         self._fit: _Fit | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Take part in the loops of `fit`."""
         if stage == "fit":
-            self._fit = _Fit(trainer, self._strict)
+            self._fit = _Fit(trainer, self._strict, self._allow)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Leave the trainer as it was, and stop the loader's workers."""
@@ -141,8 +146,8 @@ class _EpochBatches(shared.TrainingBatches):
 class _Fit:
     """One call of `fit`. It wraps methods of the trainer, where Lightning has no hook."""
 
-    def __init__(self, trainer: Any, strict: bool) -> None:
-        self.strict, self.plateaus = strict, Plateaus(trainer)
+    def __init__(self, trainer: Any, strict: bool, allow: frozenset[str]) -> None:
+        self.strict, self.allow, self.plateaus = strict, allow, Plateaus(trainer)
         self.trainer, self.group, self.loop = trainer, Group(), trainer.fit_loop
         self.batches: _EpochBatches | None = None
         self.saved: dict[str, Any] | None = None  # A state that the loader has yet to be given.
@@ -186,15 +191,16 @@ class _Fit:
         if self.batches is not None and self.batches is not before:
             self.before_load, self.batches.is_empty = shared.encode_generators(state), False
 
-    def does_not_fit(self, problem: str) -> None:
+    def does_not_fit(self, problem: str, comparison: str = "") -> None:
         """Refuse the checkpoint, or warn that its epoch starts again."""
         size = self.group.world_size
         if self.saved and (before := len(self.saved["generators"])) != size:
             problem = f"the world size was {before} and is now {size}, and {problem}"
         if self.strict:
-            raise MismatchError(
+            raise refusal(
                 f"{problem}. Resume(strict=False) accepts this: it keeps the weights, the "
-                "optimizer and the step, and starts an unfinished epoch again"
+                "optimizer and the step, and starts an unfinished epoch again",
+                comparison,
             ) from None
         warn(f"{problem}. This run is not exact, and starts an unfinished epoch again")
         self.starts_again = True
@@ -274,9 +280,9 @@ class _Fit:
                 seed(0)  # The loader restores generators that stay the same after it is loaded.
                 shard = shared.data_parallel(self.trainer, self.group)
                 try:
-                    loader._load(saved["pipelines"], (), shard)
+                    loader._load(saved["pipelines"], self.allow, shard)
                 except MismatchError as error:
-                    self.does_not_fit(without_allow(error))
+                    self.does_not_fit(for_trainer(error, "Resume"), error.comparison)
         if self.starts_again and not self.loop.epoch_loop._num_ready_batches_reached():
             self.batches.progress.reset_on_run()
             saved = self.for_read_ahead = None

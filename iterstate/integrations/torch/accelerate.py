@@ -8,7 +8,7 @@ loaders. accelerate still divides the data, and its own wrapper then runs on a l
 import functools
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -258,7 +258,8 @@ def _save(original: Any, folder: Any, *args: Any, **options: Any) -> Any:
     return result
 
 
-def _load(original: Any, folder: Any, *args: Any, **options: Any) -> Any:
+def _load(original: Any, folder: Any, *args: Any, allow: Iterable[str] = (), **options: Any) -> Any:
+    """`load_state` passes its other keyword arguments on to here, and `allow` with them."""
     for loader, own, first in _files(folder, args[3], args[4]):
         path = own if own.exists() and type(loader) is _OurShard else first
         if not path.exists():
@@ -270,7 +271,7 @@ def _load(original: Any, folder: Any, *args: Any, **options: Any) -> Any:
                 f"{quoted(path)} was saved with another world size, dispatch_batches or "
                 "split_batches. Resume with the saved ones"
             )
-        loader.load_state_dict(saved["state"])
+        loader.load_state_dict(saved["state"], allow=allow)
     return original(folder, *args, **options)
 
 

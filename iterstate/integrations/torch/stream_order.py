@@ -221,6 +221,8 @@ def refuse_data(problem: str, options: RestoreOptions) -> None:
     if problem and "data" not in options.allow:
         raise MismatchError(f'{problem}. Put that right, or go on with allow={{"data"}}')
     if problem:
+        if options.changes is not None:
+            options.changes.append(problem)
         warn(f"restored although {problem}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...engine.state import Resumable, merge_states
 from ...errors import CorruptError, MismatchError, quoted, warn
-from .._feed import rank_files, without_allow
+from .._feed import for_trainer, rank_files, refusal
 
 LAST_FILE = "trainer_state.json"  # transformers writes it after all others.
 
@@ -50,7 +50,11 @@ def begin(folder: Path, world_size: int) -> None:
 
 
 def load(
-    loader: Resumable, states: list[dict[str, Any]], resized: bool, settings: dict[str, Any]
+    loader: Resumable,
+    states: list[dict[str, Any]],
+    resized: bool,
+    settings: dict[str, Any],
+    allow: frozenset[str],
 ) -> None:
     """Load what `read_rank_files` returned, unless it was saved with other `settings`."""
     saved = states[0].get("settings", {})
@@ -65,8 +69,8 @@ def load(
             )
     try:
         merged = merge_states(state.get("loader", state) for state in states)
-        loader._load(merged, (), resized=resized)
+        loader._load(merged, allow, resized=resized)
     except MismatchError as error:
         first = "" if settings else "delete the checkpoint's iterstate-*.json files and "
         advice = f"To start the data again instead, {first}set ignore_data_skip=True"
-        raise MismatchError(f"{without_allow(error)}. {advice}") from None
+        raise refusal(f"{for_trainer(error, 'Trainer')}. {advice}", error.comparison) from None

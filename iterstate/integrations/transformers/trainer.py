@@ -1,12 +1,13 @@
 """`resumable`, which makes a trainer class save its position in the data with each checkpoint."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ... import args as checks
 from ...api.loader import Loader
+from ...engine.state import allowances
 from ...errors import MismatchError, need, quoted, warn
 from ...store import generators
 from .. import _feed
@@ -22,11 +23,15 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
     """The mixin that `resumable` puts in front of a trainer class."""
 
     def __init__(
-        self, *args: Any, train_pipeline: _feed.PerRank | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        train_pipeline: _feed.PerRank | None = None,
+        allow: Iterable[str] = (),
+        **kwargs: Any,
     ) -> None:
         if train_pipeline is not None:
             checks.function("train_pipeline", train_pipeline)
-        self._train_pipeline = train_pipeline
+        self._train_pipeline, self._allow = train_pipeline, allowances(allow)
         self._loader: Loader[Any] | None = None  # The one that `train` reads.
         self._awaits_loader, self._resume_from = False, None
         self._rng_is_loaded = False
@@ -189,7 +194,7 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
             state = _transformers.TrainerState.load_from_json(folder / checkpoints.LAST_FILE)
             loader.set_epoch(int(state.epoch or 0))
         else:
-            checkpoints.load(loader, states, resized, self._settings())
+            checkpoints.load(loader, states, resized, self._settings(), self._allow)
             self._saved_after = states[0].get("after")
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -272,12 +277,16 @@ class Trainer(_Resumes, _transformers.Trainer):  # type: ignore[misc, name-defin
         train_pipeline: A function `(rank, world_size) -> Pipeline` that returns the batches of one
             data-parallel rank. They go to the model with no collator and no further sharding.
             NumPy arrays become tensors. A pipeline of unknown length needs `max_steps`.
+        allow: The changes to accept when it resumes, with a warning: "data" for changed input data,
+            "mix" for changed sources or weights of a mix, and "stages" for stages that were added,
+            removed or resized.
         **kwargs: The keyword arguments of `transformers.Trainer`. `eval_dataset` may also be a
             pipeline, or a function like `train_pipeline`, which is called with `(0, 1)`.
 
     Raises:
         TypeError: If `train_pipeline` is not a function.
-        ValueError: If both `train_pipeline` and `train_dataset` are given.
+        ValueError: If both `train_pipeline` and `train_dataset` are given, or `allow` has an
+            unknown name.
 
     Example:
         >>> import torch, transformers
@@ -305,7 +314,7 @@ def resumable(trainer_class: type) -> type:
     """Return a subclass of a trainer class whose `resume_from_checkpoint` is exact and immediate.
 
     It takes the arguments of `trainer_class`, and trains on its ordinary `train_dataset`, with its
-    sampler and its collator. It also takes `train_pipeline`, which `Trainer` describes.
+    sampler and its collator. It also takes `train_pipeline` and `allow`, which `Trainer` describes.
 
     Args:
         trainer_class: `transformers.Trainer` or a subclass, such as TRL's `SFTTrainer`.

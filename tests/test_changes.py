@@ -1,0 +1,53 @@
+"""A run that is changed under way loses and repeats no record. tests/changes.py has the account."""
+
+import tempfile
+from pathlib import Path
+from random import Random
+
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from .changes import Run
+
+# With so few files, an interleave may rightly warn that it has one of them open twice.
+pytestmark = pytest.mark.filterwarnings("ignore:.*twice")
+
+STAGES = ["add", "add", "remove", "resize", "mix"]
+
+randoms = st.randoms(use_true_random=False)
+# One example restores dozens of times.
+fewer = settings(max_examples=settings().max_examples // 4)
+
+
+def run(random, what, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        return Run(random, Path(folder), what, **options).go()
+
+
+@fewer
+@given(randoms)
+def test_an_accepted_change_of_stages_loses_and_repeats_nothing(random):
+    run(random, STAGES, note=note)
+
+
+@fewer
+@given(randoms)
+def test_any_change_is_refused_or_right(random):
+    run(random, STAGES, anywhere=True, note=note)
+
+
+@pytest.mark.parametrize(
+    ("what", "seed", "situations"),
+    [
+        (STAGES, 143, {"add", "remove", "resize", "two in a row", "a loader"}),
+        (STAGES, 143, {"hosted lanes", "new world size of lanes"}),
+        (STAGES, 82, {"mix", "inside an interleave", "shards in different passes"}),
+        (STAGES, 28, {"lanes in different passes"}),
+        (STAGES, 8, {"new world size of shards"}),
+        (STAGES, 5, {"held elements counted"}),
+    ],
+)
+def test_the_hard_situations_occur(what, seed, situations):
+    """After a change to how runs are drawn, try seeds until each of these occurs again."""
+    assert situations <= run(Random(seed), what)

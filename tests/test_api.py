@@ -84,6 +84,7 @@ API = {
             "takes_lazy_blocks",
             "plan(upstream, /, *args, **kwargs)",
             "input_context(recipe, context, key)",
+            "for_pass(recipe, context)",
             "reshard(recipe, ranks, rules)",
             "implements(hook)",
             "read_at(positions)",

@@ -219,7 +219,7 @@ class Switch(Resumable, Generic[T]):
                 own = options._replace(all_states=all_states)
                 commits.append(_prepare_pipeline(name, self._iterators[name], ranks, own))
             elif name in state["added"]:
-                unclaimed[name] = (ranks, RestoreOptions(options.allow))
+                unclaimed[name] = (ranks, options._replace(all_states=None))
             else:
                 raise MismatchError(
                     f"it was saved with the pipeline {quoted(name)} and now has only "

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..errors import warn
+from .history import NO_HISTORY, History
 
 CLOSED = "the iterator was closed while it was being read"
 
@@ -62,6 +63,12 @@ class Context(NamedTuple):
     in_worker_process: bool = False  # Whether the stage's elements are pickled for the trainer.
     random_stage: str = ""  # The label of a random stage downstream, with no shard between.
     wants_items: bool = False  # See `Plan.make_elements`.
+
+    # These serve the passes that keep an older order of a source's files. See history.py.
+    history: History = NO_HISTORY
+    branch: tuple[Any, ...] = ()  # Like `path`, without lanes and the inputs of an interleave.
+    dealers: int = 0  # How many shards and full shuffles are downstream.
+    finds_holes: bool = False  # Whether the reader only asks which elements are holes.
 
     def within(self, key: str | int) -> Context:
         return self._replace(path=(*self.path, key))

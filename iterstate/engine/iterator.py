@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from itertools import islice
 from operator import length_hint
@@ -12,9 +13,11 @@ from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from .. import args
 from ..errors import MismatchError, warn
+from . import history
 from .advice import with_advice
 from .blocks import LazyBlock
 from .context import CLOSED, Context, Run
+from .history import NO_HISTORY, History, Past
 from .node import Node
 from .recipe import Recipe
 from .restore import OtherShardError, Report, RestoreRules, reshard
@@ -30,6 +33,8 @@ class PassInfo(NamedTuple):
     epoch: int
     altered: bool = False  # Something changed part of the way, so the length may not hold.
     skipped_failures: frozenset[tuple[int, int]] = frozenset()
+    history: History = NO_HISTORY
+    unclaimed: Mapping[str, bytes] = {}  # See `Past.unclaimed`.
 
 
 IteratorSnapshot: TypeAlias = tuple[PassInfo, int, Snapshot]  # The int is the position.
@@ -50,7 +55,7 @@ class Runner:
             self.run.close()  # Ctrl-C may have cut the last call short.
             self.run = Run()
         context = Context(self.run, self.seen_files, info.skipped_failures, (info.epoch,))
-        self.node = node = Node(recipe, context)
+        self.node = node = Node(recipe, context._replace(history=info.history))
         return node
 
     def discard(self) -> None:
@@ -258,7 +263,7 @@ class Iterator(Resumable, Generic[T]):
                     "zip, shard or full shuffle follows: move the map after those"
                 )
                 raise
-            info = PassInfo(info.epoch, True, info.skipped_failures | {failure})
+            info = info._replace(altered=True, skipped_failures=info.skipped_failures | {failure})
             self._rewind((info, position, snapshot))
             return None
         if node and passed:
@@ -269,7 +274,11 @@ class Iterator(Resumable, Generic[T]):
         self._runner, self._finalizer = runner, weakref.finalize(self, runner.close)
 
     def _begin(self, epoch: int) -> None:
-        self._dirty, self._finished, info = True, False, PassInfo(epoch)
+        info = PassInfo(epoch)
+        if hasattr(self, "_last_snapshot") and epoch > (before := self._snapshot()[0]).epoch:
+            remaining = history.from_epoch(before.history, epoch)
+            info = PassInfo(epoch, altered=bool(remaining), history=remaining)
+        self._dirty, self._finished = True, False
         self._leave_block((info, 0, self._runner.start(self._recipe, info).snapshot()))
         self._dirty = False
 
@@ -310,7 +319,9 @@ class Iterator(Resumable, Generic[T]):
         info, position, stages = snapshot
         failures = sorted(info.skipped_failures)  # Their stored key is that of format 1.
         saved = {"epoch": info.epoch, "position": position, "altered": info.altered}
-        return saved | {"excused": failures, "stages": flatten(to_saved(stages))}
+        tree = to_saved(stages)
+        saved |= history.saved_form(info.history, info.unclaimed, stages, tree)
+        return saved | {"excused": failures, "stages": flatten(tree)}
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return [self._recipe.shards]
@@ -324,26 +335,39 @@ class Iterator(Resumable, Generic[T]):
         """Given several ranks' states, reshard them into one, or else pick the one that fits."""
         trees = [unflatten(state["stages"]) for state in states]
 
+        known = states[:]
+
+        def all_states() -> list[Any]:
+            if options.all_states and len(known) == 1:
+                known.extend(options.all_states())
+            return known
+
         def all_ranks() -> list[SavedStage]:
-            if options.all_states and len(trees) == 1:
-                trees.extend(unflatten(state["stages"]) for state in options.all_states())
+            trees.extend(unflatten(state["stages"]) for state in all_states()[len(trees) :])
             return trees
 
-        def rules(state: Any) -> RestoreRules:
-            return RestoreRules(Report(), options.allow, state["epoch"], all_ranks)
+        def load(tree: SavedStage, state: Any, past: Past) -> Action:
+            def attempt() -> Action:
+                rules = RestoreRules(Report(), options.allow, state["epoch"], all_ranks, past=past)
+                return self._load_aside(state, tree, rules, past, options.changes)
 
-        if (tree := reshard(self._recipe, trees, rules(states[0]))) is not None:
+            return past.until_settled(attempt)
+
+        past = Past(states, all_states)
+        rules = RestoreRules(Report(), options.allow, states[0]["epoch"], all_ranks, past=past)
+        ranks = trees[:]
+        if (tree := past.until_settled(lambda: reshard(self._recipe, ranks, rules))) is not None:
             if len({state["epoch"] for state in states}) > 1 or any(s["excused"] for s in states):
                 raise MismatchError(
                     "its ranks were saved in different epochs, or after skipping failures. "
                     "Resume at the saved world size"
                 )
             state = max(states, key=lambda state: state["position"])
-            return self._load_aside(state | {"altered": True}, tree, rules(state), options.changes)
+            return load(tree, state | {"altered": True}, past)
         fitting, refusals = [], []
         for state, tree in zip(states, trees, strict=False):
             try:
-                commit = self._load_aside(state, tree, rules(state), options.changes)
+                commit = load(tree, state, Past([state], all_states))
                 fitting.append((commit, state["epoch"], state["position"]))
             except MismatchError as error:
                 refusals.append(error)
@@ -357,11 +381,17 @@ class Iterator(Resumable, Generic[T]):
         return fitting[0][0]
 
     def _load_aside(
-        self, state: Any, tree: SavedStage, rules: RestoreRules, changes: list[str] | None
+        self,
+        state: Any,
+        tree: SavedStage,
+        rules: RestoreRules,
+        past: Past,
+        changes: list[str] | None,
     ) -> Action:
         """Load into new stages, and return the function that swaps them in."""
         runner = Runner()
         info = PassInfo(state["epoch"], state["altered"], frozenset(state["excused"]))
+        info = info._replace(history=dict(past.history))
 
         def commit() -> None:
             with self._lock:
@@ -385,7 +415,9 @@ class Iterator(Resumable, Generic[T]):
         except BaseException:
             close_if_unused()
             raise
-        info = info._replace(altered=info.altered or rules.report.altered)
+        info = info._replace(
+            altered=info.altered or rules.report.altered, unclaimed=past.unclaimed()
+        )
         snapshot = (info, state["position"], node.snapshot())
         return commit
 

@@ -12,6 +12,7 @@ from . import loading
 from .blocks import Block, LazyBlock, Offsets, Positions, between
 from .context import Context
 from .draws import Key, make_key
+from .older_pass import Blanks, downstream_recipe
 from .recipe import Recipe, keyed
 from .saved import Snapshot
 from .stage import Stage
@@ -29,11 +30,14 @@ class Node:
     """
 
     stage = _CLOSED_STAGE
+    recipe: Recipe
+    context: Context
 
     def __init__(self, recipe: Recipe, context: Context, lazy: bool = False) -> None:
         if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.
             context = context._replace(random_stage=recipe.label)
-        self.recipe, self.context = recipe, context
+        if context.history:
+            recipe = recipe.stage.for_pass(recipe, context)
         self.block_types = (list, LazyBlock) if lazy else (list,)  # Those that its reader takes.
         self.position = 0  # How many elements it has given or passed.
         self.ended = False
@@ -43,7 +47,13 @@ class Node:
         cls, inputs = recipe.stage, {}
         for key, one in keyed(recipe.upstream).items():
             inner = cls.input_context(recipe, context, key)
+            if key is not None and not recipe.plan.parallel_inputs:
+                inner = inner._replace(branch=(*inner.branch, key))
             inputs[key] = type(self)(one, inner, cls.takes_lazy_blocks)
+        if context.history:
+            recipe = downstream_recipe(recipe, {k: n.recipe for k, n in inputs.items()}, context)
+            cls = Blanks if context.finds_holes and not recipe.holes else cls
+        self.recipe, self.context = recipe, context
         self.inputs: list[Node] = [*inputs.values()]  # The open ones, in the order of saving.
         upstream: Any = inputs if type(recipe.upstream) is dict else inputs.get(None)
         upstream = self.inputs[:] if type(recipe.upstream) is list else upstream

@@ -62,6 +62,9 @@ class Plan(NamedTuple):
         make_elements: The `make` of a lazy block whose items can be stored. A shuffle buffer then
             asks for those items (`Context.wants_items`), keeps them, and calls this as they leave.
         redacted: Elements that hold a secret, and what a state stores in their place.
+        inventory: The list of files of a built-in source, which a state stores once.
+        passes_holes: Whether the stage hands on the `Hole` of a removed element as it is, holds
+            none, and puts no other element at another position because of it.
 
     Example:
         >>> from iterstate.engine import Plan
@@ -105,6 +108,8 @@ class Plan(NamedTuple):
     needs_callers_thread: bool = False
     make_elements: Callable[[list[Any]], list[Any]] | None = None
     redacted: Mapping[str, str] | None = None
+    inventory: Any = None
+    passes_holes: bool = False
 
 
 DEFAULT_PLAN = Plan(keeps_elements=True)
@@ -150,6 +155,11 @@ class Recipe(NamedTuple):
     current_shard: tuple[int, int] | None  # The shard whose positions are still those of elements.
     varies_by_epoch: bool
     may_be_random: bool  # Whether this stage or one upstream is random, or may call `Stage.rng`.
+    # What `make_recipe` got for an indexed stage, so that it can be planned on other lengths.
+    planned_with: tuple[Any, tuple[Any, ...], Mapping[str, Any]] | None = None
+    # It is set only for a running stage whose source keeps an older order of its files. Then it
+    # has the `stop` of each kind of `Hole` that the stage may give, in this pass or a later one.
+    holes: frozenset[int] | None = None
 
     @property
     def label(self) -> str:
@@ -212,6 +222,7 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         endless = False
     endless = endless if length is None else length == ENDLESS
     keeps_shard = plan.keeps_shard or plan.speed_only
+    planned_with = (stage, args, kwargs) if indexed and inputs and plan.upstream is None else None
     args, kwargs = (args, kwargs) if plan.arguments is None else (plan.arguments, {})
     given = plan.stage or stage, args, kwargs, plan, upstream, inputs
     return Recipe(
@@ -229,6 +240,7 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         current_shard=only.current_shard if only and keeps_shard else plan.shard,
         varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
         may_be_random=may_be_random or plan.random or not plan.kind,  # See `Plan.kind`.
+        planned_with=planned_with,
     )
 
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from ..errors import MismatchError
 from ..store import codec, trees
 from .advice import way_out
 from .edits import Edit, describe
+from .history import Past
 from .matching import last_step
 from .recipe import Recipe
 from .saved import CATCH_UP, SavedStage
@@ -50,9 +53,14 @@ class Report:
     altered: bool = False  # If so, the pipeline's length no longer says when this pass ends.
     shifted_sources: int = 0  # How many sources have their old elements at new positions.
     moved_files: dict[str, str] = field(default_factory=dict)  # From the old path to the new.
+    # The warnings for added and removed files, of which the sources have checked all consequences.
+    file_changes: dict[str, None] = field(default_factory=dict)
+    shifts: list[Any] = field(default_factory=list)  # For each such source, how its files moved.
+    # Each says whether a path is that of a removed file, or gives None if it does not know it.
+    removed_paths: list[Callable[[str], bool | None]] = field(default_factory=list)
 
     def all_warnings(self) -> list[str]:
-        return describe(self.edits) + self.warnings
+        return [*describe(self.edits), *self.file_changes, *self.warnings]
 
 
 class RestoreRules(NamedTuple):
@@ -66,6 +74,7 @@ class RestoreRules(NamedTuple):
     resizing_is_safe: bool = True  # Whether all the stages downstream allow resizing.
     reread_by: str = ""  # The stage downstream that will read past elements again, if there is one.
     general_branch: str = ""  # The same as `branch`, with no numbers of lanes or opened inputs.
+    past: Past | None = None  # It is None where stages are only rebuilt.
 
     def upstream_of(self, recipe: Recipe) -> RestoreRules:
         unchanged = recipe.plan.allows_resizing or not self.resizing_is_safe
@@ -134,6 +143,38 @@ class RestoreRules(NamedTuple):
         advice = f"Set {change.name}={change.saved!r} to resume"
         return MismatchError(f"{self.name(recipe)} {change}. {advice}")
 
+    def check_shifted_alike(self, recipe: Recipe, shifts: list[set[Any]]) -> None:
+        """Raise unless the inputs that a stage pairs have all gained and lost the same files."""
+        expected = max(shifts, key=len)
+        has_only_grown = all(shift[0] == "grown" for shift in expected)
+        for upstream, found in zip(recipe.inputs, shifts, strict=True):
+            has_files = any(one.plan.inventory for one in upstream.walk())
+            if found != expected and (has_files or not (has_only_grown or upstream.endless)):
+                raise MismatchError(
+                    f"{self.name(recipe)} pairs its inputs by position, and they have not gained "
+                    "and lost the same files, so they would be misaligned. Put the files back to "
+                    "resume, or change all inputs alike"
+                )
+
+    def load_upstream(self, node: Any, saved: SavedStage, holder: Recipe) -> Callable[[Any], bool]:
+        """Load an input. Return a test of whether a saved element stands for a removed file."""
+        known = len(self.report.removed_paths)
+        node.load(saved, self.upstream_of(holder))
+        tests = self.report.removed_paths[known:]
+
+        def is_removed(element: Any) -> bool:
+            verdicts = {
+                test(path) for path in (_paths_in(element) if tests else ()) for test in tests
+            }
+            if {True, False} <= verdicts:
+                raise MismatchError(
+                    f"{self.name(holder)} holds an element with the paths of a removed file and of "
+                    "others. Put the file back to resume, and remove it at a later checkpoint"
+                )
+            return True in verdicts
+
+        return is_removed
+
     def relocate(self, state: Any) -> Any:
         """Point the paths in a state at the place where their files are now."""
         moves = self.report.moved_files
@@ -175,6 +216,14 @@ def reshard_upstream(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> 
 
 def _furthest(ranks: RankStates, upstream: SavedStage | None) -> SavedStage | None:
     return upstream and max(ranks, key=lambda saved: saved.position)._replace(inputs=[upstream])
+
+
+def _paths_in(element: Any) -> Iterator[str]:
+    for _, leaf in trees.leaves(element):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "UO":
+            yield from _paths_in(leaf.ravel().tolist())
+        elif isinstance(leaf, str | PathLike):
+            yield str(leaf)
 
 
 def _same(old: Any, new: Any) -> bool:

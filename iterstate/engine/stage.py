@@ -131,6 +131,11 @@ class Stage:
         return context if key is None else context.within(str(key))._replace(aligned=True)
 
     @classmethod
+    def for_pass(cls, recipe: Recipe, context: Context) -> Recipe:
+        """Return what runs in this pass. The sources of files use it after a change to those."""
+        return recipe
+
+    @classmethod
     def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
         """Return this rank's state from those of all `ranks` at another world size, or None."""
         return reshard_upstream(recipe, ranks, rules) if recipe.plan.allows_resharding else None
@@ -177,9 +182,14 @@ class Stage:
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Restore the inputs from `saved.inputs`, compare the data, and then call `restore`."""
         recipe, inputs = self._iterstate_node.recipe, self._iterstate_node.inputs
+        shifts, found = rules.report.shifts, []
         for key, upstream, state in zip(keyed(recipe.upstream), inputs, saved.inputs, strict=True):
+            known = len(shifts)
             branch = key is not None and f"input {key!r} of {recipe.label}"
             upstream.load(state, rules.within(branch) if branch else rules.upstream_of(recipe))
+            found.append(set(shifts[known:]))
+        if len(found) > 1 and any(found):
+            rules.check_shifted_alike(recipe, found)
         for change in changes(saved.data, recipe.data):
             rules.accept_if_allowed("data", f"{rules.name(recipe)} {change}")
         self.restore(trees.copy(rules.relocate(saved.state)))

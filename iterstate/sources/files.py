@@ -1,6 +1,7 @@
 """The paths of files."""
 
 import contextlib
+import functools
 import os
 from typing import Any
 
@@ -9,6 +10,9 @@ from ..engine.blocks import Block, Positions
 from ..engine.stage import IndexedSource
 from ..errors import ChangedFileError, quoted
 from ..store import remote
+from .changes.change import FileChange
+from .changes.inventory import with_inventory
+from .changes.source import FileSource
 from .filesystem.file import samples, spaced
 from .filesystem.listing import LISTED, Listing, Paths, list_files, path_key, working_folder
 
@@ -40,7 +44,7 @@ def check_bytes(
             rules.accept_if_allowed("data", text, ChangedFileError)
 
 
-class Files(IndexedSource):
+class Files(FileSource, IndexedSource):
     """The state is the common folder, the last name given, and digests of a few local files.
 
     The folder is not compared: it lets stored paths follow a move. The digests are not in the
@@ -57,7 +61,8 @@ class Files(IndexedSource):
         pairs = zip(listing.paths, listing.public_paths, strict=True)
         redacted = {path: public for path, public in pairs if path != public}
         plan = Plan("files", {}, {"paths": listing.shown}, listing.identity, (listing, digests))
-        return plan._replace(length=len(listing.paths), indexed=True, redacted=redacted)
+        plan = plan._replace(length=len(listing.paths), indexed=True, redacted=redacted)
+        return with_inventory(plan, listing, range(len(listing.paths) + 1))
 
     def __init__(self, _: None, listing: Listing, digests: list[str]) -> None:
         self.listing, self.digests, self.seen_files = listing, digests, self.node.context.seen_files
@@ -81,12 +86,31 @@ class Files(IndexedSource):
     def data_fingerprint(self) -> Any:
         return [self.listing.public_paths, samples(self.listing, 256)]
 
-    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+    def saved_folder(self, state: Any) -> str | None:
+        if (folder := state[0]) is None or remote.is_url(folder):
+            return folder  # type: ignore[no-any-return]
+        return os.path.join(_absolute(self.listing, folder), "")
+
+    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+        passes, last = self.node.context.passes, saved.state[1]
+        self.node.position = change.new_position(saved.position, passes, last)
+
+    def follow_paths(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+        listing, folder, report = self.listing, saved.state[0], rules.report
+        self.listed.update(listing.by_path)
+        if change.gone and (absolute := self.saved_folder(saved.state) or change.old.folder):
+            report.removed_paths.append(functools.partial(_is_gone, listing, absolute, change))
+        if change.warning not in report.file_changes:  # Each lane would find the same.
+            if folder is not None:
+                names = zip(change.now.names_below(change.folder), listing.paths, strict=True)
+                moves = ((folder + name, path) for name, path in names if name is not None)
+                report.moved_files.update((old, new) for old, new in moves if old != new)
+            if listing.public_paths != listing.paths:
+                report.moved_files.update(zip(listing.public_paths, listing.paths, strict=True))
+
+    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
         folder, last, *digests = saved.state  # Format 1 has no digests.
-        absolute, position = folder, self.node.position
-        if folder is not None and not remote.is_url(folder):
-            absolute = os.path.join(self.listing.working_folder or "", folder)
-            absolute = os.path.join(os.path.normpath(absolute), "")
+        absolute, position = self.saved_folder(saved.state), self.node.position
         listing = check_listing(self.node.recipe, self.listing, saved, absolute, rules)
         if not listing.changes(saved.data):
             check_bytes(self.node.recipe, listing.names, digests, self.digests, rules)
@@ -98,3 +122,12 @@ class Files(IndexedSource):
             rules.report.moved_files.update((folder + name, path) for name, path in moves)
         if listing.public_paths != listing.paths:
             rules.report.moved_files.update(zip(listing.public_paths, listing.paths, strict=True))
+
+
+def _absolute(listing: Listing, path: str) -> str:
+    return os.path.normpath(os.path.join(listing.working_folder or "", path))
+
+
+def _is_gone(listing: Listing, folder: str, change: FileChange, path: str) -> bool | None:
+    path = path if remote.is_url(path) else _absolute(listing, path)
+    return change.is_gone(path[len(folder) :]) if path.startswith(folder) else None

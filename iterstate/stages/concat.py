@@ -18,7 +18,8 @@ class Concat(Stage):
         lengths = [recipe.length for recipe in upstream]
         length = None if None in lengths else sum(lengths)
         indexed = all(recipe.indexed for recipe in upstream)
-        return Plan("concat", length=length, indexed=indexed, reorders=True, ignores_values=True)
+        plan = Plan("concat", length=length, indexed=indexed, reorders=True, ignores_values=True)
+        return plan._replace(passes_holes=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:

@@ -59,8 +59,12 @@ class FlatMap(Stage):
     def save(self) -> Any:
         return {"held": self.held, "used": self.used}
 
-    def restore(self, state: Any) -> None:
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        is_removed = rules.load_upstream(self.upstream, saved.inputs[0], self.node.recipe)
+        state = trees.copy(rules.relocate(saved.state))
         self.held, self.used = state["held"], state["used"]
+        if self.held and is_removed(saved.state["held"][0]):
+            self.held = []
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
         edit.reshapes = False  # The function decides the shape from here on.

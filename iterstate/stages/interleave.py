@@ -95,11 +95,16 @@ class Interleave(Stage):
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         upstream, *opened = saved.inputs
-        self.upstream.load(upstream, rules.upstream_of(self.node.recipe))
+        known = len(rules.report.removed_paths)
+        is_removed = rules.load_upstream(self.upstream, upstream, self.node.recipe)
+        del rules.report.removed_paths[known:]  # What comes out of this stage has been read.
         self.turn, self.taken = saved.state["turn"], saved.state["taken"]
         # Slots and inputs are both in the order in which they were opened.
         slots = rules.relocate(saved.state["slots"]).items()
         for (slot, (position, element)), state in zip(slots, opened, strict=True):
+            if is_removed(saved.state["slots"][slot][1]):
+                self.taken *= slot != self.turn
+                continue
             branch = f"input {position} of {self.node.recipe.label}"
             try:
                 node = self.open(slot, position, element)

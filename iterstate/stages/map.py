@@ -12,6 +12,7 @@ from ..engine.draws import make_key
 from ..engine.restore import RankStates, reshard_upstream
 from ..workers import count_workers, is_dask_client, runs_on_threads
 from ..workers.job import Failed, Job
+from .holes import passing_holes
 
 log = logging.getLogger("iterstate")
 
@@ -59,6 +60,7 @@ class Map(Stage):
             varies_by_epoch=random or None,
             keeps_shard=True,
             optional=True,
+            passes_holes=keeps_all,
             one_to_one=keeps_all,
             allows_resizing=seed is None,
             reads_ahead=bool(workers or batch_size),
@@ -68,6 +70,8 @@ class Map(Stage):
     def __init__(self, upstream: Node, job: Job) -> None:
         self.upstream: Node = upstream
         self.job, recipe, context = job, self.node.recipe, self.node.context
+        if recipe.holes:
+            self.job = passing_holes(job)
         if recipe.plan.needs_callers_thread and context.in_background:
             raise ValueError(_NEEDS_PROCESSES)
         self.rank, self.stride = recipe.current_shard or (0, 1)

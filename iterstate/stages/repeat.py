@@ -10,6 +10,7 @@ from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
 from ..engine.recipe import ENDLESS
 
 _MAX_EMPTY_PASSES = 100  # A random upstream may be empty by chance, but not so often in a row.
+_MAX_EMPTY_OLDER_PASSES = 10_000  # All that such a pass had may have been removed.
 _MAX_OPEN_PASSES = 16
 
 
@@ -27,7 +28,11 @@ class Repeat(Stage):
         period = min(upstream.period, (count != 1 and upstream.length) or ENDLESS)
         plan = Plan("repeat", {"count": count}, arguments=(count,), length=length, endless=endless)
         return plan._replace(
-            indexed=upstream.indexed, period=period, reorders=True, ignores_values=True
+            indexed=upstream.indexed,
+            period=period,
+            reorders=True,
+            ignores_values=True,
+            passes_holes=True,
         )
 
     @classmethod
@@ -38,8 +43,17 @@ class Repeat(Stage):
         self.upstream: Node = upstream
         self.count = ENDLESS if count is None else count
         self.number, self.inner = 0, self.node.recipe.inputs[0]
-        self.pass_length = None if self.inner.length in (0, ENDLESS) else self.inner.length
         self.indexed_passes: dict[int, Node] = {}  # Those that `read_at` has used lately.
+
+    @property
+    def pass_length(self) -> Any:
+        length = self.upstream.recipe.length
+        return None if length in (0, ENDLESS) else length
+
+    @property
+    def keeps_older_order(self) -> bool:
+        """Whether this pass has other files, and so another length, than later ones may have."""
+        return self.upstream.recipe.holes is not None
 
     def context_of(self, number: int) -> Context:
         return self.input_context(self.node.recipe, self.node.context, number)
@@ -53,8 +67,12 @@ class Repeat(Stage):
         """Start the next pass if there is one. `empty_passes` collects those that came in a row."""
         empty_passes[:] = [] if self.upstream.position else [*empty_passes, self.number]
         limit = _MAX_EMPTY_PASSES if self.inner.may_be_random else 1
+        limit = _MAX_EMPTY_OLDER_PASSES if self.keeps_older_order else limit
         if more := len(empty_passes) < limit and self.number + 1 < self.count:
+            had_older_order = self.keeps_older_order
             self.go_to(self.number + 1)
+            if had_older_order and not self.keeps_older_order:
+                empty_passes.clear()
         return more
 
     def read(self, n: int) -> Block:
@@ -69,7 +87,8 @@ class Repeat(Stage):
         return out
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
-        blocks, passed, empty_passes, length = list[Block](), 0, list[int](), self.pass_length
+        blocks, passed, empty_passes = list[Block](), 0, list[int]()
+        length = None if self.keeps_older_order else self.pass_length
         while self.number < self.count:
             stop = min(n, passed + (length or n) + 1)  # One more than a pass, to see its end.
             wanted = shifted(offsets, passed, stop)

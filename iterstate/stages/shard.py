@@ -10,7 +10,8 @@ from typing import Any
 
 from .. import args
 from ..engine import Change, Context, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
-from ..engine.blocks import Block, Offsets, Positions, between, gather, scaled
+from ..engine.blocks import Block, LazyBlock, Offsets, Positions, between, gather, scaled
+from ..engine.history import is_hole
 from ..engine.recipe import ENDLESS
 from ..engine.restore import USE_LANES, OtherShardError, RankStates
 from ..engine.saved import to_saved
@@ -29,21 +30,43 @@ class Shard(Stage):
         settings = {"count": count, "index": index, "drop_remainder": bool(drop_remainder)}
         plan = Plan("shard", settings, arguments=(*shard, drop_remainder), length=length)
         plan = plan._replace(indexed=upstream.indexed, period=upstream.period / count)
-        return plan._replace(shard=shard, ignores_values=True)
+        return plan._replace(shard=shard, ignores_values=True, passes_holes=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
         aligned = context.aligned or recipe.settings["count"] > 1
-        return context._replace(lane=(), aligned=aligned, random_stage="")
+        return context._replace(
+            lane=(), aligned=aligned, random_stage="", dealers=context.dealers + 1
+        )
 
     def __init__(self, upstream: Node, index: int, count: int, drop_remainder: bool) -> None:
         self.upstream: Node = upstream
         self.index, self.count, self.drop_remainder = index, count, drop_remainder
+        self.drops_holes = self.node.context.dealers in (upstream.recipe.holes or ())
 
     def read(self, n: int) -> Block:
-        return self.upstream.read(n) if self.count == 1 else self.read_selected(n, range(n))[0]
+        if self.drops_holes:
+            return self.read_past_holes(n)
+        return self.upstream.read(n) if self.count == 1 else self.deal(n, range(n))[0]
 
-    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+    def read_past_holes(self, n: int) -> Block:
+        out: list[Any] = []
+        while (wanted := n - len(out)) and not self.upstream.ended:
+            block, _ = self.deal(wanted, range(wanted))
+            if type(block) is LazyBlock and not out:  # Such a block has no holes.
+                return block
+            out += self.without_holes(block)
+        return out
+
+    def without_holes(self, block: Block) -> Block:
+        stop = self.node.context.dealers
+        return [element for element in block if not is_hole(element, stop)]
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
+        return None if self.drops_holes else self.deal(n, offsets)
+
+    def deal(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        """Pass `n` rounds, and make this shard's elements in those at `offsets`."""
         wanted = scaled(offsets, self.count, self.index)
         block, total = self.upstream.read_selected(n * self.count, wanted)
         if not self.upstream.ended:
@@ -52,6 +75,11 @@ class Shard(Stage):
         return block[: len(between(offsets, 0, passed))], passed
 
     def read_at(self, positions: Positions) -> Block:
+        if self.drops_holes:
+            raise MismatchError(
+                f"files were removed, and a stage after {self.node.recipe.label}, reads by "
+                "position, so it cannot go on without them. Put the files back and restore"
+            )
         return self.upstream.read_at(positions * self.count + self.index)
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
@@ -180,9 +208,13 @@ class FilledShard(Shard):
         super().__init__(upstream, index, count, False)
         self.fill = fill
 
-    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+    def without_holes(self, block: Block) -> Block:
+        stop = self.node.context.dealers
+        return [_fresh(self.fill) if is_hole(element, stop) else element for element in block]
+
+    def deal(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         start = self.upstream.position
-        block, passed = super().read_selected(n, offsets)
+        block, passed = super().deal(n, offsets)
         if self.upstream.position - start <= passed * self.count:
             return block, passed
         if between(offsets, passed, passed + 1):

@@ -7,6 +7,7 @@ Draw number `i` decides output number `i`. There are two ways to save the buffer
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import filterfalse
 from operator import itemgetter
 from typing import Any
 
@@ -147,8 +148,10 @@ class StoredBuffer(ShuffleBuffer):
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Unlike the default, this does not copy the elements: they are copied as they leave."""
-        self.upstream.load(saved.inputs[0], rules.upstream_of(self.node.recipe))
-        self.held = rules.relocate(saved.state)["held"]
+        is_removed = rules.load_upstream(self.upstream, saved.inputs[0], self.node.recipe)
+        held = saved.state["held"]
+        held = list(filterfalse(is_removed, held)) if rules.report.removed_paths else held
+        self.held = rules.relocate(held)
         (before,) = saved.inputs
         before = before.inputs[0] if before.kind == CATCH_UP else before
         if before.kind != _without_speed_stages(self.upstream.recipe).kind:

@@ -15,7 +15,7 @@ class Take(Stage):
         n = args.whole("n", n)
         length = None if upstream.length is None else min(n, upstream.length)
         plan = Plan("take", {"n": n}, arguments=(n,), length=length, endless=False)
-        return plan._replace(indexed=upstream.indexed, ignores_values=True)
+        return plan._replace(indexed=upstream.indexed, ignores_values=True, passes_holes=True)
 
     def __init__(self, upstream: Node, limit: int) -> None:
         self.upstream: Node = upstream

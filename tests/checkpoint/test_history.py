@@ -96,6 +96,14 @@ def test_the_changes_of_a_switch_s_pipelines_are_recorded(tmp_path):
     assert outline(tmp_path) == [(1, "change", "data")]
 
 
+def test_a_change_is_recorded_if_a_switch_gets_its_pipeline_after_the_restore(tmp_path):
+    for step, size in (1, 7), (2, 8):
+        switch = its.Switch({"train": its.range(5)})
+        saver = its.Saver(tmp_path, {"data": switch})
+        saver.restore(allow="data"), switch.add("late", its.range(size)), saver.save(step)
+    assert outline(tmp_path) == [(1, "change", "data")]
+
+
 def test_all_ranks_and_lanes_make_one_entry_and_a_new_world_size_another(tmp_path):
     def job(group, size, until):
         options = {"rank": group.rank, "world_size": group.world_size}

@@ -55,16 +55,14 @@ def test_data_may_move_and_be_touched(put, tmp_path):
 
 
 @pytest.mark.parametrize(("new", "gone"), [("a", ""), ("", "b"), ("z", "")])
-def test_with_allow_files_go_on_by_name_and_a_shuffle_takes_only_later_ones(
-    put, tmp_path, new, gone
-):
+def test_with_allow_files_go_on_by_name_and_a_shuffle_takes_in_later_ones(put, tmp_path, new, gone):
     def make(order=lambda paths: paths):
         return order(its.files(tmp_path / "*")).interleave(its.read_lines, cycle=1)
 
     for name in "bcde":
         put(f"{name}1\n{name}2\n", name)
     state, shuffled = state_after(make(), 3), state_after(make(its.Pipeline.shuffle), 3)
-    head = read(make(its.Pipeline.shuffle), 3)
+    order = read(make(its.Pipeline.shuffle))
     put(f"{new}1", new) if new else (tmp_path / gone).unlink()
     with pytest.warns(UserWarning, match="other data"):
         assert list(restored(make(), state, allow={"data"})) == ["c2", "d1", "d2", "e1", "e2"] + [
@@ -72,10 +70,11 @@ def test_with_allow_files_go_on_by_name_and_a_shuffle_takes_only_later_ones(
         ] * (new == "z")
         if new == "z":
             rest = restored(make(its.Pipeline.shuffle), shuffled, allow={"data"})
-            assert sorted([*head, *rest]) == read(make())
+            assert sorted([*order[:3], *rest]) == read(make())
     if new != "z":
-        with pytest.raises(its.MismatchError, match="with any new data last"):
-            restored(make(its.Pipeline.shuffle), shuffled, allow={"data"})
+        with pytest.warns(UserWarning, match="joins in epoch 1" if new else "goes on without"):
+            rest = list(restored(make(its.Pipeline.shuffle), shuffled, allow={"data"}))
+        assert rest == [line for line in order[3:] if line[0] != gone]
 
 
 @pytest.mark.parametrize("count", [4, 40])

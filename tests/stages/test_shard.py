@@ -39,15 +39,6 @@ def test_shards_in_one_pass_divide_the_new_data(counts):
     assert [sorted(stream[at : at + 5]) for at in range(0, 35, 5)] == [list(range(5))] * 7
 
 
-def test_shards_that_stand_apart_refuse_a_file_added_between_them(tmp_path):
-    for name in "abdefg":
-        (tmp_path / name).touch()
-    states = [state_after(its.files(tmp_path / "*").shard(i, 2), 1 + i) for i in range(2)]
-    (tmp_path / "c").touch()
-    with pytest.raises(its.MismatchError, match="would overlap"):
-        restored(its.files(tmp_path / "*").shard(0, 2), its.merge_states(states), allow={"data"})
-
-
 @pytest.mark.parametrize("counts", [(1, 2), (1, 3)])
 @pytest.mark.filterwarnings("ignore:restored although")
 def test_a_saver_compares_the_passes_of_all_shards(tmp_path, counts):

@@ -110,6 +110,13 @@ class Listing:
         ]
         return listing
 
+    def only(self, indices: list[int]) -> Self:
+        """Return a listing of some of the files. They keep their names."""
+        listing = copy.copy(self)
+        for name in "paths", "locations", "sizes", "public_paths", "public_locations", "names":
+            setattr(listing, name, list(map(getattr(self, name).__getitem__, indices)))
+        return listing
+
     def place_of(self, name: str) -> int:
         """Return a file's index, or for one that is gone, the index of the next file by name."""
         names = self.names

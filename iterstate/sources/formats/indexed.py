@@ -6,11 +6,14 @@ from typing import Any
 
 import xxhash
 
-from ...engine import Change, Plan, RestoreRules, SavedStage, Stage
+from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, Positions, between
 from ...engine.listing_scope import shared_listings
 from ...errors import ChangedFileError, MismatchError, quoted
 from ...store import remote, storage
+from ..changes.change import FileChange
+from ..changes.inventory import with_inventory
+from ..changes.source import FileSource
 from ..files import SAMPLED_FILES, check_bytes, check_listing
 from ..filesystem.file import spaced
 from .indexed_files import IndexedFiles, OpenFile
@@ -20,7 +23,7 @@ from .reader import Reader, is_harmless
 _LOCAL_BYTES, _REMOTE_BYTES, _MOST_AHEAD = 128 << 10, 4 << 20, 8192
 
 
-class IndexedReader(Stage):
+class IndexedReader(FileSource):
     """Its state has the form of `Reader`'s, a file and a count, so each loads the other's."""
 
     @classmethod
@@ -37,14 +40,15 @@ class IndexedReader(Stage):
             data = {"records": files.starts[-1], "_digest_of_records": _digest(digests)}
             data["_digest_of_counts"] = _digest(files.starts[:-1])
             data["_file_digests"] = [f"{one:016x}" for one in spaced(digests, SAMPLED_FILES)]
-            shared[key] = files, {**plan.data, **data}
-        files, data = shared[key]
+            shared[key] = files, {**plan.data, **data}, digests
+        files, data, digests = shared[key]
         if (
             settings["on_error"] == "skip"
         ):  # `Reader` counts the bad records, and an index does not.
             plan = plan._replace(settings=settings | {"indexed": True})
         plan = plan._replace(options={**plan.options, "indexed": True}, arguments=(files,))
-        return plan._replace(data=data, length=data["records"], indexed=True)
+        plan = plan._replace(data=data, length=data["records"], indexed=True)
+        return with_inventory(plan, listing, files.starts, digests)
 
     def __init__(self, _: None, files: IndexedFiles) -> None:
         self.files, self.starts, listing = files, files.starts, files.listing
@@ -122,7 +126,14 @@ class IndexedReader(Stage):
         # If such a change gives other records, `restore_from` finds that.
         return change.name == "indexed" or is_harmless(change, rules)
 
-    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+    def saved_folder(self, state: Any) -> str | None:
+        return (*state[0][5:], None)[0]
+
+    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+        passes, name = self.node.context.passes, saved.state[0][1]
+        self.node.position = change.new_position(saved.position, passes, name)
+
+    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
         (number, name, sample, _, before, *folder), used = saved.state
         recipe, was_indexed = self.node.recipe, "records" in saved.data
         listing = check_listing(recipe, self.files.listing, saved, (*folder, None)[0], rules)

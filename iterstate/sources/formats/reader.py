@@ -10,9 +10,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from ... import args
-from ...engine import Change, Plan, RestoreRules, SavedStage, Stage
+from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, between
+from ...engine.history import HISTORY
 from ...errors import DataError, quoted
+from ..changes.change import FileChange
+from ..changes.inventory import with_inventory
+from ..changes.source import FileSource
 from ..files import check_bytes, check_listing
 from ..filesystem import compression
 from ..filesystem.file import Damage, File, samples
@@ -77,7 +81,7 @@ def is_harmless(change: Change, rules: RestoreRules) -> bool:
     return change.name in ("on_error", "max_record_bytes") and harmless
 
 
-class Reader(Stage):
+class Reader(FileSource):
     """The base of the formats, each of which writes `scan`, and `parse` if its records need it.
 
     A format that can be indexed also writes `locate` and `decode`. To build an index, a reader is
@@ -101,7 +105,8 @@ class Reader(Stage):
         if on_error == "skip":  # Only then does the limit decide which records come.
             settings["max_record_bytes"] = limit
         files = list_files(paths, options)
-        return Plan(cls.kind, settings, {"paths": files.shown}, files.identity, (files, limit))
+        plan = Plan(cls.kind, settings, {"paths": files.shown}, files.identity, (files, limit))
+        return with_inventory(plan, files)
 
     def __init__(self, _: None, listing: Listing, limit: int, settings: Any = None) -> None:
         self.listing, self.limit, self.builds_index = listing, limit, settings is not None
@@ -261,15 +266,32 @@ class Reader(Stage):
     def data_fingerprint(self) -> Any:
         return samples(self.listing, 256)
 
-    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        (index, name, sample, cursor, before, *folder), used = saved.state
-        listing = check_listing(self.node.recipe, self.listing, saved, (*folder, None)[0], rules)
+    def saved_folder(self, state: Any) -> str | None:
+        return (*state[0][5:], None)[0]
+
+    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+        index, name, sample, *_ = saved.state[0]
+        self.node.position = change.position_at_join or saved.position
+        if index or sample:
+            index, is_there = change.new_file(index, self.node.context.passes, name)
+            self.resume(index, saved.state, rules) if is_there else self.go_to(index)
+
+    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
+        (index, name, sample, *_), listing = saved.state[0], self.listing
+        if HISTORY not in saved.data:  # Else the listing is a part of the one that was compared.
+            folder = self.saved_folder(saved.state)
+            listing = check_listing(self.node.recipe, listing, saved, folder, rules)
         if not index and not sample:  # It had not begun.
             return
         if name is not None and listing.names[index : index + 1] != [name]:
             index = listing.place_of(name)
             if name not in listing.names:
                 return self.go_to(index)
+        self.resume(index, saved.state, rules)
+
+    def resume(self, index: int, state: Any, rules: RestoreRules) -> None:
+        """Go to the saved place in the file that is now at `index`."""
+        (_, name, sample, cursor, before, *_), used = state
         self.go_to(index, cursor, before, used)
         if sample and self.open() and self.sample != sample:
             check_bytes(self.node.recipe, [name], [sample], [self.sample], rules)

@@ -12,6 +12,8 @@ from ...engine import Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, Offsets, Positions, gather
 from ...engine.stage import IndexedSource
 from ...errors import DataError, quoted
+from ..changes.change import FileChange
+from ..changes.inventory import with_inventory
 from ..files import SAMPLED_FILES, check_bytes
 from ..filesystem.file import Damage, File, samples
 from ..filesystem.listing import Listing, Paths
@@ -43,7 +45,8 @@ class Records(Reader):
         # Under a full shuffle no file is the open one, so the state has samples of several.
         data = {**plan.data, "_samples": samples(listing, SAMPLED_FILES)}
         plan = plan._replace(stage=IndexedRecords, arguments=(listing, limit, starts))
-        return plan._replace(data=data, length=starts[-1], indexed=True)
+        plan = plan._replace(data=data, length=starts[-1], indexed=True)
+        return with_inventory(plan, listing, starts)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         size, header = self.config["record_bytes"], self.config["header_bytes"]
@@ -103,8 +106,13 @@ class IndexedRecords(Records):
             self.open()
         return block, passed
 
-    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        super().restore_from(saved, rules)
+    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+        super().go_on(change, saved, rules)
+        passes, name = self.node.context.passes, saved.state[0][1]
+        self.node.position = change.new_position(saved.position, passes, name)
+
+    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
+        super().restore_place(saved, rules)
         older = sum(self.listing.sizes[: saved.data["files"]])
         rules.report.shifted_sources += saved.data["files"] > 1 and older != saved.data["bytes"]
         recipe, before = self.node.recipe, saved.data.get("_samples", [])

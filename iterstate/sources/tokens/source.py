@@ -17,6 +17,8 @@ from ...engine.listing_scope import shared_listings
 from ...engine.stage import IndexedSource
 from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
+from ..changes.inventory import with_inventory
+from ..changes.source import FileSource
 from ..files import SAMPLED_FILES, check_bytes, check_listing
 from ..filesystem.file import File, samples
 from ..filesystem.listing import Listing, Paths, _patterns, working_folder
@@ -76,7 +78,7 @@ def _token_dtype(dtype: Any) -> np.dtype[Any]:
     raise TypeError(f'dtype must be a NumPy type of numbers, such as "uint16", not {dtype!r}')
 
 
-class Tokens(IndexedSource):
+class Tokens(FileSource, IndexedSource):
     """The position is all of the state."""
 
     @classmethod
@@ -101,7 +103,8 @@ class Tokens(IndexedSource):
         data["_tokens"] = [len(layouts), last_lengths, summary_of(corpus.digests)]
         plan = Plan("read_tokens", settings, {"paths": listing.shown}, data)
         arguments = corpus, starts, length, stride
-        return plan._replace(arguments=arguments, length=starts[-1], indexed=True)
+        plan = plan._replace(arguments=arguments, length=starts[-1], indexed=True)
+        return with_inventory(plan, listing, starts, corpus.digests, corpus.places)
 
     def __init__(
         self, _: None, corpus: Corpus, starts: list[int], length: int | None, stride: int
@@ -200,7 +203,7 @@ class Tokens(IndexedSource):
     def data_fingerprint(self) -> Any:
         return samples(self.corpus.listing, 256)
 
-    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
         recipe, report, files = self.node.recipe, rules.report, saved.data["files"]
         shifts = report.shifted_sources
         listing = check_listing(recipe, self.corpus.listing, saved, None, rules)

@@ -97,7 +97,7 @@ def test_the_state_does_not_grow_with_100_000_files_and_still_names_the_one(tmp_
     [
         (lambda paths: paths[1:], '"00" is gone'),
         (lambda paths: [*paths, paths[0].with_name("new")], '"new" is new'),
-        (lambda paths: paths[2:], "there were 30 files of 30 bytes, and now are 28"),
+        (lambda paths: paths[2:], '"00" is gone; the file "01" is gone'),
         (lambda paths: paths[::-1], "another order"),
     ],
 )

@@ -121,7 +121,7 @@ def test_a_restore_follows_a_move_and_notices_other_data(folder):
 @pytest.mark.parametrize(
     "order", [lambda p: p, lambda p: p.shuffle()], ids=["in order", "shuffled"]
 )
-def test_files_may_be_added_at_the_end_only(folder, order):
+def test_only_files_added_at_the_end_join_the_pass_under_way(folder, order):
     before = order(its.read_tokens(folder))
     state, rest = state_after(before, 12), lists(read(before))[12:]
     megatron(folder / "e", added := documents(5, 30))
@@ -131,8 +131,10 @@ def test_files_may_be_added_at_the_end_only(folder, order):
         found = lists(restored(order(its.read_tokens(folder)), state, allow={"data"}))
     assert (found[:18], sorted(found[18:])) == (rest, added)
     megatron(folder / "0", added)
-    with pytest.raises(its.MismatchError, match="new (ones|data) last"):
-        restored(order(its.read_tokens(folder)), state, allow={"data"})
+    for path in folder.glob("e.*"):
+        path.unlink()
+    with pytest.warns(UserWarning, match='"0.bin" is new'):
+        assert lists(restored(order(its.read_tokens(folder)), state, allow={"data"})) == rest
 
 
 def test_a_disk_cache_is_not_used_for_other_tokens(tmp_path):

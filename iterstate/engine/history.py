@@ -1,0 +1,109 @@
+"""What an iterator remembers of its sources' files, so that the files may change during a run.
+
+A state has one inventory for each list of files. After a change it also has a history, which says
+that the passes before a certain one still use an older layout of the files. In such a layout the
+elements of a removed file are holes, so that all other elements keep their positions. The sources
+encode inventories and layouts, and the engine only carries them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from .saved import RemoteSnapshot, SavedStage, Snapshot
+
+T = TypeVar("T")
+Passes: TypeAlias = tuple[int, ...]  # See `Context.passes`.
+Era: TypeAlias = tuple[Passes, bytes]  # The first pass that is not in it, and its layout.
+History: TypeAlias = Mapping[str, tuple[Era, ...]]  # Each source's eras, the oldest first.
+
+NO_HISTORY: History = {}
+
+# While a source uses an older layout, its `data` has its key in the history under this name.
+HISTORY = "_history"
+
+
+class Hole:
+    """Takes the place of a removed element, as far as the last shard or full shuffle that needs it.
+
+    That stage passes over it. It is the one whose `Context.dealers` equals `stop`.
+    """
+
+    def __init__(self, stop: int) -> None:
+        self.stop = stop
+
+
+BLANK = Hole(-1)  # Under `Context.finds_holes`, it stands for any element that is not removed.
+
+
+def is_hole(element: Any, stop: int) -> bool:
+    return type(element) is Hole and element.stop == stop
+
+
+class HistoryChanged(Exception):
+    """A source has added to the history, so the restore has to start over with new stages."""
+
+
+class Past:
+    """What the sources need to know of the saved run, through all attempts of one restore.
+
+    `own` are the states that are being loaded. `states` gives those of all ranks, as far as it
+    can, in the order of `RestoreRules.all_ranks`.
+    """
+
+    def __init__(self, own: list[Any], states: Callable[[], list[Any]]) -> None:
+        self.own, self.states = own, states
+        # The ranks' histories differ only in the eras that some have left behind.
+        found = [item for state in own for item in state.get("history", {}).items()]
+        self.history = dict(sorted(found, key=lambda item: len(item[1])))
+        self.changes: dict[Any, Any] = {}  # So that the lanes work each one out only once.
+        self.claimed: set[str] = set()  # The inventories of the sources that have been loaded.
+
+    def until_settled(self, attempt: Callable[[], T]) -> T:
+        while True:
+            with contextlib.suppress(HistoryChanged):
+                return attempt()
+
+    def inventory(self, key: str) -> bytes | None:
+        found = (state.get("inventories", {}).get(key) for state in self.states())
+        return next(filter(None, found), None)
+
+    def unclaimed(self) -> dict[str, bytes]:
+        """Return the inventories of sources that are not running, as one that a mix has dropped."""
+        stored = (item for state in self.own for item in state.get("inventories", {}).items())
+        return {key: encoded for key, encoded in stored if key not in self.claimed}
+
+
+def from_epoch(history: History, epoch: int) -> History:
+    """Return the part of a history that may matter in `epoch` or later."""
+    return {key: eras for key, eras in history.items() if eras[-1][0] > (epoch,)}
+
+
+def saved_form(
+    history: History, unclaimed: Mapping[str, bytes], snapshot: Snapshot, tree: SavedStage
+) -> dict[str, Any]:
+    """Return the fields that a state needs for its files."""
+    keys = {stage.data.get(HISTORY) for stage in tree.walk()} if history else set()
+    inventories: dict[str, bytes] = {}
+    for recipe in _recipes(snapshot):
+        if recipe is None:
+            inventories = {**unclaimed, **inventories}
+        elif (one := recipe.plan.inventory) and one.is_stored and one.key not in inventories:
+            inventories[one.key] = one.encoded
+    found = {"inventories": inventories, "history": {k: v for k, v in history.items() if k in keys}}
+    return {name: value for name, value in found.items() if value}
+
+
+def _recipes(snapshot: Snapshot) -> Iterator[Any]:
+    """Yield the recipe of each stage of a snapshot, and None for a part that is only a state."""
+    if isinstance(snapshot, SavedStage):
+        yield None
+    elif isinstance(snapshot, RemoteSnapshot):
+        recipes: Iterable[Any] = snapshot.recipe.walk(every_lane=True)
+        yield from (*recipes, None)
+    else:
+        yield snapshot[0]
+        for one in snapshot[3:]:
+            yield from _recipes(one)

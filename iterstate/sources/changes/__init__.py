@@ -1,0 +1,1 @@
+"""Going on after files have been added or removed. docs/format.md says what is stored for it."""

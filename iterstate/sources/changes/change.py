@@ -1,0 +1,356 @@
+"""Deciding how a source goes on after files were added or removed, alike in all lanes and ranks.
+
+Where nothing downstream depends on the old positions, the source goes on by name in the present
+list. Elsewhere the passes that have begun keep the old order, which goes into the history.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ...engine import Node, RestoreRules, SavedStage
+from ...engine.history import HISTORY, Era, HistoryChanged, Passes, Past
+from ...errors import ChangedFileError, quoted
+from ...store import remote
+from .inventory import Inventory, SavedFiles, key_of, match
+from .layout import Layout, eras_from, history_key
+from .places import Places
+
+_MOST_NOTES = 5
+_NEEDS_ALL_RANKS = (
+    "Shards would overlap unless the restore knows where all of them stood. Load all ranks' "
+    "states, with its.merge_states or a Saver that has a group"
+)
+
+
+def find_change(
+    node: Node, folder: str | None, saved: SavedStage, rules: RestoreRules
+) -> "FileChange | None":
+    """Accept or refuse a change to the files of a source. `folder` is their saved one, if known.
+
+    None means that the source has to compare its data by itself: the list is the same, or it is
+    unknown, or files have other contents and the source may go on by name.
+    """
+    now, past, marker = node.recipe.plan.inventory, rules.past, saved.data.get(HISTORY)
+    if past is None:
+        return None
+    old_key = key_of(saved.data, saved.settings)
+    past.claimed.add(old_key)
+    if old_key == now.key:
+        key = history_key(now, node.context) if marker else None
+        if key and key not in node.context.history and marker in past.history:
+            past.history[key] = past.history[marker]  # It has become a source of a mix.
+            raise HistoryChanged
+        change = None
+    else:
+        identity = old_key, now.key, node.context.branch, node.context.opened_as
+        if identity not in past.changes:
+            past.changes[identity] = _decide(node, folder, saved, rules, past)
+            if past.history != node.context.history:
+                raise HistoryChanged
+        change = past.changes[identity]
+    if not change and bool(marker) != (HISTORY in node.recipe.data):
+        raise ChangedFileError(
+            f"{rules.name(node.recipe)} has the files that another lane or rank has changed to. "
+            "Put the files back to resume"
+        )
+    return change
+
+
+def _decide(
+    node: Node, folder: str | None, saved: SavedStage, rules: RestoreRules, past: Past
+) -> "FileChange | None":
+    now: Inventory = node.recipe.plan.inventory
+    places = Places(saved, rules.all_ranks(), past.states())
+    old = _saved_files(saved, folder, past)
+    if old and (old.counts is not None) == now.has_counts:
+        change = FileChange(node, old, places, rules, past)
+        return change if change.decide() else None
+    text = f"{rules.general_name(node.recipe)} has other data"
+    if any(HISTORY in place.source.data for place in places.all):
+        raise ChangedFileError(
+            f"{text} or another way to read it, and an earlier change to its files has not taken "
+            "full effect. Put it back to resume, and make the change in a later pass"
+        )
+    if (
+        now.listing.named_as_in(saved.data, folder).digest_of_names(saved.data["files"])
+        != saved.data["_names"]
+    ):
+        rules.report.shifts.append((saved.data["files"], len(now.listing.names)))
+        if old is None and places.all and not (places.are_alike() and places.can_go_on_by_name()):
+            notes = now.listing.named_as_in(saved.data, folder).changes(saved.data)
+            raise ChangedFileError(
+                f"{text}: {remote.redact(notes[0])}. The state is from a release that did not "
+                "record a long list of files, so it cannot follow that. Put the files back, "
+                'restore and save, and then make the change with allow={"data"}'
+            )
+    return None
+
+
+class FileChange:
+    """One change to the files of a source, which all its lanes share."""
+
+    def __init__(
+        self, node: Node, old: SavedFiles, places: Places, rules: RestoreRules, past: Past
+    ) -> None:
+        self.now: Inventory = node.recipe.plan.inventory
+        self.old, self.places, self.rules, self.past = old, places, rules, past
+        self.context, self.name = node.context, rules.general_name(node.recipe)
+        self.folder, self.targets, self.altered, self.added, self.unclear = match(old, self.now)
+        self.gone = np.flatnonzero(self.targets < 0).tolist()
+        self.old_counts = np.ones(len(old.labels), np.int64) if old.counts is None else old.counts
+        markers = {place.source.data.get(HISTORY) for place in places.all} - {None}
+        self.is_pending = bool(markers)  # Whether any copy is still in an older layout.
+        self.eras = next((past.history.get(str(key), ()) for key in markers), ())
+        self.keeps_order = False  # Whether the passes that have begun keep the old order.
+        self.stop: int | None = None  # That of the holes, if there are any.
+        self.position_at_join: int | None = None  # See `check_records_stay_dealt`.
+        self.shifts: list[Any] = []
+        self.warning = ""
+
+    # Deciding
+
+    def decide(self) -> bool:
+        """Choose the way to go on, or raise. Return False to leave it to the source."""
+        targets, places = self.targets, self.places
+        has_grown = np.array_equal(targets, np.arange(len(targets)))
+        if has_grown and not self.added and not self.is_pending:
+            return False
+        self.rules.require("data", self.text, ChangedFileError)
+        if self.unclear:
+            self.refuse(
+                f"The state cannot tell {self.present(self.unclear[0])} from another file by its "
+                "hash. Rename the new one"
+            )
+        in_order = bool(np.all(np.diff(targets[targets >= 0]) > 0))
+        if not has_grown:
+            self.shifts = [("moved", targets.tobytes())]
+        elif any(place.shuffles for place in places.all):
+            self.shifts = [("grown", len(self.now.places))]
+        self.check_other_lanes()
+
+        if (
+            not places.all
+            or not places.are_alike()
+            or not places.are_complete("shard", "index", "count")
+        ):
+            # The source is inside an interleave, or some shards are unknown.
+            if not self.is_pending and (has_grown or (not places.all and in_order)):
+                self.rules.report.shifts += self.shifts
+                return False
+            if places.all and places.are_alike():
+                self.refuse(_NEEDS_ALL_RANKS)
+            self.refuse(
+                "That cannot be followed inside the function of an interleave, or in lanes that "
+                "shard or shuffle the same files in different ways. Put the files back to resume"
+            )
+        if (
+            self.is_pending
+            or not in_order
+            or (
+                not places.can_go_on_by_name()
+                and not (has_grown and places.can_grow(self.saw_end()))
+            )
+        ):
+            self.keep_order()
+        elif self.altered and self.now.has_counts:
+            self.rules.report.shifts += self.shifts
+            return False
+        self.warning = remote.redact(". ".join([self.text, *self.consequences()]))
+        return True
+
+    def keep_order(self) -> None:
+        """Add an era to the history, which lasts until the first pass that no copy has begun."""
+        places, past, key = self.places, self.past, history_key(self.now, self.context)
+        if places.are_paired():
+            self.refuse("That would misalign a zip downstream. Put the files back to resume")
+        if not places.are_complete("lanes", "rank", "world_size") and not places.others:
+            self.refuse(_NEEDS_ALL_RANKS)
+        if places.has("catch_up"):
+            self.refuse(
+                "A worker was gone at the save, so its place is not known. Put the files back, "
+                "restore and save, and then make the change"
+            )
+        if self.now.has_counts and (self.altered or self.is_only_a_rewrite()):
+            self.refuse(
+                "A file with other contents has no place in the order that is under way. Put it "
+                "back, or give it another name, so that it counts as removed and added"
+            )
+        if key in past.history:
+            self.refuse("Another lane has those files already. Put the files back to resume")
+        if self.now.starts is None:
+            self.check_records_stay_dealt()
+        else:
+            self.stop = places.stop_of_holes()
+        self.keeps_order = True
+        self.joins = max(place.first_new_pass() for place in places.all)
+        eras = eras_from(self.eras, min(place.passes() for place in places.all))
+        layouts = [(end, Layout.decode(encoded, self.old_counts)) for end, encoded in eras]
+        if not eras or eras[-1][0] < self.joins:
+            layouts.append((self.joins, self.layout_in(None)))
+        self.joins = layouts[-1][0]
+        revised: list[Era] = [
+            (end, one.after(self.targets, self.stop).encode()) for end, one in layouts
+        ]
+        past.history[key] = tuple(revised)
+
+    def is_only_a_rewrite(self) -> bool:
+        return np.array_equal(self.targets, np.arange(len(self.now.places)))
+
+    def saw_end(self) -> bool:
+        """Return whether any copy of the source may have found the end of the old files."""
+        if self.now.starts is None:
+            return any(_file_of(place.source) >= len(self.targets) for place in self.places.all)
+        return any(place.has_read(int(self.old_counts.sum())) for place in self.places.all)
+
+    def check_records_stay_dealt(self) -> None:
+        """Refuse to take a file out from between shards that deal its records.
+
+        How many records it had is not known, so those behind it would count differently from
+        those that have passed it. Shards that all stand inside it each begin a round after it.
+        """
+        apart, copies = self.places.apart(), self.places.all
+        if not apart or not (self.gone or self.altered):
+            return
+        if len({place.passes() for place in copies}) == 1:
+            layout = self.layout_in(copies[0].passes())
+            removed = layout.removed(self.targets)
+            touched = np.append(removed | np.isin(layout.files, self.altered), False)
+            files = [_file_of(place.source) for place in copies]
+            if not touched[min(files) : max(files) + 1].any():
+                return
+            (_, shards), *others = apart
+            is_direct = not others and all(at == 1 for _, at in shards)
+            if is_direct and np.append(removed, False)[min(files) : max(files) + 1].all():
+                # Equal places have to have equal positions, for the checks of later restores.
+                self.position_at_join = max(place.source.position for place in copies)
+                return
+        self.refuse(
+            "Its shards deal out records and stood on different sides of such a file, so they "
+            "would overlap. Put the files back to resume, and make the change at another "
+            "checkpoint. With indexed=True, or with shards of files(), it can be made at any"
+        )
+
+    def check_other_lanes(self) -> None:
+        """Refuse a new file that another lane or rank had, as when each has a slice of a list."""
+        paths = self.now.listing.public_locations
+        added = {paths[self.now.places[index]] for index in self.added}
+        others = {key_of(one.data, one.settings): one for one in self.places.others}
+        for other in others.values() if added else ():
+            old = _saved_files(other, None, self.past)
+            folder, labels = (old.folder or self.folder, set(old.labels)) if old else ("", set())
+            for path in added if old else ():
+                if old and path.startswith(folder) and old.label(path[len(folder) :]) in labels:
+                    self.refuse(
+                        f"Another lane or rank had {quoted(path)}, so its records would be lost or "
+                        "repeated. Leave each file with the lane that had it"
+                    )
+
+    def refuse(self, why: str) -> NoReturn:
+        raise ChangedFileError(remote.redact(f"{self.text}. {why}"))
+
+    # Words
+
+    def present(self, index: int) -> str:
+        path = self.now.listing.public_locations[self.now.places[index]]
+        inside = path.startswith(self.folder)
+        return quoted(
+            path[len(self.folder) :] if inside else self.now.listing.names[self.now.places[index]]
+        )
+
+    @functools.cached_property
+    def text(self) -> str:
+        old = self.old
+        gone = (
+            []
+            if old.hash_bytes
+            else [f"the file {quoted(old.labels[i])} is gone" for i in self.gone[:_MOST_NOTES]]
+        )
+        altered = [
+            f"the file {self.present(self.targets[i])} has changed"
+            for i in self.altered[:_MOST_NOTES]
+        ]
+        added = [f"the file {self.present(index)} is new" for index in self.added[:_MOST_NOTES]]
+        notes = []
+        for named, indices, what in (
+            (gone, self.gone, "gone"),
+            (altered, self.altered, "changed"),
+            (added, self.added, "new"),
+        ):
+            if more := len(indices) - len(named):
+                count = f"{more} more" if named else f"{more} of {len(old.labels)}"
+                named.append(f"{count} {'is' if more == 1 else 'are'} {what}")
+            notes += named
+        notes = notes or ["the same files are listed in another order, or have other contents"]
+        return remote.redact(f"{self.name} has other data: {'; '.join(notes)}")
+
+    def consequences(self) -> list[str]:
+        found = ["The pass that is under way goes on without what is gone"] if self.gone else []
+        if self.added and self.keeps_order:
+            epoch, *numbers = self.joins
+            when = "".join(f"pass {number} of " for number in reversed(numbers))
+            found.append(f"What is new joins in {when}epoch {epoch}, counting from 0")
+        elif self.added:
+            found.append("What is new joins in this pass, unless that has already gone past it")
+        return found
+
+    # Going on
+
+    def record(self, rules: RestoreRules) -> None:
+        rules.report.altered = True
+        rules.report.file_changes[self.warning] = None
+        rules.report.shifts += self.shifts
+
+    def layout_in(self, passes: Passes | None) -> Layout:
+        """Return the order of a pass as it was before this change."""
+        if passes and (eras := eras_from(self.eras, passes)):
+            return Layout.decode(eras[0][1], self.old_counts)
+        return Layout(np.arange(len(self.targets)), self.old_counts)
+
+    def new_file(self, index: int, passes: Passes, name: str | None = None) -> tuple[int, bool]:
+        """Return the place of a file of the saved order, or of the next, and whether it is left."""
+        if self.keeps_order:
+            removed = np.append(self.layout_in(passes).removed(self.targets), True)
+            return int(np.sum(~removed[:index])), not removed[index]
+        if index < len(self.targets) and self.targets[index] >= 0:
+            return int(self.targets[index]), True
+        found, later = int(self.targets[:index].max(initial=-1)) + 1, self.targets[index:]
+        stop = later[later >= 0].min(initial=len(self.now.places))
+        paths, places = self.now.listing.public_locations, self.now.places
+        while name and found < stop and paths[places[found]] < self.folder + name:
+            found += 1  # A new file that sorts before the one that is gone has been passed too.
+        return found, False
+
+    def new_position(self, position: int, passes: Passes, name: str | None = None) -> int:
+        """Return where an indexed source stands. `name` is that of the last element's file."""
+        if not position or self.stop is not None:
+            return position
+        layout = self.layout_in(passes)
+        starts = np.cumsum(layout.counts) - layout.counts
+        if self.keeps_order:
+            passed = np.clip(position - starts, 0, layout.counts)
+            return position - int(passed[layout.removed(self.targets)].sum())
+        index = int(np.searchsorted(starts, position)) - 1
+        found, is_there = self.new_file(index, passes, name)
+        assert self.now.starts is not None
+        return self.now.starts[found] + (position - int(starts[index]) if is_there else 0)
+
+    @functools.cached_property
+    def is_gone(self) -> Callable[[str], bool | None]:
+        """A test of a saved name. It gives None for one that was not among the files."""
+        pairs = sorted(zip((self.targets < 0).tolist(), self.old.labels, strict=True), reverse=True)
+        verdicts: dict[Any, bool] = {label: gone for gone, label in pairs}
+        return lambda name: verdicts.get(self.old.label(name))
+
+
+def _saved_files(saved: SavedStage, folder: str | None, past: Past) -> SavedFiles | None:
+    if encoded := past.inventory(key_of(saved.data, saved.settings)):
+        return SavedFiles.decode(encoded)
+    return SavedFiles.from_sizes(saved.data["_sizes"], folder) if "_sizes" in saved.data else None
+
+
+def _file_of(reader: SavedStage) -> int:
+    """Return the index of the file in which a saved `Reader` stands."""
+    return int(reader.state[0][0])

@@ -1,0 +1,60 @@
+"""An older order of a source's files, expressed against the present ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ...engine import Context
+from ...engine.blocks import Positions
+from ...engine.history import Era, Passes
+from .inventory import Inventory, pack_numbers, unpack_numbers
+
+
+class Layout(NamedTuple):
+    files: Positions  # Each is a present file's index, or `-1 - Hole.stop` for a removed one.
+    counts: Positions  # How many elements each has.
+
+    @classmethod
+    def decode(cls, encoded: bytes, counts: Positions) -> "Layout":
+        """Read a layout, given the count of each file of the list that it refers to."""
+        steps, holes = unpack_numbers(encoded).reshape(2, -1)
+        files = np.where(holes > 0, -steps, np.cumsum(np.where(holes > 0, 0, _signed(steps))))
+        return cls(files, np.where(holes > 0, holes - 1, counts[np.maximum(files, 0)]))
+
+    def encode(self) -> bytes:
+        """Store each file as the step from the last one, and the counts only of removed files."""
+        steps, kept = -self.files, self.files >= 0
+        steps[kept] = _unsigned(np.diff(self.files[kept], prepend=0))
+        return pack_numbers(np.concatenate([steps, np.where(kept, 0, self.counts + 1)]))
+
+    def removed(self, targets: Positions) -> NDArray[np.bool_]:
+        """Return whether each entry is a file that a change removes. See `Matching.targets`."""
+        return (self.files >= 0) & (targets[np.maximum(self.files, 0)] < 0)
+
+    def after(self, targets: Positions, stop: int | None) -> "Layout":
+        """Return this order after a change. Removed files become holes, if those have a `stop`."""
+        removed = self.removed(targets)
+        files = np.where(self.files >= 0, targets[np.maximum(self.files, 0)], self.files)
+        if stop is None:
+            return Layout(files[~removed], self.counts[~removed])
+        return Layout(np.where(removed, -1 - stop, files), self.counts)
+
+
+def history_key(inventory: Inventory, context: Context) -> str:
+    """Return a source's key in the history. It is the same in all lanes and on all ranks."""
+    return xxhash.xxh3_64_hexdigest(ascii((inventory.key, context.branch)).encode())
+
+
+def eras_from(eras: tuple[Era, ...], passes: Passes) -> tuple[Era, ...]:
+    """Return the era of a pass and those after it, or none if the pass has the present files."""
+    return tuple(era for era in eras if passes[: len(era[0])] < era[0])
+
+
+def _unsigned(steps: Positions) -> Positions:
+    return steps << 1 ^ steps >> 63
+
+
+def _signed(steps: Positions) -> Positions:
+    return steps >> 1 ^ -(steps & 1)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from ..checkpoint.helpers import history
 from .jobs import EXAMPLES, run, steps
 
 
@@ -73,3 +74,11 @@ def test_lanes_on_a_cluster_lose_no_token_with_a_worker(tmp_path):
     pytest.importorskip("distributed")
     lines, _ = run(EXAMPLES / "dask_cluster.py", tmp_path)
     assert lines == [f"{sum(1 + n % 9 for n in range(100_000))} tokens"]
+
+
+def test_a_run_that_is_changed_five_times_and_branched_loses_no_record(tmp_path):
+    command = [sys.executable, EXAMPLES / "changing_a_run.py", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "all 240 records came as often as they should\n", done.stderr
+    events = [(event["step"], event["kind"]) for event in history(tmp_path / "branch")]
+    assert events == [*((step, "change") for step in range(5, 30, 5)), (30, "branch")]

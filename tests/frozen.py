@@ -11,6 +11,7 @@ import json
 import os
 import tempfile
 import uuid
+import warnings
 import zoneinfo
 from pathlib import Path, PurePosixPath
 
@@ -21,7 +22,7 @@ import iterstate as its
 from iterstate.store.frames import VERSION
 
 from . import formats, token_files
-from .support import ROOT, on_ranks, take
+from .support import ROOT, on_ranks, restored, state_after, take
 
 FIXTURES = ROOT / "fixtures"
 DATA = FIXTURES / "data"
@@ -305,6 +306,29 @@ def state_case(make):
         return {"head": text(head), "state": state, "rest": text(list(iterator))}
 
 
+def changed_lanes(numbers):
+    """Lanes over some of the small files, for a state that has a history."""
+    paths = [DATA / f"many/{number:02}.txt" for number in numbers]
+
+    def lane(index):
+        lines = its.read_lines(paths, **INDEXED).shard(index, 2).shuffle().repeat(2)
+        names = its.files(paths).shuffle().repeat(2).shard(index, 2).map(os.path.basename)
+        return its.mix({"lines": lines, "names": names})
+
+    return its.lanes(lane, 2)
+
+
+CHANGED_FILES = [0, 1, *range(3, 9), *range(10, 20)]
+
+
+def changed_case():
+    state = state_after(changed_lanes(range(1, 18)), 7)
+    with warnings.catch_warnings(action="ignore"):
+        iterator = restored(changed_lanes(CHANGED_FILES), state, allow={"data"})
+    take(iterator, 9)
+    return {"state": iterator.state_dict(), "rest": list(iterator)}
+
+
 def write_checkpoint(folder):
     def save(group):
         found = items(group, [])
@@ -341,6 +365,7 @@ if __name__ == "__main__":
         home / "states.json",
         {name: lambda make=make: state_case(make) for name, make in PIPELINES.items()},
     )
+    extend(home / "changes.json", {"added and removed files": changed_case})
     for name, write in [("checkpoint", write_checkpoint), ("frameworks", write_frameworks)]:
         if not (home / name).exists():
             write(home / name)

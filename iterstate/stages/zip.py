@@ -1,10 +1,12 @@
 """Tuples of one element from each pipeline."""
 
-from ..engine import Plan, Recipe, Stage
+from ..engine import Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
 
 
 class Zip(Stage):
+    has_shifted = False  # After a change to the files, positions do not say how much is left.
+
     @classmethod
     def plan(cls, upstream: list[Recipe]) -> Plan:
         lengths = [recipe.length for recipe in upstream]
@@ -15,7 +17,7 @@ class Zip(Stage):
     def within_length(self, n: int) -> int:
         """Limit `n` so that nothing beyond the shortest input is computed, where that is known."""
         for node in self.upstream:
-            if node.recipe.length is not None:
+            if node.recipe.length is not None and not self.has_shifted:
                 n = min(n, node.recipe.length - node.position)
         return max(n, 0)
 
@@ -35,3 +37,11 @@ class Zip(Stage):
 
     def read_at(self, positions: Positions) -> Block:
         return list(zip(*(node.read_at(positions) for node in self.upstream), strict=True))
+
+    def save(self) -> bool | None:
+        return self.has_shifted or None
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        known = len(rules.report.shifts)
+        super().restore_from(saved, rules)
+        self.has_shifted = bool(saved.state) or len(rules.report.shifts) > known

@@ -17,8 +17,12 @@ from ...store import remote
 from .inventory import Inventory, SavedFiles, key_of, match
 from .layout import Layout, eras_from, history_key
 from .places import Places
+from .wording import consequences, differences, present_name
 
-_MOST_NOTES = 5
+_CANNOT_FOLLOW = (
+    "That cannot be followed inside the function of an interleave, or in lanes that shard or "
+    "shuffle the same files in different ways. Put the files back to resume"
+)
 _NEEDS_ALL_RANKS = (
     "Shards would overlap unless the restore knows where all of them stood. Load all ranks' "
     "states, with its.merge_states or a Saver that has a group"
@@ -74,13 +78,11 @@ def _decide(
             f"{text} or another way to read it, and an earlier change to its files has not taken "
             "full effect. Put it back to resume, and make the change in a later pass"
         )
-    if (
-        now.listing.named_as_in(saved.data, folder).digest_of_names(saved.data["files"])
-        != saved.data["_names"]
-    ):
-        rules.report.shifts.append((saved.data["files"], len(now.listing.names)))
+    listing = now.listing.named_as_in(saved.data, folder)
+    if listing.digest_of_names(saved.data["files"]) != saved.data["_names"]:
+        rules.report.shifts.append((saved.data["files"], len(listing.names)))
         if old is None and places.all and not (places.are_alike() and places.can_go_on_by_name()):
-            notes = now.listing.named_as_in(saved.data, folder).changes(saved.data)
+            notes = listing.changes(saved.data)
             raise ChangedFileError(
                 f"{text}: {remote.redact(notes[0])}. The state is from a release that did not "
                 "record a long list of files, so it cannot follow that. Put the files back, "
@@ -97,14 +99,15 @@ class FileChange:
     ) -> None:
         self.now: Inventory = node.recipe.plan.inventory
         self.old, self.places, self.rules, self.past = old, places, rules, past
-        self.context, self.name = node.context, rules.general_name(node.recipe)
-        self.folder, self.targets, self.altered, self.added, self.unclear = match(old, self.now)
-        self.gone = np.flatnonzero(self.targets < 0).tolist()
+        self.context, self.found = node.context, match(old, self.now)
+        self.folder, self.targets, self.gone, self.altered, self.added, _ = self.found
+        notes = remote.redact(differences(old, self.now, self.found))
+        self.text = f"{rules.general_name(node.recipe)} has other data: {notes}"
         self.old_counts = np.ones(len(old.labels), np.int64) if old.counts is None else old.counts
         markers = {place.source.data.get(HISTORY) for place in places.all} - {None}
         self.is_pending = bool(markers)  # Whether any copy is still in an older layout.
         self.eras = next((past.history.get(str(key), ()) for key in markers), ())
-        self.keeps_order = False  # Whether the passes that have begun keep the old order.
+        self.joins: Passes = ()  # If the old order is kept, the first pass that has the new one.
         self.stop: int | None = None  # That of the holes, if there are any.
         self.position_at_join: int | None = None  # See `check_records_stay_dealt`.
         self.shifts: list[Any] = []
@@ -115,51 +118,32 @@ class FileChange:
     def decide(self) -> bool:
         """Choose the way to go on, or raise. Return False to leave it to the source."""
         targets, places = self.targets, self.places
-        has_grown = np.array_equal(targets, np.arange(len(targets)))
-        if has_grown and not self.added and not self.is_pending:
+        kept_places = np.array_equal(targets, np.arange(len(targets)))
+        in_order = bool(np.all(np.diff(targets[targets >= 0]) > 0))
+        if kept_places and not self.added and not self.is_pending:
             return False
         self.rules.require("data", self.text, ChangedFileError)
-        if self.unclear:
-            self.refuse(
-                f"The state cannot tell {self.present(self.unclear[0])} from another file by its "
-                "hash. Rename the new one"
-            )
-        in_order = bool(np.all(np.diff(targets[targets >= 0]) > 0))
-        if not has_grown:
+        if self.found.unclear:
+            name = present_name(self.now, self.folder, self.found.unclear[0])
+            self.refuse(f"The state cannot tell {name} from another file. Rename the new one")
+        self.check_other_lanes()
+        if not kept_places:
             self.shifts = [("moved", targets.tobytes())]
         elif any(place.shuffles for place in places.all):
             self.shifts = [("grown", len(self.now.places))]
-        self.check_other_lanes()
 
-        if (
-            not places.all
-            or not places.are_alike()
-            or not places.are_complete("shard", "index", "count")
-        ):
-            # The source is inside an interleave, or some shards are unknown.
-            if not self.is_pending and (has_grown or (not places.all and in_order)):
-                self.rules.report.shifts += self.shifts
-                return False
-            if places.all and places.are_alike():
-                self.refuse(_NEEDS_ALL_RANKS)
-            self.refuse(
-                "That cannot be followed inside the function of an interleave, or in lanes that "
-                "shard or shuffle the same files in different ways. Put the files back to resume"
-            )
-        if (
-            self.is_pending
-            or not in_order
-            or (
-                not places.can_go_on_by_name()
-                and not (has_grown and places.can_grow(self.saw_end()))
-            )
-        ):
-            self.keep_order()
-        elif self.altered and self.now.has_counts:
-            self.rules.report.shifts += self.shifts
-            return False
-        self.warning = remote.redact(". ".join([self.text, *self.consequences()]))
-        return True
+        if places.are_alike() and places.are_complete("shard", "index", "count"):
+            may_grow = kept_places and places.can_grow(self.saw_end())
+            if self.is_pending or not (in_order and (may_grow or places.can_go_on_by_name())):
+                self.keep_order()
+            if self.joins or not (self.altered and self.now.has_counts):
+                sentences = [self.text, *consequences(self.found, self.joins)]
+                self.warning = ". ".join(sentences)
+                return True
+        elif self.is_pending or not (kept_places or (in_order and not places.all)):
+            self.refuse(_NEEDS_ALL_RANKS if places.are_alike() else _CANNOT_FOLLOW)
+        self.rules.report.shifts += self.shifts
+        return False
 
     def keep_order(self) -> None:
         """Add an era to the history, which lasts until the first pass that no copy has begun."""
@@ -184,7 +168,6 @@ class FileChange:
             self.check_records_stay_dealt()
         else:
             self.stop = places.stop_of_holes()
-        self.keeps_order = True
         self.joins = max(place.first_new_pass() for place in places.all)
         eras = eras_from(self.eras, min(place.passes() for place in places.all))
         layouts = [(end, Layout.decode(encoded, self.old_counts)) for end, encoded in eras]
@@ -236,65 +219,19 @@ class FileChange:
     def check_other_lanes(self) -> None:
         """Refuse a new file that another lane or rank had, as when each has a slice of a list."""
         paths = self.now.listing.public_locations
-        added = {paths[self.now.places[index]] for index in self.added}
-        others = {key_of(one.data, one.settings): one for one in self.places.others}
-        for other in others.values() if added else ():
-            old = _saved_files(other, None, self.past)
-            folder, labels = (old.folder or self.folder, set(old.labels)) if old else ("", set())
-            for path in added if old else ():
-                if old and path.startswith(folder) and old.label(path[len(folder) :]) in labels:
-                    self.refuse(
-                        f"Another lane or rank had {quoted(path)}, so its records would be lost or "
-                        "repeated. Leave each file with the lane that had it"
-                    )
+        added = [paths[self.now.places[index]] for index in self.added]
+        for other in self.places.others.values() if added else ():
+            if old := _saved_files(other, None, self.past):
+                folder, labels = old.folder or self.folder, set(old.labels)
+                for path in added:
+                    if path.startswith(folder) and old.label(path[len(folder) :]) in labels:
+                        self.refuse(
+                            f"Another lane or rank had {quoted(path)}, so its records would be "
+                            "lost or repeated. Leave each file with the lane or rank that had it"
+                        )
 
     def refuse(self, why: str) -> NoReturn:
         raise ChangedFileError(remote.redact(f"{self.text}. {why}"))
-
-    # Words
-
-    def present(self, index: int) -> str:
-        path = self.now.listing.public_locations[self.now.places[index]]
-        inside = path.startswith(self.folder)
-        return quoted(
-            path[len(self.folder) :] if inside else self.now.listing.names[self.now.places[index]]
-        )
-
-    @functools.cached_property
-    def text(self) -> str:
-        old = self.old
-        gone = (
-            []
-            if old.hash_bytes
-            else [f"the file {quoted(old.labels[i])} is gone" for i in self.gone[:_MOST_NOTES]]
-        )
-        altered = [
-            f"the file {self.present(self.targets[i])} has changed"
-            for i in self.altered[:_MOST_NOTES]
-        ]
-        added = [f"the file {self.present(index)} is new" for index in self.added[:_MOST_NOTES]]
-        notes = []
-        for named, indices, what in (
-            (gone, self.gone, "gone"),
-            (altered, self.altered, "changed"),
-            (added, self.added, "new"),
-        ):
-            if more := len(indices) - len(named):
-                count = f"{more} more" if named else f"{more} of {len(old.labels)}"
-                named.append(f"{count} {'is' if more == 1 else 'are'} {what}")
-            notes += named
-        notes = notes or ["the same files are listed in another order, or have other contents"]
-        return remote.redact(f"{self.name} has other data: {'; '.join(notes)}")
-
-    def consequences(self) -> list[str]:
-        found = ["The pass that is under way goes on without what is gone"] if self.gone else []
-        if self.added and self.keeps_order:
-            epoch, *numbers = self.joins
-            when = "".join(f"pass {number} of " for number in reversed(numbers))
-            found.append(f"What is new joins in {when}epoch {epoch}, counting from 0")
-        elif self.added:
-            found.append("What is new joins in this pass, unless that has already gone past it")
-        return found
 
     # Going on
 
@@ -311,7 +248,7 @@ class FileChange:
 
     def new_file(self, index: int, passes: Passes, name: str | None = None) -> tuple[int, bool]:
         """Return the place of a file of the saved order, or of the next, and whether it is left."""
-        if self.keeps_order:
+        if self.joins:
             removed = np.append(self.layout_in(passes).removed(self.targets), True)
             return int(np.sum(~removed[:index])), not removed[index]
         if index < len(self.targets) and self.targets[index] >= 0:
@@ -329,7 +266,7 @@ class FileChange:
             return position
         layout = self.layout_in(passes)
         starts = np.cumsum(layout.counts) - layout.counts
-        if self.keeps_order:
+        if self.joins:
             passed = np.clip(position - starts, 0, layout.counts)
             return position - int(passed[layout.removed(self.targets)].sum())
         index = int(np.searchsorted(starts, position)) - 1
@@ -347,7 +284,8 @@ class FileChange:
 
 def _saved_files(saved: SavedStage, folder: str | None, past: Past) -> SavedFiles | None:
     if encoded := past.inventory(key_of(saved.data, saved.settings)):
-        return SavedFiles.decode(encoded)
+        old = SavedFiles.decode(encoded)
+        return old._replace(folder=folder or old.folder)
     return SavedFiles.from_sizes(saved.data["_sizes"], folder) if "_sizes" in saved.data else None
 
 

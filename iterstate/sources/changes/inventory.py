@@ -53,8 +53,7 @@ class Inventory:
         self.places = range(len(listing.names)) if places is None else places
         # For `files` the starts are a range, as each file is one element.
         self.has_counts = isinstance(starts, list)
-        self.is_stored = self.has_counts or "_sizes" not in plan.data
-        self.layouts: dict[bytes, Any] = {}  # The older layouts that have been decoded.
+        self.is_stored = self.has_counts or len(self.places) > 1  # Else `data` says all there is.
 
     @functools.cached_property
     def key(self) -> str:
@@ -135,33 +134,37 @@ class Matching(NamedTuple):
 
     folder: str  # The present place of the saved folder.
     targets: Positions  # The present index of each saved file, or -1 if it is gone.
+    gone: list[int]  # The saved files that are not listed any more.
     altered: list[int]  # The saved files that are still there, with other contents.
     added: list[int]  # The present files that are new.
     unclear: list[int]  # Present files of which one is new, and whose hashes do not say which.
 
 
 def match(saved: SavedFiles, now: Inventory) -> Matching:
-    known, best = set(saved.labels), (-1, "", list[Any]())
-    for candidate in _folders(saved, now.listing):
-        found = list(map(saved.label, now.names_below(candidate)))
-        if (score := len(known.intersection(found))) > best[0]:
-            best = score, candidate, found
-        if score == len(known):
-            break
-    _, folder, labels = best
     old_counts = [1] * len(saved.labels) if saved.counts is None else saved.counts.tolist()
     old = list(zip(saved.labels, saved.checks, old_counts, strict=True))
-    new = list(zip(labels, now.checks(saved.check_bytes), now.counts.tolist(), strict=True))
+    details = now.checks(saved.check_bytes), now.counts.tolist()
+    kept, known, best = Counter(old), set(saved.labels), (-1, -1)
+    for candidate in _folders(saved, now.listing):
+        found = list(map(saved.label, now.names_below(candidate)))
+        entries = list(zip(found, *details, strict=True))
+        if (score := (len(kept.keys() & entries), len(known.intersection(found)))) > best:
+            best, folder, labels, new = score, candidate, found, entries
+        # A new folder may repeat all the names, so one with the old name needs only some of them.
+        has_name = saved.folder and _last_part(candidate) == _last_part(saved.folder)
+        if score[0] == len(kept) or (score[1] and has_name):
+            break
 
     targets, added = [-1] * len(old), set(range(len(new)))
     _pair(old, new, targets, added)
     unmatched = [index for index, target in enumerate(targets) if target < 0]
-    kept, paths = Counter(old), now.listing.public_locations
+    paths = now.listing.public_locations
     owners = {new[target]: paths[now.places[target]] for target in targets if target >= 0}
     unclear = [i for i in added if kept[new[i]] and owners[new[i]] != paths[now.places[i]]]
     _pair(saved.labels, labels, targets, added)
     altered = [index for index in unmatched if targets[index] >= 0]
-    return Matching(folder, np.array(targets, np.int64), altered, sorted(added), unclear)
+    gone = [index for index in unmatched if targets[index] < 0]
+    return Matching(folder, np.array(targets, np.int64), gone, altered, sorted(added), unclear)
 
 
 def _pair(old: list[Any], new: list[Any], targets: list[int], free: set[int]) -> None:
@@ -180,12 +183,16 @@ def _folders(saved: SavedFiles, listing: Listing) -> list[str]:
     found = [saved.folder or listing.folder, listing.folder]
     paths = listing.public_locations
     if saved.folder:
-        name = saved.folder[saved.folder.rfind("/", 0, -1) :]
+        name = _last_part(saved.folder)
         inside = next((path for path in paths if name in path), "")
         found += [inside[: inside.rfind(name) + len(name)]] if inside else []
     for path in paths[0], paths[-1]:
         found += [path[: at + 1] for at in reversed(range(len(path))) if path[at] == "/"]
     return list(dict.fromkeys(found))
+
+
+def _last_part(folder: str) -> str:
+    return folder[folder.rfind("/", 0, -1) :]
 
 
 def _check(size: int, digest: int, width: int) -> int:

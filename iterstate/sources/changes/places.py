@@ -65,15 +65,16 @@ class Places:
         ranks = zip(trees, states, strict=True)
         found = [one for tree, state in ranks for one in _sources([tree], state["epoch"])]
         own = next((one for one in found if one.source.data is saved.data), None)
-        key = key_of(saved.data, saved.settings)
-        beside = [
-            one for one in found if own and one.branch == own.branch and "_names" in one.source.data
-        ]
-        self.all = [one for one in beside if key_of(one.source.data, one.source.settings) == key]
-        # The sources that stand in the same place in other lanes or ranks, with other files.
-        self.others = [
-            one.source for one in beside if key_of(one.source.data, one.source.settings) != key
-        ]
+        self.all: list[Place] = []
+        # By their keys, the sources that have other files in its place in other lanes or ranks.
+        self.others: dict[str, SavedStage] = {}
+        own_key = key_of(saved.data, saved.settings)
+        for one in found:
+            if own and one.branch == own.branch:
+                if (key := key_of(one.source.data, one.source.settings)) == own_key:
+                    self.all.append(one)
+                else:
+                    self.others[key] = one.source
 
     def are_alike(self) -> bool:
         """Return whether the same shards and full shuffles follow all copies."""

@@ -24,8 +24,7 @@ class FileSource(Stage):
             return recipe
         orders = [_decoded(inventory, encoded) for _, encoded in eras]
         if inventory.starts is None:
-            listing, *others = recipe.args
-            older = recipe._replace(args=(listing.only(orders[0].files.tolist()), *others))
+            older = recipe._replace(args=(orders[0].listing, *recipe.args[1:]))
         else:
             older = recipe._replace(stage=OlderOrder, args=(recipe, orders[0]), kwargs={})
             older = older._replace(length=int(orders[0].starts[-1]))
@@ -65,12 +64,15 @@ class _Order:
         # What to add to a position in each file to get that in the present order.
         counts = inventory.counts
         self.shifts = (np.cumsum(counts) - counts)[np.maximum(self.files, 0)] - self.starts[:-1]
+        if inventory.starts is None:  # A reader that is not indexed goes through a list of its own.
+            self.listing = inventory.listing.only(self.files.tolist())
 
 
 def _decoded(inventory: Inventory, encoded: bytes) -> _Order:
-    if encoded not in inventory.layouts:
-        inventory.layouts[encoded] = _Order(Layout.decode(encoded, inventory.counts), inventory)
-    return inventory.layouts[encoded]  # type: ignore[no-any-return]
+    known, key = inventory.listing.older_orders, (inventory.key, encoded)
+    if key not in known:
+        known[key] = _Order(Layout.decode(encoded, inventory.counts), inventory)
+    return known[key]  # type: ignore[no-any-return]
 
 
 class OlderOrder(IndexedSource):

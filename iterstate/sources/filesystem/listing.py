@@ -20,7 +20,7 @@ Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 # Under this key, `Context.files` maps each path that `files` delivers to its listing and index.
 LISTED = "listed"
-_MAX_SAVED_NAMES = 16  # For more files than this, a state holds only a summary of fixed size.
+_MAX_SAVED_NAMES = 16  # For more files than this, a source's data is a summary of fixed size.
 
 
 def list_files(paths: Paths, options: Options) -> "Listing":
@@ -50,6 +50,7 @@ class Listing:
         self.public_locations = _without_secrets(self.locations)
         self.folder = _common_folder(self.public_locations)
         self.names = [location[len(self.folder) :] for location in self.public_locations]
+        self.older_orders: dict[Any, Any] = {}  # Those that are in use, for all lanes to share.
 
     @property
     def shown(self) -> str | list[str]:

@@ -270,11 +270,14 @@ class Reader(FileSource):
         return (*state[0][5:], None)[0]
 
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
-        index, name, sample, *_ = saved.state[0]
+        index, name, *_ = saved.state[0]
         self.node.position = change.position_at_join or saved.position
-        if index or sample:
+        if saved.position:
             index, is_there = change.new_file(index, self.node.context.passes, name)
-            self.resume(index, saved.state, rules) if is_there else self.go_to(index)
+            if is_there:
+                self.resume(index, saved.state, rules)
+            else:
+                self.go_to(index)
 
     def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
         (index, name, sample, *_), listing = saved.state[0], self.listing

@@ -108,8 +108,7 @@ class IndexedRecords(Records):
 
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         super().go_on(change, saved, rules)
-        passes, name = self.node.context.passes, saved.state[0][1]
-        self.node.position = change.new_position(saved.position, passes, name)
+        self.node.position = self.starts[self.index] + self.before + self.used
 
     def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
         super().restore_place(saved, rules)

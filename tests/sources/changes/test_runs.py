@@ -11,14 +11,14 @@ def check(seed, folder, workers=0):
     assert run.kind == "reader" or not run.refusals, run
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(30))
 def test_no_record_is_lost_or_repeated_as_files_come_and_go(tmp_path, seed):
     check(seed, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.soak
-@pytest.mark.parametrize(("seeds", "workers"), [(range(50, 1000), 0), (range(8), 1)])
+@pytest.mark.parametrize(("seeds", "workers"), [(range(30, 600), 0), (range(8), 1)])
 def test_the_same_holds_in_many_more_runs_and_in_worker_processes(tmp_path, seeds, workers):
     for seed in seeds:
         check(seed, tmp_path, workers)

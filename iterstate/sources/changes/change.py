@@ -132,7 +132,7 @@ class FileChange:
         elif any(place.shuffles for place in places.all):
             self.shifts = [("grown", len(self.now.places))]
 
-        if places.are_alike() and places.are_complete("shard", "index", "count"):
+        if places.are_alike() and places.has_all_shards():
             may_grow = kept_places and places.can_grow(self.saw_end())
             if self.is_pending or not (in_order and (may_grow or places.can_go_on_by_name())):
                 self.keep_order()
@@ -150,7 +150,7 @@ class FileChange:
         places, past, key = self.places, self.past, history_key(self.now, self.context)
         if places.are_paired():
             self.refuse("That would misalign a zip downstream. Put the files back to resume")
-        if not places.are_complete("lanes", "rank", "world_size") and not places.others:
+        if not places.has_all_lanes() and not places.others:
             self.refuse(_NEEDS_ALL_RANKS)
         if places.has("catch_up"):
             self.refuse(

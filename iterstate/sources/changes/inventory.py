@@ -200,11 +200,16 @@ def _check(size: int, digest: int, width: int) -> int:
 
 
 def pack_numbers(numbers: Any) -> bytes:
-    """Compress integers. With all their first bytes first, and so on, the zeros cost nothing."""
+    """Compress integers: all their first bytes together, then all their second bytes, and so on."""
     planes = np.asarray(numbers, "<i8").view(np.uint8).reshape(-1, 8).T
-    return zstandard.compress(planes.tobytes())
+    used = max((at for at, plane in enumerate(planes) if plane.any()), default=0) + 1
+    packed = [zstandard.compress(plane.tobytes()) for plane in planes[:used]]
+    return msgpack.packb(packed)  # type: ignore[no-any-return]
 
 
 def unpack_numbers(packed: bytes) -> Positions:
-    planes = np.frombuffer(zstandard.decompress(packed), np.uint8).reshape(8, -1)
-    return np.ascontiguousarray(planes.T).view("<i8").ravel().astype(np.int64)
+    planes = [np.frombuffer(zstandard.decompress(one), np.uint8) for one in msgpack.unpackb(packed)]
+    numbers = np.zeros(len(planes[0]), np.int64)
+    for at, plane in enumerate(planes):
+        numbers |= plane.astype(np.int64) << 8 * at
+    return numbers

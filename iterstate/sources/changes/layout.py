@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import msgpack
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -19,15 +20,20 @@ class Layout(NamedTuple):
     @classmethod
     def decode(cls, encoded: bytes, counts: Positions) -> "Layout":
         """Read a layout, given the count of each file of the list that it refers to."""
-        steps, holes = unpack_numbers(encoded).reshape(2, -1)
-        files = np.where(holes > 0, -steps, np.cumsum(np.where(holes > 0, 0, _signed(steps))))
-        return cls(files, np.where(holes > 0, holes - 1, counts[np.maximum(files, 0)]))
+        places, stops, removed_counts, steps = map(unpack_numbers, msgpack.unpackb(encoded))
+        kept = np.cumsum(_signed(steps))
+        places = np.cumsum(places)
+        return cls(
+            np.insert(kept, places, -1 - stops), np.insert(counts[kept], places, removed_counts)
+        )
 
     def encode(self) -> bytes:
-        """Store each file as the step from the last one, and the counts only of removed files."""
-        steps, kept = -self.files, self.files >= 0
-        steps[kept] = _unsigned(np.diff(self.files[kept], prepend=0))
-        return pack_numbers(np.concatenate([steps, np.where(kept, 0, self.counts + 1)]))
+        """Store where the holes are, with their stops and counts, and then the other files."""
+        kept = self.files >= 0
+        places = np.diff(np.cumsum(kept)[~kept], prepend=0)
+        steps = _unsigned(np.diff(self.files[kept], prepend=0))
+        parts = places, -1 - self.files[~kept], self.counts[~kept], steps
+        return msgpack.packb(list(map(pack_numbers, parts)))  # type: ignore[no-any-return]
 
     def removed(self, targets: Positions) -> NDArray[np.bool_]:
         """Return whether each entry is a file that a change removes. See `Matching.targets`."""

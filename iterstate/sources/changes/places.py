@@ -88,7 +88,17 @@ class Places:
     def has(self, kind: str) -> bool:
         return any(stage.kind == kind for place in self.all for stage in place.chain)
 
-    def are_complete(self, kind: str, index: str, count: str) -> bool:
+    def has_all_lanes(self) -> bool:
+        return self.has_each("lanes", "rank", "world_size")
+
+    def has_all_shards(self) -> bool:
+        if self.has_each("shard", "index", "count"):
+            return True
+        # After a new world size, each rank takes other lanes when it begins its next epoch.
+        ranks = {s.settings["rank"] for p in self.all for s in p.chain if s.kind == "lanes"}
+        return len({p.epoch for p in self.all}) > 1 and len(ranks) > 1 and self.has_all_lanes()
+
+    def has_each(self, kind: str, index: str, count: str) -> bool:
         """Return whether each `index` of the stages of one kind is among the copies."""
         rows = [[s.settings for s in place.chain if s.kind == kind] for place in self.all]
         needed = max(math.prod(settings[count] for settings in row) for row in rows)

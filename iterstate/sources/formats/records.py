@@ -1,6 +1,7 @@
 """Records of one fixed size."""
 
 import contextlib
+import functools
 from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
@@ -72,8 +73,12 @@ class IndexedRecords(Records):
         super().__init__(None, listing, limit)
         self.size, self.header = self.config["record_bytes"], self.config["header_bytes"]
 
+    @functools.cached_property
+    def start_array(self) -> Positions:
+        return np.array(self.starts)
+
     def read_at(self, positions: Positions) -> Block:
-        indices = np.searchsorted(self.starts, positions, side="right") - 1
+        indices = np.searchsorted(self.start_array, positions, side="right") - 1
         return gather(indices, lambda index, part: self.read_from(index, positions[part]))
 
     def read_from(self, index: int, positions: Positions) -> list[bytes]:

@@ -11,7 +11,7 @@ def check(seed, folder, workers=0):
     assert run.kind == "reader" or not run.refusals, run
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 494])
 def test_no_record_is_lost_or_repeated_as_files_come_and_go(tmp_path, seed):
     check(seed, tmp_path)
 

@@ -169,6 +169,7 @@ class Builder:
     folder: Path
     workers: int = 0
     keeps_junk: bool = False
+    executor: str = "thread"
     dropped: list[Token] = field(default_factory=list)
     dealt: list[int] = field(default_factory=list)  # The shard of each file or record.
 
@@ -186,6 +187,7 @@ class Builder:
                 rank=rank,
                 world_size=size,
                 workers=self.workers,
+                executor=self.executor if self.workers else "thread",
             )
             return self.chain(pipeline, steps[at + 1 :], rank, rank, size)
         steps = list(steps)
@@ -361,9 +363,9 @@ class Run:
     that the contract accepts, and one restore may make several.
     """
 
-    def __init__(self, random, folder, what, anywhere=False, note=print):
+    def __init__(self, random, folder, what, anywhere=False, executor="thread", note=print):
         self.random, self.folder, self.note = random, folder, note
-        self.what, self.anywhere = what, anywhere
+        self.what, self.anywhere, self.executor = what, anywhere, executor
         self.numbers = count(1)
         self.situations = set()  # Those in which a change was accepted.
         self.job = self.draw_job()
@@ -472,7 +474,10 @@ class Run:
 
     def builder(self, job):
         workers = self.random.choice([0, 0, 2]) if job.has("lanes") else 0
-        return Builder(job, self.folder, workers)
+        if self.executor != "thread" and "to_device" in job.before_last("lanes"):
+            workers = 0  # It cannot run in a worker process.
+        # What a function sees in another process is not noted, so there no filter drops anything.
+        return Builder(job, self.folder, workers, self.executor != "thread", self.executor)
 
     def start(self, stack, builder, rank, state=None, allow=()):
         """Return one rank's iterator or loader, and the warnings of its restore."""
@@ -536,7 +541,7 @@ class Run:
         is_counted = job.has(*counter) and not {"filter", "mix", *lumps, *HOLDERS} & set(
             job.before_last(*counter)
         )
-        if is_counted and (share := units // job.shards):
+        if is_counted and self.executor == "thread" and (share := units // job.shards):
             self.reach += max(Counter(builder.dealt).values(), default=0) / share
         else:
             self.reach = math.inf
@@ -561,7 +566,7 @@ class Run:
     def go(self):
         self.note(self.job)
         write_files(self.job, self.folder)
-        builder = Builder(self.job, self.folder)
+        builder = Builder(self.job, self.folder, keeps_junk=self.executor != "thread")
         expected, _ = self.read_to_the_end(builder, None, ())
         self.account.check([x for rank in expected for x in rank], builder.dropped)
         state, allow, accepted = None, (), 0
@@ -599,13 +604,17 @@ class Run:
         gone, new = self.job.files - job.files, job.files - self.job.files
         late = Counter(Token.of(value) for element in rest for value in element)
         if new:
-            # No shard stands in an earlier pass than `first`, or in a later one than `last`.
-            done = min(account.counts(self.job.files & self.first_files), default=0)
-            first = max(done - 1, min(self.epochs))
-            last = max(self.epochs) if job.has_loader else int(min(self.reach, passes))
-            bounds = max(0, passes - 1 - last), passes - first
+            counts = account.counts(self.job.files & self.first_files) or [0]
+            # The earliest and the latest pass at which the new files may join.
+            first = max(min(counts) - 1, min(self.epochs))
+            last = 1 + (max(self.epochs) if job.has_loader else int(min(self.reach, passes)))
+            # Files that are read in their order may join the pass under way, if it has not gone
+            # past them. So may those that are added at the end.
+            is_ordered = not job.has("shuffle")
+            if not is_ordered and min(new) < max(self.job.files - gone):
+                first = max(first, *counts)
+            bounds = max(0, passes - last), passes - first
             account.bounds |= dict.fromkeys(new, bounds)
-            is_ordered = not job.has("shuffle") and self.job.shards == 1
             account.alike += [{file} for file in new] if is_ordered else [set(new)]
             self.situations |= {"new files that have to join"} if bounds[0] else set()
         for file in gone:

@@ -5,7 +5,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from hypothesis import given, note, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from .changes import Run
@@ -14,10 +14,11 @@ from .changes import Run
 pytestmark = pytest.mark.filterwarnings("ignore:.*twice")
 
 STAGES = ["add", "add", "remove", "resize", "mix"]
+FILES = ["add files", "remove files", "swap files"]
 
 randoms = st.randoms(use_true_random=False)
-# One example restores dozens of times.
-fewer = settings(max_examples=settings().max_examples // 4)
+# One example restores dozens of times, so shrinking would take minutes. A failure shows its notes.
+fewer = settings(max_examples=settings().max_examples // 6, phases=[Phase.generate])
 
 
 def run(random, what, **options):
@@ -33,8 +34,14 @@ def test_an_accepted_change_of_stages_loses_and_repeats_nothing(random):
 
 @fewer
 @given(randoms)
+def test_an_accepted_change_of_files_loses_and_repeats_nothing(random):
+    run(random, FILES, note=note)
+
+
+@fewer
+@given(randoms)
 def test_any_change_is_refused_or_right(random):
-    run(random, STAGES, anywhere=True, note=note)
+    run(random, STAGES + FILES, anywhere=True, note=note)
 
 
 @pytest.mark.parametrize(
@@ -46,8 +53,20 @@ def test_any_change_is_refused_or_right(random):
         (STAGES, 28, {"lanes in different passes"}),
         (STAGES, 8, {"new world size of shards"}),
         (STAGES, 5, {"held elements counted"}),
+        (FILES, 3, {"files added", "files removed", "new files that have to join", "a loader"}),
+        (FILES, 3, {"hosted lanes", "new world size of lanes", "two in a row"}),
+        (FILES, 8, {"new world size of shards"}),
+        (FILES, 11, {"shards in different passes"}),
+        (FILES, 28, {"lanes in different passes"}),
     ],
 )
 def test_the_hard_situations_occur(what, seed, situations):
     """After a change to how runs are drawn, try seeds until each of these occurs again."""
     assert situations <= run(Random(seed), what)
+
+
+@pytest.mark.slow
+@pytest.mark.soak
+@pytest.mark.parametrize(("what", "seed"), [(STAGES, 67), (FILES, 3)])
+def test_lanes_may_be_hosted_in_processes(what, seed):
+    assert "hosted lanes" in run(Random(seed), what, executor="process")

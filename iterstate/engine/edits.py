@@ -20,7 +20,7 @@ class Edit:
         rekeys: Whether the random stages downstream get other draws.
         reshapes: Whether later elements have another shape than earlier ones.
         effect_on_held: What to say of the elements that are held downstream, if they matter.
-        held: How many of those there are.
+        held: How many of those there are, by the running stage that holds them.
         uncounted: The stages that hold some, and cannot say how many.
         via: The running input through which the edit has reached the present stage.
     """
@@ -31,14 +31,15 @@ class Edit:
     rekeys: bool = False
     reshapes: bool = False
     effect_on_held: str = ""
-    held: int = 0
+    held: dict[Any, int] = field(default_factory=dict)
     uncounted: list[str] = field(default_factory=list)
     via: Any = None
 
-    def count(self, recipe: Recipe, held: int | None) -> None:
+    def count(self, node: Any, held: int | None) -> None:
         if held is None:
-            self.uncounted.append(recipe.kind)
-        self.held += held or 0
+            self.uncounted.append(node.recipe.kind)
+        elif held:
+            self.held[node] = held
 
     def pass_through(self, recipe: Recipe) -> None:
         """Note whether the stage of `recipe` turns other values or draws into other positions."""
@@ -56,7 +57,7 @@ def describe(edits: Iterable[Edit]) -> list[str]:
         groups.setdefault(edit.summary, []).append(edit)
     sentences = []
     for summary, group in groups.items():
-        held = sum(edit.held for edit in group)
+        held = sum({node: n for edit in group for node, n in edit.held.items()}.values())
         uncounted = dict.fromkeys(kind for edit in group for kind in edit.uncounted)
         if effect := group[0].effect_on_held:
             count = f"{held} element{'s' * (held != 1)} held downstream"

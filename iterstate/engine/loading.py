@@ -64,7 +64,7 @@ def _load_kept(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
     for edit in report.edits[known:]:
         if edit.via:
             stage.accept_edit(edit, saved, rules)
-        edit.count(recipe, stage.count_held(edit))
+        edit.count(node, stage.count_held(edit))
         edit.pass_through(recipe)
 
 

@@ -114,8 +114,10 @@ class Interleave(Stage):
                 node.load(state, rules.within(branch, f"the inputs of {self.node.recipe.label}"))
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
-        is_random = any(node.recipe.may_be_random for node in self.opened.values())
-        if edit.rekeys and edit.via is self.upstream and is_random:
+        drawing = [node.recipe for node in self.opened.values() if node.recipe.may_be_random]
+        # An input's draws depend on its position, on which the shards inside it have to agree.
+        is_shared = any(count > 1 for recipe in drawing for _, count in recipe.shards)
+        if edit.via is self.upstream and drawing and (edit.rekeys or (edit.shifts and is_shared)):
             raise MismatchError(
                 f"{edit.text}. That would give other draws to the pipelines that "
                 f"{rules.name(self.node.recipe)} has open. Put it back to resume, and make the "

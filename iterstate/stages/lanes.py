@@ -172,11 +172,13 @@ def _hosting(
 
 
 def _has_ended(recipe: Recipe, lane: int, saved: SavedStage, rules: RestoreRules) -> bool:
-    context = Lanes.input_context(recipe, Context(Run(), {}, frozenset(), (rules.epoch,)), lane)
+    history = dict(rules.past.history) if rules.past else {}
+    context = Context(Run(), {}, frozenset(), (rules.epoch,), history=history)
+    context = Lanes.input_context(recipe, context, lane)
     recipes: LaneRecipes = recipe.args[0]
     node = Node(recipes[lane].inputs[0] if recipes.hosting else recipes[lane], context)
     try:
-        node.load(saved, RestoreRules(Report(), rules.allow).within(f"lane {lane}"))
+        node.load(saved, rules._replace(report=Report()).within(f"lane {lane}", "the lanes"))
         return not node.read(1)
     finally:
         node.close()

@@ -45,6 +45,7 @@ class Mix(Stage):
         arguments = (shares, seed, stop, schedule)
         plan = Plan("mix", settings, arguments=arguments, upstream=inputs, random=True)
         plan = plan._replace(stage=ScheduledMix if schedule else Mix, adopts_input=True)
+        plan = plan._replace(passes_holes=size is None)
         if size is not None:
             plan = plan._replace(settings=settings | {"size": True}, stage=SizedMix)
             plan = plan._replace(options={"size": args.function("size", size)})

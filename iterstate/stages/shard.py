@@ -141,27 +141,29 @@ class Shard(Stage):
         return stream.position % self.count, *begun
 
     def siblings(self, saved: SavedStage, rules: RestoreRules) -> list[tuple[SavedStage, Any]]:
-        """The known shards of the same stream, each with the stages downstream of it.
+        """The known shards of the same stream, each with its epoch and the passes downstream.
 
         There are none if `reshard` made `saved`, and then that has checked them.
         """
-        shards = [pair for tree in rules.all_ranks() for pair in _shards_in(tree, [])]
+        epochs = [state["epoch"] for state in rules.past.states()] if rules.past else []
+        ranks = zip(rules.all_ranks(), epochs, strict=False)
+        shards = [pair for tree, epoch in ranks for pair in _shards_in(tree, (epoch,))]
         if not any(shard is saved for shard, _ in shards):
             return []
         outline = repr(saved.inputs[0].outline())
         return [
-            (shard, downstream)
-            for shard, downstream in shards
+            (shard, passes)
+            for shard, passes in shards
             if shard.settings["count"] == self.count and repr(shard.inputs[0].outline()) == outline
         ]
 
     def stood_together(self, siblings: list[tuple[SavedStage, Any]], exactly: bool) -> bool:
         """Whether all shards stood in one pass of their repeats, or `exactly` at one position."""
         places, indices = set(), set()
-        for shard, downstream in siblings:
+        for shard, passes in siblings:
             (stream,) = shard.inputs
             position = stream.position if exactly else stream.position > 0
-            places.add((position, _passes([*downstream, *stream.walk()])))
+            places.add((position, passes, _passes(stream.walk())))
             indices.add(shard.settings["index"])
         return not places or (len(places) == 1 and len(indices) == self.count)
 
@@ -275,10 +277,11 @@ def _passes(stages: Iterable[SavedStage]) -> tuple[int, ...]:
     return tuple(s.state for s in stages if s.kind == "repeat" and s.settings["count"] != 1)
 
 
-def _shards_in(saved: SavedStage, downstream: list[SavedStage]) -> list[tuple[SavedStage, Any]]:
-    """Each shard of a saved pipeline, with the stages downstream of it."""
-    found = [pair for inner in saved.inputs for pair in _shards_in(inner, [*downstream, saved])]
-    return found + [(saved, downstream)] * (saved.kind == "shard")
+def _shards_in(saved: SavedStage, passes: tuple[int, ...]) -> list[tuple[SavedStage, Any]]:
+    """Each shard of a saved pipeline, with `passes` and then those of the repeats downstream."""
+    inner_passes = (*passes, *_passes([saved]))
+    found = [pair for inner in saved.inputs for pair in _shards_in(inner, inner_passes)]
+    return found + [(saved, passes)] * (saved.kind == "shard")
 
 
 def _leading_parts(tree: SavedStage) -> str:

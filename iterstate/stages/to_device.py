@@ -7,6 +7,7 @@ import numpy as np
 
 from ..engine import Node, Plan, Recipe, Stage
 from ..engine.blocks import Block, Offsets, Positions
+from ..engine.history import Hole
 from ..store import frameworks, trees
 
 NOT_IN_A_WORKER = (
@@ -30,7 +31,8 @@ class ToDevice(Stage):
         self.upstream, self.move = upstream, move
 
     def moved(self, block: Block) -> Block:
-        return [self.node.call(i, self.move, x) for i, x in enumerate(block, self.node.position)]
+        numbered = enumerate(block, self.node.position)
+        return [x if type(x) is Hole else self.node.call(i, self.move, x) for i, x in numbered]
 
     def read(self, n: int) -> Block:
         return self.moved(self.upstream.read(n))

@@ -173,3 +173,41 @@ def test_a_loader_ends_its_epoch_where_the_changed_data_ends():
         present.load_state_dict(saved.state_dict(), allow={"stages"})
     assert list(present) == [[30, 31, 32, 33], [34, 35, 36, 37], [38, 39]]
     assert (present.epoch, len(list(present))) == (1, 10)
+
+
+def test_elements_held_after_the_lanes_are_counted_once():
+    def lanes(edit):
+        return its.lanes(lambda _: edit(SOURCE), 4).shuffle(buffer=6)
+
+    _, (warning,) = changed(lanes(lambda p: p.map(str)), state_after(lanes(lambda p: p), 1))
+    assert "; 5 elements held" in warning
+
+
+def test_shards_at_one_position_of_different_epochs_did_not_stand_together():
+    ranks = [SOURCE.shard(rank, 2).iterate(epoch=rank) for rank in range(2)]
+    assert [next(rank) for rank in ranks] == [0, 1]
+    state = its.merge_states([rank.state_dict() for rank in ranks])
+    with pytest.raises(its.MismatchError, match="would overlap"):
+        changed(SOURCE.filter(is_odd).shard(0, 2), state)
+
+
+def test_shards_inside_an_interleave_have_to_agree_on_the_positions_of_its_inputs():
+    def opened(upstream):
+        return upstream.interleave(lambda _: SOURCE.shuffle().shard(0, 2), cycle=1)
+
+    with pytest.raises(its.MismatchError, match="other draws"):
+        changed(opened(SOURCE.filter(is_odd)), state_after(opened(SOURCE), 3))
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+def test_to_device_never_gets_the_place_of_a_removed_file(tmp_path):
+    def shard(rank):
+        return its.files(tmp_path / "*").shuffle().to_device(lambda p: p[-1]).shard(rank, 2)
+
+    for name in "abcdef":
+        (tmp_path / name).touch()
+    state = its.merge_states([state_after(shard(0), 1), state_after(shard(1), 0)])
+    first, gone = read(shard(0), 2)
+    (tmp_path / gone).unlink()
+    rest = [x for rank in range(2) for x in restored(shard(rank), state, allow={"data"})]
+    assert sorted([first, gone, *rest]) == list("abcdef")

@@ -40,6 +40,12 @@ def test_an_accepted_change_of_files_loses_and_repeats_nothing(random):
 
 @fewer
 @given(randoms)
+def test_accepted_changes_of_both_kinds_go_together(random):
+    run(random, STAGES + FILES, note=note)
+
+
+@fewer
+@given(randoms)
 def test_any_change_is_refused_or_right(random):
     run(random, STAGES + FILES, anywhere=True, note=note)
 
@@ -63,6 +69,11 @@ def test_any_change_is_refused_or_right(random):
 def test_the_hard_situations_occur(what, seed, situations):
     """After a change to how runs are drawn, try seeds until each of these occurs again."""
     assert situations <= run(Random(seed), what)
+
+
+@pytest.mark.parametrize("seed", [11, 38])
+def test_edits_that_would_make_shards_overlap_are_drawn_and_refused(seed):
+    assert "refused" in run(Random(seed), STAGES, anywhere=True)
 
 
 @pytest.mark.slow

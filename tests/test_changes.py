@@ -81,3 +81,14 @@ def test_edits_that_would_make_shards_overlap_are_drawn_and_refused(seed):
 @pytest.mark.parametrize(("what", "seed"), [(STAGES, 67), (FILES, 3)])
 def test_lanes_may_be_hosted_in_processes(what, seed):
     assert "hosted lanes" in run(Random(seed), what, executor="process")
+
+
+@pytest.mark.parametrize(
+    ("seed", "anywhere"),
+    [
+        pytest.param(61169, False, id="a lane that had ended goes on"),
+        pytest.param(30004, True, id="to_device comes before unparsed lines"),
+    ],
+)
+def test_rare_runs(seed, anywhere):
+    run(Random(seed), STAGES + FILES, anywhere=anywhere)

@@ -16,6 +16,7 @@ class Edit:
     Attributes:
         text: What was changed, for messages.
         summary: The same without the number of a lane, so that all lanes share one warning.
+        stage: The kind of a stage that was added or removed, and which of the two it was.
         shifts: Whether later elements come at other positions than they would have.
         rekeys: Whether the random stages downstream get other draws.
         reshapes: Whether later elements have another shape than earlier ones.
@@ -27,6 +28,7 @@ class Edit:
 
     text: str
     summary: str
+    stage: tuple[str, str] = ("", "")
     shifts: bool = False
     rekeys: bool = False
     reshapes: bool = False

@@ -70,12 +70,12 @@ def _load_kept(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
 
 def _load_as_added(node: Node, saved: SavedStage, key: Any, rules: RestoreRules) -> None:
     """The stage counts on from the position of the one that it is put after."""
-    recipe = node.recipe
+    recipe, known = node.recipe, len(rules.report.edits)
     state = node.stage.state_when_added(saved.position, key, rules)
     added = SavedStage(recipe.kind, recipe.settings, recipe.data, saved.position, state, [saved])
     _load_kept(node, added, rules)
     if key is None:
-        _accept(node, "was added", traits_of(recipe), _SKIPS_IT, rules)
+        _accept(node, added._replace(traits=traits_of(recipe)), "added", known, rules)
     else:
         what = f"was added, and the saved stages go on as its input {key!r}"
         rules.accept_edit(recipe, what, shifts=True, rekeys=True)
@@ -84,15 +84,32 @@ def _load_as_added(node: Node, saved: SavedStage, key: Any, rules: RestoreRules)
 def _load_without_last(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
     if saved.traits is None:
         raise rules.unknown_removal(node.recipe, saved)
+    known = len(rules.report.edits)
     load(node, saved.inputs[0], rules)
-    what = f"was followed by a {printable(saved.kind)}, which was removed"
-    _accept(node, what, saved.traits, _PASSED_IT, rules)
+    _accept(node, saved, "removed", known, rules)
 
 
-def _accept(node: Node, what: str, traits: Any, effect: str, rules: RestoreRules) -> None:
-    flags = {"shifts": "one_to_one" not in traits, "rekeys": "random" in traits}
+def _accept(node: Node, stage: SavedStage, action: str, known: int, rules: RestoreRules) -> None:
+    """Record that `stage` was added or removed. The edits from `known` on are upstream of it."""
+    kind, traits = printable(stage.kind), stage.traits or {}
+    what = "was added" if action == "added" else f"was followed by a {kind}, which was removed"
+    opposite = kind, "removed" if action == "added" else "added"
+    for edit in rules.report.edits[known:]:
+        if edit.stage == opposite and edit.held and "one_to_one" in traits:
+            fate = "pass through it twice" if action == "added" else "miss it"
+            raise MismatchError(
+                f"{edit.text}, and {rules.name(node.recipe)} {what}. If that {kind} has moved, the "
+                f"elements held in between would {fate}, so put it back. "
+                "If the two are unrelated, make the change in two steps"
+            )
     rules.accept_edit(
-        node.recipe, what, reshapes="reshapes" in traits, effect_on_held=effect, **flags
+        node.recipe,
+        what,
+        stage=(kind, action),
+        shifts="one_to_one" not in traits,
+        rekeys="random" in traits,
+        reshapes="reshapes" in traits,
+        effect_on_held=_SKIPS_IT if action == "added" else _PASSED_IT,
     )
 
 

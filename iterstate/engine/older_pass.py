@@ -21,7 +21,8 @@ def downstream_recipe(recipe: Recipe, inputs: dict[Any, Recipe], context: Contex
         raise MismatchError(
             f"files were removed, and {recipe.label}, stands between them and a full shuffle, or "
             "shards that stood at different places. It would shift the other elements. Put the "
-            "files or the stages back to resume, and make the change where a new epoch begins"
+            "files or the stages back to resume. Then make the change where a new epoch begins, or "
+            'pass over their records with on_error="skip" or a filter after the shard'
         )
     length = recipe.length if recipe.length == ENDLESS else None
     if recipe.planned_with:

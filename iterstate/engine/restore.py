@@ -81,10 +81,8 @@ class RestoreRules(NamedTuple):
         return self if unchanged else self._replace(resizing_is_safe=False)
 
     def within(self, branch: str, general: str = "") -> RestoreRules:
-        branch, general = (
-            f" in {branch}{self.branch}",
-            f" in {general or branch}{self.general_branch}",
-        )
+        general = f" in {general or branch}{self.general_branch}"
+        branch = f" in {branch}{self.branch}"
         return self._replace(resizing_is_safe=False, branch=branch, general_branch=general)
 
     def for_rereading(self, by: str) -> RestoreRules:
@@ -104,11 +102,7 @@ class RestoreRules(NamedTuple):
             raise error(f"{text}. Put it back to resume: {self.reread_by} has to read it again")
         if allowance not in self.allow:
             refusal = error()
-            refusal.allowance, refusal.finding, refusal.undo = (
-                allowance,
-                text,
-                undo,
-            )
+            refusal.allowance, refusal.finding, refusal.undo = allowance, text, undo
             refusal.args = (way_out(refusal, frozenset([allowance])),)
             raise refusal
         self.report.altered = True
@@ -133,7 +127,8 @@ class RestoreRules(NamedTuple):
             advice += ". A worker was gone at the save, so save once more before you change them"
         elif saved.traits is None:
             advice += f". {_FORMAT_1}"
-        raise MismatchError(f"{self.name(recipe)} stands where {saved.kind} was saved. {advice}")
+        text = f"{self.name(recipe)} stands where {saved.kind} was saved"
+        raise MismatchError(f"{text}, and no allow adds or removes such a stage. {advice}")
 
     def unknown_removal(self, recipe: Recipe, saved: SavedStage) -> MismatchError:
         text = f"{self.name(recipe)} was followed by a {saved.kind}, which was removed"

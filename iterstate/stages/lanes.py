@@ -137,8 +137,8 @@ class Lanes(Stage):
             states.update(zip(saved.state["names"], saved.inputs, strict=True))
             counts.update(_counts(saved))
         slots = sorted(given * count + lane for lane, given in counts.items())
-        # There are gaps between the slots only if a lane has ended, or if the ranks stood apart.
-        gaps = slots[-1] - slots[0] >= count
+        # There are gaps between the slots if a lane has ended, or if the ranks stood apart.
+        gaps = len(ranks) > 1 and slots[-1] - slots[0] >= count
         lane = slots[0] % count  # The one that is furthest behind.
         if len(states) != count or (gaps and not _has_ended(recipe, lane, states[lane], rules)):
             raise MismatchError(

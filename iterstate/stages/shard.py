@@ -248,8 +248,7 @@ def refuse_other_shard(name: str, change: Change, index: str, count: str) -> Non
         )
     if change.name == count:
         raise OtherShardError(
-            f"{name} {change}. A new world size needs all ranks' states (its.merge_states). "
-            + USE_LANES
+            f"{name} {change}. {USE_LANES}. It also needs all ranks' states (its.merge_states)"
         )
 
 

@@ -152,23 +152,22 @@ class StoredBuffer(ShuffleBuffer):
         held = saved.state["held"]
         held = list(filterfalse(is_removed, held)) if rules.report.removed_paths else held
         self.held = rules.relocate(held)
-        (before,) = saved.inputs
-        before = before.inputs[0] if before.kind == CATCH_UP else before
-        if before.kind != _without_speed_stages(self.upstream.recipe).kind:
-            self.convert_items(before.kind, rules)
+        self.convert_items(saved, rules)
         self.start_log()
 
-    def convert_items(self, saved_kind: str, rules: RestoreRules) -> None:
+    def convert_items(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Adding a stage after a reader, or removing one, decides whether items are kept."""
-        if self.upstream.recipe.plan.make_elements and any(type(x) is bytes for x in self.held):
+        (before,), recipe = saved.inputs, self.upstream.recipe
+        kind = before.inputs[0].kind if before.kind == CATCH_UP else before.kind
+        made_by = next((r.plan.make_elements for r in recipe.walk() if r.kind == kind), None)
+        had_items = made_by and not saved.settings.get("after_to_device")
+        if made_by and had_items and not recipe.plan.make_elements and self.held:
+            self.held = made_by(self.held)
+        elif recipe.plan.make_elements and not had_items and bytes in map(type, self.held):
             raise MismatchError(
-                f"{rules.name(self.node.recipe)} holds bytes from the {saved_kind} before it, and "
+                f"{rules.name(self.node.recipe)} holds bytes from a stage that was removed, and "
                 "would take them for unparsed records. Put that back, or a map(lambda x: x) there"
             )
-        for recipe in self.upstream.recipe.walk():
-            if recipe.kind == saved_kind and recipe.plan.make_elements and self.held:
-                self.held = recipe.plan.make_elements(self.held)
-                break
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         if change.name == "buffer" and change.saved is not None:
@@ -305,7 +304,3 @@ def _state_after_draining(key: draws.Key, full: list[Any], start: int, stop: int
     held = full[:]
     _drain(held, draws.uniform(key, start, stop).tolist())
     return {"held": held}
-
-
-def _without_speed_stages(recipe: Recipe) -> Recipe:
-    return _without_speed_stages(recipe.inputs[0]) if recipe.plan.speed_only else recipe

@@ -50,7 +50,7 @@ def test_a_buffer_of_unparsed_lines_is_right_when_a_map_comes_and_goes(tmp_path)
     path.write_text("".join(json.dumps({"i": i}) + "\n" for i in range(30)))
     plain, seen = its.read_jsonl(path), []
     iterator = iter(plain.shuffle(buffer=8))
-    for upstream in (plain.map(dict), plain):
+    for upstream in (plain.map(dict), plain, plain.to_device(dict), plain):
         seen += take(iterator, 4)
         iterator, _ = changed(upstream.shuffle(buffer=8), iterator.state_dict())
     assert sorted(x["i"] for x in [*seen, *iterator]) == list(range(30))
@@ -211,3 +211,12 @@ def test_to_device_never_gets_the_place_of_a_removed_file(tmp_path):
     (tmp_path / gone).unlink()
     rest = [x for rank in range(2) for x in restored(shard(rank), state, allow={"data"})]
     assert sorted([first, gone, *rest]) == list("abcdef")
+
+
+def test_a_map_cannot_move_past_held_elements():
+    before, after = SOURCE.map(str).shuffle(buffer=6), SOURCE.shuffle(buffer=6).map(str)
+    with pytest.raises(its.MismatchError, match="would pass through it twice.*two steps"):
+        changed(after, state_after(before, 3))
+    with pytest.raises(its.MismatchError, match="would miss it"):
+        changed(before, state_after(after, 3))
+    assert list(changed(before, state_after(after, 0))[0]) == read(before)

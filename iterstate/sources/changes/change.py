@@ -212,8 +212,8 @@ class FileChange:
                 return
         self.refuse(
             "Its shards deal out records and stood on different sides of such a file, so they "
-            "would overlap. Put the files back to resume, and make the change at another "
-            "checkpoint. With indexed=True, or with shards of files(), it can be made at any"
+            "would overlap. Put the files back to resume. Then make the change at another "
+            'checkpoint, or pass over their records with on_error="skip" or a later filter'
         )
 
     def check_other_lanes(self) -> None:

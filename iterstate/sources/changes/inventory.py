@@ -154,6 +154,11 @@ def match(saved: SavedFiles, now: Inventory) -> Matching:
         has_name = saved.folder and _last_part(candidate) == _last_part(saved.folder)
         if score[0] == len(kept) or (score[1] and has_name):
             break
+    if saved.folder and folder != saved.folder and len(old) > 1 and 2 * best[0] < best[1]:
+        # The files have not moved. Most are others that have the same names, as a new month's do.
+        folder = saved.folder
+        labels = list(map(saved.label, now.names_below(folder)))
+        new = list(zip(labels, *details, strict=True))
 
     targets, added = [-1] * len(old), set(range(len(new)))
     _pair(old, new, targets, added)

@@ -299,6 +299,10 @@ class Reader(FileSource):
         if sample and self.open() and self.sample != sample:
             check_bytes(self.node.recipe, [name], [sample], [self.sample], rules)
             # The cursor means nothing in the new bytes, so count records from the start.
+            rules.report.warnings[-1] += (
+                f". Reading goes on after its first {before + used} records, so records are lost "
+                "or repeated if you removed or added any among those"
+            )
             self.go_to(index, None, 0, before + used)
             self.open()
 

@@ -304,3 +304,37 @@ def test_random_names_take_under_ten_bytes_each_for_all_lanes_together(tmp_path,
 def test_a_stored_state_with_a_history_resumes():
     (case,) = json.loads((frozen.FIXTURES / "format-2/changes.json").read_text()).values()
     assert list(restored(frozen.changed_lanes(frozen.CHANGED_FILES), case["state"])) == case["rest"]
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_new_folder_with_the_old_names_is_not_taken_for_a_move(tmp_path, monkeypatch, shuffled):
+    def write_month(month, count):
+        (tmp_path / month).mkdir(exist_ok=True)
+        for name in "abcd":
+            lines = [f"{month} {name} {i}\n" for i in range(count)]
+            (tmp_path / month / name).write_text("".join(lines))
+
+    def make():
+        opened = its.files("*/*").shuffle().interleave(its.read_lines, cycle=2)
+        return (opened if shuffled else its.read_lines("*/*")).repeat(2)
+
+    monkeypatch.chdir(tmp_path)
+    write_month("01", 5)
+    state = state_after(make(), 12)
+    write_month("01", 6)  # Files that all grow in their own folder are still the same files.
+    assert len(list(restored(make(), state, allow={"data"}))) >= 24 + 20 - 12
+    assert len(list(restored(make(), state, allow={"data"}))) < 24 + 24
+    shutil.rmtree("01")
+    write_month("02", 6)
+    counts = Counter(restored(make(), state, allow={"data"}))
+    assert (len(counts), set(counts.values())) == (24, {1 if shuffled else 2})
+
+
+def test_the_warning_for_a_rewritten_file_says_what_may_be_lost(tmp_path):
+    (path := tmp_path / "a").write_text("1\n2\n3\n4\n")
+    state = state_after(its.read_lines(path), 2)
+    path.write_text("2\n3\n4\n")
+    with pytest.warns(UserWarning, match="other data") as caught:
+        assert list(restored(its.read_lines(path), state, allow={"data"})) == ["4"]
+    assert "after its first 2 records, so records are lost" in str(caught[-1].message)

@@ -11,6 +11,7 @@ from .api.constructors import (
     range,
     zip,
 )
+from .api.ledger import Ledger
 from .api.loader import Loader
 from .api.pipeline import Pipeline
 from .api.readers import (
@@ -57,6 +58,7 @@ __all__ = [
     "Gathered",
     "GlobalRNG",
     "Iterator",
+    "Ledger",
     "Loader",
     "MismatchError",
     "Pipeline",

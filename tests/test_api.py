@@ -34,6 +34,7 @@ API = {
         "read_files(paths, parse, *, storage_options=None)": [],
         "combine(stage, inputs, /, *args, **kwargs)": [],
         "parse_example(data)": [],
+        "Ledger(iterator)": [*STATE, "done(ticket)", "retry(ticket)", "pending"],
         "zip(*pipelines)": [],
         "concat(*pipelines)": [],
         "mix(sources, *, weights=None, seed=0, stop='all', size=None, schedule=None)": [],

@@ -29,6 +29,12 @@ _OWN_KINDS = {
 
 def check_items(items: Mapping[str, Any], replicated: frozenset[str]) -> dict[str, Any]:
     """Check that the items can be saved, and return them in the form that the saver keeps."""
+    wrapped = [
+        getattr(item, "_wrapped", None) for item in items.values() if isinstance(item, Resumable)
+    ]
+    for name, item in items.items():
+        if item is not None and any(item is inner for inner in wrapped):
+            raise ValueError(f"{quoted(name)} is saved by the Ledger around it, so leave it out")
     keras = {name: item for name, item in items.items() if is_keras(item)}
     items = {**items, **{name: KerasItem(name, keras) for name in keras}}
     return {name: _check_item(name, item, name in replicated) for name, item in items.items()}

@@ -15,7 +15,7 @@ from ..store.frames import Entry
 from .inspect import open_catalog, summary
 from .report import Report, Row, UsageError, size_text
 
-_PIPELINES = ("Iterator", "Loader", "Switch")
+_PIPELINES = ("Iterator", "Loader", "Switch", "Ledger")
 _POSITION = "epoch {epoch}, position {position}"
 _WORDS = {"position": "at", "held": "holds", "pass": "pass", "file": "in"}
 
@@ -51,7 +51,10 @@ def _describe_item(entry: Entry) -> Row:
     if entry.kind not in _PIPELINES:
         return row
     state = codec.unpack(entry.packed, inspect=True)
-    if entry.kind != "Switch":
+    kind = entry.kind
+    if kind == "Ledger":
+        kind, row["open_tickets"], state = state["kind"], len(state["open"]), state["source"]
+    if kind != "Switch":
         return row | _describe_pipeline(state)
     pipelines = {name: _describe_pipeline(states[0]) for name, states in state["pipelines"].items()}
     return row | {"active": state["active"], "pipelines": pipelines}
@@ -105,6 +108,7 @@ def _draw(data: Row) -> Iterator[str]:
     for item in data["items"]:
         part = f" [{item['part']}]" if ranks else ""
         head = f"{quoted(item['name'])}{part}: {item['kind']}, {size_text(item['bytes'])}"
+        head += f", {item['open_tickets']} open tickets" if "open_tickets" in item else ""
         yield ""
         if "stage" in item:
             yield f"{head}, {_POSITION.format(**item)}"

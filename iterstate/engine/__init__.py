@@ -1,7 +1,7 @@
 """Runs any stage, and saves and restores it. It knows no particular stage.
 
 The names here are those that the optional hooks of `iterstate.Stage` take or return. A stage makes
-only the first two in `__all__` itself, and is handed the others.
+a `LazyBlock`, a `Plan` or a `Tracer` itself, and is handed the others.
 """
 
 from .blocks import LazyBlock
@@ -14,5 +14,6 @@ from .restore import RestoreRules as RestoreRules
 from .saved import SavedStage as SavedStage
 from .saved import Snapshot as Snapshot
 from .stage import Stage as Stage
+from .tracers import Tracer
 
-__all__ = ["LazyBlock", "Plan", "Recipe"]
+__all__ = ["LazyBlock", "Plan", "Recipe", "Tracer"]

@@ -15,6 +15,7 @@ from .edits import Edit
 from .recipe import DEFAULT_PLAN, Plan, Recipe, keyed
 from .restore import Change, RankStates, RestoreRules, changes, reshard_upstream
 from .saved import SavedStage, Snapshot
+from .tracers import Numbered, Tracer
 
 if TYPE_CHECKING:
     from .node import Node
@@ -36,6 +37,7 @@ class Stage:
         one_to_one: Set it to True if the stage gives one element for each that it reads. Then
             `len()` passes through it.
         takes_lazy_blocks: Set it to True to get a `LazyBlock`, where the upstream has one.
+        tracer: Set it to a `Tracer` class, so that `Saver.origins` can follow elements through it.
 
     Example:
         >>> import iterstate as its
@@ -57,6 +59,7 @@ class Stage:
 
     one_to_one: ClassVar[bool] = False
     takes_lazy_blocks: ClassVar[bool] = False
+    tracer: ClassVar[type[Tracer] | None] = None
     node: Node  # The engine sets it before it calls __init__.
     _iterstate_node: Node  # The same, under a name that no subclass will have put to another use.
 
@@ -133,6 +136,11 @@ class Stage:
     @classmethod
     def for_pass(cls, recipe: Recipe, context: Context) -> Recipe:
         """Return what runs in this pass. The sources of files use it after a change to those."""
+        return recipe
+
+    @classmethod
+    def for_tracing(cls, recipe: Recipe) -> Recipe:
+        """Return what runs for `Saver.origins`: the same stream, with no workers and no writing."""
         return recipe
 
     @classmethod
@@ -238,6 +246,8 @@ class Stage:
 
 class IndexedSource(Stage):
     """A base for stages that do all their reading through `read_at`."""
+
+    tracer: ClassVar[type[Tracer] | None] = Numbered
 
     def read(self, n: int) -> Block:
         start = self.node.position

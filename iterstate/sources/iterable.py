@@ -17,6 +17,7 @@ import xxhash
 from .. import args
 from ..engine import Plan, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
+from ..engine.tracers import Numbered
 from ..store import codec, trees
 from .content import content_of
 from .inspection import MAX_OBJECTS, is_a, references
@@ -57,6 +58,8 @@ class FromIterable(Stage):
     An anchor without a state is reached by reading from the start. Its "epoch" is the number for
     the iterable's `set_epoch`; older states have none, and their pass goes on without that call.
     """
+
+    tracer = Numbered
 
     @classmethod
     def plan(cls, _: None, make: Callable[[], Iterable[Any]]) -> Plan:

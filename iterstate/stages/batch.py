@@ -8,9 +8,11 @@ from ..engine.blocks import Block, Offsets
 from ..engine.recipe import ENDLESS
 from ..errors import MismatchError
 from .collate import Collator
+from .tracers import BatchTracer
 
 
 class Batch(Stage):
+    tracer = BatchTracer
     takes_lazy_blocks = True
 
     @classmethod

@@ -10,10 +10,13 @@ from ..engine import Edit, Node, Plan, Recipe, Stage
 from ..engine.blocks import Block
 from ..store import trees
 from .collate import Collator
+from .tracers import BucketTracer
 
 
 class Bucket(Stage):
     """A bucket's list is only appended to, or replaced. So a snapshot is the lists and lengths."""
+
+    tracer = BucketTracer
 
     @classmethod
     def plan(cls, upstream: Recipe, length: Any, edges: Any, sizes: Any, *collating: Any) -> Plan:

@@ -50,6 +50,12 @@ class Cache(Stage):
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
         return context._replace(passes=(0,))
 
+    @classmethod
+    def for_tracing(cls, recipe: Recipe) -> Recipe:
+        from .cache_tracing import TracingCache
+
+        return recipe._replace(stage=TracingCache)
+
     def __init__(self, upstream: Node, store: _Memory | Folder, key: str) -> None:
         self.upstream, self.store, self.key = upstream, store, key
         self.filler: Node | None = None  # A second upstream, which runs where there is no piece.

@@ -7,9 +7,11 @@ import numpy as np
 
 from ..engine import Context, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, gather, shifted
+from ..engine.tracers import Selected
 
 
 class Concat(Stage):
+    tracer = Selected
     takes_lazy_blocks = True
     current = 0  # The index of the input that is being read.
 

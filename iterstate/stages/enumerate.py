@@ -2,9 +2,11 @@
 
 from ..engine import Plan, Recipe, Stage
 from ..engine.blocks import Block, Offsets, Positions, scaled
+from ..engine.tracers import Mapped
 
 
 class Enumerate(Stage):
+    tracer = Mapped
     one_to_one = True
 
     @classmethod

@@ -6,9 +6,12 @@ from typing import Any
 from .. import args
 from ..engine import Node, Plan, Recipe, Stage
 from ..engine.blocks import Block, LazyBlock
+from ..engine.tracers import Selected
 
 
 class Filter(Stage):
+    tracer = Selected
+
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], object]) -> Plan:
         return Plan("filter", options={"fn": args.function("fn", fn)}, optional=True)

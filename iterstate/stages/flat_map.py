@@ -10,10 +10,13 @@ from ..engine.blocks import Block
 from ..errors import MismatchError, UnstorableError
 from ..store import trees
 from .collate import unstack
+from .tracers import FlatMapTracer, UnbatchTracer
 
 
 class FlatMap(Stage):
     """The state holds the element that is being expanded. A restore expands it again."""
+
+    tracer = FlatMapTracer
 
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], Iterable[Any]]) -> Plan:
@@ -74,6 +77,8 @@ class FlatMap(Stage):
 
 
 class Unbatch(FlatMap):
+    tracer = UnbatchTracer
+
     @classmethod
     def plan(cls, upstream: Recipe, *_: Any) -> Plan:
         return Plan("unbatch", arguments=(unstack,), keeps_elements=True)

@@ -9,6 +9,7 @@ from ..engine import Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.listing_scope import call_with, seen_files
 from ..engine.recipe import ENDLESS, recipe_of
+from ..engine.tracers import Selected
 from ..errors import DataError, MismatchError
 from ..store import trees
 
@@ -17,6 +18,8 @@ _MAX_EMPTY_INPUTS = 10_000
 
 class Interleave(Stage):
     """There are `cycle` slots, each with one open pipeline. They each give `block_size` in turn."""
+
+    tracer = Selected
 
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], Any], cycle: int, block: int) -> Plan:

@@ -7,7 +7,7 @@ elements of its lanes in the order of their slots.
 import heapq
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
@@ -16,6 +16,7 @@ from ..engine.context import Run
 from ..engine.listing_scope import call_with, shared_listings
 from ..engine.recipe import make_recipe, recipe_of
 from ..engine.restore import RankStates, Report
+from ..engine.tracers import Selected
 from ..errors import MismatchError
 from ..workers import count_workers, is_dask_client
 from ..workers.worker import Bundle, Seat
@@ -45,6 +46,8 @@ class LaneRecipes(dict[int, Recipe]):
 
 
 class Lanes(Stage):
+    tracer = Selected
+
     @classmethod
     def plan(
         cls,
@@ -90,7 +93,8 @@ class Lanes(Stage):
         if self.needs_start:  # All at once, so that the lanes fill their buffers side by side.
             self.needs_start = False
             for node in self.upstream.values():
-                cast(Hosted, node.stage).start()
+                if isinstance(node.stage, Hosted):  # While tracing, no lane is.
+                    node.stage.start()
         out: list[Any] = []
         slots = self.slots
         while len(out) < n and slots:

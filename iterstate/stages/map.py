@@ -10,6 +10,7 @@ from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, scaled
 from ..engine.draws import make_key
 from ..engine.restore import RankStates, reshard_upstream
+from ..engine.tracers import Mapped
 from ..workers import count_workers, is_dask_client, runs_on_threads
 from ..workers.job import Failed, Job
 from .holes import passing_holes
@@ -28,6 +29,8 @@ class Map(Stage):
     An input's index keys its random draws. It is the input's position, but after a shard it is its
     position in the stream of all ranks, so that the draws do not depend on the world size.
     """
+
+    tracer = Mapped
 
     @classmethod
     def plan(
@@ -67,6 +70,10 @@ class Map(Stage):
             needs_callers_thread=global_seed is not None and not workers,
         )
 
+    @classmethod
+    def for_tracing(cls, recipe: Recipe) -> Recipe:
+        return recipe._replace(stage=Map)
+
     def __init__(self, upstream: Node, job: Job) -> None:
         self.upstream: Node = upstream
         self.job, recipe, context = job, self.node.recipe, self.node.context
@@ -82,7 +89,7 @@ class Map(Stage):
         names = self.names() if context.skipped_failures else ()
         self.skipped = {index for name, index in context.skipped_failures if name in names}
         self.may_drop = self.skips or bool(self.skipped)
-        self.plain = not (self.may_drop or job.takes_rng or job.seeds_globals)
+        self.plain = not (self.may_drop or job.takes_rng or job.seeds_globals or job.batch_size)
 
     def names(self) -> tuple[int, int]:
         """What identifies this map among the failures that `skip` passed: now, and in format 1."""

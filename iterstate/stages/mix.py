@@ -12,9 +12,11 @@ from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedSta
 from ..engine.blocks import Block
 from ..engine.draws import Draws
 from ..engine.recipe import ENDLESS, recipe_of
+from ..engine.tracers import Selected
 from ..errors import quoted
 from .mix_balance import Balance
 from .mix_schedule import Schedule, Shares, own_starts, to_schedule, to_shares
+from .tracers import SizedMixTracer
 
 # The count of random stages is rounded up to a multiple of this at a mix. So the stages after it
 # keep their numbers, and with those their draws, when sources come and go.
@@ -24,6 +26,8 @@ _MAX_EMPTY_ELEMENTS = 10_000
 
 class Mix(Stage):
     """Weighs elements. How many each source has given is the position in that source's state."""
+
+    tracer = Selected
 
     @classmethod
     def plan(
@@ -197,6 +201,8 @@ class SizedMix(ScheduledMix):
     It reads one element ahead in each source in use, as an element's turn depends on its size. The
     state has the source as it was before that, so a restore reads the element again.
     """
+
+    tracer = SizedMixTracer
 
     def __init__(self, upstream: dict[str, Node], *settings: Any) -> None:
         super().__init__(upstream, *settings)

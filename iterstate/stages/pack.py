@@ -12,6 +12,7 @@ from ..engine.blocks import Block
 from ..errors import MismatchError
 from ..store import frameworks
 from .collate import check_pad, common_dtype, exact_array, fill_value
+from .pack_tracing import BestFitTracer, PackTracer
 from .pack_window import Window
 
 log = logging.getLogger("iterstate")
@@ -23,6 +24,8 @@ _ADDED_KEYS = ("segment_ids", "positions")
 
 class Pack(Stage):
     """Fills rows in the order of the sequences."""
+
+    tracer = PackTracer
 
     @classmethod
     def plan(
@@ -73,6 +76,11 @@ class Pack(Stage):
             if size:
                 return columns, size
         return {}, 0
+
+    def has_place(self, element: Any) -> bool:
+        """Return whether any of an element goes into a row."""
+        size = _size(_columns(element))
+        return size > 0 and (size <= self.length or self.too_long != "skip")
 
     def shorten(self, columns: Columns, size: int) -> tuple[Columns, int]:
         """Do as `too_long` says with the sequence that was read last. Size 0 means to skip it."""
@@ -177,6 +185,8 @@ class BestFitPack(Pack):
 
     Each row begins with the oldest one, so none waits for more rows than the window has places.
     """
+
+    tracer = BestFitTracer
 
     def __init__(self, upstream: Node, *settings: Any) -> None:
         super().__init__(upstream, *settings)

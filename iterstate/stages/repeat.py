@@ -8,6 +8,7 @@ from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
 from ..engine.recipe import ENDLESS
+from ..engine.tracers import Selected
 
 _MAX_EMPTY_PASSES = 100  # A random upstream may be empty by chance, but not so often in a row.
 _MAX_EMPTY_OLDER_PASSES = 10_000  # All that such a pass had may have been removed.
@@ -15,6 +16,7 @@ _MAX_OPEN_PASSES = 16
 
 
 class Repeat(Stage):
+    tracer = Selected
     takes_lazy_blocks = True
 
     @classmethod

@@ -6,10 +6,12 @@ from typing import Any
 from .. import args
 from ..engine import Edit, Node, Plan, Recipe, Stage
 from ..engine.blocks import Block
+from ..engine.tracers import Mapped
 from ..store import codec, trees
 
 
 class Scan(Stage):
+    tracer = Mapped
     one_to_one = True
 
     @classmethod

@@ -15,11 +15,13 @@ from ..engine.history import is_hole
 from ..engine.recipe import ENDLESS
 from ..engine.restore import USE_LANES, OtherShardError, RankStates
 from ..engine.saved import to_saved
+from ..engine.tracers import Selected
 from ..errors import MismatchError
 from ..store import codec
 
 
 class Shard(Stage):
+    tracer = Selected
     takes_lazy_blocks = True
 
     @classmethod

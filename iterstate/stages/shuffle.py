@@ -12,6 +12,7 @@ from ..engine.draws import Permutation, make_key
 from ..engine.history import is_hole
 from ..engine.recipe import ENDLESS
 from ..engine.stage import IndexedSource
+from ..engine.tracers import Selected
 from ..errors import DataError, MismatchError
 
 _WINDOW = 1 << 14  # Permuting this many positions costs little more than permuting a few.
@@ -22,6 +23,7 @@ _BLOCK_SIZE, _BLOCK_BYTES = 1024, 1 << 20
 class Shuffle(IndexedSource):
     """The upstream stays at its start, and is only read by position."""
 
+    tracer = Selected
     takes_lazy_blocks = True
 
     one_to_one = True

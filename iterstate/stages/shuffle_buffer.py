@@ -30,8 +30,42 @@ from ..engine import (
 from ..engine.blocks import Block
 from ..engine.node import CHUNK
 from ..engine.saved import CATCH_UP
+from ..engine.tracers import Origin, Tracer
 from ..errors import MismatchError
 from ..store import trees
+
+
+class _BufferTracer(Tracer):
+    """Moves origins through a buffer of its own, with the draws of its stage."""
+
+    holds_origins = True
+
+    def __init__(self, stage: Any) -> None:
+        super().__init__(stage)
+        self.held = [self.restored] * len(stage.held)
+
+    def take(self, position: int) -> Origin:
+        stage, arrived = self.stage, super().take(position)
+        free = max(0, stage.size - 1 - len(self.held))
+        self.held += arrived[:free]
+        if len(arrived) > free:
+            return _swap(self.held, arrived[free:], stage.slots.take(position, 1), [])[0]
+        return _drain(self.held, stage.fractions.take(position, 1))[0]
+
+
+class _ReplayTracer(_BufferTracer):
+    """A restore has read the held elements again, so their origins are the first to be added."""
+
+    def __init__(self, stage: Any) -> None:
+        super().__init__(stage)
+        inputs = stage.inputs_held(stage.upstream.position, len(stage.held), stage.node.position)
+        self.empty_slots = np.argsort(inputs)[::-1].tolist()  # The next to be filled is the last.
+
+    def add(self, element: Any, origin: Origin, upstream: Any) -> None:
+        if self.empty_slots:
+            self.held[self.empty_slots.pop()] = origin
+        else:
+            self.arrived.append(origin)
 
 
 class ShuffleBuffer(Stage):
@@ -96,6 +130,8 @@ class StoredBuffer(ShuffleBuffer):
     they take out. Putting those back gives the buffer as it was. So a snapshot costs the same at
     any size, and an element is freed as soon as no snapshot is older than its leaving.
     """
+
+    tracer = _BufferTracer
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
@@ -205,6 +241,8 @@ class ReplayedBuffer(ShuffleBuffer):
     Which elements are held follows from the draws, so the state has no list of them.
     """
 
+    tracer = _ReplayTracer
+
     def __init__(self, upstream: Node, *settings: Any) -> None:
         super().__init__(upstream, *settings)
         self.interval = max(self.size // 2, 64)  # The number of inputs between two snapshots.
@@ -237,6 +275,14 @@ class ReplayedBuffer(ShuffleBuffer):
         self.tracked = count
         return self.inputs_in_slots[:-1]
 
+    def inputs_held(self, count: int, held: int, position: int) -> Any:
+        """As `held_inputs`, where `position` elements have left and only `held` remain."""
+        inputs = self.held_inputs(count) if count else np.empty(0, np.int64)
+        if drained := len(inputs) - held:
+            state = _state_after_draining(self.key, inputs.tolist(), position - drained, position)
+            return np.array(state["held"], np.int64)
+        return inputs
+
     def save(self) -> Any:
         return {"read": self.upstream.position, "held": len(self.held)}
 
@@ -249,10 +295,7 @@ class ReplayedBuffer(ShuffleBuffer):
         self.snapshots, self.tracked = [(start, self.upstream.snapshot())], start
         if not count:
             return
-        inputs = self.held_inputs(count)
-        if drained := len(inputs) - saved.state["held"]:
-            state = _state_after_draining(self.key, inputs.tolist(), position - drained, position)
-            inputs = np.array(state["held"], np.int64)
+        inputs = self.inputs_held(count, saved.state["held"], position)
         order = np.argsort(inputs)
         wanted, found = inputs[order], list[Any]()
         for at in range(start, count, self.interval):

@@ -3,9 +3,11 @@
 from .. import args
 from ..engine import Node, Plan, Recipe, Stage
 from ..engine.blocks import Block, Offsets, Positions
+from ..engine.tracers import Selected
 
 
 class Skip(Stage):
+    tracer = Selected
     takes_lazy_blocks = True
 
     @classmethod

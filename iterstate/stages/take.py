@@ -3,11 +3,13 @@
 from .. import args
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
+from ..engine.tracers import Selected
 
 
 class Take(Stage):
     """Its whole state is its position, which its Node saves."""
 
+    tracer = Selected
     takes_lazy_blocks = True
 
     @classmethod

@@ -8,6 +8,7 @@ import numpy as np
 from ..engine import Node, Plan, Recipe, Stage
 from ..engine.blocks import Block, Offsets, Positions
 from ..engine.history import Hole
+from ..engine.tracers import Mapped
 from ..store import frameworks, trees
 
 NOT_IN_A_WORKER = (
@@ -17,6 +18,7 @@ NOT_IN_A_WORKER = (
 
 
 class ToDevice(Stage):
+    tracer = Mapped
     one_to_one = True
 
     @classmethod

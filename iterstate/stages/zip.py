@@ -2,9 +2,11 @@
 
 from ..engine import Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
+from .tracers import ZipTracer
 
 
 class Zip(Stage):
+    tracer = ZipTracer
     has_shifted = False  # After a change to the files, positions do not say how much is left.
 
     @classmethod

@@ -8,6 +8,8 @@ from ...engine import Context, Node, Recipe, RestoreRules, SavedStage, Stage
 from ...engine.blocks import Block, Positions
 from ...engine.history import BLANK, HISTORY, Hole
 from ...engine.stage import IndexedSource
+from ...engine.tracers import Selected
+from ..tracers import FileTracer
 from .change import FileChange, find_change
 from .inventory import Inventory
 from .layout import Layout, eras_from, history_key
@@ -15,6 +17,8 @@ from .layout import Layout, eras_from, history_key
 
 class FileSource(Stage):
     """A source whose plan has an inventory. It writes `restore_place`, not `restore_from`."""
+
+    tracer = FileTracer
 
     @classmethod
     def for_pass(cls, recipe: Recipe, context: Context) -> Recipe:
@@ -78,6 +82,7 @@ def _decoded(inventory: Inventory, encoded: bytes) -> _Order:
 class OlderOrder(IndexedSource):
     """Runs in place of an indexed source, in the passes that keep an older order of its files."""
 
+    tracer = Selected
     takes_lazy_blocks = True
 
     def __init__(self, _: None, recipe: Recipe, order: _Order) -> None:

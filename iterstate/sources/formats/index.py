@@ -152,6 +152,17 @@ def _good_records(reader: Reader, file: File) -> Iterator[tuple[Sequence[int], l
         reader.raise_or_log(str(damage), "the rest of the file")
 
 
+def find_gaps(reader: Reader, file: File) -> list[int]:
+    """Return for each record that an index leaves out how many it has before that one."""
+    gaps: list[int] = []
+    with contextlib.suppress(Damage):  # No good record follows that.
+        records = (record for page in reader.scan(file, None) for record in page.records)
+        for number, record in enumerate(records):
+            if type(record) is Bad or type(reader.parse_one(record)) is Bad:
+                gaps.append(number - len(gaps))
+    return gaps
+
+
 def _write(folder: Path, out: io.FileIO, data: bytes) -> None:
     with _writing(folder):
         while data:

@@ -16,6 +16,7 @@ from ..changes.inventory import with_inventory
 from ..changes.source import FileSource
 from ..files import SAMPLED_FILES, check_bytes, check_listing
 from ..filesystem.file import spaced
+from ..tracers import IndexedTracer
 from .indexed_files import IndexedFiles, OpenFile
 from .reader import Reader, is_harmless
 
@@ -25,6 +26,8 @@ _LOCAL_BYTES, _REMOTE_BYTES, _MOST_AHEAD = 128 << 10, 4 << 20, 8192
 
 class IndexedReader(FileSource):
     """Its state has the form of `Reader`'s, a file and a count, so each loads the other's."""
+
+    tracer = IndexedTracer
 
     @classmethod
     def plan(cls, _: None, reader: type[Reader], index_dir: Any, *given: Any, **named: Any) -> Plan:

@@ -19,6 +19,7 @@ from .index import (
     Header,
     Index,
     build,
+    find_gaps,
     hash_record,
     locked,
     open_index,
@@ -50,6 +51,7 @@ class IndexedFiles:
         self.reader, self.listing, self.limit = reader, listing, limit
         self.settings, self.index_dir = settings, index_dir
         self.pools: dict[int, Pool] = {}
+        self.known_gaps: dict[int, list[int]] = {}
         self.headers = self.find_or_build()
         # The position of each file's first record, and then the length.
         self.starts = [0, *accumulate(header.records for header in self.headers)]
@@ -123,6 +125,16 @@ class IndexedFiles:
                 index = build(folder, reader, file, signature, bar)
         bar.update(start + file.size - bar.n)
         return index
+
+    def gaps(self, number: int) -> list[int]:
+        """Return for each bad record of a file how many good ones precede it. It reads the file."""
+        if number not in self.known_gaps:
+            reader = self.reader(None, self.listing, self.limit, self.settings)
+            reader.go_to(number)
+            with contextlib.closing(File(self.listing, number, {})) as file:
+                reader.prepare(file)
+                self.known_gaps[number] = find_gaps(reader, file)
+        return self.known_gaps[number]
 
 
 class OpenFile:

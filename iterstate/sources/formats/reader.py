@@ -22,6 +22,7 @@ from ..filesystem import compression
 from ..filesystem.file import Damage, File, samples
 from ..filesystem.listing import Listing, Paths, list_files
 from ..filesystem.patterns import Options
+from ..tracers import ReaderTracer
 
 log = logging.getLogger("iterstate")
 
@@ -88,6 +89,7 @@ class Reader(FileSource):
     made outside any pipeline, and so is given its `settings`.
     """
 
+    tracer = ReaderTracer
     kind: ClassVar[str]
     unit: ClassVar[str] = "offset"  # What the numbers in `Page.places` are.
     file: File | None = None

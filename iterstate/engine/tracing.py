@@ -1,0 +1,243 @@
+"""An iterator that also tells which records went into each element.
+
+It runs the usual stages, so it has the usual stream and states. Each is read one element at a time,
+and its node hands that element's origin to the tracer of the stage that reads it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .blocks import Block, Offsets, Positions
+from .context import Context
+from .iterator import Iterator
+from .node import Node
+from .recipe import Plan, Recipe, keyed, make_recipe
+from .restore import Report, RestoreRules
+from .saved import to_saved
+from .stage import Stage
+from .state import Action, RestoreOptions
+from .tracers import RESTORED, Origin, Record, Selected, Tracer, Unknown, leaves
+
+T = TypeVar("T", covariant=True)
+
+
+class TracingNode(Node):
+    """Reports the origin of each element that it gives to its `reader`."""
+
+    reader: TracingNode | None = None
+    tracer: Tracer | None = None  # It is made at the first read.
+    is_passing = False  # Whether the stage is moving past elements whose origins nobody wants.
+
+    def __init__(self, recipe: Recipe, context: Context, lazy: bool = False) -> None:
+        self.early: list[tuple[Any, Origin, Node]] = []  # What arrived before the first read.
+        self.unreported: list[tuple[Any, Origin, Node]] = []  # What it gave with no reader yet.
+        super().__init__(_for_tracing(recipe), context)
+        tracer = type(self.stage).tracer  # A user's stage may have put the name to another use.
+        is_known = isinstance(tracer, type) and issubclass(tracer, Tracer)
+        self.tracer_class: Any = tracer if is_known else _Untraceable
+        for node in self.inputs:
+            self.adopt(node)
+
+    def adopt(self, node: Any) -> Any:
+        node.reader = self
+        self.early += node.unreported
+        node.unreported = []
+        return node
+
+    def build(self, recipe: Recipe, context: Context) -> Node:
+        node = super().build(recipe, context)
+        return self.adopt(node)  # type: ignore[no-any-return]
+
+    def start_tracer(self) -> Tracer:
+        self.tracer = tracer = self.tracer_class(self.stage)
+        while self.early:
+            early, self.early = self.early, []
+            for arrival in early:
+                tracer.add(*arrival)
+        return tracer  # type: ignore[no-any-return]
+
+    def report(self, element: Any, origin: Origin) -> None:
+        if (reader := self.reader) is None:
+            self.unreported.append((element, origin, self))
+        elif reader.tracer is None:
+            reader.early.append((element, origin, self))
+        else:
+            reader.tracer.add(element, origin, self)
+
+    def is_wanted(self) -> bool:
+        """Return whether the reader needs origins."""
+        reader = self.reader
+        return not (self.is_passing or (reader and reader.is_passing) or self.context.finds_holes)
+
+    def passing(self, read: Callable[..., Any], *args: Any) -> Any:
+        """Call `read` with no origins kept, so that the stage works on whole blocks."""
+        before, self.is_passing = self.is_passing, True
+        try:
+            return read(self, *args)
+        finally:
+            self.is_passing = before
+
+    def read(self, n: int) -> Block:
+        if self.ended:
+            return []
+        tracer, is_wanted = self.tracer or self.start_tracer(), self.is_wanted()
+        if not (is_wanted or tracer.holds_origins):
+            return self.passing(Node.read, n)  # type: ignore[no-any-return]
+        out: list[Any] = []
+        while len(out) < n and (block := Node.read(self, 1)):
+            out += block
+            origin = tracer.take(self.position - 1)
+            if is_wanted:
+                self.report(block[0], origin)
+        return out
+
+    def read_selected(self, n: int, offsets: Offsets = ()) -> tuple[Block, int]:
+        out, passed = list[Any](), 0
+        for offset in offsets:
+            passed += self.move_past(offset - passed)
+            if not (block := self.read(1)):
+                break
+            out += block
+            passed += 1
+        return out, passed + self.move_past(n - passed)
+
+    def move_past(self, n: int) -> int:
+        if self.ended or n <= 0:
+            return 0
+        tracer, start = self.tracer or self.start_tracer(), self.position
+        if not tracer.holds_origins:
+            self.passing(Node.read_selected, n)
+        while self.position - start < n and Node.read(self, 1):
+            tracer.take(self.position - 1)
+        return self.position - start
+
+    def read_at(self, positions: Positions) -> Block:
+        tracer = self.tracer or self.start_tracer()
+        if not self.is_wanted():
+            return self.passing(Node.read_at, positions)  # type: ignore[no-any-return]
+        out: list[Any] = []
+        for index, position in enumerate(positions.tolist()):
+            out += Node.read_at(self, positions[index : index + 1])
+            self.report(out[-1], tracer._take_at(position))
+        return out
+
+    def read_available(self) -> None:
+        return None
+
+
+class _Untraceable(Tracer):
+    def __init__(self, stage: Any) -> None:
+        self.origin = Unknown(f"{stage._iterstate_node.recipe.label}, has no tracer")
+
+    def add(self, element: Any, origin: Origin, upstream: Any) -> None:
+        pass
+
+    def take(self, position: int) -> Origin:
+        return self.origin
+
+
+class _Direct(Stage):
+    """Runs in place of a stage that does nothing but read ahead."""
+
+    one_to_one, tracer = True, Selected
+
+    def read(self, n: int) -> Block:
+        return self.upstream.read(n)  # type: ignore[no-any-return]
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
+
+
+class _Root(_Direct):
+    """The last stage, which has no state. It replaces its upstream with one of tracing nodes."""
+
+    @classmethod
+    def plan(cls, upstream: Recipe) -> Plan:
+        return Plan("tracing", speed_only=True)
+
+    def __init__(self, upstream: Node) -> None:
+        self.node.close_input(upstream)
+        self.upstream = TracingNode(self.node.recipe.inputs[0], self.node.context)
+        self.node.inputs.append(self.upstream)
+
+
+def _for_tracing(recipe: Recipe) -> Recipe:
+    if recipe.plan.speed_only and recipe.plan.reads_ahead:
+        recipe = recipe._replace(stage=_Direct, args=(), kwargs={})
+    return recipe.stage.for_tracing(recipe)  # type: ignore[no-any-return]
+
+
+def _without_reading_ahead(recipe: Recipe) -> Recipe:
+    """Return the recipe with no stage that reads ahead, so that `skip` keeps the running stages."""
+    inputs = {key: _without_reading_ahead(one) for key, one in keyed(recipe.upstream).items()}
+    upstream = [*inputs.values()] if type(recipe.upstream) is list else inputs.get(None, inputs)
+    recipe = _for_tracing(recipe)._replace(upstream=upstream or None, inputs=(*inputs.values(),))
+    return recipe._replace(plan=recipe.plan._replace(reads_ahead=False))
+
+
+class Traced:
+    """What a tracing iterator or loader knows of the element that it delivered last."""
+
+    _origin: Origin = ()
+
+    @property
+    def origins(self) -> list[dict[str, Any]]:
+        """Its records in order, each as `{"file": ..., "record": n}`.
+
+        A part that cannot be followed is `{"file": None, "record": None, "unknown": reason}`.
+        """
+        return [
+            {"file": leaf.file, "record": leaf.number}
+            if isinstance(leaf, Record)
+            else {"file": None, "record": None, "unknown": leaf.reason}
+            for leaf in leaves(self._origin)
+        ]
+
+    @property
+    def needs_earlier_start(self) -> bool:
+        """Whether it has a part that the loaded state held, which an earlier state may explain."""
+        return any(leaf is RESTORED for leaf in leaves(self._origin))
+
+
+class TracingIterator(Traced, Iterator[T]):
+    """An iterator with `origins`. It starts no threads or workers, and writes to no cache."""
+
+    def __init__(self, recipe: Recipe, epoch: int = 0) -> None:
+        super().__init__(make_recipe(_Root, _without_reading_ahead(recipe)), epoch)
+
+    def __next__(self) -> T:
+        with self._lock:
+            element = super().__next__()
+            root: Any = self._runner.node
+            _, self._origin, _ = root.inputs[0].unreported.pop()
+            return element
+
+    def _begin(self, epoch: int) -> None:
+        super()._begin(epoch)
+        self._start = self._snapshot()
+
+    def _prepare(self, states: list[Any], options: RestoreOptions) -> Action:
+        load = super()._prepare(states, options)
+
+        def commit() -> None:
+            try:
+                load()
+            finally:  # The state is loaded even if a warning about it is raised as an error.
+                self._start, self._origin = self._snapshot(), ()
+
+        return commit
+
+    def _rebuild(self) -> Node | None:
+        """After an error, read again from the start, as a state has no origins of what it holds."""
+        (info, _, stages), (first_info, _, first) = self._last_snapshot, self._start
+        missing = stages[1] - first[1]
+        if not self._finished and info.epoch == first_info.epoch and missing > 0:
+            with contextlib.suppress(Exception):  # It may compute what was skipped the first time.
+                node = self._runner.start(self._recipe, info)
+                node.load(to_saved(first), RestoreRules(Report()))
+                if node.read_selected(missing)[1] == missing:
+                    return node
+        return super()._rebuild()

@@ -1,0 +1,216 @@
+"""Elements carry the ids of their own records, which the origins have to match."""
+
+import json
+import threading
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import iterstate as its
+from iterstate.engine.tracing import TracingIterator
+
+# An element is a list of ids. An id is 100 times the number of its file, plus its record.
+FILES = {1: "1.jsonl", 2: "2.jsonl", 3: "3.csv", 4: "4.bin", 5: "5.npy", 6: "6.parquet"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    import pyarrow.parquet
+
+    folder = tmp_path_factory.mktemp("records")
+    (folder / "1.jsonl").write_text("".join(f"[{100 + i}]\n" + "\n" * (i % 3) for i in range(11)))
+    lines = ["oops" if i in (0, 4, 5) else f"[{200 + i}]" for i in range(14)]
+    (folder / "2.jsonl").write_text("\n \n".join(lines))
+    (folder / "3.csv").write_text("id,text\n" + "".join(f'{300 + i},"a\nb"\n' for i in range(17)))
+    np.arange(400, 419, dtype="<u2").tofile(folder / "4.bin")
+    np.save(folder / "5.npy", np.arange(500, 520, dtype="<u2").repeat(2))
+    table = pyarrow.table({"id": range(600, 640)})
+    pyarrow.parquet.write_table(table, folder / "6.parquet", row_group_size=18)
+    return folder
+
+
+def one(number):
+    return [int(number)]
+
+
+def joined(elements):
+    return [number for element in elements for number in element]
+
+
+def fussy(ids):
+    if sum(ids) % 4 == 1:
+        raise ValueError(ids)
+    return ids
+
+
+def packed(p, length, **options):
+    """Each sequence is its element's place in a table, a varying number of times."""
+    table = []
+
+    def tokens(ids):
+        if ids not in table:
+            table.append(ids)
+        return [table.index(ids)] * (sum(ids) % 7)
+
+    def ids_in(row):
+        starts = (row["positions"] == 0) & (row["segment_ids"] > 0)
+        return joined(table[token] for token in row["tokens"][starts])
+
+    return p.map(tokens).pack(length, **options).map(ids_in)
+
+
+def unbatched(p, n):
+    return p.map(json.dumps).batch(n).take(99).unbatch().map(json.loads)
+
+
+def jsonl(folder, **options):
+    return its.read_jsonl(folder / "*.jsonl", on_error="skip", **options)
+
+
+SOURCES = {
+    "range": lambda _: its.range(23).map(one),
+    "arrays": lambda _: its.from_arrays(np.arange(20)).map(one),
+    "sequence": lambda _: its.from_sequence([[i] for i in range(9)]),
+    "iterable": lambda _: its.from_iterable(lambda: map(one, range(15))),
+    "jsonl": jsonl,
+    "indexed": lambda folder: jsonl(folder, indexed=True, index_dir=folder / "index"),
+    "csv": lambda folder: its.read_csv(folder / "3.csv").map(lambda row: one(row["id"])),
+    "records": lambda folder: its.read_records(folder / "4.bin", record_bytes=2).map(
+        lambda data: one(int.from_bytes(data, "little"))
+    ),
+    "windows": lambda folder: its.read_tokens(folder / "5.npy", length=2).map(lambda x: one(x[0])),
+    "parquet": lambda folder: its.read_parquet(folder / "6.parquet").map(lambda x: one(x["id"])),
+    "files": lambda folder: its.files(folder / "[1-4].*").map(
+        lambda path: one(100 * int(path.rpartition("/")[2][0]))
+    ),
+    "own format": lambda folder: its.read_files(
+        folder / "1.jsonl", lambda file: map(json.loads, file.read().split())
+    ),
+    "interleave": lambda folder: its.files(folder / "*.jsonl").interleave(
+        lambda path: its.read_jsonl(path, on_error="skip").shuffle(buffer=3), cycle=2, block=2
+    ),
+}
+STAGES = {
+    "map": lambda p, n: p.map(list, workers=n % 3),
+    "map lists": lambda p, n: p.map(lambda xs: [*map(fussy, xs)], batch_size=n, on_error="skip"),
+    "map skipping": lambda p, n: p.map(fussy, on_error="skip", workers=n % 2),
+    "random_map": lambda p, n: p.random_map(lambda x, rng: x, seed=n),
+    "filter": lambda p, n: p.filter(lambda x: sum(x) % (n + 1)),
+    "flat_map": lambda p, n: p.flat_map(lambda x: [x] * (sum(x) % 3)),
+    "batch": lambda p, n: p.batch(n, collate=joined, drop_remainder=n % 2),
+    "unbatch": unbatched,
+    "bucket": lambda p, n: p.bucket(lambda x: sum(x) % 2, [1], [n, 2], collate=joined),
+    "split pack": lambda p, n: packed(p, n + 1, split=True),
+    "pack": lambda p, n: packed(p, n + 2, split=False, too_long=("skip", "truncate")[n % 2]),
+    "best fit": lambda p, n: packed(
+        p, n + 3, split=False, lookahead=n, too_long=("skip", "truncate")[n % 2]
+    ),
+    "scan": lambda p, n: p.scan(lambda count, x: (count + 1, x), 0),
+    "enumerate": lambda p, n: p.enumerate().map(lambda pair: pair[1]),
+    "take": lambda p, n: p.take(5 * n),
+    "skip": lambda p, n: p.skip(n),
+    "repeat": lambda p, n: p.repeat(n % 3 + 1),
+    "shard": lambda p, n: p.shard(n // 2, n, drop_remainder=n % 2),
+    "filled shard": lambda p, n: p.shard(n - 1, n, fill=[]),
+    "cache": lambda p, n: p.cache(),
+    "prefetch": lambda p, n: p.prefetch(n),
+    "to_device": lambda p, n: p.to_device(list),
+    "shuffle": lambda p, n: p.shuffle(seed=n) if p._recipe.indexed else p.shuffle(buffer=99),
+    "buffer": lambda p, n: p.shuffle(buffer=n),
+    "replayed buffer": lambda p, n: p.shuffle(buffer=2 * n, save="replay"),
+}
+JOINS = {
+    "zip": lambda a, b, n: its.zip(a, b).map(joined),
+    "concat": lambda a, b, n: its.concat(a, b),
+    "mix": lambda a, b, n: its.mix({"a": a, "b": b}, stop="first" if n == 1 else "all"),
+    "sized mix": lambda a, b, n: its.mix({"a": a, "b": b}, size=lambda x: sum(x) % 3),
+    "lanes": lambda a, b, n: its.lanes(lambda i: (a, b)[i % 2].shard(i, n), n, workers=n % 3),
+}
+
+numbers = st.integers(1, 5)
+steps = st.lists(st.tuples(st.sampled_from(list(STAGES)), numbers), max_size=4)
+recipes = st.recursive(
+    st.tuples(st.sampled_from(list(SOURCES)), numbers, st.just(()), steps),
+    lambda parts: st.tuples(st.sampled_from(list(JOINS)), numbers, st.tuples(parts, parts), steps),
+    max_leaves=3,
+)
+
+
+def build(recipe, folder):
+    kind, n, parts, chain = recipe
+    p = JOINS[kind](*[build(part, folder) for part in parts], n) if parts else SOURCES[kind](folder)
+    for name, n in chain:
+        p = STAGES[name](p, n)
+    return p
+
+
+def record(number, folder):
+    name = FILES.get(number // 100)
+    return {"file": name and str(folder / name), "record": number % 100}
+
+
+def tracing(pipeline):
+    return TracingIterator(pipeline._recipe)
+
+
+def check_composition(folder, recipe, stop, skipped):
+    pipeline = build(recipe, folder)
+    with iter(pipeline) as plain:
+        expected = list(islice(plain, stop))
+        state, stop = plain.state_dict(), len(expected)
+        expected += plain
+    records = [[record(number, folder) for number in ids] for ids in expected]
+
+    traced = tracing(pipeline)
+    assert traced.skip(skipped) == min(skipped, len(expected))
+    found = [(ids, traced.origins, traced.needs_earlier_start) for ids in traced]
+    assert found == [(*pair, False) for pair in zip(expected, records, strict=True)][skipped:]
+
+    traced = tracing(pipeline)
+    traced.load_state_dict(state)
+    for ids, right in zip(expected[stop:], records[stop:], strict=True):
+        assert next(traced) == ids
+        known = [origin for origin in traced.origins if "unknown" not in origin]
+        assert traced.needs_earlier_start == (known != traced.origins)
+        remaining = iter(right)
+        assert all(origin in remaining for origin in known)
+        assert traced.needs_earlier_start or known == right
+
+    traced = tracing(pipeline)
+    traced.skip(stop)
+    with iter(pipeline) as plain:
+        plain.load_state_dict(traced.state_dict())
+        assert list(plain) == expected[stop:]
+
+
+@settings(max_examples=120, deadline=None)
+@given(recipe=recipes, stop=st.integers(0, 12), skipped=st.integers(0, 6))
+def test_origins_are_the_records_of_any_composition(folder, recipe, stop, skipped):
+    check_composition(folder, recipe, stop, skipped)
+
+
+@pytest.mark.slow
+@pytest.mark.soak
+@settings(max_examples=2000, deadline=None)
+@given(recipe=recipes, stop=st.integers(0, 12), skipped=st.integers(0, 6))
+def test_origins_are_the_records_of_many_compositions(folder, recipe, stop, skipped):
+    check_composition(folder, recipe, stop, skipped)
+
+
+def test_a_loader_has_the_origins_of_what_it_delivered_and_not_of_its_lookahead():
+    loader = its.Loader(its.range(9).shuffle().filter(lambda x: x % 2))._tracing_copy()
+    for _ in range(2):
+        found = [(x, loader.origins) for x in loader]
+        assert len(found) == 4
+        assert all(origins == [{"file": None, "record": x}] for x, origins in found)
+
+
+def test_tracing_starts_no_workers():
+    def lane(_):
+        return its.range(4).map(lambda _: threading.get_ident(), workers=2, executor="process")
+
+    pipeline = its.lanes(lane, 2, workers=2, executor="process").prefetch(2, executor="process")
+    assert set(tracing(pipeline.prefetch(2))) == {threading.get_ident()}

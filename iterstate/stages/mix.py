@@ -5,14 +5,14 @@ import numbers
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage
 from ..engine.blocks import Block
 from ..engine.draws import Draws
 from ..engine.recipe import ENDLESS, recipe_of
-from ..engine.tracers import Selected
+from ..engine.tracers import Selected, Tracer
 from ..errors import quoted
 from .mix_balance import Balance
 from .mix_schedule import Schedule, Shares, own_starts, to_schedule, to_shares
@@ -27,7 +27,7 @@ _MAX_EMPTY_ELEMENTS = 10_000
 class Mix(Stage):
     """Weighs elements. How many each source has given is the position in that source's state."""
 
-    tracer = Selected
+    tracer: ClassVar[type[Tracer]] = Selected
 
     @classmethod
     def plan(

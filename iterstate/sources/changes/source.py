@@ -1,6 +1,6 @@
 """The base of the sources that read files, and the stage that reads them in an older order."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ...engine import Context, Node, Recipe, RestoreRules, SavedStage, Stage
 from ...engine.blocks import Block, Positions
 from ...engine.history import BLANK, HISTORY, Hole
 from ...engine.stage import IndexedSource
-from ...engine.tracers import Selected
+from ...engine.tracers import Selected, Tracer
 from ..tracers import FileTracer
 from .change import FileChange, find_change
 from .inventory import Inventory
@@ -18,7 +18,7 @@ from .layout import Layout, eras_from, history_key
 class FileSource(Stage):
     """A source whose plan has an inventory. It writes `restore_place`, not `restore_from`."""
 
-    tracer = FileTracer
+    tracer: ClassVar[type[Tracer] | None] = FileTracer
 
     @classmethod
     def for_pass(cls, recipe: Recipe, context: Context) -> Recipe:

@@ -83,9 +83,11 @@ API = {
             "one_to_one",
             "rng(counter, *, seed=0)",
             "takes_lazy_blocks",
+            "tracer",
             "plan(upstream, /, *args, **kwargs)",
             "input_context(recipe, context, key)",
             "for_pass(recipe, context)",
+            "for_tracing(recipe)",
             "reshard(recipe, ranks, rules)",
             "implements(hook)",
             "read_at(positions)",
@@ -158,7 +160,7 @@ API = {
 
 
 def spelled(name, thing):
-    if isinstance(thing, property | bool):
+    if isinstance(thing, property | bool | None):
         return name
     parameters = inspect.signature(
         thing.__init__ if "__init__" in vars(thing) else thing

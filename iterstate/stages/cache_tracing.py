@@ -6,13 +6,14 @@ from ..engine.blocks import Block, Offsets
 from ..engine.tracers import Origin, Selected, Unknown
 from ..store import codec, trees
 from .cache import Cache
+from .cache_pieces import Span
 
 
 class _CacheTracer(Selected):
     def take(self, position: int) -> Origin:
         origin, label = super().take(position), self.stage.node.recipe.label
         if self.stage.is_stale:
-            return Unknown(f"{label}, holds another element than its upstream gives")
+            return Unknown(f"{label}, holds an element that its upstream does not give")
         return origin
 
 
@@ -23,7 +24,9 @@ class TracingCache(Cache):
     """
 
     tracer = _CacheTracer
-    is_stale = False  # Whether the last element differs from the one that was computed.
+    spans: list[Span] | None = None  # Those of the pieces to come, the next one last.
+    is_stale = False  # Whether the last element is not the one that the upstream gives.
+    has_failed = False  # Whether the upstream has raised for an element that is stored.
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
@@ -42,8 +45,16 @@ class TracingCache(Cache):
             self.is_stale = False
             return self.computed_at(at)
         if stored and not self.node.is_passing:  # type: ignore[attr-defined]
-            self.is_stale = codec.fingerprint(stored) != codec.fingerprint(self.computed_at(at))
+            self.is_stale = self.has_failed or not self.agrees(at, stored)
         return stored
+
+    def agrees(self, at: int, stored: Block) -> bool:
+        try:
+            return codec.fingerprint(stored) == codec.fingerprint(self.computed_at(at))
+        except Exception:  # The run has not met this error, as it read from the cache.
+            self.has_failed = True
+            self.close()
+            return False
 
     def computed_at(self, at: int) -> Block:
         if not self.filler:
@@ -65,8 +76,6 @@ class TracingCache(Cache):
         if at < stop:
             return trees.copy_each(self.piece.elements[at - start : at - start + 1])
         return [] if self.piece.last else None
-
-    spans: list[tuple[int, int]] | None = None  # Those of the pieces to come, the next one last.
 
     def flush(self) -> None:
         pass

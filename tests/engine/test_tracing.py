@@ -10,7 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import iterstate as its
+from iterstate.engine import Tracer
 from iterstate.engine.tracing import TracingIterator
+
+from .. import formats, token_files
+from ..support import state_after
 
 # An element is a list of ids. An id is 100 times the number of its file, plus its record.
 FILES = {1: "1.jsonl", 2: "2.jsonl", 3: "3.csv", 4: "4.bin", 5: "5.npy", 6: "6.parquet"}
@@ -186,7 +190,6 @@ def check_composition(folder, recipe, stop, skipped):
         assert list(plain) == expected[stop:]
 
 
-@settings(max_examples=120, deadline=None)
 @given(recipe=recipes, stop=st.integers(0, 12), skipped=st.integers(0, 6))
 def test_origins_are_the_records_of_any_composition(folder, recipe, stop, skipped):
     check_composition(folder, recipe, stop, skipped)
@@ -194,7 +197,7 @@ def test_origins_are_the_records_of_any_composition(folder, recipe, stop, skippe
 
 @pytest.mark.slow
 @pytest.mark.soak
-@settings(max_examples=2000, deadline=None)
+@settings(max_examples=2000)
 @given(recipe=recipes, stop=st.integers(0, 12), skipped=st.integers(0, 6))
 def test_origins_are_the_records_of_many_compositions(folder, recipe, stop, skipped):
     check_composition(folder, recipe, stop, skipped)
@@ -214,3 +217,145 @@ def test_tracing_starts_no_workers():
 
     pipeline = its.lanes(lane, 2, workers=2, executor="process").prefetch(2, executor="process")
     assert set(tracing(pipeline.prefetch(2))) == {threading.get_ident()}
+
+
+def traced(pipeline, state=None, **options):
+    """Return each element with its origins."""
+    with tracing(pipeline) as iterator:
+        if state:
+            iterator.load_state_dict(state, **options)
+        return [(element, iterator.origins) for element in iterator]
+
+
+def numbers_of(origins):
+    return [origin["record"] for origin in origins]
+
+
+def test_a_row_has_exactly_the_documents_with_tokens_in_it(tmp_path):
+    sizes = [3, 0, 9, 1, 0, 0, 2, 5]
+    for name, first in ("a", 0), ("b", 8):
+        token_files.megatron(tmp_path / name, [[first + i] * n for i, n in enumerate(sizes)])
+    for row, origins in traced(its.read_tokens(tmp_path / "*.idx").shuffle().pack(4)):
+        assert origins == [
+            {"file": str(tmp_path / f"{'ab'[token // 8]}.bin"), "record": token % 8}
+            for token in dict.fromkeys(row["tokens"].tolist())
+        ]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_lines_samples_and_bad_records_keep_their_numbers(tmp_path, indexed):
+    options = {"indexed": indexed, "on_error": "skip"}
+    (tmp_path / "a").write_bytes(b"0\n\n\xff\n" + b"x" * 99 + b"\n4\n")
+    lines = traced(its.read_lines(tmp_path / "a", max_record_bytes=50, **options))
+    assert [(line, *numbers_of(found)) for line, found in lines] == [("0", 0), ("", 1), ("4", 4)]
+
+    (tmp_path / "b").write_bytes(formats.tfrecord([b"0", b"bad", b"2"]).replace(b"bad", b"BAD"))
+    records = traced(its.read_tfrecord(tmp_path / "b", **options))
+    assert [(data, *numbers_of(found)) for data, found in records] == [(b"0", 0), (b"2", 2)]
+
+    members = [(f"{i}.{kind}", b"x") for i in range(3) for kind in ("a", "b")]
+    (tmp_path / "c").write_bytes(formats.tar(members))
+    samples = traced(its.read_webdataset(tmp_path / "c", **options))
+    assert [numbers_of(found) for _, found in samples] == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_numbers_go_on_over_the_pages_of_a_file_and_a_restore(tmp_path, suffix):
+    path, padding = tmp_path / f"a.{suffix}", "x" * 900
+    if suffix == "csv":
+        path.write_text("i,x\n" + "".join(f"{i},{padding}\n\n" for i in range(600)))
+    else:
+        path.write_text("".join(f'{{"i": {i}, "x": "{padding}"}}\n\n' for i in range(600)))
+    pipeline = (its.read_csv if suffix == "csv" else its.read_jsonl)(path).shuffle(buffer=1)
+    found = traced(pipeline, state_after(pipeline, 333))
+    assert [numbers_of(origins) for _, origins in found] == [[i] for i in range(333, 600)]
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda paths: its.read_lines(paths),
+        lambda paths: its.read_lines(paths, indexed=True).shuffle(),
+        lambda paths: its.read_lines(paths, indexed=True).map(str).shuffle().shard(1, 2),
+        lambda paths: its.files(paths).shuffle().interleave(its.read_lines, cycle=2),
+    ],
+)
+def test_a_pass_in_an_older_order_names_the_right_files(tmp_path, make):
+    def add(name):
+        (tmp_path / name).write_text("".join(f"{name}{i}\n" for i in range(4)))
+
+    for name in "bcdefg":
+        add(name)
+    state = state_after(make(tmp_path / "*").repeat(2), 5)
+    (tmp_path / "e").unlink(), add("a")
+    pipeline = make(tmp_path / "*").repeat(2)
+    found, plain = traced(pipeline, state, allow={"data"}), iter(pipeline)
+    plain.load_state_dict(state, allow={"data"})
+    assert found == [(x, [{"file": str(tmp_path / x[0]), "record": int(x[1])}]) for x in plain]
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+@pytest.mark.parametrize("size", [3, 20])
+def test_a_buffer_of_another_size_is_followed_and_says_what_was_restored(size):
+    iterator = tracing(its.range(60).shuffle(buffer=size))
+    iterator.load_state_dict(state_after(its.range(60).shuffle(buffer=10), 5), allow={"stages"})
+    for x in iterator:
+        assert iterator.needs_earlier_start == (x < 14)
+        assert numbers_of(iterator.origins) == [None if x < 14 else x]
+
+
+def test_a_skipped_failure_loses_no_origins_of_a_buffer():
+    iterator = tracing(its.range(30).shuffle(buffer=8).map(lambda x: x + 0 // (x - 20), workers=1))
+    with pytest.raises(ZeroDivisionError):
+        while True:
+            next(iterator)
+    iterator.skip(1)
+    rest = [(x, numbers_of(iterator.origins)) for x in iterator]
+    assert rest and all(numbers == [x] for x, numbers in rest)
+
+
+def test_unbatch_gives_all_the_records_of_a_batch_that_a_function_may_have_reordered():
+    batches = its.range(4).batch(2)
+    for pipeline, expected in [
+        (batches, [[0], [1], [2], [3]]),
+        (its.zip(batches, batches), [[0, 0], [1, 1], [2, 2], [3, 3]]),
+        (batches.map(np.flip), [[0, 1], [0, 1], [2, 3], [2, 3]]),
+    ]:
+        assert [numbers_of(origins) for _, origins in traced(pipeline.unbatch())] == expected
+
+
+class Swap(its.Stage):
+    one_to_one, tracer = True, "a user's own value"
+
+    def read(self, n):
+        return self.upstream.read(n)
+
+
+def test_a_users_stage_is_unknown_unless_it_has_a_tracer():
+    class Followed(Swap):
+        tracer = Tracer
+
+    unknown = {"file": None, "record": None, "unknown": "stage 2, Swap, has no tracer"}
+    iterator = tracing(its.zip(its.range(3).apply(Swap), its.range(3).apply(Followed)))
+    next(iterator)
+    assert iterator.origins == [unknown, {"file": None, "record": 0}]
+    assert not iterator.needs_earlier_start
+
+
+def test_a_disk_cache_is_not_written_and_its_stale_elements_are_unknown(tmp_path):
+    def make(fn):
+        return its.range(200).map(fn).prefetch(2).cache(tmp_path)
+
+    assert numbers_of(traced(make(abs))[150][1]) == [150]
+    assert not list(tmp_path.rglob("*.piece"))
+    list(make(abs))
+    for fn, known in [(lambda x: min(x, 99), 100), (lambda x: x + 0 // (x - 70), 70)]:
+        found = [(x, *numbers_of(origins)) for x, origins in traced(make(fn))]
+        assert found == [(x, x if x < known else None) for x in range(200)]
+
+
+def test_skipping_computes_nothing_where_nothing_is_held():
+    iterator = tracing(its.range(10**15).shuffle().map(abs, workers=2).batch(2).prefetch(2))
+    iterator.skip(10**14)
+    assert next(iterator).tolist() == numbers_of(iterator.origins)

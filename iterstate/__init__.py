@@ -28,6 +28,7 @@ from .api.readers import (
 from .api.switch import Switch
 from .api.tokens import read_tokens
 from .checkpoint.config import Config
+from .checkpoint.export import load
 from .checkpoint.external import External
 from .checkpoint.ref import Ref
 from .checkpoint.saver import Saver
@@ -76,6 +77,7 @@ __all__ = [
     "from_iterable",
     "from_sequence",
     "lanes",
+    "load",
     "merge_states",
     "mix",
     "parse_example",

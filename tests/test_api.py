@@ -40,6 +40,7 @@ API = {
         "mix(sources, *, weights=None, seed=0, stop='all', size=None, schedule=None)": [],
         "lanes(make_lane, count, *, rank=0, world_size=1, workers=0, executor='thread')": [],
         "merge_states(states)": [],
+        "load(directory, step=None, *, only=None, storage_options=None)": [],
         "register_type(cls, *, name=None)": [],
         "Pipeline": [
             f"map(fn, *, {WORKERS}, batch_size=None, global_seed=None)",
@@ -101,8 +102,10 @@ API = {
             "state_when_added(position, key, rules)",
             "data_fingerprint()",
         ],
-        "Saver(directory, items, *, keep=3, keep_every=None, group=None, replicated=(), "
-        "storage_options=None)": [
+        "Saver(directory, items, *, keep=3, keep_every=None, keep_best=0, best_is='lowest', "
+        "group=None, replicated=(), storage_options=None)": [
+            "score(value, *, step=None)",
+            "best",
             "save(step, *, wait=True)",
             "restore(step=None, *, only=None, allow=(), source=None)",
             "steps()",

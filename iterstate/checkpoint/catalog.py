@@ -6,14 +6,17 @@ A checkpoint exists once its manifest does. Its data is in a folder whose name n
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Self
 
 from ..errors import CorruptError, Error, StorageError, quoted
 from ..store.storage import Folder
 from .manifest import FOLDER, Manifest, decode
+from .scores import Rule, Score, Scores
 
 _MANIFEST = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.manifest")
+_MARK = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.pruning")
 _SET_ASIDE = ".set-aside"
 
 
@@ -24,6 +27,10 @@ def new_folder_name(step: int) -> str:
 
 def manifest_name(step: int) -> str:
     return f"{step:012}.manifest"
+
+
+def _mark_name(step: int) -> str:
+    return f"{step:012}.pruning"
 
 
 def read_manifest(store: Folder, step: int) -> bytes | None:
@@ -60,6 +67,8 @@ class Catalog:
         steps: The steps that have a manifest, in ascending order. `manifests` is the same as a set.
         folders: The data folders of each step, including those that failed saves left behind.
         set_aside: The data folders of checkpoints that were abandoned by restoring an earlier step.
+        marked: The steps that a save is about to prune, or was when it was killed.
+        scores: The scores, and the rules by which the best checkpoints are kept.
     """
 
     def __init__(self, store: Folder, previous: Self | None = None) -> None:
@@ -69,6 +78,9 @@ class Catalog:
         self.manifests: set[int] = set(previous.manifests) if previous else set()
         self.set_aside: set[str] = set(previous.set_aside) if previous else set()
         self.folders: dict[int, frozenset[str]] = dict(previous.folders) if previous else {}
+        self.marked: set[int] = set(previous.marked) if previous else set()
+        self.scores: Scores = Scores(previous.scores if previous else None)
+        self._digests: dict[int, str | None] = {}
         added_or_removed = self.names ^ previous.names if previous else self.names
         for name in added_or_removed:
             if found := _MANIFEST.fullmatch(name):
@@ -79,7 +91,51 @@ class Catalog:
                 step = int(found[1])
                 if folders := self.folders.pop(step, frozenset()) ^ {name}:
                     self.folders[step] = folders
+            elif found := _MARK.fullmatch(name):
+                self.marked ^= {int(found[1])}
+            else:
+                self.scores.toggle(name)
         self.steps = sorted(self.manifests)
+
+    def has_set_aside(self, step: int) -> bool:
+        return any(name.startswith(f"{step:012}-") for name in self.set_aside)
+
+    def touch(self, name: str) -> None:
+        """Make an empty file that survives a power cut."""
+        self.store.put(name, [])
+        self.store.sync("")
+
+    def digest(self, step: int) -> str | None:
+        """Read the digest of a checkpoint's contents, or None if it is gone or damaged."""
+        if step not in self._digests:
+            try:
+                self._digests[step] = decode(self.store.get(manifest_name(step)), step).digest
+            except (CorruptError, FileNotFoundError):
+                self._digests[step] = None
+        return self._digests[step]
+
+    def score_of(self, step: int) -> Score | None:
+        is_scored = step in self.manifests and step in self.scores.by_step
+        return self.scores.latest(step, self.digest(step)) if is_scored else None
+
+    def best(self, rule: Rule) -> list[int]:
+        """Return the steps that a rule keeps, the best first. Only their manifests are read."""
+        ranked = self.scores.ranked(rule.best_is)
+        return list(islice((s.step for s in ranked if s == self.score_of(s.step)), rule.keep))
+
+    def without_best(self, steps: Iterable[int]) -> list[int]:
+        best = {step for rule in self.scores.rules for step in self.best(rule)}
+        return [step for step in steps if step not in best]
+
+    def mark(self, steps: list[int]) -> list[int]:
+        """Announce that these steps are to be pruned, and return those that are not among the best.
+
+        We write a mark and then look for scores. An evaluator writes a score and then looks for a
+        mark. So at least one sees the other: we spare the checkpoint, or the evaluator warns.
+        """
+        for step in steps:
+            self.store.put(_mark_name(step), [])
+        return Catalog(self.store, self).without_best(steps) if steps else []
 
     def publish(
         self, manifest: Manifest, last_step: int | None, after_restore: bool, before_save: Self
@@ -96,7 +152,7 @@ class Catalog:
         replaceable = before_save.manifests if after_restore else set()
         if unknown := [other for other in later if other not in replaceable]:
             raise self.conflict(f"checkpoint {unknown[-1]} is not from this one")
-        was_set_aside = any(name.startswith(f"{last_step or 0:012}-") for name in self.set_aside)
+        was_set_aside = self.has_set_aside(last_step or 0)
         if was_set_aside and last_step not in self.steps and not after_restore:
             raise self.conflict(f"it has set aside checkpoint {last_step}")
         present = store.sizes(manifest.folder)
@@ -136,18 +192,28 @@ class Catalog:
         return folders
 
     def prune(self, step: int, keep: int | None, keep_every: int | None, before_save: Self) -> None:
-        """Remove old checkpoints, and the folders that killed saves left behind.
+        """Remove old checkpoints other than the best, and what killed saves left behind.
 
         A folder is removed only if it is in the listing `before_save` and its step is at most
         `step`. Any other folder may belong to a save that is still running.
         """
         steps = [other for other in self.steps if other <= step]
         old = [s for s in steps[: -keep if keep else 0] if not keep_every or s % keep_every]
+        marked = set(self.marked)
+        if old and any(rule.keep for rule in self.scores.rules):
+            marked.update(old := self.without_best(old))
+            old = self.mark(old)
         for other in old:
             self.store.remove(manifest_name(other))
         if old:  # Otherwise a power cut could bring back a manifest whose data is deleted.
             self.store.sync("")
+        for other in marked:
+            self.store.remove(_mark_name(other))
         kept = self.manifests.difference(old)
+        for other in self.scores.by_step.keys() - kept:
+            if other <= step and not self.has_set_aside(other):
+                for score in self.scores.by_step[other]:
+                    self.store.remove(score.name)
         for other, folders in self.folders.items():
             if (len(folders) > 1 or other not in kept) and other <= step:
                 used = self.folders_of(other) if other in kept else frozenset()

@@ -13,6 +13,7 @@ from .history import History
 from .items import capture_item, kind_of
 from .manifest import REPLICATED, rank_part
 from .ranks import Ranks
+from .scoring import Scoring
 
 
 @dataclass
@@ -27,6 +28,7 @@ class SaverContext:
     keep_every: int | None
     storage_options: dict[str, Any] | None
     history: History = field(default_factory=History)
+    scoring: Scoring = field(default_factory=Scoring)
     last_step: int | None = None  # The step of this folder that was last restored or saved.
     just_restored: bool = False  # There was a restore, and there has been no save since.
     found_only_step_zero: bool = False  # That restore looked for the newest step, and returned 0.

@@ -4,14 +4,15 @@ A part is the data that one rank writes: `rank-N` for its own items and, on rank
 the items that are the same on all ranks. A large part is split into numbered files.
 """
 
+import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import xxhash
 
 from ..errors import CorruptError, quoted
-from ..store import codec, frames
+from ..store import codec, frames, ranges
 from ..store.frames import Entry
 from ..store.storage import Folder
 
@@ -40,6 +41,13 @@ class Manifest(NamedTuple):
     ending: int | None  # The epoch whose on_epoch_end had not run yet. Field names are stored.
     stopped: bool = False  # Whether `Saver.stop` had been called. Format 1 lacks it.
     history: Sequence[Event] = ()  # Format 1 lacks it too.
+    tables: Mapping[str, bytes] = {}  # The table of frames of each large part of several items.
+
+    @property
+    def digest(self) -> str:
+        """Identifies the contents. It is the same for two saves of the same state."""
+        contents = sorted(self.parts.items()), sorted(self.external.items())
+        return xxhash.xxh3_64_hexdigest(codec.pack(contents).head)
 
     @property
     def size(self) -> int:
@@ -70,6 +78,8 @@ def decode(data: bytes, step: int) -> Manifest:
             or manifest.size < 0
         ):
             raise CorruptError("it names files that are not a checkpoint's")
+        if not all(isinstance(table, bytes) for table in manifest.tables.values()):
+            raise CorruptError("its tables of frames are not bytes")
         for event in manifest.history:
             if not all(isinstance(event.get(key, ...), t) for key, t in _EVENT_TYPES.items()):
                 raise CorruptError("its history is not a list of events")
@@ -83,16 +93,19 @@ def rank_part(rank: int) -> str:
 
 
 def write_part(store: Folder, folder: str, part: str, entries: dict[str, Entry]) -> list[Any]:
-    """Write a part, and return its record for the manifest: its file sizes and last checksum."""
+    """Write a part, and return its file sizes, its last checksum and any table of its frames."""
     sizes, pieces, size, checksum = list[int](), list[Any](), 0, b""
+    table = bytearray()
     for frame in frames.write(entries):
+        table += ranges.table_row(frame)
         if size >= _FILE_BYTES:
             store.put(f"{folder}/{part}.{len(sizes)}", pieces)
             sizes, pieces, size = [*sizes, size], [], 0
         pieces += frame
         size, checksum = size + sum(map(len, frame)), frame.checksum
     store.put(f"{folder}/{part}.{len(sizes)}", pieces)
-    return [[*sizes, size], checksum]
+    needs_table = len(entries) > 1 and sum(sizes, size) > frames.SMALL_BYTES
+    return [[*sizes, size], checksum, bytes(table) if needs_table else None]
 
 
 def read_part(
@@ -110,8 +123,31 @@ def read_part(
                 raise CorruptError("its checksum is not the one in the manifest")
             yield data
 
-    try:
+    with _naming_part(manifest, part):
         return frames.read(files(), sum(sizes), only)
+
+
+def read_items(
+    store: Folder, manifest: Manifest, part: str, only: Iterable[str]
+) -> dict[str, Entry]:
+    """Like `read_part`, but fetch and verify only the frames that hold these items."""
+    (sizes, checksum), only = manifest.parts[part], set(only)
+    location = REPLICATED if part == REPLICATED else "rank"
+    held = {name for name, where in manifest.items.items() if where == location}
+    if held <= only or sum(sizes) <= frames.SMALL_BYTES:
+        return read_part(store, manifest, part, only)
+    files = {f"{manifest.folder}/{part}.{number}": size for number, size in enumerate(sizes)}
+    with _naming_part(manifest, part):
+        table = manifest.tables.get(part) or ranges.scan(store, files)
+        if not table.endswith(checksum):
+            raise CorruptError("its checksum is not the one in the manifest")
+        return ranges.read(store, files, table, only)
+
+
+@contextlib.contextmanager
+def _naming_part(manifest: Manifest, part: str) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError:
         raise CorruptError(f"a file of the part {manifest.folder}/{part} is missing") from None
     except CorruptError as error:

@@ -12,30 +12,17 @@ from .catalog import Catalog, read_manifest, storage_errors
 from .context import SaverContext
 from .external import Destination, FileItem
 from .items import prepare_item, prepare_resized_item
-from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_part
+from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_items, read_part
+from .ranks import Ranks
 
 Loaders: TypeAlias = dict[str, Callable[[], None]]  # For each item, the function that loads it.
 
 
-class Restore:
-    """Reads checkpoints into a saver's items. All ranks call the same methods together.
+class Search:
+    """Finds an intact checkpoint, while a running job may prune them. A subclass reads it."""
 
-    It reads from the saver's own folder, or from `source`, which is another run's.
-    """
-
-    def __init__(
-        self,
-        context: SaverContext,
-        only: Set[str] | None,
-        allow: frozenset[str],
-        source: Folder | None = None,
-    ) -> None:
-        self.context, self.only, self.allow, self.source = context, only, allow, source
-        self.store, self.ranks = source or context.store, context.ranks
-        self.of_source = f" of {quoted(source.root)}" if source else ""  # For messages.
-        self.changes: dict[str, list[str]] = {}  # What each item has accepted.
-        self.names = [name for name in context.items if only is None or name in only]
-        self.loaded: bytes | None = None  # The manifest of the checkpoint last loaded.
+    def __init__(self, store: Folder, ranks: Ranks) -> None:
+        self.store, self.ranks = store, ranks
 
     def steps(self) -> list[int]:
         return self.ranks.run_on_rank_zero("list", lambda: Catalog(self.store).steps)
@@ -69,6 +56,32 @@ class Restore:
             if damaged:
                 raise CorruptError(f"{damaged[step]} Restore another of the steps {steps}.")
         raise NoSuchStepError(f"{quoted(self.store.root)} has no checkpoint {step}, only {steps}")
+
+    def try_step(self, step: int, damaged: dict[int, str]) -> bool:
+        """Read one step. Return False if it is gone, or is damaged as described in `damaged`."""
+        raise NotImplementedError
+
+
+class Restore(Search):
+    """Reads checkpoints into a saver's items. All ranks call the same methods together.
+
+    It reads from the saver's own folder, or from `source`, which is another run's.
+    """
+
+    def __init__(
+        self,
+        context: SaverContext,
+        only: Set[str] | None,
+        allow: frozenset[str],
+        source: Folder | None = None,
+    ) -> None:
+        self.context, self.only, self.allow, self.source = context, only, allow, source
+        super().__init__(source or context.store, context.ranks)
+        self.of_source = f" of {quoted(source.root)}" if source else ""  # For messages.
+        self.changes: dict[str, list[str]] = {}  # What each item has accepted.
+        self.names = [name for name in context.items if only is None or name in only]
+        self.read_part = read_part if only is None else read_items
+        self.loaded: bytes | None = None  # The manifest of the checkpoint last loaded.
 
     def try_step(self, step: int, damaged: dict[int, str]) -> bool:
         """Restore one step. Return False if it is damaged, or was pruned or replaced meanwhile.
@@ -116,6 +129,7 @@ class Restore:
         context, source = self.context, self.source.root if self.source else None
         context.finishing_epoch = manifest.ending if self.only is None else None
         context.stopped = bool(manifest.stopped) and source is None
+        context.scoring.note_restore(manifest, source is None)
         left_out = [name for name in context.items if name not in self.names]
         context.history.resume(manifest, source, self.ranks.size, self.changes, left_out)
 
@@ -170,7 +184,9 @@ class Restore:
         """Return every rank's saved state of one pipeline."""
         ranks = range(manifest.world_size if manifest.items[name] == "rank" else 0)
         with storage_errors(self.store, f"read step {manifest.step}"):
-            parts = (read_part(self.store, manifest, rank_part(rank), [name]) for rank in ranks)
+            parts = (
+                self.read_part(self.store, manifest, rank_part(rank), [name]) for rank in ranks
+            )
             return unpack_all(part[name] for part in parts)
 
     def mismatch_message(self, manifest: Manifest, name: str, why: str) -> str:
@@ -219,7 +235,7 @@ class Restore:
             other_rank = bool(resized) and part not in (REPLICATED, rank_part(0))
             # Only another rank's pipelines can be used, and its other items may be large.
             wanted = pipelines if other_rank else list(locations)
-            for name, entry in read_part(self.store, manifest, part, wanted).items():
+            for name, entry in self.read_part(self.store, manifest, part, wanted).items():
                 if name in locations and (name in resized or not other_rank):
                     entries[name].append(entry)
         for name, location in locations.items():

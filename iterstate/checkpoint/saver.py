@@ -5,7 +5,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
+from functools import partial
+from typing import Any, Self, SupportsFloat, TypeAlias, TypeVar, Unpack, overload
 
 from .. import args
 from ..engine.state import Gathered, Group, Resumable, allowances
@@ -16,10 +17,13 @@ from .catalog import Catalog
 from .context import SaverContext
 from .follow import follow
 from .items import check_items, check_source, kind_of
-from .loop import Accumulate, Loop, LoopOptions, StepIterator
+from .loop import Accumulate, LoopOptions, StepIterator
 from .preemption import Signals
 from .ranks import Ranks
 from .reading import Restore
+from .scored_loop import ScoredLoop
+from .scores import SIGNS, Rule
+from .scoring import agree_on_value
 from .source import keeps_step_zero, restore_from
 from .writing import Save, earlier_step_error
 
@@ -40,6 +44,8 @@ class Saver:
             or plain object; a Keras 3 model; or a `Ref`, `Config` or `External`.
         keep: How many of the newest checkpoints to keep. None keeps all.
         keep_every: Also keep every checkpoint whose step is a multiple of this.
+        keep_best: Also keep this many checkpoints with the best scores. See `score`.
+        best_is: Which score is the best: "lowest" or "highest".
         group: The ranks of a distributed job, as an object with `rank`, `world_size` and
             `all_gather(value)`. All ranks must then make the same calls on their savers.
         replicated: The names of the items that are the same on all ranks. Only rank 0 writes
@@ -48,8 +54,8 @@ class Saver:
 
     Raises:
         TypeError: If an item has no state that can be saved, or an argument has the wrong type.
-        ValueError: If `keep` or `keep_every` is below 1, or `replicated` names an unknown item
-            or a sharded pipeline.
+        ValueError: If `keep` or `keep_every` is below 1, `keep_best` is negative, `best_is` is
+            another word, or `replicated` names an unknown item or a sharded pipeline.
 
     Example:
         >>> import iterstate as its
@@ -72,6 +78,8 @@ class Saver:
         *,
         keep: int | None = 3,
         keep_every: int | None = None,
+        keep_best: int = 0,
+        best_is: str = "lowest",
         group: Group | None = None,
         replicated: Names = (),
         storage_options: dict[str, Any] | None = None,
@@ -83,8 +91,11 @@ class Saver:
         items = check_items(items, replicated)
         keep = args.whole_or_none("keep", keep, 1)
         keep_every = args.whole_or_none("keep_every", keep_every, 1)
+        if not isinstance(best_is, str) or best_is not in SIGNS:
+            raise ValueError(f'best_is must be "lowest" or "highest", not {best_is!r}')
         settings = replicated, ranks, keep, keep_every, storage_options
         self._context = SaverContext(store, items, *settings)
+        self._context.scoring.rule = Rule(args.whole("keep_best", keep_best), best_is)
         self._pending: Save | None = None
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
         self._signals: Signals | None = None
@@ -118,14 +129,16 @@ class Saver:
             >>> saver.step
             100
         """
-        step = args.whole("step", step)
+        self._save(args.whole("step", step), wait)
+
+    def _save(self, step: int, wait: bool, score: float | None = None) -> None:
         with self._lock:
             self.wait()
             if step < (present := max(self.step, self._context.last_step or 0)):
                 raise earlier_step_error(step, present)
             background = not wait and shutdown.finish_saves_at_exit()
             stopped = self._context.agree_on_stop(f"save({step})")
-            save = Save(self._context, step, background)
+            save = Save(self._context, step, background, score)
             if background:
                 self.step = step
                 self._pending = save
@@ -139,6 +152,71 @@ class Saver:
             self._restored, self._context.stop_is_saved = {}, stopped
             if branching.unsaved and "GlobalRNG" in map(kind_of, self._context.items.values()):
                 branching.warn_of_unsaved_loaders(self._made_at)
+            self._context.scoring.is_unfinished = False
+            self._context.scoring.warn()
+
+    def score(self, value: SupportsFloat, *, step: int | None = None) -> None:
+        """Give a checkpoint a score, such as its validation loss, for `keep_best` and `best`.
+
+        If the present step has been neither saved nor restored, this saves it. An evaluator in
+        another process may call it after `follow`, `restore` or `load`. It warns if the checkpoint
+        is gone, is being pruned, or was saved again since it was read. With a `group`, all ranks
+        must call it.
+
+        Args:
+            value: A number, or an array or tensor that holds one. NaN is never the best.
+            step: The step to score. By default it is `self.step`.
+
+        Raises:
+            TypeError: If `value` is not one number.
+            ValueError: If `step` has not been saved yet, and is not the present step.
+            Error: If the save or the storage fails. See `save`.
+
+        Example:
+            >>> import iterstate as its
+            >>> losses = iter(its.from_sequence([0.9, 0.2, 0.5, 0.7]))
+            >>> saver = its.Saver("checkpoints", {"data": losses}, keep=1, keep_best=1)
+            >>> for step, loss in saver.loop(losses):
+            ...     saver.score(loss)
+            >>> saver.best, saver.steps()
+            (2, [2, 4])
+        """
+        context, scoring = self._context, self._context.scoring
+        with self._lock:
+            self.wait()
+            step = args.whole_or_none("step", step)
+            # A saver that has done nothing stands at step 0, and may be an evaluator of that step.
+            is_present = (
+                step is None or step == self.step > 0 or step == scoring.present == self.step
+            )
+            step = self.step if step is None else step
+            number = agree_on_value(context.ranks, step, value)
+            if is_present and scoring.present != step:
+                self._save(step, True, number)
+            else:
+                give = partial(scoring.give, context.store, step, number)
+                scoring.warnings += context.ranks.run_on_rank_zero("score", give)
+            if is_present:
+                scoring.scored, scoring.is_unfinished = step, True
+            scoring.warn()
+
+    @property
+    def best(self) -> int | None:
+        """The step of the checkpoint with the best score, or None if none has a score.
+
+        Of equal scores the earlier step wins. It reads the folder, and so sees an evaluator's
+        scores. A saver with neither `keep_best` nor `best_is` goes by those of the trainer.
+
+        Example:
+            >>> import iterstate as its
+            >>> saver = its.Saver("checkpoints", {"stats": {}}, keep_best=1, best_is="highest")
+            >>> for step, accuracy in [(10, 0.8), (20, 0.7)]:
+            ...     saver.save(step)
+            ...     saver.score(accuracy)
+            >>> saver.best
+            10
+        """
+        return self._context.scoring.best(self._context.store)
 
     def wait(self) -> None:
         """Wait until the background save, if there is one, is committed.
@@ -157,6 +235,7 @@ class Saver:
         with self._lock:
             while self._pending:
                 self._advance()
+            self._context.scoring.warn()
 
     def close(self) -> None:
         """Wait for the background save, and remove the signal handlers of an unfinished `loop`.
@@ -387,7 +466,7 @@ class Saver:
         expects_steps = unlimited and self._signals is not None  # A rerun's first loop may be idle.
         self._signals = signals = Signals(context.store, self._finish_writing)
         options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate
-        return StepIterator(Loop(self, signals, item, *options).run(expects_steps), signals)
+        return StepIterator(ScoredLoop(self, signals, item, *options).run(expects_steps), signals)
 
     def stop(self) -> None:
         """End `loop` after the present step, on all ranks, as for early stopping.

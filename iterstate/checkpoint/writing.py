@@ -33,7 +33,13 @@ class Save:
     interrupt `advance` anywhere.
     """
 
-    def __init__(self, context: SaverContext, step: int, background: bool) -> None:
+    def __init__(
+        self, context: SaverContext, step: int, background: bool, score: float | None = None
+    ) -> None:
+        self.score, self.keeps_score = (
+            score,
+            context.scoring.in_loop and context.scoring.scored == step,
+        )
         self.context, self.step, self.background = context, step, background
         self.locations, self.pending_files = context.locations(), dict[str, PendingFiles]()
         self.may_be_published, self.finishing_epoch = False, context.finishing_epoch
@@ -150,18 +156,25 @@ class Save:
         """Publish the manifest and prune. `written` holds each rank's result of `write`."""
         context, before_save = self.context, self.before_save
         assert before_save
-        parts = {name: part for records, _, _ in written for name, part in records.items()}
+        records = {name: part for own, _, _ in written for name, part in own.items()}
+        parts = {name: record[:2] for name, record in records.items()}
+        tables = {name: record[2] for name, record in records.items() if record[2]}
         external = self.finish_file_items(written)
         header = self.step, self.folder, time.time(), len(written)
         manifest = Manifest(*header, self.locations, parts, external, self.finishing_epoch)
         manifest = manifest._replace(stopped=self.stopped, history=self.history)
+        manifest = manifest._replace(tables=tables)
         with self.storage_errors():
             catalog = Catalog(context.store, before_save)
+            replaced = catalog.digest(self.step) if self.step == context.last_step else None
+            context.scoring.before_commit(catalog, manifest, self.score, self.keeps_score)
             self.may_be_published, context.unconfirmed_commit = True, (self.step, self.folder)
             catalog.publish(manifest, context.last_step, context.just_restored, before_save)
         self.record_commit()
         try:
             catalog = Catalog(context.store, catalog)
+            if replaced:
+                context.scoring.after_replacing(catalog, manifest, replaced)
             catalog.prune(self.step, context.keep, context.keep_every, before_save)
             context.catalog = catalog
         except OSError as error:
@@ -171,6 +184,7 @@ class Save:
     def record_commit(self) -> None:
         self.context.last_step = self.step
         self.context.just_restored = False
+        self.context.scoring.note_commit(self.step)
         self.context.unconfirmed_commit = None
 
     def advance(self) -> bool:

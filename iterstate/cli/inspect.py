@@ -1,11 +1,13 @@
 """`iterstate ls` and `iterstate verify`. They need none of the user's code."""
 
 import datetime as dt
+import math
 import os
 from collections.abc import Callable, Iterator
 
 from ..checkpoint.catalog import Catalog, read_manifest
 from ..checkpoint.manifest import Manifest, check_external, decode, read_part
+from ..checkpoint.scores import Rule
 from ..errors import CorruptError, quoted
 from ..store.storage import Bucket, open_store
 from .report import Report, Row, UsageError, size_text
@@ -37,11 +39,25 @@ def _rows(catalog: Catalog, describe: Callable[[Manifest], Row]) -> Iterator[Row
 
 def ls(directory: str) -> Report:
     catalog = open_catalog(directory)
-    rows = list(_rows(catalog, lambda found: summary(found) | {"items": list(found.items)}))
-    lines = [f"{'step':>10}  {'saved (UTC)':19}  {'ranks':>5}  {'size':>10}  items"]
+    orders = sorted({rule.best_is for rule in catalog.scores.rules}) or ["lowest"]
+    best = {order: step for order in orders for step in catalog.best(Rule(1, order))}
+
+    def describe(manifest: Manifest) -> Row:
+        row = summary(manifest) | {"items": list(manifest.items)}
+        if score := catalog.scores.latest(manifest.step, manifest.digest):
+            row["score"] = score.value if math.isfinite(score.value) else score.text  # For JSON.
+            row["best"] = [order for order, step in best.items() if step == manifest.step]
+        return row
+
+    rows = list(_rows(catalog, describe))
+    scored = any("score" in row for row in rows)
+    lines = [f"{'step':>10}  {'saved (UTC)':19}  {'ranks':>5}  {'size':>10}  "]
+    lines[0] += f"{'score':>12}  " * scored + "items"
     for row in rows:
         if row["ok"]:
             names = ", ".join(row["items"][:8]) + ", ..." * (len(row["items"]) > 8)
+            names = f"{_score_text(row):>12}  " * scored + names
+            names += "".join(f"  <- best ({order})" for order in row.get("best", ()))
             details = f"{row['time'][:19].replace('T', ' ')}  {row['world_size']:>5}"
             lines.append(f"{row['step']:>10}  {details}  {size_text(row['bytes']):>10}  {names}")
         else:
@@ -50,6 +66,10 @@ def ls(directory: str) -> Report:
     lines += [f"set aside: {folder}" for folder in sorted(catalog.set_aside)]
     data = {"checkpoints": rows, "set_aside": sorted(catalog.set_aside)}
     return Report(all(row["ok"] for row in rows), data, lines)
+
+
+def _score_text(row: Row) -> str:
+    return f"{float(row['score']):.6g}" if "score" in row else "-"
 
 
 def verify(directory: str) -> Report:

@@ -5,7 +5,8 @@ A sequence of frames is called a document. docs/format.md describes the bytes.
 
 import operator
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import msgpack
@@ -18,10 +19,11 @@ from . import codec
 from .codec import Packed
 
 VERSION = 2
-_MAGIC = b"ITST"
-_HEADER = struct.Struct("<4sB?II")  # magic, version, compressed, stored size, unpacked size
+MAGIC = b"ITST"
+HEADER = struct.Struct("<4sB?II")  # magic, version, compressed, stored size, unpacked size
 _UINT64 = struct.Struct("<Q")
 _FRAME_BYTES = 4 << 20
+SMALL_BYTES = 64 << 10  # Entries below this size may share a frame.
 _SAMPLE_BYTES = 8 << 10
 _MAX_RATIO = 1 << 16  # No frame unpacks to more than this many times its stored size.
 
@@ -45,7 +47,12 @@ class Frame(NamedTuple):
 def write(entries: Entries) -> Iterator[Frame]:
     """Frame the entries lazily. Each checksum also covers all the frames before it."""
     rows, buffers, numbers = [], list[Any](), dict[int, int]()
+    cuts, shared = set(), 0  # A cut ends a frame, so that an entry can be read without the others.
     for name, entry in entries.items():
+        shared += entry.packed.size
+        if shared >= SMALL_BYTES and len(entries) > 1:
+            cuts.add(len(buffers))
+            shared = entry.packed.size
         sizes = [len(entry.packed.head)]
         buffers.append(entry.packed.head)
         for blob in entry.packed.blobs:
@@ -57,13 +64,15 @@ def write(entries: Entries) -> Iterator[Frame]:
                 buffers.append(blob)
         rows.append([name, entry.kind, sizes])
     index = msgpack.packb(rows, unicode_errors="surrogatepass")
-    pieces = [_UINT64.pack(len(index)), index, *buffers]
+    pieces: list[Any] = [_UINT64.pack(len(index)), index]
+    for number, buffer in enumerate(buffers):
+        pieces += [None, buffer] if number in cuts else [buffer]
     compressor, seed = zstandard.ZstdCompressor(level=1), 0
     for chunk in _chunks(pieces):
         compressed = _worth_compressing(compressor, chunk)
         # zstandard's result keeps its worst-case allocation, so copy it to free that.
         payload = bytearray(compressor.compress(chunk)) if compressed else chunk
-        header = _HEADER.pack(_MAGIC, VERSION, compressed, len(payload), len(chunk))
+        header = HEADER.pack(MAGIC, VERSION, compressed, len(payload), len(chunk))
         seed = _checksum(header, payload, seed)
         yield Frame(header, payload, _UINT64.pack(seed))
 
@@ -73,10 +82,26 @@ def read(files: Iterable[bytes], stored: int, only: Iterable[str] | None = None)
 
     If `only` is given, the other entries are verified and returned with their kind but no content.
     """
-    stream = _Stream(files, stored * _MAX_RATIO)
-    rows = _parse_index(stream.take(_UINT64.unpack(stream.take(_UINT64.size))[0]))
+    return assemble(payloads(files), stored, only)
+
+
+def assemble(
+    chunks: Iterator[Any],
+    stored: int,
+    only: Iterable[str] | None,
+    plan: Callable[[list[range]], None] | None = None,
+) -> Entries:
+    """Make entries from a document's payloads. `plan` is told which bytes of those are needed."""
+    stream = _Stream(chunks, stored * _MAX_RATIO)
+    index = stream.take(_UINT64.unpack(stream.take(_UINT64.size))[0])
+    rows = _parse_index(index)
     wanted = {name for name, _, _ in rows} if only is None else set(only)
     repeated = {~size for name, _, sizes in rows if name in wanted for size in sizes if size < 0}
+    if plan:
+        owned = [(name, size) for name, _, sizes in rows for size in sizes if size >= 0]
+        at = list(accumulate((size for _, size in owned), initial=_UINT64.size + len(index)))
+        kept = [n for n, (name, _) in enumerate(owned) if name in wanted or n in repeated]
+        plan([range(at[number], at[number + 1]) for number in kept])
     entries, buffers = {}, list[Any]()
     for name, kind, sizes in rows:
         own = []
@@ -107,8 +132,11 @@ def _parse_index(data: Any) -> list[tuple[str, str, list[int]]]:
 
 def dumps(kind: str, value: Any) -> bytes:
     """Return a document whose only entry is `value`."""
-    entries = {"": Entry(kind, codec.pack(value))}
-    return b"".join(piece for frame in write(entries) for piece in frame)
+    return document_of(Entry(kind, codec.pack(value)))
+
+
+def document_of(entry: Entry) -> bytes:
+    return b"".join(piece for frame in write({"": entry}) for piece in frame)
 
 
 def entry_of(data: bytes) -> Entry:
@@ -124,15 +152,18 @@ def _checksum(header: Any, payload: Any, seed: int) -> int:
 
 
 def _chunks(pieces: Iterable[Any]) -> Iterator[Any]:
-    """Cut buffers into frame-sized chunks. Small ones are joined, and large ones never copied."""
+    """Cut buffers into frame-sized chunks. Small ones are joined, and large ones never copied.
+
+    None stands for the end of a chunk.
+    """
     joined = bytearray()
     for piece in pieces:
-        large = len(piece) >= _FRAME_BYTES // 8
+        large = piece is None or len(piece) >= _FRAME_BYTES // 8
         if joined and (large or len(joined) + len(piece) > _FRAME_BYTES):
             yield joined
             joined = bytearray()
         if large:
-            view = memoryview(piece)
+            view = memoryview(b"" if piece is None else piece)
             yield from (view[at : at + _FRAME_BYTES] for at in range(0, len(view), _FRAME_BYTES))
         else:
             joined += memoryview(piece)
@@ -148,22 +179,22 @@ def _worth_compressing(compressor: zstandard.ZstdCompressor, chunk: Any) -> bool
     return len(compressor.compress(sample)) < 0.72 * len(sample)
 
 
-def _payloads(files: Iterable[bytes]) -> Iterator[memoryview]:
-    """Verify each frame, and yield its decompressed payload."""
-    decompressor, seed = zstandard.ZstdDecompressor(), 0
+def payloads(files: Iterable[bytes], seed: int = 0) -> Iterator[memoryview]:
+    """Verify each frame, and yield its decompressed payload. `seed` is the checksum before them."""
+    decompressor = zstandard.ZstdDecompressor()
     for file in files:
         rest = memoryview(file)
         while rest:
-            if len(rest) < _HEADER.size:
+            if len(rest) < HEADER.size:
                 raise CorruptError("it is cut short")
-            magic, version, compressed, stored, size = _HEADER.unpack_from(rest)
-            end = _HEADER.size + stored
-            if magic != _MAGIC:
+            magic, version, compressed, stored, size = HEADER.unpack_from(rest)
+            end = HEADER.size + stored
+            if magic != MAGIC:
                 raise CorruptError("it has bytes that iterstate did not write")
             if len(rest) < end + _UINT64.size:
                 raise CorruptError("it is cut short")
-            payload: Any = rest[_HEADER.size : end]
-            seed = _checksum(rest[: _HEADER.size], payload, seed)
+            payload: Any = rest[HEADER.size : end]
+            seed = _checksum(rest[: HEADER.size], payload, seed)
             if seed != _UINT64.unpack_from(rest, end)[0]:
                 raise CorruptError("a checksum is wrong")
             if version > VERSION:
@@ -186,8 +217,8 @@ def _payloads(files: Iterable[bytes]) -> Iterator[memoryview]:
 class _Stream:
     """Reads the payloads of a document as one stream of bytes."""
 
-    def __init__(self, files: Iterable[bytes], limit: int) -> None:
-        self.chunks, self.limit, self.rest = _payloads(files), limit, memoryview(b"")
+    def __init__(self, chunks: Iterator[Any], limit: int) -> None:
+        self.chunks, self.limit, self.rest = chunks, limit, memoryview(b"")
 
     def take(self, size: int, keep: bool = True) -> Any:
         """Return the next `size` bytes as an array, or skip them if `keep` is False."""

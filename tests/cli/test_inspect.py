@@ -1,5 +1,7 @@
 import pytest
 
+import iterstate as its
+
 from ..support import flip
 
 
@@ -26,3 +28,14 @@ def test_a_manifest_that_links_to_nothing_is_reported_as_damage(cli, run):
     (run / "000000000009.manifest").symlink_to("nowhere")
     for command in ("ls", "verify", "show"):
         assert "link to nothing" in cli(command, run, code=1)
+
+
+def test_ls_shows_the_scores_and_the_best(cli, tmp_path):
+    saver = its.Saver(tmp_path, {"box": {}}, keep=None, best_is="highest")
+    for step, score in enumerate([0.25, 0.75, float("nan")]):
+        saver.save(step), saver.score(score)
+    saver.save(3)
+    rows = cli("ls", tmp_path, "--json")["checkpoints"]
+    assert [row.get("score") for row in rows] == [0.25, 0.75, "nan", None]
+    assert [row["step"] for row in rows if row.get("best")] == [1]
+    assert "0.75  box  <- best (highest)" in cli("ls", tmp_path)

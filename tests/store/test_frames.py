@@ -8,7 +8,7 @@ from iterstate.store import frames
 
 
 def frame(payload, size, compressed=False, version=1):
-    header = frames._HEADER.pack(b"ITST", version, compressed, len(payload), size)
+    header = frames.HEADER.pack(b"ITST", version, compressed, len(payload), size)
     return header + payload + frames._checksum(header, payload, 0).to_bytes(8, "little")
 
 

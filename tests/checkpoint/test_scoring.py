@@ -1,0 +1,177 @@
+import cProfile
+import math
+
+import numpy as np
+import pytest
+
+import iterstate as its
+from iterstate.checkpoint.scores import Score
+
+from ..support import on_ranks, python
+from .helpers import saved
+
+
+def scored(folder, scores, **options):
+    saver, box = saved(folder, [], **({"keep": 1, "keep_best": 1} | options))
+    for box["step"], score in enumerate(scores, saver.step + 1):
+        saver.save(box["step"])
+        saver.score(score)
+    return saver, box
+
+
+def test_the_best_are_kept_and_nothing_is_left_of_the_others(place):
+    scores = [math.nan, 5, -1e-30, 1e30, 2, 2, 7]
+    saver, _ = scored(place[0], scores, keep_best=2, storage_options=place[1])
+    assert (saver.best, saver.steps()) == (3, [3, 5, 7])
+    assert len(saver._context.store.names()) == 3 * 3 + 1
+
+
+@pytest.mark.parametrize("best_is", ["lowest", "highest"])
+def test_nan_is_never_best_and_the_earlier_of_equals_is(tmp_path, best_is):
+    saver, _ = scored(tmp_path, [math.nan] * 2, best_is=best_is)
+    assert (saver.best, saver.steps()) == (None, [2])
+    saver, _ = scored(tmp_path, [math.inf, math.inf, math.nan], best_is=best_is)
+    assert (saver.best, saver.steps(), its.Saver(tmp_path, {}).best) == (3, [3, 5], 3)
+
+
+def test_the_latest_score_of_a_checkpoint_counts(tmp_path):
+    saver, _ = scored(tmp_path, [1, 2], keep=2)
+    saver.score(3, step=1)
+    assert saver.best == 2
+
+
+def test_a_score_may_be_an_array_or_a_tensor_of_one_number(tmp_path):
+    torch = pytest.importorskip("torch")
+    tensor = torch.tensor(1.0, dtype=torch.bfloat16, requires_grad=True)
+    saver, _ = scored(tmp_path, [np.float32(3), np.array([2]), tensor, np.int64(4)])
+    assert saver.best == 3
+    for bad in ("1", None, [1], np.ones(2), torch.ones(2), 1j):
+        with pytest.raises(TypeError, match="one number"):
+            saver.score(bad)
+    with pytest.raises(ValueError, match=r"Call save\(9\) first"):
+        saver.score(1, step=9)
+    with pytest.raises(ValueError, match="best_is"):
+        its.Saver(tmp_path, {}, best_is="max")
+
+
+@pytest.mark.parametrize("length", [its.range(3), its.range(3).filter(lambda _: True)])
+@pytest.mark.parametrize("every_steps", [None, 1])
+def test_a_score_in_on_epoch_end_is_saved_with_the_rest_of_it(tmp_path, length, every_steps):
+    data, log = its.Loader(length), []
+    saver = its.Saver(tmp_path, {"data": data, "log": log}, keep=1, keep_best=2)
+
+    def validate(epoch):
+        saver.score([2, 3, 4, 1][epoch])
+        log.append(epoch)
+
+    list(saver.loop(data, epochs=4, every_steps=every_steps, on_epoch_end=validate))
+    assert (saver.best, saver.steps()) == (12, [3, 12])
+    assert [its.load(tmp_path, step)["log"] for step in (3, 12)] == [[0], [0, 1, 2, 3]]
+
+
+def test_ranks_score_together_with_a_background_save_under_way(tmp_path):
+    def job(group):
+        data = iter(its.range(12).shard(group.rank, 2))
+        saver = its.Saver(tmp_path, {"data": data}, keep=1, keep_best=1, group=group)
+        for step, _ in saver.loop(data, every_steps=1):
+            saver.score(abs(step - 2))
+        with pytest.raises(its.Error if group.rank else TypeError, match="one number"):
+            saver.score(1 if group.rank else None)
+        return saver.best, saver.steps()
+
+    assert on_ranks(2, job) == [(2, [2, 6])] * 2
+
+
+def test_a_score_survives_a_kill(tmp_path):
+    code = """
+        data = iter(its.range(9))
+        saver = its.Saver(sys.argv[1], {"data": data}, keep=1, keep_best=1)
+        for step, _ in saver.loop(data, every_steps=2):
+            if step == 3:
+                saver.score(0.5)
+                os.kill(os.getpid(), 9)
+    """
+    python(code, tmp_path, code_is=-9)
+    python(code, tmp_path)
+    assert (its.Saver(tmp_path, {}).best, its.Saver(tmp_path, {}).steps()) == (3, [3, 9])
+
+
+def test_a_step_that_is_saved_again_keeps_its_score_only_with_the_same_contents(tmp_path):
+    saver, box = scored(tmp_path, [2, 1])
+    saver.save(2)
+    assert saver.best == 2
+    box["weights"] = "other"
+    with pytest.warns(UserWarning, match="step 2 .* has lost its score"):
+        saver.save(2)
+    assert saver.best is None
+
+
+def test_the_score_of_a_set_aside_step_stays_with_its_weights(tmp_path):
+    saver, _ = scored(tmp_path, [2, 1], keep=2)
+    evaluator, _ = saved(tmp_path, [])
+    saver.restore(1)
+    saver.save(2)
+    with pytest.warns(UserWarning, match="saved again since it was read"):
+        evaluator.score(0)
+    saver.save(3), saver.save(4)
+    assert (saver.best, saver.steps()) == (1, [1, 3, 4])
+    next(tmp_path.glob("*.set-aside")).rename(tmp_path / "000000000002.manifest")
+    assert saver.best == 2
+
+
+def test_an_evaluator_never_saves_and_is_warned_when_it_is_late(tmp_path):
+    trainer, box = saved(tmp_path, [0, 1], keep=2, keep_best=1)
+    its.Saver(tmp_path, {}).score(2, step=0)
+    evaluator = its.Saver(tmp_path, {"box": {}})
+    assert next(evaluator.follow()) == 1
+    trainer.save(2)
+    evaluator.score(1)
+    trainer.save(3), trainer.save(4)
+    with pytest.warns(UserWarning, match="checkpoint 2 .* is already pruned"):
+        evaluator.score(0, step=2)
+    assert (trainer.best, trainer.steps()) == (1, [1, 3, 4])
+    its.load(tmp_path, 4)
+    box["weights"] = "other"
+    trainer.save(4)
+    with pytest.warns(UserWarning, match="saved again since it was read"):
+        evaluator.score(0, step=4)
+
+
+def test_an_evaluator_is_told_that_the_trainer_keeps_no_best(tmp_path):
+    saved(tmp_path, [1])
+    with pytest.warns(UserWarning, match="the trainer's saver lacks keep_best=1"):
+        its.Saver(tmp_path, {}, keep_best=1).score(1, step=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"), [({"keep_best": 0}, []), ({"best_is": "highest"}, [3])]
+)
+def test_a_rerun_that_forgets_or_flips_the_rule_keeps_the_best(tmp_path, options, kept):
+    scored(tmp_path, [1, 2])
+    with pytest.warns(UserWarning, match="delete the file keep-best-1-lowest") as caught:
+        saver, _ = scored(tmp_path, [9, 3, 4], **options)
+    assert (len(caught), saver.steps()) == (1, [1, *kept, 5])
+    (tmp_path / "keep-best-1-lowest").unlink()
+    saver.save(6)
+    assert saver.steps() == [*kept, 6]
+
+
+def test_a_rerun_may_keep_fewer(tmp_path):
+    scored(tmp_path, [1, 2, 3], keep_best=2)
+    assert scored(tmp_path, [4])[0].steps() == [1, 4]
+
+
+def test_the_work_of_a_save_hardly_grows_with_the_scores(tmp_path):
+    def calls(count):
+        folder = tmp_path / str(count)
+        saver, _ = saved(folder, [2 * count + 1], keep=1, keep_every=2, keep_best=1)
+        saver.score(-1)
+        for step in range(0, 2 * count, 2):
+            (folder / f"{step:012}.manifest").touch()
+            (folder / Score(step, "0" * 16, 1, repr(float(step))).name).touch()
+        saver.save(2 * count + 3)
+        with cProfile.Profile() as profile:
+            saver.save(2 * count + 5)
+        return sum(row.callcount for row in profile.getstats() if "len" not in str(row.code))
+
+    assert calls(1000) < 1.2 * calls(100)

@@ -11,6 +11,7 @@ from .catalog import Catalog
 from .external import FileItem
 from .history import History
 from .items import capture_item, kind_of
+from .journal import Journal
 from .manifest import REPLICATED, rank_part
 from .ranks import Ranks
 from .scoring import Scoring
@@ -41,6 +42,7 @@ class SaverContext:
     catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.
 
     def __post_init__(self) -> None:
+        self.journal = Journal(self.items)
         self.filled = {n: item for n, item in self.items.items() if kind_of(item) in mutable.KINDS}
         self.nested = {name: mutable.find_nested(item) for name, item in self.filled.items()}
 

@@ -1,14 +1,16 @@
 """The training loop behind `Saver.loop`. All ranks step, save and stop together."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from .. import args
 from ..engine.state import Resumable
 from ..errors import MismatchError, Preempted, warn
 from .items import kind_of
+from .journal import Move
 from .preemption import FetchInterrupted, Signals
 from .writing import dry_run
 
@@ -71,6 +73,8 @@ class Loop:
         self.saved_at, self.first_step = time.monotonic(), self.saver.step + 1
         self.context = self.saver._context
         self.loader: Any = self.source if kind_of(self.source) == "Loader" else None
+        self.journal = self.context.journal
+        self.name = self.journal.name_of(self.source)
         try:
             self.signals.install()
             signal = yield from self.steps()
@@ -78,6 +82,8 @@ class Loop:
             if self.saved_step != self.saver.step or stop_is_new:
                 self.saver.save(self.saver.step)
             self.saver.wait()
+            if self.context.ranks.rank == 0:
+                self.journal.remove_note(self.context.store)
             signal = max(self.context.ranks.gather("loop ends", signal or self.signals.received))
             if signal:
                 self.signals.call_previous_handler()
@@ -127,7 +133,7 @@ class Loop:
                     break
                 self.end_epoch(epoch)
                 continue
-            saver.step += 1
+            self.journal.step = saver.step = saver.step + 1
             self.context.history.in_step.clear()
             self.context.finishing_epoch = epoch if loader and loader.epoch != epoch else None
             yield saver.step, fetched.pop() if self.accumulate is None else fetched
@@ -156,12 +162,17 @@ class Loop:
         fetched: list[Any] = []
         # Only a pipeline can be rewound. It has a snapshot here for each count of elements.
         snapshots = [self.source._snapshot()] if isinstance(self.source, Resumable) else []
+        moved = self.journal.notice(self.name)
         try:
             stalled = self.read(wanted, fetched, snapshots)
-            answers = self.context.ranks.gather("loop reads", [wanted, len(fetched), stalled])
-            wishes, counts, signals = zip(*answers, strict=True)
+            status = [wanted, len(fetched), stalled, moved]
+            answers = self.context.ranks.gather("loop reads", status)
+            wishes, counts, signals, moves = zip(*answers, strict=True)
             if len(set(wishes)) > 1:
                 raise MismatchError(f"accumulate must be the same on all ranks, not {list(wishes)}")
+            signal = max(signals)
+            if count := 0 if signal else min(counts):
+                self.keep_journal(wanted if count == max(counts) else count, moves)
         except BaseException:
             if snapshots:
                 self.source._rewind(snapshots[0])
@@ -171,13 +182,22 @@ class Loop:
                     "take them back. Call restore() before you save or go on"
                 )
             raise
-        signal = max(signals)
-        count = 0 if signal else min(counts)
         if snapshots and (signal or count < len(fetched)):
             self.source._rewind(snapshots[count])
+        self.journal.follow(self.name)
         if not signal and not count:
             self.warn_if_uneven(tuple(not found for found in counts))
         return fetched[:count], signal
+
+    def keep_journal(self, count: int, moves: Sequence[list[Move]]) -> None:
+        """Record how the next step was read. If that is news, store it before the step is given."""
+        journal, ranks = self.journal, self.context.ranks
+        source = {"item": self.name, "count": count, "as_list": self.accumulate is not None}
+        journal.record(self.saver.step, source | {"world_size": ranks.size}, moves)
+        journal.set_limits([self.until, self.every_steps, self.epochs])
+        if journal.is_due:
+            update = partial(journal.update_note, self.context.store)
+            journal.note_is_updated(ranks.run_on_rank_zero("loop notes", update))
 
     def read(self, wanted: int, fetched: list[Any], snapshots: list[Any]) -> int:
         """Add elements and snapshots to the lists. Return the signal that cut it short, or 0."""
@@ -222,7 +242,11 @@ class Loop:
         return signal
 
     def end_epoch(self, epoch: int) -> None:
+        self.journal.notice(self.name)
+        is_cut_short = self.loader.epoch == epoch
         self.loader.set_epoch(epoch + 1)
+        if is_cut_short:
+            self.journal.cut_epoch(self.name, epoch)
         self.context.finishing_epoch = None
         self.elements, self.saved_step = self.loader._rest_of_epoch(), None
         if self.on_epoch_end:

@@ -42,6 +42,7 @@ class Manifest(NamedTuple):
     stopped: bool = False  # Whether `Saver.stop` had been called. Format 1 lacks it.
     history: Sequence[Event] = ()  # Format 1 lacks it too.
     tables: Mapping[str, bytes] = {}  # The table of frames of each large part of several items.
+    journal: Mapping[str, Any] = {}  # journal.py describes it. Format 1 lacks it as well.
 
     @property
     def digest(self) -> str:

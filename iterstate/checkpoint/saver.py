@@ -12,12 +12,13 @@ from .. import args
 from ..engine.state import Gathered, Group, Resumable, allowances
 from ..errors import warn
 from ..store.storage import open_store
-from . import branching, shutdown
+from . import branching, origins, replay, shutdown
 from .catalog import Catalog
 from .context import SaverContext
 from .follow import follow
 from .items import check_items, check_source, kind_of
 from .loop import Accumulate, LoopOptions, StepIterator
+from .manifest import decode
 from .preemption import Signals
 from .ranks import Ranks
 from .reading import Restore
@@ -343,7 +344,8 @@ class Saver:
             context.restore_count += 1
             context.found_only_step_zero = step is None and source is None and found == 0
             if found is not None:
-                self._restored_step = found
+                self._restored_step, manifest = found, decode(restore.loaded or b"", found)
+                context.journal.resume(manifest, restore.changes, restore.allow, context.ranks.size)
                 self.step, context.stop_is_saved = found, context.stopped
                 loaded = [context.items[name] for name in restore.names]
                 branching.remember(loaded, restore.store.root, found)
@@ -467,6 +469,63 @@ class Saver:
         self._signals = signals = Signals(context.store, self._finish_writing)
         options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate
         return StepIterator(ScoredLoop(self, signals, item, *options).run(expects_steps), signals)
+
+    def replay(self, step: int, item: str, *, rank: int | None = None) -> Any:
+        """Return the element that `loop` gave at a step, by reading it again from a checkpoint.
+
+        It writes nothing and moves no item, so it can be called in the loop, or in a lone process
+        beside a running job. A step after the newest checkpoint may be one that is still to come.
+
+        Args:
+            step: The step, as `loop` gave it.
+            item: The name of the loop's source, which must be an Iterator or a `Loader`.
+            rank: Whose element to give. By default it is this saver's rank or, without a group,
+                the rank that the pipeline was built for.
+
+        Returns:
+            The element, or the list of them if the loop had `accumulate`.
+
+        Raises:
+            Error: If the element cannot be found out. The message says why. It is also a
+                ValueError.
+            MismatchError: If the pipeline is not the one that the run had at that step.
+
+        Example:
+            >>> import iterstate as its
+            >>> data = iter(its.range(100).shuffle())
+            >>> saver = its.Saver("checkpoints", {"data": data})
+            >>> given = dict(saver.loop(data, every_steps=5, until=12))
+            >>> saver.replay(7, "data") == given[7]
+            True
+        """
+        return replay.run(self._context, step, item, rank, replay.Replay.element)
+
+    def origins(self, step: int, item: str, *, rank: int | None = None) -> list[dict[str, Any]]:
+        """Return the records that went into the element that `loop` gave at a step.
+
+        It works as `replay` does, but reads from as far back as it must to see those records.
+
+        Args:
+            step: The step, as `loop` gave it.
+            item: The name of the loop's source, which must be an Iterator or a `Loader`.
+            rank: Whose element to trace, as for `replay`.
+
+        Returns:
+            A dict for each record, with its `file` and the number of the `record` in it, from 0.
+            `file` is None for a source without files. Both are None for what cannot be traced.
+
+        Raises:
+            Error: If the step cannot be replayed. See `replay`.
+
+        Example:
+            >>> import iterstate as its
+            >>> data = iter(its.range(100).batch(2))
+            >>> saver = its.Saver("checkpoints", {"data": data})
+            >>> given = dict(saver.loop(data, every_steps=2, until=5))
+            >>> saver.origins(3, "data")
+            [{'file': None, 'record': 4}, {'file': None, 'record': 5}]
+        """
+        return replay.run(self._context, step, item, rank, origins.trace)
 
     def stop(self) -> None:
         """End `loop` after the present step, on all ranks, as for early stopping.

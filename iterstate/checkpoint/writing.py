@@ -47,9 +47,10 @@ class Save:
         self.pid, self.exit_error, self.stopped = os.getpid(), "", context.stopped
         answers = context.ranks.run_on_all(f"save({step})", self.begin)
         self.folder = answers[0][0]
-        if len({names for _, names, _ in answers}) > 1:
+        if len({names for _, names, *_ in answers}) > 1:
             raise MismatchError("the ranks' savers differ in their items, or in replicated=")
-        self.history = context.history.settle([changes for _, _, changes in answers])
+        self.history = context.history.settle([changes for _, _, changes, _ in answers])
+        self.journal = context.journal.settle(step, [moves for *_, moves in answers])
         self.start_file_items()
         alone = context.ranks.size == 1
         work = (lambda: self.commit([self.write()])) if alone else self.write
@@ -61,8 +62,8 @@ class Save:
         """The work that is under way: first the writing, and then the commit."""
         return self.committer or self.writer
 
-    def begin(self) -> tuple[str, str, dict[str, list[str]]]:
-        """Capture the items. Return a name for the data folder, and their locations and changes."""
+    def begin(self) -> tuple[str, str, dict[str, list[str]], list[Any]]:
+        """Capture the items. Return a data folder's name, and their locations, changes and moves."""
         context = self.context
         if context.partly_loaded:
             raise Error(
@@ -80,7 +81,8 @@ class Save:
                     f"{quoted(context.store.root)} already holds checkpoints, up to step "
                     f"{steps[-1]}. Call restore() first, or save into another folder."
                 )
-        return new_folder_name(self.step), repr(self.locations), context.history.own_changes()
+        news = context.history.own_changes(), context.journal.moves_at_save(self.step)
+        return new_folder_name(self.step), repr(self.locations), *news
 
     def confirm(self, step: int, folder: str) -> None:
         """Find out if an interrupted commit succeeded, so it is not mistaken for another job's."""
@@ -163,7 +165,7 @@ class Save:
         header = self.step, self.folder, time.time(), len(written)
         manifest = Manifest(*header, self.locations, parts, external, self.finishing_epoch)
         manifest = manifest._replace(stopped=self.stopped, history=self.history)
-        manifest = manifest._replace(tables=tables)
+        manifest = manifest._replace(tables=tables, journal=self.journal)
         with self.storage_errors():
             catalog = Catalog(context.store, before_save)
             replaced = catalog.digest(self.step) if self.step == context.last_step else None

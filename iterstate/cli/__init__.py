@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import CorruptError, Error, printable
-from . import check, demo, inspect, show
+from . import check, demo, inspect, replay, show
 from .report import Report, UsageError
 
 
@@ -44,6 +44,13 @@ def _parser() -> _Parser:
     argument("target", metavar="MODULE:FUNCTION", help="a function that makes it")
     argument("--limit", type=int, default=200, metavar="N", help="elements to test")
     argument("--no-fresh-process", action="store_true", help="stay in this one")
+    argument = add_command("replay", replay.run, "print the element that a step was given")
+    argument("target", metavar="MODULE:FUNCTION", help="a function that makes the pipeline")
+    argument("directory", metavar="DIR", help="a saver's folder or URL")
+    argument("--step", type=int, required=True, metavar="N", help="as loop() gave it")
+    argument("--item", metavar="NAME", help="default: the loop's source")
+    argument("--rank", type=int, metavar="N", help="default: the one that it is built for")
+    argument("--origins", action="store_true", help="print its records instead")
     return parser
 
 

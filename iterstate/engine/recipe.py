@@ -115,6 +115,26 @@ class Plan(NamedTuple):
 DEFAULT_PLAN = Plan(keeps_elements=True)
 
 
+class Call:
+    """What `make_recipe` was given, so that a pipeline can be planned again for another rank.
+
+    It has no bearing on whether recipes are equal, and pickling leaves it behind.
+    """
+
+    def __init__(self, *parts: Any) -> None:
+        self.parts = parts
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, Call)
+
+    def __reduce__(self) -> Any:
+        return _no_call, ()
+
+
+def _no_call() -> None:
+    return None
+
+
 class Recipe(NamedTuple):
     """One stage with everything upstream of it. `Stage.plan` gets its upstream as a Recipe.
 
@@ -160,6 +180,7 @@ class Recipe(NamedTuple):
     # It is set only for a running stage whose source keeps an older order of its files. Then it
     # has the `stop` of each kind of `Hole` that the stage may give, in this pass or a later one.
     holes: frozenset[int] | None = None
+    call: Call | None = None  # It is kept only at or after a shard.
 
     @property
     def label(self) -> str:
@@ -193,7 +214,7 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
     # A stage that knows nothing of the hook may have a method or a value of its own named `plan`.
     planned = type(stage.plan) is MethodType
     plan: Plan = stage.plan(upstream, *args, **kwargs) if planned else DEFAULT_PLAN
-    settings = dict(plan.settings)
+    settings, call = dict(plan.settings), Call(stage, upstream, args, kwargs)
     if type(upstream) in (list, dict):
         settings["inputs"] = len(upstream) if type(upstream) is list else list(upstream)
     upstream = upstream if plan.upstream is None else plan.upstream
@@ -241,6 +262,7 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
         may_be_random=may_be_random or plan.random or not plan.kind,  # See `Plan.kind`.
         planned_with=planned_with,
+        call=call if shards or plan.shard else None,
     )
 
 

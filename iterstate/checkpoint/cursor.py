@@ -1,0 +1,96 @@
+"""A private iterator that makes the moves which a loop's source once made."""
+
+from itertools import islice
+from typing import Any
+
+from ..engine.iterator import Iterator
+from ..engine.recipe import Recipe
+from ..engine.saved import CATCH_UP, to_saved
+from ..store import codec
+from .journal import Move
+
+_COMPARED = 3  # How many elements tell whether two states that look unlike give one stream.
+
+
+class OffTrack(Exception):
+    """The pipeline does not do what the journal says that it did."""
+
+
+class Cursor:
+    """Stands for an Iterator or, with `has_epochs`, a Loader. It finds an epoch's end late."""
+
+    def __init__(self, recipe: Recipe, has_epochs: bool, kind: Any = Iterator) -> None:
+        self.recipe, self.has_epochs, self.kind = recipe, has_epochs, kind
+        self.iterator: Any = kind(recipe)
+
+    @property
+    def place(self) -> tuple[int, int]:
+        info, position, _ = self.iterator._snapshot()
+        return info.epoch, position
+
+    @property
+    def is_altered(self) -> bool:
+        """Whether a new pipeline would give another stream from this place."""
+        return bool(self.iterator._snapshot()[0].altered)
+
+    def close(self) -> None:
+        self.iterator.close()
+
+    def make(self, move: Move) -> None:
+        """Make a skip, a seek or some steps."""
+        kind, first, second = move
+        if kind == "steps":
+            return self.pass_steps(first, second)
+        epoch, position = first, second
+        is_on_the_way = not self.is_altered and (epoch, 0) <= self.place <= (epoch, position)
+        if kind == "seek" and not is_on_the_way:
+            self.close()
+            self.iterator = self.kind(self.recipe, epoch)
+        if epoch > self.place[0]:
+            self.iterator._begin(epoch)
+        missing = position - self.place[1]
+        if epoch != self.place[0] or missing < 0 or self.skip(missing) < missing:
+            raise OffTrack(f"it does not come to position {position} of epoch {epoch}")
+
+    def skip(self, n: int) -> int:
+        failures = self.iterator._snapshot()[0].skipped_failures
+        passed = int(self.iterator.skip(n)) if n else 0
+        if self.iterator._snapshot()[0].skipped_failures != failures:
+            raise OffTrack("a map fails on an element that it did not fail on in the run")
+        return passed
+
+    def pass_steps(self, steps: int, count: int) -> None:
+        while steps := steps + self.skip(steps * count) // -count:  # An epoch's last may be short.
+            self.next_epoch()
+
+    def next_epoch(self) -> None:
+        epoch, position = self.place
+        if not self.has_epochs or not position:
+            raise OffTrack("its data ends earlier")
+        self.iterator._begin(epoch + 1)
+
+    def take(self, count: int, look: Any = None) -> list[Any]:
+        """Return the elements of one step, or `look(iterator, element)` for each."""
+        while True:
+            elements = islice(self.iterator, count)
+            if found := [look(self.iterator, element) if look else element for element in elements]:
+                return found
+            self.next_epoch()
+
+    def outline(self) -> list[Any]:
+        """Return how far each stage has come."""
+        tree = to_saved(self.iterator._snapshot()[2])
+        return [self.place, *((s.kind, s.position) for s in tree.walk() if s.kind != CATCH_UP)]
+
+    def peek(self) -> list[str | None]:
+        found = list[str | None]()
+        try:
+            while len(found) < _COMPARED:
+                found.append(codec.fingerprint(self.take(1)))
+        except Exception:  # The end, or a failure. It counts by where it comes.
+            pass
+        return found
+
+    def stands_with(self, other: "Cursor") -> bool:
+        """Say whether both would go on alike. It may move them."""
+        return self.outline() == other.outline() or self.peek() == other.peek()

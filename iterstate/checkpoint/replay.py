@@ -1,0 +1,233 @@
+"""`Saver.replay` and `Saver.origins`: reading one of the loop's steps again, on the side."""
+
+import contextlib
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, Self, TypeVar
+
+from .. import args
+from ..engine.iterator import Iterator as PipelineIterator
+from ..engine.other_rank import as_saved
+from ..engine.saved import unflatten
+from ..engine.state import RestoreOptions, unpack_all
+from ..errors import CorruptError, MismatchError, quoted
+from ..store import generators
+from .catalog import Catalog, storage_errors
+from .context import SaverContext
+from .cursor import Cursor, OffTrack
+from .journal import Move, iterator_of
+from .manifest import REPLICATED, Manifest, rank_part, read_part
+from .route import ReplayError, Route, Timeline
+
+T = TypeVar("T")
+
+_RETRIES = 2  # After a refusal, if a save may have been its cause.
+_CHECK_SECONDS = 2.0  # How long it may read on after the step, to compare with a later checkpoint.
+
+
+def run(
+    context: SaverContext, step: int, name: str, rank: int | None, ask: Callable[["Replay"], T]
+) -> T:
+    """Return what `ask` finds out about a step. Start again if a job has pruned meanwhile."""
+    step, rank = args.whole("step", step, 1), args.whole_or_none("rank", rank)
+    if not isinstance(name, str):
+        raise TypeError(f"item must be the name of one of the saver's items, not {name!r}")
+    args.names("item", [name], context.items)
+    unreadable, retries = set[str](), _RETRIES
+    with _keeping_generators():
+        while True:
+            steps = Catalog(context.store).steps
+            try:
+                with Replay(context, step, name, rank, unreadable) as replay:
+                    return ask(replay)
+            except _Unreadable as error:
+                unreadable.add(error.args[0])
+            except ReplayError:
+                if not retries or Catalog(context.store).steps == steps:
+                    raise
+                retries -= 1
+
+
+class _Unreadable(Exception):
+    """The checkpoint in this data folder is damaged, or was pruned."""
+
+
+class Replay:
+    """One attempt to read a step again. It finds the route, and the pipeline that the step had."""
+
+    def __init__(
+        self, context: SaverContext, step: int, name: str, rank: int | None, unreadable: set[str]
+    ) -> None:
+        item = context.items[name]
+        if (iterator := iterator_of(item)) is None:
+            raise ReplayError(
+                f"only an Iterator or an its.Loader can be replayed, and {quoted(name)} is a "
+                f"{type(item).__name__}. Restore the checkpoint into a copy of it, and read on"
+            )
+        self.store, self.name, self.unreadable = context.store, name, unreadable
+        self.recipe, self.has_epochs = iterator._recipe, iterator is not item
+        self.cursors: list[Cursor] = []
+        with storage_errors(self.store, f"replay step {step}"):
+            saved = context.last_step if context.last_step is not None else -1
+            self.timeline = timeline = Timeline(self.store, step, name, context.journal, saved)
+            self.bases = (base for base in timeline.bases() if base.folder not in unreadable)
+            base = next(self.bases, None)
+        self.world_size, self.count = timeline.entry["world_size"], timeline.entry["count"]
+        self.rank = self.own_rank(context) if rank is None else rank
+        if self.rank >= self.world_size:
+            raise timeline.refusal(
+                f"it had no rank {self.rank}, as its world size was {self.world_size}"
+            )
+        self.route = self.first_route(base)
+        self.onward = timeline.onward(self.rank)
+        if timeline.later and timeline.later.folder in unreadable:
+            self.onward = None
+        # The pipeline must be shown to be the step's, by a checkpoint that it loads unchanged.
+        self.witness = base if self.route.keeps_pipeline else None
+        self.witness = self.witness or (None if self.onward is None else timeline.later)
+        is_at_hand = timeline.is_own and self.rank == context.ranks.rank
+        if not self.witness and not (is_at_hand and timeline.is_unchanged_since(self.rank)):
+            raise timeline.refusal(
+                "the run was started, changed or resized before it, and no checkpoint shows the "
+                "pipeline that it then had"
+            )
+        if self.witness:
+            saved_tree = unflatten(self.states(self.witness, self.rank)[0]["stages"])
+            self.recipe = as_saved(self.recipe, saved_tree)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        for cursor in self.cursors:
+            cursor.close()
+        if isinstance(error, OffTrack):
+            raise self.timeline.refusal(
+                f"the pipeline does not do what it did in the run, as {error}. Its functions and "
+                "data must be the same, and give the same each time"
+            ) from None
+
+    def own_rank(self, context: SaverContext) -> int:
+        """Return the saver's rank or, in a lone process, the one that the pipeline is built for."""
+        if context.ranks.size > 1:
+            return context.ranks.rank
+        index, count = self.recipe.shards[-1] if self.recipe.shards else (0, 1)
+        if self.world_size == 1 or count == 1:
+            return 0
+        if count != self.world_size:
+            raise self.timeline.refusal(f"it had {self.world_size} ranks. Say which, with rank=")
+        return index
+
+    def first_route(self, base: Manifest | None) -> Route:
+        try:
+            return self.timeline.route(base, self.rank)
+        except ReplayError:
+            if base:
+                raise
+        raise self.timeline.refusal(
+            f"no intact checkpoint before it is left, of the steps {self.timeline.steps[:9]}. Keep "
+            "more, with keep= or keep_every="
+        )
+
+    def states(self, manifest: Manifest, rank: int | None = None) -> list[Any]:
+        """Return the item's saved state on one rank, or on all."""
+        ranks = range(manifest.world_size) if rank is None else [rank]
+        is_shared = manifest.items.get(self.name) == REPLICATED
+        parts = [REPLICATED] if is_shared else list(map(rank_part, ranks))
+        try:
+            with storage_errors(self.store, f"read step {manifest.step}"):
+                found = [read_part(self.store, manifest, part, [self.name]) for part in parts]
+            entries = [part[self.name] for part in found]
+        except (CorruptError, KeyError):
+            raise _Unreadable(manifest.folder) from None
+        if entries[0].kind != (kind := "Loader" if self.has_epochs else "Iterator"):
+            raise MismatchError(f"{quoted(self.name)} was saved as {entries[0].kind}, not {kind}.")
+        return unpack_all(entries)
+
+    def load(self, manifest: Manifest | None, kind: Any, allow: list[str] | None = None) -> Cursor:
+        """Return a cursor at a checkpoint. Without `allow`, refuse even the least difference."""
+        self.cursors.append(cursor := Cursor(self.recipe, self.has_epochs, kind))
+        if manifest is None:
+            return cursor
+        resized = allow is not None and manifest.world_size != self.world_size
+        states, changes = self.states(manifest, None if resized else self.rank), list[str]()
+        options = RestoreOptions(frozenset(allow or ()), partial(self.states, manifest), changes)
+        try:
+            commit = cursor.iterator._prepare(states, options)
+            with warnings.catch_warnings(action="ignore") if allow else contextlib.nullcontext():
+                commit()
+            if changes and allow is None:
+                raise MismatchError(changes[0])
+        except MismatchError as error:
+            why = error.finding or error.args[0]
+            error.args = (
+                f"step {self.timeline.step} of {quoted(self.name)} cannot be replayed with this "
+                f"pipeline, as checkpoint {manifest.step} shows another on rank {self.rank}: {why}. "
+                "Build it as that rank had it at that step.",
+            )
+            raise
+        return cursor
+
+    def follow(self, route: Route, kind: Any = PipelineIterator) -> Cursor:
+        """Return a cursor that stands just before the step."""
+        moves, allow = route.moves, None
+        if moves and moves[0][0] == "restore":
+            (_, allow), *moves = moves
+        cursor = self.load(route.base, kind, allow)
+        for move in moves:
+            cursor.make(move)
+        return cursor
+
+    def element(self) -> Any:
+        """Return what the loop gave."""
+        elements, cursor = self.read()
+        self.check(cursor)
+        return elements if self.timeline.entry["as_list"] else elements[0]
+
+    def read(self) -> tuple[list[Any], Cursor]:
+        if self.witness and not self.route.keeps_pipeline:
+            self.load(self.witness, PipelineIterator).close()
+        cursor = self.follow(self.route)
+        elements = cursor.take(self.count)
+        if (epochs := self.timeline.epochs) is not None and cursor.place[0] >= epochs:
+            raise self.timeline.refusal("the run's last epoch ends before it")
+        return elements, cursor
+
+    def check(self, cursor: Cursor) -> None:
+        """Read on to the next checkpoint, if that is quick, and compare with it."""
+        later, deadline = self.timeline.later, time.monotonic() + _CHECK_SECONDS
+        if not later or self.onward is None or any(m[0] in ("lost", "seek") for m in self.onward):
+            return
+        for move in chain.from_iterable(map(_in_pieces, self.onward)):
+            if time.monotonic() > deadline:
+                return
+            cursor.make(move)
+        if not cursor.stands_with(self.load(later, PipelineIterator)):
+            raise OffTrack(f"it does not arrive at the state of checkpoint {later.step}")
+
+
+def _in_pieces(move: Move) -> Iterator[Move]:
+    """Divide steps into runs that double in length, so that the time can be checked."""
+    if move[0] != "steps":
+        yield move
+        return
+    _, left, count = move
+    size = 4
+    while left > 0:
+        yield ["steps", min(size, left), count]
+        left, size = left - size, size * 2
+
+
+@contextlib.contextmanager
+def _keeping_generators() -> Iterator[None]:
+    """Undo what the pipeline's functions draw. Another thread would undo the trainer's draws too."""
+    before = generators.capture(cuda=False)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            generators.put_back(before)

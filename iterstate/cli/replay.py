@@ -1,0 +1,135 @@
+"""`iterstate replay`: print the element that a run was given at a step, or its records."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from ..api.loader import Loader
+from ..api.pipeline import Pipeline
+from ..checkpoint.catalog import read_manifest
+from ..checkpoint.journal import iterator_of
+from ..checkpoint.manifest import REPLICATED, Manifest, decode, rank_part, read_part
+from ..checkpoint.route import entries_of
+from ..checkpoint.saver import Saver
+from ..errors import Error, quoted
+from .inspect import open_catalog
+from .report import Report, Row, UsageError
+from .target import call_target
+
+_MOST_VALUES = 200  # An array or list with more is shown by its two ends.
+_MOST_CHARACTERS = 2000
+
+
+def run(
+    target: str, directory: str, step: int, item: str | None, rank: int | None, origins: bool
+) -> Report:
+    catalog = open_catalog(directory)
+    if not catalog.steps:
+        raise UsageError(f"{quoted(directory)} has no checkpoints")
+    nearest = next((saved for saved in catalog.steps if saved >= step), catalog.steps[-1])
+    manifest = decode(read_manifest(catalog.store, nearest) or b"", nearest)
+    name = _source_at(manifest, step) if item is None else item
+    if name not in manifest.items:
+        raise UsageError(f"the run has no item {quoted(name)}, only {list(manifest.items)}")
+    with contextlib.redirect_stdout(sys.stderr):  # Keep the user's prints out of the report.
+        _, made = call_target(target)
+        if isinstance(made, Pipeline):
+            part = REPLICATED if manifest.items[name] == REPLICATED else rank_part(0)
+            saved = read_part(catalog.store, manifest, part, [name]).get(name)
+            made = Loader(made) if saved and saved.kind == "Loader" else iter(made)
+        if iterator_of(made) is None:
+            found = type(made).__name__
+            raise UsageError(f"{quoted(target)} must return a Pipeline or a Loader, not {found}")
+        saver = Saver(directory, {name: made})
+        try:
+            result = (saver.origins if origins else saver.replay)(step, name, rank=rank)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, Error | ValueError):
+                raise
+            raise UsageError(f"{quoted(target)} raises {error!r}") from error
+    if origins:
+        return Report(True, {"step": step, "item": name, "origins": result}, _records(result))
+    data = {"step": step, "item": name, "element": _plain(result)}
+    return Report(True, data, list(_describe(result, "", "")))
+
+
+def _source_at(manifest: Manifest, step: int) -> str:
+    """Return the name of the item that the loop read at a step, or else last before it."""
+    entries = [entry for entry in entries_of(manifest) if entry["item"] is not None]
+    if not entries:
+        raise UsageError("the run's steps were not made by loop() on an Iterator or a Loader")
+    return str(([e for e in entries if e["step"] < step] or entries[:1])[-1]["item"])
+
+
+def _records(origins: list[Row]) -> list[str]:
+    """Return a line for each run of records from one file, in the element's order."""
+    lines = []
+    for (file, is_known), rows in groupby(origins, lambda r: (r["file"], r["record"] is not None)):
+        if is_known:
+            numbers = [str(row["record"]) for row in rows]
+            source = "(no file)" if file is None else quoted(file)
+            lines.append(f"{source}  record{'s' * (len(numbers) > 1)} {', '.join(numbers)}")
+        else:
+            lines += [f"unknown: {row.get('unknown', 'it cannot be traced')}" for row in rows]
+    return lines
+
+
+def _as_array(value: Any) -> Any:
+    """Return a tensor of any library as a NumPy array, and any other value as it is."""
+    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "shape"):
+        return value
+    with contextlib.suppress(Exception):
+        return np.asarray(value)
+    with contextlib.suppress(Exception):  # NumPy has no bfloat16, and cannot read from a GPU.
+        return np.array(value.tolist())
+    return value
+
+
+def _describe(value: Any, label: str, indent: str) -> Iterator[str]:
+    """Yield an outline of an element, with one line or more for each array and text."""
+    value, head = _as_array(value), f"{indent}{label}: " if label else ""
+    inner = indent + "  " * bool(label)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUST":
+        value = value.tolist()
+    if isinstance(value, np.ndarray):
+        yield f"{head}{value.dtype} array of shape {value.shape}"
+        text = np.array2string(value, 100 - len(indent), threshold=_MOST_VALUES, edgeitems=5)
+        yield from (f"{indent}  {line}" for line in text.splitlines())
+    elif isinstance(value, Mapping) and value:
+        yield from [head.rstrip()] * bool(label)
+        for key, part in value.items():
+            yield from _describe(part, _brief(key), inner)
+    elif isinstance(value, list | tuple) and not all(isinstance(x, int | float) for x in value):
+        yield from [head.rstrip()] * bool(label)
+        for index, part in enumerate(value[:_MOST_VALUES]):
+            yield from _describe(part, str(index), inner)
+        if (rest := len(value) - _MOST_VALUES) > 0:
+            yield f"{inner}... and {rest} more"
+    else:
+        yield head + _brief(value)
+
+
+def _brief(value: Any) -> str:
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, list | tuple) and len(value) > _MOST_VALUES:
+        return f"{str([*value[:5]])[:-1]}, ..., {str([*value[-5:]])[1:]} ({len(value)} values)"
+    text = value if isinstance(value, str) else repr(value)
+    shown = quoted(text[:_MOST_CHARACTERS]) if text is value else text[:_MOST_CHARACTERS]
+    rest = len(text) - _MOST_CHARACTERS
+    return f"{shown} ... and {rest} more characters" if rest > 0 else shown
+
+
+def _plain(value: Any) -> Any:
+    """Return the whole of an element in the types that JSON has."""
+    value = _as_array(value)
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    is_finite = isinstance(value, float) and np.isfinite(value)
+    return value if is_finite or isinstance(value, str | int | None) else repr(value)

@@ -66,14 +66,15 @@ API = {
             "element_spec()",
             "iterate(epoch=0)",
         ],
-        "Iterator": [*STATE, "position", "skip(n)"],
-        "Loader(pipeline)": [*STATE, "epoch", "position", "set_epoch(epoch)"],
+        "Iterator": [*STATE, "position", "skip(n)", "stats()"],
+        "Loader(pipeline)": [*STATE, "epoch", "position", "set_epoch(epoch)", "stats()"],
         "Switch(pipelines, *, spec=None)": [
             *STATE,
             "active",
             "select(name)",
             "restart(name)",
             "add(name, pipeline)",
+            "stats()",
         ],
         "Stage(upstream)": [
             "read(n)",

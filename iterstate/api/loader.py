@@ -91,11 +91,28 @@ class Loader(Resumable, Generic[T]):
         """
         if args.whole("epoch", epoch) != self.epoch:
             try:
-                self._iterator._begin(int(epoch))
+                has_lookahead = self._lookahead is not _NOTHING
+                given = self._delivered if has_lookahead else self._iterator._snapshot()
+                self._iterator._begin(int(epoch), after=given)
                 self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
             except BaseException:
                 self._rewind(self._delivered)
                 raise
+
+    def stats(self) -> list[dict[str, Any]]:
+        """Report what each stage has done, as `Iterator.stats` does, over all epochs.
+
+        Returns:
+            A dict for each stage, upstream first, with `stage`, `elements` and `seconds`.
+
+        Example:
+            >>> import iterstate as its
+            >>> loader = its.Loader(its.range(3))
+            >>> _ = list(loader), list(loader)
+            >>> loader.stats()[0]["elements"]
+            6
+        """
+        return self._iterator._stats_at(self._delivered)
 
     def __len__(self) -> int:
         return len(self._pipeline)

@@ -113,7 +113,8 @@ class Switch(Resumable, Generic[T]):
             [100, 101]
         """
         iterator = self._iterator(name)
-        iterator._begin(iterator._snapshot()[0].epoch + 1)
+        given = iterator._snapshot()
+        iterator._begin(given[0].epoch + 1, after=given)
         self._record(name, active=name)
 
     def add(self, name: str, pipeline: Pipeline[T]) -> None:
@@ -144,6 +145,25 @@ class Switch(Resumable, Generic[T]):
             _prepare_pipeline(name, iterator, *unclaimed.pop(name))()
         self._iterators[name] = iterator
         self._record(name, added=self._delivered.added | {name}, unclaimed=unclaimed)
+
+    def stats(self) -> list[dict[str, Any]]:
+        """Report what each stage of each pipeline has done, as `Iterator.stats` does.
+
+        Returns:
+            The rows of all the pipelines, each with its pipeline's name under `pipeline`.
+
+        Example:
+            >>> import iterstate as its
+            >>> switch = its.Switch({"train": its.range(9), "val": its.range(100, 102)})
+            >>> _ = next(switch)
+            >>> [(row["pipeline"], row["elements"]) for row in switch.stats()]
+            [('train', 1), ('val', 0)]
+        """
+        return [
+            {"pipeline": name} | row
+            for name, snapshot in self._delivered.snapshots.items()
+            for row in self._iterators[name]._stats_at(snapshot)
+        ]
 
     def __iter__(self) -> Self:
         return self

@@ -7,6 +7,7 @@ from typing import Any
 from ..checkpoint.catalog import read_manifest
 from ..checkpoint.manifest import decode, read_part
 from ..engine import SavedStage
+from ..engine.counts import pass_number
 from ..engine.saved import unflatten
 from ..errors import CorruptError, quoted
 from ..store import codec
@@ -78,7 +79,7 @@ def _describe_stage(saved: SavedStage, label: Any = None) -> Row:
     elif saved.kind in ("mix", "lanes"):
         labels = state["names"]
     elif saved.kind == "repeat":
-        row["pass"] = state
+        row["pass"] = pass_number(saved)
     elif "files" in saved.data and saved.kind != "files":
         row["file"] = state[0][1]
     row["bytes"] = codec.pack(state).size

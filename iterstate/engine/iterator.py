@@ -13,16 +13,18 @@ from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from .. import args
 from ..errors import MismatchError, warn
-from . import history
+from . import counts, history
 from .advice import with_advice
 from .blocks import LazyBlock
+from .clock import Clock
 from .context import CLOSED, Context, Run
 from .history import NO_HISTORY, History, Past
-from .node import Node
+from .node import Node, first_meter
 from .recipe import Recipe
 from .restore import OtherShardError, Report, RestoreRules, reshard
 from .saved import SavedStage, Snapshot, flatten, to_saved, unflatten
 from .state import Action, RestoreOptions, Resumable
+from .stats import Stats
 
 T = TypeVar("T", covariant=True)
 
@@ -35,6 +37,7 @@ class PassInfo(NamedTuple):
     skipped_failures: frozenset[tuple[int, int]] = frozenset()
     history: History = NO_HISTORY
     unclaimed: Mapping[str, bytes] = {}  # See `Past.unclaimed`.
+    earlier_counts: counts.Counts = counts.NO_COUNTS  # Of the mixes, in the epochs before this one.
 
 
 IteratorSnapshot: TypeAlias = tuple[PassInfo, int, Snapshot]  # The int is the position.
@@ -43,8 +46,10 @@ IteratorSnapshot: TypeAlias = tuple[PassInfo, int, Snapshot]  # The int is the p
 class Runner:
     """Owns the running stages. It is apart from the iterator, so that dropping that closes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, stats: Stats | None = None) -> None:
         self.node: Node | None = None
+        self.stats = stats or Stats()
+        self.clock = Clock()  # That of `node`.
         self.run = Run()
         self.seen_files: dict[str, Any] = {}
 
@@ -55,7 +60,9 @@ class Runner:
             self.run.close()  # Ctrl-C may have cut the last call short.
             self.run = Run()
         context = Context(self.run, self.seen_files, info.skipped_failures, (info.epoch,))
-        self.node = node = Node(recipe, context._replace(history=info.history))
+        context = context._replace(history=info.history)
+        self.node = node = Node(recipe, context, meter=first_meter(recipe, self.stats))
+        self.clock = node.meter.clock
         return node
 
     def discard(self) -> None:
@@ -109,6 +116,7 @@ class Iterator(Resumable, Generic[T]):
 
     def __init__(self, recipe: Recipe, epoch: int = 0, on_end: Action | None = None) -> None:
         self._recipe, self._on_end = recipe, on_end
+        self._may_have_counts = counts.may_have_counts(recipe)
         self._lock = threading.RLock()
         self._use(Runner())
         self._begin(args.whole("epoch", epoch))
@@ -142,6 +150,8 @@ class Iterator(Resumable, Generic[T]):
                     runner.discard()
                 self._dirty = True
                 node = runner.node or self._rebuild()
+                if node and node.position >= runner.clock.due:
+                    runner.clock.tick(node.position)
                 if node and (block := node.read(1)):
                     element = block[0]
                     self._last_snapshot = after = (before[0], before[1] + 1, node.snapshot())
@@ -215,6 +225,33 @@ class Iterator(Resumable, Generic[T]):
                 self._rewind(before)
             raise
 
+    def stats(self) -> list[dict[str, Any]]:
+        """Report what each stage has done on this rank since the start or the last restore.
+
+        It includes lanes, workers and what was read ahead. It may be called from any thread.
+
+        Returns:
+            A dict for each stage, upstream first. `stage` is its kind, `elements` how many it has
+            made, and `seconds` its own time, which is sampled where calls are very quick. A mix
+            adds `sources`: by name, the `elements` (and `size`) given since the run began.
+
+        Example:
+            >>> import iterstate as its
+            >>> batches = iter(its.range(10).batch(4))
+            >>> _ = next(batches)
+            >>> [(row["stage"], row["elements"]) for row in batches.stats()]
+            [('range', 4), ('batch', 1)]
+        """
+        return self._stats_at(self._snapshot())
+
+    def _stats_at(self, snapshot: IteratorSnapshot) -> list[dict[str, Any]]:
+        return self._runner.stats.report(self._counts_at(snapshot))
+
+    def _counts_at(self, snapshot: IteratorSnapshot) -> counts.Counts:
+        if not self._may_have_counts:
+            return {}
+        return counts.summed(snapshot[0].earlier_counts, counts.counts_in(snapshot[2]))
+
     def close(self) -> None:
         self._close_at(self._snapshot())
 
@@ -273,11 +310,14 @@ class Iterator(Resumable, Generic[T]):
     def _use(self, runner: Runner) -> None:
         self._runner, self._finalizer = runner, weakref.finalize(self, runner.close)
 
-    def _begin(self, epoch: int) -> None:
+    def _begin(self, epoch: int, after: IteratorSnapshot | None = None) -> None:
+        """Go to the start of an epoch. The mixes count on from `after`, if it is given."""
         info = PassInfo(epoch)
         if hasattr(self, "_last_snapshot") and epoch > (before := self._snapshot()[0]).epoch:
             remaining = history.from_epoch(before.history, epoch)
             info = PassInfo(epoch, altered=bool(remaining), history=remaining)
+        if after:
+            info = info._replace(earlier_counts=self._counts_at(after))
         self._dirty, self._finished = True, False
         self._leave_block((info, 0, self._runner.start(self._recipe, info).snapshot()))
         self._dirty = False
@@ -287,7 +327,8 @@ class Iterator(Resumable, Generic[T]):
             return None
         info, _, snapshot = self._last_snapshot
         node = self._runner.start(self._recipe, info)
-        node.load(to_saved(snapshot), RestoreRules(Report()))
+        with self._runner.stats.paused():
+            node.load(to_saved(snapshot), RestoreRules(Report()))
         return node
 
     def _finish(self) -> None:
@@ -313,7 +354,7 @@ class Iterator(Resumable, Generic[T]):
             self._finalizer.detach()
             _inherited.append((self._runner, self._open_block))
             self._leave_block()
-            self._use(Runner())
+            self._use(Runner(self._runner.stats))
 
     def _saved_form(self, snapshot: IteratorSnapshot) -> Any:
         info, position, stages = snapshot
@@ -321,7 +362,8 @@ class Iterator(Resumable, Generic[T]):
         saved = {"epoch": info.epoch, "position": position, "altered": info.altered}
         tree = to_saved(stages)
         saved |= history.saved_form(info.history, info.unclaimed, stages, tree)
-        return saved | {"excused": failures, "stages": flatten(tree)}
+        earlier = {"counts": counts.saved_form(info.earlier_counts)} if info.earlier_counts else {}
+        return saved | earlier | {"excused": failures, "stages": flatten(tree)}
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return [self._recipe.shards]
@@ -363,7 +405,9 @@ class Iterator(Resumable, Generic[T]):
                     "Resume at the saved world size"
                 )
             state = max(states, key=lambda state: state["position"])
-            return load(tree, state | {"altered": True}, past)
+            own, *earlier = (counts.from_saved(s.get("counts", ())) for s in [state, *states])
+            dealt = counts.saved_form(counts.resharded(own, earlier, self._recipe.shards))
+            return load(tree, state | {"altered": True, "counts": dealt}, past)
         fitting, refusals = [], []
         for state, tree in zip(states, trees, strict=False):
             try:
@@ -391,7 +435,8 @@ class Iterator(Resumable, Generic[T]):
         """Load into new stages, and return the function that swaps them in."""
         runner = Runner()
         info = PassInfo(state["epoch"], state["altered"], frozenset(state["excused"]))
-        info = info._replace(history=dict(past.history))
+        earlier = counts.from_saved(state.get("counts", ()))
+        info = info._replace(history=dict(past.history), earlier_counts=earlier)
 
         def commit() -> None:
             with self._lock:
@@ -411,7 +456,8 @@ class Iterator(Resumable, Generic[T]):
         close_if_unused = weakref.finalize(commit, runner.close)
         try:
             node = runner.start(self._recipe, info)
-            node.load(tree, rules)
+            with runner.stats.paused():
+                node.load(tree, rules)
         except BaseException:
             close_if_unused()
             raise

@@ -24,7 +24,7 @@ def load(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
     try:
         if recipe.plan.speed_only:
             node.inputs[0].load(saved, rules)
-            node.position = node.inputs[0].position
+            node.meter.move(node, node.inputs[0].position - node.position)
         elif saved.kind == CATCH_UP:
             _catch_up(node, saved, rules)
         else:
@@ -53,7 +53,8 @@ def _load_kept(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
         if change.name != _ON_DEVICE and said == (len(report.warnings), len(report.edits)):
             report.notes.append(f"{rules.general_name(recipe)} {change}")
         report.altered = True
-    known, node.position = len(report.edits), saved.position
+    known = len(report.edits)
+    node.meter.move(node, saved.position - node.position)
     stage.restore_from(saved, rules)
     was_on_device = saved.settings.get(_ON_DEVICE)
     if was_on_device != recipe.settings.get(_ON_DEVICE):

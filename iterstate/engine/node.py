@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from itertools import chain, compress, count
-from typing import Any
+from typing import Any, cast
 
 from ..store import trees
 from . import loading
 from .blocks import Block, LazyBlock, Offsets, Positions, between
 from .context import Context
+from .counts import LANE, OPENED
 from .draws import Key, make_key
 from .older_pass import Blanks, downstream_recipe
 from .recipe import Recipe, keyed
 from .saved import Snapshot
 from .stage import Stage
+from .stats import Meter, Stats
 
 CHUNK = 1024  # The most elements that are asked for where no reader has set the number.
 
@@ -33,7 +34,11 @@ class Node:
     recipe: Recipe
     context: Context
 
-    def __init__(self, recipe: Recipe, context: Context, lazy: bool = False) -> None:
+    def __init__(
+        self, recipe: Recipe, context: Context, lazy: bool = False, meter: Meter | None = None
+    ) -> None:
+        self.meter = meter or first_meter(recipe, Stats())
+        self.needs_care = self.meter.clock.is_on  # Whether it is being timed, or has ended.
         if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.
             context = context._replace(random_stage=recipe.label)
         if context.history:
@@ -49,7 +54,8 @@ class Node:
             inner = cls.input_context(recipe, context, key)
             if key is not None and not recipe.plan.parallel_inputs:
                 inner = inner._replace(branch=(*inner.branch, key))
-            inputs[key] = type(self)(one, inner, cls.takes_lazy_blocks)
+            meter = self._meter_for(recipe, one, inner, key)
+            inputs[key] = type(self)(one, inner, cls.takes_lazy_blocks, meter)
         if context.history:
             recipe = downstream_recipe(recipe, {k: n.recipe for k, n in inputs.items()}, context)
             cls = Blanks if context.finds_holes and not recipe.holes else cls
@@ -71,20 +77,43 @@ class Node:
         self.stage = stage
         if settings := stage.settings():
             self.recipe = recipe._replace(settings=trees.copy(settings) | recipe.settings)
+        self.meter.open(self)
+
+    def _meter_for(self, own: Recipe, recipe: Recipe, context: Context, key: Any) -> Meter:
+        """The meter of an input. All lanes share their rows, and so do all passes."""
+        meter = self.meter
+        if not own.inputs or context.finds_holes:  # It is a helper, and no stage of the user's.
+            return Meter(meter.stats, meter.clock, meter.path, counts=False)
+        key = LANE if own.plan.parallel_inputs else None if key is None else str(key)
+        runs_elsewhere = own.plan.speed_only and own.plan.reads_ahead
+        path = (*meter.path, (key, "" if recipe.plan.implicit else recipe.kind))
+        return Meter(meter.stats, None if runs_elsewhere else meter.clock, path)
 
     # Reading
 
+    # Each method times its own call, as a wrapper would add to the stack for every stage.
+
     def read(self, n: int) -> Block:
         """The next `n` elements, and fewer only at the end."""
-        if self.ended or n <= 0:
-            return []
-        self.cached_snapshot = None
-        try:
-            block = self.stage.read(n)
-            if type(block) not in self.block_types:
-                block = self._as_list(block)
-        except Exception as error:
-            raise self.annotate(error, self.position)
+        if self.needs_care or n <= 0:
+            if self.ended or n <= 0:
+                return []
+            self.cached_snapshot, meter = None, self.meter
+            running = meter.clock.switch(meter.row)
+            try:
+                block = self._checked(self.stage.read(n))
+            except Exception as error:
+                raise self.annotate(error, self.position)
+            finally:
+                meter.clock.switch(running)
+        else:  # The same in the fewest steps, while the clock is off.
+            self.cached_snapshot = None
+            try:
+                block = self.stage.read(n)
+                if type(block) not in self.block_types:
+                    block = self._as_list(block)
+            except Exception as error:
+                raise self.annotate(error, self.position)
         self.position += (found := len(block))
         if found != n:
             self._end(found, n)
@@ -94,14 +123,20 @@ class Node:
         """Move past `n` elements. Return those at `offsets`, and how many there were in all."""
         if self.ended or n <= 0:
             return [], 0
-        self.cached_snapshot = None
+        self.cached_snapshot, meter = None, self.meter
+        if is_timed := self.needs_care:
+            running = meter.clock.switch(meter.row)
         try:
             if (result := self.stage.read_selected(n, offsets)) is None:
                 return self._read_and_select(n, offsets)
             block, passed = result
-            block = block if type(block) in self.block_types else self._as_list(block)
+            block = self._checked(block) if is_timed or type(block) is not list else block
         except Exception as error:
             raise self.annotate(error, self.position)
+        finally:
+            if is_timed:
+                meter.clock.switch(running)
+        meter.offset += len(block) - passed
         self.position += passed
         if passed != n:
             self._end(passed, n)
@@ -115,29 +150,43 @@ class Node:
 
     def read_at(self, positions: Positions) -> Block:
         """The elements at `positions`, if the recipe is indexed."""
+        meter = self.meter
+        if is_timed := self.needs_care:
+            running = meter.clock.switch(meter.row)
         try:
             block = self.stage.read_at(positions)
-            return block if type(block) in self.block_types else self._as_list(block)
+            meter.offset += len(positions)
+            if is_timed or type(block) not in self.block_types:
+                return self._checked(block)
+            return block
         except Exception as error:
             raise self.annotate(error, int(positions[0]))
+        finally:
+            if is_timed:
+                meter.clock.switch(running)
 
     def read_available(self) -> LazyBlock | None:
         """The elements at hand. Here `save_after` gives the whole snapshot after a count."""
-        if self.ended or (block := self.stage.read_available()) is None:
-            return None
-        self.cached_snapshot = None
-        recipe, start, save_after = self.recipe, self.position, block.save_after
-        elements = block.make(block.items)
-        if type(elements) is list:
-            self.position += len(elements)
-        else:  # `compress` counts the elements as they go by, at the speed of C.
-            counter = count(start + 1)
-            elements = chain(compress(elements, counter), self._move_to(counter))
-        return LazyBlock(elements, iter, None, lambda n: (recipe, start + n, *save_after(n)))
+        meter = self.meter
+        if is_timed := self.needs_care:
+            running = meter.clock.switch(meter.row)
+        try:
+            if self.ended or (block := self.stage.read_available()) is None:
+                return None
+            self.cached_snapshot = None
+            recipe, start, save_after = self.recipe, self.position, block.save_after
+            items, make = meter.counted(self, block.make(block.items))
+        finally:
+            if is_timed:
+                meter.clock.switch(running)
+        return LazyBlock(items, make, None, lambda n: (recipe, start + n, *save_after(n)))
 
-    def _move_to(self, counter: Iterator[int]) -> Iterator[Any]:
-        self.position = next(counter) - 1
-        yield from ()
+    def _checked(self, block: Block) -> Block:
+        """The block in a type that its reader takes, and timed if it is lazy."""
+        if type(block) not in self.block_types:
+            return self._as_list(block)
+        is_timed = self.needs_care and type(block) is LazyBlock
+        return self.meter.timed_block(cast(LazyBlock, block)) if is_timed else block
 
     def _read_and_select(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         selected, passed = list[Any](), 0
@@ -182,7 +231,7 @@ class Node:
         function may still need what closing would free.
         """
         self.snapshot()
-        self.ended = True
+        self.ended = self.needs_care = True
         if self.recipe.plan.kind:
             stage, self.stage = self.stage, _CLOSED_STAGE
             stage.close()
@@ -192,6 +241,8 @@ class Node:
     def close(self) -> None:
         """Close this stage and everything upstream."""
         self.ended, stage, self.stage = True, self.stage, _CLOSED_STAGE
+        self.needs_care = True
+        self.meter.close(self)
         try:
             stage.close()
         finally:
@@ -202,7 +253,9 @@ class Node:
 
     def build(self, recipe: Recipe, context: Context) -> Node:
         """A new running pipeline, which the stage itself has to close."""
-        return type(self)(recipe, context, self.recipe.stage.takes_lazy_blocks)
+        keys = (key for key, one in keyed(self.recipe.upstream).items() if one is recipe)
+        meter = self._meter_for(self.recipe, recipe, context, next(keys, OPENED))
+        return type(self)(recipe, context, self.recipe.stage.takes_lazy_blocks, meter)
 
     def open_input(self, recipe: Recipe, context: Context) -> Node:
         """A new input, which is saved and closed with the others."""
@@ -255,6 +308,11 @@ class Node:
             return fn(*args)
         except Exception as error:
             raise self.annotate(error, position)
+
+
+def first_meter(recipe: Recipe, stats: Stats) -> Meter:
+    """The meter for the last stage of a pipeline."""
+    return Meter(stats, None, ((None, recipe.kind),))
 
 
 @functools.lru_cache(256)

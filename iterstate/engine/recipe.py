@@ -56,6 +56,7 @@ class Plan(NamedTuple):
         reshapes: Whether the elements certainly have another shape than those that it reads.
         keeps_elements: Whether the state holds elements, so that it matters where they live.
         speed_only: Whether the stage has no state at all, so that it may be added or removed.
+        implicit: Whether another stage has put it there, so that `stats` counts it with that one.
         reads_ahead: Whether the stage reads elements before they are asked for.
         moves_to_device: Whether the stage moves elements to an accelerator.
         needs_callers_thread: Whether the stage cannot run on a prefetch thread.
@@ -110,6 +111,7 @@ class Plan(NamedTuple):
     redacted: Mapping[str, str] | None = None
     inventory: Any = None
     passes_holes: bool = False
+    implicit: bool = False
 
 
 DEFAULT_PLAN = Plan(keeps_elements=True)

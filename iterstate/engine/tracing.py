@@ -31,10 +31,12 @@ class TracingNode(Node):
     tracer: Tracer | None = None  # It is made at the first read.
     is_passing = False  # Whether the stage is moving past elements whose origins nobody wants.
 
-    def __init__(self, recipe: Recipe, context: Context, lazy: bool = False) -> None:
+    def __init__(
+        self, recipe: Recipe, context: Context, lazy: bool = False, meter: Any = None
+    ) -> None:
         self.early: list[tuple[Any, Origin, Node]] = []  # What arrived before the first read.
         self.unreported: list[tuple[Any, Origin, Node]] = []  # What it gave with no reader yet.
-        super().__init__(_for_tracing(recipe), context)
+        super().__init__(_for_tracing(recipe), context, meter=meter)
         tracer = type(self.stage).tracer  # A user's stage may have put the name to another use.
         is_known = isinstance(tracer, type) and issubclass(tracer, Tracer)
         self.tracer_class: Any = tracer if is_known else _Untraceable
@@ -215,7 +217,7 @@ class TracingIterator(Traced, Iterator[T]):
             _, self._origin, _ = root.inputs[0].unreported.pop()
             return element
 
-    def _begin(self, epoch: int) -> None:
+    def _begin(self, epoch: int, after: Any = None) -> None:
         super()._begin(epoch)
         self._start = self._snapshot()
 

@@ -6,6 +6,7 @@ and loads it there, as it would with no workers. The first read moves its state 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import workers
@@ -49,6 +50,7 @@ class Hosted(Stage):
             )
         options = {"n": hosting.ahead} if hosting.ahead else {"workers": hosting.workers}
         plan = Plan("prefetch", {}, options | {"executor": executor}, speed_only=True)
+        plan = plan._replace(implicit=not hosting.ahead)  # A lane's is the work of `lanes`.
         return plan._replace(reads_ahead=True, make_elements=upstream.plan.make_elements)
 
     @classmethod
@@ -76,8 +78,11 @@ class Hosted(Stage):
             bundle, node.context.run.has_remote_state = as_of_this_epoch(bundle, node.context), True
         context = upstream.context._replace(run=Run(), seen_files={})
         source = Source(dispatcher, bundle, hosting.seat, context, hosting.ahead)
+        add_figures = partial(node.meter.stats.add, below=node.meter.path)
         self.position = upstream.position
-        self.remote = RemotePipeline(source, self.position, upstream.snapshot(), self.selected)
+        self.remote = RemotePipeline(
+            source, upstream.position, upstream.snapshot(), self.selected, add_figures
+        )
         self.chunk = self.remote.first_chunk()
         node.close_input(upstream)
         node.cached_snapshot = None
@@ -95,7 +100,8 @@ class Hosted(Stage):
         if not self.remote:
             self.start()
         assert self.remote
-        self.elements, self.chunk = self.remote.receive(self.position)
+        with self.node.meter.waiting():
+            self.elements, self.chunk = self.remote.receive(self.position)
         self.elements.reverse()
         return bool(self.elements)
 
@@ -106,7 +112,8 @@ class Hosted(Stage):
         if ShardReader.fits(offsets):
             self.selected = ShardReader(self.upstream, offsets).selected
         elif not offsets and not self.node.context.in_background:
-            return self.upstream.read_selected(n)  # type: ignore[no-any-return]
+            with self.node.meter.waiting():  # The upstream has a clock of its own.
+                return self.upstream.read_selected(n)  # type: ignore[no-any-return]
         return None
 
     def save_upstream(self) -> list[Snapshot]:

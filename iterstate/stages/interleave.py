@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from .. import args
-from ..engine import Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, counts
 from ..engine.blocks import Block
 from ..engine.listing_scope import call_with, seen_files
 from ..engine.recipe import ENDLESS, recipe_of
@@ -36,6 +36,7 @@ class Interleave(Stage):
         # is replaced and never changed.
         self.slots: dict[int, tuple[int, Any]] = {}
         self.turn = self.taken = 0
+        self.saved_counts: list[Any] = []  # Of the mixes in the inputs that have ended.
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
@@ -58,7 +59,7 @@ class Interleave(Stage):
                     )
                 if len(block) < asked:
                     self.slots = {slot: held for slot, held in self.slots.items() if slot != turn}
-                    self.node.close_input(self.opened.pop(turn))
+                    self.close_slot(turn)
                 elif self.taken < self.block_size:
                     continue
             self.turn, self.taken = (turn + 1) % self.cycle, 0
@@ -75,6 +76,15 @@ class Interleave(Stage):
         self.opened[slot] = self.node.open_input(inner, context)
         self.slots = {**self.slots, slot: (position, element)}
         return self.opened[slot]
+
+    def close_slot(self, slot: int) -> None:
+        node = self.opened.pop(slot)
+        if counts.may_have_counts(node.recipe):
+            found = counts.counts_in(node.snapshot())
+            found = {(counts.OPENED, *path): sources for path, sources in found.items()}
+            found = counts.summed(counts.from_saved(self.saved_counts), found)
+            self.saved_counts = counts.saved_form(found)
+        self.node.close_input(node)
 
     def warn_of_overlaps(self, inner: Recipe) -> None:
         recipe, context = self.node.recipe, self.node.context
@@ -94,7 +104,8 @@ class Interleave(Stage):
             )
 
     def save(self) -> Any:
-        return {"turn": self.turn, "taken": self.taken, "slots": self.slots}
+        state = {"turn": self.turn, "taken": self.taken, "slots": self.slots}
+        return state | {"counts": self.saved_counts} if self.saved_counts else state
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         upstream, *opened = saved.inputs
@@ -102,6 +113,7 @@ class Interleave(Stage):
         is_removed = rules.load_upstream(self.upstream, upstream, self.node.recipe)
         del rules.report.removed_paths[known:]  # What comes out of this stage has been read.
         self.turn, self.taken = saved.state["turn"], saved.state["taken"]
+        self.saved_counts = saved.state.get("counts", [])
         # Slots and inputs are both in the order in which they were opened.
         slots = rules.relocate(saved.state["slots"]).items()
         for (slot, (position, element)), state in zip(slots, opened, strict=True):
@@ -129,3 +141,10 @@ class Interleave(Stage):
 
     def count_held(self, edit: Edit) -> int:
         return len(self.slots) if edit.via is self.upstream else 0
+
+
+counts.COUNTERS["interleave"] = counts.Counter(
+    lambda state, _: counts.from_saved(state.get("counts", ())),
+    lambda _, count: [None, *[counts.OPENED] * (count - 1)],
+    is_origin=True,
+)

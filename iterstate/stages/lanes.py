@@ -13,6 +13,7 @@ from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.context import Run
+from ..engine.counts import COUNTERS, LANE, Counter
 from ..engine.listing_scope import call_with, shared_listings
 from ..engine.recipe import make_recipe, recipe_of
 from ..engine.restore import RankStates, Report
@@ -153,6 +154,9 @@ class Lanes(Stage):
         inputs = [states[lane] for lane in lanes]
         state = _state(lanes, {lane: states[lane].position - counts[lane] for lane in lanes})
         return ranks[0]._replace(settings=recipe.settings, state=state, inputs=inputs)
+
+
+COUNTERS["lanes"] = Counter(lambda *_: {}, lambda _, count: [LANE] * count)
 
 
 def _state(lanes: list[int], offsets: dict[int, int]) -> dict[str, Any]:

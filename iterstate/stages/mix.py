@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage
 from ..engine.blocks import Block
+from ..engine.counts import COUNTERS, Counter, Counts, position_of
 from ..engine.draws import Draws
 from ..engine.recipe import ENDLESS, recipe_of
 from ..engine.tracers import Selected, Tracer
@@ -68,6 +69,9 @@ class Mix(Stage):
         self.schedule, self.starts = schedule, own_starts(schedule, self.node.context)
         self.all_weights = [weights, *(shares for _, shares in schedule)]
         self.reached = 0  # How many entries of the schedule have taken over.
+        # By how much a source's position exceeds the count of its elements, as it does after the
+        # removal of a filter or batch at its end.
+        self.offsets: dict[str, int] = {}
         self.set_ended([])
 
     def set_ended(self, ended: list[str]) -> None:
@@ -92,7 +96,8 @@ class Mix(Stage):
         return out
 
     def save(self) -> Any:
-        return {"drawn": self.drawn, "ended": self.ended, "names": self.names}
+        state = {"drawn": self.drawn, "ended": self.ended, "names": self.names}
+        return state | {"offsets": self.offsets} if self.offsets else state
 
     def save_upstream(self) -> list[Snapshot]:
         return [
@@ -135,11 +140,14 @@ class Mix(Stage):
         self.compare_schedule(saved, rules)
         if saved.settings.get("size") != self.node.recipe.settings.get("size"):
             self.reached = 0  # The schedule has another unit.
+        offsets = dict(saved.state.get("offsets", {}))
         for name, state in zip(saved.state["names"], saved.inputs, strict=True):
             if name in self.upstream:
                 self.upstream[name].load(state, rules.within(f"source {quoted(name)}"))
+                offsets[name] = offsets.get(name, 0) + self.upstream[name].position - state.position
             else:
                 self.dropped[name] = state
+        self.offsets = {name: offset for name, offset in sorted(offsets.items()) if offset}
         self.drawn, self.names = saved.state["drawn"], [*self.upstream, *self.dropped]
         self.set_ended(saved.state["ended"])
 
@@ -288,6 +296,20 @@ class SizedMix(ScheduledMix):
         if saved.settings.get("size"):
             self.given, self.balance = saved.state["given"], Balance(**saved.state["balance"])
             self.sizes |= saved.state["sizes"]
+
+
+def _counts(state: Any, inputs: list[Snapshot]) -> Counts:
+    offsets, sources = state.get("offsets", {}), dict[str, dict[str, Any]]()
+    for name, snapshot in zip(state["names"], inputs, strict=True):
+        sources[name] = {"elements": position_of(snapshot) - offsets.get(name, 0)}
+        if "sizes" in state:
+            sources[name]["size"] = state["sizes"].get(name, 0)
+    return {(): sources}
+
+
+COUNTERS["mix"] = Counter(
+    _counts, lambda state, _: state["names"], has_sources=True, is_origin=True
+)
 
 
 def _extent(inputs: dict[str, Recipe], all_weights: list[Shares], stop: str) -> tuple[Any, bool]:

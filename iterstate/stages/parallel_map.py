@@ -43,6 +43,15 @@ class ParallelMap(Map):
     def submit(self, block: Block, indices: Sequence[int]) -> Any:
         return self.submit_task(self.job, (block, indices, self.key, not self.may_drop))
 
+    def outcome_of(self, task: Any) -> Any:
+        """Wait for a task's results and seconds. Without workers, `submit` has done the work."""
+        if not self.workers:
+            return task.result()
+        with (meter := self.node.meter).waiting():
+            outcome = task.result()
+        meter.row.worker_seconds += outcome[1]
+        return outcome
+
     def send_task(self) -> None:
         block, snapshots, gaps = list[Any](), list[Snapshot](), list[int]()
         try:
@@ -67,7 +76,7 @@ class ParallelMap(Map):
 
     def receive_task(self) -> None:
         task, snapshots, gaps = self.tasks.popleft()
-        results, seconds = task.result()
+        results, seconds = self.outcome_of(task)
         if not self.job.batch_size:
             fitting = int(self.task_seconds * len(results) / max(seconds, 1e-9))
             self.task_size = max(1, min(fitting, 2 * self.task_size, _TASK_ELEMENTS))
@@ -113,7 +122,11 @@ class ParallelMap(Map):
         size = self.job.batch_size or max(1, min(len(block) // (self.workers * 4), _TASK_ELEMENTS))
         spans = [slice(start, start + size) for start in range(0, len(block), size)]
         tasks = [(self.submit(block[span], indices[span]), indices[span]) for span in spans]
-        return [result for task, part in tasks for result in self.successes(task.result()[0], part)]
+        return [
+            result
+            for task, part in tasks
+            for result in self.successes(self.outcome_of(task)[0], part)
+        ]
 
     def save_upstream(self) -> list[Snapshot]:
         return [self.last_snapshot or self.upstream.snapshot()]

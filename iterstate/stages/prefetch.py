@@ -62,8 +62,11 @@ class Prefetch(Stage):
         # A snapshot may be the last to hold a buffer's old elements. They should be freed on this
         # thread, in whose CPU cache they are, and not on the trainer's.
         recent: deque[Snapshot] = deque()
+        clock = upstream.meter.clock
         try:
             while not self.stopped:
+                if upstream.position >= clock.due:
+                    clock.tick(upstream.position)
                 while len(recent) > len(self.outcomes) + 2:
                     recent.popleft()
                 block = self.reader.read(1)
@@ -92,7 +95,8 @@ class Prefetch(Stage):
             if self.thread is None:  # Only now, so that it need not be woken for that slot.
                 self.start()
             if not self.outcomes:
-                self.wait()
+                with self.node.meter.waiting():
+                    self.wait()
             outcome = self.outcomes.popleft()
             if isinstance(outcome, BaseException):
                 raise outcome
@@ -121,7 +125,8 @@ class Prefetch(Stage):
         """
         if self.thread is None:
             if not ShardReader.fits(offsets):
-                return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
+                with self.node.meter.waiting():  # The upstream has a clock of its own.
+                    return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
             self.reader = ShardReader(self.upstream, offsets)
             self.capacity *= offsets.step  # Other shards' places in the queue do not count.
         return None

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .. import args
-from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, counts
 from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
+from ..engine.counts import pass_number
 from ..engine.recipe import ENDLESS
 from ..engine.tracers import Selected
 
@@ -46,6 +47,8 @@ class Repeat(Stage):
         self.count = ENDLESS if count is None else count
         self.number, self.inner = 0, self.node.recipe.inputs[0]
         self.indexed_passes: dict[int, Node] = {}  # Those that `read_at` has used lately.
+        self.may_have_counts = counts.may_have_counts(self.inner)
+        self.saved_counts: list[Any] = []  # Of the mixes, in the passes that have ended.
 
     @property
     def pass_length(self) -> Any:
@@ -72,6 +75,10 @@ class Repeat(Stage):
         limit = _MAX_EMPTY_OLDER_PASSES if self.keeps_older_order else limit
         if more := len(empty_passes) < limit and self.number + 1 < self.count:
             had_older_order = self.keeps_older_order
+            if self.may_have_counts:
+                found = counts.counts_in(self.upstream.snapshot())
+                found = counts.summed(counts.from_saved(self.saved_counts), found)
+                self.saved_counts = counts.saved_form(found)
             self.go_to(self.number + 1)
             if had_older_order and not self.keeps_older_order:
                 empty_passes.clear()
@@ -90,7 +97,7 @@ class Repeat(Stage):
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         blocks, passed, empty_passes = list[Block](), 0, list[int]()
-        length = None if self.keeps_older_order else self.pass_length
+        length = None if self.keeps_older_order or self.may_have_counts else self.pass_length
         while self.number < self.count:
             stop = min(n, passed + (length or n) + 1)  # One more than a pass, to see its end.
             wanted = shifted(offsets, passed, stop)
@@ -123,16 +130,28 @@ class Repeat(Stage):
         return passes[number]
 
     def save(self) -> Any:
+        if self.saved_counts:
+            return {"pass": self.number, "counts": self.saved_counts}
         return self.number
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         return rules.resizing_is_safe
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        if saved.state:
-            self.go_to(saved.state)
+        if number := pass_number(saved):
+            self.go_to(number)
+        self.saved_counts = _saved_counts(saved.state)
         super().restore_from(saved, rules)
 
     def close(self) -> None:
         for node in self.indexed_passes.values():
             node.close()
+
+
+def _saved_counts(state: Any) -> list[Any]:
+    return state["counts"] if type(state) is dict else []
+
+
+counts.COUNTERS["repeat"] = counts.Counter(
+    lambda state, _: counts.from_saved(_saved_counts(state)), lambda *_: [None]
+)

@@ -11,6 +11,7 @@ from typing import Any
 from .. import args
 from ..engine import Change, Context, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, between, gather, scaled
+from ..engine.counts import pass_number
 from ..engine.history import is_hole
 from ..engine.recipe import ENDLESS
 from ..engine.restore import USE_LANES, OtherShardError, RankStates
@@ -275,7 +276,7 @@ def _share_of(total: int, index: int, count: int, drop_remainder: bool) -> int:
 
 
 def _passes(stages: Iterable[SavedStage]) -> tuple[int, ...]:
-    return tuple(s.state for s in stages if s.kind == "repeat" and s.settings["count"] != 1)
+    return tuple(pass_number(s) for s in stages if s.kind == "repeat" and s.settings["count"] != 1)
 
 
 def _shards_in(saved: SavedStage, passes: tuple[int, ...]) -> list[tuple[SavedStage, Any]]:

@@ -23,6 +23,7 @@ from ..engine.blocks import Block
 from ..engine.context import Run
 from ..engine.restore import Report
 from ..engine.saved import catch_up, to_saved
+from ..engine.stats import Figures, Path
 from ..errors import MissingFileError, WorkerError
 from ..store import frameworks, trees
 from . import pickling
@@ -65,6 +66,7 @@ class Reply(NamedTuple):
     failure: Failed | None  # The error that follows the elements.
     element_bytes: int  # A rough size of one element.
     anchor_seconds: float  # How long the latest anchor took to encode.
+    figures: dict[Path, Figures]  # What each stage has done since the last reply.
 
 
 class Encoded:
@@ -111,7 +113,7 @@ class Host:
             pipeline = self.kept.pop(request.pipeline_id, None)
             pipeline = pipeline or self.rebuild(request.origin, request.position)
         except Exception as error:
-            return Reply([], {}, False, None, self.failed(error), 0, 0.0)
+            return Reply([], {}, False, None, self.failed(error), 0, 0.0, {})
         if pipeline is None:
             return None
         self.kept[request.chunk_id] = snapshots = dict[int, Snapshot]()
@@ -151,7 +153,8 @@ class Host:
         )
         node = Node(recipes[origin.number], context)
         try:
-            node.load(catch_up(decode(origin.anchor), position), RestoreRules(Report()))
+            with node.meter.stats.paused():
+                node.load(catch_up(decode(origin.anchor), position), RestoreRules(Report()))
         except BaseException:
             node.close()
             raise
@@ -180,14 +183,18 @@ class _Pipeline:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.anchor_seconds = self.credit = 0.0  # The credit is the work done since that anchor.
+        self.reported: dict[Path, Figures] = {}
 
     def read(self, request: Request, snapshots: dict[int, Snapshot], host: Host) -> Reply:
         elements, anchors = list[Any](), dict[int, Any]() if host.is_remote else snapshots
         failure, ended, end = None, False, None
         now = perf_counter()
         deadline, due = now + request.seconds, now + self.debt()
+        clock = self.node.meter.clock
         try:
             for position in range(request.position, request.position + request.size):
+                if position >= clock.due:
+                    clock.tick(position)
                 if not (block := self.read_one(request.selected)):
                     end, ended = self.node.snapshot(), True
                     break
@@ -207,7 +214,12 @@ class _Pipeline:
         end_anchor = self.anchor(stop, end).get(stop) if end and host.is_remote else end
         size = _size_of(elements)
         elements = by_column(elements) if host.is_remote else elements
-        return Reply(elements, anchors, ended, end_anchor, failure, size, self.anchor_seconds)
+        costs = size, self.anchor_seconds, self.new_figures()
+        return Reply(elements, anchors, ended, end_anchor, failure, *costs)
+
+    def new_figures(self) -> dict[Path, Figures]:
+        before, self.reported = self.reported, self.node.meter.stats.figures()
+        return {path: now.minus(before.get(path, Figures())) for path, now in self.reported.items()}
 
     def read_one(self, selected: range | None) -> Block:
         return self.node.read(1) if selected is None else self.node.read_if_selected(selected, None)

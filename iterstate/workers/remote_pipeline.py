@@ -6,6 +6,7 @@ one position. A pipeline whose worker is lost is rebuilt from the latest anchor 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -84,9 +85,14 @@ class RemotePipeline:
     """The consumer calls `receive` and `close`. The dispatcher's threads call the rest."""
 
     def __init__(
-        self, source: Source, position: int, snapshot: Snapshot, selected: range | None
+        self,
+        source: Source,
+        position: int,
+        snapshot: Snapshot,
+        selected: range | None,
+        add_figures: Callable[[Any], None],
     ) -> None:
-        self.source, self.selected = source, selected
+        self.source, self.selected, self.add_figures = source, selected, add_figures
         try:
             shares_memory = source.dispatcher.worker.shares_memory
             self.anchor = snapshot if shares_memory else host.encode(snapshot)
@@ -189,6 +195,7 @@ class RemotePipeline:
 
     def deliver(self, reply: Reply, chunk: Chunk) -> None:
         chunk.anchors, chunk.anchor_seconds = reply.anchors, reply.anchor_seconds
+        self.add_figures(reply.figures)
         self.fetched += len(reply.elements)
         self.anchor = chunk.anchor_before(self.fetched)
         if reply.elements:

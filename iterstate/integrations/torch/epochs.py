@@ -4,6 +4,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from ... import args
@@ -71,6 +72,7 @@ class Epochs(Resumable):
         self.reader: Any = None  # The reader in this process, if there are no workers.
         self.workers: Workers | None = None
         self.pid = os.getpid()
+        self.batches, self.seconds = 0, 0.0  # Since the start or the last restore.
 
     def inspect(self, loader: Any) -> None:
         """Find what makes map-style data depend on its workers."""
@@ -166,10 +168,15 @@ class Epochs(Resumable):
     def next(self, loader: Any) -> Any:
         """Return the next batch, or NOTHING at the end. After an error it stands where it stood."""
         for _ in range(_MAX_DEATHS):
+            start = perf_counter()
             try:
-                return self.try_next(loader)
+                batch = self.try_next(loader)
+                self.batches += batch is not NOTHING
+                return batch
             except WorkerDied as error:
                 cause = error
+            finally:
+                self.seconds += perf_counter() - start
         raise WorkerError(
             f"workers died {_MAX_DEATHS} times at or just after batch {self.order.position} of "
             f"epoch {self.order.epoch}, {cause}. With num_workers=0 you can debug the data set"
@@ -313,6 +320,7 @@ class Epochs(Resumable):
             self.progress, self.finishing = progress, state.get("finishing", False)
             self.restored, self.skips_loop, self.lag = True, False, 0
             self.is_epoch_unset, self.held, self.notes = True, None, state.get("notes", {})
+            self.batches, self.seconds = 0, 0.0
             load()
 
         return commit

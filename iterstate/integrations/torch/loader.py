@@ -234,6 +234,21 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
         """
         self._epochs.set_epoch(epoch)
 
+    def stats(self) -> list[dict[str, Any]]:
+        """Report the batches loaded since the start or the last restore.
+
+        Returns:
+            One row, as those of `Iterator.stats`. Its `seconds` are those that the loop waited.
+
+        Example:
+            >>> from iterstate.integrations.torch import DataLoader
+            >>> loader = DataLoader(range(6), batch_size=2)
+            >>> len(list(loader)), loader.stats()[0]["elements"]
+            (3, 3)
+        """
+        epochs = self._epochs
+        return [{"stage": "DataLoader", "elements": epochs.batches, "seconds": epochs.seconds}]
+
     @property
     def _is_accelerate_prepared(self) -> bool:
         """accelerate asks this just before it rebuilds a loader."""

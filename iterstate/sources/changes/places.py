@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...engine import SavedStage
+from ...engine.counts import pass_number
 from ...engine.history import Passes
 from .inventory import key_of
 
@@ -36,7 +37,7 @@ class Place(NamedTuple):
 
     def passes(self, at: int = 0) -> Passes:
         """Return the `Context.passes` of a stage of the chain."""
-        return self.epoch, *(s.state for s in self.chain[:at:-1] if s.kind == "repeat")
+        return self.epoch, *(pass_number(s) for s in self.chain[:at:-1] if s.kind == "repeat")
 
     def kinds_before(self, at: int) -> set[str]:
         """Return the kinds of the stages between the source and a stage of the chain."""

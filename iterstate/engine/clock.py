@@ -1,0 +1,105 @@
+"""Divides one thread's time among the stages that it runs.
+
+Timing a call takes longer than a quick stage does. So the clock earns credit as time passes, spends
+it on timing, and is off while it has none. That times every call of a slow pipeline, and bursts of
+a quick one. The elements between two bursts are charged at the rates of the second.
+"""
+
+from __future__ import annotations
+
+import math
+import resource
+from collections import defaultdict
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .node import Node
+    from .stats import Row
+
+_BUDGET = 0.005  # The share of the time that may go into timing.
+_SWITCH_SECONDS = 0.5e-6  # About what one `switch` costs. A tick costs three times as much.
+_BURST_SECONDS = 200e-6  # The credit at which the clock starts.
+_MOST_CREDIT = 0.25
+_MOST_UNTIMED = 2048  # Elements between two ticks.
+# A stall may be a rare slow call. It earns much more, so that the next such call is timed.
+_STALL_SECONDS, _STALL_FACTOR, _STALL_BUDGET = 0.015, 8, 0.25
+_PREEMPTION_SECONDS = 0.002  # A gap as long as this may have gone to another process.
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+
+class Clock:
+    """Whoever reads the last node calls `tick` first, if that node's position has reached `due`."""
+
+    def __init__(self) -> None:
+        self.nodes: set[Node] = set()
+        self.now: Callable[[], float] = perf_counter
+        self.is_on, self.credit, self.due = True, 2 * _BURST_SECONDS, 0
+        self.running: Row | None = None
+        self.switched_at = self.ticked_at = 0.0
+        self.position: int | None = None  # That of the last node, at the last tick.
+        self.pace = math.inf  # The seconds for each element between the last two ticks.
+        self.usage = 0, 0.0  # How often the thread had slept, and its CPU time.
+        self.burst: defaultdict[Row, float] = defaultdict(float)  # The seconds of each stage.
+        self.timed = self.untimed = 0  # The elements in the burst, and before it.
+        self.uncharged = 0.0  # The time that passed while it was off, which bounds an estimate.
+
+    def switch(self, row: Row | None) -> Row | None:
+        """Charge the time from here on to `row`, and return the row that had it so far."""
+        now, running = self.now(), self.running
+        if running:
+            running.seconds += (seconds := now - self.switched_at)
+            self.burst[running] += seconds
+        self.running, self.switched_at = row, now
+        self.credit -= _SWITCH_SECONDS
+        return running
+
+    def tick(self, position: int) -> None:
+        """Earn credit for the time since the last tick, and turn on or off."""
+        now, before = perf_counter(), self.position
+        gap, self.ticked_at, self.position = now - self.ticked_at, now, position
+        if before is None or (count := position - before) <= 0:
+            return
+        self.credit += self.earnings(gap, count) - 3 * _SWITCH_SECONDS
+        self.pace = gap / count
+        if self.is_on:
+            self.timed += count
+            if self.credit <= 0 or 0 < self.untimed <= self.timed:
+                self.estimate()
+        else:
+            self.untimed += count
+            self.uncharged += gap
+        if self.is_on != (self.credit > (0 if self.is_on else _BURST_SECONDS)):
+            self.toggle()
+        self.due = position + 1
+        if not self.is_on:
+            wait = (_BURST_SECONDS - self.credit) / _BUDGET
+            self.due += int(min(wait / max(self.pace, 1e-9), 8 * count, _MOST_UNTIMED))
+
+    def earnings(self, gap: float, count: int) -> float:
+        if gap < _PREEMPTION_SECONDS:
+            return gap * _BUDGET
+        usage, (sleeps, cpu) = resource.getrusage(_THIS_THREAD), self.usage
+        self.usage = usage.ru_nvcsw, usage.ru_utime + usage.ru_stime
+        if self.usage[0] == sleeps:
+            gap = min(gap, self.usage[1] - cpu)
+        is_stall = gap > max(_STALL_SECONDS, _STALL_FACTOR * count * self.pace)
+        return min(gap * (_STALL_BUDGET if is_stall else _BUDGET), _MOST_CREDIT - self.credit)
+
+    def toggle(self) -> None:
+        self.is_on = is_on = not self.is_on
+        if is_on:
+            self.burst.clear()
+            self.timed = 0
+        for node in list(self.nodes):
+            node.needs_care = is_on or node.ended
+        self.credit -= (8 + len(self.nodes) / 4) * _SWITCH_SECONDS
+
+    def estimate(self) -> None:
+        """Charge for the elements that were not timed."""
+        if self.untimed and self.timed and (total := sum(self.burst.values())):
+            factor = min(self.untimed / self.timed, self.uncharged / total)
+            for row, seconds in list(self.burst.items()):
+                row.seconds += seconds * factor
+            self.untimed, self.uncharged = 0, min(self.uncharged - factor * total, 1.0)

@@ -9,7 +9,7 @@ from pathlib import Path
 import iterstate as its
 
 from .harness import corpus, entry, scratch_folder, stored, timed
-from .peers import grain_jsonl, infinibatch_jsonl
+from .peers import grain_lines, infinibatch_lines, parse
 
 
 def named(iterators):
@@ -101,23 +101,24 @@ entry("hundred", "iterstate")(partial(measure, Ours(), hundred, 10))
 def _():
     import tensorflow as tf
 
+    options = tf.data.Options()
+    options.experimental_symbolic_checkpoint = True  # It leaves out what is prefetched.
+
     def build():
-        return [
-            iter(tf.data.Dataset.range(100).shuffle(10, i, False).prefetch(10)) for i in range(100)
-        ]
+        pipelines = (tf.data.Dataset.range(100).shuffle(10, i, False) for i in range(100))
+        return [iter(pipeline.prefetch(10).with_options(options)) for pipeline in pipelines]
 
     return measure(TensorFlow(), build, 10)
 
 
 @entry("hundred", "grain")
 def _():
+    """It shuffles all 100, since Grain's window shuffle takes 3 ms an element in a window of 10."""
     import grain
-    from grain import experimental as gx
 
     def one(seed):
-        source = grain.MapDataset.range(100).to_iter_dataset(grain.ReadOptions(0, 0))
-        shuffled = gx.WindowShuffleIterDataset(source, window_size=10, seed=seed)
-        return iter(gx.ThreadPrefetchIterDataset(shuffled, prefetch_buffer_size=10))
+        shuffled = grain.MapDataset.range(100).shuffle(seed)
+        return iter(shuffled.to_iter_dataset(grain.ReadOptions(1, 10)))
 
     return measure(Pickled("get_state", "set_state"), lambda: list(map(one, range(100))), 10)
 
@@ -144,16 +145,18 @@ def _():
 def _():
     from grain import experimental as gx
 
-    rows = gx.WindowShuffleIterDataset(grain_jsonl(corpus()), window_size=100_000, seed=1)
+    lines = gx.WindowShuffleIterDataset(grain_lines(corpus()), window_size=100_000, seed=1)
+    rows = lines.map(parse)
     return measure(Pickled("get_state", "set_state"), lambda: [iter(rows)], 50_000)
 
 
 @entry("buffer", "infinibatch")
 def _():
-    from infinibatch.iterators import BufferedShuffleIterator
+    from infinibatch.iterators import BufferedShuffleIterator, MapIterator
 
     def build():
-        return [BufferedShuffleIterator(infinibatch_jsonl([corpus()]), 100_000, 1)]
+        lines = BufferedShuffleIterator(infinibatch_lines([corpus()]), 100_000, 1)
+        return [MapIterator(lines, parse)]
 
     return measure(Pickled("getstate", "setstate"), build, 50_000)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 SCRATCH = Path(tempfile.gettempdir()) / "iterstate-benchmarks"
 WORKLOADS = {}
+ON_REQUEST = set()  # The workloads that docs/performance.md leaves out. They run only if named.
 
 
 def entry(workload, system):

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 import tracemalloc
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,7 @@ import iterstate as its
 
 from ..executors import dask_client
 from .harness import corpus, entry, scratch_folder, timed
-from .peers import grain_jsonl, lines_of, parse
+from .peers import grain_interleaved, grain_lines, grain_packed, joined, lines_of, packed, parse
 
 WORKERS, BUFFER, LENGTH, BATCH = 2, 2000, 2048, 8
 
@@ -67,38 +68,36 @@ class ByHand:
     """The same work in a bare loop, with the state that an exact resume would need."""
 
     def __init__(self):
-        self.buffer, self.pieces, self.rng = [], [], random.Random(0)
+        self.buffer, self.pieces, self.read, self.rng = [], [], 0, random.Random(0)
 
     def state_dict(self):
-        return {"buffer": self.buffer[:], "pieces": self.pieces[:], "rng": self.rng.getstate()}
+        return self.buffer[:], self.pieces[:], self.read, self.rng.getstate()
 
     def load_state_dict(self, state):
-        self.buffer, self.pieces = state["buffer"], state["pieces"]
-        self.rng.setstate(state["rng"])
+        self.buffer, self.pieces, self.read, rng = state
+        self.rng.setstate(rng)
 
     def __iter__(self):
         from torch.utils.data import get_worker_info
 
-        paths, size = itertools.cycle(shards()[get_worker_info().id :: WORKERS]), 0
-        for record in map(parse, itertools.chain.from_iterable(map(lines_of, paths))):
-            self.buffer.append(record)
+        paths = itertools.cycle(shards()[get_worker_info().id :: WORKERS])
+        lines = itertools.chain.from_iterable(map(lines_of, paths))
+        size = sum(map(len, self.pieces))
+        for line in itertools.islice(lines, self.read, None):
+            self.read += 1
+            self.buffer.append(line)
             if len(self.buffer) > BUFFER:
                 slot = int(self.rng.random() * BUFFER)
-                self.pieces.append(tokenize(self.buffer[slot]))
+                self.pieces.append(tokenize(parse(self.buffer[slot])))
                 self.buffer[slot], size = self.buffer.pop(), size + len(self.pieces[-1])
             if size >= BATCH * LENGTH:
                 yield self.cut()
                 size -= BATCH * LENGTH
 
     def cut(self):
-        sizes, end = list(map(len, self.pieces)), BATCH * LENGTH
-        batch = {
-            "tokens": np.concatenate(self.pieces),
-            "segment_ids": np.arange(len(sizes), dtype=np.int32).repeat(sizes),
-            "positions": np.concatenate([np.arange(size, dtype=np.int32) for size in sizes]),
-        }
-        self.pieces = [batch["tokens"][end:]]
-        return {key: column[:end].reshape(BATCH, LENGTH) for key, column in batch.items()}
+        (tokens, starts), end = joined(self.pieces), BATCH * LENGTH
+        self.pieces = [tokens[end:]]
+        return packed((tokens[:end], starts[:end]), LENGTH)
 
 
 def by_hand(loader):
@@ -118,9 +117,10 @@ def _():
 
 @entry("feed", "torchdata")
 def _():
+    """The workers send their buffers every 100 steps, and a restore replays the steps since."""
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    return by_hand(StatefulDataLoader)
+    return by_hand(partial(StatefulDataLoader, snapshot_every_n_steps=100))
 
 
 @entry("feed", "grain")
@@ -130,12 +130,10 @@ def _():
     from grain import experimental as gx
 
     flags.FLAGS.mark_as_parsed()
-    files = grain.MapDataset.source(shards()).repeat().map(grain_jsonl)
-    records = gx.InterleaveIterDataset(files, cycle_length=2)
-    records = gx.WindowShuffleIterDataset(records, window_size=BUFFER, seed=0)
-    sequences = records.map(lambda record: {"tokens": tokenize(record)})
-    rows = gx.ConcatThenSplitIterDataset(sequences, length_struct={"tokens": LENGTH})
-    batches = iter(rows.batch(BATCH).mp_prefetch(grain.MultiprocessingOptions(WORKERS, 2)))
+    files = grain.MapDataset.source(shards()).repeat().map(grain_lines)
+    lines = gx.WindowShuffleIterDataset(grain_interleaved(files), window_size=BUFFER, seed=0)
+    batches = grain_packed(lines, tokenize, BATCH, LENGTH)
+    batches = iter(batches.mp_prefetch(grain.MultiprocessingOptions(WORKERS, 2)))
     try:
         return feed(batches)
     finally:

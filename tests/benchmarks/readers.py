@@ -6,6 +6,7 @@ an earlier release, set ITERSTATE_BASELINE to the folder that holds its `itersta
 
 import csv
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from functools import partial
 import iterstate as its
 
 from .. import formats
-from .harness import SCRATCH, corpus, entry, made, records, throughput
+from .harness import ON_REQUEST, SCRATCH, corpus, entry, made, records, throughput
+from .peers import untuned
 
 N = 100_000
 
@@ -50,22 +52,40 @@ def tar_file():
     return made("rows.tar", lambda: formats.webdataset(samples))
 
 
+def as_dicts(names, rows):
+    """This is quicker than `csv.DictReader`."""
+    return map(dict, map(zip, itertools.repeat(names), rows))
+
+
 def with_csv(path):
     with open(path, newline="") as file:
-        yield from csv.DictReader(file)
+        lines = csv.reader(file)
+        yield from as_dicts(next(lines), lines)
+
+
+def with_pyarrow_csv(path):
+    """It keeps every field as text, as the others do."""
+    from pyarrow import csv, string
+
+    text = dict.fromkeys(["id", "text", "score", "label"], string())
+    parsing = csv.ParseOptions(newlines_in_values=True)
+    for batch in csv.open_csv(path, None, parsing, csv.ConvertOptions(column_types=text)):
+        yield from batch.to_pylist()
 
 
 def with_pyarrow(path):
     import pyarrow.parquet
 
-    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024, use_threads=False):
         yield from batch.to_pylist()
 
 
 def with_tensorflow(path):
+    """Each call into TensorFlow takes about 100 µs, so the records cross over in batches."""
     import tensorflow as tf
 
-    return tf.data.TFRecordDataset(path).as_numpy_iterator()
+    batches = untuned(tf.data.TFRecordDataset(path).batch(1024).prefetch(2))
+    return itertools.chain.from_iterable(batches.as_numpy_iterator())
 
 
 def with_webdataset(path):
@@ -75,17 +95,20 @@ def with_webdataset(path):
 
 
 def measure(reader, file, count):
+    next(iter(reader(file())))  # The imports happen before the clock starts.
     return throughput(partial(reader, file()), count, None)
 
 
 for ours, name, theirs, file, count in [
     (its.read_csv, "csv", with_csv, csv_file, N),
+    (its.read_csv, "pyarrow", with_pyarrow_csv, csv_file, N),
     (its.read_parquet, "pyarrow", with_pyarrow, parquet_file, N),
     (its.read_tfrecord, "tf.data", with_tensorflow, tfrecord_file, N),
     (its.read_webdataset, "webdataset", with_webdataset, tar_file, N // 10),
 ]:
     entry(ours.__name__, "iterstate")(partial(measure, ours, file, count))
     entry(ours.__name__, name)(partial(measure, theirs, file, count))
+ON_REQUEST.add("read_parquet")
 
 
 def cpu_throughput(make, total):
@@ -130,7 +153,13 @@ def shuffled_after_conversion():
     import datasets
 
     converted = datasets.Dataset.from_json(corpus(N), cache_dir=str(SCRATCH / "datasets"))
-    return cpu_throughput(partial(converted.shuffle, seed=0, keep_in_memory=True), N)
+
+    def one_pass():
+        shuffled = converted.shuffle(seed=0, keep_in_memory=True).with_format("arrow")
+        for batch in shuffled.iter(batch_size=1000):
+            yield from batch.to_pylist()
+
+    return cpu_throughput(one_pass, N)
 
 
 for name, reader in [("iterstate", its.read_parquet), ("pyarrow", with_pyarrow)]:

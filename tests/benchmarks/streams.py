@@ -10,8 +10,18 @@ import numpy as np
 
 import iterstate as its
 
-from .harness import corpus, entry, throughput
-from .peers import grain_jsonl, infinibatch_jsonl, lines_of, parse
+from .harness import ON_REQUEST, WORKLOADS, corpus, entry, throughput
+from .peers import (
+    grain_interleaved,
+    grain_lines,
+    grain_packed,
+    infinibatch_lines,
+    lines_of,
+    packed,
+    parse,
+    tokenized,
+    untuned,
+)
 
 N = 200_000
 
@@ -28,8 +38,15 @@ def table():
 
 
 def gather(columns, rows):
-    rows = np.asarray(rows)
     return {key: column.take(rows, 0) for key, column in columns.items()}
+
+
+def shuffled_rows():
+    """The row numbers of each batch. This is quicker than the peers' own shuffles, which go row
+    by row, and their count of batches is still all that a resume needs.
+    """
+    order = np.random.default_rng(0).permutation(N)
+    return [order[i : i + 256] for i in range(0, N, 256)]
 
 
 @entry("arrays", "iterstate")
@@ -40,11 +57,8 @@ def _():
 
 @entry("arrays", "bare loop")
 def _():
-    def loop(columns):
-        order = np.random.default_rng(0).permutation(N)
-        return (gather(columns, order[i : i + 256]) for i in range(0, N, 256))
-
-    return throughput(partial(loop, table()), N, labels)
+    fetch = partial(gather, table())
+    return throughput(lambda: map(fetch, shuffled_rows()), N, labels)
 
 
 @entry("arrays", "torchdata")
@@ -53,7 +67,8 @@ def _():
 
     methods = {"__len__": lambda _: N, "__getitems__": staticmethod(partial(gather, table()))}
     rows = type("Rows", (), methods)()
-    return throughput(lambda: StatefulDataLoader(rows, 256, True, collate_fn=dict), N, labels)
+    make = partial(StatefulDataLoader, rows, collate_fn=dict)
+    return throughput(lambda: make(batch_sampler=shuffled_rows()), N, labels)
 
 
 @entry("arrays", "tf.data")
@@ -61,17 +76,22 @@ def _():
     import tensorflow as tf
 
     columns = {key: tf.constant(column) for key, column in table().items()}
-    rows = tf.data.Dataset.range(N).shuffle(N, 0).batch(256)
-    batches = rows.map(lambda j: {key: tf.gather(c, j) for key, c in columns.items()}).prefetch(4)
-    return throughput(lambda: batches, N, labels)
+    seeds = tf.data.Dataset.from_tensors([0, 0])
+    order = seeds.map(lambda seed: tf.random.experimental.stateless_shuffle(tf.range(N), seed))
+    blocks = order.rebatch(8192).map(lambda j: {k: tf.gather(c, j) for k, c in columns.items()})
+    batches = untuned(blocks.rebatch(256).prefetch(4))
+    return throughput(batches.as_numpy_iterator, N, labels)
 
 
 @entry("arrays", "grain")
 def _():
     import grain
 
-    batches = grain.MapDataset.range(N).shuffle(0).batch(256, batch_fn=partial(gather, table()))
-    return throughput(lambda: batches.to_iter_dataset(grain.ReadOptions(0, 0)), N, labels)
+    def make(fetch):
+        batches = grain.MapDataset.source(shuffled_rows()).map(fetch)
+        return batches.to_iter_dataset(grain.ReadOptions(0, 0))
+
+    return throughput(partial(make, partial(gather, table())), N, labels)
 
 
 # jsonl: 200,000 lines, a buffer of 10,000, a Python function, batches of 64, prefetch 4
@@ -81,7 +101,8 @@ def describe(record):
     return {"y": record["id"], "n": len(record["text"])}
 
 
-def columns_of(rows):
+def columns_of(lines):
+    rows = list(map(describe, map(parse, lines)))
     return {key: np.array([row[key] for row in rows]) for key in rows[0]}
 
 
@@ -110,8 +131,7 @@ for ahead, name in [(4, "iterstate"), (0, "iterstate, no prefetch")]:
 @entry("jsonl", "bare loop")
 def _():
     def loop(path):
-        rows = map(describe, buffered(map(parse, lines_of(path)), 10_000))
-        return map(columns_of, in_lists(rows, 64))
+        return map(columns_of, in_lists(buffered(lines_of(path), 10_000), 64))
 
     return throughput(partial(loop, corpus()), N, labels)
 
@@ -121,10 +141,8 @@ def _():
     from infinibatch import iterators as ib
 
     def make(path):
-        rows = ib.MapIterator(
-            ib.BufferedShuffleIterator(infinibatch_jsonl([path]), 10_000), describe
-        )
-        return ib.MapIterator(ib.FixedBatchIterator(rows, 64), columns_of)
+        lines = ib.BufferedShuffleIterator(infinibatch_lines([path]), 10_000)
+        return ib.MapIterator(ib.FixedBatchIterator(lines, 64), columns_of)
 
     return throughput(partial(make, corpus()), N, labels)
 
@@ -133,23 +151,20 @@ def _():
 def _():
     from grain import experimental as gx
 
-    rows = gx.WindowShuffleIterDataset(grain_jsonl(corpus()), window_size=10_000, seed=0)
-    return throughput(lambda: rows.map(describe).batch(64, batch_fn=columns_of), N, labels)
+    lines = gx.WindowShuffleIterDataset(grain_lines(corpus()), window_size=10_000, seed=0)
+    return throughput(lambda: lines.batch(64, batch_fn=columns_of), N, labels)
 
 
 @entry("jsonl", "tf.data")
 def _():
+    """The caller parses each batch, which is quicker than a `numpy_function`."""
     import tensorflow as tf
 
-    def work(lines):
-        return tuple(columns_of([describe(parse(line)) for line in lines]).values())
-
-    lines = tf.data.TextLineDataset(corpus()).shuffle(10_000, 0).batch(64)
-    batches = lines.map(lambda b: tf.numpy_function(work, [b], [tf.int64] * 2, stateful=False))
-    return throughput(lambda: batches.prefetch(4), N, lambda batch: len(batch[0]))
+    lines = untuned(tf.data.TextLineDataset(corpus()).shuffle(10_000, 0).batch(64).prefetch(4))
+    return throughput(lambda: map(columns_of, lines.as_numpy_iterator()), N, labels)
 
 
-# single: 200,000 integers, a map and a filter, one element at a time
+# single: 200,000 integers, a map and a filter, one element at a time. Slow peers get fewer.
 
 
 def double(x):
@@ -179,15 +194,16 @@ def _():
 def _():
     import grain
 
-    source = grain.MapDataset.range(N).to_iter_dataset(grain.ReadOptions(0, 0))
-    return throughput(lambda: source.map(double).filter(kept), N, None)
+    numbers = grain.MapDataset.range(N // 4).map(double).filter(kept)
+    return throughput(lambda: numbers.to_iter_dataset(grain.ReadOptions(0, 0)), N // 4, None)
 
 
 @entry("single", "tf.data")
 def _():
     import tensorflow as tf
 
-    return throughput(lambda: tf.data.Dataset.range(N).map(double).filter(kept), N, None)
+    numbers = untuned(tf.data.Dataset.range(N // 40).map(double).filter(kept))
+    return throughput(lambda: numbers, N // 40, None)
 
 
 # pretrain: two sets of gzip shards, mixed, a buffer of 10,000, tokenized, packed to 8 rows of 2,048
@@ -221,33 +237,27 @@ def _():
     import grain
     from grain import experimental as gx
 
-    sets = [gx.InterleaveIterDataset(list(map(grain_jsonl, p)), cycle_length=2) for p in shards()]
-    mixed = gx.WindowShuffleIterDataset(
-        grain.IterDataset.mix(sets, [0.7, 0.3]), window_size=10_000, seed=0
-    )
-    sequences = mixed.map(lambda record: {"tokens": tokenize(record)})
-    batches = gx.ConcatThenSplitIterDataset(sequences, length_struct={"tokens": 2048}).batch(8)
+    sets = [grain_interleaved(list(map(grain_lines, paths))) for paths in shards()]
+    mixed = grain.IterDataset.mix(sets, [0.7, 0.3])
+    batches = grain_packed(gx.WindowShuffleIterDataset(mixed, window_size=10_000, seed=0), tokenize)
     return throughput(lambda: itertools.islice(batches, STEPS), TOKENS, tokens)
 
 
 @entry("pretrain", "tf.data")
 def _():
-    """It gives no segment ids or positions, so it does less than the others."""
     import tensorflow as tf
 
-    def cut(lines):
-        flat = np.concatenate([rest.pop(), *(tokenize(parse(line)) for line in lines)])
-        whole = len(flat) // 2048 * 2048
-        rest.append(flat[whole:])
-        return flat[:whole].reshape(-1, 2048)
+    def flatten(lines):
+        join = partial(tokenized, tokenize)
+        flat = tf.numpy_function(join, [lines], [tf.int32, tf.bool], stateful=False)
+        return tuple(tf.ensure_shape(column, [None]) for column in flat)
 
-    rest, data = [np.empty(0, np.int32)], tf.data.Dataset
+    data = tf.data.Dataset
     read = partial(tf.data.TextLineDataset, compression_type="GZIP")
     sets = [data.from_tensor_slices(paths).repeat().interleave(read, 2) for paths in shards()]
     lines = data.sample_from_datasets(sets, [0.7, 0.3], 0).shuffle(10_000, 0).batch(512)
-    rows = lines.map(lambda b: tf.ensure_shape(tf.numpy_function(cut, [b], tf.int32), [None, 2048]))
-    batches = rows.rebatch(8, True).take(STEPS).prefetch(4)
-    return throughput(lambda: batches, TOKENS, lambda batch: batch.shape[0] * 2048)
+    flat = untuned(lines.map(flatten).rebatch(8 * 2048, True).take(STEPS).prefetch(4))
+    return throughput(lambda: map(packed, flat.as_numpy_iterator()), TOKENS, tokens)
 
 
 # decode: 2,048 JPEGs, decoded and resized to 224 x 224 floats by 2 workers, in batches of 32
@@ -371,3 +381,6 @@ for kind in ("iterstate", "torch", "torchdata"):
     for data, workers in [("images", 2), ("rows", 0)]:
         name = f"DataLoader, {data}, {workers} workers, a sampler"
         entry(name, kind)(partial(warm, kind, workers, data, sampled=True))
+
+ON_REQUEST.update(name for name in WORKLOADS if name.startswith("DataLoader"))
+ON_REQUEST.remove("DataLoader, images, 2 workers")

@@ -166,8 +166,8 @@ class Replay:
             why = error.finding or error.args[0]
             error.args = (
                 f"step {self.timeline.step} of {quoted(self.name)} cannot be replayed with this "
-                f"pipeline, as checkpoint {manifest.step} shows another on rank {self.rank}: {why}. "
-                "Build it as that rank had it at that step.",
+                f"pipeline, as checkpoint {manifest.step} shows another on rank {self.rank}: "
+                f"{why}. Build it as that rank had it at that step.",
             )
             raise
         return cursor
@@ -224,7 +224,7 @@ def _in_pieces(move: Move) -> Iterator[Move]:
 
 @contextlib.contextmanager
 def _keeping_generators() -> Iterator[None]:
-    """Undo what the pipeline's functions draw. Another thread would undo the trainer's draws too."""
+    """Undo what the pipeline's functions draw, unless that would undo the trainer's draws too."""
     before = generators.capture(cuda=False)
     try:
         yield

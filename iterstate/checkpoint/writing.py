@@ -36,10 +36,8 @@ class Save:
     def __init__(
         self, context: SaverContext, step: int, background: bool, score: float | None = None
     ) -> None:
-        self.score, self.keeps_score = (
-            score,
-            context.scoring.in_loop and context.scoring.scored == step,
-        )
+        self.score = score
+        self.keeps_score = context.scoring.in_loop and context.scoring.scored == step
         self.context, self.step, self.background = context, step, background
         self.locations, self.pending_files = context.locations(), dict[str, PendingFiles]()
         self.may_be_published, self.finishing_epoch = False, context.finishing_epoch
@@ -63,7 +61,7 @@ class Save:
         return self.committer or self.writer
 
     def begin(self) -> tuple[str, str, dict[str, list[str]], list[Any]]:
-        """Capture the items. Return a data folder's name, and their locations, changes and moves."""
+        """Capture the items. Return a folder's name, and their locations, changes and moves."""
         context = self.context
         if context.partly_loaded:
             raise Error(

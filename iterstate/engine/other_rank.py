@@ -22,7 +22,8 @@ def as_saved(recipe: Recipe, saved: SavedStage) -> Recipe:
         shards = shards[:1] * len(recipe.shards)
     if len(shards) != len(recipe.shards) or tuple(shards) == recipe.shards:
         return recipe
-    return _planned_again(recipe, dict(zip(recipe.shards, shards, strict=True)))
+    planned: Recipe = _planned_again(recipe, dict(zip(recipe.shards, shards, strict=True)))
+    return planned
 
 
 def _saved_shards(saved: SavedStage, dividers: dict[str, bool]) -> Iterator[tuple[int, int]]:

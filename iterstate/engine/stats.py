@@ -29,7 +29,11 @@ class Figures(NamedTuple):
     waited: float = 0.0  # For those, or for an upstream that runs elsewhere.
 
     def minus(self, other: Figures) -> Figures:
-        return self._make(map(sub, self, other))
+        return Figures(*map(sub, self, other))
+
+    def at_least(self, other: Figures) -> Figures:
+        highest: Iterable[Any] = map(max, self, other)
+        return Figures(*highest)
 
 
 class Row:
@@ -62,7 +66,7 @@ class Stats:
         was_paused, found = self.is_paused, self.measure()
         if not was_paused and not self.is_paused:
             known = self.highest
-            self.highest = {p: f._make(map(max, f, known.get(p, f))) for p, f in found.items()}
+            self.highest = {p: f.at_least(known.get(p, f)) for p, f in found.items()}
         return self.highest
 
     def measure(self) -> dict[Path, Figures]:

@@ -75,7 +75,9 @@ class Loop:
         self.loader: Any = self.source if kind_of(self.source) == "Loader" else None
         self.journal = self.context.journal
         self.name = self.journal.name_of(self.source)
+        self.scoring = self.context.scoring
         try:
+            self.scoring.in_loop, self.scoring.is_unfinished = True, False
             self.signals.install()
             signal = yield from self.steps()
             stop_is_new = self.stopping and not self.context.stop_is_saved
@@ -99,6 +101,7 @@ class Loop:
                 self.signals.received = 0  # The exception will end the program, so drop the signal.
             raise
         finally:
+            self.scoring.in_loop = False
             self.signals.uninstall()
 
     def seek_to_saver(self) -> None:
@@ -120,6 +123,7 @@ class Loop:
             if self.epochs is not None and epoch >= self.epochs:
                 break
             at_epoch_start = not (loader and loader.position)
+            self.save_if_scored()
             wanted = self.elements_wanted()
             try:
                 self.signals.fetching_since = time.monotonic()
@@ -136,7 +140,9 @@ class Loop:
             self.journal.step = saver.step = saver.step + 1
             self.context.history.in_step.clear()
             self.context.finishing_epoch = epoch if loader and loader.epoch != epoch else None
+            self.scoring.in_loop = False
             yield saver.step, fetched.pop() if self.accumulate is None else fetched
+            self.scoring.in_loop = True
             self.signals.install()  # The program may have left the loop and come back.
             if self.restore_count != self.context.restore_count:
                 self.seek_to_saver()
@@ -145,6 +151,12 @@ class Loop:
             if signal := self.after_step(epoch):
                 return signal
         return 0
+
+    def save_if_scored(self) -> None:
+        """Save a step again if `score` saved it midway, or a rerun would miss the rest of it."""
+        if self.scoring.is_unfinished and self.scoring.scored == self.saver.step:
+            self.saver.save(self.saver.step, wait=False)
+            self.saved_step = self.saver.step
 
     def elements_wanted(self) -> int:
         """Return the number of elements for the next step."""

@@ -17,12 +17,11 @@ from .catalog import Catalog
 from .context import SaverContext
 from .follow import follow
 from .items import check_items, check_source, kind_of
-from .loop import Accumulate, LoopOptions, StepIterator
+from .loop import Accumulate, Loop, LoopOptions, StepIterator
 from .manifest import decode
 from .preemption import Signals
 from .ranks import Ranks
 from .reading import Restore
-from .scored_loop import ScoredLoop
 from .scores import SIGNS, Rule
 from .scoring import agree_on_value
 from .source import keeps_step_zero, restore_from
@@ -468,7 +467,7 @@ class Saver:
         expects_steps = unlimited and self._signals is not None  # A rerun's first loop may be idle.
         self._signals = signals = Signals(context.store, self._finish_writing)
         options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate
-        return StepIterator(ScoredLoop(self, signals, item, *options).run(expects_steps), signals)
+        return StepIterator(Loop(self, signals, item, *options).run(expects_steps), signals)
 
     def replay(self, step: int, item: str, *, rank: int | None = None) -> Any:
         """Return the element that `loop` gave at a step, by reading it again from a checkpoint.

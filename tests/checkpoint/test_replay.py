@@ -267,7 +267,8 @@ def test_with_skips_rollbacks_and_resizes_each_answer_is_right_or_an_error(tmp_p
         with its.Saver(tmp_path, {"data": data}, keep=None, group=group) as saver:
             saver.restore(back_to)
             loop = saver.loop(data, every_steps=4, accumulate=lambda step: 1 + step // 15)
-            for number, (step, steps[step]) in zip(range(length), loop, strict=False):
+            for number, (step, given) in zip(range(length), loop, strict=False):
+                steps[step] = given
                 data.skip(skips.get(number, 0))
         return steps
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 import random
 import time
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 
 import iterstate as its
 
-from .harness import ON_REQUEST, WORKLOADS, corpus, entry, throughput
+from .harness import ON_REQUEST, WORKLOADS, corpus, entry, scratch_folder, throughput
 from .peers import (
     grain_interleaved,
     grain_lines,
@@ -101,9 +102,13 @@ def describe(record):
     return {"y": record["id"], "n": len(record["text"])}
 
 
-def columns_of(lines):
-    rows = list(map(describe, map(parse, lines)))
+def stacked(records):
+    rows = list(map(describe, records))
     return {key: np.array([row[key] for row in rows]) for key in rows[0]}
+
+
+def columns_of(lines):
+    return stacked(map(parse, lines))
 
 
 def buffered(elements, size):
@@ -162,6 +167,23 @@ def _():
 
     lines = untuned(tf.data.TextLineDataset(corpus()).shuffle(10_000, 0).batch(64).prefetch(4))
     return throughput(lambda: map(columns_of, lines.as_numpy_iterator()), N, labels)
+
+
+@entry("jsonl", "zephon")
+def _():
+    """It has its own reader, and shuffles blocks of record numbers, which needs no buffer."""
+    from zephon import Pipeline
+    from zephon.io import Dataset
+    from zephon.work import StaticMixtureWorkSource
+
+    def make(data):
+        work = StaticMixtureWorkSource([data], {"a": 1}, N // 20, shuffle_block_size=10_000)
+        batches = Pipeline(work).batch(64).options(runner="inline", auto_validation="off")
+        return (stacked(record.payload for record in batch.records) for batch in batches)
+
+    with scratch_folder() as folder:
+        os.link(corpus(), f"{folder}/a.jsonl")
+        return throughput(partial(make, Dataset.from_path("a", folder)), N, labels)
 
 
 # single: 200,000 integers, a map and a filter, one element at a time. Slow peers get fewer.

@@ -114,6 +114,8 @@ API = {
             "close()",
             "loop(source, *, every_steps=None, every_seconds=None, until=None, epochs=None, "
             "on_epoch_end=None, accumulate=None, allow=())",
+            "replay(step, item, *, rank=None)",
+            "origins(step, item, *, rank=None)",
             "stop()",
             "stopped",
             "follow(*, only=None, timeout=None)",

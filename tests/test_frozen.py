@@ -39,6 +39,7 @@ def test_every_stage_and_reader_is_frozen():
         "combine",
         "iterate",
         "element_spec",
+        "load",
         "merge_states",
         "parse_example",
         "register_type",

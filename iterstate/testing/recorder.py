@@ -45,7 +45,8 @@ def first_failure(results: Results, expected: list[str]) -> str | None:
             if found != expected[position]:
                 return f"{'ends early' if found == END else 'differs'} at position {position}"
     except Exception as error:
-        return f"raises {type(error).__name__}: {error}"
+        summary = str(error).partition("\n\n")[0]  # A refusal goes on with a table.
+        return f"raises {type(error).__name__}: {summary}"
     return None
 
 
@@ -67,8 +68,8 @@ class _Recorded(Stage):
 class _RecordedNode(Node):
     recorder: Recorder
 
-    def __init__(self, recipe: Recipe, context: Context, lazy: bool = False) -> None:
-        super().__init__(recipe, context, lazy)
+    def __init__(self, recipe: Recipe, context: Context, *others: Any) -> None:
+        super().__init__(recipe, context, *others)
         self.name = recipe.label + ", inside an interleave" * bool(context.opened_as)
         if is_users(recipe):
             self.recorder.users_stages.setdefault(self.name, []).append((recipe, context))

@@ -2,10 +2,10 @@
 
 import io
 import itertools
-import os
 import random
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -171,18 +171,23 @@ def _():
 
 @entry("jsonl", "zephon")
 def _():
-    """It has its own reader, and shuffles blocks of record numbers, which needs no buffer."""
+    """It has its own reader, and shuffles blocks of record numbers, which needs no buffer.
+
+    It is many times quicker with small files that it fetches whole, so the lines are split up.
+    """
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
 
     def make(data):
-        work = StaticMixtureWorkSource([data], {"a": 1}, N // 20, shuffle_block_size=10_000)
-        batches = Pipeline(work).batch(64).options(runner="inline", auto_validation="off")
+        work = StaticMixtureWorkSource([data], {"a": 1}, 10_000, shuffle_block_size=10_000)
+        records = Pipeline(work).fetch(max_batch=10_000)
+        batches = records.batch(64).options(runner="inline", auto_validation="off")
         return (stacked(record.payload for record in batch.records) for batch in batches)
 
     with scratch_folder() as folder:
-        os.link(corpus(), f"{folder}/a.jsonl")
+        for number, lines in enumerate(in_lists(lines_of(corpus()), 10_000)):
+            Path(folder, f"{number:02}.jsonl").write_bytes(b"".join(lines))
         return throughput(partial(make, Dataset.from_path("a", folder)), N, labels)
 
 

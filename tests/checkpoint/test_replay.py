@@ -4,6 +4,7 @@ import contextlib
 import random
 import threading
 
+import numpy as np
 import pytest
 
 import iterstate as its
@@ -13,7 +14,12 @@ from ..support import flip, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:(restored although|rank . ran out|the source has)")
 
-DATA = its.range(1000).shuffle(buffer=20).batch(2)
+
+def as_list(batch):
+    return np.asarray(batch).tolist()
+
+
+DATA = its.range(1000).shuffle(buffer=20).batch(2).map(as_list)
 
 
 def run(folder, pipeline=DATA, wrap=iter, at=None, dies_at=None, group=None, keep=None, **options):
@@ -111,7 +117,7 @@ def test_the_shards_of_a_mix_s_sources_are_those_of_the_rank(tmp_path):
         parts = {
             name: its.range(n, n + 50).shard(index, count) for name, n in [("b", 0), ("a", 99)]
         }
-        return its.mix(parts).batch(2)
+        return its.mix(parts).batch(2).map(as_list)
 
     given = on_ranks(2, lambda g: run(tmp_path, make(g.rank, 2), group=g, until=9))
     assert replayed(reader(tmp_path, make(0, 1)), given[1], rank=1) == given[1]
@@ -156,10 +162,10 @@ def test_a_source_that_moves_at_every_step_writes_few_notes_and_a_bounded_journa
 
 @pytest.mark.parametrize(
     ("changed", "allow"),
-    [(its.range(99).batch(3), ()), (its.range(99).map(str).batch(2), "stages")],
+    [(its.range(99).batch(3).map(as_list), ()), (its.range(99).map(str).batch(2).map(as_list), "stages")],
 )
 def test_each_side_of_a_change_needs_the_pipeline_that_it_had(tmp_path, changed, allow):
-    first = its.range(99).batch(2)
+    first = its.range(99).batch(2).map(as_list)
     given = run(tmp_path, first, until=5)
     run(tmp_path, changed, dies_at=8, allow=allow)
     for pipeline in first, changed:
@@ -175,7 +181,7 @@ def test_each_side_of_a_change_needs_the_pipeline_that_it_had(tmp_path, changed,
 
 def test_a_source_that_was_started_afresh_is_not_taken_for_the_old_one(tmp_path):
     run(tmp_path, until=5)
-    fresh = its.range(1000).shuffle(buffer=20, seed=1).batch(2)
+    fresh = its.range(1000).shuffle(buffer=20, seed=1).batch(2).map(as_list)
     data = iter(fresh)
     saver = its.Saver(tmp_path, {"data": data})
     saver.restore(only=[])
@@ -249,7 +255,7 @@ def lanes(rank, world_size):
     def lane(i):
         return its.range(i * 1000, i * 1000 + 999).shuffle(buffer=5).filter(lambda x: x % 7)
 
-    return its.lanes(lane, 4, rank=rank, world_size=world_size).batch(2)
+    return its.lanes(lane, 4, rank=rank, world_size=world_size).batch(2).map(as_list)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def tokens(row):
 def pipeline(folder, rank, world_size):
     def lane(i):
         sources = {kind: its.read_jsonl(f"{folder}/{kind}-{i}.jsonl") for kind in KINDS}
-        mixed = its.mix(sources, {"web": 3, "code": 1}).shuffle(buffer=25)
+        mixed = its.mix(sources, weights={"web": 3, "code": 1}).shuffle(buffer=25)
         return mixed.filter(lambda row: row["id"] % 4).map(tokens).pack(16)
 
     return its.lanes(lane, 4, rank=rank, world_size=world_size).batch(2).prefetch(2)

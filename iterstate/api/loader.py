@@ -8,7 +8,6 @@ from .. import args
 from ..engine.iterator import Iterator, IteratorSnapshot
 from ..engine.recipe import recipe_of
 from ..engine.state import RestoreOptions, Resumable
-from ..engine.tracing import Traced, TracingIterator
 from .pipeline import Pipeline
 
 T = TypeVar("T", covariant=True)
@@ -133,10 +132,6 @@ class Loader(Resumable, Generic[T]):
     def __repr__(self) -> str:
         return f"<Loader at {self.position} in epoch {self.epoch} of {self._pipeline!r}>"
 
-    def _tracing_copy(self) -> "_TracingLoader[T]":
-        """Return a new loader, at the start of epoch 0, that also has `origins`."""
-        return _TracingLoader(self._pipeline)
-
     def _has_more(self, after: IteratorSnapshot) -> bool:
         """Return whether the epoch has another element. Look ahead if its length is unknown."""
         info, position, _ = after
@@ -178,23 +173,6 @@ class _EpochIterator(Iterator[T]):
 
     def _finish(self) -> None:
         self._finished = True
-
-
-class _TracingEpochIterator(TracingIterator[T], _EpochIterator[T]):
-    pass
-
-
-class _TracingLoader(Traced, Loader[T]):
-    _iterator: _TracingEpochIterator[T]
-
-    def __init__(self, pipeline: Pipeline[T]) -> None:
-        super().__init__(pipeline)
-        self._iterator = _TracingEpochIterator(pipeline._recipe)
-        self._delivered = self._iterator._snapshot()
-
-    def _has_more(self, after: IteratorSnapshot) -> bool:
-        self._origin = self._iterator._origin  # Looking ahead replaces that.
-        return super()._has_more(after)
 
 
 class _RestOfEpoch(collections.abc.Iterator[Any]):

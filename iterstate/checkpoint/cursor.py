@@ -3,9 +3,9 @@
 from itertools import islice
 from typing import Any
 
-from ..engine.iterator import Iterator
 from ..engine.recipe import Recipe
 from ..engine.saved import CATCH_UP, to_saved
+from ..engine.side import SideIterator
 from ..store import codec
 from .journal import Move
 
@@ -17,14 +17,20 @@ class OffTrack(Exception):
 
 
 class Cursor:
-    """Stands for an Iterator or, with `has_epochs`, a Loader. It finds an epoch's end late."""
+    """Stands in for an Iterator or, with `has_epochs`, a Loader.
 
-    def __init__(self, recipe: Recipe, has_epochs: bool, kind: Any = Iterator) -> None:
-        self.recipe, self.has_epochs, self.kind = recipe, has_epochs, kind
-        self.iterator: Any = kind(recipe)
+    A Loader enters the next epoch as it gives the last element. A cursor does so at its next read.
+    """
+
+    def __init__(
+        self, recipe: Recipe, has_epochs: bool, iterator_class: type[SideIterator[Any]]
+    ) -> None:
+        self.recipe, self.has_epochs = recipe, has_epochs
+        self.iterator = iterator_class(recipe)
 
     @property
     def place(self) -> tuple[int, int]:
+        """The epoch, and the position in it."""
         info, position, _ = self.iterator._snapshot()
         return info.epoch, position
 
@@ -38,14 +44,14 @@ class Cursor:
 
     def make(self, move: Move) -> None:
         """Make a skip, a seek or some steps."""
-        kind, first, second = move
+        kind, *numbers = move
         if kind == "steps":
-            return self.pass_steps(first, second)
-        epoch, position = first, second
+            return self.pass_steps(*numbers)
+        epoch, position = numbers
         is_on_the_way = not self.is_altered and (epoch, 0) <= self.place <= (epoch, position)
         if kind == "seek" and not is_on_the_way:
             self.close()
-            self.iterator = self.kind(self.recipe, epoch)
+            self.iterator = type(self.iterator)(self.recipe, epoch)
         if epoch > self.place[0]:
             self.iterator._begin(epoch)
         missing = position - self.place[1]
@@ -60,7 +66,12 @@ class Cursor:
         return passed
 
     def pass_steps(self, steps: int, count: int) -> None:
-        while steps := steps + self.skip(steps * count) // -count:  # An epoch's last may be short.
+        """Move past steps of `count` elements each. The last step of an epoch may have fewer."""
+        while True:
+            whole, rest = divmod(self.skip(steps * count), count)
+            steps -= whole + bool(rest)
+            if not steps:
+                return
             self.next_epoch()
 
     def next_epoch(self) -> None:
@@ -83,14 +94,15 @@ class Cursor:
         return [self.place, *((s.kind, s.position) for s in tree.walk() if s.kind != CATCH_UP)]
 
     def peek(self) -> list[str | None]:
+        """Read the next few elements, and return their digests."""
         found = list[str | None]()
         try:
             while len(found) < _COMPARED:
                 found.append(codec.fingerprint(self.take(1)))
-        except Exception:  # The end, or a failure. It counts by where it comes.
+        except Exception:  # The data has ended or a stage has failed, and the list is shorter.
             pass
         return found
 
-    def stands_with(self, other: "Cursor") -> bool:
+    def agrees_with(self, other: "Cursor") -> bool:
         """Say whether both would go on alike. It may move them."""
         return self.outline() == other.outline() or self.peek() == other.peek()

@@ -1,4 +1,4 @@
-"""The journal: which elements `Saver.loop` gave at which step, in as few words as that takes.
+"""The journal: a short record from which the elements of each step of `Saver.loop` follow.
 
 A run that only reads on has one entry, however often it is resumed. Another is added when the loop
 takes another source or count, or finds that its source has moved. An entry has these keys.
@@ -42,7 +42,11 @@ _MOST_NOTES = 8  # Between two saves. The last one says that the steps after it 
 
 Entry: TypeAlias = dict[str, Any]
 Move: TypeAlias = list[Any]
-Mark: TypeAlias = tuple[PassInfo, int]  # Reading keeps the first object, and loading replaces it.
+# Where an item stands: its pass and its position. Reading on keeps the same PassInfo object, and
+# loading a state makes a new one, so its identity tells a skip from a jump.
+Mark: TypeAlias = tuple[PassInfo, int]
+
+_NO_SOURCE: Entry = {"item": None, "count": 0, "as_list": False, "world_size": 0}
 
 
 def iterator_of(item: Any) -> Iterator[Any] | None:
@@ -54,21 +58,32 @@ def iterator_of(item: Any) -> Iterator[Any] | None:
 
 
 class Journal:
-    """A saver's journal. All ranks keep the same entries, and rank 0 stores them."""
+    """A saver's journal. All ranks keep the same entries, and rank 0 stores them.
+
+    Attributes:
+        attempt: A random name for the time from one restore to the next.
+        restored_from: The data folder of the checkpoint that this attempt began with.
+        limits: The loop's `until`, `every_steps` and `epochs`, which bound how far it has come.
+        step: The last step that the entries account for.
+        marks: Where each item stood when it was last accounted for.
+        moves: This rank's moves of each item that are in no entry yet.
+        version: How often the entries or limits have changed in this attempt.
+        noted_version: The version that the folder was last brought up to.
+    """
 
     def __init__(self, items: Mapping[str, Any]) -> None:
         self.items = {name: item for name, item in items.items() if iterator_of(item) is not None}
         self.begin_attempt(0, {}, None)
 
     def begin_attempt(self, step: int, stored: Mapping[str, Any], folder: str | None) -> None:
-        """Go on from a stored journal. An attempt lasts from one restore to the next."""
+        """Go on from a stored journal, or from an empty one."""
         self.attempt, self.restored_from = os.urandom(6).hex(), folder
         self.entries: list[Entry] = list(stored.get("entries", ()))
-        self.limits: list[Any] = stored.get("limits", [None] * 3)  # until, every_steps and epochs.
-        self.step = step  # The last step that the entries account for.
-        self.marks: dict[str, Mark] = {}  # Where the items stood when they were last accounted for.
-        self.moves: dict[str, list[Move]] = {}  # This rank's, which no entry has yet.
-        self.version = self.noted_version = 0  # It counts the changes in this attempt.
+        self.limits: dict[str, int | None] = stored.get("limits", {})
+        self.step = step
+        self.marks: dict[str, Mark] = {}
+        self.moves: dict[str, list[Move]] = {}
+        self.version = self.noted_version = 0
         self.notes_left = _MOST_NOTES
         self.has_stepped = self.has_saved = self.has_note = False
 
@@ -77,24 +92,28 @@ class Journal:
     ) -> None:
         """Go on from a checkpoint. `changes` has what each item that was loaded has accepted."""
         marks, moves = self.marks, self.moves
-        is_same = self.restored_from == manifest.folder and not (self.has_stepped or self.version)
-        is_same &= not self.has_saved
+        has_gone_on = self.has_stepped or self.has_saved or self.version
+        is_same_restore = self.restored_from == manifest.folder and not has_gone_on
         self.begin_attempt(manifest.step, manifest.journal, manifest.folder)
-        if is_same:  # Several calls may each load some of the items.
+        if is_same_restore:  # Several calls may each load some of the items.
             self.marks, self.moves = marks, moves
         for name in changes.keys() & self.items.keys():
-            self.marks[name] = self.items[name]._snapshot()[:2]
+            self.marks[name] = self.mark_of(name)
             differs = changes[name] or world_size != manifest.world_size
             self.moves[name] = [["restore", sorted(allow)]] if differs else []
+
+    def mark_of(self, name: str) -> Mark:
+        mark: Mark = self.items[name]._snapshot()[:2]
+        return mark
 
     def name_of(self, source: Any) -> str | None:
         return next((name for name, item in self.items.items() if item is source), None)
 
-    def notice(self, name: str | None) -> list[Move]:
+    def find_moves(self, name: str | None) -> list[Move]:
         """Return how an item has moved on this rank, other than by the loop's own reads."""
         if name is None:
             return []
-        info, position = now = self.items[name]._snapshot()[:2]
+        info, position = now = self.mark_of(name)
         before = self.marks.get(name)
         if before is None or before[0] is not info or before[1] != position:
             moves = self.moves.setdefault(name, [])
@@ -107,15 +126,15 @@ class Journal:
             self.marks[name] = now
         return list(self.moves.get(name, ()))
 
-    def follow(self, name: str | None) -> None:
+    def accept_reads(self, name: str | None) -> None:
         """Accept where the loop's own reads have taken its source."""
-        self.marks = {} if name is None else {name: self.items[name]._snapshot()[:2]}
+        self.marks = {} if name is None else {name: self.mark_of(name)}
 
-    def cut_epoch(self, name: str | None, epoch: int) -> None:
+    def skip_rest_of_epoch(self, name: str | None, epoch: int) -> None:
         """Record that the loop leaves the rest of an epoch unread, as another rank has none."""
         if name is not None:
             self.moves.setdefault(name, []).append(["skip", epoch + 1, 0])
-            self.follow(name)
+            self.accept_reads(name)
 
     def record(self, step: int, source: Entry, moves: Sequence[list[Move]]) -> None:
         """Account for all up to `step`. `source` has the item, count and form of the next steps."""
@@ -126,6 +145,7 @@ class Journal:
         self.moves.pop(source["item"], None)
 
     def add(self, step: int, source: Entry, moves: Sequence[list[Move]]) -> None:
+        """Add an entry, unless the latest one still holds."""
         source = _NO_SOURCE if source["item"] is None else source
         if any(moves) or source != self.source:
             moves = list(moves[:1] if all(own == moves[0] for own in moves) else moves)
@@ -139,16 +159,17 @@ class Journal:
         return {key: self.entries[-1][key] for key in _NO_SOURCE} if self.entries else _NO_SOURCE
 
     def source_at_save(self, step: int) -> Entry:
+        """Return the latest source, unless the script saves a step that the loop did not make."""
         goes_on = step == self.step and self.source["item"] in self.items
         return self.source if goes_on else _NO_SOURCE
 
     def moves_at_save(self, step: int) -> list[Move]:
-        return self.notice(self.source_at_save(step)["item"])
+        return self.find_moves(self.source_at_save(step)["item"])
 
     def settle(self, step: int, moves: Sequence[list[Move]]) -> dict[str, Any]:
         """Add every rank's `moves_at_save`, and return the journal for a manifest."""
         self.record(step, self.source_at_save(step), moves)
-        self.marks = {name: item._snapshot()[:2] for name, item in self.items.items()}
+        self.marks = {name: self.mark_of(name) for name in self.items}
         self.moves, self.has_saved, self.notes_left = {}, True, _MOST_NOTES
         return self.stored()
 
@@ -156,7 +177,7 @@ class Journal:
         names = "entries", "limits", "attempt", "version"
         return {name: getattr(self, name) for name in names}
 
-    def set_limits(self, limits: list[Any]) -> None:
+    def set_limits(self, limits: dict[str, int | None]) -> None:
         """Record what bounds the loop, by which `replay` refuses steps that it cannot have made."""
         if limits != self.limits and self.source["item"] is not None:
             self.limits = limits
@@ -172,6 +193,7 @@ class Journal:
         with storage_errors(store, "write the journal"):
             catalog = Catalog(store)
             newest, attempt = _newest(catalog)
+            # After a rollback, the newest checkpoint is from the run that was left behind.
             went_back = newest != self.restored_from and attempt != self.attempt
             is_needed = went_back or self.version > self.noted_version
             if not is_needed or not (catalog.steps or self.has_saved):
@@ -189,7 +211,8 @@ class Journal:
                     store.remove_folder(folder)
         return True
 
-    def note_is_updated(self, was_written: bool) -> None:
+    def after_update(self, was_written: bool) -> None:
+        """On all ranks, record what `update_note` has done on rank 0."""
         self.noted_version, self.has_stepped = self.version, True
         self.notes_left -= was_written
         self.has_note |= was_written
@@ -202,11 +225,12 @@ class Journal:
             self.has_note = False
 
 
-_NO_SOURCE: Entry = {"item": None, "count": 0, "as_list": False, "world_size": 0}
-
-
 def last_number(entries: list[Entry]) -> int:
     return int(entries[-1]["number"]) if entries else 0
+
+
+def entries_of(manifest: Manifest) -> list[Entry]:
+    return list(manifest.journal.get("entries", ()))
 
 
 def _newest(catalog: Catalog) -> tuple[str | None, str | None]:

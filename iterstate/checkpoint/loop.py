@@ -74,7 +74,8 @@ class Loop:
         self.context = self.saver._context
         self.loader: Any = self.source if kind_of(self.source) == "Loader" else None
         self.journal = self.context.journal
-        self.name = self.journal.name_of(self.source)
+        self.name = self.journal.name_of(self.source)  # It is None if replay cannot read it.
+        self.limits = {"until": self.until, "every_steps": self.every_steps, "epochs": self.epochs}
         self.scoring = self.context.scoring
         try:
             self.scoring.in_loop, self.scoring.is_unfinished = True, False
@@ -174,7 +175,7 @@ class Loop:
         fetched: list[Any] = []
         # Only a pipeline can be rewound. It has a snapshot here for each count of elements.
         snapshots = [self.source._snapshot()] if isinstance(self.source, Resumable) else []
-        moved = self.journal.notice(self.name)
+        moved = self.journal.find_moves(self.name)
         try:
             stalled = self.read(wanted, fetched, snapshots)
             status = [wanted, len(fetched), stalled, moved]
@@ -184,6 +185,7 @@ class Loop:
                 raise MismatchError(f"accumulate must be the same on all ranks, not {list(wishes)}")
             signal = max(signals)
             if count := 0 if signal else min(counts):
+                # A short step that all ranks share is an epoch's last, and needs no entry.
                 self.keep_journal(wanted if count == max(counts) else count, moves)
         except BaseException:
             if snapshots:
@@ -196,7 +198,7 @@ class Loop:
             raise
         if snapshots and (signal or count < len(fetched)):
             self.source._rewind(snapshots[count])
-        self.journal.follow(self.name)
+        self.journal.accept_reads(self.name)
         if not signal and not count:
             self.warn_if_uneven(tuple(not found for found in counts))
         return fetched[:count], signal
@@ -206,10 +208,10 @@ class Loop:
         journal, ranks = self.journal, self.context.ranks
         source = {"item": self.name, "count": count, "as_list": self.accumulate is not None}
         journal.record(self.saver.step, source | {"world_size": ranks.size}, moves)
-        journal.set_limits([self.until, self.every_steps, self.epochs])
+        journal.set_limits(self.limits)
         if journal.is_due:
             update = partial(journal.update_note, self.context.store)
-            journal.note_is_updated(ranks.run_on_rank_zero("loop notes", update))
+            journal.after_update(ranks.run_on_rank_zero("loop notes", update))
 
     def read(self, wanted: int, fetched: list[Any], snapshots: list[Any]) -> int:
         """Add elements and snapshots to the lists. Return the signal that cut it short, or 0."""
@@ -254,11 +256,11 @@ class Loop:
         return signal
 
     def end_epoch(self, epoch: int) -> None:
-        self.journal.notice(self.name)
+        self.journal.find_moves(self.name)
         is_cut_short = self.loader.epoch == epoch
         self.loader.set_epoch(epoch + 1)
         if is_cut_short:
-            self.journal.cut_epoch(self.name, epoch)
+            self.journal.skip_rest_of_epoch(self.name, epoch)
         self.context.finishing_epoch = None
         self.elements, self.saved_step = self.loader._rest_of_epoch(), None
         if self.on_epoch_end:

@@ -2,52 +2,54 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..engine.tracing import TracingIterator
 from ..errors import MismatchError
 from ..store import codec
-from .cursor import Cursor, OffTrack
+from .cursor import OffTrack
 from .replay import Replay
 from .route import ReplayError, Route
+
+
+class _Traced(NamedTuple):
+    """What tracing has found out about one element."""
+
+    digest: str | None
+    records: list[dict[str, Any]]
+    needs_earlier_start: bool
 
 
 def trace(replay: Replay) -> list[dict[str, Any]]:
     """Return the records of a step. What no start can explain stays unknown."""
     elements, cursor = replay.read()
-    end, (epoch, position) = cursor.outline(), cursor.place
+    outline, (epoch, position) = cursor.outline(), cursor.place
     digests = list(map(codec.fingerprint, elements))
     from_start = Route(None, [["seek", epoch, position - len(elements)]], True)
     routes = _routes(replay, None if cursor.is_altered else from_start)
     replay.check(cursor)
-    best = None
+    records = None
     for route in routes:
         try:
-            tracer = replay.follow(route, TracingIterator)
-            found = tracer.take(replay.count, _look)
-            if not _is_same(tracer, end, found, digests):
-                raise OffTrack("it gives another element when it is read from further back")
-        except MismatchError:  # The run had another pipeline that far back.
-            if best is None:
+            tracing = replay.follow(route, TracingIterator)
+            found: list[_Traced] = tracing.take(replay.count, _look)
+            # Elements that cannot be stored, or that hold random draws, are known by the state.
+            is_alike = None not in digests and [one.digest for one in found] == digests
+            if tracing.place != (epoch, position) or not (is_alike or tracing.outline() == outline):
+                raise OffTrack("it gives another element when it is traced")
+        except (MismatchError, OffTrack):  # The run had other stages or functions that far back.
+            if records is None:
                 raise
             continue
-        tracer.close()
-        best = [record for _, records, _ in found for record in records]
-        if not any(needs_earlier_start for *_, needs_earlier_start in found):
+        tracing.close()
+        records = [record for one in found for record in one.records]
+        if not any(one.needs_earlier_start for one in found):
             break
-    return best or []
+    return records or []
 
 
-def _look(iterator: Any, element: Any) -> tuple[Any, list[dict[str, Any]], bool]:
-    return element, iterator.origins, iterator.needs_earlier_start
-
-
-def _is_same(tracer: Cursor, end: list[Any], found: list[Any], digests: list[str | None]) -> bool:
-    """Say whether a tracer has come to the step's elements, or at least to the step's state."""
-    if tracer.place != end[0]:
-        return False
-    is_alike = [codec.fingerprint(element) for element, *_ in found] == digests
-    return (is_alike and None not in digests) or tracer.outline() == end
+def _look(iterator: TracingIterator[Any], element: Any) -> _Traced:
+    return _Traced(codec.fingerprint(element), iterator.origins, iterator.needs_earlier_start)
 
 
 def _routes(replay: Replay, from_start: Route | None) -> Iterator[Route]:

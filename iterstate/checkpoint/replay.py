@@ -10,9 +10,9 @@ from itertools import chain
 from typing import Any, Self, TypeVar
 
 from .. import args
-from ..engine.iterator import Iterator as PipelineIterator
 from ..engine.other_rank import as_saved
 from ..engine.saved import unflatten
+from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions, unpack_all
 from ..errors import CorruptError, MismatchError, quoted
 from ..store import generators
@@ -57,7 +57,15 @@ class _Unreadable(Exception):
 
 
 class Replay:
-    """One attempt to read a step again. It finds the route, and the pipeline that the step had."""
+    """One attempt to read a step again. It finds the route, and the pipeline that the step had.
+
+    Attributes:
+        bases: The checkpoints before the route's own, newest first.
+        route: The shortest way to the step.
+        onward: The moves from the step to the next checkpoint, if that has the same pipeline.
+        witness: A checkpoint that was saved from the step's pipeline. The caller's pipeline must
+            load it unchanged, which shows that the two are the same.
+    """
 
     def __init__(
         self, context: SaverContext, step: int, name: str, rank: int | None, unreadable: set[str]
@@ -66,7 +74,7 @@ class Replay:
         if (iterator := iterator_of(item)) is None:
             raise ReplayError(
                 f"only an Iterator or an its.Loader can be replayed, and {quoted(name)} is a "
-                f"{type(item).__name__}. Restore the checkpoint into a copy of it, and read on"
+                f"{type(item).__name__}. Restore a checkpoint into a copy of it, and read on."
             )
         self.store, self.name, self.unreadable = context.store, name, unreadable
         self.recipe, self.has_epochs = iterator._recipe, iterator is not item
@@ -82,15 +90,20 @@ class Replay:
             raise timeline.refusal(
                 f"it had no rank {self.rank}, as its world size was {self.world_size}"
             )
+        is_other_rank = context.ranks.size > 1 and self.rank != context.ranks.rank
+        if is_other_rank and not self.recipe.shards and name not in context.replicated:
+            raise timeline.refusal(
+                f"the pipeline has no shard or lanes, so it does not show how rank {self.rank}'s "
+                "differs. Ask on that rank"
+            )
         self.route = self.first_route(base)
         self.onward = timeline.onward(self.rank)
         if timeline.later and timeline.later.folder in unreadable:
             self.onward = None
-        # The pipeline must be shown to be the step's, by a checkpoint that it loads unchanged.
         self.witness = base if self.route.keeps_pipeline else None
         self.witness = self.witness or (None if self.onward is None else timeline.later)
-        is_at_hand = timeline.is_own and self.rank == context.ranks.rank
-        if not self.witness and not (is_at_hand and timeline.is_unchanged_since(self.rank)):
+        made_it_itself = timeline.is_own and self.rank == context.ranks.rank
+        if not self.witness and not (made_it_itself and timeline.is_unchanged_since(self.rank)):
             raise timeline.refusal(
                 "the run was started, changed or resized before it, and no checkpoint shows the "
                 "pipeline that it then had"
@@ -148,9 +161,14 @@ class Replay:
             raise MismatchError(f"{quoted(self.name)} was saved as {entries[0].kind}, not {kind}.")
         return unpack_all(entries)
 
-    def load(self, manifest: Manifest | None, kind: Any, allow: list[str] | None = None) -> Cursor:
+    def load(
+        self,
+        manifest: Manifest | None,
+        iterator_class: type[SideIterator[Any]] = SideIterator,
+        allow: list[str] | None = None,
+    ) -> Cursor:
         """Return a cursor at a checkpoint. Without `allow`, refuse even the least difference."""
-        self.cursors.append(cursor := Cursor(self.recipe, self.has_epochs, kind))
+        self.cursors.append(cursor := Cursor(self.recipe, self.has_epochs, iterator_class))
         if manifest is None:
             return cursor
         resized = allow is not None and manifest.world_size != self.world_size
@@ -172,12 +190,14 @@ class Replay:
             raise
         return cursor
 
-    def follow(self, route: Route, kind: Any = PipelineIterator) -> Cursor:
+    def follow(
+        self, route: Route, iterator_class: type[SideIterator[Any]] = SideIterator
+    ) -> Cursor:
         """Return a cursor that stands just before the step."""
         moves, allow = route.moves, None
         if moves and moves[0][0] == "restore":
             (_, allow), *moves = moves
-        cursor = self.load(route.base, kind, allow)
+        cursor = self.load(route.base, iterator_class, allow)
         for move in moves:
             cursor.make(move)
         return cursor
@@ -189,8 +209,9 @@ class Replay:
         return elements if self.timeline.entry["as_list"] else elements[0]
 
     def read(self) -> tuple[list[Any], Cursor]:
+        """Return the elements of the step, and a cursor that stands after them."""
         if self.witness and not self.route.keeps_pipeline:
-            self.load(self.witness, PipelineIterator).close()
+            self.load(self.witness).close()
         cursor = self.follow(self.route)
         elements = cursor.take(self.count)
         if (epochs := self.timeline.epochs) is not None and cursor.place[0] >= epochs:
@@ -206,7 +227,7 @@ class Replay:
             if time.monotonic() > deadline:
                 return
             cursor.make(move)
-        if not cursor.stands_with(self.load(later, PipelineIterator)):
+        if not cursor.agrees_with(self.load(later)):
             raise OffTrack(f"it does not arrive at the state of checkpoint {later.step}")
 
 

@@ -1,4 +1,8 @@
-"""Finding, from the journal alone, the way from a checkpoint to one of the loop's steps."""
+"""Finding, from the journal alone, the way from a checkpoint to one of the loop's steps.
+
+Up to the newest checkpoint, the manifests say what happened. After it the loop is taken to have
+read straight on, unless the folder has a note that says otherwise.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -8,11 +12,11 @@ from ..errors import CorruptError, Error, quoted
 from ..store import codec, frames
 from ..store.storage import Folder
 from .catalog import Catalog, read_manifest
-from .journal import NOTE, Entry, Journal, Move, last_number
+from .journal import NOTE, Entry, Journal, Move, entries_of, last_number
 from .manifest import Manifest, decode
 
-# Beside the journal's moves, a route has ["steps", how many, elements in each], and this for steps
-# that were not read from the item.
+# A route has the journal's moves and two more: ["steps", how many, elements in each], and
+# ["untracked"] for steps that the loop did not read from the item.
 _UNTRACKED: Move = ["untracked"]
 _NEW_PIPELINE = ("start", "restore", "untracked")  # After these, the stages or data may be others.
 _WHY_LOST = {
@@ -35,10 +39,6 @@ class Route(NamedTuple):
     keeps_pipeline: bool  # Whether the step had the pipeline that `base` was saved from.
 
 
-def entries_of(manifest: Manifest) -> list[Entry]:
-    return list(manifest.journal.get("entries", ()))
-
-
 class Timeline:
     """What a folder says of one step, at one moment.
 
@@ -59,13 +59,13 @@ class Timeline:
         if self.is_own:
             self.entries, self.steps = own.entries, [s for s in self.steps if s <= saved]
         else:
-            self.entries = self.stored_entries(note)
+            self.entries = self.stored_entries(note, own)
         made_before = [entry for entry in self.entries if entry["step"] < step]
         if not made_before and self.entries and self.entries[0]["number"] > 1:
             raise self.refusal("so much has happened since that the journal has dropped it")
         if not made_before or made_before[-1]["item"] is None:
             raise self.refusal(
-                "it was not made by loop() on an Iterator or a Loader, or was saved by release 1"
+                "it was not made by loop() on an Iterator or an its.Loader, or release 1 made it"
             )
         self.entry = made_before[-1]
         if (source := self.entry["item"]) != name:
@@ -75,6 +75,7 @@ class Timeline:
         return ReplayError(f"step {self.step} of {quoted(self.name)} cannot be replayed: {why}.")
 
     def read_note(self) -> dict[str, Any] | None:
+        """Return the note, an empty dict if it is damaged, or None if there is none."""
         try:
             note: dict[str, Any] = codec.unpack(frames.entry_of(self.store.get(NOTE)).packed)
         except FileNotFoundError:
@@ -89,20 +90,24 @@ class Timeline:
             with contextlib.suppress(CorruptError):
                 yield decode(read_manifest(self.store, step) or b"", step)
 
-    def stored_entries(self, note: dict[str, Any] | None) -> list[Entry]:
+    def stored_entries(self, note: dict[str, Any] | None, own: Journal) -> list[Entry]:
+        """Return the entries that cover the step, and set `later`."""
         if (newest := next(self.manifests(self.steps[::-1]), None)) is None:
             raise self.refusal(f"{quoted(self.store.root)} has no intact checkpoint")
-        self.later = next(self.manifests([s for s in self.steps if s >= self.step]), None)
+        if self.step > max(own.step, newest.step) and own.attempt == newest.journal.get("attempt"):
+            raise self.refusal(f"the run has not come so far. This saver is at step {own.step}")
+        # A kill in the first save after a rollback leaves a checkpoint that the run then abandons.
+        after = self.manifests([s for s in self.steps if s >= self.step])
+        self.later = next((one for one in after if not _is_abandoned(one, newest)), None)
         if not self.later and (note == {} or newest.step != self.steps[-1]):
             raise self.refusal("the newest checkpoint, or the journal's note, is damaged or gone")
         journal = (self.later or newest).journal
         if note and _is_current(note, newest):
-            if note["attempt"] != newest.journal.get("attempt") and (
-                note["restored_from"] != newest.folder
-            ):
+            has_saved_newest = note["attempt"] == newest.journal.get("attempt")
+            if not has_saved_newest and note["restored_from"] != newest.folder:
                 self.check_rollback(note, journal)
-            else:
-                journal = journal if self.later else note
+            elif not self.later:
+                journal = note
         elif newest.stopped and not self.later:
             raise self.refusal(f"the run was stopped at step {newest.step}")
         if not self.later:
@@ -110,7 +115,7 @@ class Timeline:
         return list(journal.get("entries", ()))
 
     def check_rollback(self, note: Mapping[str, Any], journal: Mapping[str, Any]) -> None:
-        """A job has left the newest checkpoint behind, and has not saved. Either may yet count."""
+        """Refuse if a job has gone back without saving yet, and makes the step in another way."""
         folders = Catalog(self.store).folders.items()
         start = next((step for step, names in folders if note["restored_from"] in names), None)
         new, old = (
@@ -125,7 +130,8 @@ class Timeline:
 
     def check_reach(self, journal: Mapping[str, Any], newest: int) -> None:
         """Refuse a step beyond the newest checkpoint if the loop cannot have come that far."""
-        until, every_steps, self.epochs = journal.get("limits", [None] * 3)
+        limits = journal.get("limits", {})
+        until, every_steps, self.epochs = map(limits.get, ("until", "every_steps", "epochs"))
         # A save in the background is committed before the next one begins.
         reach = [until, every_steps and (newest // every_steps + 2) * every_steps]
         if any(limit is not None and self.step > limit for limit in reach):
@@ -139,10 +145,7 @@ class Timeline:
     def bases(self) -> Iterator[Manifest]:
         """Yield the checkpoints before the step from which the journal goes on, newest first."""
         for base in self.manifests([step for step in self.steps[::-1] if step < self.step]):
-            own = entries_of(base)
-            rest = [entry for entry in self.entries if entry["number"] > last_number(own)]
-            is_joined = own[-1] in self.entries if own else self.entries[0]["number"] == 1
-            if is_joined and all(entry["step"] >= base.step for entry in rest):
+            if _goes_on_from(base, self.entries):
                 yield base
 
     def route(self, base: Manifest | None, rank: int) -> Route:
@@ -153,6 +156,7 @@ class Timeline:
         moves = self.between(at, own[-1] if own else None, rest, self.step - 1, rank)
         moves = moves if base else [_UNTRACKED, *moves]
         keeps_pipeline = not any(move[0] in _NEW_PIPELINE for move in moves)
+        # Nothing before the last seek matters. A restore can be made again only as the first move.
         for index, (kind, *_) in reversed(list(enumerate(moves))):
             if kind == "seek":
                 return Route(base if keeps_pipeline else None, moves[index:], keeps_pipeline)
@@ -182,20 +186,38 @@ class Timeline:
         for following in [*rest, None]:
             stop = following["step"] if following else last
             if stop > step:
-                is_ours = entry and entry["item"] == self.name
-                moves += [
-                    ["steps", stop - step, entry["count"]] if entry and is_ours else _UNTRACKED
-                ]
+                if entry and entry["item"] == self.name:
+                    moves.append(["steps", stop - step, entry["count"]])
+                else:
+                    moves.append(_UNTRACKED)
             if following and following["item"] == self.name:
-                ranks = following["moves"]
-                if rank < len(ranks) or len(ranks) == 1:
-                    moves += ranks[min(rank, len(ranks) - 1)]
+                by_rank = following["moves"]
+                if len(by_rank) == 1:  # All ranks made the same moves.
+                    moves += by_rank[0]
+                elif rank < len(by_rank):
+                    moves += by_rank[rank]
                 else:  # The rank did not exist then.
                     moves.append(_UNTRACKED)
             elif following and entry and entry["item"] == self.name:
                 moves.append(_UNTRACKED)
             step, entry = stop, following
         return moves
+
+
+def _goes_on_from(manifest: Manifest, entries: list[Entry]) -> bool:
+    """Say whether `entries` have a checkpoint's last entry, and after it only later steps."""
+    own = entries_of(manifest)
+    rest = [entry for entry in entries if entry["number"] > last_number(own)]
+    is_joined = own[-1] in entries if own else not entries or entries[0]["number"] == 1
+    return is_joined and all(entry["step"] >= manifest.step for entry in rest)
+
+
+def _is_abandoned(manifest: Manifest, newest: Manifest) -> bool:
+    """Say whether the newest checkpoint's journal contradicts that of an earlier one."""
+    entries = entries_of(newest)
+    if entries and entries[0]["number"] > 1 and entries[0]["step"] >= manifest.step:
+        return False  # It has dropped the entries of that time.
+    return manifest.step != newest.step and not _goes_on_from(manifest, entries)
 
 
 def _is_current(note: Mapping[str, Any], newest: Manifest) -> bool:

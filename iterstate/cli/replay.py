@@ -10,12 +10,11 @@ import numpy as np
 
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
-from ..checkpoint.catalog import read_manifest
-from ..checkpoint.journal import iterator_of
+from ..checkpoint.catalog import Catalog, read_manifest
+from ..checkpoint.journal import entries_of, iterator_of
 from ..checkpoint.manifest import REPLICATED, Manifest, decode, rank_part, read_part
-from ..checkpoint.route import entries_of
 from ..checkpoint.saver import Saver
-from ..errors import Error, quoted
+from ..errors import CorruptError, Error, quoted
 from .inspect import open_catalog
 from .report import Report, Row, UsageError
 from .target import call_target
@@ -30,20 +29,17 @@ def run(
     catalog = open_catalog(directory)
     if not catalog.steps:
         raise UsageError(f"{quoted(directory)} has no checkpoints")
-    nearest = next((saved for saved in catalog.steps if saved >= step), catalog.steps[-1])
-    manifest = decode(read_manifest(catalog.store, nearest) or b"", nearest)
+    manifest, kinds = _nearest(catalog, step)
     name = _source_at(manifest, step) if item is None else item
     if name not in manifest.items:
         raise UsageError(f"the run has no item {quoted(name)}, only {list(manifest.items)}")
     with contextlib.redirect_stdout(sys.stderr):  # Keep the user's prints out of the report.
         _, made = call_target(target)
         if isinstance(made, Pipeline):
-            part = REPLICATED if manifest.items[name] == REPLICATED else rank_part(0)
-            saved = read_part(catalog.store, manifest, part, [name]).get(name)
-            made = Loader(made) if saved and saved.kind == "Loader" else iter(made)
+            made = Loader(made) if kinds.get(name) == "Loader" else iter(made)
         if iterator_of(made) is None:
             found = type(made).__name__
-            raise UsageError(f"{quoted(target)} must return a Pipeline or a Loader, not {found}")
+            raise UsageError(f"{quoted(target)} must return a Pipeline or its.Loader, not {found}")
         saver = Saver(directory, {name: made})
         try:
             result = (saver.origins if origins else saver.replay)(step, name, rank=rank)
@@ -51,17 +47,34 @@ def run(
             if isinstance(error, Error | ValueError):
                 raise
             raise UsageError(f"{quoted(target)} raises {error!r}") from error
-    if origins:
-        return Report(True, {"step": step, "item": name, "origins": result}, _records(result))
-    data = {"step": step, "item": name, "element": _plain(result)}
-    return Report(True, data, list(_describe(result, "", "")))
+    data: Row = {"step": step, "item": name, "saved": step <= catalog.steps[-1]}
+    data |= {"origins": result} if origins else {"element": _plain(result)}
+    lines = _records(result) if origins else list(_describe(result, "", ""))
+    if not data["saved"]:
+        lines.append(f"(the newest checkpoint is {catalog.steps[-1]}, so this may be yet to come)")
+    return Report(True, data, lines)
+
+
+def _nearest(catalog: Catalog, step: int) -> tuple[Manifest, dict[str, str]]:
+    """Return the first readable checkpoint from a step on, or else the last before it.
+
+    The dict has the kind of each item that the loop has read from.
+    """
+    for saved in sorted(catalog.steps, key=lambda saved: (saved < step, abs(saved - step))):
+        with contextlib.suppress(CorruptError):  # It is damaged, or a job has just pruned it.
+            manifest, kinds = decode(read_manifest(catalog.store, saved) or b"", saved), {}
+            for name in {entry["item"] for entry in entries_of(manifest)} & manifest.items.keys():
+                part = REPLICATED if manifest.items[name] == REPLICATED else rank_part(0)
+                kinds[name] = read_part(catalog.store, manifest, part, [name])[name].kind
+            return manifest, kinds
+    raise CorruptError(f"{quoted(catalog.store.root)} has no intact checkpoint")
 
 
 def _source_at(manifest: Manifest, step: int) -> str:
     """Return the name of the item that the loop read at a step, or else last before it."""
     entries = [entry for entry in entries_of(manifest) if entry["item"] is not None]
     if not entries:
-        raise UsageError("the run's steps were not made by loop() on an Iterator or a Loader")
+        raise UsageError("the run's steps were not made by loop() on an Iterator or an its.Loader")
     return str(([e for e in entries if e["step"] < step] or entries[:1])[-1]["item"])
 
 
@@ -75,7 +88,7 @@ def _records(origins: list[Row]) -> list[str]:
             lines.append(f"{source}  record{'s' * (len(numbers) > 1)} {', '.join(numbers)}")
         else:
             lines += [f"unknown: {row.get('unknown', 'it cannot be traced')}" for row in rows]
-    return lines
+    return [*lines, "(records count from 0)"]
 
 
 def _as_array(value: Any) -> Any:

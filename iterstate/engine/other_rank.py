@@ -16,6 +16,7 @@ def as_saved(recipe: Recipe, saved: SavedStage) -> Recipe:
 
     Nothing is checked here. Loading the state into the result does that.
     """
+    # For each kind of stage that divides among ranks, whether its inputs are lanes.
     dividers = {one.kind: one.plan.parallel_inputs for one in recipe.walk() if one.plan.shard}
     shards = list(_saved_shards(saved, dividers))
     if len(shards) != len(recipe.shards) and len(set(shards)) == 1:  # Some inputs were not open.
@@ -41,12 +42,18 @@ def _names_in(values: Any) -> tuple[str, str] | None:
 def _planned_again(value: Any, shards: dict[tuple[int, int], tuple[int, int]]) -> Any:
     """Return a recipe with its shards replaced. Other values are searched for pipelines."""
     if type(value) in (list, tuple):
-        return type(value)(_planned_again(one, shards) for one in value) if _has(value) else value
+        return (
+            type(value)(_planned_again(one, shards) for one in value)
+            if _has_shard(value)
+            else value
+        )
     if type(value) is dict:
         return (
-            {k: _planned_again(one, shards) for k, one in value.items()} if _has(value) else value
+            {k: _planned_again(one, shards) for k, one in value.items()}
+            if _has_shard(value)
+            else value
         )
-    if not _has(value):
+    if not _has_shard(value):
         return value
     if not isinstance(value, Recipe):
         return type(value)(_planned_again(value._recipe, shards))
@@ -62,10 +69,10 @@ def _planned_again(value: Any, shards: dict[tuple[int, int], tuple[int, int]]) -
     return make_recipe(stage, upstream, *args, **kwargs)
 
 
-def _has(value: Any, depth: int = 3) -> bool:
+def _has_shard(value: Any, depth: int = 3) -> bool:
     """Say whether a value is or holds a pipeline that has a shard."""
     if type(value) in (list, tuple, dict):
         parts = value.values() if type(value) is dict else value
-        return depth > 0 and any(_has(one, depth - 1) for one in parts)
+        return depth > 0 and any(_has_shard(one, depth - 1) for one in parts)
     recipe = value._recipe if isinstance(value, HasRecipe) else value
     return isinstance(recipe, Recipe) and bool(recipe.shards)

@@ -12,31 +12,30 @@ from typing import Any, TypeVar
 
 from .blocks import Block, Offsets, Positions
 from .context import Context
-from .iterator import Iterator
 from .node import Node
-from .recipe import Plan, Recipe, keyed, make_recipe
+from .recipe import Recipe
 from .restore import Report, RestoreRules
 from .saved import to_saved
-from .stage import Stage
+from .side import SideIterator, SideNode
 from .state import Action, RestoreOptions
-from .tracers import RESTORED, Origin, Record, Selected, Tracer, Unknown, leaves
+from .tracers import RESTORED, Origin, Record, Tracer, Unknown, leaves
 
 T = TypeVar("T", covariant=True)
 
 
-class TracingNode(Node):
+class TracingNode(SideNode):
     """Reports the origin of each element that it gives to its `reader`."""
 
     reader: TracingNode | None = None
     tracer: Tracer | None = None  # It is made at the first read.
-    is_passing = False  # Whether the stage is moving past elements whose origins nobody wants.
+    is_passing = False
 
     def __init__(
         self, recipe: Recipe, context: Context, lazy: bool = False, meter: Any = None
     ) -> None:
         self.early: list[tuple[Any, Origin, Node]] = []  # What arrived before the first read.
         self.unreported: list[tuple[Any, Origin, Node]] = []  # What it gave with no reader yet.
-        super().__init__(_for_tracing(recipe), context, meter=meter)
+        super().__init__(recipe, context, meter=meter)
         tracer = type(self.stage).tracer  # A user's stage may have put the name to another use.
         is_known = isinstance(tracer, type) and issubclass(tracer, Tracer)
         self.tracer_class: Any = tracer if is_known else _Untraceable
@@ -141,53 +140,15 @@ class _Untraceable(Tracer):
         return self.origin
 
 
-class _Direct(Stage):
-    """Runs in place of a stage that does nothing but read ahead."""
+class TracingIterator(SideIterator[T]):
+    """A side iterator that knows the records of the element that it delivered last."""
 
-    one_to_one, tracer = True, Selected
-
-    def read(self, n: int) -> Block:
-        return self.upstream.read(n)  # type: ignore[no-any-return]
-
-    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
-        return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
-
-
-class _Root(_Direct):
-    """The last stage, which has no state. It replaces its upstream with one of tracing nodes."""
-
-    @classmethod
-    def plan(cls, upstream: Recipe) -> Plan:
-        return Plan("tracing", speed_only=True)
-
-    def __init__(self, upstream: Node) -> None:
-        self.node.close_input(upstream)
-        self.upstream = TracingNode(self.node.recipe.inputs[0], self.node.context)
-        self.node.inputs.append(self.upstream)
-
-
-def _for_tracing(recipe: Recipe) -> Recipe:
-    if recipe.plan.speed_only and recipe.plan.reads_ahead:
-        recipe = recipe._replace(stage=_Direct, args=(), kwargs={})
-    return recipe.stage.for_tracing(recipe)  # type: ignore[no-any-return]
-
-
-def _without_reading_ahead(recipe: Recipe) -> Recipe:
-    """Return the recipe with no stage that reads ahead, so that `skip` keeps the running stages."""
-    inputs = {key: _without_reading_ahead(one) for key, one in keyed(recipe.upstream).items()}
-    upstream = [*inputs.values()] if type(recipe.upstream) is list else inputs.get(None, inputs)
-    recipe = _for_tracing(recipe)._replace(upstream=upstream or None, inputs=(*inputs.values(),))
-    return recipe._replace(plan=recipe.plan._replace(reads_ahead=False))
-
-
-class Traced:
-    """What a tracing iterator or loader knows of the element that it delivered last."""
-
+    _node_class = TracingNode
     _origin: Origin = ()
 
     @property
     def origins(self) -> list[dict[str, Any]]:
-        """Its records in order, each as `{"file": ..., "record": n}`.
+        """The element's records in order, each as `{"file": ..., "record": n}`.
 
         A part that cannot be followed is `{"file": None, "record": None, "unknown": reason}`.
         """
@@ -200,15 +161,8 @@ class Traced:
 
     @property
     def needs_earlier_start(self) -> bool:
-        """Whether it has a part that the loaded state held, which an earlier state may explain."""
+        """Whether the loaded state held a part of the element, so its records lie earlier."""
         return any(leaf is RESTORED for leaf in leaves(self._origin))
-
-
-class TracingIterator(Traced, Iterator[T]):
-    """An iterator with `origins`. It starts no threads or workers, and writes to no cache."""
-
-    def __init__(self, recipe: Recipe, epoch: int = 0) -> None:
-        super().__init__(make_recipe(_Root, _without_reading_ahead(recipe)), epoch)
 
     def __next__(self) -> T:
         with self._lock:

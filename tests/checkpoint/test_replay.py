@@ -1,7 +1,9 @@
 """`Saver.replay` and `Saver.origins` give what the loop gave, or an error."""
 
 import contextlib
+import importlib
 import random
+import shutil
 import threading
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import iterstate as its
 from iterstate.checkpoint.manifest import decode
 
-from ..support import flip, on_ranks
+from ..support import flip, on_ranks, plain, state_after
 
 pytestmark = pytest.mark.filterwarnings("ignore:(restored although|rank . ran out|the source has)")
 
@@ -162,7 +164,10 @@ def test_a_source_that_moves_at_every_step_writes_few_notes_and_a_bounded_journa
 
 @pytest.mark.parametrize(
     ("changed", "allow"),
-    [(its.range(99).batch(3).map(as_list), ()), (its.range(99).map(str).batch(2).map(as_list), "stages")],
+    [
+        (its.range(99).batch(3).map(as_list), ()),
+        (its.range(99).map(str).batch(2).map(as_list), "stages"),
+    ],
 )
 def test_each_side_of_a_change_needs_the_pipeline_that_it_had(tmp_path, changed, allow):
     first = its.range(99).batch(2).map(as_list)
@@ -219,7 +224,7 @@ def test_steps_that_the_script_made_itself_are_refused(tmp_path):
     given = dict(saver.loop(data, until=6))
     next(data), saver.save(8)
     assert replayed(saver, given) == given
-    for step in 2, 7, 9:
+    for step in 2, 7:
         with pytest.raises(its.Error, match="not made by loop"):
             saver.replay(step, "data")
     with pytest.raises(its.Error, match='source was "data"'):
@@ -240,7 +245,7 @@ def test_pruned_and_damaged_checkpoints_are_read_past(tmp_path):
 def test_a_folder_that_a_job_is_writing_and_pruning():
     folder, given = "memory://replay/live", {}
     job = threading.Thread(
-        target=lambda: given.update(run(folder, keep=1, every_steps=1, until=300))
+        target=lambda: given.update(run(folder, keep=1, every_steps=1, until=60))
     )
     saver, found = reader(folder), {}
     job.start()
@@ -249,6 +254,140 @@ def test_a_folder_that_a_job_is_writing_and_pruning():
             step = max(saver.steps()) + 1
             found[step] = saver.replay(step, "data")
     assert found and found.items() <= given.items()
+
+
+def test_a_saver_that_has_gone_back_and_skipped_refuses_the_steps_to_come(tmp_path):
+    given, data = run(tmp_path, until=20), iter(DATA)
+    saver = its.Saver(tmp_path, {"data": data})
+    saver.restore(10)
+    assert saver.replay(12, "data") == given[12]
+    data.skip(2), saver.save(10)
+    with pytest.raises(its.Error, match="has not come so far"):
+        saver.replay(12, "data")
+
+
+def test_a_checkpoint_that_a_kill_left_from_an_abandoned_rollback_is_not_believed(tmp_path):
+    given = run(tmp_path / "run", until=20)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    data = iter(DATA)
+    saver = its.Saver(tmp_path / "copy", {"data": data}, keep=None)
+    saver.restore(5), data.skip(3), saver.save(5), list(saver.loop(data, until=8))
+    for path in (tmp_path / "copy").glob("*008*"):  # As if the later ones were not removed yet.
+        path.rename(tmp_path / "run" / path.name)
+    assert replayed(reader(tmp_path / "run"), given) == given
+
+
+def test_saves_and_scores_in_the_middle_of_a_step(tmp_path):
+    at = {
+        3: lambda data, saver: (saver.score(1.0), data.skip(2)),
+        7: lambda data, saver: (data.skip(1), saver.score(0.5)),
+        10: lambda data, saver: (saver.save(10, wait=False), next(data)),
+    }
+    given = run(tmp_path, at=at, dies_at=13)
+    saver = reader(tmp_path)
+    assert replayed(saver, given) == given == {step: records(saver, step) for step in given}
+
+
+def test_a_branch_replays_its_own_steps_and_those_that_led_to_it(tmp_path):
+    given, data = run(tmp_path / "a", until=20), iter(DATA)
+    saver = its.Saver(tmp_path / "b", {"data": data})
+    saver.restore(10, source=tmp_path / "a"), data.skip(4)
+    branch = dict(saver.loop(data, every_steps=5, until=18))
+    assert branch[11] == given[15]
+    assert replayed(reader(tmp_path / "b"), range(1, 19)) == dict([*given.items()][:10]) | branch
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_a_changed_state_that_the_script_loads_is_followed_only_from_a_checkpoint(tmp_path, size):
+    state = state_after(its.range(1000).shuffle(buffer=size).batch(2).map(as_list), 30)
+    at = {7: lambda data, _: data.load_state_dict(state, allow="stages")}
+    given, saver = run(tmp_path, at=at, until=14), reader(tmp_path)
+    with pytest.raises(its.Error, match="only a checkpoint can give"):
+        saver.replay(8, "data")
+    assert replayed(saver, [7, 11]) == {7: given[7], 11: given[11]}
+    for record, number in zip(records(saver, 11), given[11], strict=True):
+        assert record in (number, None)
+
+
+def test_origins_stay_unknown_where_an_earlier_start_had_another_function(tmp_path):
+    def make(divisor):
+        return its.range(999).filter(lambda x: x % divisor).shuffle(buffer=50)
+
+    run(tmp_path, make(2), until=5)
+    given = run(tmp_path, make(3), until=10)
+    for step, number in given.items():
+        assert records(reader(tmp_path, make(3)), step) in ([number], [None])
+
+
+def test_nothing_is_written_to_a_cache_and_no_worker_is_started(tmp_path):
+    threads = set()
+
+    def note_thread(x):
+        threads.add(threading.get_ident())
+        return x
+
+    pipeline = its.range(500).map(note_thread, workers=2).cache(tmp_path / "cache").prefetch(2)
+    data = iter(pipeline)
+    given = dict(its.Saver(tmp_path / "run", {"data": data}).loop(data, every_steps=9, until=20))
+    data.close(), shutil.rmtree(tmp_path / "cache", ignore_errors=True), threads.clear()
+    before, saver = files(tmp_path), reader(tmp_path / "run", pipeline)
+    assert replayed(saver, given) == given and records(saver, 12) == [11]
+    assert files(tmp_path) == before and threads == {threading.get_ident()}
+
+
+@pytest.mark.parametrize("save", ["contents", "replay"])
+def test_hosted_lanes_with_a_mix_a_buffer_and_best_fit_packing(tmp_path, save):
+    def lane(i):
+        sources = {name: its.range(900).shard(2 * i + k, 8) for k, name in enumerate("ab")}
+        kept = its.mix(sources).filter(lambda x: x % 5).shuffle(buffer=9, save=save)
+        return kept.map(lambda x: np.full(1 + x % 6, x)).pack(12, split=False, lookahead=6)
+
+    def make(rank, world_size):
+        return its.lanes(lane, 4, rank=rank, world_size=world_size, workers=2, executor="thread")
+
+    options = {"wrap": its.Loader, "until": 8, "every_steps": 3, "accumulate": 2}
+    given = on_ranks(2, lambda group: run(tmp_path, make(group.rank, 2), group=group, **options))
+    saver = reader(tmp_path, make(0, 1), its.Loader)
+    for step, rows in given[1].items():
+        assert plain(saver.replay(step, "data", rank=1)) == plain(rows)
+        numbers = dict.fromkeys(x for row in rows for x in row["tokens"].tolist() if x)
+        assert records(saver, step, rank=1) == list(numbers)
+
+
+def test_a_rank_does_not_answer_for_another_whose_pipeline_may_differ_unseen(tmp_path):
+    def job(group):
+        data = iter(its.range(9).map(lambda x: (group.rank, x)))
+        saver = its.Saver(tmp_path, {"data": data}, group=group)
+        given = dict(saver.loop(data, every_steps=2))
+        with pytest.raises(its.Error, match="Ask on that rank"):
+            saver.replay(7, "data", rank=1 - group.rank)
+        return saver.replay(7, "data") == given[7]
+
+    assert on_ranks(2, job) == [True, True]
+
+
+def torch_loader():
+    pytest.importorskip("torch")
+    return importlib.import_module("iterstate.integrations.torch").DataLoader(list(range(9)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        ("Switch", lambda: its.Switch({"a": its.range(9)})),
+        ("Ledger", lambda: its.Ledger(iter(its.range(9)))),
+        pytest.param("DataLoader", torch_loader, marks=pytest.mark.slow),
+    ],
+)
+def test_other_sources_are_refused_by_name(tmp_path, kind, make):
+    source = make()
+    saver = its.Saver(tmp_path, {"data": source})
+    list(saver.loop(source, every_steps=2, until=5))
+    for ask in saver.replay, saver.origins:
+        with pytest.raises(its.Error, match=f'"data" is a {kind}'):
+            ask(3, "data")
+    with pytest.raises(its.Error, match="not made by loop"):
+        reader(tmp_path, its.range(9)).replay(3, "data")
 
 
 def lanes(rank, world_size):

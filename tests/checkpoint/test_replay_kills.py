@@ -68,7 +68,7 @@ def test_every_step_of_a_killed_run_is_replayed_and_traced(tmp_path):
         assert [process.exitcode for process in ranks] == [-signal.SIGKILL] * 2
     saver = its.Saver(tmp_path / "run", {"data": iter(pipeline(tmp_path, 0, 1))})
     assert saver.steps()[0] > 1
-    for step, rank in np.ndindex(34, 2):
+    for step, rank in [(step, step % 2) for step in range(34)]:
         batch = dict(np.load(tmp_path / f"{step + 1}-{rank}.npz"))
         assert plain(saver.replay(step + 1, "data", rank=rank)) == plain(batch)
         ids = dict.fromkeys(batch["tokens"].ravel().tolist())

@@ -1,9 +1,11 @@
 import importlib
+import json
 import sys
 
 import pytest
 
 import iterstate as its
+from iterstate.cli import main
 
 MODULE = """
 import numpy as np
@@ -62,3 +64,33 @@ def test_its_records_are_listed_by_file(cli, given):
 )
 def test_bad_usage_is_one_line(cli, given, function, options, message):
     assert message in cli("replay", f"replayed_job:{function}", "run", *options, code=2)
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_an_unsaved_step_is_marked(cli, given, tmp_path):
+    (tmp_path / "run" / "000000000010.manifest").unlink()
+    (tmp_path / "run" / "000000000006.manifest").write_bytes(b"damaged")
+    words = "replay", "replayed_job:make", "run", "--step"
+    data = cli(*words, 5, "--json")
+    assert data["element"]["text"] == given[5] and data["saved"]
+    assert "may be yet to come" in cli(*words, 10) and not cli(*words, 10, "--json")["saved"]
+
+
+def test_names_keys_and_errors_cannot_act_on_the_terminal(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    codes = "\x1b[2J\x9b\x7f\u202e"
+    (tmp_path / f"{codes}.jsonl").write_text(json.dumps({codes: codes}) + "\n")
+    (tmp_path / "coded_job.py").write_text(
+        "import iterstate as its\n"
+        "def make(): return its.read_jsonl('*.jsonl').map(dict)\n"
+        "def fail(row): raise ValueError(*row)\n"
+        "def failing(): return its.read_jsonl('*.jsonl').map(fail)\n"
+    )
+    data = iter(its.read_jsonl("*.jsonl").map(dict))
+    list(its.Saver("run", {codes: data}).loop(data))
+    for function, code in ("make", 0), ("failing", 2):
+        for options in [], ["--json"], ["--origins"], ["--origins", "--json"]:
+            assert main(["replay", f"coded_job:{function}", "run", "--step=1", *options]) == code
+            text = "".join(capsys.readouterr())
+            assert "[2J" in text and text.replace("\n", "").isprintable()
+    del sys.modules["coded_job"]

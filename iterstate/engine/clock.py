@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import math
 import resource
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -26,16 +25,21 @@ _MOST_UNTIMED = 2048  # Elements between two ticks.
 # A stall may be a rare slow call. It earns much more, so that the next such call is timed.
 _STALL_SECONDS, _STALL_FACTOR, _STALL_BUDGET = 0.015, 8, 0.25
 _PREEMPTION_SECONDS = 0.002  # A gap as long as this may have gone to another process.
+# A loop is too quick to time to its end if this many switches take less than this long.
+_LOOP_SWITCHES, _LOOP_SECONDS = 256, 0.003
+_LOOP_TURNS = 6  # A stage that ran less often than this among those is outside the loop.
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class Clock:
-    """Whoever reads the last node calls `tick` first, if that node's position has reached `due`."""
+    """Whoever reads the last node calls `tick` first, if that node's position has reached `due`.
+
+    While the clock is on, each node calls `switch` as a read starts and as it ends.
+    """
 
     def __init__(self) -> None:
         self.nodes: set[Node] = set()
-        self.now: Callable[[], float] = perf_counter
-        self.is_on, self.credit, self.due = True, 2 * _BURST_SECONDS, 0
+        self.is_on, self.credit, self.due = True, _BURST_SECONDS, 0
         self.running: Row | None = None
         self.switched_at = self.ticked_at = 0.0
         self.position: int | None = None  # That of the last node, at the last tick.
@@ -44,40 +48,85 @@ class Clock:
         self.burst: defaultdict[Row, float] = defaultdict(float)  # The seconds of each stage.
         self.timed = self.untimed = 0  # The elements in the burst, and before it.
         self.uncharged = 0.0  # The time that passed while it was off, which bounds an estimate.
+        # See `leave_quick_loop`.
+        self.recent: list[Row] = []
+        self.recent_since = 0.0
+        self.looping: Row | None = None
+        self.loop_rates: dict[Row, float] = {}
 
     def switch(self, row: Row | None) -> Row | None:
         """Charge the time from here on to `row`, and return the row that had it so far."""
-        now, running = self.now(), self.running
-        if running:
-            running.seconds += (seconds := now - self.switched_at)
-            self.burst[running] += seconds
-        self.running, self.switched_at = row, now
+        now, running = perf_counter(), self.running
+        seconds, self.running, self.switched_at = now - self.switched_at, row, now
         self.credit -= _SWITCH_SECONDS
+        if running is None:
+            return None
+        if running is self.looping:
+            self.end_loop(seconds)
+            return running
+        running.seconds += seconds
+        self.burst[running] += seconds
+        self.recent.append(running)
+        if len(self.recent) >= _LOOP_SWITCHES:
+            self.leave_quick_loop(now)
         return running
+
+    def leave_quick_loop(self, now: float) -> None:
+        """Turn off until a stage returns that is reading many quick elements one at a time.
+
+        One element can take thousands of reads, as when a mix fills a buffer. The rest of such a
+        loop is charged at the rates so far.
+        """
+        rows = {row for row, count in Counter(self.recent).items() if count >= _LOOP_TURNS}
+        if self.is_on and self.running in rows and now - self.recent_since < _LOOP_SECONDS:
+            total = sum(self.burst[row] for row in rows) or 1.0
+            self.loop_rates = {row: self.burst[row] / total for row in rows}
+            self.looping = min(rows, key=lambda row: row.distance)
+            self.turn(on=False)
+        self.recent, self.recent_since = [], now
+
+    def end_loop(self, seconds: float) -> None:
+        self.looping = None
+        for row, rate in self.loop_rates.items():
+            row.seconds += seconds * rate
+            self.burst[row] += seconds * rate
+        self.turn(on=True)
+        self.recent, self.recent_since = [], self.switched_at
 
     def tick(self, position: int) -> None:
         """Earn credit for the time since the last tick, and turn on or off."""
         now, before = perf_counter(), self.position
         gap, self.ticked_at, self.position = now - self.ticked_at, now, position
+        if self.looping:
+            self.end_loop(0.0)
+        self.recent, self.recent_since = [], now
         if before is None or (count := position - before) <= 0:
             return
         self.credit += self.earnings(gap, count) - 3 * _SWITCH_SECONDS
-        self.pace = gap / count
-        if self.is_on:
+        is_first, self.pace = self.pace == math.inf, gap / count
+        if is_first:  # The first element opens files and fills buffers, so it stands for no other.
+            self.burst.clear()
+            self.credit = max(self.credit, _BURST_SECONDS / 2)
+        elif self.is_on:
             self.timed += count
             if self.credit <= 0 or 0 < self.untimed <= self.timed:
                 self.estimate()
+            if self.credit <= 0:
+                self.turn(on=False)
         else:
             self.untimed += count
             self.uncharged += gap
-        if self.is_on != (self.credit > (0 if self.is_on else _BURST_SECONDS)):
-            self.toggle()
+            if self.credit > _BURST_SECONDS:
+                self.burst.clear()
+                self.timed = 0
+                self.turn(on=True)
         self.due = position + 1
         if not self.is_on:
             wait = (_BURST_SECONDS - self.credit) / _BUDGET
             self.due += int(min(wait / max(self.pace, 1e-9), 8 * count, _MOST_UNTIMED))
 
     def earnings(self, gap: float, count: int) -> float:
+        """Return the credit for a gap, leaving out time in which another process had the core."""
         if gap < _PREEMPTION_SECONDS:
             return gap * _BUDGET
         usage, (sleeps, cpu) = resource.getrusage(_THIS_THREAD), self.usage
@@ -87,13 +136,10 @@ class Clock:
         is_stall = gap > max(_STALL_SECONDS, _STALL_FACTOR * count * self.pace)
         return min(gap * (_STALL_BUDGET if is_stall else _BUDGET), _MOST_CREDIT - self.credit)
 
-    def toggle(self) -> None:
-        self.is_on = is_on = not self.is_on
-        if is_on:
-            self.burst.clear()
-            self.timed = 0
+    def turn(self, on: bool) -> None:
+        self.is_on = on
         for node in list(self.nodes):
-            node.needs_care = is_on or node.ended
+            node.needs_care = on or node.ended
         self.credit -= (8 + len(self.nodes) / 4) * _SWITCH_SECONDS
 
     def estimate(self) -> None:

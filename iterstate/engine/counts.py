@@ -23,8 +23,9 @@ class Counter(NamedTuple):
     """How to read the state of a kind of stage that has counts."""
 
     counts: Callable[[Any, list[Any]], Counts]  # From its state and its inputs' snapshots.
-    keys: Callable[[Any, int], list[str | None]]  # From its state and the number of inputs.
-    has_sources: bool = False
+    # From its state and the number of inputs, the key of each input whose counts are to be added.
+    keys: Callable[[Any, int], list[str | None]]
+    has_sources: bool = False  # Whether its row of the stats shows its counts.
     is_origin: bool = False  # Whether it may have counts although no input of its recipe has.
 
 

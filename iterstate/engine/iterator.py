@@ -19,7 +19,8 @@ from .blocks import LazyBlock
 from .clock import Clock
 from .context import CLOSED, Context, Run
 from .history import NO_HISTORY, History, Past
-from .node import Node, first_meter
+from .meter import Meter
+from .node import Node
 from .recipe import Recipe
 from .restore import OtherShardError, Report, RestoreRules, reshard
 from .saved import SavedStage, Snapshot, flatten, to_saved, unflatten
@@ -61,7 +62,7 @@ class Runner:
             self.run = Run()
         context = Context(self.run, self.seen_files, info.skipped_failures, (info.epoch,))
         context = context._replace(history=info.history)
-        self.node = node = Node(recipe, context, meter=first_meter(recipe, self.stats))
+        self.node = node = Node(recipe, context, meter=Meter.for_last(recipe, self.stats))
         self.clock = node.meter.clock
         return node
 
@@ -245,7 +246,7 @@ class Iterator(Resumable, Generic[T]):
         return self._stats_at(self._snapshot())
 
     def _stats_at(self, snapshot: IteratorSnapshot) -> list[dict[str, Any]]:
-        return self._runner.stats.report(self._counts_at(snapshot))
+        return self._runner.stats.report(lambda: self._counts_at(snapshot))
 
     def _counts_at(self, snapshot: IteratorSnapshot) -> counts.Counts:
         if not self._may_have_counts:

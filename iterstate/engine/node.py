@@ -10,13 +10,14 @@ from ..store import trees
 from . import loading
 from .blocks import Block, LazyBlock, Offsets, Positions, between
 from .context import Context
-from .counts import LANE, OPENED
+from .counts import OPENED
 from .draws import Key, make_key
+from .meter import Meter
 from .older_pass import Blanks, downstream_recipe
 from .recipe import Recipe, keyed
 from .saved import Snapshot
 from .stage import Stage
-from .stats import Meter, Stats
+from .stats import Stats
 
 CHUNK = 1024  # The most elements that are asked for where no reader has set the number.
 
@@ -37,7 +38,7 @@ class Node:
     def __init__(
         self, recipe: Recipe, context: Context, lazy: bool = False, meter: Meter | None = None
     ) -> None:
-        self.meter = meter or first_meter(recipe, Stats())
+        self.meter = meter or Meter.for_last(recipe, Stats())
         self.needs_care = self.meter.clock.is_on  # Whether it is being timed, or has ended.
         if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.
             context = context._replace(random_stage=recipe.label)
@@ -54,7 +55,7 @@ class Node:
             inner = cls.input_context(recipe, context, key)
             if key is not None and not recipe.plan.parallel_inputs:
                 inner = inner._replace(branch=(*inner.branch, key))
-            meter = self._meter_for(recipe, one, inner, key)
+            meter = self.meter.for_input(recipe, one, key, inner.finds_holes)
             inputs[key] = type(self)(one, inner, cls.takes_lazy_blocks, meter)
         if context.history:
             recipe = downstream_recipe(recipe, {k: n.recipe for k, n in inputs.items()}, context)
@@ -78,16 +79,6 @@ class Node:
         if settings := stage.settings():
             self.recipe = recipe._replace(settings=trees.copy(settings) | recipe.settings)
         self.meter.open(self)
-
-    def _meter_for(self, own: Recipe, recipe: Recipe, context: Context, key: Any) -> Meter:
-        """The meter of an input. All lanes share their rows, and so do all passes."""
-        meter = self.meter
-        if not own.inputs or context.finds_holes:  # It is a helper, and no stage of the user's.
-            return Meter(meter.stats, meter.clock, meter.path, counts=False)
-        key = LANE if own.plan.parallel_inputs else None if key is None else str(key)
-        runs_elsewhere = own.plan.speed_only and own.plan.reads_ahead
-        path = (*meter.path, (key, "" if recipe.plan.implicit else recipe.kind))
-        return Meter(meter.stats, None if runs_elsewhere else meter.clock, path)
 
     # Reading
 
@@ -254,7 +245,7 @@ class Node:
     def build(self, recipe: Recipe, context: Context) -> Node:
         """A new running pipeline, which the stage itself has to close."""
         keys = (key for key, one in keyed(self.recipe.upstream).items() if one is recipe)
-        meter = self._meter_for(self.recipe, recipe, context, next(keys, OPENED))
+        meter = self.meter.for_input(self.recipe, recipe, next(keys, OPENED), context.finds_holes)
         return type(self)(recipe, context, self.recipe.stage.takes_lazy_blocks, meter)
 
     def open_input(self, recipe: Recipe, context: Context) -> Node:
@@ -308,11 +299,6 @@ class Node:
             return fn(*args)
         except Exception as error:
             raise self.annotate(error, position)
-
-
-def first_meter(recipe: Recipe, stats: Stats) -> Meter:
-    """The meter for the last stage of a pipeline."""
-    return Meter(stats, None, ((None, recipe.kind),))
 
 
 @functools.lru_cache(256)

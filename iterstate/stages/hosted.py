@@ -78,10 +78,10 @@ class Hosted(Stage):
             bundle, node.context.run.has_remote_state = as_of_this_epoch(bundle, node.context), True
         context = upstream.context._replace(run=Run(), seen_files={})
         source = Source(dispatcher, bundle, hosting.seat, context, hosting.ahead)
-        add_figures = partial(node.meter.stats.add, below=node.meter.path)
+        add_stats = partial(node.meter.stats.add, below=node.meter.path)
         self.position = upstream.position
         self.remote = RemotePipeline(
-            source, upstream.position, upstream.snapshot(), self.selected, add_figures
+            source, upstream.position, upstream.snapshot(), self.selected, add_stats
         )
         self.chunk = self.remote.first_chunk()
         node.close_input(upstream)

@@ -49,7 +49,7 @@ class ParallelMap(Map):
             return task.result()
         with (meter := self.node.meter).waiting():
             outcome = task.result()
-        meter.row.worker_seconds += outcome[1]
+        meter.row.seconds += outcome[1]
         return outcome
 
     def send_task(self) -> None:

@@ -25,6 +25,7 @@ from ..engine import (
     SavedStage,
     Snapshot,
     Stage,
+    counts,
     draws,
 )
 from ..engine.blocks import Block
@@ -250,6 +251,7 @@ class ReplayedBuffer(ShuffleBuffer):
         self.inputs_in_slots: Any = None  # For each slot, the position of the input in it...
         self.tracked = 0  # ...when this many inputs had arrived.
         self.read_upstream = self.read_taking_snapshots
+        self.may_have_counts = counts.may_have_counts(upstream.recipe)
 
     def read_taking_snapshots(self, n: int) -> Block:
         out: list[Any] = []
@@ -284,7 +286,8 @@ class ReplayedBuffer(ShuffleBuffer):
         return inputs
 
     def save(self) -> Any:
-        return {"read": self.upstream.position, "held": len(self.held)}
+        state = {"read": self.upstream.position, "held": len(self.held)}
+        return _WithCounts(state, self.upstream.snapshot()) if self.may_have_counts else state
 
     def save_upstream(self) -> list[Snapshot]:
         return [self.snapshots[0][1]]
@@ -315,6 +318,34 @@ class ReplayedBuffer(ShuffleBuffer):
 
     def close(self) -> None:
         del self.read_upstream  # It refers to this stage, which would keep the buffer alive.
+
+
+class _WithCounts:
+    """A replayed buffer's state, with the counts of the mixes, as its saved upstream is older."""
+
+    __slots__ = ("state", "upstream")
+
+    def __init__(self, state: dict[str, Any], upstream: Snapshot) -> None:
+        self.state, self.upstream = state, upstream
+
+    def __call__(self) -> dict[str, Any]:
+        found = counts.saved_form(counts.counts_in(self.upstream))
+        return self.state | {"counts": found} if found else self.state
+
+
+def _has_counts(state: Any) -> bool:
+    return type(state) is _WithCounts or (type(state) is dict and "counts" in state)
+
+
+def _counts(state: Any, inputs: list[Snapshot]) -> counts.Counts:
+    if type(state) is _WithCounts:
+        return counts.counts_in(state.upstream)
+    return counts.from_saved(state["counts"] if _has_counts(state) else ())
+
+
+counts.COUNTERS["shuffle"] = counts.Counter(
+    _counts, lambda state, _: [] if _has_counts(state) else [None]
+)
 
 
 def _swap(held: list[Any], arrivals: Block, slots: Sequence[int], out: list[Any]) -> list[Any]:

@@ -23,7 +23,7 @@ from ..engine.blocks import Block
 from ..engine.context import Run
 from ..engine.restore import Report
 from ..engine.saved import catch_up, to_saved
-from ..engine.stats import Figures, Path
+from ..engine.stats import Update
 from ..errors import MissingFileError, WorkerError
 from ..store import frameworks, trees
 from . import pickling
@@ -66,7 +66,7 @@ class Reply(NamedTuple):
     failure: Failed | None  # The error that follows the elements.
     element_bytes: int  # A rough size of one element.
     anchor_seconds: float  # How long the latest anchor took to encode.
-    figures: dict[Path, Figures]  # What each stage has done since the last reply.
+    stats: Update  # What each stage has done since the last reply.
 
 
 class Encoded:
@@ -183,7 +183,6 @@ class _Pipeline:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.anchor_seconds = self.credit = 0.0  # The credit is the work done since that anchor.
-        self.reported: dict[Path, Figures] = {}
 
     def read(self, request: Request, snapshots: dict[int, Snapshot], host: Host) -> Reply:
         elements, anchors = list[Any](), dict[int, Any]() if host.is_remote else snapshots
@@ -214,12 +213,8 @@ class _Pipeline:
         end_anchor = self.anchor(stop, end).get(stop) if end and host.is_remote else end
         size = _size_of(elements)
         elements = by_column(elements) if host.is_remote else elements
-        costs = size, self.anchor_seconds, self.new_figures()
+        costs = size, self.anchor_seconds, self.node.meter.stats.next_update()
         return Reply(elements, anchors, ended, end_anchor, failure, *costs)
-
-    def new_figures(self) -> dict[Path, Figures]:
-        before, self.reported = self.reported, self.node.meter.stats.figures()
-        return {path: now.minus(before.get(path, Figures())) for path, now in self.reported.items()}
 
     def read_one(self, selected: range | None) -> Block:
         return self.node.read(1) if selected is None else self.node.read_if_selected(selected, None)

@@ -90,9 +90,9 @@ class RemotePipeline:
         position: int,
         snapshot: Snapshot,
         selected: range | None,
-        add_figures: Callable[[Any], None],
+        add_stats: Callable[[Any], None],
     ) -> None:
-        self.source, self.selected, self.add_figures = source, selected, add_figures
+        self.source, self.selected, self.add_stats = source, selected, add_stats
         try:
             shares_memory = source.dispatcher.worker.shares_memory
             self.anchor = snapshot if shares_memory else host.encode(snapshot)
@@ -195,7 +195,7 @@ class RemotePipeline:
 
     def deliver(self, reply: Reply, chunk: Chunk) -> None:
         chunk.anchors, chunk.anchor_seconds = reply.anchors, reply.anchor_seconds
-        self.add_figures(reply.figures)
+        self.add_stats(reply.stats)
         self.fetched += len(reply.elements)
         self.anchor = chunk.anchor_before(self.fetched)
         if reply.elements:

@@ -1,0 +1,141 @@
+"""Counts and times one node, for its stage's row of the stats."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, compress
+from operator import length_hint
+from typing import TYPE_CHECKING, Any
+
+from .blocks import LazyBlock
+from .clock import Clock
+from .counts import LANE
+from .recipe import Recipe
+from .stats import Details, Path, Stats
+
+if TYPE_CHECKING:
+    from .node import Node
+
+_MANY = 1 << 29  # More than a block has, and within the range of Python's quickest integers.
+_END: Any = object()
+
+
+class Meter:
+    """Measures one node. Its count follows from the node's position, so a read pays nothing."""
+
+    unread: Iterator[Any] = iter(())  # Its length is what `read_available` has not yet given.
+    is_steady = True  # It is False while the terms of `elements` are changed together.
+
+    def __init__(self, stats: Stats, clock: Clock | None, path: Path, counts: bool = True) -> None:
+        self.stats, self.path, self.row = stats, path, stats.row(path)
+        self.clock, self.owns_clock = clock or Clock(), clock is None
+        self.counts = counts  # If not, the node works for its reader, whose row it shares.
+        self.offset = 0  # By how much the node's elements exceed its position.
+
+    @classmethod
+    def for_last(cls, recipe: Recipe, stats: Stats) -> Meter:
+        """Return the meter for the last stage of a pipeline."""
+        return cls(stats, None, ((None, recipe.kind),))
+
+    def for_input(self, own: Recipe, recipe: Recipe, key: Any, is_helper: bool = False) -> Meter:
+        """Return the meter of an input. All lanes share their rows, and so do all passes."""
+        if is_helper or not own.inputs:  # It is no stage of the user's.
+            return Meter(self.stats, self.clock, self.path, counts=False)
+        key = LANE if own.plan.parallel_inputs else None if key is None else str(key)
+        runs_elsewhere = own.plan.speed_only and own.plan.reads_ahead
+        path = (*self.path, (key, "" if recipe.plan.implicit else recipe.kind))
+        return Meter(self.stats, None if runs_elsewhere else self.clock, path)
+
+    def elements(self, node: Node) -> int:
+        """Return how many the node has made."""
+        return self.offset + node.position - length_hint(self.unread) if self.is_steady else 0
+
+    def open(self, node: Node) -> None:
+        if self.counts and self.path not in self.stats.details:
+            self.stats.details[self.path] = Details.of(node.recipe)
+        self.stats.nodes.add(node)
+        self.clock.nodes.add(node)
+
+    def close(self, node: Node) -> None:
+        if node in self.stats.nodes:
+            self.stats.nodes.discard(node)
+            self.clock.nodes.discard(node)
+            made = self.elements(node) if self.counts else 0
+            self.row.elements += made  # With no call in it, so that no other thread comes between.
+            self.unread = Meter.unread
+            if self.owns_clock:
+                self.clock.estimate()
+
+    def move(self, node: Node, by: int, made: int = 0, unread: Iterator[Any] = unread) -> None:
+        """Move the node on, past `made` elements of its own, of which `unread` are yet to come."""
+        self.is_steady = False
+        node.position += by
+        self.offset += made - by
+        self.unread, self.is_steady = unread, True
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Leave time that is spent waiting for a thread or a worker out of the stage's own."""
+        running = self.clock.switch(None)
+        try:
+            yield
+        finally:
+            self.clock.switch(running)
+
+    def timed_block(self, block: LazyBlock) -> LazyBlock:
+        """Charge this stage for making the elements, unless the block is from further upstream."""
+        if type(block.make) is _Timed:
+            return block
+        return LazyBlock(
+            block.items, _Timed(self, block.make), block.stack and _Timed(self, block.stack)
+        )
+
+    def counted(self, node: Node, elements: Iterable[Any]) -> tuple[Iterable[Any], Any]:
+        """Return the `items` and `make` of an available block that counts what is taken of it."""
+        if type(elements) is list:
+            self.move(node, len(elements), len(elements), unread := iter(elements))
+            return elements, lambda _: unread
+        # `compress` counts the elements as they go by, at the speed of C.
+        start, counter, rest = node.position, iter(range(1, _MANY + 1)), iter(elements)
+        self.move(node, 0, _MANY, counter)
+
+        def finish() -> Iterator[Any]:
+            self.move(node, count := _MANY - length_hint(counter), count - _MANY)
+            yield from ()
+
+        rest = chain(self.while_timing(rest, start), rest) if self.clock.is_on else rest
+        return chain(compress(rest, counter), finish()), iter
+
+    def while_timing(self, elements: Iterator[Any], position: int | None = None) -> Iterator[Any]:
+        """Give elements until the clock is turned off. With a `position`, it may do the ticking."""
+        clock = self.clock
+        while clock.is_on:
+            running = clock.switch(self.row)
+            try:
+                element = next(elements, _END)
+            finally:
+                clock.switch(running)
+            if element is _END:
+                return
+            yield element
+            if self.owns_clock and position is not None:
+                clock.tick(position := position + 1)
+
+
+class _Timed:
+    """The `make` or `stack` of a lazy block."""
+
+    __slots__ = ("function", "meter")
+
+    def __init__(self, meter: Meter, function: Callable[[Any], Any]) -> None:
+        self.meter, self.function = meter, function
+
+    def __call__(self, items: Any) -> Any:
+        meter = self.meter
+        running = meter.clock.switch(meter.row)
+        try:
+            made = self.function(items)
+        finally:
+            meter.clock.switch(running)
+        return chain(meter.while_timing(made), made) if hasattr(made, "__next__") else made

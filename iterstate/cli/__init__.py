@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import CorruptError, Error, printable
-from . import check, demo, inspect, replay, show
+from . import check, demo, inspect, profile, replay, show
 from .report import Report, UsageError
 
 
@@ -44,6 +44,10 @@ def _parser() -> _Parser:
     argument("target", metavar="MODULE:FUNCTION", help="a function that makes it")
     argument("--limit", type=int, default=200, metavar="N", help="elements to test")
     argument("--no-fresh-process", action="store_true", help="stay in this one")
+    argument = add_command("profile", profile.run, "find the stage that slows a pipeline down")
+    argument("target", metavar="MODULE:FUNCTION", help="a function that makes it")
+    argument("--seconds", type=float, default=5.0, metavar="S", help="how long (default: 5)")
+    argument("--elements", type=int, metavar="N", help="stop after this many, if that is sooner")
     argument = add_command("replay", replay.run, "print the element that a step was given")
     argument("target", metavar="MODULE:FUNCTION", help="a function that makes the pipeline")
     argument("directory", metavar="DIR", help="a saver's folder or URL")

@@ -4,12 +4,14 @@ import datetime as dt
 import math
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..checkpoint.catalog import Catalog, read_manifest
 from ..checkpoint.manifest import Manifest, check_external, decode, read_part
 from ..checkpoint.scores import Rule
 from ..errors import CorruptError, quoted
-from ..store.storage import Bucket, open_store
+from ..progress import progress_bar
+from ..store.storage import Bucket, Folder, open_store
 from .report import Report, Row, UsageError, size_text
 
 
@@ -72,13 +74,30 @@ def _score_text(row: Row) -> str:
     return f"{float(row['score']):.6g}" if "score" in row else "-"
 
 
+class _WithProgress:
+    """A store that moves a bar on by the bytes that are read from it."""
+
+    def __init__(self, store: Folder, bar: Any) -> None:
+        self.store, self.bar = store, bar
+
+    def get(self, *arguments: Any) -> bytes:
+        self.bar.update(len(data := self.store.get(*arguments)))
+        return data
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.store, name)
+
+
 def verify(directory: str) -> Report:
     catalog = open_catalog(directory)
 
     def check(manifest: Manifest) -> Row:
-        for part in manifest.parts:
-            read_part(catalog.store, manifest, part, only=())
-        check_external(catalog.store, manifest, list(manifest.external))
+        place = f"{catalog.steps.index(manifest.step) + 1} of {len(catalog.steps)}"
+        with progress_bar(f"Verifying step {manifest.step} ({place})", manifest.size) as bar:
+            store: Any = _WithProgress(catalog.store, bar)
+            for part in manifest.parts:
+                read_part(store, manifest, part, only=())
+            check_external(store, manifest, list(manifest.external))
         return summary(manifest)
 
     rows = list(_rows(catalog, check))

@@ -10,7 +10,6 @@ import fcntl
 import io
 import os
 import struct
-import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -124,16 +123,6 @@ def build(folder: Path, reader: Reader, file: File, signature: str, bar: Any) ->
             temporary.replace(folder / "index")
         stack.pop_all()
     return Index(out, header)
-
-
-def progress_bar(total: int) -> Any:
-    """Return a bar that counts bytes, and shows only on a terminal."""
-    from tqdm import tqdm
-
-    # By default tqdm starts a thread, and makes a lock that fixes multiprocessing's start method.
-    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
-    bar.set_lock(threading.RLock())
-    return bar(total=total, desc="Indexing", unit="B", unit_scale=True, disable=None, leave=False)
 
 
 def _good_records(reader: Reader, file: File) -> Iterator[tuple[Sequence[int], list[bytes]]]:

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from ...errors import DataError, quoted
+from ...progress import progress_bar
 from ...store import remote
 from ..filesystem.file import File
 from ..filesystem.listing import Listing
@@ -23,7 +24,6 @@ from .index import (
     hash_record,
     locked,
     open_index,
-    progress_bar,
 )
 from .reader import Reader, log
 
@@ -98,7 +98,8 @@ class IndexedFiles:
         numbers = range(len(self.listing.paths))
         found = _map(find, numbers, remote.is_url(self.listing.locations[0]))
         if missing := [number for number in numbers if not found[number]]:
-            with progress_bar(sum(self.listing.sizes[number] for number in missing)) as bar:
+            total = sum(self.listing.sizes[number] for number in missing)
+            with progress_bar("Indexing", total) as bar:
                 # At first a file that another rank is indexing is passed over, to share the work.
                 for wait, number in [(wait, n) for wait in (False, True) for n in missing]:
                     if not found[number]:
@@ -154,7 +155,7 @@ class OpenFile:
         return index.header[2:] == self.header[2:]
 
     def rebuilt(self, damaged: Index | None) -> Index:
-        with progress_bar(self.file.size) as bar:
+        with progress_bar("Indexing", self.file.size) as bar:
             index = self.files.build(self.number, self.file, bar, damaged=damaged)
         assert index
         if not self.fits(index):

@@ -131,7 +131,7 @@ class Journal:
         self.marks = {} if name is None else {name: self.mark_of(name)}
 
     def skip_rest_of_epoch(self, name: str | None, epoch: int) -> None:
-        """Record that the loop leaves the rest of an epoch unread, as another rank has none."""
+        """Record that the loop leaves an epoch without a step, as some rank has no elements."""
         if name is not None:
             self.moves.setdefault(name, []).append(["skip", epoch + 1, 0])
             self.accept_reads(name)

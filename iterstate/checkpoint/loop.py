@@ -134,6 +134,8 @@ class Loop:
             if signal:
                 return signal
             if not fetched:
+                if loader and at_epoch_start and loader.epoch != epoch:  # The epoch was empty.
+                    self.journal.skip_rest_of_epoch(self.name, epoch)
                 if not loader or (at_epoch_start and self.epochs is None):  # No data at all.
                     break
                 self.end_epoch(epoch)

@@ -143,6 +143,13 @@ def test_a_move_is_replayed_also_if_no_save_follows(tmp_path, move, step, dies_a
     assert replayed(reader(tmp_path), given) == given
 
 
+def test_epochs_that_are_empty_are_passed(tmp_path):
+    pipeline = its.range(9).shuffle().take(2).filter(lambda x: x < 3)
+    assert [] in [list(pipeline.iterate(epoch)) for epoch in range(9)]
+    given = run(tmp_path, pipeline, its.Loader, epochs=20)
+    assert replayed(reader(tmp_path, pipeline, its.Loader), given) == given
+
+
 def test_a_loader_that_the_script_sends_to_another_epoch(tmp_path):
     pipeline, loader = its.range(4).shuffle(), its.Loader(its.range(4).shuffle())
     saver = its.Saver(tmp_path, {"data": loader}, keep=None)

@@ -412,7 +412,7 @@ def lanes(rank, world_size):
     ],
 )
 def test_with_skips_rollbacks_and_resizes_each_answer_is_right_or_an_error(tmp_path, seed):
-    rng, given, counts = random.Random(seed), {}, {True: 0, False: 0}
+    rng, given, answers = random.Random(seed), {}, 0
 
     def job(group, back_to, length, skips):
         data, steps = iter(lanes(group.rank, group.world_size)), {}
@@ -438,11 +438,11 @@ def test_with_skips_rollbacks_and_resizes_each_answer_is_right_or_an_error(tmp_p
             try:
                 found = saver.replay(step, "data", rank=rank)
                 traced = records(saver, step, rank=rank)
-            except its.Error:
-                counts[False] += 1
+            except its.Error as error:  # Only a step that no checkpoint has passed may be refused.
+                assert step > max(saver.steps(), default=0) or "has gone back" in str(error)
                 continue
-            counts[True] += 1
+            answers += 1
             numbers = [x % 1000 for batch in elements[rank] for x in batch]
             assert found == elements[rank], (step, rank)
             assert traced == numbers or (None in traced and set(traced) <= {None, *numbers})
-    assert counts[True] > counts[False], counts
+    assert answers

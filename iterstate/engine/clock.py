@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _BUDGET = 0.005  # The share of the time that may go into timing.
 _SWITCH_SECONDS = 0.5e-6  # About what one `switch` costs. A tick costs three times as much.
-_BURST_SECONDS = 200e-6  # The credit at which the clock starts.
+_BURST_SECONDS = 100e-6  # The credit at which the clock starts.
 _MOST_CREDIT = 0.25
 _MOST_UNTIMED = 2048  # Elements between two ticks.
 # A stall may be a rare slow call. It earns much more, so that the next such call is timed.

@@ -351,6 +351,29 @@ def write_frameworks(folder):
     its.Saver(folder, {"arrays": tensors, "rng": its.GlobalRNG()}).save(1)
 
 
+def long_run_items():
+    mixed = its.mix({"a": numbers().shuffle().repeat(), "b": its.range(-3, 0).repeat()})
+    data = iter(mixed.take(5).repeat().shuffle(buffer=4).batch(2, collate=list))
+    ledger = its.Ledger(iter(numbers()))
+    return {"data": data, "ledger": ledger, "model": {"w": np.zeros(20_000)}, "given": []}
+
+
+def write_long_run(folder):
+    """A run with scores, a skip in its journal, open tickets, and counts of a mix's sources."""
+    found = long_run_items()
+    saver = its.Saver(folder, found, keep=2, keep_best=1, best_is="highest")
+    for step, batch in saver.loop(found["data"], every_steps=3, until=12):
+        found["given"].append(batch)
+        found["model"]["w"] = np.random.default_rng(step).integers(4, size=20_000, dtype="u4")
+        ticket, _ = next(found["ledger"])
+        if step % 4:
+            found["ledger"].done(ticket)
+        if step % 3 == 0:
+            saver.score(-abs(step - 3))
+        if step == 7:
+            found["data"].skip(2)
+
+
 if __name__ == "__main__":
     os.chdir(ROOT)
     DATA = DATA.relative_to(ROOT)  # A state remembers its folder, which should be nobody's own.
@@ -366,6 +389,7 @@ if __name__ == "__main__":
         {name: lambda make=make: state_case(make) for name, make in PIPELINES.items()},
     )
     extend(home / "changes.json", {"added and removed files": changed_case})
-    for name, write in [("checkpoint", write_checkpoint), ("frameworks", write_frameworks)]:
+    writers = {"checkpoint": write_checkpoint, "frameworks": write_frameworks}
+    for name, write in (writers | {"long-run": write_long_run}).items():
         if not (home / name).exists():
             write(home / name)

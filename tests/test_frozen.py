@@ -75,6 +75,20 @@ def test_stored_tensors_and_generators(home):
     assert plain(list(arrays.values())) == plain(expected) and draws[0] == draws[1]
 
 
+@pytest.mark.parametrize("home", FORMATS[1:], ids=lambda home: home.name)
+def test_a_stored_run_keeps_its_scores_journal_tickets_and_counts(home):
+    found = frozen.long_run_items()
+    saver = its.Saver(home / "long-run", found)
+    assert (saver.restore(), saver.best, found["ledger"].pending) == (12, 3, [3, 7, 11])
+    assert [saver.replay(step, "data") for step in range(4, 13)] == found["given"][3:]
+    assert its.load(home / "long-run", 3, only=["given"]) == {"given": found["given"][:3]}
+
+    unbroken = frozen.long_run_items()["data"]
+    take(unbroken, 14)
+    ours, theirs = ([row.get("sources") for row in x.stats()] for x in (found["data"], unbroken))
+    assert ours == theirs and any(ours)
+
+
 @pytest.mark.parametrize("name", frozen_loaders.CASES)
 def test_a_stored_loader_or_skipped_failure_goes_on_with_the_same_elements(name):
     if "DataLoader" in name:

@@ -70,8 +70,10 @@ class Past:
         found = (state.get("inventories", {}).get(key) for state in self.states())
         return next(filter(None, found), None)
 
-    def unclaimed(self) -> dict[str, bytes]:
+    def unclaimed(self, loaded: Snapshot) -> dict[str, bytes]:
         """Return the inventories of sources that are not running, as one that a mix has dropped."""
+        if all(recipe is not None for recipe in _recipes(loaded)):
+            return {}  # Any that are left belong to lanes that are now on other ranks.
         stored = (item for state in self.own for item in state.get("inventories", {}).items())
         return {key: encoded for key, encoded in stored if key not in self.claimed}
 

@@ -463,7 +463,7 @@ class Iterator(Resumable, Generic[T]):
             close_if_unused()
             raise
         info = info._replace(
-            altered=info.altered or rules.report.altered, unclaimed=past.unclaimed()
+            altered=info.altered or rules.report.altered, unclaimed=past.unclaimed(node.snapshot())
         )
         snapshot = (info, state["position"], node.snapshot())
         return commit

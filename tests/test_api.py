@@ -107,7 +107,7 @@ API = {
         "group=None, replicated=(), storage_options=None)": [
             "score(value, *, step=None)",
             "best",
-            "save(step, *, wait=True)",
+            "save(step, *, wait=True, score=None)",
             "restore(step=None, *, only=None, allow=(), source=None)",
             "steps()",
             "wait()",

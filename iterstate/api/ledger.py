@@ -1,9 +1,16 @@
 """The Ledger, which keeps the elements whose work has begun and has not ended."""
 
+import contextlib
 import threading
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from ..engine.iterator import Iterator
+from ..engine.other_rank import as_saved
+from ..engine.recipe import Recipe
+from ..engine.saved import unflatten
+from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions, Resumable
 from ..errors import MismatchError, warn
 from ..store import trees
@@ -170,6 +177,8 @@ class Ledger(Resumable, Generic[T]):
         return f"<Ledger with {len(self._open)} open tickets of {self._wrapped!r}>"
 
     def _check(self, ticket: int) -> None:
+        if isinstance(ticket, tuple):
+            raise TypeError("give the ticket alone, not the pair (ticket, element)")
         if ticket not in self._open or ticket >= self._cursor.next_ticket:
             raise ValueError(
                 f"ticket {ticket!r} is not open: it is settled already, or was never given here"
@@ -211,6 +220,10 @@ class Ledger(Resumable, Generic[T]):
         own = [state for state in states if state["rank"] == [self._index, self._count]]
         if len({(s["next_ticket"], *sorted(s["open"])) for s in own}) > 1:
             raise MismatchError("several ranks' ledgers fit, and they differ. Load this rank's own")
+        if not own and isinstance(self._wrapped, Iterator):
+            with contextlib.suppress(MismatchError):  # The load below explains that better.
+                furthest = max(state["source"]["position"] for state in states)
+                states = [_caught_up(state, self._wrapped._recipe, furthest) for state in states]
         next_ticket, held = (
             (own[0]["next_ticket"], dict(own[0]["open"])) if own else self._share_of(states)
         )
@@ -236,6 +249,24 @@ class Ledger(Resumable, Generic[T]):
         held = {ticket: x for state in states for ticket, x in state["open"].items()}
         ours = sorted(held)[self._index :: self._count]
         return max(s["next_ticket"] for s in states) + self._index, {t: held[t] for t in ours}
+
+
+def _caught_up(state: Any, recipe: Recipe, position: int) -> Any:
+    """Return a rank's state as it would be after reading on to `position`, with no ticket settled.
+
+    A pipeline takes a new world size only if all ranks stood at one place, and those that work
+    asynchronously seldom do.
+    """
+    source, (_, world_size) = state["source"], state["rank"]
+    if source["position"] == position:
+        return state
+    tickets, ticket = dict(state["open"]), state["next_ticket"]
+    with SideIterator[Any](as_saved(recipe, unflatten(source["stages"]))) as iterator:
+        iterator._prepare([source], RestoreOptions(frozenset()))()
+        for tickets[ticket] in islice(iterator, position - source["position"]):
+            ticket += world_size
+        source = iterator._saved_form(iterator._snapshot())
+    return state | {"source": source, "open": tickets, "next_ticket": ticket}
 
 
 def _sources(states: list[Any]) -> list[Any]:

@@ -191,9 +191,12 @@ class Catalog:
                 return frozenset({decode(self.store.get(manifest_name(step)), step).folder})
         return folders
 
-    def prune(self, step: int, keep: int | None, keep_every: int | None, before_save: Self) -> None:
-        """Remove old checkpoints other than the best, and what killed saves left behind.
+    def prune(
+        self, step: int, keep: int | None, keep_every: int | None, before_save: Self
+    ) -> list[int]:
+        """Remove old checkpoints other than the best, and return their steps.
 
+        It also removes what killed saves left behind.
         A folder is removed only if it is in the listing `before_save` and its step is at most
         `step`. Any other folder may belong to a save that is still running.
         """
@@ -220,3 +223,4 @@ class Catalog:
                 listed = before_save.folders.get(other, frozenset())
                 for folder in (folders & listed) - used - self.set_aside:
                     self.store.remove_folder(folder)
+        return old

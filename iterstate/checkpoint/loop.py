@@ -258,6 +258,7 @@ class Loop:
         return signal
 
     def end_epoch(self, epoch: int) -> None:
+        self.scoring.epoch_has_ended = True
         self.journal.find_moves(self.name)
         is_cut_short = self.loader.epoch == epoch
         self.loader.set_epoch(epoch + 1)

@@ -203,7 +203,7 @@ class Restore(Search):
             sides = [f"has no item {missing}"] * bool(missing)
             sides += [f"has the item {extra}, which this saver lacks"] * bool(extra)
             common = [name for name in self.names if name in manifest.items]
-            advice = f"To load the others, restore(only={common})"
+            advice = f"To load the others, give only={common}"
             advice = advice if common else "Use the saved names, or a new folder"
             problem = f"checkpoint {manifest.step}{self.of_source} {' and '.join(sides)}"
             raise MismatchError(f"{problem}. {advice}.")

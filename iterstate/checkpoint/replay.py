@@ -184,8 +184,8 @@ class Replay:
             why = error.finding or error.args[0]
             error.args = (
                 f"step {self.timeline.step} of {quoted(self.name)} cannot be replayed with this "
-                f"pipeline, as checkpoint {manifest.step} shows another on rank {self.rank}: "
-                f"{why}. Build it as that rank had it at that step.",
+                f"pipeline, which does not fit checkpoint {manifest.step}: {why}. Build it as rank "
+                f"{self.rank} of {self.world_size} had it at that step.",
             )
             raise
         return cursor

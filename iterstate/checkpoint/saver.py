@@ -105,7 +105,7 @@ class Saver:
         self.step = 0
         """The step that was last restored, saved or yielded by `loop`."""
 
-    def save(self, step: int, *, wait: bool = True) -> None:
+    def save(self, step: int, *, wait: bool = True, score: SupportsFloat | None = None) -> None:
         """Save all items as the checkpoint of `step`, and prune old checkpoints.
 
         Saving the same step again replaces its checkpoint.
@@ -115,6 +115,7 @@ class Saver:
             wait: If False, return once the items are copied, and write in the background. The
                 next `save`, `wait` or `close` raises any failure. If the program ends before
                 any of those, a failure makes its exit code 1.
+            score: The checkpoint's score, as for `score`. No kill can come between the two.
 
         Raises:
             ValueError: If `step` is before the step that was last saved or restored.
@@ -129,16 +130,15 @@ class Saver:
             >>> saver.step
             100
         """
-        self._save(args.whole("step", step), wait)
-
-    def _save(self, step: int, wait: bool, score: float | None = None) -> None:
+        step, scoring = args.whole("step", step), self._context.scoring
         with self._lock:
             self.wait()
+            number = None if score is None else agree_on_value(self._context.ranks, step, score)
             if step < (present := max(self.step, self._context.last_step or 0)):
                 raise earlier_step_error(step, present)
             background = not wait and shutdown.finish_saves_at_exit()
             stopped = self._context.agree_on_stop(f"save({step})")
-            save = Save(self._context, step, background, score)
+            save = Save(self._context, step, background, number)
             if background:
                 self.step = step
                 self._pending = save
@@ -152,8 +152,10 @@ class Saver:
             self._restored, self._context.stop_is_saved = {}, stopped
             if branching.unsaved and "GlobalRNG" in map(kind_of, self._context.items.values()):
                 branching.warn_of_unsaved_loaders(self._made_at)
-            self._context.scoring.is_unfinished = False
-            self._context.scoring.warn()
+            scoring.note_save(self._context.items)
+            if score is not None:
+                scoring.note_score(step)
+            scoring.warn()
 
     def score(self, value: SupportsFloat, *, step: int | None = None) -> None:
         """Give a checkpoint a score, such as its validation loss, for `keep_best` and `best`.
@@ -189,15 +191,16 @@ class Saver:
             is_present = (
                 step is None or step == self.step > 0 or step == scoring.present == self.step
             )
+            if step is None and scoring.present == self.step:
+                scoring.check_unmoved(self.step, context.items)
             step = self.step if step is None else step
             number = agree_on_value(context.ranks, step, value)
             if is_present and scoring.present != step:
-                self._save(step, True, number)
-            else:
-                give = partial(scoring.give, context.store, step, number)
-                scoring.warnings += context.ranks.run_on_rank_zero("score", give)
+                return self.save(step, score=number)
+            give = partial(scoring.give, context.store, step, number)
+            scoring.warnings += context.ranks.run_on_rank_zero("score", give)
             if is_present:
-                scoring.scored, scoring.is_unfinished = step, True
+                scoring.note_score(step)
             scoring.warn()
 
     @property
@@ -205,7 +208,7 @@ class Saver:
         """The step of the checkpoint with the best score, or None if none has a score.
 
         Of equal scores the earlier step wins. It reads the folder, and so sees an evaluator's
-        scores. A saver with neither `keep_best` nor `best_is` goes by those of the trainer.
+        scores. A saver that leaves out `best_is` goes by the trainer's.
 
         Example:
             >>> import iterstate as its
@@ -511,7 +514,7 @@ class Saver:
 
         Returns:
             A dict for each record, with its `file` and the number of the `record` in it, from 0.
-            `file` is None for a source without files. Both are None for what cannot be traced.
+            `file` is None for a source without files, and `record` for what cannot be traced.
 
         Raises:
             Error: If the step cannot be replayed. See `replay`.

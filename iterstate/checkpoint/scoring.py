@@ -4,12 +4,14 @@
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import quoted, warn
 from ..store.storage import Folder
 from .catalog import Catalog, storage_errors
+from .items import kind_of
 from .manifest import Manifest
 from .ranks import Ranks
 from .scores import Rule
@@ -27,18 +29,68 @@ class Scoring:
     present: int | None = None  # The step of this folder whose state the items hold.
     scored: int | None = None  # The present step, if this saver has scored it.
     is_unfinished: bool = False  # The step may have gone on since it was scored and saved.
+    epoch_has_ended: bool = False  # Since that score. Then the items may rightly have changed.
     in_loop: bool = False  # The loop is running its own code or `on_epoch_end`, and not a step.
     has_saved: bool = False
+    places: dict[str, tuple[int, int]] = field(default_factory=dict)  # At the last save.
+    saved_parts: Any = None  # The sizes and checksums of the last save. Only rank 0 has them.
+    has_warned_of: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)  # From a commit, for the caller's thread.
 
     def note_restore(self, manifest: Manifest, is_own: bool) -> None:
         self.present, self.scored = manifest.step if is_own else None, None
+        self.places = {}
         if is_own:
             self.loaded[manifest.step] = manifest.digest
 
     def note_commit(self, step: int) -> None:
         self.present, self.has_saved = step, True
         self.loaded.clear()
+
+    def note_save(self, items: Mapping[str, Any]) -> None:
+        self.is_unfinished, self.places = False, _places(items) if self.rule.keep else {}
+
+    def note_score(self, step: int) -> None:
+        """Take note that the present step has a score."""
+        self.scored, self.is_unfinished, self.epoch_has_ended = step, True, False
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self.has_warned_of:
+            self.has_warned_of.add(topic)
+            self.warnings.append(text)
+
+    def check_unmoved(self, step: int, items: Mapping[str, Any]) -> None:
+        """Warn if a script that has no `loop` has trained on since the save that it scores."""
+        places = _places(items)
+        if self.places and all(places[name] != place for name, place in self.places.items()):
+            self.warn_once(
+                "moved",
+                f"the score goes to checkpoint {step}, but the data has moved on since that was "
+                f"saved. Call save(step, score=...) instead, or say score(..., step={step})",
+            )
+
+    def check_unchanged(self, manifest: Manifest) -> None:
+        """Warn if the step that `loop` saves again has changed the items since its score."""
+        if manifest.parts != self.saved_parts:
+            self.warn_once(
+                "changed",
+                f"step {manifest.step} changed the items after its score had saved them. A kill "
+                "at that point would lose the change. Score last, after the optimizer, any "
+                "scheduler and any log that is an item",
+            )
+
+    def note_pruned(self, catalog: Catalog, best: list[int], pruned: list[int]) -> None:
+        if best and best[0] in pruned:
+            self.warn_once(
+                "pruned",
+                f"checkpoint {best[0]} of {quoted(catalog.store.root)} had the best score, and "
+                "was pruned. To keep the best, give the saver keep_best=",
+            )
+
+    def unprotected_best(self, catalog: Catalog) -> list[int]:
+        """Return the best step, in a list, if no rule keeps it and nobody has been warned yet."""
+        is_safe = "pruned" in self.has_warned_of or any(r.keep for r in catalog.scores.rules)
+        return [] if is_safe else catalog.best(Rule(1, self.rule.best_is))
 
     def warn(self) -> None:
         while self.warnings:
@@ -48,6 +100,7 @@ class Scoring:
         self, catalog: Catalog, manifest: Manifest, value: float | None, keeps_score: bool
     ) -> None:
         """Write the rule and the score first, so that no kill leaves a checkpoint without them."""
+        self.saved_parts = manifest.parts
         if not self.has_saved:
             self.record_rule(catalog)
         if value is None and keeps_score and (earlier := catalog.score_of(manifest.step)):
@@ -117,7 +170,7 @@ class Scoring:
             catalog = Catalog(store)
             while True:
                 recorded = {rule.best_is for rule in catalog.scores.rules}
-                follows_folder = self.rule == Rule() and len(recorded) == 1
+                follows_folder = self.rule.best_is == Rule().best_is and len(recorded) == 1
                 best = catalog.best(
                     Rule(1, recorded.pop() if follows_folder else self.rule.best_is)
                 )
@@ -125,6 +178,12 @@ class Scoring:
                 scores, catalog = catalog.scores, Catalog(store, catalog)
                 if scores.by_step == catalog.scores.by_step:
                     return best[0] if best else None
+
+
+def _places(items: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    """Return the epoch and the position of each iterator and loader."""
+    found = {name: item for name, item in items.items() if kind_of(item) in ("Iterator", "Loader")}
+    return {name: (getattr(item, "epoch", 0), item.position) for name, item in found.items()}
 
 
 def agree_on_value(ranks: Ranks, step: int, value: Any) -> float:

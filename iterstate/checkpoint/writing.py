@@ -36,8 +36,9 @@ class Save:
     def __init__(
         self, context: SaverContext, step: int, background: bool, score: float | None = None
     ) -> None:
-        self.score = score
-        self.keeps_score = context.scoring.in_loop and context.scoring.scored == step
+        self.score, scoring = score, context.scoring
+        self.keeps_score = scoring.in_loop and scoring.scored == step
+        self.ends_score = self.keeps_score and scoring.is_unfinished and not scoring.epoch_has_ended
         self.context, self.step, self.background = context, step, background
         self.locations, self.pending_files = context.locations(), dict[str, PendingFiles]()
         self.may_be_published, self.finishing_epoch = False, context.finishing_epoch
@@ -167,6 +168,8 @@ class Save:
         with self.storage_errors():
             catalog = Catalog(context.store, before_save)
             replaced = catalog.digest(self.step) if self.step == context.last_step else None
+            if self.ends_score:
+                context.scoring.check_unchanged(manifest)
             context.scoring.before_commit(catalog, manifest, self.score, self.keeps_score)
             self.may_be_published, context.unconfirmed_commit = True, (self.step, self.folder)
             catalog.publish(manifest, context.last_step, context.just_restored, before_save)
@@ -175,7 +178,9 @@ class Save:
             catalog = Catalog(context.store, catalog)
             if replaced:
                 context.scoring.after_replacing(catalog, manifest, replaced)
-            catalog.prune(self.step, context.keep, context.keep_every, before_save)
+            best = context.scoring.unprotected_best(catalog)
+            pruned = catalog.prune(self.step, context.keep, context.keep_every, before_save)
+            context.scoring.note_pruned(catalog, best, pruned)
             context.catalog = catalog
         except OSError as error:
             log.warning("step %d is saved, but pruning has to wait: %s", self.step, error)

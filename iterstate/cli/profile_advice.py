@@ -71,7 +71,8 @@ def _for_lanes(stage: Slowest) -> str:
     if lanes is None:
         return (
             f"Split the pipeline into lanes, and run those {where}: "
-            f"lanes(make_lane, {workers}, {_arguments(workers, executor)}). That changes the order."
+            f"lanes(make_lane, {workers}, {_arguments(workers, executor)}). Give lane i its own "
+            f"part of the data, as with .shard(i, {workers}). That changes the order."
         )
     if not lanes.workers or (needs_processes and _on_threads(lanes)):
         text = f"Run the lanes {where}"

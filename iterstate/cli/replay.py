@@ -87,7 +87,8 @@ def _records(origins: list[Row]) -> list[str]:
             source = "(no file)" if file is None else quoted(file)
             lines.append(f"{source}  record{'s' * (len(numbers) > 1)} {', '.join(numbers)}")
         else:
-            lines += [f"unknown: {row.get('unknown', 'it cannot be traced')}" for row in rows]
+            source = "" if file is None else f"{quoted(file)}  record "
+            lines += [f"{source}unknown: {row['unknown']}" for row in rows]
     return [*lines, "(records count from 0)"]
 
 

@@ -14,8 +14,15 @@ class Record(NamedTuple):
     number: int
 
 
+class WholeFile(Record):
+    """A path, which is one record until a stage takes the file apart."""
+
+    __slots__ = ()
+
+
 class Unknown(NamedTuple):
     reason: str
+    file: str | None = None
 
 
 class Rows(tuple[Origin, ...]):
@@ -24,7 +31,7 @@ class Rows(tuple[Origin, ...]):
     __slots__ = ()
 
 
-RESTORED = Unknown("it was read before the state that was loaded")
+RESTORED = Unknown("a stage held it when the run was changed, resized or given another state")
 
 
 def leaves(origin: Origin) -> Iterator[Record | Unknown]:

@@ -155,7 +155,7 @@ class TracingIterator(SideIterator[T]):
         return [
             {"file": leaf.file, "record": leaf.number}
             if isinstance(leaf, Record)
-            else {"file": None, "record": None, "unknown": leaf.reason}
+            else {"file": leaf.file, "record": None, "unknown": leaf.reason}
             for leaf in leaves(self._origin)
         ]
 

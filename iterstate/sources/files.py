@@ -15,6 +15,7 @@ from .changes.inventory import with_inventory
 from .changes.source import FileSource
 from .filesystem.file import samples, spaced
 from .filesystem.listing import LISTED, Listing, Paths, list_files, path_key, working_folder
+from .tracers import PathTracer
 
 SAMPLED_FILES = 16
 
@@ -50,6 +51,8 @@ class Files(FileSource, IndexedSource):
     The folder is not compared: it lets stored paths follow a move. The digests are not in the
     plan's data, which is part of a disk cache's key.
     """
+
+    tracer = PathTracer
 
     @classmethod
     def plan(cls, _: None, paths: Paths, storage_options: dict[str, Any] | None) -> Plan:

@@ -4,7 +4,7 @@ import functools
 from bisect import bisect_right
 from typing import Any
 
-from ..engine.tracers import Origin, Record, Tracer
+from ..engine.tracers import Origin, Record, Tracer, WholeFile
 
 
 class FileTracer(Tracer):
@@ -22,6 +22,11 @@ class FileTracer(Tracer):
 
     def take(self, position: int) -> Origin:
         return self.record_at(position)[1]
+
+
+class PathTracer(FileTracer):
+    def take(self, position: int) -> Origin:
+        return WholeFile(*super().take(position))
 
 
 class ReaderTracer(FileTracer):

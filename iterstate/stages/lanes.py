@@ -147,8 +147,8 @@ class Lanes(Stage):
         lane = slots[0] % count  # The one that is furthest behind.
         if len(states) != count or (gaps and not _has_ended(recipe, lane, states[lane], rules)):
             raise MismatchError(
-                f"{rules.name(recipe)} was saved with its ranks at different places. "
-                f"Resume with world_size={len(ranks)}"
+                f"{rules.name(recipe)} was saved with its ranks at different places, as after a "
+                f"skip on only some of them. Resume with world_size={len(ranks)}"
             )
         lanes = list(range((slots[0] + rank) % world_size, count, world_size))
         inputs = [states[lane] for lane in lanes]

@@ -4,9 +4,10 @@ Each keeps origins in step with what its stage holds, so the stage itself does n
 """
 
 from bisect import bisect_right
+from functools import partial
 from typing import Any
 
-from ..engine.tracers import Origin, Rows, Selected, Tracer
+from ..engine.tracers import Origin, Rows, Selected, Tracer, Unknown, WholeFile, leaves
 
 
 class BatchTracer(Tracer):
@@ -45,12 +46,20 @@ class FlatMapTracer(Selected):
     holds_origins, last = True, Tracer.restored
 
     def take(self, position: int) -> Origin:
-        return [self.last]
+        return partial(_part_of, self.last)
 
 
 class UnbatchTracer(FlatMapTracer):
     def take(self, position: int) -> Origin:
-        return self.last[self.stage.used - 1] if type(self.last) is Rows else self.last
+        if type(self.last) is Rows:
+            return self.last[self.stage.used - 1]
+        return super().take(position)
+
+
+def _part_of(origin: Origin) -> Origin:
+    """Return the origin of a part of an element. Of a whole file, that part's number is unknown."""
+    reason = "a function has read the file. For record numbers, use interleave with a reader"
+    return [Unknown(reason, x.file) if type(x) is WholeFile else x for x in leaves(origin)]
 
 
 class SizedMixTracer(Tracer):

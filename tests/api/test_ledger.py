@@ -132,6 +132,27 @@ def test_open_tickets_are_dealt_out_at_a_new_world_size(sizes):
     assert sorted(settled) == list(range(60))
 
 
+@pytest.mark.parametrize("sizes", [(2, 4, 1), (4, 2, 4)])
+@pytest.mark.parametrize("in_lanes", [False, True])
+def test_ranks_that_stood_apart_take_a_new_world_size(sizes, in_lanes):
+    def prompts(rank, size):
+        if not in_lanes:
+            return its.range(200).shuffle().shard(rank, size).map(int).prefetch(2)
+        lane = lambda i: its.range(i, 200, 4).shuffle(buffer=5)  # noqa: E731
+        return its.lanes(lane, 4, rank=rank, world_size=size)
+
+    state, settled, elements = None, [], {}
+    for size, steps in zip(sizes, [5, 3, None], strict=True):
+        ranks = [ledger_of(prompts(rank, size), state) for rank in range(size)]
+        for rank, ledger in enumerate(ranks):
+            for ticket, x in take(ledger, steps and len(ledger.pending) + steps + rank % 2 * 7):
+                assert elements.setdefault(ticket, x) == x
+                if x % 3 or steps is None:
+                    ledger.done(ticket), settled.append(x)
+        state = its.merge_states([ledger.state_dict() for ledger in ranks])
+    assert sorted(settled) == list(range(200))
+
+
 def test_a_loop_puts_back_what_it_could_not_deliver(tmp_path, capsys):
     failures = itertools.chain([False, False, False, True], itertools.repeat(False))
     ledger = ledger_of(its.range(6).map(lambda x: 1 // 0 if next(failures) else x))

@@ -1,5 +1,6 @@
 import cProfile
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -64,9 +65,53 @@ def test_a_score_in_on_epoch_end_is_saved_with_the_rest_of_it(tmp_path, length, 
         saver.score([2, 3, 4, 1][epoch])
         log.append(epoch)
 
-    list(saver.loop(data, epochs=4, every_steps=every_steps, on_epoch_end=validate))
+    with pytest.warns(UserWarning, match="step 3 changed the items after its score"):
+        list(saver.loop(data, epochs=4, every_steps=every_steps, on_epoch_end=validate))
     assert (saver.best, saver.steps()) == (12, [3, 12])
     assert [its.load(tmp_path, step)["log"] for step in (3, 12)] == [[0], [0, 1, 2, 3]]
+
+
+def test_a_step_that_changes_an_item_after_its_score_is_warned_once(tmp_path):
+    data, log = iter(its.range(4)), []
+    saver = its.Saver(tmp_path, {"data": data, "log": log}, keep=1, keep_best=1)
+    with pytest.warns(UserWarning, match="step 1 changed the items after its score") as caught:
+        for step, _ in saver.loop(data):
+            saver.score(abs(step - 2))
+            log.append(step)
+    assert len(caught) == 1 and its.load(tmp_path, saver.best)["log"] == [1, 2]
+
+
+def test_a_score_in_an_epoch_s_last_step_leaves_on_epoch_end_free(tmp_path):
+    data, log = its.Loader(its.range(2)), []
+    saver = its.Saver(tmp_path, {"data": data, "log": log}, keep=1, keep_best=1)
+    for step, _ in saver.loop(data, epochs=3, every_steps=2, on_epoch_end=log.append):
+        saver.score(abs(step - 4))
+    assert its.load(tmp_path, saver.best)["log"] == [0, 1]
+
+
+def test_a_script_s_own_loop_saves_with_its_score_and_is_warned_of_the_wrong_order(tmp_path):
+    data = iter(its.range(9))
+    saver = its.Saver(tmp_path, {"data": data}, keep=1, keep_best=1)
+    for step, score in enumerate([3, 1, 2], 1):
+        next(data)
+        saver.save(step, wait=False, score=score)
+    saver.wait()
+    assert (saver.best, saver.steps()) == (2, [2, 3])
+    next(data)
+    saver.score(5, step=3)
+    with pytest.warns(UserWarning, match="goes to checkpoint 3, but the data has moved on"):
+        saver.score(0)
+
+
+def test_pruning_the_best_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="checkpoint 2 .* had the best score.*keep_best") as caught:
+        scored(tmp_path, [3, 1, 2, 4, 5], keep=2, keep_best=0)
+    assert len(caught) == 1
+
+
+def test_a_reader_that_leaves_out_best_is_goes_by_the_folder(tmp_path):
+    scored(tmp_path, [1, 3, 2], best_is="highest")
+    assert its.Saver(tmp_path, {"x": {}}, keep_best=2).best == 2
 
 
 def test_ranks_score_together_with_a_background_save_under_way(tmp_path):
@@ -152,7 +197,9 @@ def test_a_rerun_that_forgets_or_flips_the_rule_keeps_the_best(tmp_path, options
         saver, _ = scored(tmp_path, [9, 3, 4], **options)
     assert (len(caught), saver.steps()) == (1, [1, *kept, 5])
     (tmp_path / "keep-best-1-lowest").unlink()
-    saver.save(6)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "checkpoint 1 .* had the best score")
+        saver.save(6)
     assert saver.steps() == [*kept, 6]
 
 

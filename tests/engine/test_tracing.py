@@ -317,6 +317,17 @@ def test_unbatch_gives_all_the_records_of_a_batch_that_a_function_may_have_reord
         assert [numbers_of(origins) for _, origins in traced(pipeline.unbatch())] == expected
 
 
+def test_a_file_that_a_function_takes_apart_has_no_record_numbers(tmp_path):
+    (path := tmp_path / "a").write_text("0\n1\n")
+    paths, whole = its.files(path), {"file": str(path), "record": 0}
+    assert traced(paths.map(len).batch(2).unbatch())[0][1] == [whole]
+    for pipeline in paths.flat_map(its.read_lines), paths.map(np.loadtxt).unbatch():
+        found = [origin for _, origins in traced(pipeline) for origin in origins]
+        assert [(x["file"], x["record"], "unknown" in x) for x in found] == [
+            (str(path), None, True)
+        ] * 2
+
+
 class Swap(its.Stage):
     one_to_one, tracer = True, "a user's own value"
 

@@ -56,16 +56,19 @@ def grain_lines(path):
     class Position(grain.DatasetIterator):
         def __init__(self):
             super().__init__()
-            self.lines = lines_of(path)
+            self.lines, self.at = lines_of(path), 0
 
         def __next__(self):
-            return next(self.lines)
+            line = next(self.lines)
+            self.at += len(line)
+            return line
 
         def get_state(self):
-            return {"at": self.lines.tell()}
+            return {"at": self.at}
 
         def set_state(self, state):
-            self.lines.seek(state["at"])
+            self.lines, self.at = lines_of(path), state["at"]
+            self.lines.seek(self.at)
 
     return type("Lines", (grain.IterDataset,), {"__iter__": lambda _: Position()})()
 

@@ -100,7 +100,8 @@ def _():
     def cost(size):
         iterator = iter(buffered(size))
         next(iterator)
-        return min(timeit.repeat(iterator._running.stage.snapshot, number=10_000))
+        (stage,) = [n.stage for n in iterator._runner.node.walk() if n.recipe.kind == "shuffle"]
+        return min(timeit.repeat(stage.save, number=10_000))
 
     return {"time": cost(100_000) / cost(100)}
 
@@ -128,6 +129,8 @@ def _():
     model, total = {"w": weights}, weights.sum()
     with scratch_folder() as folder:
         saver = its.Saver(folder, {"model": model})
-        extra = max(peak(lambda: saver.save(1)), peak(saver.restore))
-    assert model["w"] is not weights and model["w"].sum() == total
+        extra = peak(lambda: saver.save(1))
+        weights.fill(0)
+        extra = max(extra, peak(saver.restore))
+    assert model["w"].sum() == total
     return {"memory": extra / weights.nbytes}

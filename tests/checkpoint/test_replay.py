@@ -187,7 +187,7 @@ def test_each_side_of_a_change_needs_the_pipeline_that_it_had(tmp_path, changed,
     assert replayed(reader(tmp_path, first), given) == given
     assert replayed(reader(tmp_path, changed), later) == later
     for pipeline, step in (first, 7), (changed, 3):
-        with pytest.raises(its.MismatchError, match="Build it as that rank had it"):
+        with pytest.raises(its.MismatchError, match="Build it as rank 0 of 1 had it"):
             reader(tmp_path, pipeline).replay(step, "data")
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import io
 import operator
+import os
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import xxhash
@@ -84,6 +86,16 @@ class File:
         if not offset:
             self.head = data[: 16 * _SAMPLE_BYTES]
         return data[:size]
+
+    def read_each(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        """Return what `read` does for each range. On a disk it looks for a change only once."""
+        if not self.remote and self.access.file:
+            with contextlib.suppress(OSError):  # `read` tries again, and explains any error.
+                found = list(map(os.pread, repeat(self.access.file.fileno()), sizes, offsets))
+                if sum(map(len, found)) == sum(sizes):
+                    self.check(self.access.stamp(), offsets[0])
+                    return found
+        return list(map(self.read, offsets, sizes))
 
     def fetch(self, offset: int, size: int) -> bytes:
         """Read from the store itself, and check that the file has not changed."""

@@ -12,6 +12,7 @@ import os
 import struct
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +52,12 @@ class Index(NamedTuple):
         """Return the packed entries from `start` to `stop`, with zeros past the end."""
         size, offset = (stop - start) * ENTRY.size, _HEADER_BYTES + start * ENTRY.size
         return os.pread(self.file.fileno(), size, offset).ljust(size, b"\0")
+
+    def entries_at(self, numbers: Sequence[int]) -> list[tuple[Any, ...]]:
+        """Return the entries of some records, with zeros for those past the end."""
+        offsets = [_HEADER_BYTES + number * ENTRY.size for number in numbers]
+        packed = b"".join(map(os.pread, repeat(self.file.fileno()), repeat(ENTRY.size), offsets))
+        return list(ENTRY.iter_unpack(packed.ljust(len(numbers) * ENTRY.size, b"\0")))
 
     def digest(self, start: int, stop: int) -> int:
         """Return the sum of the hashes from `start` to `stop`, modulo 2**64."""

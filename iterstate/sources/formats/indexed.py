@@ -63,9 +63,14 @@ class IndexedReader(FileSource):
         self.pool.users.add(id(self))
 
     def read_at(self, positions: Positions) -> Block:
+        if self.files.reads_ahead:  # A full shuffle takes many elements at once from lazy blocks.
+            return LazyBlock(positions.tolist(), self.elements_at)
         return self.elements_at(positions.tolist())
 
     def elements_at(self, positions: list[int]) -> list[Any]:
+        if len(self.names) == 1 and positions:
+            stored = self.pool.use(0, OpenFile.fetch, positions)
+            return self.decode(stored, self.files.headers[0].encoding)
         starts, by_file = self.starts, dict[int, list[int]]()
         for place, position in enumerate(positions):
             by_file.setdefault(bisect_right(starts, position) - 1, []).append(place)

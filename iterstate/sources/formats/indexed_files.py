@@ -29,6 +29,7 @@ from .reader import Reader, log
 
 _OPEN_FILES = 32
 _REMOTE_THREADS = 16
+_SMALL_RECORD = 16 << 10  # The mean size up to which a thousand records may be read ahead.
 # Records are fetched together if that wastes no more than this many bytes on each.
 _LOCAL_GAP, _REMOTE_GAP = 2 << 10, 256 << 10
 
@@ -55,6 +56,8 @@ class IndexedFiles:
         self.headers = self.find_or_build()
         # The position of each file's first record, and then the length.
         self.starts = [0, *accumulate(header.records for header in self.headers)]
+        is_local = not any(map(remote.is_url, listing.locations))
+        self.reads_ahead = is_local and sum(listing.sizes) <= self.starts[-1] * _SMALL_RECORD
         paths = zip(listing.public_paths, self.headers, strict=True)
         if bad := [path for path, header in paths if header.skipped]:
             more = f" and {len(bad) - 1} more files" if len(bad) > 1 else ""
@@ -189,7 +192,7 @@ class OpenFile:
             packed = index.entries(first, last + 1)
             entries = [ENTRY.unpack_from(packed, (n - first) * ENTRY.size) for n in numbers]
         else:
-            entries = [ENTRY.unpack(index.entries(n, n + 1)) for n in numbers]
+            entries = index.entries_at(numbers)
         if most_bytes:
             end = entries[0][0] + most_bytes
             del entries[max(1, sum(offset + size <= end for offset, size, _ in entries)) :]
@@ -202,7 +205,7 @@ class OpenFile:
             data = file.read(start, span)
             stored = [data[at - start : at - start + size] for at, size, _ in entries]
         else:
-            stored = list(map(file.read, offsets, sizes))
+            stored = file.read_each(offsets, sizes)
         return stored if tuple(map(hash_record, stored, numbers)) == hashes else None
 
     def digest_of_first(self, count: int) -> int | None:

@@ -125,6 +125,10 @@ class Clock:
             wait = (_BURST_SECONDS - self.credit) / _BUDGET
             self.due += int(min(wait / max(self.pace, 1e-9), 8 * count, _MOST_UNTIMED))
 
+    def leave_out(self, seconds: float) -> None:
+        """Earn no credit for time in which this thread waited, or worked for another pipeline."""
+        self.ticked_at += seconds
+
     def earnings(self, gap: float, count: int) -> float:
         """Return the credit for a gap, leaving out time in which another process had the core."""
         if gap < _PREEMPTION_SECONDS:

@@ -77,11 +77,13 @@ class Meter:
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Leave time that is spent waiting for a thread or a worker out of the stage's own."""
-        running = self.clock.switch(None)
+        clock = self.clock
+        running, start = clock.switch(None), clock.switched_at
         try:
             yield
         finally:
-            self.clock.switch(running)
+            clock.switch(running)
+            clock.leave_out(clock.switched_at - start)
 
     def timed_block(self, block: LazyBlock) -> LazyBlock:
         """Charge this stage for making the elements, unless the block is from further upstream."""

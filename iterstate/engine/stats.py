@@ -51,7 +51,7 @@ class Details(NamedTuple):
         return cls(function, workers, executor, len(recipe.inputs), *flags)
 
 
-Update: TypeAlias = dict[Path, tuple[Figures, Details]]  # What a worker reports.
+Update: TypeAlias = dict[Path, tuple[int, float, Details | None]]
 
 
 class Row:
@@ -98,23 +98,26 @@ class Stats:
         return {path: Figures(elements[row], row.seconds) for path, row in rows.items()}
 
     def next_update(self) -> Update:
-        """Return what each stage has done since the last call."""
+        """Return what each stage has done since the last call, and the details of a new one."""
         before, self.reported = self.reported, self.figures()
         return {
-            path: (now.minus(before.get(path, Figures())), self.details.get(path, Details()))
+            path: (*now.minus(before[path]), None)
+            if path in before
+            else (*now, self.details.get(path, Details()))
             for path, now in self.reported.items()
         }
 
     def add(self, update: Update, below: Path) -> None:
         """Take in the work of a pipeline that is hosted by the stage at `below`."""
-        for path, (more, details) in update.items():
-            self.details.setdefault(below + path, details)
-            self._add(below + path, more)
+        for path, (elements, seconds, details) in update.items():
+            if details:
+                self.details.setdefault(below + path, details)
+            self._add(below + path, elements, seconds)
 
-    def _add(self, path: Path, more: Figures) -> None:
+    def _add(self, path: Path, elements: int, seconds: float) -> None:
         row = self.row(path)
-        row.elements += more.elements
-        row.seconds += more.seconds
+        row.elements += elements
+        row.seconds += seconds
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -124,7 +127,7 @@ class Stats:
             yield
         finally:
             for path, after in self._measure().items():
-                self._add(path, before.get(path, Figures()).minus(after))
+                self._add(path, *before.get(path, Figures()).minus(after))
             self.is_paused = False
 
     def stages(self) -> dict[Path, Figures]:

@@ -181,7 +181,7 @@ class _Pipeline:
     """One running pipeline, with the account of when its next anchor is due."""
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self.node, self.idle_since = node, perf_counter()
         self.anchor_seconds = self.credit = 0.0  # The credit is the work done since that anchor.
 
     def read(self, request: Request, snapshots: dict[int, Snapshot], host: Host) -> Reply:
@@ -190,6 +190,7 @@ class _Pipeline:
         now = perf_counter()
         deadline, due = now + request.seconds, now + self.debt()
         clock = self.node.meter.clock
+        clock.leave_out(now - self.idle_since)
         try:
             for position in range(request.position, request.position + request.size):
                 if position >= clock.due:
@@ -202,11 +203,13 @@ class _Pipeline:
                 if (now := perf_counter()) >= due and host.is_remote:
                     anchors |= self.anchor(position + 1, snapshot)
                     due = perf_counter() + self.debt()
+                    clock.leave_out(self.anchor_seconds)
                 if now >= deadline or host.shared.closed:
                     break
         except Exception as error:
             failure = host.failed(error)
-        self.credit += self.debt() - (due - perf_counter())
+        self.idle_since = perf_counter()
+        self.credit += self.debt() - (due - self.idle_since)
         stop = request.position + len(elements)
         if elements and not request.is_sticky and stop not in anchors:
             anchors |= self.anchor(stop, snapshots[stop])  # The next task may go elsewhere.

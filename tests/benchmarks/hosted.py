@@ -14,7 +14,7 @@ import iterstate as its
 
 from ..executors import dask_client
 from .harness import corpus, entry, scratch_folder, timed
-from .peers import grain_interleaved, grain_lines, grain_packed, joined, lines_of, packed, parse
+from .peers import grain_packed, grain_shards, joined, lines_of, packed, parse
 
 WORKERS, BUFFER, LENGTH, BATCH = 2, 2000, 2048, 8
 
@@ -130,8 +130,7 @@ def _():
     from grain import experimental as gx
 
     flags.FLAGS.mark_as_parsed()
-    files = grain.MapDataset.source(shards()).repeat().map(grain_lines)
-    lines = gx.WindowShuffleIterDataset(grain_interleaved(files), window_size=BUFFER, seed=0)
+    lines = gx.WindowShuffleIterDataset(grain_shards(shards()), window_size=BUFFER, seed=0)
     batches = grain_packed(lines, tokenize, BATCH, LENGTH)
     batches = iter(batches.mp_prefetch(grain.MultiprocessingOptions(WORKERS, 2)))
     try:

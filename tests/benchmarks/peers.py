@@ -73,6 +73,42 @@ def grain_lines(path):
     return type("Lines", (grain.IterDataset,), {"__iter__": lambda _: Position()})()
 
 
+def grain_shards(paths):
+    """Each worker goes round its own files. In workers, an unbuffered interleave garbles lines."""
+    import grain
+
+    class Position(grain.DatasetIterator):
+        def __init__(self, paths):
+            super().__init__()
+            self.paths = paths
+            self.set_state({"file": 0, "at": 0})
+
+        def __next__(self):
+            while not (line := self.lines.readline()):
+                self.set_state({"file": (self.file + 1) % len(self.paths), "at": 0})
+            self.at += len(line)
+            return line
+
+        def get_state(self):
+            return {"file": self.file, "at": self.at}
+
+        def set_state(self, state):
+            self.file, self.at = state["file"], state["at"]
+            self.lines = lines_of(self.paths[self.file])
+            self.lines.seek(self.at)
+
+    class Shards(grain.IterDataset):
+        own = paths
+
+        def set_slice(self, part, sequential_slice=False):
+            self.own = paths[part]
+
+        def __iter__(self):
+            return Position(self.own)
+
+    return Shards()
+
+
 def grain_interleaved(readers):
     """By default each line would pass through a thread's queue, which takes most of the time."""
     from grain import experimental as gx

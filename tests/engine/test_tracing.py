@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import iterstate as its
@@ -161,6 +161,8 @@ def tracing(pipeline):
 
 
 def check_composition(folder, recipe, stop, skipped):
+    # A file that is taken apart has no record numbers, as another test shows.
+    assume("'files'" not in repr(recipe) or "'flat_map'" not in repr(recipe))
     pipeline = build(recipe, folder)
     with iter(pipeline) as plain:
         expected = list(islice(plain, stop))

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import socket
@@ -8,7 +9,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from .support import DATA, wait_for
+from .support import DATA, our_threads, wait_for
 
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -30,6 +31,12 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "soak: long runs that CI leaves out; run with -m soak")
+
+
+def pytest_runtest_setup():
+    """An earlier test may have left an iterator in a cycle, and this one may count threads."""
+    if our_threads():
+        gc.collect()
 
 
 def fail_if_skipped(report):

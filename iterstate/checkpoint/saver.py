@@ -4,6 +4,7 @@ import numbers
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self, SupportsFloat, TypeAlias, TypeVar, Unpack, overload
@@ -98,7 +99,7 @@ class Saver:
         self._context.scoring.rule = Rule(args.whole("keep_best", keep_best), best_is)
         self._pending: Save | None = None
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
-        self._signals: Signals | None = None
+        self._signals: weakref.ref[Signals] | None = None  # They refer to this saver.
         self._restored: dict[int, Any] = {}  # The pipelines' snapshots, by id, until a save.
         self._restored_step: int | None = None  # What the latest restore returned.
         self._made_at = time.monotonic()
@@ -256,8 +257,8 @@ class Saver:
             [1]
         """
         self.wait()
-        if self._signals:
-            self._signals.uninstall()
+        if self._signals and (signals := self._signals()):
+            signals.uninstall()
 
     def __enter__(self) -> Self:
         return self
@@ -468,7 +469,8 @@ class Saver:
                 "it. To look at a batch, do so before restore(), or use another iterator"
             )
         expects_steps = unlimited and self._signals is not None  # A rerun's first loop may be idle.
-        self._signals = signals = Signals(context.store, self._finish_writing)
+        signals = Signals(context.store, self._finish_writing)
+        self._signals = weakref.ref(signals)
         options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate
         return StepIterator(Loop(self, signals, item, *options).run(expects_steps), signals)
 

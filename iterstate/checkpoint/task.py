@@ -26,7 +26,7 @@ class Task:
         self._running.acquire()
 
     def start(self) -> None:
-        if self._started:
+        if self._started or self.done:
             return
         if self._background:
             try:
@@ -38,7 +38,7 @@ class Task:
                 self.value = self._work()
             except Exception as error:
                 self.error = error
-            self.done = True
+            self._finish()
         self._started = True
 
     def join(self) -> None:
@@ -71,5 +71,9 @@ class Task:
             self.error = error
             log.error("a background save failed: %s", error)  # It may be hours until it is raised.
         finally:
-            self.done = True
+            self._finish()
             self._running.release()
+
+    def _finish(self) -> None:
+        """Let go of the work. It refers to our owner, and that cycle would keep the items alive."""
+        self.done, self._work = True, lambda: None

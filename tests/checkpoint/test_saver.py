@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 
 import pytest
 
@@ -89,3 +91,19 @@ def test_follow_gives_a_step_again_when_it_is_saved_again(place):
             box["step"] = "again"
             saver.save(1)
     assert seen == [(1, 1), (1, "again")]
+
+
+@pytest.mark.parametrize("how", ["save", "background", "loop"])
+def test_a_dropped_saver_frees_its_items_without_the_garbage_collector(tmp_path, how):
+    data = iter(its.range(9))
+    saver, alive = its.Saver(tmp_path, {"data": data}), weakref.ref(data)
+    gc.disable()
+    try:
+        if how == "loop":
+            list(saver.loop(data, every_steps=2))
+        else:
+            saver.save(1, wait=how == "save"), saver.wait()
+        del saver, data
+        assert alive() is None
+    finally:
+        gc.enable()

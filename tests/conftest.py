@@ -22,6 +22,7 @@ os.environ |= {
 }
 
 NO_DATA = "the real data files are absent"
+NO_GPU = "this machine has too few CUDA devices"
 
 quick = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=100, **quick)
@@ -31,18 +32,24 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "soak: long runs that CI leaves out; run with -m soak")
+    config.addinivalue_line("markers", "gpu(count=1): needs so many CUDA devices, or is skipped")
 
 
-def pytest_runtest_setup():
-    """An earlier test may have left an iterator in a cycle, and this one may count threads."""
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        torch = pytest.importorskip("torch")
+        if torch.cuda.device_count() < marker.kwargs.get("count", 1):
+            pytest.skip(NO_GPU)
+    # An earlier test may have left an iterator in a cycle, and this one may count threads.
     if our_threads():
         gc.collect()
 
 
 def fail_if_skipped(report):
-    """In CI, a missing library or server is a failure. Only the real data files may be absent."""
+    """In CI, a missing library or server is a failure. Only GPUs and real data may be absent."""
     skipped = report.skipped and not hasattr(report, "wasxfail")
-    if skipped and os.environ.get("ITERSTATE_NO_SKIPS") and NO_DATA not in str(report.longrepr):
+    excused = any(reason in str(report.longrepr) for reason in (NO_DATA, NO_GPU))
+    if skipped and os.environ.get("ITERSTATE_NO_SKIPS") and not excused:
         report.outcome, report.longrepr = "failed", f"ITERSTATE_NO_SKIPS is set: {report.longrepr}"
     return report
 

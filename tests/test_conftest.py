@@ -12,11 +12,12 @@ TESTS = {
     "in_a_test": "def test_it(): pytest.importorskip('no_such_library')",
     "by_a_mark": "@pytest.mark.skipif(True, reason='no GPU')\ndef test_it(): pass",
     "expected_failure": "@pytest.mark.xfail(strict=True)\ndef test_it(): assert False",
+    "without_gpus": "@pytest.mark.gpu(count=1000)\ndef test_it(): assert False",
     "without_data": "def test_it(data): pass",
 }
 
 
-def test_every_skip_fails_in_ci_except_for_absent_data_files(tmp_path):
+def test_every_skip_fails_in_ci_except_for_absent_data_files_and_gpus(tmp_path):
     (folder := tmp_path / "suite").mkdir()
     for name in ("__init__.py", "conftest.py", "support.py"):
         shutil.copy(ROOT / "tests" / name, folder)
@@ -31,5 +32,5 @@ def test_every_skip_fails_in_ci_except_for_absent_data_files(tmp_path):
         )
         return done.returncode, done.stdout.splitlines()[-1].partition(" in ")[0]
 
-    assert summary("") == (0, "4 skipped, 1 xfailed")
-    assert summary("1") == (1, "1 failed, 1 skipped, 1 xfailed, 2 errors")
+    assert summary("") == (0, "5 skipped, 1 xfailed")
+    assert summary("1") == (1, "1 failed, 2 skipped, 1 xfailed, 2 errors")

@@ -176,7 +176,7 @@ def unpack_all(entries: Iterable[frames.Entry]) -> list[Any]:
 
 
 def allowances(allow: Iterable[str]) -> frozenset[str]:
-    return args.names("allow", allow, ("data", "mix", "stages"))
+    return args.names("allow", allow, ("data", "functions", "mix", "stages"))
 
 
 def merge_states(states: Iterable[Mapping[str, str]]) -> dict[str, str]:

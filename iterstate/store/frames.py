@@ -18,7 +18,7 @@ from ..errors import CorruptError, Error
 from . import codec
 from .codec import Packed
 
-VERSION = 2
+VERSION = 3
 MAGIC = b"ITST"
 HEADER = struct.Struct("<4sB?II")  # magic, version, compressed, stored size, unpacked size
 _UINT64 = struct.Struct("<Q")

@@ -7,8 +7,9 @@ from typing import Any
 
 from ..errors import quoted, warn
 
-# For each item, the folder and step at which some saver last saved or restored it.
-_last_seen: "weakref.WeakKeyDictionary[Any, tuple[str, int]]" = weakref.WeakKeyDictionary()
+# For each item, the folder and step at which some saver last saved or restored it. The key is its
+# id, because an item's own == may give an array, or take another item for this one.
+_last_seen: dict[int, tuple[str, int]] = {}
 
 
 # The loaders with random batches that nothing saves, each with the time of its latest pass.
@@ -28,14 +29,16 @@ def warn_of_unsaved_loaders(since: float) -> None:
 
 def remember(items: Iterable[Any], root: str, step: int) -> None:
     for item in items:
-        with contextlib.suppress(TypeError):  # Not everything can be a weak key.
-            _last_seen[item] = root, step
+        with contextlib.suppress(TypeError):  # Not everything has weak references.
+            if id(item) not in _last_seen:
+                weakref.finalize(item, _last_seen.pop, id(item), None)
+            _last_seen[id(item)] = root, step
 
 
 def warn_if_branching(source: Any) -> None:
     """Warn if the source is part-way through another folder's run, but steps start at 1."""
-    with contextlib.suppress(TypeError, KeyError):
-        root, step = _last_seen[source]
+    with contextlib.suppress(KeyError):
+        root, step = _last_seen[id(source)]
         if step:
             warn(
                 f"the source stands at step {step} of {quoted(root)}, but this saver has no "

@@ -12,11 +12,13 @@ from typing import Self
 
 from ..errors import CorruptError, Error, StorageError, quoted
 from ..store.storage import Folder
+from . import disposable
 from .manifest import FOLDER, Manifest, decode
 from .scores import Rule, Score, Scores
 
 _MANIFEST = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.manifest")
 _MARK = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.pruning")
+_STAND_IN = re.compile(r"([0-9]{12,})\.for-([0-9]+)")
 _SET_ASIDE = ".set-aside"
 
 
@@ -31,6 +33,10 @@ def manifest_name(step: int) -> str:
 
 def _mark_name(step: int) -> str:
     return f"{step:012}.pruning"
+
+
+def _step_of(name: str) -> int:
+    return int(re.split(r"[-.]", name)[0])
 
 
 def read_manifest(store: Folder, step: int) -> bytes | None:
@@ -64,10 +70,12 @@ class Catalog:
     slower as checkpoints pile up.
 
     Attributes:
-        steps: The steps that have a manifest, in ascending order. `manifests` is the same as a set.
+        steps: The steps that have a checkpoint, in ascending order. `manifests` is their set.
+        abandoned: The other steps that have a manifest. See `find_abandoned`.
         folders: The data folders of each step, including those that failed saves left behind.
         set_aside: The data folders of checkpoints that were abandoned by restoring an earlier step.
         marked: The steps that a save is about to prune, or was when it was killed.
+        stand_ins: The names of the files that say for which due step a late save stands.
         scores: The scores, and the rules by which the best checkpoints are kept.
     """
 
@@ -75,12 +83,13 @@ class Catalog:
         self.store = store
         with storage_errors(store, "list the checkpoints"):
             self.names: set[str] = set(store.names())
-        self.manifests: set[int] = set(previous.manifests) if previous else set()
+        self.manifests: set[int] = previous.manifests | previous.abandoned if previous else set()
         self.set_aside: set[str] = set(previous.set_aside) if previous else set()
         self.folders: dict[int, frozenset[str]] = dict(previous.folders) if previous else {}
         self.marked: set[int] = set(previous.marked) if previous else set()
         self.scores: Scores = Scores(previous.scores if previous else None)
-        self._digests: dict[int, str | None] = {}
+        self.stand_ins: set[str] = set(previous.stand_ins) if previous else set()
+        self._read: dict[int, Manifest | None] = {}
         added_or_removed = self.names ^ previous.names if previous else self.names
         for name in added_or_removed:
             if found := _MANIFEST.fullmatch(name):
@@ -93,9 +102,56 @@ class Catalog:
                     self.folders[step] = folders
             elif found := _MARK.fullmatch(name):
                 self.marked ^= {int(found[1])}
+            elif _STAND_IN.fullmatch(name):
+                self.stand_ins ^= {name}
             else:
                 self.scores.toggle(name)
+        same_branches = previous and previous.set_aside == self.set_aside
+        self._current: set[int] = previous._current if previous and same_branches else set()
+        with storage_errors(store, "list the checkpoints"):
+            self.abandoned: set[int] = self.find_abandoned()
+        self.manifests -= self.abandoned
         self.steps = sorted(self.manifests)
+
+    def both_listed_and_set_aside(self) -> dict[int, Manifest]:
+        """Return the manifests that are also there as a set-aside file, by step."""
+        steps = {int(found[1]) for name in self.set_aside if (found := FOLDER.fullmatch(name))}
+        both = {}
+        for step in (steps & self.manifests) - self._current:
+            if (manifest := self.manifest(step)) and manifest.folder in self.set_aside:
+                both[step] = manifest
+            elif manifest:
+                self._current.add(step)  # Later listings need not read it again.
+        return both
+
+    def find_abandoned(self) -> set[int]:
+        """Return the steps whose manifests belong to a branch that the run has left.
+
+        A copy of the folder that was updated without deletions has such manifests. They count
+        unless a checkpoint was committed after them, as a save may be killed before its commit.
+        """
+        if not (both := self.both_listed_and_set_aside()):
+            return set()
+        others = filter(None, map(self.manifest, self.manifests - both.keys()))
+        latest = max(others, key=lambda manifest: manifest.time, default=None)
+        if latest is None or all(manifest.time > latest.time for manifest in both.values()):
+            return set()
+        older = {step for step, manifest in both.items() if manifest.time <= latest.time}
+        return older | {step for step in self.manifests - both.keys() if step > latest.step}
+
+    def awaiting_manifests(self) -> list[str]:
+        """Return the data folders after the newest checkpoint that no killed save left behind."""
+        newest = max(self.manifests, default=-1)
+        later = [f for step, folders in self.folders.items() if step > newest for f in folders]
+        found = [
+            folder
+            for folder in sorted(set(later) - self.set_aside)
+            if _step_of(folder) not in self.abandoned
+            and not disposable.is_disposable(self.store, folder)
+        ]
+        # A running job may have committed one of them since the listing.
+        names = self.store.names() if found else []
+        return [f for f in found if f in names and manifest_name(_step_of(f)) not in names]
 
     def has_set_aside(self, step: int) -> bool:
         return any(name.startswith(f"{step:012}-") for name in self.set_aside)
@@ -105,14 +161,17 @@ class Catalog:
         self.store.put(name, [])
         self.store.sync("")
 
-    def digest(self, step: int) -> str | None:
-        """Read the digest of a checkpoint's contents, or None if it is gone or damaged."""
-        if step not in self._digests:
+    def manifest(self, step: int) -> Manifest | None:
+        """Read a step's manifest, or return None if it is gone or damaged."""
+        if step not in self._read:
             try:
-                self._digests[step] = decode(self.store.get(manifest_name(step)), step).digest
+                self._read[step] = decode(self.store.get(manifest_name(step)), step)
             except (CorruptError, FileNotFoundError):
-                self._digests[step] = None
-        return self._digests[step]
+                self._read[step] = None
+        return self._read[step]
+
+    def digest(self, step: int) -> str | None:
+        return manifest.digest if (manifest := self.manifest(step)) else None
 
     def score_of(self, step: int) -> Score | None:
         is_scored = step in self.manifests and step in self.scores.by_step
@@ -160,22 +219,46 @@ class Catalog:
             for number, size in enumerate(sizes):
                 if present.get(f"{manifest.folder}/{part}.{number}") != size:
                     raise self.conflict(f"{part} is gone (or the ranks do not share the folder)")
-        for other in later:
-            with contextlib.suppress(FileNotFoundError):
-                data = store.get(manifest_name(other))
-                for folder in self.folders_of(other):
-                    store.publish(folder + _SET_ASIDE, data, via=manifest.folder, replace=True)
+        self.put_aside([*later, *self.abandoned], manifest.folder)
+        for other in self.abandoned:
+            store.remove(manifest_name(other))
+        if after_restore:  # A killed save may have set aside what the run now goes on from.
+            for other, kept in self.both_listed_and_set_aside().items():
+                if other not in later:
+                    store.remove(kept.folder + _SET_ASIDE)
         if replace := step == last_step or step in later:
             # Another job may be replacing it too, so only this step's old data may be pruned.
             before_save.folders[step] = self.folders_of(step)
+            for folder in before_save.folders[step] if step == last_step else ():
+                disposable.mark(store, folder)
         encoded = manifest.encode()
         try:
             store.publish(manifest_name(step), encoded, via=manifest.folder, replace=replace)
         except FileExistsError:
             raise self.conflict(f"it has just saved step {step}") from None
-        for other in later:  # Remove the newest last, so a crash here still restores the old run.
+        for other in later:
             if other != step:
                 store.remove(manifest_name(other))
+
+    def put_aside(self, steps: list[int], via: str) -> None:
+        """Copy these steps' manifests to set-aside files, which keep their data from pruning."""
+        for step in sorted(
+            steps, reverse=True
+        ):  # So a kill leaves none older than one that counts.
+            with contextlib.suppress(FileNotFoundError):
+                data = self.store.get(manifest_name(step))
+                try:  # The data may not be here yet, if the folder is being copied.
+                    folders = frozenset({decode(data, step).folder})
+                except CorruptError:
+                    folders = self.folders_of(step)
+                for folder in folders:
+                    self.store.publish(folder + _SET_ASIDE, data, via=via, replace=True)
+
+    def stand_in(self, step: int, due: list[int], keep_every: int | None) -> None:
+        """Record that `step` is saved in place of the `due` steps that `keep_every` would keep."""
+        for other in due:
+            if keep_every and not other % keep_every:
+                self.touch(f"{step:012}.for-{other}")
 
     def conflict(self, evidence: str) -> Error:
         return Error(
@@ -196,16 +279,23 @@ class Catalog:
     ) -> list[int]:
         """Remove old checkpoints other than the best, and return their steps.
 
-        It also removes what killed saves left behind.
-        A folder is removed only if it is in the listing `before_save` and its step is at most
-        `step`. Any other folder may belong to a save that is still running.
+        It also removes what killed saves left behind. A folder is removed only if it is in the
+        listing `before_save` and its step is at most `step`. Any other folder may belong to a save
+        that is still running.
         """
         steps = [other for other in self.steps if other <= step]
         old = [s for s in steps[: -keep if keep else 0] if not keep_every or s % keep_every]
+        if keep_every:
+            late = {_step_of(n) for n in self.stand_ins if not int(n.split("-")[1]) % keep_every}
+            old = [other for other in old if other not in late]
         marked = set(self.marked)
         if old and any(rule.keep for rule in self.scores.rules):
             marked.update(old := self.without_best(old))
             old = self.mark(old)
+        given_up = {folder for other in old for folder in self.folders_of(other)}
+        for folder in given_up:
+            with contextlib.suppress(OSError):  # A full disk must not prevent its own cure.
+                disposable.mark(self.store, folder)
         for other in old:
             self.store.remove(manifest_name(other))
         if old:  # Otherwise a power cut could bring back a manifest whose data is deleted.
@@ -217,10 +307,16 @@ class Catalog:
             if other <= step and not self.has_set_aside(other):
                 for score in self.scores.by_step[other]:
                     self.store.remove(score.name)
+        for name in self.stand_ins:
+            if (other := _step_of(name)) <= step and not (
+                other in kept or self.has_set_aside(other)
+            ):
+                self.store.remove(name)
         for other, folders in self.folders.items():
             if (len(folders) > 1 or other not in kept) and other <= step:
                 used = self.folders_of(other) if other in kept else frozenset()
                 listed = before_save.folders.get(other, frozenset())
                 for folder in (folders & listed) - used - self.set_aside:
-                    self.store.remove_folder(folder)
+                    if folder in given_up or disposable.is_disposable(self.store, folder):
+                        disposable.remove(self.store, folder)
         return old

@@ -6,13 +6,13 @@ from typing import Any
 
 from ..store.frames import Entry
 from ..store.storage import Folder
-from . import inplace, mutable
+from . import extras, inplace, mutable
 from .catalog import Catalog
 from .external import FileItem
 from .history import History
 from .items import capture_item, kind_of
 from .journal import Journal
-from .manifest import REPLICATED, rank_part
+from .manifest import REPLICATED, extras_part, rank_part
 from .ranks import Ranks
 from .scoring import Scoring
 
@@ -39,6 +39,7 @@ class SaverContext:
     stop_is_saved: bool = False  # The checkpoint that was last saved or restored says so too.
     partly_loaded: bool = False  # A restore has loaded some items and not yet the others.
     unconfirmed_commit: tuple[int, str] | None = None  # The step and folder, if interrupted.
+    put_off: list[int] = field(default_factory=list)  # The due steps that the next save stands for.
     catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.
 
     def __post_init__(self) -> None:
@@ -66,7 +67,7 @@ class SaverContext:
         return inplace.find_aliases(self.filled, others)
 
     def capture(self, copy: bool) -> dict[str, dict[str, Callable[[], Entry]]]:
-        """Capture the items that this rank writes, grouped by the part that will hold them."""
+        """Capture all that this rank writes, grouped by the part that will hold it."""
         own, aliases, blobs = rank_part(self.ranks.rank), self.aliases(), dict[Any, Any]()
         parts: dict[str, dict[str, Callable[[], Entry]]] = {own: {}}
         for name, location in self.locations().items():
@@ -74,4 +75,6 @@ class SaverContext:
                 found = aliases.get(name), self.nested.get(name, [])
                 captured = capture_item(name, self.items[name], copy, *found, blobs)
                 parts.setdefault(own if location == "rank" else location, {})[name] = captured
+        if entries := extras.capture(self.items, copy):
+            parts[extras_part(self.ranks.rank)] = entries
         return parts

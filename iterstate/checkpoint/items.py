@@ -11,7 +11,7 @@ from ..errors import MismatchError, quoted, warn
 from ..store import codec, frameworks, trees
 from ..store.frames import Entry
 from ..store.generators import GlobalRNG
-from . import generators, models, mutable
+from . import generators, metrics, models, mutable
 from .config import Config
 from .external import FileItem
 from .inplace import Aliases
@@ -48,11 +48,6 @@ def _check_item(name: str, item: Any, replicated: bool) -> Any:
     shards = item._shards() if replicated and isinstance(item, Resumable) else []
     if any(count > 1 for pipeline in shards for _, count in pipeline):
         raise ValueError(f"{quoted(name)} reads one shard, so it cannot be in replicated=")
-    if any(False in metric._persistent.values() for metric in models.metrics_in(item)):
-        warn(
-            f"{quoted(name)} is or holds a torchmetrics metric whose state_dict() leaves out its "
-            "counts, so a restore would not bring them back. Call persistent(True) on the metric"
-        )
     if isinstance(item, FileItem) or kind_of(item):
         return item
     advice = "Add state_dict and load_state_dict, or put its state in a dict"
@@ -163,7 +158,8 @@ def prepare_item(item: Any, entry: Entry, replicated: bool, aliases: Aliases) ->
     if isinstance(item, KerasItem) and entry.kind == "object":
         item = item.value  # Release 1 took a Keras model on torch for an ordinary module.
     kind = _check_kind(item, entry)
-    if models.copies_state_to_device(item) or kind == "tensor":
+    # A persistent metric keeps the tensors that it is given, and does not copy them to its device.
+    if kind == "tensor" or (models.copies_state_to_device(item) and not metrics.is_in(item)):
         state = codec.unpack(entry.packed, place=lambda make: make(False))
     elif replicated and kind in ("Ref", "object", *mutable.KINDS):
         state = _unpack_to_own_devices(entry.packed, item)

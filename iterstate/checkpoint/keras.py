@@ -41,7 +41,7 @@ class KerasItem:
                 "trains": [places.get(id(v)) for v in optimizer._trainable_variables],
                 "values": _values(optimizer.variables),
             }
-            for optimizer in _optimizers(self.value)
+            for optimizer in optimizers_of(self.value)
         ]
         groups = {group: _values(variables) for group, variables in _groups(self.value).items()}
         # Keras's own training methods reset the compiled metrics, and a custom loop may not.
@@ -53,7 +53,7 @@ class KerasItem:
 
         An optimizer that is not built is built here, as only that shows which variables it has.
         """
-        groups, optimizers = _groups(self.value), _optimizers(self.value)
+        groups, optimizers = _groups(self.value), optimizers_of(self.value)
         before = [*state["groups"], *(saved["class"] for saved in state["optimizers"])]
         now = [*groups, *(type(optimizer).__name__ for optimizer in optimizers)]
         if before != now:
@@ -115,7 +115,7 @@ def _groups(value: Any) -> dict[str, list[Any]]:
     return {"variables": value.variables, "metrics": metrics, _COMPILED_METRICS: compiled}
 
 
-def _optimizers(value: Any) -> list[Any]:
+def optimizers_of(value: Any) -> list[Any]:
     """Return the optimizer from `compile`, and any that a model keeps in other attributes."""
     keras = sys.modules["keras"]
     held = [value]

@@ -1,7 +1,8 @@
 """A checkpoint's manifest, and the reading and writing of the files that it lists.
 
 A part is the data that one rank writes: `rank-N` for its own items and, on rank 0, `replicated` for
-the items that are the same on all ranks. A large part is split into numbered files.
+the items that are the same on all ranks. `extras-N` has what extras.py saves beside the items. A
+large part is split into numbered files.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from ..store.storage import Folder
 
 FOLDER = re.compile(r"(\d{12,})-[0-9a-f]{12}")
 REPLICATED = "replicated"
+_EXTRAS = re.compile(r"extras-[0-9]+")
 _FILE_BYTES = 64 << 20  # This fits in one request, so S3 never keeps a partial upload.
 
 Event: TypeAlias = dict[str, Any]  # history.py describes it.
@@ -45,9 +47,13 @@ class Manifest(NamedTuple):
     journal: Mapping[str, Any] = {}  # journal.py describes it. Format 1 lacks it as well.
 
     @property
+    def item_parts(self) -> dict[str, Any]:
+        return {name: part for name, part in self.parts.items() if not _EXTRAS.fullmatch(name)}
+
+    @property
     def digest(self) -> str:
-        """Identifies the contents. It is the same for two saves of the same state."""
-        contents = sorted(self.parts.items()), sorted(self.external.items())
+        """Identifies the items' contents. It is the same for two saves of the same state."""
+        contents = sorted(self.item_parts.items()), sorted(self.external.items())
         return xxhash.xxh3_64_hexdigest(codec.pack(contents).head)
 
     @property
@@ -71,9 +77,10 @@ def decode(data: bytes, step: int) -> Manifest:
         ranks = map(rank_part, range(min(manifest.world_size, len(manifest.parts) + 1)))
         locations = set(manifest.items.values()) - {"rank", REPLICATED}
         paths = [name.split("/") for name in manifest.external]
+        replicated = {REPLICATED} & set(manifest.items.values())
         if (
             manifest.world_size < 1
-            or manifest.parts.keys() != {*ranks, *({REPLICATED} & set(manifest.items.values()))}
+            or manifest.item_parts.keys() != {*ranks, *replicated}
             or not all(re.fullmatch(r"external-\d+", location) for location in locations)
             or not all(path[0] in locations and not {"", ".", ".."} & set(path) for path in paths)
             or manifest.size < 0
@@ -91,6 +98,10 @@ def decode(data: bytes, step: int) -> Manifest:
 
 def rank_part(rank: int) -> str:
     return f"rank-{rank}"
+
+
+def extras_part(rank: int) -> str:
+    return f"extras-{rank}"
 
 
 def write_part(store: Folder, folder: str, part: str, entries: dict[str, Entry]) -> list[Any]:

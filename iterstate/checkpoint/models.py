@@ -16,21 +16,13 @@ def is_trainable(value: Any) -> bool:
     return bool(is_tensor(value) and value.requires_grad and value.is_leaf)
 
 
-def metrics_in(item: Any) -> list[Any]:
-    """Return the torchmetrics metrics among a module and its submodules."""
-    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
-    modules = item.modules() if metric and is_module(item) else ()
-    return [module for module in modules if metric and isinstance(module, metric)]
-
-
 def copies_state_to_device(item: object) -> bool:
     """Return whether the item's `load_state_dict` copies tensors to the right device itself.
 
     The state of such an item is loaded on the CPU, which saves a second copy on the GPU.
     """
     torch = sys.modules.get("torch")
-    copies = torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
-    return copies and not metrics_in(item)  # A metric keeps the given tensors, without a copy.
+    return torch is not None and isinstance(item, torch.nn.Module | torch.optim.Optimizer)
 
 
 def can_fill(present: Any, saved: Any) -> bool:

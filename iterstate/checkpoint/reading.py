@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 from ..engine.state import RestoreOptions, Resumable, unpack_all
 from ..errors import CorruptError, Error, MismatchError, quoted, warn
 from ..store.frames import Entry
+from ..store.generators import GlobalRNG
 from ..store.storage import Folder
+from . import extras
 from .catalog import Catalog, read_manifest, storage_errors
 from .context import SaverContext
 from .external import Destination, FileItem
@@ -23,9 +25,14 @@ class Search:
 
     def __init__(self, store: Folder, ranks: Ranks) -> None:
         self.store, self.ranks = store, ranks
+        self.listing: Catalog | None = None
 
     def steps(self) -> list[int]:
-        return self.ranks.run_on_rank_zero("list", lambda: Catalog(self.store).steps)
+        return self.ranks.run_on_rank_zero("list", lambda: self.list_again().steps)
+
+    def list_again(self) -> Catalog:
+        self.listing = Catalog(self.store, self.listing)
+        return self.listing
 
     def manifest_bytes(self, step: int) -> bytes | None:
         read = storage_errors(self.store, f"read step {step}")(read_manifest)
@@ -82,6 +89,36 @@ class Restore(Search):
         self.names = [name for name in context.items if only is None or name in only]
         self.read_part = read_part if only is None else read_items
         self.loaded: bytes | None = None  # The manifest of the checkpoint last loaded.
+        self.extras, self.loads_generators = extras.Extras(), False
+
+    def run(self, step: int | None) -> int | None:
+        """Restore a step, or the newest. The whole of the run's own also has the global generators.
+
+        `restore_newest` alone, as a follower calls it, leaves those as they are.
+        """
+        self.loads_generators = self.only is None and self.source is None
+        found = super().run(step)
+        if step is None:
+            self.check_manifests_have_come(found)
+        return found
+
+    def check_manifests_have_come(self, found: int | None) -> None:
+        """Keep a copy of a run that is still under way from looking like a new or a shorter run."""
+
+        def find() -> list[str]:
+            with storage_errors(self.store, "list the checkpoints"):
+                return (self.listing or self.list_again()).awaiting_manifests()
+
+        if not (folders := self.ranks.run_on_rank_zero("find data without manifests", find)):
+            return
+        problem = (
+            f"{quoted(self.store.root)} has the data of a checkpoint, {folders[-1]}, but not its "
+            "manifest. If the folder is being copied, let that finish and run again. Otherwise "
+            f"delete {', '.join(folders)}"
+        )
+        if found is None:
+            raise CorruptError(f"{problem}, or use a new folder.")
+        warn(f"{problem}. Checkpoint {found} was restored.")
 
     def try_step(self, step: int, damaged: dict[int, str]) -> bool:
         """Restore one step. Return False if it is damaged, or was pruned or replaced meanwhile.
@@ -110,11 +147,9 @@ class Restore(Search):
                 raise
         for damage in damaged.values():
             warn(f"{damage} Restoring checkpoint {step} instead.")
-        # Pipelines go last, so none moves if another item raises.
-        order = sorted(self.names, key=lambda name: isinstance(self.context.items[name], Resumable))
         interrupted, self.context.partly_loaded = self.context.partly_loaded, True
         try:
-            self.ranks.run_on_all("load", lambda: [loaders[name]() for name in order])
+            self.ranks.run_on_all("load", lambda: self.load(loaders))
         except Exception:
             self.context.partly_loaded = interrupted
             if manifest.external and self.manifest_bytes(step) != data:
@@ -124,9 +159,25 @@ class Restore(Search):
         self.go_on_from(manifest)
         return True
 
+    def load(self, loaders: Loaders) -> None:
+        """Load the generators after what may draw, and the pipelines after what may raise."""
+        items = self.context.items
+
+        def load_all(wanted: Callable[[Any], bool]) -> None:
+            for name in self.names:
+                if wanted(items[name]):
+                    loaders[name]()
+
+        load_all(lambda item: not isinstance(item, GlobalRNG | Resumable))
+        self.extras.load_counts(items, is_resuming=self.loads_generators)
+        self.extras.load_generators()
+        load_all(lambda item: isinstance(item, GlobalRNG))
+        load_all(lambda item: isinstance(item, Resumable))
+
     def go_on_from(self, manifest: Manifest) -> None:
         """Take over what a checkpoint says of its run. A branch does not inherit a stop."""
         context, source = self.context, self.source.root if self.source else None
+        context.put_off, self.extras = [], extras.Extras()
         context.finishing_epoch = manifest.ending if self.only is None else None
         context.stopped = bool(manifest.stopped) and source is None
         context.scoring.note_restore(manifest, source is None)
@@ -141,6 +192,9 @@ class Restore(Search):
         self.check_names(manifest)
         with storage_errors(self.store, f"read step {manifest.step}"):
             entries, resized = self.read(manifest)
+            items = {name: self.context.items[name] for name in self.names}
+            place = self.ranks.rank, self.ranks.size
+            self.extras = extras.read(self.store, manifest, *place, items, self.loads_generators)
         shards, aliases = {}, self.context.aliases()
         self.changes = {name: [] for name in self.names}
         for name in self.names:

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import CorruptError, Error, MismatchError, quoted
 from ..store import codec, frames
-from . import shutdown
+from . import disposable, shutdown
 from .catalog import Catalog, new_folder_name, read_manifest, storage_errors
 from .context import SaverContext
 from .external import Destination, FileItem, PendingFiles
@@ -38,7 +38,6 @@ class Save:
     ) -> None:
         self.score, scoring = score, context.scoring
         self.keeps_score = scoring.in_loop and scoring.scored == step
-        self.ends_score = self.keeps_score and scoring.is_unfinished and not scoring.epoch_has_ended
         self.context, self.step, self.background = context, step, background
         self.locations, self.pending_files = context.locations(), dict[str, PendingFiles]()
         self.may_be_published, self.finishing_epoch = False, context.finishing_epoch
@@ -50,6 +49,9 @@ class Save:
             raise MismatchError("the ranks' savers differ in their items, or in replicated=")
         self.history = context.history.settle([changes for _, _, changes, _ in answers])
         self.journal = context.journal.settle(step, [moves for *_, moves in answers])
+        # A restore passes over a save from the middle of a step, so that replaces no other.
+        self.is_in_mid_step = bool(self.journal.get("unfinished"))
+        self.stands_for = [] if self.is_in_mid_step else list(context.put_off)
         self.start_file_items()
         alone = context.ranks.size == 1
         work = (lambda: self.commit([self.write()])) if alone else self.write
@@ -80,8 +82,14 @@ class Save:
                     f"{quoted(context.store.root)} already holds checkpoints, up to step "
                     f"{steps[-1]}. Call restore() first, or save into another folder."
                 )
+        folder = new_folder_name(self.step)
+        # The folder is marked before anyone writes into it. A lone writer leaves that to `write`.
+        self.is_started = context.ranks.size > 1 or bool(file_items(context))
+        if self.is_started and context.ranks.rank == 0:
+            with self.storage_errors():
+                disposable.start(context.store, folder)
         news = context.history.own_changes(), context.journal.moves_at_save(self.step)
-        return new_folder_name(self.step), repr(self.locations), *news
+        return folder, repr(self.locations), *news
 
     def confirm(self, step: int, folder: str) -> None:
         """Find out if an interrupted commit succeeded, so it is not mistaken for another job's."""
@@ -123,7 +131,10 @@ class Save:
         with self.storage_errors():
             if ranks.rank == 0:
                 self.before_save = self.before_save or Catalog(store)
-            store.make(self.folder)
+            if self.is_started:
+                store.make(self.folder)
+            else:
+                disposable.start(store, self.folder)
         # Encoding holds the GIL, so it comes after storage calls, during which `save` can return.
         entries = {part: {name: get() for name, get in own.items()} for part, own in parts.items()}
         with self.storage_errors():
@@ -168,18 +179,19 @@ class Save:
         with self.storage_errors():
             catalog = Catalog(context.store, before_save)
             replaced = catalog.digest(self.step) if self.step == context.last_step else None
-            if self.ends_score:
-                context.scoring.check_unchanged(manifest)
+            catalog.stand_in(self.step, self.stands_for, context.keep_every)
             context.scoring.before_commit(catalog, manifest, self.score, self.keeps_score)
             self.may_be_published, context.unconfirmed_commit = True, (self.step, self.folder)
             catalog.publish(manifest, context.last_step, context.just_restored, before_save)
         self.record_commit()
         try:
+            disposable.unmark(context.store, self.folder)
             catalog = Catalog(context.store, catalog)
             if replaced:
                 context.scoring.after_replacing(catalog, manifest, replaced)
             best = context.scoring.unprotected_best(catalog)
-            pruned = catalog.prune(self.step, context.keep, context.keep_every, before_save)
+            keep = None if self.is_in_mid_step else context.keep
+            pruned = catalog.prune(self.step, keep, context.keep_every, before_save)
             context.scoring.note_pruned(catalog, best, pruned)
             context.catalog = catalog
         except OSError as error:
@@ -203,6 +215,7 @@ class Save:
             raise
         if self.committer:
             self.record_commit()
+            self.context.put_off[:] = [s for s in self.context.put_off if s not in self.stands_for]
             return True
         work = (lambda: self.commit(results)) if ranks.rank == 0 else lambda: None
         self.committer = Task(work, self.background and ranks.rank == 0)
@@ -213,7 +226,7 @@ class Save:
         """Remove the files of a failed save at once, because the disk may be full."""
         try:
             if self.context.ranks.rank == 0:
-                self.context.store.remove_folder(self.folder)
+                disposable.remove(self.context.store, self.folder)
         except OSError as error:
             log.warning("a later save will clear what this one left: %s", error)
 
@@ -297,7 +310,7 @@ def dry_run(context: SaverContext, step: int) -> None:
     try:
         with storage_errors(store, "save"):
             store.make(folder)
-            store.publish(f"{folder}/trial", b"trial", via=folder, replace=False)
+            store.publish(f"{folder}/trial.draft", b"trial", via=folder, replace=False)
     finally:
         with contextlib.suppress(OSError):  # A later save clears it.
             store.remove_folder(folder)

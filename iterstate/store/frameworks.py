@@ -252,20 +252,38 @@ def torch_generator() -> Any:
         return None
 
 
-def torch_rng_state(cuda: bool) -> dict[str, bytes]:
-    torch = sys.modules.get("torch")
-    states = {"cpu": torch.get_rng_state()} if torch else {}
-    if torch and cuda and torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state()
-    return {device: state.numpy().tobytes() for device, state in states.items()}
+def torch_rng_state(cuda: bool) -> dict[str, Any]:
+    """Return the states of the CPU, of the current CUDA device, and of all if there are several.
+
+    A device's generator lives on the host, so reading it makes no context on that device.
+    """
+    if not (torch := sys.modules.get("torch")):
+        return {}
+    states = {"cpu": torch.get_rng_state().numpy().tobytes()}
+    if cuda and torch.cuda.is_initialized():
+        devices = [state.numpy().tobytes() for state in torch.cuda.get_rng_state_all()]
+        states["cuda"] = devices[torch.cuda.current_device()]
+        if len(devices) > 1:
+            states["cuda devices"] = devices
+    return states
 
 
-def set_torch_rng_state(states: dict[str, bytes]) -> None:
-    if states and torch_generator() is not None:
-        torch = sys.modules["torch"]
-        for device, data in states.items():
-            state = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            if device == "cpu":
-                torch.set_rng_state(state)
-            elif torch.cuda.is_available():
-                torch.cuda.set_rng_state(state)
+def set_torch_rng_state(states: dict[str, Any]) -> None:
+    if not states or torch_generator() is None:
+        return
+    torch = sys.modules["torch"]
+
+    def tensor(data: bytes) -> Any:
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+    torch.set_rng_state(tensor(states["cpu"]))
+    if "cuda" not in states or not torch.cuda.is_available():
+        return
+    has_chosen_device = torch.cuda.is_initialized()
+    torch.cuda.init()  # Until then torch queues these calls, and runs a queued seed after them.
+    count, devices = torch.cuda.device_count(), states.get("cuda devices", [])
+    for index, data in enumerate(devices[:count]):
+        torch.cuda.set_rng_state(tensor(data), index)
+    # A rank may have another device than it had, and its state goes with it.
+    if has_chosen_device or len(devices) != count:
+        torch.cuda.set_rng_state(tensor(states["cuda"]), torch.cuda.current_device())

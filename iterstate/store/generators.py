@@ -1,7 +1,8 @@
-"""Python's, NumPy's and torch's global generators."""
+"""The global generators of Python, NumPy, torch and Keras."""
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,13 +10,15 @@ import numpy as np
 
 from . import frameworks
 
+_KERAS_KEY = "global_seed_generator"  # Where Keras keeps it, among its global attributes.
+
 
 class GlobalRNG:
-    """An item that saves the global random generators of Python, NumPy and torch.
+    """An item that saves the global random generators of Python, NumPy, torch and Keras.
 
-    Add it to a Saver so that dropout and other random draws repeat after a restore. It covers
-    torch's CPU generator if torch is imported, and that of the current CUDA device if CUDA is in
-    use.
+    A Saver stores these without being asked, and loads them when it resumes its own run. Make them
+    an item to load them with `only=` or `source=` too, or to save them without a Saver. It covers
+    torch and Keras if they are imported, and every CUDA device if CUDA is in use.
 
     Example:
         >>> import iterstate as its
@@ -37,10 +40,10 @@ class GlobalRNG:
 
         Example:
             >>> import iterstate as its
-            >>> list(its.GlobalRNG().state_dict())
+            >>> list(its.GlobalRNG().state_dict())[:3]
             ['python', 'numpy', 'torch']
         """
-        return capture()
+        return capture() | _keras_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Set the generators to an earlier state.
@@ -57,7 +60,35 @@ class GlobalRNG:
             >>> random.random() == draw
             True
         """
+        if "keras" in state:
+            _set_keras_state(state["keras"])
+        if (kind := state["numpy"]["bit_generator"]) != np.random.get_state(False)["bit_generator"]:
+            np.random.set_bit_generator(getattr(np.random, kind)())  # type: ignore[attr-defined]
         put_back(state)
+
+
+def _keras_globals() -> Any:
+    """Return the module that holds Keras 3's global state, or None if that is not imported."""
+    return sys.modules.get("keras.src.backend.common.global_state")
+
+
+def _keras_state() -> dict[str, Any]:
+    """Keras makes its generator at the first draw that has no seed. Until then it is None."""
+    if not (keras_globals := _keras_globals()):
+        return {}
+    generator = keras_globals.get_global_attribute(_KERAS_KEY)
+    return {"keras": generator and np.asarray(generator.state.numpy()).tolist()}
+
+
+def _set_keras_state(words: list[int] | None) -> None:
+    if not (keras_globals := _keras_globals()):
+        return
+    generator = None
+    if words is not None:
+        generator = keras_globals.get_global_attribute(_KERAS_KEY)
+        generator = generator or sys.modules["keras"].random.SeedGenerator(0)
+        generator.state.assign(np.array(words, generator.state.dtype))
+    keras_globals.set_global_attribute(_KERAS_KEY, generator)
 
 
 def capture(cuda: bool = True) -> dict[str, Any]:

@@ -186,6 +186,12 @@ def s3_code(error: BaseException) -> str:
     return ""
 
 
+def is_not_implemented(error: BaseException) -> bool:
+    """Whether a store, or its client, has answered that it lacks a feature."""
+    in_client = any(isinstance(cause, NotImplementedError) for cause in _causes(error))
+    return in_client or http_status(error) == 501 or s3_code(error) == "NotImplemented"
+
+
 def http_status(error: BaseException) -> int | None:
     """The status of the reply behind an error, wherever the store's client keeps it."""
     for cause in _causes(error):

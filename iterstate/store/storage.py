@@ -105,14 +105,15 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.locate(name))
 
-    def remove_folder(self, name: str) -> None:
+    def remove_folder(self, name: str, last: str = "") -> None:
+        """Remove a folder with all that is in it. Its file named `last` goes after the others."""
         # Ctrl-C can make shutil.rmtree close a descriptor twice, and raise EBADF in its place.
         with contextlib.suppress(FileNotFoundError):
             path = self.locate(name)
             if os.path.islink(path) or not os.path.isdir(path):
                 os.unlink(path)
             else:
-                for child in os.listdir(path):
+                for child in sorted(os.listdir(path), key=lambda child: child == last):
                     self.remove_folder(f"{name}/{child}")
                 os.rmdir(path)
 
@@ -124,6 +125,7 @@ class Bucket(Folder):
         super().__init__(remote.printed(url))
         self.url, self.connection = url, remote.Connection(url, options)
         self.path, self.requests = self.connection.path, self.connection.requests
+        self.can_create_atomically = True  # Until the store says that it cannot.
 
     @property
     def fs(self) -> Any:
@@ -134,7 +136,17 @@ class Bucket(Folder):
 
     def _run(self, operation: str, name: str, *args: Any, size: int = 0, **kwargs: Any) -> Any:
         path = f"{self.path}/{name}".rstrip("/")
-        return self.connection.run(lambda: getattr(self.fs, operation)(path, *args, **kwargs), size)
+        return self._afresh(lambda: getattr(self.fs, operation)(path, *args, **kwargs), size)
+
+    def _afresh(self, action: Callable[[], T], size: int = 0) -> T:
+        """Run `action` without the listings that some stores keep even when told not to."""
+
+        def run() -> T:
+            if getattr(self.fs, "dircache", None):
+                self.fs.dircache.clear()
+            return action()
+
+        return self.connection.run(run, size)
 
     def names(self, folder: str = "") -> list[str]:
         try:
@@ -150,7 +162,7 @@ class Bucket(Folder):
     def sizes(self, folder: str) -> dict[str, int]:
         if remote.hides_listing_errors(self.fs):
             path = f"{self.path}/{folder}"
-            found = self.connection.run(lambda: remote.list_tree(self.fs, path)).items()
+            found = self._afresh(lambda: remote.list_tree(self.fs, path)).items()
         else:
             found = self._run("find", folder, detail=True).items()
         return {p[len(self.path) + 1 :]: info["size"] for p, info in found if p[-1] != "/"}
@@ -185,14 +197,33 @@ class Bucket(Folder):
         try:
             if "sftp" in remote.protocols(self.fs):
                 self._publish_by_rename(name, data, via, replace)
-            else:  # An object appears only when its upload is complete.
-                self._run("pipe_file", name, data, mode="overwrite" if replace else "create")
+            elif replace:  # An object appears only when its upload is complete.
+                self._run("pipe_file", name, data, mode="overwrite")
+            else:
+                self._create(name, data)
         except OSError as error:
             exists = isinstance(error, FileExistsError)
             if not exists and remote.s3_code(error) != "PreconditionFailed":
                 raise
             if self.get(name) != data:  # If equal, we wrote it and only the reply was lost.
                 raise FileExistsError(errno.EEXIST, "it exists", f"{self.root}/{name}") from error
+
+    def _create(self, name: str, data: bytes) -> None:
+        """Write an object unless it exists. On a store with no conditional write, look first."""
+        if self.can_create_atomically:
+            try:
+                self._run("pipe_file", name, data, mode="create")
+                return
+            except OSError as error:
+                if not remote.is_not_implemented(error):
+                    raise
+            self.can_create_atomically = False
+        try:
+            self.size(name)
+        except FileNotFoundError:
+            self._run("pipe_file", name, data, mode="overwrite")
+        else:
+            raise FileExistsError(errno.EEXIST, "it exists")
 
     def _publish_by_rename(self, name: str, data: bytes, via: str, replace: bool) -> None:
         draft, target = f"{self.path}/{via}/{os.urandom(4).hex()}.draft", f"{self.path}/{name}"
@@ -212,12 +243,11 @@ class Bucket(Folder):
         with contextlib.suppress(FileNotFoundError):
             self._run("rm_file", name)
 
-    def remove_folder(self, name: str) -> None:
+    def remove_folder(self, name: str, last: str = "") -> None:
         with contextlib.suppress(FileNotFoundError):
-            if self.fs.async_impl:  # `rm` would read brackets in the path as a pattern.
-                for file in self.sizes(name):
-                    self.remove(file)
-            else:
+            for file in sorted(self.sizes(name), key=lambda file: file == f"{name}/{last}"):
+                self.remove(file)
+            if not self.fs.async_impl:  # An object store has no folders.
                 self._run("rm", name, recursive=True)
 
 

@@ -121,6 +121,22 @@ def the_backend_s_own_items_are_restored(folder):
         assert values(new) == expected
 
 
+def the_global_seed_generator_goes_on_with_the_same_numbers(folder):
+    def draw():
+        return keras.ops.convert_to_numpy(keras.random.normal([2])).tolist()
+
+    keras.utils.clear_session()  # Keras makes the generator at the first draw.
+    saver, expected = its.Saver(folder, {}), {}
+    for step in (1, 2):
+        saver.save(step)
+        expected[step] = draw()
+    for step, is_new_process in [(2, False), (1, False), (2, True), (1, True)]:
+        if is_new_process:
+            keras.utils.clear_session()
+        saver.restore(step)
+        assert draw() == expected[step]
+
+
 def run_checks(folder):
     warnings.filterwarnings("error", category=UserWarning, module=__name__)
     for check in [
@@ -130,5 +146,6 @@ def run_checks(folder):
         another_model_is_refused_and_left_as_it_is,
         compiled_metrics_of_a_custom_loop_are_restored_or_warned_of,
         the_backend_s_own_items_are_restored,
+        the_global_seed_generator_goes_on_with_the_same_numbers,
     ]:
         check(f"{folder}/{check.__name__}")

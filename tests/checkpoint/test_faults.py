@@ -176,7 +176,7 @@ def test_transient_faults_are_retried_and_lasting_ones_are_named(s3, monkeypatch
 
     monkeypatch.setattr(fs, "pipe_file", lose_reply)
     saver.save(1)
-    assert len(lost) == 2
+    assert lost[-1].endswith("1.manifest")
     with pytest.raises(its.Error, match="could not save step 2"):
         saver.save(2)
     assert saver.restore() == 1

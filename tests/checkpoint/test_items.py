@@ -1,4 +1,8 @@
+import dataclasses
 import random
+from argparse import Namespace
+from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,17 +101,86 @@ def test_gathered_and_switch_resume_as_items(tmp_path):
     assert (list(second["g"]), list(second["s"])) == ([2, 3, 4], [3, 4])
 
 
-def test_a_metric_warns_until_it_is_persistent(tmp_path):
-    torch, torchmetrics = pytest.importorskip("torch"), pytest.importorskip("torchmetrics")
-    old, new = torchmetrics.SumMetric(), torchmetrics.SumMetric()
-    for item in (old, torchmetrics.MetricCollection([old]), torch.nn.Sequential(old)):
-        with pytest.warns(UserWarning, match=r'"loss".*persistent\(True\)'):
-            its.Saver(tmp_path, {"loss": item})
-    old.persistent(True), new.persistent(True), old.update(3.0)
-    its.Saver(tmp_path, {"loss": old}).save(1)
-    its.Saver(tmp_path, {"loss": new}).restore()
-    new.update(4.0)
-    assert new.compute() == 7
+class Tally:
+    """An object that has a hash, and whose == gives an array, like a tensor."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __eq__(self, other):
+        return np.array([True, True])
+
+    def __hash__(self):
+        return 0
+
+
+def kinds_of_item():
+    """For each kind: a function that makes one from a number, and one that reads that back."""
+    torch = pytest.importorskip("torch")
+
+    def linear(n):
+        model = torch.nn.Linear(2, 2)
+        torch.nn.init.constant_(model.weight, n)
+        return model
+
+    def external(n):
+        box = [n]
+        item = its.External(
+            lambda path: Path(path, "n").write_text(str(box[-1])),
+            lambda path: box.append(int(Path(path, "n").read_text())),
+        )
+        item.box = box
+        return item
+
+    def advanced(item, n):
+        take(iter(item), n)
+        return item
+
+    return [
+        (lambda n: torch.full([3], float(n)), torch.Tensor.tolist),
+        (lambda n: torch.nn.Parameter(torch.full([3], float(n))), torch.Tensor.tolist),
+        (lambda n: np.full(3, n), np.ndarray.tolist),
+        (lambda n: {"n": n}, dict),
+        (lambda n: [n], list),
+        (lambda n: deque([n], 3), list),
+        (lambda n: {n}, set),
+        (lambda n: bytearray([n]), bytes),
+        (Tally, lambda item: item.count),
+        (lambda n: Namespace(n=n), vars),
+        (lambda n: dataclasses.make_dataclass("Run", ["n"])(n), vars),
+        (random.Random, random.Random.random),
+        (np.random.default_rng, lambda item: item.random()),
+        (np.random.RandomState, lambda item: item.rand()),
+        (np.random.PCG64, lambda item: item.random_raw()),
+        (lambda n: torch.Generator().manual_seed(n), lambda item: item.initial_seed()),
+        (linear, lambda item: item.weight.tolist()),
+        (
+            lambda n: torch.optim.SGD(linear(0).parameters(), lr=n),
+            lambda o: o.param_groups[0]["lr"],
+        ),
+        (lambda n: its.Ref((n,)), lambda item: item.value),
+        (lambda n: its.Config({"lr": 1}), lambda item: item.value),
+        (lambda n: its.GlobalRNG(), type),
+        (external, lambda item: item.box[-1]),
+        (lambda n: advanced(iter(its.range(9)), n), next),
+        (lambda n: advanced(its.Loader(its.range(9)), n), list),
+    ]
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_every_kind_of_item_can_be_saved_twice_restored_and_saved_again(tmp_path, wait):
+    for number, (make, read) in enumerate(kinds_of_item()):
+        folder, resumed, last = tmp_path / str(number), make(2), make(3)
+        with its.Saver(folder, {"item": make(1)}) as saver:
+            saver.save(1, wait=wait)
+            saver.save(2, wait=wait)
+            assert saver.restore() == 2
+            saver.save(3, wait=wait)
+        with its.Saver(folder, {"item": resumed}) as saver:
+            assert saver.restore() == 3
+            saver.save(4, wait=wait)
+        assert its.Saver(folder, {"item": last}).restore() == 4
+        assert read(resumed) == read(last) == read(make(1)), last
 
 
 def test_a_torch_generator_goes_on_with_the_same_numbers(tmp_path):

@@ -18,7 +18,7 @@ from .. import args
 from ..engine import Plan, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.tracers import Numbered
-from ..store import codec, trees
+from ..store import codec, trees, urls
 from .content import content_of
 from .inspection import MAX_OBJECTS, is_a, references
 from .sample import sample_of
@@ -139,8 +139,10 @@ class FromIterable(Stage):
         state = self.take_state() if at else None
         block = [trees.copy(item) for item in islice(items, 1)]
         self.ended = not block
+        if not at:
+            urls.note_signed_hosts(block)
         if block:
-            digest = codec.fingerprint(block[0])
+            digest = _digest(block[0])
             self.anchor = self.anchor | {"at": at, "state": state, "digest": digest}
         return block
 
@@ -179,9 +181,10 @@ class FromIterable(Stage):
         self.close()
         items, at, digest = self.open(replay), self.anchor["at"], self.anchor["digest"]
         found = _count(items, at) if self.stateful is None else at
-        first = [codec.fingerprint(trees.copy(item)) for item in islice(items, 1)]
+        urls.note_signed_hosts(block := [trees.copy(item) for item in islice(items, 1)])
+        first = list(map(_digest, block))
         found += len(first) + _count(items, self.node.position - at - 1)
-        if first and digest and first != [digest]:
+        if first and digest and digest not in (*first, codec.fingerprint(block[0])):
             return f"gives another element at position {at} than when it was saved"
         if found < self.node.position:
             return f"was saved after {self.node.position} elements and now has only {found}"
@@ -222,6 +225,16 @@ def shards_of(stream: Any, in_order: bool = True) -> str | None:
             names = [os.path.basename(str(path).partition("?")[0]) for path in value]
             found.append(names if in_order or steps else sorted(names))
     return xxhash.xxh3_64_hexdigest(ascii(found).encode()) if found else None
+
+
+def _digest(element: Any) -> str | None:
+    """Return the digest of an element without its signatures, which differ from run to run."""
+
+    def unsigned(leaf: Any) -> Any:
+        return urls.public_form(leaf) if isinstance(leaf, str) and urls.is_signed(leaf) else leaf
+
+    is_signed = urls.signed_hosts_of(element)
+    return codec.fingerprint(trees.map_leaves(unsigned, element) if is_signed else element)
 
 
 def _is_file(value: Any) -> bool:

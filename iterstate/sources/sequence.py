@@ -7,10 +7,12 @@ from .. import args
 from ..engine import Plan, draws
 from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.recipe import HasRecipe
-from ..store import generators, trees
+from ..store import generators, trees, urls
 from .content import content_of
 from .inspection import warn_of_generators
 from .sample import SampledSource, by_position, is_container, sample_of
+
+_CHECKED_ROWS = 32  # So many rows of a list are searched for signed URLs.
 
 
 class FromSequence(SampledSource):
@@ -33,6 +35,13 @@ class FromSequence(SampledSource):
     def __init__(self, _: None, seq: Any) -> None:
         self.seq, self.rows = seq, by_position(seq)
         self.get_many = getattr(self.rows, "__getitems__", None)
+        self.is_unread = True
+        if type(seq) in (list, tuple):
+            urls.note_signed_hosts(seq[:: 1 + len(seq) // _CHECKED_ROWS])
+
+    def note_first(self, item: Any) -> None:
+        urls.note_signed_hosts(item)
+        self.is_unread = False
 
     def items_at(self, indices: Iterable[int]) -> Iterator[Any]:
         for index in indices:
@@ -40,6 +49,8 @@ class FromSequence(SampledSource):
                 item = trees.copy(self.rows[index])
             except Exception as error:
                 raise self.node.annotate(error, index)
+            if self.is_unread:
+                self.note_first(item)
             yield item
 
     def read_at(self, positions: Positions) -> Block:
@@ -48,6 +59,8 @@ class FromSequence(SampledSource):
         items = self.get_many(positions.tolist())
         if isinstance(items, Mapping) or len(items) != len(positions):
             raise TypeError("__getitems__ must return a list with one item for each index")
+        if self.is_unread:
+            self.note_first(list(items)[:1])
         return trees.copy_each(list(items))
 
     def read_available(self) -> LazyBlock | None:

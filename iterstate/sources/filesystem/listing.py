@@ -12,7 +12,7 @@ import xxhash
 
 from ...engine.listing_scope import seen_files, shared_listings
 from ...errors import quoted
-from ...store import remote
+from ...store import remote, urls
 from ...store.storage import common_prefix, local_path
 from .patterns import Options, find
 
@@ -25,12 +25,30 @@ _MAX_SAVED_NAMES = 16  # For more files than this, a source's data is a summary 
 
 def list_files(paths: Paths, options: Options) -> "Listing":
     """List the files. Within one call of `lanes`, the same patterns are listed only once."""
-    patterns, shared = _patterns(paths), shared_listings.get()
+    (patterns, options), shared = patterns_and_options(paths, options), shared_listings.get()
     folder = None if all(map(os.path.isabs, patterns)) else working_folder()
     earlier: list[Listing] = [] if shared is None else shared.setdefault((folder, *patterns), [])
     if not (listing := next((one for one in earlier if one.options == options), None)):
         earlier.append(listing := Listing(patterns, options))
     return listing
+
+
+def patterns_and_options(paths: Paths, options: Options) -> tuple[list[str], Options]:
+    """Check `paths`. Without `options`, a URL from `files` has those that it was listed with."""
+    patterns = _patterns(paths)
+    if options is None:
+        listed = (seen_files.get() or {}).get(LISTED, {})
+        found = [url.options for url in patterns if isinstance(url, urls.UrlWithOptions)]
+        # A cache, or `str(url)`, gives a plain string.
+        found = found or [listed[url][0].options for url in patterns if url in listed]
+        found = list(filter(None, found))
+        if any(one != found[0] for one in found):
+            raise ValueError(
+                "these paths were listed with different storage_options, and one reader has only "
+                "one set of them. Give each store a reader of its own"
+            )
+        options = found[0] if found else None
+    return list(map(str, patterns)), options
 
 
 class Listing:
@@ -51,6 +69,24 @@ class Listing:
         self.folder = _common_folder(self.public_locations)
         self.names = [location[len(self.folder) :] for location in self.public_locations]
         self.older_orders: dict[Any, Any] = {}  # Those that are in use, for all lanes to share.
+        pairs = zip(self.paths, self.public_paths, strict=True)
+        self.signed_hosts = urls.signed_hosts_of([path for path, public in pairs if path != public])
+        urls.add_signed_hosts(self.signed_hosts)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        urls.add_signed_hosts(self.signed_hosts)  # A worker takes states too.
+
+    def as_given(self, path: str) -> str:
+        """Return a path as `files` delivers it."""
+        has_options = self.options and remote.is_url(path)
+        return urls.UrlWithOptions(path, self.options or {}) if has_options else path
+
+    @functools.cached_property
+    def redacted(self) -> dict[str, str]:
+        """The public form of each delivered path that has a signature or options."""
+        pairs = zip(map(self.as_given, self.paths), self.public_paths, strict=True)
+        return {path: public for path, public in pairs if path != public or type(path) is not str}
 
     @property
     def shown(self) -> str | list[str]:

@@ -21,7 +21,7 @@ from ..changes.inventory import with_inventory
 from ..changes.source import FileSource
 from ..files import SAMPLED_FILES, check_bytes, check_listing
 from ..filesystem.file import File, samples
-from ..filesystem.listing import Listing, Paths, _patterns, working_folder
+from ..filesystem.listing import Listing, Paths, patterns_and_options, working_folder
 from ..filesystem.patterns import Options
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, Windows
 from .finding import find_token_files, for_each
@@ -46,7 +46,7 @@ class Corpus(NamedTuple):
 
 def _survey(paths: Paths, dtype: Any, windows: bool, options: Options) -> Corpus:
     """Find the files and read their headers. The lanes of one `lanes` do that only once."""
-    patterns, shared = _patterns(paths), shared_listings.get()
+    (patterns, options), shared = patterns_and_options(paths, options), shared_listings.get()
     key = "read_tokens", working_folder(), str(dtype), windows, *patterns
     earlier: list[Corpus] = [] if shared is None else shared.setdefault(key, [])
     for corpus in earlier:

@@ -1,0 +1,137 @@
+"""Keeping the secrets of URLs out of a state, and getting them back at a restore.
+
+A stage that holds such a URL is stored with its public form, and with a mark that says which leaf
+that is. The restore takes the URL as the pipeline gives it then, and so with a fresh signature.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterable, Mapping
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..errors import MismatchError, quoted
+from ..store import trees, urls
+
+if TYPE_CHECKING:
+    from .node import Node
+
+_BLOCK = 256
+
+
+class Mark(NamedTuple):
+    """A leaf that was stored without its secret. The fields are part of the stored format."""
+
+    number: int  # Among the leaves of the state.
+    check: int  # See `urls.check_of`.
+    is_listed: bool  # Whether a source upstream has it in `Plan.redacted`.
+    signed_hosts: list[str]
+
+
+def withhold(state: Any, listed: Mapping[str, str]) -> tuple[Any, list[list[Any]]]:
+    """Return a state without its secrets, and the marks from which `with_marks` restores them."""
+    is_signed = urls.has_signature(state)
+    if not is_signed and not urls.has_options(state):
+        return state, []
+    marks, numbers = list[list[Any]](), count()
+
+    def hide(leaf: Any) -> Any:
+        number = next(numbers)
+        if isinstance(leaf, str) and leaf in listed:
+            public, is_listed = listed[leaf], True
+        elif isinstance(leaf, urls.UrlWithOptions) or (
+            is_signed and isinstance(leaf, str | bytes) and urls.is_signed(leaf)
+        ):
+            public, is_listed = urls.public_form(leaf), False
+        else:
+            return leaf
+        marks.append([*Mark(number, urls.check_of(leaf), is_listed, urls.signed_hosts_in(public))])
+        return public
+
+    return trees.map_leaves(hide, state), marks
+
+
+class Withheld(str):
+    """The public form of a URL in a state that is being loaded. `RestoreRules.relocate` ends it."""
+
+    mark: Mark
+    search: _Search
+    found: Any = None
+
+    def whole(self, moves: Mapping[str, str]) -> Any:
+        """Return the URL with its secret. The stage's upstream must have been loaded."""
+        self.search.run()
+        if self.found is not None:
+            return self.found
+        if self.mark.is_listed:  # Its file has moved, or was removed.
+            return moves.get(self, str(self))
+        raise MismatchError(
+            f"{self.search.node.recipe.label}, holds {quoted(self[:200])}, which was saved without "
+            "its signature or storage_options, and which its upstream does not give any more. Put "
+            "that URL back to resume, signed anew if need be"
+        )
+
+
+def with_marks(state: Any, marks: Iterable[list[Any]], node: Node) -> Any:
+    """Return a saved state of `node` with a `Withheld` for each marked leaf."""
+    by_number, numbers, search = {mark[0]: Mark(*mark) for mark in marks}, count(), _Search(node)
+
+    def replace(leaf: Any) -> Any:
+        if mark := by_number.get(next(numbers)):
+            urls.add_signed_hosts(mark.signed_hosts)  # A save may come before any file is opened.
+            leaf = Withheld(leaf)
+            leaf.mark, leaf.search = mark, search
+            search.wanted.setdefault(str(leaf), []).append(leaf)
+        return leaf
+
+    return trees.map_leaves(replace, state)
+
+
+class _Search:
+    """Finds all the URLs of one stage. It prefers one with the very secret that was withheld."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.wanted = node, dict[str, list[Withheld]]()
+        self.has_rivals = False  # Whether different URLs with one public form have been seen.
+
+    def run(self) -> None:
+        if not self.wanted:
+            return
+        upstream = [one for node in self.node.inputs for one in node.walk()]
+        for listed in {id(r): r for node in upstream if (r := node.recipe.plan.redacted)}.values():
+            for url, public in listed.items():
+                self.offer(url, public)
+        missing = [one for some in self.wanted.values() for one in some if not one.mark.is_listed]
+        self.has_rivals = False
+        for node in upstream:  # The sources come first, as they are the cheapest to read again.
+            if any(one.found is None for one in missing):
+                self.look_in(node, missing)
+        self.wanted = {}
+
+    def look_in(self, node: Node, missing: list[Withheld]) -> None:
+        with contextlib.closing(_given_so_far(node)) as blocks:
+            for block in blocks:
+                for _, leaf in trees.leaves(block):
+                    if isinstance(leaf, urls.UrlWithOptions) or (
+                        isinstance(leaf, str | bytes) and urls.is_signed(leaf)
+                    ):
+                        self.offer(leaf, urls.public_form(leaf))
+                if not self.has_rivals and all(one.found is not None for one in missing):
+                    return
+
+    def offer(self, url: Any, public: str) -> None:
+        for one in self.wanted.get(public, ()):
+            check = urls.check_of(url)
+            self.has_rivals |= one.found is not None and check != urls.check_of(one.found)
+            if one.found is None or check == one.mark.check:
+                one.found = url
+
+
+def _given_so_far(node: Node) -> Generator[list[Any], None, None]:
+    """Yield the elements that a stage has given in this pass, from a copy of it."""
+    from .side import SideNode  # That module builds on the loading of states.
+
+    with contextlib.closing(SideNode(node.recipe, node.context)) as copy:
+        while block := copy.read(min(_BLOCK, node.position - copy.position)):
+            yield list(block)

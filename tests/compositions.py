@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, islice, zip_longest
 
 import numpy as np
+from hypothesis import reject
 from hypothesis import strategies as st
 
 import iterstate as its
@@ -120,7 +121,7 @@ def row_total(row):
 
 
 def full_shuffle(p, n):
-    return p.shuffle(seed=n) if p._recipe.indexed else p.shuffle(buffer=1000, seed=n)
+    return p.shuffle(buffer=None if p._recipe.indexed else 1000, seed=n, reshuffle=True)
 
 
 # For each stage: how to add it, and its model on a list. A random one has no model.
@@ -194,7 +195,7 @@ STAGES = {
     "cache": (lambda p, n, _: p.cache(), lambda xs, n: xs),
     "shuffle": (lambda p, n, _: full_shuffle(p, n), None),
     "buffer": (lambda p, n, _: p.shuffle(buffer=n, reshuffle=n % 2), None),
-    "replay": (lambda p, n, _: p.shuffle(buffer=2 * n, save="replay"), None),
+    "replay": (lambda p, n, _: p.shuffle(buffer=2 * n, reshuffle=True, save="replay"), None),
 }
 SOURCES = ["range", "arrays", "sequence", "iterable", "jsonl", "jsonl.gz", "csv"]
 JOINS = ["zip", "concat", "mix", "scheduled mix", "interleave", "lanes"]
@@ -228,6 +229,14 @@ def source(kind, n, folder):
     )
 
 
+def zipped(a, b):
+    try:
+        return its.zip(a, b)
+    except ValueError as error:  # The two happen to have drawn the same seed.
+        assert "seed" in str(error)
+        reject()
+
+
 def build(recipe, folder, speed=0, top=True):
     """`speed` picks workers, executors and prefetch, none of which may change anything."""
     kind, n, parts, chain = recipe
@@ -237,7 +246,7 @@ def build(recipe, folder, speed=0, top=True):
         last = -1
     a, b = [build(part, folder, speed * (last < 0), False) for part in parts] or (None, None)
     if kind == "zip":
-        p = its.zip(a, b).map(total)
+        p = zipped(a, b).map(total)
     elif kind == "concat":
         p = its.concat(a, b)
     elif kind == "mix":

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -53,6 +54,18 @@ def restored(pipeline, state, **options):
     iterator = pipeline.iterate()
     iterator.load_state_dict(state, **options)
     return iterator
+
+
+def unseen(fn):
+    """Return `fn` in a form in which nothing can tell it from another, as if it were in a file."""
+    box = queue.SimpleQueue()
+    box.put(fn)
+
+    def call(*args):
+        box.put(found := box.get())
+        return found(*args)
+
+    return call
 
 
 def assert_exact(make, limit=None, every=1, window=None):

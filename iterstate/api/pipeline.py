@@ -367,7 +367,7 @@ class Pipeline(HasRecipe, Generic[T]):
         *,
         buffer: int | None = None,
         seed: int = 0,
-        reshuffle: bool = True,
+        reshuffle: bool | None = None,
         save: Literal["contents", "replay"] = "contents",
     ) -> Pipeline[T]:
         """Shuffle the elements: all of them, or within a sliding buffer.
@@ -376,7 +376,8 @@ class Pipeline(HasRecipe, Generic[T]):
             buffer: How many elements to hold and draw from, which works for any pipeline. None
                 permutes the whole of an indexed pipeline, and holds no elements.
             seed: The seed of the order.
-            reshuffle: Whether each epoch, and each pass of a later `repeat`, has a new order.
+            reshuffle: Whether each epoch, and each pass of a later `repeat`, has a new order. By
+                default it has, and a `skip` that follows is refused, as a split would leak.
             save: How a buffer is saved. "contents" stores its elements. "replay" stores a few
                 hundred bytes, and a restore reads the elements again from the source.
 
@@ -450,7 +451,8 @@ class Pipeline(HasRecipe, Generic[T]):
 
         Raises:
             TypeError: If `n` is not an integer.
-            ValueError: If `n` is negative.
+            ValueError: If `n` is negative, or a `shuffle` before it has no `reshuffle` and no
+                `repeat` stands between them.
 
         Example:
             >>> import iterstate as its
@@ -631,14 +633,17 @@ class Pipeline(HasRecipe, Generic[T]):
 
         Args:
             path: A folder for the cache. None keeps it in memory.
-            key: A text that is part of the cache's identity. A change of stages, settings or data
-                is noticed, but a change inside a function is not, so change `key` then.
+            key: A text that is part of the cache's identity. A change of stages, settings, data
+                or functions is noticed. Change `key` if something else changes, such as a file
+                that a function reads.
 
         Returns:
             A pipeline of the same elements.
 
         Raises:
             TypeError: If `key` is not a string.
+            ValueError: While iterating, if there is a `path` and no `key`, and a change of the data
+                could not be noticed, as with a generator.
 
         Example:
             >>> import iterstate as its

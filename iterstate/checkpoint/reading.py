@@ -202,7 +202,9 @@ class Restore(Search):
             try:
                 if isinstance(item, Resumable):
                     all_states = partial(self.all_states, manifest, name)
-                    options = RestoreOptions(self.allow, all_states, changes=self.changes[name])
+                    is_first = self.ranks.rank == 0 and manifest.world_size == self.ranks.size
+                    is_own = is_first or name not in self.context.replicated
+                    options = RestoreOptions(self.allow, all_states, self.changes[name], is_own)
                     loaders[name] = item._prepare_entries(saved, options, name in resized)
                     if name in resized:
                         shards[name] = [shard for found in item._shards() for shard in found]

@@ -15,7 +15,7 @@ from ..engine.saved import unflatten
 from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions, unpack_all
 from ..errors import CorruptError, MismatchError, quoted
-from ..store import generators
+from ..store import codec, generators
 from .catalog import Catalog, storage_errors
 from .context import SaverContext
 from .cursor import Cursor, OffTrack
@@ -176,7 +176,7 @@ class Replay:
         options = RestoreOptions(frozenset(allow or ()), partial(self.states, manifest), changes)
         try:
             commit = cursor.iterator._prepare(states, options)
-            with warnings.catch_warnings(action="ignore") if allow else contextlib.nullcontext():
+            with warnings.catch_warnings(action="ignore"):  # The run has given them, or we raise.
                 commit()
             if changes and allow is None:
                 raise MismatchError(changes[0])
@@ -204,7 +204,12 @@ class Replay:
 
     def element(self) -> Any:
         """Return what the loop gave."""
+        start, before = time.monotonic(), _generators()
         elements, cursor = self.read()
+        if (after := _generators()) != before or time.monotonic() < start + _CHECK_SECONDS:
+            is_same = codec.fingerprint(self.read()[0]) == codec.fingerprint(elements)
+            if not is_same or before != after != _generators():
+                raise OffTrack("a function draws at random, or gives other results each time")
         self.check(cursor)
         return elements if self.timeline.entry["as_list"] else elements[0]
 
@@ -241,6 +246,12 @@ def _in_pieces(move: Move) -> Iterator[Move]:
     while left > 0:
         yield ["steps", min(size, left), count]
         left, size = left - size, size * 2
+
+
+def _generators() -> str | None:
+    """Return a digest of the global generators, unless the trainer may be drawing from them."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return codec.fingerprint(generators.capture(cuda=False)) if is_main else None
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from .manifest import Manifest, decode
 # ["untracked"] for steps that the loop did not read from the item.
 _UNTRACKED: Move = ["untracked"]
 _NEW_PIPELINE = ("start", "restore", "untracked")  # After these, the stages or data may be others.
+_FURTHEST = 1_000_000  # No step is replayed that lies further beyond the newest checkpoint.
 _WHY_LOST = {
     "lost": "its source was put at a place that only a checkpoint can give, as by loading a "
     "changed state or skipping a failure",
@@ -136,6 +137,10 @@ class Timeline:
         reach = [until, every_steps and (newest // every_steps + 2) * every_steps]
         if any(limit is not None and self.step > limit for limit in reach):
             raise self.refusal(f"the run has not come so far. Its newest checkpoint is {newest}")
+        if self.step > newest + _FURTHEST:
+            raise self.refusal(
+                f"it is over {_FURTHEST:,} steps after the newest checkpoint, which is {newest}"
+            )
         if (known := journal.get("known_until")) is not None and self.step > known:
             raise self.refusal(
                 f"the source has moved too often since checkpoint {newest}. Ask again after the "

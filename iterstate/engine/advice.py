@@ -10,7 +10,8 @@ T = TypeVar("T")
 
 def way_out(error: MismatchError, allow: frozenset[str]) -> str:
     names = ", ".join(f'"{name}"' for name in sorted(allow))
-    return f"{error.finding}. {error.undo} to resume, or accept that with allow={{{names}}}"
+    way = f"{error.finding}. {error.undo} to resume, or accept that with allow={{{names}}}"
+    return way + ", but only if the functions give the same results" * ("functions" in allow)
 
 
 def with_advice(prepare: Callable[[frozenset[str]], T], allow: frozenset[str]) -> T:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..errors import printable
 from .recipe import Recipe, brief
 from .restore import changes
-from .saved import CATCH_UP, SavedStage, traits_of
+from .saved import CATCH_UP, SavedStage, functions_in, traits_of
 
 if TYPE_CHECKING:
     from .node import Node
@@ -41,8 +41,12 @@ def side_by_side(saved: SavedStage, node: Node) -> str:
     # Lanes are alike, and the inputs that a stage has opened are not part of what the user wrote.
     recipes = list(node.recipe.walk())
     chains = {r.kind for r in recipes if r.plan.parallel_inputs or type(r.upstream) is type(r)}
-    with_functions = {r.kind for r in recipes if _function(r)}  # A state lacks their names.
-    keys = [lambda call: (call.kind, repr(call.values)), lambda call: call.kind]
+    with_functions = {r.kind for r in recipes if _function(r)}  # An older state lacks their names.
+    keys: list[Callable[[_Call], Any]] = [
+        lambda call: (call.kind, repr(call.values), call.shown),
+        lambda call: (call.kind, repr(call.values)),
+        lambda call: call.kind,
+    ]
     pairs = _align(
         list(_saved_calls(saved, chains, with_functions, "")), list(_present_calls(node, "")), keys
     )
@@ -82,8 +86,8 @@ def _saved_calls(
     for upstream in inputs:
         yield from _saved_calls(upstream, chains, with_functions, indent + "  " * (len(inputs) > 1))
     if saved.kind != CATCH_UP:
-        traits = saved.traits or {}
-        shown = traits.get("paths", "..." if saved.kind in with_functions else "")
+        name = functions_in(saved).get("fn", ["..." if saved.kind in with_functions else ""])[0]
+        shown = (saved.traits or {}).get("paths", name)
         yield _Call(
             indent + "." * (len(inputs) == 1), saved.kind, shown, saved.settings | saved.data
         )
@@ -102,4 +106,6 @@ def _present_calls(node: Node, indent: str) -> Iterator[_Call]:
 
 
 def _function(recipe: Recipe) -> str:
-    return brief(recipe.plan.options["fn"]) if "fn" in recipe.plan.options else ""
+    if identity := recipe.functions.identities().get("fn"):
+        return identity.name
+    return "..." if "fn" in recipe.plan.options else ""

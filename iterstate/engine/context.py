@@ -62,6 +62,7 @@ class Context(NamedTuple):
     in_background: bool = False  # Whether a thread of iterstate's own runs the stage.
     in_worker_process: bool = False  # Whether the stage's elements are pickled for the trainer.
     random_stage: str = ""  # The label of a random stage downstream, with no shard between.
+    is_reread: bool = False  # Whether a stage downstream reads the past again after a restore.
     wants_items: bool = False  # See `Plan.make_elements`.
 
     # These serve the passes that keep an older order of a source's files. See history.py.

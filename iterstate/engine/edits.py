@@ -11,7 +11,7 @@ from .recipe import Recipe
 
 @dataclass
 class Edit:
-    """A stage that was added, removed or resized. Each stage downstream is asked to accept it.
+    """A stage that was added, removed, resized or edited. Each stage downstream has to accept it.
 
     Attributes:
         text: What was changed, for messages.
@@ -21,6 +21,8 @@ class Edit:
         rekeys: Whether the random stages downstream get other draws.
         reshapes: Whether later elements have another shape than earlier ones.
         effect_on_held: What to say of the elements that are held downstream, if they matter.
+        is_of_function: Whether it is the stage's function that differs.
+        is_harmless: Whether it is only reported, and no stage is asked.
         held: How many of those there are, by the running stage that holds them.
         uncounted: The stages that hold some, and cannot say how many.
         via: The running input through which the edit has reached the present stage.
@@ -33,6 +35,8 @@ class Edit:
     rekeys: bool = False
     reshapes: bool = False
     effect_on_held: str = ""
+    is_of_function: bool = False
+    is_harmless: bool = False
     held: dict[Any, int] = field(default_factory=dict)
     uncounted: list[str] = field(default_factory=list)
     via: Any = None

@@ -19,11 +19,12 @@ from .blocks import LazyBlock
 from .clock import Clock
 from .context import CLOSED, Context, Run
 from .history import NO_HISTORY, History, Past
+from .loading import NEW_STARTS
 from .meter import Meter
 from .node import Node
 from .recipe import Recipe
 from .restore import OtherShardError, Report, RestoreRules, reshard
-from .saved import SavedStage, Snapshot, flatten, to_saved, unflatten
+from .saved import SavedStage, Snapshot, flatten, forget_values, to_saved, unflatten
 from .state import Action, RestoreOptions, Resumable
 from .stats import Stats
 
@@ -378,6 +379,8 @@ class Iterator(Resumable, Generic[T]):
         """Given several ranks' states, reshard them into one, or else pick the one that fits."""
         trees = [unflatten(state["stages"]) for state in states]
 
+        if not options.is_own:
+            trees = list(map(forget_values, trees))
         known = states[:]
 
         def all_states() -> list[Any]:
@@ -399,6 +402,9 @@ class Iterator(Resumable, Generic[T]):
         past = Past(states, all_states)
         rules = RestoreRules(Report(), options.allow, states[0]["epoch"], all_ranks, past=past)
         ranks = trees[:]
+        for start in filter(None, (find(self._recipe, ranks, rules) for find in NEW_STARTS)):
+            state = states[0] | {"position": 0, "altered": True, "excused": []}
+            return self._load_aside(state, start, rules, Past([], all_states), options.changes)
         if (tree := past.until_settled(lambda: reshard(self._recipe, ranks, rules))) is not None:
             if len({state["epoch"] for state in states}) > 1 or any(s["excused"] for s in states):
                 raise MismatchError(
@@ -408,7 +414,7 @@ class Iterator(Resumable, Generic[T]):
             state = max(states, key=lambda state: state["position"])
             own, *earlier = (counts.from_saved(s.get("counts", ())) for s in [state, *states])
             dealt = counts.saved_form(counts.resharded(own, earlier, self._recipe.shards))
-            return load(tree, state | {"altered": True, "counts": dealt}, past)
+            return load(forget_values(tree), state | {"altered": True, "counts": dealt}, past)
         fitting, refusals = [], []
         for state, tree in zip(states, trees, strict=False):
             try:

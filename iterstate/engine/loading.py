@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..errors import MismatchError, printable
+from . import function_edits
 from .comparison import side_by_side
+from .edits import Edit
 from .matching import last_step
+from .recipe import Recipe
 from .restore import RestoreRules, changes
 from .saved import CATCH_UP, SavedStage, traits_of
 
@@ -15,6 +19,9 @@ if TYPE_CHECKING:
 
 _ON_DEVICE = "after_to_device"  # The setting of a stage that keeps elements after a `to_device`.
 _SKIPS_IT, _PASSED_IT = "will not pass through it", "passed through it already"
+
+# Each may give a state to start from, where a change leaves the saved states no place to go on.
+NEW_STARTS: list[Callable[[Recipe, list[SavedStage], RestoreRules], SavedStage | None]] = []
 
 
 def load(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
@@ -53,6 +60,7 @@ def _load_kept(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
         if change.name != _ON_DEVICE and said == (len(report.warnings), len(report.edits)):
             report.notes.append(f"{rules.general_name(recipe)} {change}")
         report.altered = True
+    edited = function_edits.compare(recipe, saved, rules)
     known = len(report.edits)
     node.meter.move(node, saved.position - node.position)
     stage.restore_from(saved, rules)
@@ -63,10 +71,21 @@ def _load_kept(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
             what = f"keeps elements, and a to_device before it was {verb}"
             rules.accept_edit(recipe, what, effect_on_held=effect)
     for edit in report.edits[known:]:
+        if not edit.is_harmless:
+            _pass_through(node, edit, saved, rules)
+    report.edits += edited
+
+
+def _pass_through(node: Node, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+    try:
         if edit.via:
-            stage.accept_edit(edit, saved, rules)
-        edit.count(node, stage.count_held(edit))
-        edit.pass_through(recipe)
+            node.stage.accept_edit(edit, saved, rules)
+    except MismatchError as error:
+        raise (
+            function_edits.from_downstream(edit, error) if edit.is_of_function else error
+        ) from None
+    edit.count(node, node.stage.count_held(edit))
+    edit.pass_through(node.recipe)
 
 
 def _load_as_added(node: Node, saved: SavedStage, key: Any, rules: RestoreRules) -> None:
@@ -76,7 +95,8 @@ def _load_as_added(node: Node, saved: SavedStage, key: Any, rules: RestoreRules)
     added = SavedStage(recipe.kind, recipe.settings, recipe.data, saved.position, state, [saved])
     _load_kept(node, added, rules)
     if key is None:
-        _accept(node, added._replace(traits=traits_of(recipe)), "added", known, rules)
+        traits = traits_of(recipe) | ({"random": True} if recipe.plan.random else {})
+        _accept(node, added._replace(traits=traits), "added", known, rules)
     else:
         what = f"was added, and the saved stages go on as its input {key!r}"
         rules.accept_edit(recipe, what, shifts=True, rekeys=True)

@@ -2,19 +2,20 @@
 
 Only optional stages (`Plan.optional`) may come and go. So the others divide a chain into runs of
 optional stages, and each saved run is matched with the present one, keeping the order. The best
-matching pairs the most stages of one kind, and then the most with equal settings.
+matching pairs the most stages of one kind, then the most with equal settings, and then the most
+with equal functions.
 """
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Literal, NamedTuple
 
 from ..errors import MismatchError
+from .functions import Identity
 from .recipe import Recipe, keyed
-from .saved import CATCH_UP, SavedStage, traits_of
+from .saved import CATCH_UP, SavedStage, functions_in, traits_of
 
-Score = tuple[int, int]
+Score = tuple[int, int, int]
 
 
 class Step(NamedTuple):
@@ -27,10 +28,10 @@ class Step(NamedTuple):
 class _Matching(NamedTuple):
     score: Score
     first: Step
-    outcomes: frozenset[tuple[Any, ...]]  # Equally good matchings differ if there are several.
+    outcomes: frozenset[int]  # Equally good matchings differ if there are several.
 
 
-_KEPT = Step("kept")
+_KEPT, _ADDED = Step("kept"), Step("added")
 
 
 def last_step(recipe: Recipe, saved: SavedStage, name: str, may_nest: bool = False) -> Step:
@@ -66,42 +67,53 @@ def _only_step(matching: _Matching, name: str) -> Step:
 
 def _match(present: list[Recipe], before: list[SavedStage], base: SavedStage) -> _Matching:
     """Return the best matching of two runs, each from its last stage back to before its first."""
-    positions = [saved.position for saved in (*before, base)]
-
-    @functools.cache
-    def best(i: int, j: int, may_add: bool) -> _Matching | None:
-        """`may_add` puts the additions of a gap before its removals, so that it has one order."""
-        if i == len(present) and j == len(before):
-            return _Matching((0, 0), _KEPT, frozenset([()]))
-        options = []
-        if i < len(present):
-            recipe = present[i]
-            if (
-                j < len(before)
-                and recipe.kind == before[j].kind
-                and (rest := best(i + 1, j + 1, True))
-            ):
-                gain = 1, _same_settings(recipe, before[j])
-                options.append(_extend(rest, _KEPT, gain, _outcome(recipe, positions[j], j)))
-            if may_add and (rest := best(i + 1, j, True)):
-                outcome = _outcome(recipe, positions[j], None)
-                options.append(_extend(rest, Step("added"), (0, 0), outcome))
-        if j < len(before) and (rest := best(i, j + 1, False)):
-            options.append(rest._replace(first=Step("removed")))
-        if not options:
-            return None
-        winner = max(options, key=lambda option: option.score)
-        ties = [option.outcomes for option in options if option.score == winner.score]
-        return winner._replace(outcomes=frozenset().union(*ties))
-
-    found = best(0, 0, True)
-    assert found  # Adding all present stages and removing all saved ones is always possible.
-    return found
+    unpaired = abs(len(present) - len(before))
+    while True:  # Few stages are added or removed, so the search starts narrow.
+        found = _match_within(present, before, base, unpaired)
+        if (needed := len(present) + len(before) - 2 * found.score[0]) <= max(unpaired, 1):
+            return found
+        unpaired = min(needed, 2 * unpaired + 2)
 
 
-def _extend(rest: _Matching, step: Step, gain: Score, outcome: Any) -> _Matching:
-    outcomes = frozenset((outcome, *later) for later in rest.outcomes)
-    return _Matching((rest.score[0] + gain[0], rest.score[1] + gain[1]), step, outcomes)
+def _match_within(
+    present: list[Recipe], before: list[SavedStage], base: SavedStage, width: int
+) -> _Matching:
+    """The same among the matchings that pair no stages further than `width` places apart."""
+    positions, width = [saved.position for saved in (*before, base)], max(width, 1)
+    numbers: dict[Any, int] = {}  # One for each sequence of outcomes.
+    # The best matching of present[i:] and before[j:]. Where `may_add` is False, a removal came
+    # last. That puts the additions of a gap before its removals, so that it has one order.
+    end = _Matching((0, 0, 0), _KEPT, frozenset([-1]))
+    best = {(len(present), len(before), may_add): end for may_add in (False, True)}
+
+    def extend(rest: _Matching, step: Step, gain: Score, outcome: Any) -> _Matching:
+        outcomes = (numbers.setdefault((outcome, n), len(numbers)) for n in rest.outcomes)
+        a, b, c = map(sum, zip(rest.score, gain, strict=True))
+        return _Matching((a, b, c), step, frozenset(outcomes))
+
+    for i in reversed(range(len(present) + 1)):
+        for j in reversed(range(max(i - width, 0), min(i + width, len(before)) + 1)):
+            kept, added, removed = [], [], []
+            if (rest := best.get((i + 1, j + 1, True))) and present[i].kind == before[j].kind:
+                gain = 1, _same_settings(present[i], before[j]), _same_code(present[i], before[j])
+                kept = [extend(rest, _KEPT, gain, _outcome(present[i], positions[j], j))]
+            if rest := best.get((i + 1, j, True)):
+                added = [extend(rest, _ADDED, (0, 0, 0), _outcome(present[i], positions[j], None))]
+            if rest := best.get((i, j + 1, False)):
+                removed = [rest._replace(first=Step("removed"))]
+            for may_add, options in (False, kept + removed), (True, kept + added + removed):
+                if options:
+                    winner = max(options, key=lambda option: option.score)
+                    ties = {n for one in options if one.score == winner.score for n in one.outcomes}
+                    best[i, j, may_add] = winner._replace(outcomes=frozenset(sorted(ties)[:2]))
+    return best.get((0, 0, True), end)
+
+
+def _same_code(recipe: Recipe, saved: SavedStage) -> int:
+    """Return 2 for the same functions, and 1 for the same code with other values."""
+    before, present = functions_in(saved), recipe.functions.identities()
+    found = [present[name].difference(Identity(*before[name])) for name in present.keys() & before]
+    return min((2 if one is None else not one.is_edit for one in found), default=0)
 
 
 def _same_settings(recipe: Recipe, saved: SavedStage) -> bool:
@@ -145,6 +157,12 @@ def _adopt(upper: list[Recipe], adopter: Recipe, saved: SavedStage, name: str) -
     return matching
 
 
+def required_part(recipe: Recipe, saved: SavedStage) -> tuple[Recipe, SavedStage]:
+    """Return both pipelines without the optional stages at their ends."""
+    present, base = _present_run(recipe)
+    return base, _saved_run(saved, present)[1]
+
+
 def _present_run(recipe: Recipe) -> tuple[list[Recipe], Recipe]:
     """Return the optional stages from `recipe` upstream, and the first that is not optional."""
     run = []
@@ -167,9 +185,9 @@ def _required_stages(recipe: Recipe, saved: SavedStage) -> tuple[list[Recipe], l
     """Return both pipelines' stages that are not optional, along the first input of each."""
     new, old = [recipe], [saved]
     while new[-1].inputs and old[-1].inputs:
-        run, base = _present_run(new[-1].inputs[0])
+        base, saved_base = required_part(new[-1].inputs[0], old[-1].inputs[0])
         new.append(base)
-        old.append(_saved_run(old[-1].inputs[0], run)[1])
+        old.append(saved_base)
     return new, old
 
 

@@ -14,7 +14,7 @@ from .counts import OPENED
 from .draws import Key, make_key
 from .meter import Meter
 from .older_pass import Blanks, downstream_recipe
-from .recipe import Recipe, keyed
+from .recipe import Recipe, keyed, make_room
 from .saved import Snapshot
 from .stage import Stage
 from .stats import Stats
@@ -38,6 +38,7 @@ class Node:
     def __init__(
         self, recipe: Recipe, context: Context, lazy: bool = False, meter: Meter | None = None
     ) -> None:
+        make_room(recipe.depth)  # The recipe may have been made in another process.
         self.meter = meter or Meter.for_last(recipe, Stats())
         self.needs_care = self.meter.clock.is_on  # Whether it is being timed, or has ended.
         if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.

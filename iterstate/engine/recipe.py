@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from .functions import NO_FUNCTIONS, Functions
+
 ENDLESS = math.inf
-MAX_DEPTH = 256  # Each stage takes up to three of Python's 1,000 stack frames.
+MAX_DEPTH = 256
+_SHALLOW = 64  # So many stages fit into Python's usual 1,000 stack frames.
+_FRAMES = 16  # No stage takes more, whether it is read, saved, restored or pickled.
 
 Flag: TypeAlias = Literal["reorders", "reads_ahead", "moves_to_device"]
 _EMPTY: Mapping[str, Any] = {}
@@ -24,7 +29,8 @@ class Plan(NamedTuple):
             A stage that sets it vouches that its plan is complete: `random` is set if it draws, and
             all that decides its stream is in `settings` or `data`.
         settings: The values that decide the stream. A restore compares them.
-        options: Values that are only shown, such as functions and numbers of workers.
+        options: Values that are only shown, such as numbers of workers, and the stage's functions,
+            which a restore compares by their code and the values that they use.
         data: What identifies a source's data. A change needs `allow={"data"}`.
         arguments: What the constructor gets after `upstream`. The default is what `plan` got.
         stage: Another class to run in place of the one that was planned.
@@ -57,6 +63,7 @@ class Plan(NamedTuple):
         keeps_elements: Whether the state holds elements, so that it matters where they live.
         speed_only: Whether the stage has no state at all, so that it may be added or removed.
         implicit: Whether another stage has put it there, so that `stats` counts it with that one.
+        opens_pipelines: Whether its function returns pipelines, which are compared in its place.
         reads_ahead: Whether the stage reads elements before they are asked for.
         moves_to_device: Whether the stage moves elements to an accelerator.
         needs_callers_thread: Whether the stage cannot run on a prefetch thread.
@@ -112,6 +119,7 @@ class Plan(NamedTuple):
     inventory: Any = None
     passes_holes: bool = False
     implicit: bool = False
+    opens_pipelines: bool = False
 
 
 DEFAULT_PLAN = Plan(keeps_elements=True)
@@ -177,6 +185,7 @@ class Recipe(NamedTuple):
     current_shard: tuple[int, int] | None  # The shard whose positions are still those of elements.
     varies_by_epoch: bool
     may_be_random: bool  # Whether this stage or one upstream is random, or may call `Stage.rng`.
+    functions: Functions = NO_FUNCTIONS
     # What `make_recipe` got for an indexed stage, so that it can be planned on other lengths.
     planned_with: tuple[Any, tuple[Any, ...], Mapping[str, Any]] | None = None
     # It is set only for a running stage whose source keeps an older order of its files. Then it
@@ -236,6 +245,7 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
             f"a pipeline can be at most {MAX_DEPTH} stages deep. Join functions into one map, and "
             "give concat all its inputs in one call"
         )
+    make_room(depth)
     if plan.keeps_elements and any(recipe.has("moves_to_device") for recipe in inputs):
         settings["after_to_device"] = True
     length, indexed = plan.length, plan.indexed
@@ -246,6 +256,8 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
     endless = endless if length is None else length == ENDLESS
     keeps_shard = plan.keeps_shard or plan.speed_only
     planned_with = (stage, args, kwargs) if indexed and inputs and plan.upstream is None else None
+    functions = plan.options if plan.kind else {**dict(enumerate(args)), **kwargs, **plan.options}
+    has_functions = any(map(callable, functions.values()))
     args, kwargs = (args, kwargs) if plan.arguments is None else (plan.arguments, {})
     given = plan.stage or stage, args, kwargs, plan, upstream, inputs
     return Recipe(
@@ -263,9 +275,16 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         current_shard=only.current_shard if only and keeps_shard else plan.shard,
         varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
         may_be_random=may_be_random or plan.random or not plan.kind,  # See `Plan.kind`.
+        functions=Functions(functions, plan.opens_pipelines) if has_functions else NO_FUNCTIONS,
         planned_with=planned_with,
         call=call if shards or plan.shard else None,
     )
+
+
+def make_room(depth: int) -> None:
+    """Raise Python's recursion limit for a deep pipeline, as each stage calls the one before."""
+    if depth > _SHALLOW:
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES * MAX_DEPTH))
 
 
 def keyed(upstream: Any) -> dict[Any, Recipe]:

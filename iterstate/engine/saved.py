@@ -75,18 +75,33 @@ def to_saved(snapshot: Snapshot, secrets: dict[str, str] | None = None) -> Saved
 def traits_of(recipe: Recipe) -> dict[str, Any]:
     """Return what a restore may need to know of a stage that is no longer there.
 
-    A source's "paths" are only shown, and never compared. The other traits say that a stage may be
-    removed, and what that does to the stream.
+    A source's "paths" are only shown, and never compared. "functions" has their identities. The
+    other traits say that a stage may be removed, and what that does to the stream.
     """
     plan, traits = recipe.plan, dict[str, Any]()
     if "paths" in plan.options:
         paths = repr(plan.options["paths"])
         traits["paths"] = paths if len(paths) <= _MAX_PATHS else f"...{paths[3 - _MAX_PATHS :]}"
+    if identities := recipe.functions.identities():
+        traits["functions"] = {name: identity.stored() for name, identity in identities.items()}
     if plan.optional:
         flags = {"optional": True, "one_to_one": recipe.one_to_one, "reshapes": plan.reshapes}
         flags["random"] = plan.random or not plan.kind
         traits |= {name: True for name, is_set in flags.items() if is_set}
     return traits
+
+
+def functions_in(saved: SavedStage) -> dict[str, list[Any]]:
+    """Return the stored identities of a stage's functions. Formats 1 and 2 have none."""
+    return (saved.traits or {}).get("functions", {})  # type: ignore[no-any-return]
+
+
+def forget_values(tree: SavedStage) -> SavedStage:
+    """Drop what the functions' values were, as they may depend on the rank and the world size."""
+    for saved in tree.walk():
+        for identity in functions_in(saved).values():
+            identity[2] = {}
+    return tree
 
 
 def flatten(tree: SavedStage) -> list[dict[str, Any]]:

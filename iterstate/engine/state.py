@@ -34,6 +34,7 @@ class RestoreOptions(NamedTuple):
     # Gives the states of all ranks, where only this rank's is being loaded. Few checks need them.
     all_states: Callable[[], list[Any]] | None = None
     changes: list[str] | None = None  # Loading adds a sentence for each difference that it accepts.
+    is_own: bool = True  # Whether this rank saved the state, at this world size.
 
 
 class Resumable:
@@ -79,6 +80,7 @@ class Resumable:
                 f"it was saved at world size {len(entries)}, and has no shard. {USE_LANES}, or "
                 "name it in replicated= if all ranks read the same"
             )
+        options = options._replace(is_own=options.is_own and not resized)
         return self._prepare(unpack_all(entries), options)
 
     def _load(
@@ -129,8 +131,8 @@ class Resumable:
         Args:
             state: A result of `state_dict` or of `merge_states`.
             allow: The changes to accept, with a warning: "data" for changed input data, "mix"
-                for changed sources or weights of a mix, and "stages" for added, removed or resized
-                stages.
+                for changed sources or weights of a mix, "stages" for added, removed or resized
+                stages, and "functions" for edited functions that give the same results.
 
         Raises:
             MismatchError: If the state is from other stages, settings or data.
@@ -265,8 +267,8 @@ class Gathered:
         Args:
             state: A result of `state_dict`.
             allow: The changes to accept, with a warning: "data" for changed input data, "mix"
-                for changed sources or weights of a mix, and "stages" for added, removed or resized
-                stages.
+                for changed sources or weights of a mix, "stages" for added, removed or resized
+                stages, and "functions" for edited functions that give the same results.
 
         Raises:
             MismatchError: If the state does not fit the pipeline or the world size.

@@ -48,7 +48,7 @@ class Cache(Stage):
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
-        return context._replace(passes=(0,))
+        return context._replace(passes=(0,), is_reread=True)
 
     @classmethod
     def for_tracing(cls, recipe: Recipe) -> Recipe:
@@ -72,13 +72,15 @@ class Cache(Stage):
         found = [(n.recipe.label, n.stage.data_fingerprint()) for n in self.upstream.walk()]
         found.append(("the input of an interleave", codec.fingerprint(context.opened_for)))
         if not self.key and (unknown := [label for label, value in found if value is None]):
-            context.run.warn_once(
+            raise ValueError(
                 f"the cache in {quoted(recipe.plan.options['path'])} cannot tell whether the data "
-                f"of {unknown[0]}, has changed, so it may give old elements. Give cache() a key, "
+                f"of {unknown[0]}, has changed, so it could give old elements. Give cache() a key, "
                 "and change the key whenever the data changes"
             )
         prints = [x for _, x in found[:-1] if x != ()] + [found[-1][1] or context.opened_as]
         outline = to_saved(self.upstream.snapshot()).outline()
+        recipes = recipe.inputs[0].walk(every_lane=True)
+        outline += [found for one in recipes if (found := one.functions.for_cache())]
         everything = [identity, outline, prints, recipe.has("moves_to_device"), self.key]
         codec.pack(everything, "the settings before the cache")  # It raises if that cannot be done.
         return OnDisk(self.store, str(codec.fingerprint(everything)))

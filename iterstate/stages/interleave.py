@@ -1,14 +1,30 @@
 """Several pipelines, one for each input element, read in turn."""
 
-from collections.abc import Callable
-from functools import partial
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 from .. import args
-from ..engine import Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, counts
+from ..engine import (
+    Change,
+    Context,
+    Edit,
+    Node,
+    Plan,
+    Recipe,
+    RestoreRules,
+    SavedStage,
+    Stage,
+    counts,
+)
 from ..engine.blocks import Block
+from ..engine.context import Run
+from ..engine.functions import built_on_the_run
 from ..engine.listing_scope import call_with, seen_files
 from ..engine.recipe import ENDLESS, recipe_of
+from ..engine.saved import flatten, to_saved, unflatten
+from ..engine.side import SideNode
 from ..engine.tracers import Selected
 from ..errors import DataError, MismatchError
 from ..store import trees
@@ -26,11 +42,12 @@ class Interleave(Stage):
         settings = {"cycle": args.whole("cycle", cycle, 1), "block": args.whole("block", block, 1)}
         plan = Plan("interleave", settings, {"fn": args.function("fn", fn)}, keeps_elements=True)
         # It counts as random, because the pipelines that it opens may draw and need their own keys.
-        return plan._replace(random=True, period=ENDLESS)
+        return plan._replace(random=True, period=ENDLESS, opens_pipelines=True)
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> None:
         self.upstream, self.cycle, self.block_size = upstream, int(cycle), int(block)
-        self.make_pipeline = partial(call_with, seen_files, self.node.context.seen_files, fn)
+        self.make_pipeline = partial(_build, fn, self.node.context)
+        self.sample = cache(partial(_sample, self.node.recipe, self.node.context, upstream.context))
         self.opened: dict[int, Node] = {}
         # For each slot, the position and the value of its element. Snapshots share this dict, so it
         # is replaced and never changed.
@@ -43,7 +60,7 @@ class Interleave(Stage):
         empty_inputs = 0
         while len(out) < n and (self.slots or not self.upstream.ended):
             turn = self.turn
-            if turn not in self.slots and (block := self.upstream.read(1)):
+            if turn not in self.slots and turn < self.cycle and (block := self.upstream.read(1)):
                 self.open(turn, self.upstream.position - 1, block[0])
             if turn in self.slots:
                 asked = min(n - len(out), self.block_size - self.taken)
@@ -62,17 +79,15 @@ class Interleave(Stage):
                     self.close_slot(turn)
                 elif self.taken < self.block_size:
                     continue
-            self.turn, self.taken = (turn + 1) % self.cycle, 0
+            self.turn, self.taken = turn + 1, 0
+            if self.turn >= self.cycle:  # A restore may have left slots beyond a smaller cycle.
+                self.turn = min((slot for slot in self.slots if slot > turn), default=0)
         return out
 
     def open(self, slot: int, position: int, element: Any) -> Node:
-        recipe, context = self.node.recipe, self.node.context
-        pipeline = self.node.call(position, self.make_pipeline, trees.copy(element))
-        inner = recipe_of(pipeline, "what interleave's fn returns (else use flat_map)")
+        inner = self.node.call(position, self.make_pipeline, trees.copy(element))
         self.warn_of_overlaps(inner)
-        identity = recipe.random_index, tuple(sorted(set(recipe.shards))), position
-        opened_as, opened_for = (*context.opened_as, identity), (*context.opened_for, element)
-        context = context.within("interleave")._replace(opened_as=opened_as, opened_for=opened_for)
+        context = _inner_context(self.node.recipe, self.node.context, position, element)
         self.opened[slot] = self.node.open_input(inner, context)
         self.slots = {**self.slots, slot: (position, element)}
         return self.opened[slot]
@@ -105,6 +120,8 @@ class Interleave(Stage):
 
     def save(self) -> Any:
         state = {"turn": self.turn, "taken": self.taken, "slots": self.slots}
+        if self.node.context.is_reread and not self.upstream.position:
+            return partial(_with_sample, state, self.sample)
         return state | {"counts": self.saved_counts} if self.saved_counts else state
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
@@ -112,7 +129,13 @@ class Interleave(Stage):
         known = len(rules.report.removed_paths)
         is_removed = rules.load_upstream(self.upstream, upstream, self.node.recipe)
         del rules.report.removed_paths[known:]  # What comes out of this stage has been read.
-        self.turn, self.taken = saved.state["turn"], saved.state["taken"]
+        self.turn, self.taken = saved.state["turn"], min(saved.state["taken"], self.block_size - 1)
+        if rules.past and (sample := saved.state.get("sample")):
+            with _first_input(self.node.recipe, self.node.context, self.upstream.context) as first:
+                if first:
+                    first.load(
+                        unflatten(sample), rules.within(f"the inputs of {self.node.recipe.label}")
+                    )
         self.saved_counts = saved.state.get("counts", [])
         # Slots and inputs are both in the order in which they were opened.
         slots = rules.relocate(saved.state["slots"]).items()
@@ -127,6 +150,15 @@ class Interleave(Stage):
                 rules.accept_if_allowed("data", f"{branch}, was open and is gone: {error}")
             else:
                 node.load(state, rules.within(branch, f"the inputs of {self.node.recipe.label}"))
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        if change.name in ("cycle", "block"):
+            rules.accept_edit(self.node.recipe, change, shifts=True)
+        return change.name in ("cycle", "block")
+
+    def data_fingerprint(self) -> Any:
+        """What the function builds may depend on more than its code shows, such as the rank."""
+        return [[row["kind"], row["settings"], row["data"]] for row in self.sample() or ()]
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
         drawing = [node.recipe for node in self.opened.values() if node.recipe.may_be_random]
@@ -143,8 +175,48 @@ class Interleave(Stage):
         return len(self.slots) if edit.via is self.upstream else 0
 
 
+def _build(fn: Callable[[Any], Any], context: Context, element: Any) -> Recipe:
+    def build() -> Any:
+        built_on_the_run.set(True)  # `call_with` runs this in a copy of the context.
+        return fn(element)
+
+    pipeline = call_with(seen_files, context.seen_files, build)
+    return recipe_of(pipeline, "what interleave's fn returns (else use flat_map)")
+
+
+def _inner_context(recipe: Recipe, context: Context, position: int, element: Any) -> Context:
+    identity = recipe.random_index, tuple(sorted(set(recipe.shards))), position
+    opened_as, opened_for = (*context.opened_as, identity), (*context.opened_for, element)
+    return context.within("interleave")._replace(opened_as=opened_as, opened_for=opened_for)
+
+
+@contextlib.contextmanager
+def _first_input(recipe: Recipe, context: Context, outer: Context) -> Iterator[Node | None]:
+    """Build the first pipeline on the side. `outer` is the context of the interleave's upstream."""
+    with contextlib.ExitStack() as stack:
+        run, first = stack.enter_context(contextlib.closing(Run())), None
+        with contextlib.suppress(Exception):  # It is raised where that pipeline is read.
+            upstream = SideNode(recipe.inputs[0], outer._replace(run=run))
+            stack.callback(upstream.close)
+            (element,) = upstream.read(1)
+            inner = _inner_context(recipe, context._replace(run=run), 0, element)
+            first = SideNode(_build(recipe.args[0], context, element), inner)
+            stack.callback(first.close)
+        yield first
+
+
+def _sample(recipe: Recipe, context: Context, outer: Context) -> list[dict[str, Any]] | None:
+    with _first_input(recipe, context, outer) as first:
+        return flatten(to_saved(first.snapshot())) if first else None
+
+
+def _with_sample(state: dict[str, Any], sample: Callable[[], Any]) -> dict[str, Any]:
+    """With no input open, the state of the first one shows which stages the function builds."""
+    return state | {"sample": sample()}
+
+
 counts.COUNTERS["interleave"] = counts.Counter(
-    lambda state, _: counts.from_saved(state.get("counts", ())),
+    lambda state, _: counts.from_saved(() if callable(state) else state.get("counts", ())),
     lambda _, count: [None, *[counts.OPENED] * (count - 1)],
     is_origin=True,
 )

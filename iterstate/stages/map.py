@@ -171,6 +171,9 @@ class Map(Stage):
         return position * self.stride
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        if change.name in ("seed", "global_seed") and None not in (change.saved, change.present):
+            rules.accept_edit(self.node.recipe, change, shifts=self.skips)
+            return True
         return change.name == "on_error" and (change.present == "skip" or not rules.reread_by)
 
     @classmethod

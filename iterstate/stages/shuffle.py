@@ -29,7 +29,7 @@ class Shuffle(IndexedSource):
     one_to_one = True
 
     @classmethod
-    def plan(cls, upstream: Recipe, seed: int, reshuffle: bool) -> Plan:
+    def plan(cls, upstream: Recipe, seed: int, reshuffle: bool | None) -> Plan:
         if not upstream.indexed:
             culprit = next(recipe for recipe in upstream.walk() if not recipe.indexed)
             raise ValueError(
@@ -40,11 +40,10 @@ class Shuffle(IndexedSource):
             raise ValueError("an endless pipeline has no full shuffle. Shuffle before the repeat")
         if upstream.length >= 2**63:
             raise ValueError(f"a full shuffle takes fewer than 2**63 elements: {upstream.length}")
-        settings = {"seed": args.whole("seed", seed, None), "reshuffle": bool(reshuffle)}
-        plan = Plan("shuffle", settings, arguments=tuple(settings.values()), reorders=True)
-        return plan._replace(
-            random=True, varies_by_epoch=bool(reshuffle) or None, passes_holes=True
-        )
+        varies, options = reshuffle is None or bool(reshuffle), {"_reshuffle": reshuffle}
+        settings = {"seed": args.whole("seed", seed, None), "reshuffle": varies}
+        plan = Plan("shuffle", settings, options, arguments=tuple(settings.values()), reorders=True)
+        return plan._replace(random=True, varies_by_epoch=varies or None, passes_holes=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:

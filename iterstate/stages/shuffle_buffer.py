@@ -75,17 +75,22 @@ class ShuffleBuffer(Stage):
     one_to_one = True
 
     @classmethod
-    def plan(cls, upstream: Recipe, buffer: int, seed: int, reshuffle: bool, save: str) -> Plan:
+    def plan(
+        cls, upstream: Recipe, buffer: int, seed: int, reshuffle: bool | None, save: str
+    ) -> Plan:
         size, seed = args.whole("buffer", buffer, 1), args.whole("seed", seed, None)
         stores = args.choice("save", save, "contents", "replay") == "contents"
+        varies = reshuffle is None or bool(reshuffle)
         return Plan(
             "shuffle",
-            {"buffer": size, "seed": seed, "reshuffle": bool(reshuffle), "save": save},
-            arguments=(size, seed, reshuffle),
+            {"buffer": size, "seed": seed, "reshuffle": varies, "save": save},
+            {"_reshuffle": reshuffle},
+            arguments=(size, seed, varies),
             stage=StoredBuffer if stores else ReplayedBuffer,
             random=True,
-            varies_by_epoch=bool(reshuffle) or None,
+            varies_by_epoch=varies or None,
             keeps_elements=stores,
+            adopts_input=stores,
         )
 
     def __init__(self, upstream: Node, size: int, seed: int, reshuffle: bool) -> None:
@@ -207,7 +212,9 @@ class StoredBuffer(ShuffleBuffer):
             )
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        if change.name == "buffer" and change.saved is not None:
+        if change.name == "buffer" and change.saved is None:  # It may follow the saved shuffle.
+            rules.require("stages", f"{rules.name(self.node.recipe)} was added", undo="Undo that")
+        elif change.name == "buffer":
             rules.accept_edit(self.node.recipe, change, shifts=True)
             return True
         return False
@@ -243,6 +250,10 @@ class ReplayedBuffer(ShuffleBuffer):
     """
 
     tracer = _ReplayTracer
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        return context._replace(is_reread=True)
 
     def __init__(self, upstream: Node, *settings: Any) -> None:
         super().__init__(upstream, *settings)

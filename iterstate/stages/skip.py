@@ -13,6 +13,13 @@ class Skip(Stage):
     @classmethod
     def plan(cls, upstream: Recipe, n: int) -> Plan:
         n = args.whole("n", n)
+        if n and (shuffle := _reshuffled_by_default(upstream)):
+            raise ValueError(
+                f"skip({n}) follows {shuffle.label}, which has a new order in each epoch. So it "
+                "would leave out other elements each time, and a split that is made with take and "
+                "skip would leak. For a split, give that shuffle reshuffle=False, and shuffle "
+                "again after the skip. To skip other elements each time, give it reshuffle=True"
+            )
         length = None if upstream.length is None else max(0, upstream.length - n)
         plan = Plan("skip", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
         return plan._replace(ignores_values=True, passes_holes=True)
@@ -35,3 +42,11 @@ class Skip(Stage):
 
     def read_at(self, positions: Positions) -> Block:
         return self.upstream.read_at(positions + self.count)
+
+
+def _reshuffled_by_default(recipe: Recipe) -> Recipe | None:
+    """Return a shuffle upstream that has no `reshuffle`, and no repeat or cache after it."""
+    if recipe.plan.options.get("_reshuffle", True) is None:
+        return recipe
+    inputs = () if recipe.kind in ("repeat", "cache") else recipe.inputs
+    return next(filter(None, map(_reshuffled_by_default, inputs)), None)

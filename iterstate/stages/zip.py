@@ -3,6 +3,7 @@
 from ..engine import Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
 from .tracers import ZipTracer
+from .zip_checks import check_orders, check_views
 
 
 class Zip(Stage):
@@ -11,6 +12,8 @@ class Zip(Stage):
 
     @classmethod
     def plan(cls, upstream: list[Recipe]) -> Plan:
+        check_orders(upstream)
+        check_views(upstream)
         lengths = [recipe.length for recipe in upstream]
         length = None if None in lengths else min(lengths)
         endless, indexed = all(r.endless for r in upstream), all(r.indexed for r in upstream)

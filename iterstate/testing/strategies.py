@@ -22,8 +22,8 @@ _STAGES: list[Callable[[P, int], P]] = [
     lambda p, n: p.repeat(n % 3),
     lambda p, n: p.shard(n // 2, n),
     lambda p, n: p.filter(lambda x: int(digest(x), 16) % (n + 1)),
-    lambda p, n: p.shuffle(buffer=n, seed=n),
-    lambda p, n: p.shuffle(seed=n) if p._recipe.indexed else p.shuffle(buffer=n, save="replay"),
+    lambda p, n: p.shuffle(buffer=n, seed=n, reshuffle=True),
+    lambda p, n: _shuffled(p, n),
     lambda p, n: p.prefetch(n),
     lambda p, n: p.cache(),
     lambda p, n: p.enumerate().map(lambda pair: pair[1], workers=n % 2),
@@ -36,9 +36,24 @@ _STAGES: list[Callable[[P, int], P]] = [
 ]
 _JOINS: list[Callable[[P, P], P]] = [
     its.concat,
-    lambda a, b: its.zip(a, b).flat_map(list),
+    lambda a, b: _zipped(a, b).flat_map(list),
     lambda a, b: its.mix({"a": a, "b": b}, weights={"a": 2, "b": 1}),
 ]
+
+
+def _shuffled(pipeline: P, n: int) -> P:
+    if pipeline._recipe.indexed:
+        return pipeline.shuffle(seed=n, reshuffle=True)
+    return pipeline.shuffle(buffer=n, reshuffle=True, save="replay")
+
+
+def _zipped(first: P, second: P) -> P:
+    from hypothesis import reject
+
+    try:
+        return its.zip(first, second)
+    except ValueError:  # The two happen to have drawn the same seed.
+        reject()
 
 
 def pipelines(elements: "SearchStrategy[Any] | None" = None) -> "SearchStrategy[Pipeline[Any]]":

@@ -12,7 +12,7 @@ import pytest
 import iterstate as its
 from iterstate.checkpoint.manifest import decode
 
-from ..support import flip, on_ranks, plain, state_after
+from ..support import flip, on_ranks, plain, state_after, unseen
 
 pytestmark = pytest.mark.filterwarnings("ignore:(restored although|rank . ran out|the source has)")
 
@@ -73,7 +73,7 @@ def test_a_run_that_only_reads_on_has_one_entry_and_no_note(tmp_path):
 
 def test_a_replay_in_the_loop_disturbs_neither_it_nor_the_global_generators(tmp_path):
     def draws(x):
-        return random.random() * 0 + x
+        return random.seed(x) or x
 
     data = iter(its.range(99).shuffle(buffer=9).map(draws))
     saver, given = its.Saver(tmp_path, {"data": data}), []
@@ -219,9 +219,19 @@ def test_a_rollback_is_in_doubt_until_it_is_saved(tmp_path):
 
 
 def test_a_function_that_has_changed_is_found_out_by_the_next_checkpoint(tmp_path):
-    run(tmp_path, its.range(99).filter(lambda x: x % 2), until=10)
+    run(tmp_path, its.range(99).filter(unseen(lambda x: x % 2)), until=10)
     with pytest.raises(its.Error, match="does not arrive at the state of checkpoint 10"):
-        reader(tmp_path, its.range(99).filter(lambda x: x % 3)).replay(7, "data")
+        reader(tmp_path, its.range(99).filter(unseen(lambda x: x % 3))).replay(7, "data")
+
+
+def test_a_step_far_beyond_the_newest_checkpoint_is_refused(tmp_path):
+    data = iter(DATA.repeat())
+    saver = its.Saver(tmp_path, {"data": data})
+    for step, _ in saver.loop(data, every_seconds=600):
+        saver.save(step)
+        break
+    with pytest.raises(its.Error, match="over 1,000,000 steps after the newest checkpoint"):
+        reader(tmp_path, DATA.repeat()).replay(10**12, "data")
 
 
 def test_steps_that_the_script_made_itself_are_refused(tmp_path):

@@ -31,7 +31,7 @@ def test_a_refusal_names_all_the_allowances_that_it_needs(present, names):
 def test_a_refusal_names_no_allowance_that_would_not_be_enough():
     for saved, present in [
         (its.zip(NINE, NINE), its.zip(NINE.filter(bool), NINE)),
-        (its.zip(NINE, NINE.shuffle()), its.zip(NINE.map(abs), NINE.shuffle(seed=1))),
+        (its.zip(NINE, NINE.skip(1)), its.zip(NINE.map(abs), NINE.skip(2))),
     ]:
         message = refusal(saved, present)
         assert "was added" in message

@@ -21,7 +21,7 @@ def test_a_refusal_shows_both_pipelines_and_marks_each_difference(tmp_path, monk
     assert table(saved, present) == [
         "    saved                  present",
         "    read_lines('*.txt')    read_lines('*.txt')",
-        "    .map(...)              .map(encode)",
+        "    .map(encode)           .map(encode)",
         "  +                        .filter(len)",
         "  ! .pack(length=8)        .pack(length=16)",
         "  - .batch(size=2)",

@@ -38,7 +38,27 @@ def test_an_added_random_map_draws_as_if_it_had_always_been_there():
 def test_a_changed_seed_is_not_taken_for_a_removal_and_an_addition():
     state = state_after(SOURCE.random_map(draw, seed=1), 3)
     with pytest.raises(its.MismatchError, match="Set seed=1"):
-        changed(SOURCE.random_map(draw, seed=2), state)
+        restored(SOURCE.random_map(draw, seed=2), state)
+    iterator, (warning,) = changed(SOURCE.random_map(draw, seed=2), state)
+    assert "seed=2" in warning and list(iterator) == read(SOURCE.random_map(draw, seed=2))[3:]
+
+
+def test_functions_decide_which_of_several_maps_was_added():
+    state = state_after(SOURCE.map(abs).map(int), 3)
+    _, (warning,) = changed(SOURCE.map(abs).map(float).map(int), state)
+    assert "stage 3, map, was added" in warning
+
+
+def test_a_map_may_be_added_anywhere_in_a_long_chain():
+    def chain(added_at):
+        pipeline = SOURCE
+        for at in range(100):
+            pipeline = (pipeline.map(float) if at == added_at else pipeline).map(int)
+        return pipeline
+
+    for at in (0, 50):
+        iterator, (warning,) = changed(chain(at), state_after(chain(None), 3))
+        assert f"stage {at + 2}, map, was added" in warning and next(iterator) == 3
 
 
 def test_stages_without_draws_may_change_places():
@@ -77,7 +97,7 @@ def test_a_mix_can_become_the_source_of_another():
 
 
 def test_sources_that_fit_alike_are_refused():
-    present = its.mix({"a": SOURCE.map(abs), "b": SOURCE.map(str)})
+    present = its.mix({"a": SOURCE.map(abs), "b": SOURCE.map(abs)})
     with pytest.raises(its.MismatchError, match=r"any of the inputs \['a', 'b'\].*two steps"):
         changed(present, state_after(SOURCE.map(abs), 3), ("stages", "mix"))
 

@@ -14,6 +14,7 @@ from .. import frozen
 from ..stages.helpers import TEN
 from ..support import (
     assert_exact,
+    python,
     read,
     restored,
     state_after,
@@ -117,3 +118,27 @@ def test_the_engine_names_no_kind_of_stage():
         if isinstance(node, ast.Constant) and node.value in kinds
     }
     assert found == {("state.py", "mix")}  # That is a value of `allow`.
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "p.shuffle(buffer=2)",
+        "its.mix({'a': p})",
+        "its.concat(p)",
+        "p.interleave(lambda x: its.from_sequence([x]), cycle=1)",
+    ],
+)
+def test_the_greatest_depth_holds_for_any_stage(stage):
+    code = f"""
+        import pickle, cloudpickle
+        p = its.range(9)
+        for _ in range(253):
+            p = {stage}
+        first, second = iter(p), iter(pickle.loads(cloudpickle.dumps(p)).map(int))
+        next(first), repr(p), first.stats()
+        second.load_state_dict(first.state_dict(), allow={{"stages"}})
+        assert list(first) == list(second)
+        assert list(p) == list(p.prefetch(2, executor="process"))
+    """
+    assert python(code) == ""

@@ -31,8 +31,9 @@ def test_a_restore_costs_the_same_anywhere(rest):
     def cost(position):
         calls = []
         pipeline = rest(its.range(2_000_000).map(counting(calls)))
-        with iter(rest(its.range(2_000_000).map(int))) as iterator:
+        with iter(pipeline) as iterator:
             iterator.skip(position)
+            calls.clear()
             next(restored(pipeline, iterator.state_dict()))
         return len(calls)
 

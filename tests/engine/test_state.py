@@ -39,7 +39,8 @@ def test_the_state_is_right_from_a_signal_handler_and_from_a_thread():
     states = []
 
     def ring(x):
-        os.kill(os.getpid(), signal.SIGUSR2)
+        if signal.getsignal(signal.SIGUSR2) != signal.SIG_DFL:
+            os.kill(os.getpid(), signal.SIGUSR2)
         return x
 
     def make(fn):
@@ -49,14 +50,14 @@ def test_the_state_is_right_from_a_signal_handler_and_from_a_thread():
     earlier = signal.signal(signal.SIGUSR2, lambda *_: states.append(iterator.state_dict()))
     take(iterator, 5)
     signal.signal(signal.SIGUSR2, earlier)
-    iterator = iter(make(int).prefetch(2))
+    iterator = iter(make(ring).prefetch(2))
     reader = threading.Thread(target=list, args=[iterator])
     reader.start()
     while reader.is_alive():
         states.append(iterator.state_dict())
-    whole = read(make(int))
+    whole = read(make(ring))
     for state in states[:200]:
-        other = restored(make(int), state)
+        other = restored(make(ring), state)
         assert whole[other.position :][:20] == take(other, 20)
 
 
@@ -76,7 +77,7 @@ def test_taking_the_state_does_not_wait_for_a_stalled_source():
     state = iterator.state_dict()
     release.set()
     reader.join()
-    assert list(restored(its.range(5).map(int), state)) == [2, 3, 4]
+    assert list(restored(its.range(5).map(stall), state)) == [2, 3, 4]
 
 
 BASE = its.range(100).shuffle(buffer=10).map(int)

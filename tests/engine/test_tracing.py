@@ -14,7 +14,8 @@ from iterstate.engine import Tracer
 from iterstate.engine.tracing import TracingIterator
 
 from .. import formats, token_files
-from ..support import state_after
+from ..compositions import full_shuffle, zipped
+from ..support import state_after, unseen
 
 # An element is a list of ids. An id is 100 times the number of its file, plus its record.
 FILES = {1: "1.jsonl", 2: "2.jsonl", 3: "3.csv", 4: "4.bin", 5: "5.npy", 6: "6.parquet"}
@@ -122,12 +123,12 @@ STAGES = {
     "cache": lambda p, n: p.cache(),
     "prefetch": lambda p, n: p.prefetch(n),
     "to_device": lambda p, n: p.to_device(list),
-    "shuffle": lambda p, n: p.shuffle(seed=n) if p._recipe.indexed else p.shuffle(buffer=99),
-    "buffer": lambda p, n: p.shuffle(buffer=n),
-    "replayed buffer": lambda p, n: p.shuffle(buffer=2 * n, save="replay"),
+    "shuffle": lambda p, n: full_shuffle(p, n),
+    "buffer": lambda p, n: p.shuffle(buffer=n, reshuffle=True),
+    "replayed buffer": lambda p, n: p.shuffle(buffer=2 * n, reshuffle=True, save="replay"),
 }
 JOINS = {
-    "zip": lambda a, b, n: its.zip(a, b).map(joined),
+    "zip": lambda a, b, n: zipped(a, b).map(joined),
     "concat": lambda a, b, n: its.concat(a, b),
     "mix": lambda a, b, n: its.mix({"a": a, "b": b}, stop="first" if n == 1 else "all"),
     "sized mix": lambda a, b, n: its.mix({"a": a, "b": b}, size=lambda x: sum(x) % 3),
@@ -350,7 +351,7 @@ def test_a_users_stage_is_unknown_unless_it_has_a_tracer():
 
 def test_a_disk_cache_is_not_written_and_its_stale_elements_are_unknown(tmp_path):
     def make(fn):
-        return its.range(200).map(fn).prefetch(2).cache(tmp_path)
+        return its.range(200).map(unseen(fn)).prefetch(2).cache(tmp_path)
 
     assert numbers_of(traced(make(abs))[150][1]) == [150]
     assert not list(tmp_path.rglob("*.piece"))

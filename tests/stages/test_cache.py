@@ -6,7 +6,7 @@ import pytest
 import iterstate as its
 
 from ..compositions import Delay
-from ..support import assert_exact, flip, plain, read, restored, spawn, state_after
+from ..support import assert_exact, flip, plain, python, read, restored, spawn, state_after
 
 
 @pytest.fixture
@@ -110,17 +110,21 @@ def test_an_endless_upstream_warns():
 
 def test_a_cache_survives_two_processes_that_are_killed_while_they_fill_it(tmp_path):
     code = """
-        for x in its.range(5000).map(lambda x: x * x).cache(sys.argv[1]):
+        calls = []
+        for x in its.range(5000).map(lambda x: calls.append(x) or x * x).cache(sys.argv[1]):
             if x == int(sys.argv[2]) ** 2:
                 print(flush=True)
                 input()
     """
     with spawn(code, tmp_path, 1000) as one, spawn(code, tmp_path, 3000) as other:
         assert one.stdout.readline() and other.stdout.readline()
-    calls = []
-    squares = read(its.range(5000).map(lambda x: calls.append(x) or x * x).cache(tmp_path))
-    assert squares == [x * x for x in range(5000)]
-    assert 1000 < calls[0] <= 3001
+    check = """
+        calls = []
+        squares = its.range(5000).map(lambda x: calls.append(x) or x * x).cache(sys.argv[1])
+        assert list(squares) == [x * x for x in range(5000)]
+        print(calls[0])
+    """
+    assert 1000 < int(python(check, tmp_path)) <= 3001
 
 
 @pytest.mark.parametrize(
@@ -156,6 +160,6 @@ def test_a_cache_that_cannot_see_its_data_asks_for_a_key(tmp_path):
             self.read = upstream.read
 
     pipeline = its.range(3).apply(Opaque, object())
-    with pytest.warns(UserWarning, match="stage 2, Opaque, has changed.*Give cache.. a key"):
-        assert read(pipeline.cache(tmp_path)) == [0, 1, 2]
+    with pytest.raises(ValueError, match="stage 2, Opaque, has changed.*Give cache.. a key"):
+        read(pipeline.cache(tmp_path))
     assert read(pipeline.cache(tmp_path, key="1")) == [0, 1, 2]

@@ -4,6 +4,8 @@ import iterstate as its
 
 from ..support import (
     read,
+    restored,
+    state_after,
 )
 from .helpers import TEN
 
@@ -37,3 +39,19 @@ def test_a_file_that_would_be_open_twice_is_warned_of(tmp_path):
             read(doubled, 8)
     for right in (files.interleave(its.read_lines, cycle=5).repeat(), lanes(2)):
         assert len(set(read(right, 8))) == 8
+
+
+@pytest.mark.parametrize(("cycle", "block"), [(1, 3), (2, 1), (7, 3)])
+def test_the_cycle_and_block_may_change(cycle, block):
+    def make(cycle, block):
+        files = its.range(9)
+        return files.interleave(lambda i: its.range(10 * i, 10 * i + 10), cycle=cycle, block=block)
+
+    for position in range(0, 90, 7):
+        with pytest.warns(UserWarning, match="now has cycle=|now has block="):
+            iterator = restored(
+                make(cycle, block), state_after(make(4, 3), position), allow={"stages"}
+            )
+        found = [*list(make(4, 3))[:position], next(iterator)]
+        found += restored(make(cycle, block), iterator.state_dict())
+        assert sorted(found) == list(range(90))

@@ -1,3 +1,5 @@
+import pytest
+
 import iterstate as its
 
 from ..support import (
@@ -10,3 +12,19 @@ def test_skipping_an_indexed_pipeline_is_free():
     calls = []
     pipeline = its.concat(TEN, its.range(7).shuffle().map(lambda x: calls.append(x) or x).repeat())
     assert len(read(pipeline.enumerate().skip(10**15), 2)) == len(calls) == 2
+
+
+@pytest.mark.parametrize("buffer", [None, 30])
+def test_a_split_that_would_leak_is_refused(buffer):
+    data = its.range(100)
+    for shuffled in (data.shuffle(buffer=buffer), its.concat(data.shuffle(buffer=buffer).map(abs))):
+        with pytest.raises(ValueError, match="split.*reshuffle=False.*reshuffle=True"):
+            shuffled.skip(10)
+    for fixed in (
+        data.shuffle(buffer=buffer, reshuffle=False),
+        data.shuffle(buffer=buffer).cache(),
+    ):
+        assert not set(fixed.take(10)) & set(fixed.skip(10).iterate(1))
+    explicit, default = data.shuffle(buffer=buffer, reshuffle=True), data.shuffle(buffer=buffer)
+    assert list(explicit.skip(10).iterate(1)) == list(default.iterate(1))[10:]
+    assert len(default.repeat(2).skip(10)) == 190

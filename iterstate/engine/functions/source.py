@@ -1,0 +1,210 @@
+"""Reading a function from its source, which is the same in every Python, but is not always there.
+
+The source also shows which statements only report, such as a line of progress. The values that
+those use, as the run's folder or its starting time, have no bearing on the function's results.
+"""
+
+import __future__
+
+import ast
+import functools
+import linecache
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, TypeAlias
+
+from . import bytecode
+from .uses import Key, Path, Reading, Use
+from .values import short_digest
+
+Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+_NOT_CODE = {"annotation", "returns", "ctx", "kind", "type_comment", "type_params"}
+_LEAVES = (ast.Return, ast.Yield, ast.YieldFrom, ast.Raise, ast.Assert, ast.Break, ast.Continue)
+_BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
+_REPORTS = {
+    *("print", "pprint", "log", "debug", "info", "warn", "warning", "error", "exception"),
+    *("write", "writelines", "writerow", "write_text", "write_bytes", "dump", "flush"),
+    *("makedirs", "mkdir", "touch", "sleep"),
+}
+
+
+@functools.lru_cache(4096)
+def read(code: CodeType, filename: str) -> Reading | None:
+    """Return the digest and uses of `code`, or None if its file is gone or has been edited."""
+    text = "".join(linecache.getlines(filename))
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    found, original = _definitions(text, flags), bytecode.read(code).digest
+    for compiled, node in found.get((code.co_firstlineno, code.co_name), ()):
+        if bytecode.read(compiled).digest == original:
+            body = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
+            digest = short_digest([bytecode.parameters(code), _spelled(body)])
+            return Reading(digest, tuple(_Uses(body, code).found))
+    return None
+
+
+@functools.lru_cache(16)
+def _definitions(text: str, flags: int) -> dict[tuple[int, str], list[tuple[CodeType, Definition]]]:
+    """Return the functions of a file, compiled and parsed, by their first line and name."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Importing the file has given them.
+            tree = ast.parse(text)
+            flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # As in a notebook.
+            codes = [compile(tree, "", "exec", flags, dont_inherit=True)]
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    nodes: dict[tuple[int, str], list[Definition]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, Definition):
+            line = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+            nodes.setdefault((line, getattr(node, "name", "<lambda>")), []).append(node)
+    found: dict[tuple[int, str], list[tuple[CodeType, Definition]]] = {}
+    for code in codes:  # The list grows as inner functions are found.
+        codes += bytecode.nested(code)
+        key = code.co_firstlineno, code.co_name
+        rivals = nodes.get(key, [])
+        if len(rivals) > 1:  # Of the lambdas on one line, it is the innermost around its code.
+            rivals = [node for node in rivals if _encloses(node, code)][-1:]
+        found.setdefault(key, []).extend((code, node) for node in rivals)
+    return found
+
+
+def _encloses(node: Any, code: CodeType) -> bool:
+    body = node.body
+    start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if d]
+    return bool(spans) and all(start <= first and last <= end for first, last in spans)  # type: ignore[operator]
+
+
+def _spelled(node: Any) -> Any:
+    """Return a syntax tree as lists, without docstrings, types, and what only some Pythons add."""
+    if isinstance(node, list):
+        return [_spelled(part) for part in node if not _is_docstring(part)]
+    if isinstance(node, ast.Constant):
+        return [node.value]
+    if isinstance(node, ast.JoinedStr):
+        return ["f", _spelled([part for part in node.values if getattr(part, "value", 1) != ""])]
+    if isinstance(node, ast.AnnAssign) and node.value:
+        return _spelled(ast.Assign([node.target], node.value))
+    if not isinstance(node, ast.AST):
+        return node
+    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE]
+    return [type(node).__name__, *((n, _spelled(v)) for n, v in fields if v not in (None, []))]
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+class _Uses:
+    """Finds what a function's body writes, and what it reads on the way to its results."""
+
+    def __init__(self, body: list[Any], code: CodeType) -> None:
+        self.locals = {*code.co_varnames, *code.co_cellvars}
+        nodes = [node for statement in body for node in ast.walk(statement)]
+        counts = Counter(node.id for node in nodes if _is_target(node, ast.Name))
+        counts.update(bytecode.parameters(code))
+        self.aliases: dict[str, Path] = {}  # After `data = args.data`, `data` stands for that path.
+        self.naming: set[Any] = set()
+        for node in nodes:
+            match node:
+                case ast.Assign([ast.Name(name)], ast.Name() | ast.Attribute() | ast.Subscript()):
+                    if name in self.locals and counts[name] == 1 and (to := self.path(node.value)):
+                        self.aliases[name] = to
+                        self.naming.add(node)
+        self.needed: set[str] = set()  # The variables that bear on the results.
+        self.live: dict[Any, None] = {}  # The statements that do, in the order of their finding.
+        known = -1
+        while known != (known := len(self.needed) + len(self.live)):
+            self.mark(body)
+        self.found = [use for node in nodes for use in self.writes(node)]
+        for statement in nodes:
+            if statement in self.live and statement not in self.naming:
+                for part in _own_parts(statement):
+                    self.found += self.reads(part, isinstance(statement, ast.Expr))
+
+    def mark(self, statements: list[Any]) -> bool:
+        """Add those that bear on the results to `live`, and say whether there are any."""
+        for statement in statements:
+            inner = [node for node in ast.iter_child_nodes(statement) if isinstance(node, _BLOCKS)]
+            own = [node for part in _own_parts(statement) for node in ast.walk(part)]
+            if self.mark(inner) or self.matters(statement, own):
+                self.live[statement] = None
+                self.needed.update(node.id for node in own if isinstance(node, ast.Name))
+        return any(statement in self.live for statement in statements)
+
+    def matters(self, statement: Any, own: list[Any]) -> bool:
+        if any(isinstance(node, _LEAVES) for node in [statement, *own]):
+            return True
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(receiver, name))) if name in _REPORTS:
+                return isinstance(receiver, ast.Name) and receiver.id in self.needed & self.locals
+            case ast.Expr(ast.Call(ast.Name(name))):
+                return name not in _REPORTS
+            case ast.Expr():
+                return True
+        # An element may be changed in place under any local name.
+        changed = [n for n in own if _is_target(n, ast.Attribute | ast.Subscript)]
+        roots = {n.id for target in changed for n in ast.walk(target.value) if hasattr(n, "id")}
+        assigned = {node.id for node in own if _is_target(node, ast.Name)}
+        return bool(roots & (self.needed | self.locals) or assigned & self.needed)
+
+    def path(self, node: Any) -> Path:
+        """Return the path that an expression is, or () if it is anything else."""
+        match node:
+            case ast.Name(name):
+                return self.aliases.get(name, (name,)) if isinstance(node.ctx, ast.Load) else ()
+            case ast.Attribute(owner, name):
+                return (path := self.path(owner)) and (*path, name)
+            case ast.Subscript(owner, ast.Constant(key)):
+                return (path := self.path(owner)) and (*path, Key(key))
+        return ()
+
+    def writes(self, node: Any) -> Iterator[Use]:
+        if _is_target(node, ast.Name) and node.id not in self.locals:
+            yield Use((node.id,), "assign")
+        elif _is_target(node, ast.Attribute) and (path := self.path(node)):
+            yield Use(path, "assign")
+        elif _is_target(node, ast.Subscript):
+            while isinstance(node, ast.Subscript | ast.Attribute):
+                if path := self.path(node := node.value):
+                    yield Use(path, "change")
+                    break
+
+    def reads(self, node: Any, is_dropped: bool = False) -> Iterator[Use]:
+        if path := self.path(node):
+            if not _is_target(node, ast.AST):
+                yield Use(path)
+            return
+        parts: list[Any] = [*ast.iter_child_nodes(node)]
+        match node:
+            case ast.Call(ast.Attribute(owner, "get"), [ast.Constant(key), *rest]) if (
+                path := self.path(owner)
+            ):
+                yield Use((*path, Key(key)))
+                parts = rest
+            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *rest]) if (
+                path := self.path(owner)
+            ):
+                yield Use((*path, name))
+                parts = rest
+            case ast.Call(callee, positional, keywords) if path := self.path(callee):
+                has_star = any(isinstance(argument, ast.Starred) for argument in positional)
+                given: list[Any] = [(None if has_star else i, a) for i, a in enumerate(positional)]
+                given += [(keyword.arg, keyword.value) for keyword in keywords]
+                paths = {s: p for s, a in given if s is not None and (p := self.path(a))}
+                yield Use(path, "run" if is_dropped else "read", tuple(paths.items()))
+                parts = [argument for slot, argument in given if slot not in paths]
+        for part in parts:
+            yield from self.reads(part)
+
+
+def _own_parts(statement: Any) -> list[Any]:
+    """Return the expressions of a statement, without the statements in its blocks."""
+    return [node for node in ast.iter_child_nodes(statement) if not isinstance(node, _BLOCKS)]
+
+
+def _is_target(node: Any, kind: Any) -> bool:
+    return isinstance(node, kind) and isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)

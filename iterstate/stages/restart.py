@@ -1,0 +1,160 @@
+"""Starting a pass again, after a mend that changes its order, such as a corrected seed.
+
+No place in the new order matches the saved one. So with `allow={"stages"}` the pipeline goes back
+to the start of its epoch, and each `repeat` to the start of its pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..engine.context import Context, Run
+from ..engine.counts import pass_number
+from ..engine.loading import NEW_STARTS
+from ..engine.matching import required_part
+from ..engine.node import Node
+from ..engine.recipe import Recipe, keyed
+from ..engine.restore import RestoreRules, changes
+from ..engine.saved import SavedStage, to_saved
+
+_AGAIN = "so the order is another, and the pass starts again"
+
+
+class _Pair(NamedTuple):
+    """A stage that is not optional, and its saved state. That is None for a new shard."""
+
+    recipe: Recipe
+    saved: SavedStage | None
+    path: tuple[Any, ...]
+    is_shared: bool  # Whether a shard downstream deals its elements out to several ranks.
+
+
+def restarted(recipe: Recipe, given: list[SavedStage], rules: RestoreRules) -> SavedStage | None:
+    """Return the state to load in place of those `given`, if the order of the pass has changed."""
+    ranks = [list(_pairs(recipe, tree)) for tree in given]
+    found = [_new_order(pairs) for pairs in ranks if not any(map(_is_other_shard, pairs))]
+    text, undo = found[0] if found and all(found) else ("", "")  # type: ignore[misc]
+    text = text or _realigned(recipe, given[0])
+    if "stages" in rules.allow and recipe.shards:  # A rank whose own seed stays has to follow.
+        ranks = [list(_pairs(recipe, tree)) for tree in rules.all_ranks()]
+        others = (_new_order([pair for pair in pairs if pair.is_shared]) for pairs in ranks)
+        same_data = not any(_changed_data(pairs) for pairs in ranks)
+        if not text and same_data and (other := next(filter(None, others), None)):
+            text = f"on another rank, {other[0]}"
+    if not text:
+        return None
+    rules.require(
+        "stages", f"{text}, {_AGAIN}" if "stages" in rules.allow else text, undo=undo or "Undo that"
+    )
+    rules.report.warnings.append(f"{text}, {_AGAIN}")
+    for change in _changed_data(ranks[0]):
+        rules.accept_if_allowed("data", change)
+    passes: dict[Any, int] = {}
+    for _, saved, path, _ in (pair for pairs in ranks for pair in pairs):
+        if saved and saved.kind == "repeat":
+            passes[path] = min(pass_number(saved), passes.get(path, pass_number(saved)))
+    return _at_start(recipe, passes, rules.epoch)
+
+
+def _pairs(
+    recipe: Recipe, saved: SavedStage, path: tuple[Any, ...] = (), is_shared: bool = False
+) -> Iterator[_Pair]:
+    """Walk both pipelines from their ends, as far as their required stages agree."""
+    recipe, saved = required_part(recipe, saved)
+    deals = recipe.kind == "shard" and recipe.settings["count"] > 1
+    if deals and all(stage.kind not in ("shard", "lanes") for stage in saved.walk()):
+        yield _Pair(recipe, None, path, is_shared)
+        yield from _pairs(recipe.inputs[0], saved, (*path, None), True)
+    elif recipe.kind == saved.kind and ("buffer" in recipe.settings) == (
+        "buffer" in saved.settings
+    ):
+        yield _Pair(recipe, saved, path, is_shared)
+        for key, upstream, state in _inputs(recipe, saved):
+            yield from _pairs(upstream, state, (*path, key), is_shared or deals)
+
+
+def _inputs(recipe: Recipe, saved: SavedStage) -> Iterator[tuple[Any, Recipe, SavedStage]]:
+    inputs = keyed(recipe.upstream)
+    is_named = recipe.kind in ("mix", "lanes") and bool(recipe.plan.kind)
+    for key, state in zip(saved.state["names"] if is_named else inputs, saved.inputs, strict=False):
+        if key in inputs:
+            yield key, inputs[key], state
+
+
+def _new_order(pairs: list[_Pair]) -> tuple[str, str] | None:
+    """Return the first difference that gives another order, and how to undo it."""
+    for recipe, saved, _, _ in pairs:
+        if saved is None:
+            return f"{recipe.label}, was added", "Undo that"
+        if recipe.kind in ("shuffle", "mix"):
+            for change in changes(saved.settings, recipe.settings):
+                if change.name in ("seed", "reshuffle"):
+                    return f"{recipe.label}, {change}", f"Set {change.name}={change.saved!r}"
+    return None
+
+
+def _is_other_shard(pair: _Pair) -> bool:
+    if not (pair.saved and (shard := pair.recipe.plan.shard) and "count" in pair.saved.settings):
+        return False
+    settings = pair.saved.settings
+    before = (
+        settings.get("rank", settings.get("index")),
+        settings.get("world_size", settings["count"]),
+    )
+    return before[1] == shard[1] and before[0] != shard[0]
+
+
+def _changed_data(pairs: list[_Pair]) -> list[str]:
+    found = ((p.recipe, changes(p.saved.data, p.recipe.data)) for p in pairs if p.saved)
+    return [f"{r.label}, {one}" for r, all_ in found for one in all_ if one.name[0] != "_"]
+
+
+def _realigned(recipe: Recipe, tree: SavedStage) -> str:
+    """Describe a saved `zip` whose inputs got different orders from one seed, if it was mended."""
+    present = [_orders(one) for one in recipe.walk() if one.kind == "zip"]
+    for saved in tree.walk() if present else ():
+        orders = _orders(saved) if saved.kind == "zip" else []
+        if orders not in present and len({seed for seed, _ in orders}) < len(set(orders)):
+            return "a zip's inputs were shuffled differently with one seed, which is mended"
+    return ""
+
+
+def _orders(stage: Any) -> list[tuple[Any, int]]:
+    """For each shuffle before a zip, its seed and the count of the random maps before it."""
+    found = []
+    for upstream in stage.inputs:
+        chain = [upstream]
+        while chain[-1].inputs:
+            chain.append(chain[-1].inputs[0])
+        found += [
+            (one.settings["seed"], sum(map(_is_random_map, chain[at:])))
+            for at, one in enumerate(chain)
+            if one.kind == "shuffle"
+        ]
+    return found
+
+
+def _is_random_map(stage: Any) -> bool:
+    return bool(stage.kind == "random_map" or "global_seed" in stage.settings)
+
+
+def _at_start(recipe: Recipe, passes: dict[Any, int], epoch: int) -> SavedStage:
+    """Return the state of a new pipeline, with the last repeat of each branch in its saved pass."""
+    node = Node(recipe, Context(Run(), {}, frozenset(), (epoch,)))
+    try:
+        tree = to_saved(node.snapshot())
+    finally:
+        node.close()
+        node.context.run.close()
+    numbers = {id(p.saved): passes.get(p.path, 0) for p in _pairs(recipe, tree)}
+
+    def moved(saved: SavedStage) -> SavedStage:
+        if saved.kind == "repeat":
+            return saved._replace(state=numbers.get(id(saved), 0))
+        return saved._replace(inputs=list(map(moved, saved.inputs)))
+
+    return moved(tree)
+
+
+NEW_STARTS.append(restarted)

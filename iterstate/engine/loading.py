@@ -13,6 +13,7 @@ from .matching import last_step
 from .recipe import Recipe
 from .restore import RestoreRules, changes
 from .saved import CATCH_UP, SavedStage, traits_of
+from .withheld import with_marks
 
 if TYPE_CHECKING:
     from .node import Node
@@ -63,6 +64,9 @@ def _load_kept(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
     edited = function_edits.compare(recipe, saved, rules)
     known = len(report.edits)
     node.meter.move(node, saved.position - node.position)
+    if marks := (saved.traits or {}).get("withheld"):
+        saved = saved._replace(state=with_marks(saved.state, marks, node))
+        report.has_withheld = True
     stage.restore_from(saved, rules)
     was_on_device = saved.settings.get(_ON_DEVICE)
     if was_on_device != recipe.settings.get(_ON_DEVICE):

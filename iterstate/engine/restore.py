@@ -17,6 +17,7 @@ from .history import Past
 from .matching import last_step
 from .recipe import Recipe
 from .saved import CATCH_UP, SavedStage
+from .withheld import Withheld
 
 RankStates: TypeAlias = list[SavedStage]  # One stage as each rank saved it.
 
@@ -53,6 +54,7 @@ class Report:
     altered: bool = False  # If so, the pipeline's length no longer says when this pass ends.
     shifted_sources: int = 0  # How many sources have their old elements at new positions.
     moved_files: dict[str, str] = field(default_factory=dict)  # From the old path to the new.
+    has_withheld: bool = False  # Whether a state has URLs that were stored without a secret.
     # The warnings for added and removed files, of which the sources have checked all consequences.
     file_changes: dict[str, None] = field(default_factory=dict)
     shifts: list[Any] = field(default_factory=list)  # For each such source, how its files moved.
@@ -175,10 +177,13 @@ class RestoreRules(NamedTuple):
         moves = self.report.moved_files
 
         def move(leaf: Any) -> Any:
-            moved = isinstance(leaf, str | PathLike) and str(leaf) in moves
-            return type(leaf)(moves[str(leaf)]) if moved else leaf
+            if type(leaf) is Withheld:
+                return leaf.whole(moves)
+            if not isinstance(leaf, str | PathLike) or str(leaf) not in moves:
+                return leaf
+            return moves[leaf] if type(leaf) is str else type(leaf)(moves[str(leaf)])
 
-        return trees.map_leaves(move, state) if moves else state
+        return trees.map_leaves(move, state) if moves or self.report.has_withheld else state
 
 
 def changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> Iterator[Change]:

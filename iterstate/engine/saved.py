@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import CorruptError
-from ..store import trees
 from .recipe import Recipe
+from .withheld import withhold
 
 # (recipe, position, state, *the inputs' snapshots). It is a bare tuple because one is taken for
 # every element. The state may be a function that gives the state.
@@ -53,22 +54,24 @@ def catch_up(earlier: SavedStage, position: int) -> SavedStage:
     return SavedStage(CATCH_UP, {}, {}, position, None, [earlier])
 
 
-def to_saved(snapshot: Snapshot, secrets: dict[str, str] | None = None) -> SavedStage:
+def to_saved(snapshot: Snapshot, secrets: dict[int, Any] | None = None) -> SavedStage:
     """Evaluate a snapshot. `secrets` collects what the sources met so far want redacted."""
     if isinstance(snapshot, SavedStage):
         return snapshot
     redacted = {} if secrets is None else secrets
     if isinstance(snapshot, RemoteSnapshot):
-        for recipe in snapshot.recipe.walk(every_lane=True):
-            redacted.update(recipe.plan.redacted or ())
+        found = (recipe.plan.redacted for recipe in snapshot.recipe.walk(every_lane=True))
+        redacted.update((id(one), one) for one in found if one)
         return snapshot.fetch(snapshot.position)
     recipe, position, state, *inputs = snapshot
     state = state() if callable(state) else state
     upstream = [to_saved(one, redacted) for one in inputs]
-    redacted.update(recipe.plan.redacted or ())
-    if redacted:  # `RestoreRules.relocate` puts the URLs back, as they are signed at the restore.
-        state = trees.map_leaves(lambda x: redacted.get(x, x) if type(x) is str else x, state)
+    if recipe.plan.redacted:
+        redacted[id(recipe.plan.redacted)] = recipe.plan.redacted
     traits = traits_of(recipe)
+    if inputs:  # `RestoreRules.relocate` puts the URLs back, as they are signed at the restore.
+        state, marks = withhold(state, ChainMap(*redacted.values()))
+        traits |= {"withheld": marks} if marks else {}
     return SavedStage(recipe.kind, recipe.settings, recipe.data, position, state, upstream, traits)
 
 

@@ -61,10 +61,8 @@ class Files(FileSource, IndexedSource):
         if not any(map(remote.is_url, spaced(listing.locations, SAMPLED_FILES))):
             with contextlib.suppress(OSError):  # The pipeline may never open that file.
                 digests = samples(listing, SAMPLED_FILES)
-        pairs = zip(listing.paths, listing.public_paths, strict=True)
-        redacted = {path: public for path, public in pairs if path != public}
         plan = Plan("files", {}, {"paths": listing.shown}, listing.identity, (listing, digests))
-        plan = plan._replace(length=len(listing.paths), indexed=True, redacted=redacted)
+        plan = plan._replace(length=len(listing.paths), indexed=True, redacted=listing.redacted)
         return with_inventory(plan, listing, range(len(listing.paths) + 1))
 
     def __init__(self, _: None, listing: Listing, digests: list[str]) -> None:
@@ -72,6 +70,8 @@ class Files(FileSource, IndexedSource):
         path, name = self.listing.public_paths[0], self.listing.names[0]
         self.folder = path.removesuffix(name) if path.endswith(name) else None
         self.listed = self.seen_files.setdefault(LISTED, {})
+        if listing.options and path_key(listing.paths[0]) not in self.listed:
+            self.listed.update(listing.by_path)  # A cache downstream gives paths in its place.
 
     def read_at(self, positions: Positions) -> Block:
         listing, indices = self.listing, positions.tolist()
@@ -80,7 +80,7 @@ class Files(FileSource, IndexedSource):
             self.listed[path_key(listing.paths[index])] = listing, index
         # After a change of the working folder, a relative path would name another file.
         paths = listing.paths if working_folder() == listing.working_folder else listing.locations
-        return [paths[index] for index in indices]
+        return [listing.as_given(paths[index]) for index in indices]
 
     def save(self) -> Any:
         position = self.node.position
@@ -107,9 +107,10 @@ class Files(FileSource, IndexedSource):
             if folder is not None:
                 names = zip(change.now.names_below(change.folder), listing.paths, strict=True)
                 moves = ((folder + name, path) for name, path in names if name is not None)
-                report.moved_files.update((old, new) for old, new in moves if old != new)
-            if listing.public_paths != listing.paths:
-                report.moved_files.update(zip(listing.public_paths, listing.paths, strict=True))
+                report.moved_files.update(
+                    (old, listing.as_given(new)) for old, new in moves if old != new
+                )
+            report.moved_files.update((public, path) for path, public in listing.redacted.items())
 
     def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
         folder, last, *digests = saved.state  # Format 1 has no digests.
@@ -121,10 +122,9 @@ class Files(FileSource, IndexedSource):
             self.node.position = listing.place_of(last) + (last in listing.names)
         self.listed.update(self.listing.by_path)  # Stages downstream may hold any of the paths.
         if folder not in (self.folder, None):
-            moves = zip(listing.names, listing.paths, strict=True)
+            moves = zip(listing.names, map(listing.as_given, listing.paths), strict=True)
             rules.report.moved_files.update((folder + name, path) for name, path in moves)
-        if listing.public_paths != listing.paths:
-            rules.report.moved_files.update(zip(listing.public_paths, listing.paths, strict=True))
+        rules.report.moved_files.update((public, path) for path, public in listing.redacted.items())
 
 
 def _absolute(listing: Listing, path: str) -> str:

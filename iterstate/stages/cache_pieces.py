@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..engine.saved import flatten, to_saved, unflatten
 from ..errors import CorruptError, UnstorableError
-from ..store import codec, frames
+from ..store import codec, frames, urls
 from ..store.storage import Folder
 
 log = logging.getLogger("iterstate")
@@ -52,6 +52,9 @@ class OnDisk:
             return None
 
     def __setitem__(self, span: Span, piece: Piece) -> None:
+        if urls.has_signature(piece.elements):
+            log.warning("the cache in %r keeps no signed URLs", self.store.locate(self.name))
+            return
         try:
             after = codec.pack(flatten(to_saved(piece.after)))
         except UnstorableError:

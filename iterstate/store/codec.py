@@ -19,7 +19,7 @@ import numpy as np
 import xxhash
 
 from ..errors import CorruptError, Error, UnstorableError
-from . import classes, frameworks, trees
+from . import classes, frameworks, trees, urls
 from .classes import register_type as register_type
 from .classes import registered as registered
 from .decoder import BIG_INT_CODE, CONTAINERS, FACTORIES, SCALARS, TAG_CODE, Decoder, Opaque
@@ -191,6 +191,8 @@ class _Encoder:
             return self.container(value, depth + 1)
         if kind is np.ndarray or kind is np.memmap:
             return _tagged("array", self.array(value, self.copy))
+        if kind is urls.UrlWithOptions:
+            return str(value)
         if kind is np.str_ or kind is np.bytes_:
             return _tagged("numpy text", [value[:]])
         if isinstance(value, np.generic):

@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..store import frameworks
+from ..store import frameworks, urls
 from . import forwarding
 from .job import Failed
 from .worker import Outcome, Task
@@ -17,6 +17,8 @@ from .worker import Outcome, Task
 
 class DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is urls.UrlWithOptions:
+            return value.with_options()
         # torch's own pickling copies the whole storage, but it keeps a tensor's attributes.
         if frameworks.is_plain_tensor(value) and not vars(value):
             return frameworks.make_tensor, frameworks.tensor_parts(value, copy=False)
@@ -76,6 +78,8 @@ class Portable:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def reducer_override(self, value: Any) -> Any:
+                if type(value) is urls.UrlWithOptions:
+                    return value.with_options()
                 names.update(value.co_names if isinstance(value, CodeType) else ())
                 modules.extend([value.__name__] if isinstance(value, ModuleType) else ())
                 return super().reducer_override(value)

@@ -7,13 +7,11 @@ from typing import Any
 from ..engine import Node, Snapshot, Stage
 from ..engine.blocks import Block
 from ..engine.node import CHUNK
-from ..workers import is_dask_client, submitter
+from ..workers import submitter, task_sizer
 from ..workers.job import Failed, Job, without_frames
 from .map import Map
 from .read_ahead import NOT_OURS, ShardReader
 
-_TASK_SECONDS = 0.02  # Long enough to hide the cost of a task, short enough to share out evenly.
-_TASK_ELEMENTS = 128
 _TASKS_PER_WORKER = 3
 
 
@@ -30,9 +28,8 @@ class ParallelMap(Map):
         options, depth = self.node.recipe.plan.options, self.node.recipe.depth
         self.workers, executor = options.get("workers", 0), options.get("executor")
         self.submit_task = submitter(self.node.context, self.workers, executor, depth)
-        self.task_seconds = _TASK_SECONDS * (10 if is_dask_client(executor) else 1)
+        self.sizer = task_sizer(self.node.context, self.workers, executor, depth)
         self.reader: Node | ShardReader = upstream
-        self.task_size = job.batch_size or 1
         # Each task has the snapshots of its inputs, and the offsets of other shards' among those.
         self.tasks: deque[tuple[Any, list[Snapshot], list[int]]] = deque()
         self.results: deque[tuple[Any, Snapshot]] = deque()
@@ -55,7 +52,7 @@ class ParallelMap(Map):
     def send_task(self) -> None:
         block, snapshots, gaps = list[Any](), list[Snapshot](), list[int]()
         try:
-            while len(block) < self.task_size:
+            while len(block) < (self.job.batch_size or self.sizer.size):
                 if not (one := self.reader.read(1)):
                     self.end = self.upstream.snapshot()
                     break
@@ -77,9 +74,7 @@ class ParallelMap(Map):
     def receive_task(self) -> None:
         task, snapshots, gaps = self.tasks.popleft()
         results, seconds = self.outcome_of(task)
-        if not self.job.batch_size:
-            fitting = int(self.task_seconds * len(results) / max(seconds, 1e-9))
-            self.task_size = max(1, min(fitting, 2 * self.task_size, _TASK_ELEMENTS))
+        self.sizer.update(len(results), seconds)
         for gap in gaps:
             results.insert(gap, NOT_OURS)
         self.in_flight -= len(snapshots)
@@ -96,8 +91,9 @@ class ParallelMap(Map):
                     out.append(result)
                 self.index += self.stride
                 continue
-            # Keep all workers busy, also on the whole of the next read.
-            tasks, elements = self.workers * _TASKS_PER_WORKER, min(n, CHUNK) if self.workers else 1
+            # Keep all workers busy, and once tasks have their size, on the whole of the next read.
+            is_sized = self.workers and (self.job.batch_size or not self.sizer.is_growing)
+            tasks, elements = self.workers * _TASKS_PER_WORKER, min(n, CHUNK) if is_sized else 1
             while self.end is None and (len(self.tasks) < tasks or self.in_flight < elements):
                 self.send_task()
             if self.tasks:
@@ -119,7 +115,7 @@ class ParallelMap(Map):
 
     def compute(self, block: Block, indices: Sequence[int]) -> list[Any]:
         """For `read_selected` and `read_at`, which know all their inputs at once."""
-        size = self.job.batch_size or max(1, min(len(block) // (self.workers * 4), _TASK_ELEMENTS))
+        size = self.job.batch_size or self.sizer.size_within(len(block), self.workers)
         spans = [slice(start, start + size) for start in range(0, len(block), size)]
         tasks = [(self.submit(block[span], indices[span]), indices[span]) for span in spans]
         return [

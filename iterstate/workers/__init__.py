@@ -14,6 +14,7 @@ from .worker import Seat, Worker
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
+    from .sizing import TaskSizer
 
 
 def is_dask_client(executor: Any) -> bool:
@@ -58,7 +59,8 @@ def submitter(context: Context, workers: int, executor: Any, depth: int) -> Call
         from .cluster import Cluster, ClusterSeat
 
         cluster, salt = Cluster(executor), random_salt()
-        return Pool([ClusterSeat(cluster, Seat(i, workers, salt)) for i in range(workers)])
+        sizer: Any = task_sizer(context, workers, executor, depth)
+        return Pool([ClusterSeat(cluster, Seat(i, workers, salt), sizer) for i in range(workers)])
 
     pool: Pool = context.run.resource(("map", *_key(context, workers, executor, depth)), make_pool)
     if executor == "thread":
@@ -66,6 +68,19 @@ def submitter(context: Context, workers: int, executor: Any, depth: int) -> Call
     from .versions import as_of_this_epoch
 
     return lambda job, task: pool.submit(as_of_this_epoch(job, context), task)
+
+
+def task_sizer(context: Context, workers: int, executor: Any, depth: int) -> "TaskSizer":
+    """Return what sizes the tasks of that map. On a cluster, it is shared as the pool is."""
+    from .sizing import ClusterTaskSizer, TaskSizer
+
+    if not workers or not is_dask_client(executor):
+        return TaskSizer()
+    from .cluster import link_of
+
+    key = "sizer", *_key(context, workers, executor, depth)
+    found: TaskSizer = context.run.resource(key, lambda: ClusterTaskSizer(link_of(executor)))
+    return found
 
 
 def dispatcher_for(

@@ -17,7 +17,9 @@ from ..engine.context import CLOSED
 from .host import Host
 from .remote_pipeline import RemotePipeline
 from .thread import Thread, join
-from .worker import Worker
+from .worker import LargeAnswer, Worker
+
+_SLOWEST_RATE = 1 << 20  # In bytes a second. An answer that arrives more slowly counts as lost.
 
 
 class Dispatcher:
@@ -40,6 +42,7 @@ class Dispatcher:
 
         self.questions: SimpleQueue[tuple[Worker, Any, SimpleQueue[Any]] | None] = SimpleQueue()
         self.overdue: SimpleQueue[Any] | None = None  # For an answer that did not come in time.
+        self.answered: SimpleQueue[Any] | None = None  # For the latest one that is complete.
         self.ids: dict[weakref.ref[Any], int] = {}
         self.counter = itertools.count()
 
@@ -119,14 +122,19 @@ class Dispatcher:
         return None
 
     def ask(self, worker: Worker, question: Any, seconds: float) -> Any:
-        """Return the answer of the host in `worker`, or None if there is none within `seconds`."""
-        is_stuck = self.overdue is not None and self.overdue.empty()
+        """Return the answer of the host in `worker`, or None if it is not ready within `seconds`.
+
+        The time that a large answer takes to cross the network comes on top of that.
+        """
+        is_stuck = self.overdue is not None and self.overdue is not self.answered
         if self.closed or is_stuck or os.getpid() != self.pid:
             return None
         answer = SimpleQueue[Any]()
         self.questions.put((worker, question, answer))
         try:
-            return answer.get(timeout=seconds)
+            if isinstance(found := answer.get(timeout=seconds), LargeAnswer):
+                return answer.get(timeout=seconds + found.size / _SLOWEST_RATE)
+            return found
         except Empty:
             self.overdue = answer
             return None
@@ -135,10 +143,14 @@ class Dispatcher:
         while asked := self.questions.get():
             worker, question, answer = asked
             try:
-                answer.put(worker.ask(self.host, *question))
+                if isinstance(found := worker.ask(self.host, *question), LargeAnswer):
+                    answer.put(found)
+                    found = found.fetch()
             except Exception:  # The asker can do without, whatever went wrong.
-                answer.put(None)
-            del asked, question, answer
+                found = None
+            self.answered = answer
+            answer.put(found)
+            del asked, worker, question, answer, found
 
     def close(self) -> None:
         self.closed = True

@@ -25,10 +25,10 @@ from ..engine.restore import Report
 from ..engine.saved import catch_up, to_saved
 from ..engine.stats import Update
 from ..errors import MissingFileError, WorkerError
-from ..store import frameworks, trees
 from . import pickling
 from .columns import by_column
 from .job import Failed
+from .sizing import size_of
 
 _WORK_PER_ANCHOR = 30  # Anchors take no more than one part in this many of a pipeline's time.
 
@@ -51,6 +51,8 @@ class Request(NamedTuple):
     position: int
     size: int
     seconds: float  # After this long, the chunk is sent however small it is.
+    most_bytes: int | None  # And after about this many bytes, if they are to be counted.
+    seconds_per_byte: float  # What it costs to send an anchor.
     selected: range | None  # The positions that a shard will take. Others are given as None.
     origin: Origin | None
     is_sticky: bool
@@ -183,11 +185,12 @@ class _Pipeline:
     def __init__(self, node: Node) -> None:
         self.node, self.idle_since = node, perf_counter()
         self.anchor_seconds = self.credit = 0.0  # The credit is the work done since that anchor.
+        self.anchor_bytes, self.seconds_per_byte = 0, 0.0
 
     def read(self, request: Request, snapshots: dict[int, Snapshot], host: Host) -> Reply:
         elements, anchors = list[Any](), dict[int, Any]() if host.is_remote else snapshots
-        failure, ended, end = None, False, None
-        now = perf_counter()
+        failure, ended, end, total = None, False, None, 0
+        now, self.seconds_per_byte = perf_counter(), request.seconds_per_byte
         deadline, due = now + request.seconds, now + self.debt()
         clock = self.node.meter.clock
         clock.leave_out(now - self.idle_since)
@@ -206,6 +209,10 @@ class _Pipeline:
                     clock.leave_out(self.anchor_seconds)
                 if now >= deadline or host.shared.closed:
                     break
+                if request.most_bytes:
+                    total += size_of(block[0], True)
+                    if total >= request.most_bytes:
+                        break
         except Exception as error:
             failure = host.failed(error)
         self.idle_since = perf_counter()
@@ -214,7 +221,8 @@ class _Pipeline:
         if elements and not request.is_sticky and stop not in anchors:
             anchors |= self.anchor(stop, snapshots[stop])  # The next task may go elsewhere.
         end_anchor = self.anchor(stop, end).get(stop) if end and host.is_remote else end
-        size = _size_of(elements)
+        sample = next((element for element in reversed(elements) if element is not None), None)
+        size = total // len(elements) if total else size_of(sample, host.is_remote)
         elements = by_column(elements) if host.is_remote else elements
         costs = size, self.anchor_seconds, self.node.meter.stats.next_update()
         return Reply(elements, anchors, ended, end_anchor, failure, *costs)
@@ -224,12 +232,15 @@ class _Pipeline:
 
     def debt(self) -> float:
         """Return how many more seconds of work have to be done before the next anchor."""
-        return _WORK_PER_ANCHOR * self.anchor_seconds - self.credit
+        cost = self.anchor_seconds + self.anchor_bytes * self.seconds_per_byte
+        return _WORK_PER_ANCHOR * cost - self.credit
 
     def anchor(self, position: int, snapshot: Snapshot) -> dict[int, Encoded]:
         start = perf_counter()
         try:
-            return {position: encode(snapshot)}
+            encoded = encode(snapshot)
+            self.anchor_bytes = len(encoded.data)
+            return {position: encoded}
         except Exception:  # What cannot be pickled can still be made again from an older anchor.
             return {}
         finally:
@@ -242,14 +253,6 @@ def _loaded(recipes: dict[int, Recipe] | bytes) -> Any:
     except Exception as error:
         text = f"{_this_worker()} cannot load the pipeline"
         raise WorkerError(f"{text}: {type(error).__name__}: {error}") from error
-
-
-def _size_of(elements: list[Any]) -> int:
-    sample = next((element for element in reversed(elements) if element is not None), None)
-    return sum(
-        x.nbytes if type(x) is np.ndarray or frameworks.is_plain_tensor(x) else sys.getsizeof(x)
-        for _, x in trees.leaves(sample)
-    )
 
 
 def _this_worker() -> str:

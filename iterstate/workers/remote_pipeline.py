@@ -15,14 +15,15 @@ from ..engine.saved import RemoteSnapshot, catch_up
 from ..errors import WorkerError
 from . import host, pickling
 from .host import Origin, Reply, Request
+from .sizing import MOST_ELEMENTS
 from .worker import ATTEMPTS, MOST_LOSSES, Bundle, Seat, Worker, WorkerLost
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
 
-_MOST_ELEMENTS = 4096  # In one chunk.
 _CHUNKS_AHEAD = 8  # For all the pipelines of one dispatcher, but each gets at least two.
 _ANSWER_SECONDS = 5.0  # A worker that takes longer to begin encoding a state counts as gone.
+_ANCHORS_PER_ANSWER = 10  # The encoding may take as long as this many of its anchors did.
 
 
 class Source(NamedTuple):
@@ -72,7 +73,7 @@ class Chunk:
             source, anchor = self.source, self.anchor_before(position)
             origin = None if worker.is_sticky else source.origin(anchor, with_recipes=True)
             question = source.dispatcher.id_of(self), position, origin
-            seconds = _ANSWER_SECONDS + 10 * self.anchor_seconds
+            seconds = _ANSWER_SECONDS + _ANCHORS_PER_ANSWER * self.anchor_seconds
             if encoded := source.dispatcher.ask(worker, question, seconds):
                 self.anchors[position] = host.Encoded(encoded)
         return catch_up(host.decode(self.anchor_before(position)), position)
@@ -129,6 +130,8 @@ class RemotePipeline:
             # The last attempts wait until they are needed, in case the trouble passes meanwhile.
             return not self.is_over and self.fetched == self.wanted
         chunks = max(2, _CHUNKS_AHEAD // (len(self.source.dispatcher.pipelines) or 1))
+        if not self.source.ahead and self.deliveries.qsize() >= chunks:
+            return False  # The worker has cut chunks short, for their time or their bytes.
         ahead = self.source.ahead or chunks * self.size
         return not self.is_over and self.fetched + self.size <= self.wanted + 1 + ahead
 
@@ -165,15 +168,18 @@ class RemotePipeline:
         dispatcher, origin = self.source.dispatcher, None
         if worker is not self.worker:  # This lets go of what another worker may still have.
             self.instance = _Instance()
-        if worker is not self.worker or with_recipes:
+        # A worker that has yet to start lacks the recipes, so the anchor would have to go twice.
+        if with_recipes or (worker is not self.worker and worker.has_started(dispatcher.host)):
             origin = self.source.origin(self.anchor, with_recipes)
-        self.worker = worker
+        self.worker, link = worker, dispatcher.worker.link
         request = Request(
             dispatcher.id_of(self.instance),
             dispatcher.id_of(chunk),
             self.fetched,
             size,
-            dispatcher.worker.chunk_seconds,
+            self.chunk_seconds(),
+            dispatcher.worker.chunk_bytes if link else None,
+            link.seconds_per_byte if link else 0.0,
             self.selected,
             origin,
             worker.is_sticky,
@@ -207,14 +213,19 @@ class RemotePipeline:
             self.is_over = True
             self.deliveries.put(([], end or chunk))
 
+    def chunk_seconds(self) -> float:
+        worker = self.source.dispatcher.worker
+        return worker.link.task_seconds if worker.link else worker.chunk_seconds
+
     def resize(self, reply: Reply, seconds: float) -> None:
         """Chunks start small, so that the first element comes soon, and grow to their limits."""
         worker, ahead = self.source.dispatcher.worker, self.source.ahead
-        by_time = worker.chunk_seconds * len(reply.elements) / max(seconds, 1e-9)
+        by_time = self.chunk_seconds() * len(reply.elements) / max(seconds, 1e-9)
         by_memory = worker.chunk_bytes / max(reply.element_bytes, 1)
-        limit = min(ahead // 2, _MOST_ELEMENTS) if ahead else _MOST_ELEMENTS
+        limit = min(ahead // 2, MOST_ELEMENTS) if ahead else MOST_ELEMENTS
         # A chunk may be slow just once, as after a rebuild. The worker ends a slow one by itself.
-        self.size = max(1, int(min(2 * self.size, max(by_time, self.size / 2), by_memory, limit)))
+        by_time = max(by_time, self.size / 2)
+        self.size = max(1, int(min(worker.chunk_growth * self.size, by_time, by_memory, limit)))
 
 
 class _Instance:

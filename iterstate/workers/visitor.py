@@ -11,6 +11,7 @@ from .job import Failed
 from .worker import timed
 
 _IDLE_SECONDS = 60.0
+_SMALL_ANSWER_BYTES = 256 << 10
 
 _visitors: weakref.WeakValueDictionary[str, "Visitor"] = weakref.WeakValueDictionary()
 _timers: dict[str, threading.Timer] = {}
@@ -22,8 +23,11 @@ class Visitor:
     On Dask it is the result of a task. So the cluster frees it when the trainer closes or dies.
     """
 
-    def __init__(self, name: str, code: bytes) -> None:
-        self.name, self.code, self.job = name, code, pickle.loads(code)
+    kept: bytes | None = None  # A large answer that the trainer is about to fetch.
+
+    def __init__(self, name: str, *code: bytes) -> None:
+        self.name, self.code = name, b"".join(code)
+        self.job = pickle.loads(self.code)
         _visitors[name] = self
         weakref.finalize(self, self.job.close)
 
@@ -31,10 +35,10 @@ class Visitor:
         """Dask may spill or move a result. The job then starts empty, as on a new worker."""
         return Visitor, (self.name, self.code)
 
-    def run(self, task: bytes) -> bytes:
+    def run(self, *task: bytes) -> bytes:
         with forwarding.collecting() as notices:
             try:
-                outcome = timed(self.job.run_on_executor, pickle.loads(task))
+                outcome = timed(self.job.run_on_executor, pickle.loads(b"".join(task)))
                 return pickling.dumps_data((outcome, notices))
             except SystemExit as stop:  # It would end the worker for good.
                 failure = WorkerError(f"a function called sys.exit({stop.code!r}) in a worker")
@@ -47,6 +51,21 @@ class Visitor:
 def answer(name: str, question: bytes) -> Any:
     visitor = _visitors.get(name)
     return visitor and visitor.job.answer(*pickle.loads(question))
+
+
+def answer_or_keep(name: str, question: bytes) -> Any:
+    """Return a small answer, or the size of a large one, so that the trainer allows it time."""
+    visitor, found = _visitors.get(name), answer(name, question)
+    if not visitor or len(found or b"") <= _SMALL_ANSWER_BYTES:
+        return found
+    visitor.kept = found
+    return len(found)
+
+
+def take_kept(name: str) -> bytes | None:
+    visitor = _visitors[name]
+    found, visitor.kept = visitor.kept, None
+    return found
 
 
 def call_and_linger(name: str, code: bytes, method: str, task: bytes) -> Any:

@@ -9,11 +9,14 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ..engine import Recipe
 from ..errors import WorkerError
 from .job import Failed, Job
+
+if TYPE_CHECKING:
+    from .sizing import Link
 
 Task: TypeAlias = tuple[Any, ...]  # The arguments of a job's `run`.
 Outcome: TypeAlias = tuple[Any, float]  # What `run` returned, and the seconds that it took.
@@ -28,6 +31,13 @@ class WorkerLost(WorkerError):
     def __init__(self, text: str, died: bool = True) -> None:
         super().__init__(text)
         self.died = died
+
+
+class LargeAnswer(NamedTuple):
+    """An answer that is ready in a worker, and will take time to arrive."""
+
+    size: int
+    fetch: Callable[[], Any]
 
 
 class Seat(NamedTuple):
@@ -61,6 +71,8 @@ class Worker:
     is_sticky = True  # Whether each task reaches the same copy of its job as the task before.
     # A hosted pipeline's elements travel in chunks of up to this much work and memory.
     chunk_seconds, chunk_bytes = 0.1, 2 << 20
+    chunk_growth = 2  # By what factor a chunk may be longer than the one before.
+    link: Link | None = None  # It is set where the workers are across a network.
 
     def place(self, seat: Seat) -> Worker:
         """Return the worker that is to do the work of `seat` at present."""
@@ -79,7 +91,10 @@ class Worker:
         return self.attempt(job, task)
 
     def ask(self, job: Any, *question: Any) -> Any:
-        """Return `job.answer(*question)`, even while a task runs, or None if the job is gone."""
+        """Return `job.answer(*question)`, even while a task runs, or None if the job is gone.
+
+        It may return a `LargeAnswer` in its place.
+        """
         return job.answer(*question)
 
     def interrupt(self) -> None:

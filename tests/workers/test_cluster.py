@@ -1,5 +1,6 @@
 """A real Dask cluster on this machine, whose workers come and go."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -140,6 +141,84 @@ def test_workers_join_and_leave_and_the_scheduler_is_lost():
                     seen.append(next(iterator))
         seen += take(restored(lanes(), iterator.state_dict()), 50)
     assert [x for x, *_ in seen] == [x for x, *_ in read(lanes(), len(seen))]
+
+
+def set_status(client, pid, name):
+    """Pause a worker or let it go on, in the way that its memory monitor does."""
+
+    def change(dask_worker):
+        if os.getpid() == pid:
+            dask_worker.status = type(dask_worker.status)[name]
+
+    client.run(change)
+
+
+@contextlib.contextmanager
+def paused(client, *pids):
+    try:
+        for pid in pids:
+            set_status(client, pid, "paused")
+        yield
+    finally:
+        for pid in pids:
+            set_status(client, pid, "running")
+
+
+def worker_pids(client):
+    client.wait_for_workers(2)
+    return list(client.run(os.getpid).values())
+
+
+@slow
+@pytest.mark.parametrize("kind", ["lanes", "map"])
+def test_work_leaves_a_paused_worker_frees_its_memory_and_comes_back(client, kind):
+    def pipeline(**options):
+        seconds = 0.002 if options else 0
+        if kind == "lanes":
+            return lanes(**options)
+        return its.range(10**9).map(lambda x: (x, os.getpid(), time.sleep(seconds)), **options)
+
+    def read_until(condition):
+        wait_for(lambda: seen.extend(take(iterator, 40)) or condition())
+
+    pid, seen = worker_pids(client)[0], []
+    wait_for(lambda: jobs_on(client) == 0)
+    with iter(pipeline(workers=2, executor=client)) as iterator:
+        read_until(lambda: len({element[1] for element in seen}) == 2)
+        with paused(client, pid):
+            read_until(lambda: jobs_on(client) == 1 and all(x[1] != pid for x in seen[-40:]))
+        read_until(lambda: any(element[1] == pid for element in seen[-40:]))
+    assert [x for x, *_ in seen] == [x for x, *_ in read(pipeline(), len(seen))]
+
+
+@slow
+def test_a_task_during_which_its_worker_is_paused_is_not_run_again(client, tmp_path):
+    def hungry(_):
+        worker = sys.modules["distributed"].get_worker()
+        (tmp_path / str(os.getpid())).touch()
+        worker.loop.add_callback(setattr, worker, "status", type(worker.status).paused)
+        time.sleep(1.5)  # The trainer looks at the workers several times meanwhile.
+        worker.loop.add_callback(setattr, worker, "status", type(worker.status).running)
+
+    worker_pids(client)
+    assert read(its.range(1).map(hungry, workers=1, executor=client)) == [None]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@slow
+def test_with_all_workers_paused_the_trainer_says_so_and_waits(client, monkeypatch):
+    monkeypatch.setattr("iterstate.workers.cluster._QUIET_SECONDS", 0)
+    pids, said = worker_pids(client), []
+
+    def go_on(message, *_):
+        said.append(str(message))
+        set_status(client, pids[0], "running")
+
+    with paused(client, *pids), warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = go_on
+        assert read(TEN.prefetch(2, executor=client)) == list(range(10))
+    assert any("paused" in text and "memory" in text for text in said)
 
 
 def test_seats_are_spread_by_threads_and_few_move_when_a_worker_joins():

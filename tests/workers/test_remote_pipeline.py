@@ -85,7 +85,10 @@ def test_an_element_that_kills_three_workers_is_an_error_at_its_position(kind, t
 
 
 @pytest.mark.parametrize("kind", ["thread", *IN_OTHER_PROCESSES])
-def test_a_background_save_completes_while_a_source_is_stalled(kind, tmp_path):
+def test_a_background_save_completes_while_a_source_is_stalled(kind, tmp_path, monkeypatch):
+    # The elements that are read below must not share a chunk with the one that stalls.
+    monkeypatch.setattr("iterstate.workers.cluster.Cluster.chunk_growth", 2)
+
     def lanes(**options):
         def stream(i):
             for number in range(i, 10**6, 4):

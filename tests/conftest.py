@@ -31,6 +31,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_configure(config):
+    # Many tests read a weighted mix of short sources to its end.
+    config.addinivalue_line("filterwarnings", "ignore:source .* mix, has run dry")
     config.addinivalue_line("markers", "soak: long runs that CI leaves out; run with -m soak")
     config.addinivalue_line("markers", "gpu(count=1): needs so many CUDA devices, or is skipped")
 

@@ -1,5 +1,7 @@
 """Batches of elements of similar length."""
 
+import math
+import numbers
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import pairwise
@@ -10,6 +12,7 @@ from ..engine import Edit, Node, Plan, Recipe, Stage
 from ..engine.blocks import Block
 from ..store import trees
 from .collate import Collator
+from .measure import Measure
 from .tracers import BucketTracer
 
 
@@ -20,7 +23,7 @@ class Bucket(Stage):
 
     @classmethod
     def plan(cls, upstream: Recipe, length: Any, edges: Any, sizes: Any, *collating: Any) -> Plan:
-        edges = [args.whole("each boundary", edge) for edge in edges]
+        edges = list(map(_boundary, edges))
         sizes = [args.whole("each batch size", size, 1) for size in sizes]
         if any(low >= high for low, high in pairwise(edges)):
             raise ValueError(f"boundaries must rise, not {edges}")
@@ -33,8 +36,8 @@ class Bucket(Stage):
         options = {"length": args.function("length", length), **collator.options}
         return Plan("bucket", settings, options, arguments=(length, collator), keeps_elements=True)
 
-    def __init__(self, upstream: Node, length: Callable[[Any], int], collator: Collator) -> None:
-        self.upstream, self.length, self.collator = upstream, length, collator
+    def __init__(self, upstream: Node, length: Callable[[Any], float], collator: Collator) -> None:
+        self.upstream, self.length, self.collator = upstream, Measure("length", length), collator
         self.boundaries, self.batch_sizes = self.node.recipe.plan.settings.values()
         self.buckets: list[list[Any]] = [[] for _ in self.batch_sizes]
 
@@ -67,3 +70,13 @@ class Bucket(Stage):
 
     def data_fingerprint(self) -> Any:
         return self.collator.fingerprint
+
+
+def _boundary(edge: Any) -> float:
+    if isinstance(edge, bool) or hasattr(edge, "__index__"):
+        return args.whole("each boundary", edge)
+    if not isinstance(edge, numbers.Real):
+        raise TypeError(f"each boundary must be a number, not {edge!r}")
+    if not 0 <= (number := float(edge)) < math.inf:
+        raise ValueError(f"each boundary must be finite and at least 0, not {edge!r}")
+    return int(number) if number.is_integer() else number  # So that 2.0 fits a state with 2.

@@ -2,8 +2,8 @@
 
 import dataclasses
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from ..store.trees import Path
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
 _INTEGERS = (int, np.integer)
+_IGNORED_LABEL = -100  # The losses of torch and transformers leave this label out.
+
+
+class _LabelPad(NamedTuple):
+    """The pad of a "labels" that the user has not named. It depends on the dtype."""
+
+    otherwise: Any
 
 
 class Collator:
@@ -23,7 +30,7 @@ class Collator:
         self.function = None if collate is None else args.function("collate", collate)
         self.pad = check_pad(pad) if collate is None else None
         self.options = {k: v for k, v in [("pad", self.pad), ("collate", collate)] if v is not None}
-        self.fingerprint = () if self.pad is None else [self.pad]
+        self.fingerprint = () if self.pad is None else pad_fingerprint(self.pad)
 
     def collate(self, block: Block) -> Any:
         if self.function is not None:
@@ -124,12 +131,15 @@ def _mappings(rows: Sequence[Any], pad: Any, path: Path) -> dict[Any, Any]:
     if not alike:
         other = next(row for row in rows if set(row) != set(rows[0]))
         raise _unlike(path, "keys", f"{list(rows[0])} and {list(other)}")
-    by_key = isinstance(pad, dict)
+    # A key of the pad that the element lacks may be a misspelt "labels", so that gets no default.
+    unknown = isinstance(pad, dict) and pad.keys() - columns.keys()
     for key, column in columns.items():
         try:
-            columns[key] = stack(column, pad.get(key) if by_key else pad, (*path, key))
+            columns[key] = stack(
+                column, pad.get(key) if unknown else pad_of(pad, key), (*path, key)
+            )
         except ValueError as error:
-            if by_key and (unknown := pad.keys() - columns.keys()):
+            if unknown:
                 error.add_note(f"pad has the keys {list(unknown)}, which the element does not")
             raise
     return columns
@@ -153,6 +163,7 @@ def _arrays(values: Sequence[Any], pad: Any, path: Path) -> Any:
     typed = [a for a, value in zip(arrays, values, strict=True) if type(value) is not list or value]
     shapes = {tuple(array.shape) for array in arrays}
     ranks = {array.ndim for array in typed}
+    pad = pad_for_dtypes(pad, (array.dtype for array in typed))
     if len(shapes) > 1 and (pad is None or isinstance(pad, dict) or len(ranks) > 1):
         advice = ". Give pad=, or your own collate=" if len(ranks) == 1 else ""
         raise _unlike(path, "shapes", sorted(shapes)[:4], advice)
@@ -170,6 +181,30 @@ def _arrays(values: Sequence[Any], pad: Any, path: Path) -> Any:
         if array.size:
             row[tuple(map(slice, array.shape))] = array
     return out
+
+
+def pad_of(pad: Any, key: Any, default: Any = None) -> Any:
+    """Return the pad of one key of an element, for `pad_for_dtypes`."""
+    if isinstance(pad, dict):
+        if key in pad:
+            return pad[key]
+        pad = default
+    elif pad is None or isinstance(pad, _LabelPad):
+        return pad
+    return _LabelPad(pad) if key == "labels" else pad
+
+
+def pad_for_dtypes(pad: Any, dtypes: Iterable[Any]) -> Any:
+    """Return the value that pads arrays of these dtypes. Only signed integers are class labels."""
+    if not isinstance(pad, _LabelPad):
+        return pad
+    are_signed = all(frameworks.dtype_name(dtype).startswith("int") for dtype in dtypes)
+    return _IGNORED_LABEL if are_signed else pad.otherwise
+
+
+def pad_fingerprint(pad: Any) -> list[Any]:
+    """Return what tells a disk cache how its elements were padded."""
+    return [pad] if isinstance(pad, dict) and "labels" in pad else [pad, _IGNORED_LABEL]
 
 
 def fill_value(pad: Any, dtype: Any, path: Path) -> Any:

@@ -1,7 +1,6 @@
 """A weighted random choice among named pipelines, for each element."""
 
 import math
-import numbers
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
@@ -15,6 +14,7 @@ from ..engine.draws import Draws
 from ..engine.recipe import ENDLESS, recipe_of
 from ..engine.tracers import Selected, Tracer
 from ..errors import quoted
+from .measure import Measure
 from .mix_balance import Balance
 from .mix_schedule import Schedule, Shares, own_starts, to_schedule, to_shares
 from .tracers import SizedMixTracer
@@ -43,11 +43,15 @@ class Mix(Stage):
         shares = to_shares(names, dict.fromkeys(names, 1) if weights is None else weights)
         schedule = [] if schedule is None else to_schedule(names, schedule)
         seed, stop = args.whole("seed", seed, None), args.choice("stop", stop, "all", "first")
-        length, endless = _extent(inputs, [shares, *(entry[1] for entry in schedule)], stop)
+        all_weights = [shares, *(entry[1] for entry in schedule)]
+        for name, recipe in inputs.items():
+            if any(w[name] for w in all_weights) and _is_repeated(recipe) and _is_empty(recipe):
+                raise _empty_source(name)
+        length, endless = _extent(inputs, all_weights, stop)
         base = (max(r.random_index for r in inputs.values()) // _RANDOM_STEP + 1) * _RANDOM_STEP
         settings: dict[str, Any] = {"weights": shares, "seed": seed, "stop": stop}
         settings |= {"schedule": schedule} if schedule else {}
-        arguments = (shares, seed, stop, schedule)
+        arguments = (shares, seed, stop, schedule, weights is not None or bool(schedule))
         plan = Plan("mix", settings, arguments=arguments, upstream=inputs, random=True)
         plan = plan._replace(stage=ScheduledMix if schedule else Mix, adopts_input=True)
         plan = plan._replace(passes_holes=size is None)
@@ -61,9 +65,16 @@ class Mix(Stage):
         return context.within(key)
 
     def __init__(
-        self, upstream: dict[str, Node], weights: Shares, seed: int, stop: str, schedule: Schedule
+        self,
+        upstream: dict[str, Node],
+        weights: Shares,
+        seed: int,
+        stop: str,
+        schedule: Schedule,
+        is_weighted: bool,
     ) -> None:
         self.upstream, self.weights, self.stop, self.names = upstream, weights, stop, list(upstream)
+        self.is_weighted = is_weighted  # Whether the user has asked for any shares.
         self.draws, self.drawn = Draws(self.node.random_key(seed)), 0
         self.dropped: dict[str, SavedStage] = {}  # Their states are kept in case they return.
         self.schedule, self.starts = schedule, own_starts(schedule, self.node.context)
@@ -75,11 +86,24 @@ class Mix(Stage):
         self.set_ended([])
 
     def set_ended(self, ended: list[str]) -> None:
+        for name in filter(self.weights.get, ended):
+            source = self.upstream[name]
+            if not source.position and _is_repeated(source.recipe):
+                raise _empty_source(name)
         self.ended = ended
         self.live = [name for name, weight in self.weights.items() if weight and name not in ended]
         if self.stop == "first" and any(map(self.weights.get, ended)):
             self.live = []
         self.edges = list(accumulate(self.weights[name] for name in self.live))
+
+    def end_source(self, name: str) -> None:
+        self.set_ended([*self.ended, name])
+        if self.live and self.is_weighted:
+            self.node.context.run.warn_once(
+                f"source {quoted(name)} of {self.node.recipe.label}, has run dry, so the rest of "
+                "this pass is drawn from the others and does not follow the weights. To keep to "
+                'them, repeat() the sources, or give stop="first"'
+            )
 
     def read(self, n: int) -> Block:
         """Return `n` elements by the present weights, or fewer if their sources end."""
@@ -90,7 +114,7 @@ class Mix(Stage):
                 name = self.live[bisect_right(edges, fraction * edges[-1], 0, len(edges) - 1)]
                 self.drawn += 1
                 if not (block := self.upstream[name].read(1)):
-                    self.set_ended([*self.ended, name])
+                    self.end_source(name)
                     break
                 out += block
         return out
@@ -214,7 +238,8 @@ class SizedMix(ScheduledMix):
 
     def __init__(self, upstream: dict[str, Node], *settings: Any) -> None:
         super().__init__(upstream, *settings)
-        self.size, self.balance = self.node.recipe.plan.options["size"], Balance()
+        size, self.balance = self.node.recipe.plan.options["size"], Balance()
+        self.measures = {name: Measure("size", size, quoted(name)) for name in upstream}
         self.given: float = 0
         self.sizes: dict[str, float] = dict.fromkeys(upstream, 0)
         self.empty_in_a_row = 0
@@ -241,7 +266,8 @@ class SizedMix(ScheduledMix):
                 self.node.call(self.node.position + len(out), self.count, name, size)
                 out += block
             else:
-                self.ended, self.until = [*self.ended, name], 0
+                self.end_source(name)
+                self.until = 0
         return out
 
     def size_of_next(self, name: str) -> float:
@@ -250,24 +276,12 @@ class SizedMix(ScheduledMix):
             before = source.snapshot()
             try:
                 block = source.read(1)
-                ahead = _Ahead(before, block, self.measure(name, block[0]) if block else 0)
+                ahead = _Ahead(before, block, self.measures[name](block[0]) if block else 0)
             except Exception as error:
                 # With size 0 it is due no later than the element, so a retry keeps the order.
                 ahead = _Ahead(before, [], error=error)
             self.ahead[name] = ahead
         return self.ahead[name].size
-
-    def measure(self, name: str, element: Any) -> float:
-        size: Any = self.size(element)
-        if type(size) is not int or size < 0:
-            size = size.item() if getattr(size, "ndim", None) == 0 else size
-            if not isinstance(size, numbers.Real) or not 0 <= float(size) < math.inf:
-                raise ValueError(
-                    f"size must return a number of 0 or more, but gave {size!r} for an element of "
-                    f"source {quoted(name)}"
-                )
-            return int(size) if isinstance(size, numbers.Integral) else float(size)
-        return size
 
     def count(self, name: str, size: float) -> None:
         self.empty_in_a_row = 0 if size else self.empty_in_a_row + 1
@@ -310,6 +324,25 @@ def _counts(state: Any, inputs: list[Snapshot]) -> Counts:
 COUNTERS["mix"] = Counter(
     _counts, lambda state, _: state["names"], has_sources=True, is_origin=True
 )
+
+
+def _is_repeated(recipe: Recipe) -> bool:
+    return any(r.kind == "repeat" and r.settings["count"] is None for r in recipe.walk())
+
+
+def _is_empty(recipe: Recipe) -> bool:
+    """Return whether a pipeline is known to give nothing. A user's stage may add elements."""
+    is_built_in = recipe.stage.__module__.startswith(f"{__package__}.")
+    follows_inputs = is_built_in and recipe.length is None and bool(recipe.inputs)
+    return all(map(_is_empty, recipe.inputs)) if follows_inputs else recipe.length == 0
+
+
+def _empty_source(name: str) -> ValueError:
+    return ValueError(
+        f"source {quoted(name)} of a mix is repeated and has a weight, but it is empty, so it "
+        "cannot get its share. If it has fewer files than there are lanes or ranks, shard its "
+        "records and not its files. If it is meant to be empty, give it the weight 0"
+    )
 
 
 def _extent(inputs: dict[str, Recipe], all_weights: list[Shares], stop: str) -> tuple[Any, bool]:

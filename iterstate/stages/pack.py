@@ -11,7 +11,15 @@ from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, SavedStage,
 from ..engine.blocks import Block
 from ..errors import MismatchError
 from ..store import frameworks
-from .collate import check_pad, common_dtype, exact_array, fill_value
+from .collate import (
+    check_pad,
+    common_dtype,
+    exact_array,
+    fill_value,
+    pad_fingerprint,
+    pad_for_dtypes,
+    pad_of,
+)
 from .pack_tracing import BestFitTracer, PackTracer
 from .pack_window import Window
 
@@ -129,9 +137,9 @@ class Pack(Stage):
         row["segment_ids"] = steps[1 : len(sizes) + 1].repeat(sizes)
         row["positions"] = np.concatenate([steps[:size] for size in sizes])
         if gap := self.length - sum(sizes):
-            pad = pad if isinstance(pad, dict) else dict.fromkeys(keys, pad)
             for key, column in row.items():
-                fill = fill_value(pad.get(key, 0), column.dtype, (key,))
+                fill = pad_for_dtypes(pad_of(pad, key, 0), [column.dtype]) if key in keys else 0
+                fill = fill_value(fill, column.dtype, (key,))
                 row[key] = np.concatenate([column, np.full(gap, fill, column.dtype)])
         return row
 
@@ -177,7 +185,7 @@ class Pack(Stage):
         return change[:2] == ("too_long", None) and not (alters_a_row and is_shared)
 
     def data_fingerprint(self) -> Any:
-        return [self.pad]
+        return pad_fingerprint(self.pad)
 
 
 class BestFitPack(Pack):

@@ -3,6 +3,7 @@
 from .. import args
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
+from ..engine.recipe import ENDLESS
 from ..engine.tracers import Selected
 
 
@@ -15,7 +16,8 @@ class Take(Stage):
     @classmethod
     def plan(cls, upstream: Recipe, n: int) -> Plan:
         n = args.whole("n", n)
-        length = None if upstream.length is None else min(n, upstream.length)
+        available = ENDLESS if upstream.endless else upstream.length
+        length = None if available is None else min(n, available)
         plan = Plan("take", {"n": n}, arguments=(n,), length=length, endless=False)
         return plan._replace(indexed=upstream.indexed, ignores_values=True, passes_holes=True)
 

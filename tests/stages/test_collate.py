@@ -124,3 +124,42 @@ def test_integers_that_would_be_rounded_are_refused(values):
     for pipeline in (apart.batch(2), apart.pack(2), its.from_sequence([values]).pack(2)):
         with pytest.raises(ValueError, match="64 bits"):
             read(pipeline)
+
+
+def examples(convert=list, **more):
+    rows = [{"ids": convert([5] * n), "labels": convert([7] * n)} for n in (1, 2)]
+    return its.from_sequence([row | more for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("pad", "ids", "labels"),
+    [(0, 0, -100), (9, 9, -100), ({"ids": 9}, 9, -100), ({"ids": 9, "labels": 0}, 9, 0)],
+)
+@pytest.mark.parametrize("kind", ["list", "int8", "torch"])
+def test_labels_are_padded_with_the_ignored_label_unless_the_pad_names_them(pad, ids, labels, kind):
+    convert = {"list": list, "int8": np.int8}.get(kind) or pytest.importorskip("torch").tensor
+    rows = examples(convert)
+    for batches in rows.batch(2, pad=pad), rows.bucket(lambda _: 1, [], [2], pad=pad):
+        (batch,) = read(batches)
+        assert batch["ids"].tolist() == [[5, ids], [5, 5]]
+        assert batch["labels"].tolist() == [[7, labels], [7, 7]]
+    (row,) = read(rows.pack(4, pad=pad))
+    assert (row["ids"].tolist(), row["labels"].tolist()) == ([5, 5, 5, ids], [7, 7, 7, labels])
+    assert (row["segment_ids"][-1], row["positions"][-1]) == (0, 0)
+
+
+def test_labels_inside_other_containers_are_padded_alike():
+    Example = dataclasses.make_dataclass("Example", ["labels"])
+    (batch,) = read(examples().map(lambda x: (x, Example(x["labels"]))).batch(2, pad=0))
+    assert batch[0]["labels"].tolist() == batch[1].labels.tolist() == [[7, -100], [7, 7]]
+
+
+@pytest.mark.parametrize("convert", [np.uint16, np.float32])
+def test_labels_that_are_no_signed_integers_get_the_given_pad(convert):
+    assert read(examples(convert).batch(2, pad=3))[0]["labels"].tolist() == [[7, 3], [7, 7]]
+    assert read(examples(convert).pack(4))[0]["labels"].tolist() == [7, 7, 7, 0]
+
+
+def test_ragged_labels_are_an_error_in_a_batch_that_does_not_pad():
+    with pytest.raises(ValueError, match="Give pad="):
+        read(examples().map(lambda x: {"labels": x["labels"]}).batch(2))

@@ -65,3 +65,44 @@ def test_a_new_source_in_a_mix_leaves_later_draws_alone():
     with pytest.warns(UserWarning, match="weights"):
         rest = take(restored(make(b=TEN.shuffle()), state_after(make(), 5), allow={"mix"}), 5)
     assert rest == read(make())[5:]
+
+
+def test_a_repeated_source_that_is_known_to_be_empty_is_refused_when_the_lanes_are_built(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text("1\n")
+
+    def lane(i):
+        few = its.files(f"{tmp_path}/*.jsonl").shard(i, 8).interleave(its.read_jsonl, cycle=1)
+        return its.mix({"few": few.repeat(), "many": TEN.repeat()}, weights={"few": 3, "many": 7})
+
+    with pytest.raises(ValueError, match=r'"few" .* is empty.* shard its records'):
+        its.lanes(lane, 8)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"size": lambda _: 1}, {"stop": "first"}, {"schedule": [(5, {"a": 1, "b": 1})]}],
+)
+def test_a_repeated_source_that_proves_empty_is_an_error_once_it_has_a_weight(options):
+    sources = {"a": TEN.repeat(), "b": TEN.filter(lambda x: x > 10).repeat().map(abs)}
+    weights = {"a": 1, "b": 0 if "schedule" in options else 1}
+    with iter(its.mix(sources, weights=weights, **options)) as iterator:
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r'"b" .* is empty'):
+                take(iterator, 100)
+
+
+def test_an_empty_source_is_accepted_if_it_has_no_weight_or_is_not_repeated():
+    assert read(its.mix({"a": TEN, "b": its.range(0).repeat()}, weights={"a": 1, "b": 0})) == [*TEN]
+    assert read(its.mix({"a": TEN, "b": its.range(0)})) == [*TEN]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [None, lambda _: 1])
+def test_a_weighted_mix_warns_once_of_a_source_that_runs_dry(size):
+    sources, weights = {"a": tagged("a", 20), "b": tagged("b", 100)}, {"a": 7, "b": 3}
+    with pytest.warns(UserWarning, match='source "a" .* has run dry') as caught:
+        assert len(read(its.mix(sources, weights=weights, size=size).repeat(2))) == 240
+    assert len(caught) == 1
+    assert len(read(its.mix(sources, size=size))) == 120
+    assert len(read(its.mix(sources, weights=weights, size=size, stop="first"))) < 120

@@ -61,14 +61,15 @@ class SaverContext:
                 locations[name] = f"external-{number}"
         return locations
 
-    def aliases(self) -> dict[str, inplace.Aliases]:
+    def aliases(self, is_saving: bool = False) -> dict[str, inplace.Aliases]:
         """For each item that is filled in place, find the values that it shares with another."""
         others = {name: x for name, x in self.items.items() if kind_of(x) in ("object", "Ref")}
-        return inplace.find_aliases(self.filled, others)
+        return inplace.find_aliases(self.filled, others, is_saving)
 
     def capture(self, copy: bool) -> dict[str, dict[str, Callable[[], Entry]]]:
         """Capture all that this rank writes, grouped by the part that will hold it."""
-        own, aliases, blobs = rank_part(self.ranks.rank), self.aliases(), dict[Any, Any]()
+        own, blobs = rank_part(self.ranks.rank), dict[Any, Any]()
+        aliases = self.aliases(is_saving=True)
         parts: dict[str, dict[str, Callable[[], Entry]]] = {own: {}}
         for name, location in self.locations().items():
             if location == "rank" or (location == REPLICATED and self.ranks.rank == 0):

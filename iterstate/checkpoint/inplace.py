@@ -9,35 +9,42 @@ value if it has become an alias since.
 import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Iterator, MutableMapping
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..store import classes, frameworks, trees
+from ..store import classes, codec, frameworks, trees
 from . import attributes, generators, models
 
 Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_MAX_FILLED_LENGTH = 1024  # The elements of a longer sequence are replaced, to keep a save quick.
+_LONG = 1024
 
 
-def find_aliases(filled: dict[str, Any], others: dict[str, Any]) -> dict[str, Aliases]:
+def find_aliases(
+    filled: dict[str, Any], others: dict[str, Any], is_saving: bool
+) -> dict[str, Aliases]:
     """For each of `filled`, find the values whose object or memory also appears earlier.
 
     The result maps the path of each such value to the path of its first appearance, its offset from
     that in memory, and the strides of both. `others` are the saver's remaining items. Their arrays
     count too, because `{"best": model.state_dict()}` shares memory with the model.
+
+    To stay quick, a save does not look into a long list of plain records. A restore does, and so
+    takes any alias in there for a new one.
     """
     seen = set[int]()
-    places = [place for name, item in filled.items() for place in _walk(item, (name,), set(), seen)]
+    walks = (_walk(item, (name,), set(), seen, is_saving) for name, item in filled.items())
+    places = list(chain.from_iterable(walks))
     places.sort(key=lambda place: (len(place[0]) > 1, not models.is_trainable(place[1])))
     if any(frameworks.memory_of(value) for _, value in places):
         skipped = set(map(id, filled.values()))
         places[:0] = [
             ((name,), value)
             for name, item in others.items()
-            for _, value in _walk(getattr(item, "__dict__", {}), (), skipped, None)
+            for _, value in _walk(getattr(item, "__dict__", {}), (), skipped, None, True)
             if frameworks.memory_of(value)
         ]
     aliases: dict[str, Aliases] = {name: {} for name in filled}
@@ -53,14 +60,20 @@ def find_aliases(filled: dict[str, Any], others: dict[str, Any]) -> dict[str, Al
 def children(value: Any) -> dict[Any, Any]:
     """Return the values inside `value` that a restore may fill, by key, index or attribute."""
     if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value)) if len(value) <= _MAX_FILLED_LENGTH else {}
+        return dict(enumerate(value))
     if _is_nested_object(value):
         return attributes.read(value)
     return trees.branches(value) or {}
 
 
+def is_long_and_plain(value: Any) -> bool:
+    """Return whether `value` is a long sequence of numbers, text, and lists and dicts of those."""
+    is_long = isinstance(value, list | tuple | deque) and len(value) > _LONG
+    return is_long and codec.is_plain(value)
+
+
 def _walk(
-    value: Any, path: trees.Path, ancestors: set[int], seen: set[int] | None
+    value: Any, path: trees.Path, ancestors: set[int], seen: set[int] | None, is_quick: bool
 ) -> Iterator[tuple[trees.Path, Any]]:
     """Yield the mutable values in `value`, with their paths.
 
@@ -71,6 +84,8 @@ def _walk(
         return
     if _is_mutable(value):
         yield path, value
+    if is_quick and is_long_and_plain(value):
+        return
     if seen is None:
         parts = (
             children(value) if isinstance(value, list | tuple | deque) else trees.branches(value)
@@ -86,7 +101,7 @@ def _walk(
         inner = ancestors | {id(value)}
         for key, child in parts.items():
             if type(child) not in _SCALARS:
-                yield from _walk(child, (*path, key), inner, seen)
+                yield from _walk(child, (*path, key), inner, seen, is_quick)
 
 
 def _is_nested_object(value: Any) -> bool:
@@ -178,7 +193,7 @@ class InPlaceLoader:
             self.filled_parameters.add(id(present))
         elif newly_shared or saved.requires_grad or type(saved) is not type(present):
             return False
-        present.detach().copy_(saved.detach())
+        models.fill(present, saved)
         return True
 
     def replace(self, saved: Any, present: Any, path: trees.Path) -> Any:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..store import sparse
 from ..store.frameworks import is_jax, is_plain_tensor, is_tensor, jax_parts
 
 
@@ -27,11 +28,26 @@ def copies_state_to_device(item: object) -> bool:
 
 def can_fill(present: Any, saved: Any) -> bool:
     """Whether the tensor `present` can take the values of `saved` in place."""
-    if not is_plain_tensor(present) or not is_tensor(saved):
+    if not is_tensor(saved) or not (is_plain_tensor(present) or sparse.is_sparse(present)):
         return False
-    expanded = any(n > 1 and not s for n, s in zip(present.shape, present.stride(), strict=True))
+    if present.layout != saved.layout:
+        return False
+    strides = present.stride() if is_plain_tensor(present) else ()
+    expanded = any(n > 1 and not s for n, s in zip(present.shape, strides, strict=False))
     writable = present.is_leaf and not expanded and not present.is_inference()
     return bool(writable and (present.shape, present.dtype) == (saved.shape, saved.dtype))
+
+
+def fill(present: Any, saved: Any) -> None:
+    """Copy the values of `saved` into the tensor `present`."""
+    if not sparse.is_sparse(present):
+        present.detach().copy_(saved.detach())
+        return
+    with sys.modules["torch"].no_grad():  # A detached sparse tensor would take them for itself.
+        saved = saved.detach().to(present.device)
+        if not present.is_sparse:  # A compressed layout needs room for as many values.
+            present.resize_as_sparse_(saved)
+        present.copy_(saved)
 
 
 def to_device_of(value: Any, target: Any) -> Any:

@@ -8,23 +8,22 @@ the save, and not at a restore that could never succeed.
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from functools import partial
-from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import MismatchError, printable, quoted, warn
-from ..store import classes, codec, frameworks, trees
+from ..store import classes, codec, frameworks, sparse, trees
 from ..store.decoder import CONTAINERS, SCALARS
 from . import attributes, generators, inplace, models
-from .inplace import Aliases, InPlaceLoader
+from .inplace import Aliases, InPlaceLoader, children
 
 Nested: TypeAlias = dict[trees.Path, str]  # The kind of each nested object, the outer ones first.
+_Branches: TypeAlias = dict[Any, "_Branches"]  # Paths as a tree of their keys.
 
 KINDS = ("dict", "list", "deque", "set", "bytearray", "array", "tensor", "attributes")
-_MAX_NESTED = 4096
 
 
 def kind_of(item: Any) -> str | None:
@@ -46,35 +45,41 @@ def _nested_kind(value: Any) -> str | None:
 
 def find_nested(item: Any) -> list[trees.Path]:
     """Return the paths of the item's nested objects, the outer ones first."""
+    found: list[trees.Path] = []
 
-    def walk(value: Any, path: trees.Path, ancestors: set[int]) -> Iterator[trees.Path]:
-        for key, child in inplace.children(value if path else _own_state(value)).items():
-            if type(child) in SCALARS or id(child) in ancestors or len(path) >= codec.MAX_DEPTH:
-                continue  # The codec reports cycles and deep nesting.
+    def walk(value: Any, path: trees.Path, ancestors: set[int]) -> bool:
+        """Return False at a cycle or at too deep a nesting, which the codec will report."""
+        for key, child in ({} if inplace.is_long_and_plain(value) else children(value)).items():
+            if type(child) in SCALARS:
+                continue
+            if id(child) in ancestors or len(path) >= codec.MAX_DEPTH:
+                return False
             if type(child) not in CONTAINERS and type(child) not in classes.names:
                 if not _nested_kind(child):
                     continue
-                yield (*path, key)
-            yield from walk(child, (*path, key), ancestors | {id(child)})
+                found.append((*path, key))
+            if not walk(child, (*path, key), ancestors | {id(child)}):
+                return False
+        return True
 
-    return list(islice(walk(item, (), {id(item)}), _MAX_NESTED))
-
-
-def _at(tree: Any, path: trees.Path) -> Any:
-    for key in path:
-        tree = inplace.children(tree).get(key)
-    return tree
+    walk(_own_state(item), (), {id(item)})
+    return found
 
 
-def _replaced(tree: Any, path: trees.Path, new: Any) -> Any:
-    """Return `tree` with `new` at `path`. Only the containers on the way there are copied."""
-    if not path:
-        return new
-    parts = inplace.children(tree)
-    parts[path[0]] = _replaced(parts[path[0]], path[1:], new)
+def _branches(paths: Iterable[trees.Path]) -> _Branches:
+    root: _Branches = {}
+    for path in paths:
+        branch = root
+        for key in path:
+            branch = branch.setdefault(key, {})
+    return root
+
+
+def _with_parts(tree: Any, parts: dict[Any, Any]) -> Any:
+    """Return a copy of a container that holds `parts` in place of its children."""
     if isinstance(tree, deque):
         return deque(parts.values(), tree.maxlen)
-    if type(tree) in CONTAINERS or type(tree) in classes.names:
+    if parts and (type(tree) in CONTAINERS or type(tree) in classes.names):
         return trees.rebuild(tree, parts)
     return tree  # It is no longer a container that can be stored, which the codec will report.
 
@@ -89,11 +94,18 @@ def _own_state(value: Any) -> Any:
 
 def state_of(item: Any, paths: list[trees.Path]) -> tuple[Any, Nested]:
     """Return the item's state, with that of each nested object in its place, and their kinds."""
-    state, nested = _own_state(item), {}
-    for path in paths:
-        if kind := _nested_kind(value := _at(state, path)):
-            state, nested[path] = _replaced(state, path, _own_state(value)), kind
-    return state, nested
+    wanted, nested = set(paths), Nested()
+
+    def capture(value: Any, path: trees.Path, branches: _Branches) -> Any:
+        if path in wanted and (kind := _nested_kind(value)):
+            value, nested[path] = _own_state(value), kind
+        parts = children(value) if branches else {}
+        for key, inner in branches.items():
+            if key in parts:
+                parts[key] = capture(parts[key], (*path, key), inner)
+        return _with_parts(value, parts) if parts else value
+
+    return capture(_own_state(item), (), _branches(paths)), nested
 
 
 def extras(aliases: Aliases | None, nested: Nested) -> tuple[Any, ...]:
@@ -112,16 +124,23 @@ def prepare(item: Any, stored: Any, aliases: Aliases) -> Callable[[], None]:
     """Check that a saved state fits the item, and return a function that loads it."""
     state, saved_aliases, nested = split(stored)
     loader, loads = InPlaceLoader(saved_aliases, aliases), []
-    own = _own_state(item)
-    for path, kind in nested.items():
-        if _nested_kind(_at(own, path)) != kind:
+
+    def visit(saved: Any, present: Any, path: trees.Path, branches: _Branches) -> Any:
+        """Prepare the nested objects in `saved`, and return it with the present ones in place."""
+        where, kind = _spell(path, type(item).__name__), nested.get(path)
+        if kind and _nested_kind(present) != kind:
             before = "an object" if kind == "attributes" else f"a {kind}"
             raise MismatchError(
-                f"{_spell(path, type(item).__name__)} was saved from {before}, and a restore can "
-                "only fill one that is there. Put one there first"
+                f"{where} was saved from {before}, and a restore can only fill one that is there. "
+                "Put one there first"
             )
-    for path in [*reversed(nested), ()]:
-        present, where = _at(own, path) if path else item, _spell(path, type(item).__name__)
+        if branches:
+            parts, old = children(saved), children(present if path else _own_state(present))
+            for key, inner in branches.items():
+                parts[key] = visit(parts[key], old.get(key), (*path, key), inner)
+            saved = _with_parts(saved, parts)
+        if path and not kind:
+            return saved
         may_be_shared = isinstance(present, MutableMapping) or models.is_trainable(present)
         if loader.is_newly_shared(path) and not may_be_shared:
             other, *inside = aliases[path][0]
@@ -129,8 +148,10 @@ def prepare(item: Any, stored: Any, aliases: Aliases) -> Callable[[], None]:
                 f"{where} shares an object or memory with {_spell(tuple(inside), quoted(other))}, "
                 "and did not when it was saved. Make it a copy"
             )
-        loads.append(_prepare_one(_at(state, path), present, path, where, loader))
-        state = _replaced(state, path, present)  # So its container keeps it.
+        loads.append(_prepare_one(saved, present, path, where, loader))
+        return present
+
+    visit(state, item, (), _branches(nested))
 
     def load_all() -> None:
         for load in loads:
@@ -157,7 +178,7 @@ def _prepare_one(
     if (before := _layout(saved)) != (now := _layout(present)):
         raise MismatchError(f"it was saved with {before} and now has {now}. Put that back")
     if frameworks.is_tensor(present):
-        return lambda: present.detach().copy_(saved.detach())
+        return partial(models.fill, present, saved)
     if isinstance(present, np.ndarray):
         return partial(np.copyto, present, saved)
     return partial(loader.fill, saved, present, path)
@@ -166,7 +187,8 @@ def _prepare_one(
 def _layout(value: Any) -> str:
     """Describe what cannot change in place."""
     if frameworks.is_array(value):
-        return f"{value.dtype}{list(value.shape)}"
+        layout = f" in {value.layout}" if sparse.is_sparse(value) else ""
+        return f"{value.dtype}{list(value.shape)}{layout}"
     return f"maxlen={getattr(value, 'maxlen', None)}"
 
 

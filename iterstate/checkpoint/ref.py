@@ -108,7 +108,7 @@ def keep_parameters(new: Any, present: Any) -> Any:
     if parts is None or old is None:
         if not (models.is_trainable(present) and models.can_fill(present, new)):
             return new
-        present.detach().copy_(new.detach())
+        models.fill(present, new)
         return present
     kept = {key: keep_parameters(part, old.get(key)) for key, part in parts.items()}
     return new if all(kept[key] is parts[key] for key in parts) else trees.rebuild(new, kept)

@@ -19,7 +19,7 @@ import numpy as np
 import xxhash
 
 from ..errors import CorruptError, Error, UnstorableError
-from . import classes, frameworks, trees, urls
+from . import arrow, classes, frameworks, sparse, trees, urls
 from .classes import register_type as register_type
 from .classes import registered as registered
 from .decoder import BIG_INT_CODE, CONTAINERS, FACTORIES, SCALARS, TAG_CODE, Decoder, Opaque
@@ -50,7 +50,10 @@ def pack(value: Any, root: str = "state", *, copy: bool = False, known: Any = No
     Unless `copy` is set, the blobs are views of the value's arrays. Calls that share one `known`
     dict return the same blob object for arrays that are the same view of the same memory.
     """
-    encoder = _Encoder(copy, known)
+    return _pack(_Encoder(copy, known), value, root)
+
+
+def _pack(encoder: "_Encoder", value: Any, root: str) -> Packed:
     try:
         encoded = encoder.encode(value, 0)
     except UnstorableError as error:
@@ -98,10 +101,16 @@ def unpack(packed: Packed, *, place: Callable[[Any], Any] = call, inspect: bool 
 
 
 def fingerprint(value: Any) -> str | None:
-    """Return a short digest of a value, or None if it cannot be stored."""
+    """Return a short digest of a value, or None if it cannot be stored.
+
+    It is also None for Arrow's values and sparse tensors, as equal ones may differ in their bytes.
+    """
+    encoder = _Encoder(copy=False, known=None)
     try:
-        packed = pack(value)
+        packed = _pack(encoder, value, "state")
     except UnstorableError:
+        return None
+    if not encoder.is_comparable:
         return None
     digest = xxhash.xxh3_64(packed.head)
     for blob in packed.blobs:
@@ -140,7 +149,7 @@ def _tagged(name: str, parts: Iterable[Any]) -> list[Any]:
     return [msgpack.ExtType(TAG_CODE, name.encode()), *parts]
 
 
-def _is_plain(level: list[Any]) -> bool:
+def is_plain(level: list[Any]) -> bool:
     """Return whether a list is shallow and holds only types that msgpack preserves."""
     for _ in range(4):
         kinds = set(map(type, level))
@@ -161,10 +170,10 @@ def _contents(level: list[Any]) -> list[Any]:
 def _if_plain(value: list[Any]) -> list[Any] | None:
     """Return a list that msgpack can take as it is, or None if some item needs encoding."""
     if len(value) <= _CHUNK_ITEMS:
-        return value if _is_plain(value) else None
+        return value if is_plain(value) else None
     encoded = []
     for start in range(0, len(value), _CHUNK_ITEMS):
-        if not _is_plain(run := value[start : start + _CHUNK_ITEMS]):
+        if not is_plain(run := value[start : start + _CHUNK_ITEMS]):
             return None
         run[0] = _GilBreak(run[0])
         encoded += run
@@ -177,6 +186,7 @@ class _Encoder:
     def __init__(self, copy: bool, known: dict[Any, Any] | None) -> None:
         self.copy, self.known = copy, known
         self.blobs: list[Any] = []
+        self.is_comparable = True
         self.error_path: list[Any] = []  # The keys down to an unstorable value, innermost first.
 
     def encode(self, value: Any, depth: int) -> Any:
@@ -198,9 +208,11 @@ class _Encoder:
         if isinstance(value, np.generic):
             return _tagged("numpy scalar", self.array(np.asarray(value), self.copy))
         if frameworks.is_tensor(value):
-            description = frameworks.describe_tensor(value)
-            data = self.shared_bytes(value, lambda: frameworks.tensor_bytes(value, self.copy))
-            return _tagged("tensor", [description, self.data(data)])
+            if not sparse.is_sparse(value):
+                return _tagged("tensor", self.tensor(value))
+            self.is_comparable = False
+            description, parts = sparse.take_apart(value)
+            return _tagged("sparse tensor", [description, *map(self.tensor, parts)])
         if frameworks.is_jax(value):
             description, values = frameworks.jax_parts(value)
             # A JAX array is immutable, but is still copied, because donating it reuses its memory.
@@ -215,6 +227,9 @@ class _Encoder:
 
         if found := scalars.take_apart(value):
             return _tagged(found[0], self.encode(found[1], 0))
+        if name := arrow.kind_of(value):
+            self.is_comparable = False
+            return _tagged("arrow", [name, self.data(arrow.to_bytes(name, value))])
         advice = "Convert it to plain containers, numbers, strings, bytes or arrays"
         is_keras = any(str(base.__module__).startswith("keras.") for base in kind.__mro__)
         if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
@@ -277,6 +292,11 @@ class _Encoder:
         if dtype.subdtype or dtype.kind == "T":  # Their `str` does not describe them.
             raise UnstorableError(f"the dtype {dtype} cannot be stored. Convert it to a string")
         return dtype.str if dtype.names is None else self.encode(dtype.descr, 0)
+
+    def tensor(self, tensor: Any) -> list[Any]:
+        description = frameworks.describe_tensor(tensor)
+        data = self.shared_bytes(tensor, lambda: frameworks.tensor_bytes(tensor, self.copy))
+        return [description, self.data(data)]
 
     def array(self, array: Any, copy: bool) -> list[Any]:
         if array.dtype.hasobject:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import MismatchError, need, quoted
-from . import classes, frameworks
+from . import arrow, classes, frameworks, sparse
 
 TAG_CODE, BIG_INT_CODE = 0, 1  # The two msgpack extensions.
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -64,8 +64,9 @@ class Decoder:
             return scalars.MAKERS[name](*parts)
         if not self.inspect:
             raise ValueError(f"unknown tag {name!r}")
-        if name in ("array", "tensor", "jax", "bytes"):
-            parts[-1] = parts[-1] if isinstance(parts[-1], bytes) else self.blobs[parts[-1]]
+        with_data = [parts] if name in ("array", "tensor", "jax", "bytes", "arrow") else []
+        for part in parts[1:] if name == "sparse tensor" else with_data:
+            part[-1] = part[-1] if isinstance(part[-1], bytes) else self.blobs[part[-1]]
         return Opaque(str(name), parts)
 
     def data(self, data: bytes | int) -> Any:
@@ -79,10 +80,17 @@ class Decoder:
         return classes.make_member(self.enums[module, cls], name, value)
 
     def tensor(self, description: list[Any], data: bytes | int) -> Any:
+        return self.make_array(frameworks.make_tensor, *self.tensor_parts(description, data))
+
+    def sparse_tensor(self, description: list[Any], *parts: Any) -> Any:
+        dense = [self.tensor_parts(*part) for part in parts]
+        return self.make_array(sparse.make, description, dense)
+
+    def tensor_parts(self, description: list[Any], data: bytes | int) -> tuple[list[Any], Any]:
         flat, (name, shape, *_) = self.data(data), description
         if len(flat) != frameworks.torch_dtype(name).itemsize * math.prod(shape):
             raise ValueError(f"{len(flat)} bytes are no tensor of {name} and shape {shape}")
-        return self.make_array(frameworks.make_tensor, description, flat)
+        return description, flat
 
     def make_array(self, make: Callable[..., Any], description: list[Any], data: Any) -> Any:
         self.in_framework = True
@@ -124,6 +132,8 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "numpy scalar": lambda self, *parts: self.array(*parts)[()],
     "numpy text": lambda _, text: np.str_(text) if isinstance(text, str) else np.bytes_(text),
     "tensor": Decoder.tensor,
+    "sparse tensor": Decoder.sparse_tensor,
+    "arrow": lambda self, kind, data: arrow.from_bytes(kind, self.data(data)),
     "jax": lambda self, description, *parts: self.make_array(
         frameworks.make_jax, description, self.array(*parts)
     ),

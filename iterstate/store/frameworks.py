@@ -86,7 +86,7 @@ def describe_tensor(tensor: Any) -> list[Any]:
     """Return a tensor's dtype, shape, device and `requires_grad`, and if it is a Parameter."""
     if not is_plain_tensor(tensor):
         raise UnstorableError(
-            "a sharded, sparse, quantized or meta tensor cannot be stored. Make it a dense "
+            "a sharded, nested, quantized or meta tensor cannot be stored. Make it a plain "
             "tensor, or let its own library write it through its.External. For an FSDP or "
             "tensor-parallel model, save iterstate.integrations.torch.Sharded(model, optimizer)"
         )

@@ -192,3 +192,27 @@ def test_a_replicated_object_is_restored_at_another_world_size(tmp_path):
 
     its.Saver(tmp_path, {"item": Progress([Plain(np.ones(2), 0)])}, replicated="item").save(1)
     assert on_ranks(2, load) == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("count", "wrap"),
+    [
+        (1025, list),
+        (1025, lambda all_: {"envs": tuple(Plain([one], 0) for one in all_)}),
+        (1025, lambda all_: collections.deque({"rng": one} for one in all_)),
+        (5000, lambda all_: dict(enumerate(all_))),
+    ],
+)
+def test_any_number_of_generators_go_on_with_the_same_numbers(tmp_path, count, wrap):
+    old, new = ([np.random.PCG64(first + n) for n in range(count)] for first in (0, count))
+    restore(tmp_path, wrap(old), wrap(new))
+    assert [one.random_raw() for one in new] == [one.random_raw() for one in old]
+
+
+def test_the_elements_of_a_long_list_are_filled_unless_they_are_one_object(tmp_path):
+    arrays, lists = [np.zeros(1) for _ in range(1100)], [[] for _ in range(1100)]
+    item = {"arrays": arrays[:], "lists": lists[:], "same": [[]] * 1100}
+    numbers = [[n] for n in range(1100)]
+    saved = {"arrays": list(np.array(numbers, float)), "lists": numbers, "same": numbers[::-1]}
+    restore(tmp_path, saved, item)
+    assert [array.tolist() for array in arrays] == lists == item["same"][::-1] == numbers

@@ -125,7 +125,7 @@ def test_tensors_and_state_dicts_come_back_equal():
     state = torch.nn.BatchNorm1d(2).state_dict()
     assert round_trip(state)._metadata == state._metadata
     with pytest.raises(its.UnstorableError, match="External"):
-        round_trip(base.to_sparse())
+        round_trip(base.to("meta"))
 
 
 def test_jax_arrays_return_to_their_devices():

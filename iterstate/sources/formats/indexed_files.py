@@ -7,8 +7,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from ...errors import DataError, quoted
 from ...progress import progress_bar
 from ...store import remote
@@ -25,6 +23,7 @@ from .index import (
     locked,
     open_index,
 )
+from .index_signature import Signature, digest, is_current, signature_of
 from .reader import Reader, log
 
 _OPEN_FILES = 32
@@ -75,28 +74,27 @@ class IndexedFiles:
         import platformdirs
 
         location, settings = self.listing.public_locations[number], sorted(self.settings.items())
-        key = _digest(VERSION, self.reader.kind, location, self.limit, settings)
+        if self.listing.paths[number] in self.listing.bookkeeping:
+            settings.append(("bookkeeping", True))  # Its index is empty, unless the file is named.
+        key = digest(VERSION, self.reader.kind, location, self.limit, settings)
         root = self.index_dir or os.path.join(platformdirs.user_cache_dir("iterstate"), "indexes")
         return Path(root, key)
 
-    def signature(self, file: File) -> str:
-        """Return a digest that changes when the file does, even if its time is set back."""
-        sample, file.detect = file.sample(), self.reader.detect_compression
+    def signature(self, file: File) -> Signature:
+        """Return the signature of a file, which has to be one that can be indexed."""
+        signature, file.detect = signature_of(file), self.reader.detect_compression
         if kind := file.compression():
             raise DataError(
                 f"{quoted(file.path)} is compressed with {kind}, so its records cannot be read by "
                 "position. Unpack it, or leave out indexed=True and use shuffle(buffer=...)"
             )
-        changed = None if file.remote else os.stat(file.location).st_ctime_ns
-        return _digest(file.size, str(file.stamp.version), changed, sample)
+        return signature
 
     def find_or_build(self) -> list[Header]:
         def find(number: int) -> Header | None:
             with contextlib.closing(File(self.listing, number, {})) as file:
-                signature = self.signature(file)
-            return _header(
-                open_index(self.folder(number), lambda index: index.header.signature == signature)
-            )
+                folder, now = self.folder(number), self.signature(file)
+                return _header(open_index(folder, lambda one: is_current(one, folder, file, now)))
 
         numbers = range(len(self.listing.paths))
         found = _map(find, numbers, remote.is_url(self.listing.locations[0]))
@@ -118,7 +116,7 @@ class IndexedFiles:
 
         def fits(index: Index) -> bool:
             known_bad = damaged and os.path.sameopenfile(index.file.fileno(), damaged.file.fileno())
-            return index.header.signature == signature and not known_bad
+            return not known_bad and is_current(index, folder, file, signature)
 
         with locked(folder, wait) as free:
             if not free:
@@ -126,7 +124,7 @@ class IndexedFiles:
             if not (index := open_index(folder, fits)):
                 reader = self.reader(None, self.listing, self.limit, self.settings)
                 reader.go_to(number)
-                index = build(folder, reader, file, signature, bar)
+                index = build(folder, reader, file, str(signature), bar)
         bar.update(start + file.size - bar.n)
         return index
 
@@ -254,10 +252,6 @@ class Pool:
         if not self.users:
             self.seen, self.folders = {}, {}
             self.shrink(0)
-
-
-def _digest(*values: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
 
 def _header(index: Index | None) -> Header | None:

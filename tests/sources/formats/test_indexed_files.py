@@ -172,3 +172,19 @@ def test_a_remote_file_is_read_by_ranges_and_watched(proxied_s3, builds, kind):
         with pytest.raises(its.DataError, match="during this run"):
             list(iterator)
     assert read(make()) == elements[::-1]
+
+
+def test_an_index_holds_when_only_permissions_or_links_change(put, tmp_path, builds):
+    path = put(numbers(40_000))
+    running = jsonl(path).iterate()
+    assert take(running, 2) == [0, 1]
+    for mode in 0o444, 0o444, 0o644:
+        path.chmod(mode)
+        assert len(jsonl(path)) == 40_000
+    os.link(path, tmp_path / "link")
+    assert len(jsonl(path)) == 40_000 and list(running) == list(range(2, 40_000))
+    assert builds.call_count == 1
+    before = path.stat()
+    path.write_text(numbers(40_000).replace("\n10000\n", "\n10\n11\n"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert len(jsonl(path)) == 40_001

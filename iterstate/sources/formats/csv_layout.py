@@ -60,6 +60,14 @@ def find_layout(file: File, start: text.Cursor, limit: int, settings: Any) -> La
             cells = next(checked, plain)
         return Layout(dialect.delimiter, None, len(cells), line)
     index = _header_index(rows)
+    if index and _may_be_padded_header(rows, index, quoting):
+        if not delimiter and not quoting:
+            raise Damage(
+                f"line {rows[0].line}: this may be a header with unnamed columns, or a title. Give "
+                f"delimiter={quoted(dialect.delimiter)} if it is the header. If it is a title, "
+                "remove it or put an empty line below it"
+            )
+        index = 0
     header = rows[index]
     if index and not delimiter and _may_be_one_column(rows, index, dialect.delimiter):
         raise Damage(
@@ -164,16 +172,36 @@ def _header_index(rows: list[Row]) -> int:
     return 0
 
 
-def _may_be_one_column(rows: list[Row], index: int, delimiter: str) -> bool:
-    """Say whether a title and its table could as well be a header and lines of text."""
-    title, header, data_rows = rows[0], rows[index], rows[index + 1 :]
+def _signs_of_title(rows: list[Row], index: int) -> tuple[bool, bool]:
+    """Say whether empty lines set a row apart from those above, and whether it names numbers."""
+    header, data_rows = rows[index], rows[index + 1 :]
     set_apart = rows[index - 1].end < header.line and header.end == data_rows[0].line
     full = [row.cells for row in data_rows if len(row.cells) == len(header.cells)]
     columns = (list(filter(str.strip, column)) for column in zip(*full, strict=True))
-    has_numbers = any(cells and all(map(_NUMBER_LIKE.fullmatch, cells)) for cells in columns)
-    if delimiter == "\t" or len(title.cells) > 1 or set_apart or has_numbers:
+    return set_apart, any(
+        cells and all(map(_NUMBER_LIKE.fullmatch, cells)) and not _NUMBER_LIKE.fullmatch(name)
+        for name, cells in zip(header.cells, columns, strict=False)
+    )
+
+
+def _may_be_padded_header(rows: list[Row], index: int, quoting: bool | None) -> bool:
+    """Say whether a title with as many fields as its table could as well be the header."""
+    if len(rows[0].cells) != len(rows[index].cells):
         return False
-    like_prose = header.cells[1].startswith(" ") or len(full) < len(data_rows)
+    if (all if quoting else any)(_signs_of_title(rows, index)):
+        return False
+    # A header does not leave several columns unnamed that every row uses.
+    used = [row.cells[1:] for row in rows[index:]]
+    return not (all(map(any, used)) and any(any(cells[1:]) for cells in used))
+
+
+def _may_be_one_column(rows: list[Row], index: int, delimiter: str) -> bool:
+    """Say whether a title and its table could as well be a header and lines of text."""
+    title, header, data_rows = rows[0], rows[index], rows[index + 1 :]
+    if delimiter == "\t" or len(title.cells) > 1 or any(_signs_of_title(rows, index)):
+        return False
+    is_ragged = any(len(row.cells) != len(header.cells) for row in data_rows)
+    like_prose = header.cells[1].startswith(" ") or is_ragged
     like_tags = delimiter != "," and len(title.cells[0].split()) == 1
     return like_prose or like_tags
 

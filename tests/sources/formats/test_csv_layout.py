@@ -68,7 +68,7 @@ def test_one_column_that_could_be_a_title_and_a_table_asks_for_the_delimiter(put
         ("Report\nname,city\nAnn,Paris\n", {}),
         ("Sales report\nname;city\nAnn;Paris\n", {}),
         ("Report\n\nname;city\nAnn;Paris\n", {}),
-        ("Report;\nname;city\nAnn;Paris\n", {}),
+        ("Report;\n;\nname;city\nAnn;Paris\n", {}),
         ("Report\nname\tcity\nAnn\tParis\n", {}),
         ("Report\nname;city\nAnn;Paris\n", {"delimiter": ";"}),
     ],
@@ -98,3 +98,27 @@ def test_an_unnamed_column_that_is_first_used_late_is_in_those_rows_alone(put):
 def test_a_header_that_names_few_of_the_full_columns_is_refused(put):
     with pytest.raises(its.DataError, match='line 1: the header has the name "" 2 times'):
         read(its.read_csv(put("Sales,2024,,\n" + "a,b,c,d\n" * 3)))
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Text,\nhello,x\nworld,y\nagain,z\n",
+        "Text,\nhello,\nworld,y\nagain,z\n",
+        "Id,\n1st,$1\nb,$2\n",
+    ],
+)
+def test_a_header_with_an_unnamed_column_is_never_taken_for_a_title(put, text, delimiter):
+    path, rows = put(text.replace(",", delimiter)), list(csv.DictReader(io.StringIO(text)))
+    for options in {"delimiter": delimiter, "quoting": True}, {"delimiter": delimiter}:
+        assert read(its.read_csv(path, **options)) == rows
+    with pytest.raises(its.DataError, match="line 1: .*unnamed columns, or a title.*delimiter="):
+        read(its.read_csv(path))
+
+
+def test_a_title_that_a_spreadsheet_padded_is_skipped_where_it_cannot_be_the_header(put):
+    assert read(its.read_csv(put("Sales,\nname,n\nAnn,1\n"))) == [{"name": "Ann", "n": "1"}]
+    assert read(its.read_csv(put("Sales,,\na,b,c\nx,y,z\n"))) == [{"a": "x", "b": "y", "c": "z"}]
+    rows = its.read_csv(put("Text,\nhello,x\nworld,1\n"), delimiter=",", quoting=True)
+    assert read(rows) == [{"Text": "hello", "": "x"}, {"Text": "world", "": "1"}]

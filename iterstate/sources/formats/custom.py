@@ -1,6 +1,6 @@
 """A user's own format, given as a function that parses an open file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -10,6 +10,7 @@ from ...errors import DataError, quoted
 from ...store import trees
 from ..filesystem import compression
 from ..filesystem.file import Damage, File
+from ..inspection import is_a
 from .reader import MAX_RECORD_BYTES, Page, Reader
 
 
@@ -27,6 +28,11 @@ class CustomFormat(Reader):
         number, file.detect = cursor or 0, _compression
         try:
             records = self.node.recipe.plan.options["parse"](file.stream())
+            if isinstance(records, str | bytes | Mapping) or is_a(records, "pandas", "DataFrame"):
+                raise TypeError(
+                    f"parse returned a {type(records).__name__}, whose keys or characters would be "
+                    "the records. Return the records in it, or [value] for one record a file"
+                )
             for record in islice(records, number, None):
                 yield Page(number, [trees.copy(record)], [number])
                 number += 1

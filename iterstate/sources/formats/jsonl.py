@@ -16,6 +16,7 @@ from .lines import Lines
 from .reader import Bad, Page
 
 _ARRAY_OF_OBJECTS = re.compile(rb"\[\s*\{.*\}\s*\]", re.DOTALL)
+_JSON_NAME = re.compile(r"\.json(\.(gz|zstd?|xz|bz2))?($|\?|::)", re.IGNORECASE)
 _DECODER = msgspec.json.Decoder()
 _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 _SHORT = 1024  # Going through a longer line twice costs more than keeping and copying its value.
@@ -38,7 +39,7 @@ class JsonLines(Lines):
         pages = super().scan(file, cursor)
         self.gives_items = not self.builds_index and self.node.context.wants_items
         if cursor is None:
-            pages = chain(_refuse_json_array(pages), pages)
+            pages = chain(_refuse_json_array(pages, file.path), pages)
         tidy = self.page_of_items if self.gives_items else _no_blanks
         yield from (page for page in map(tidy, pages) if page.records)
 
@@ -92,13 +93,14 @@ def _parse_items(items: list[Any]) -> list[Any]:
         return [next(parsed) if type(x) is bytes else trees.copy(x) for x in items]
 
 
-def _refuse_json_array(pages: Iterator[Page]) -> list[Page]:
+def _refuse_json_array(pages: Iterator[Page], path: str) -> list[Page]:
     """Raise if the file is one JSON array, or else return the pages that it took to tell."""
     pages = (page for page in map(_no_blanks, pages) if page.records)
     taken = list(islice(pages, 1))
     first = taken[0].records[0].strip() if taken and taken[0].clean else b""
     unfinished = first.startswith(b"[") and first[-1] in b"[{,}"
-    if not unfinished and not _ARRAY_OF_OBJECTS.fullmatch(first):
+    named_as_json = first.startswith(b"[") and _JSON_NAME.search(path)
+    if not unfinished and not named_as_json and not _ARRAY_OF_OBJECTS.fullmatch(first):
         return taken
     while sum(len(page.records) for page in taken) < 3 and (page := next(pages, None)):
         taken.append(page)
@@ -106,7 +108,7 @@ def _refuse_json_array(pages: Iterator[Page]) -> list[Page]:
     # Inside an array, whole values cannot follow each other without a comma, or end the file.
     if not following or (unfinished and not all(map(_is_json, following))):
         problem = "the file is one JSON array, not JSON Lines with one value on each line"
-        raise Damage(f"line {taken[0].places[0]}: {problem} (`jq -c '.[]'` converts it)")
+        raise Damage(f"line {taken[0].places[0]}: {problem}. Use read_files(path, json.load)")
     return taken
 
 

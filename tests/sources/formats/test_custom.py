@@ -110,3 +110,9 @@ def test_a_restore_at_any_position_parses_no_file_that_was_finished(put, pack):
         parsed.clear()
         assert list(restored(its.read_files(paths, parse), state)) == whole[position:]
         assert parsed == list("abc")[max(position - 1, 0) // 3 :]
+
+
+@pytest.mark.parametrize("parse", [json.load, lambda file: file.read()])
+def test_a_parser_that_returns_one_dict_or_text_is_refused(put, parse):
+    with pytest.raises(TypeError, match="keys or characters would be the records"):
+        read(its.read_files(put('{"data": [1, 2]}'), parse))

@@ -162,3 +162,18 @@ def test_a_first_array_that_is_cut_short_is_one_bad_record(put):
 def test_many_blank_lines_take_no_memory_and_are_counted(put):
     path = put(gzip.compress(b"\n" * (1 << 20)) * 64 + gzip.compress(b"{"))
     assert f"line {(64 << 20) + 1}: this is not JSON" in read_under_memory_cap("read_jsonl", path)
+
+
+@pytest.mark.parametrize("indent", [None, 4])
+@pytest.mark.parametrize(
+    "records", [[{"instruction": "a"}, {"instruction": "b"}], ["a"], [[1]], []]
+)
+def test_the_error_for_a_json_file_of_one_array_names_a_way_to_read_it(put, records, indent):
+    path = put(json.dumps(records, indent=indent), "alpaca.json")
+    with pytest.raises(its.DataError, match=r"read_files\(path, json\.load\)"):
+        read(its.read_jsonl(path))
+    assert read(its.read_files(path, json.load)) == records
+
+
+def test_lines_of_arrays_are_records_whatever_the_name(put):
+    assert read(its.read_jsonl(put("[1]\n[2]\n", "tokens.json"))) == [[1], [2]]

@@ -20,6 +20,7 @@ class Edit:
         shifts: Whether later elements come at other positions than they would have.
         rekeys: Whether the random stages downstream get other draws.
         reshapes: Whether later elements have another shape than earlier ones.
+        other_keys: Whether later elements are dicts with other keys than earlier ones.
         effect_on_held: What to say of the elements that are held downstream, if they matter.
         is_of_function: Whether it is the stage's function that differs.
         is_harmless: Whether it is only reported, and no stage is asked.
@@ -34,6 +35,7 @@ class Edit:
     shifts: bool = False
     rekeys: bool = False
     reshapes: bool = False
+    other_keys: bool = False
     effect_on_held: str = ""
     is_of_function: bool = False
     is_harmless: bool = False
@@ -54,6 +56,8 @@ class Edit:
         self.shifts |= not (recipe.one_to_one or plan.ignores_values)
         self.shifts |= self.rekeys and draws_decide_order
         self.rekeys &= plan.random_base is None
+        if recipe.kind != "filter" and recipe.functions.identities():  # A function picks the keys.
+            self.other_keys = False
 
 
 def describe(edits: Iterable[Edit]) -> list[str]:

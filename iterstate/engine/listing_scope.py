@@ -9,7 +9,7 @@ Scope = ContextVar[dict[Any, Any] | None]
 
 # While `lanes` builds a lane: the listings that its lanes have made so far.
 shared_listings: Scope = ContextVar("shared_listings", default=None)
-# While `interleave` builds a pipeline: the `Context.seen_files` of the running iterator.
+# While `interleave` or `flat_map` builds a pipeline: the iterator's `Context.seen_files`.
 seen_files: Scope = ContextVar("seen_files", default=None)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..errors import MismatchError
-from ..store import codec, trees
+from ..store import codec, trees, urls
 from .advice import way_out
 from .edits import Edit, describe
 from .history import Past
@@ -181,7 +181,9 @@ class RestoreRules(NamedTuple):
                 return leaf.whole(moves)
             if not isinstance(leaf, str | PathLike) or str(leaf) not in moves:
                 return leaf
-            return moves[leaf] if type(leaf) is str else type(leaf)(moves[str(leaf)])
+            kind: Any = type(leaf)
+            is_text = kind in (str, urls.UrlWithOptions)
+            return moves[str(leaf)] if is_text else kind(moves[str(leaf)])
 
         return trees.map_leaves(move, state) if moves or self.report.has_withheld else state
 

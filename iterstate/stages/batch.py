@@ -59,6 +59,12 @@ class Batch(Stage):
         return change.name == "size"
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        if edit.other_keys and edit.held and "collate" not in self.collator.options:
+            raise MismatchError(
+                f"{edit.text}. The elements that are held after it have the old keys, so "
+                f"{rules.name(self.node.recipe)} could not stack them with new ones. Add a map "
+                "before the stage that holds them, and let it give the old keys"
+            )
         if edit.reshapes and edit.held and not self.collator.options:
             raise MismatchError(
                 f"{edit.text}. The elements that are held after it have the old shape, so "

@@ -1,12 +1,14 @@
 """Several elements, or none, for each one."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from .. import args
 from ..engine import Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
+from ..engine.listing_scope import call_with, seen_files
 from ..errors import MismatchError, UnstorableError
 from ..store import trees
 from .collate import unstack
@@ -25,6 +27,8 @@ class FlatMap(Stage):
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Iterable[Any]]) -> None:
         self.upstream, self.fn = upstream, fn
+        if seen := self.node.context.seen_files:  # A reader in `fn` then knows what `files` listed.
+            self.fn = partial(call_with, seen_files, seen, fn)
         self.held: list[Any] = []  # That element, if there is one.
         self.used = 0  # How many of its outputs have been given.
         self.outputs: Iterator[Any] | None = None

@@ -116,7 +116,7 @@ def _texts_in(value: Any, wanted: Any = str | bytes) -> list[Any]:
         for kind in set(map(type, level)) - _WITHOUT_TEXT:
             if kind in (str, bytes) and not issubclass(kind, wanted):
                 continue
-            parts = [part for part in level if type(part) is kind]
+            parts: list[Any] = [part for part in level if type(part) is kind]
             if issubclass(kind, wanted):
                 found += parts
             elif kind in _SEQUENCES:

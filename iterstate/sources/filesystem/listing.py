@@ -11,9 +11,10 @@ from typing import Any, Self, TypeAlias
 import xxhash
 
 from ...engine.listing_scope import seen_files, shared_listings
-from ...errors import quoted
+from ...errors import MissingFileError, quoted
 from ...store import remote, urls
 from ...store.storage import common_prefix, local_path
+from .bookkeeping import find_bookkeeping
 from .patterns import Options, find
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -64,6 +65,13 @@ class Listing:
         found = _already_listed(patterns, options)
         found = found or [(path, _absolute(path), size) for path, size in find(patterns, options)]
         self.paths, self.locations, self.sizes = map(list[Any], zip(*found, strict=True))
+        self.bookkeeping, self.outside_table = find_bookkeeping(self.paths, patterns)
+        self.require_data(self.bookkeeping)
+        for path, listing, index in listed_among(patterns):
+            if listing.paths[index] in listing.bookkeeping:
+                self.bookkeeping.add(path)
+            if listing.paths[index] in listing.outside_table:
+                self.outside_table.add(path)
         self.public_paths = _without_secrets(self.paths)
         self.public_locations = _without_secrets(self.locations)
         self.folder = _common_folder(self.public_locations)
@@ -76,6 +84,16 @@ class Listing:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         urls.add_signed_hosts(self.signed_hosts)  # A worker takes states too.
+
+    def require_data(self, left_out: set[str]) -> None:
+        """Raise if the patterns matched nothing but files that are not read."""
+        if left_out.issuperset(self.paths):
+            pattern = quoted(remote.printed(self.patterns[0]))
+            raise MissingFileError(
+                f"no file matches {pattern} but ones that a writer leaves beside its "
+                f"data, such as {quoted(remote.printed(self.paths[0]))}. "
+                "For files in subfolders, use **"
+            )
 
     def as_given(self, path: str) -> str:
         """Return a path as `files` delivers it."""
@@ -217,6 +235,13 @@ def _patterns(paths: Paths) -> list[str]:
     if not patterns:
         raise ValueError("paths is empty")
     return list(map(os.fsdecode, patterns))
+
+
+def listed_among(paths: list[str]) -> list[tuple[str, Listing, int]]:
+    """Return the paths that a running `files` stage gave, each with its listing and index."""
+    listed = (seen_files.get() or {}).get(LISTED)
+    found = ((path, listed.get(path_key(path))) for path in paths) if listed else ()
+    return [(path, entry[0], entry[1]) for path, entry in found if entry]
 
 
 def _already_listed(patterns: list[str], options: Options) -> list[tuple[str, str, int]]:

@@ -23,11 +23,17 @@ Options: TypeAlias = dict[str, Any] | None
 
 _MIN_FILES_TO_LIST = 4  # So many files of one remote folder are found by listing it once.
 _PARALLEL_LOOKUPS = 16
+_MAX_EXPANSION = 1_000_000
+_LONG_RANGE = (
+    1000  # Of a longer one the last URL is looked up first, in case the range is mistyped.
+)
 
 
 def find(patterns: list[str], options: Options) -> list[Match]:
     """Return the matches of each pattern in turn. Those of one glob are sorted."""
     urls = {pattern: _expand_braces(pattern) for pattern in patterns if remote.is_url(pattern)}
+    for last in (group[-1] for group in urls.values() if len(group) > _LONG_RANGE):
+        _find_remote(last, _remote_sizes([last], options), options)
     sizes = _remote_sizes([url for group in urls.values() for url in group], options)
     found = []
     for pattern in patterns:
@@ -50,10 +56,18 @@ def _expand_braces(pattern: str) -> list[str]:
         return [pattern]
     import bracex
 
+    longest = 0
     for span in re.finditer(r"\{(\d+)\.\.(\d+)\}", pattern):
         if int(span[2]) < int(span[1]):
             raise ValueError(f"the range {span[0]} in {quoted(remote.printed(pattern))} must rise")
-    return bracex.expand(pattern, keep_escapes=True, limit=0)
+        longest = max(longest, int(span[2]) - int(span[1]) + 1)
+    if longest <= _MAX_EXPANSION:  # Older versions of bracex count only as they expand.
+        with contextlib.suppress(bracex.ExpansionLimitException):
+            return bracex.expand(pattern, keep_escapes=True, limit=_MAX_EXPANSION)
+    raise ValueError(
+        f"the braces in {quoted(remote.printed(pattern))} stand for more than the limit of "
+        f"{_MAX_EXPANSION:,} names. Check the range, or use a glob or a list of paths"
+    )
 
 
 def _no_match(pattern: str, advice: str = "") -> MissingFileError:
@@ -115,6 +129,18 @@ def _local_glob(path: str, parts: list[str]) -> Iterator[str]:
             if recursive and not parts[1:]:
                 yield child
             yield from _local_glob(child, parts if recursive else parts[1:])
+
+
+def _is_visible(names: list[str], parts: list[str]) -> bool:
+    """Say whether a match also holds by `_local_glob`'s rule: a leading dot must be spelled out."""
+    if not any(name.startswith(".") for name in names):
+        return True
+    if parts[:1] == ["**"] and _is_visible(names, parts[1:]):
+        return True
+    if not parts or (names[0].startswith(".") and not parts[0].startswith(".")):
+        return False
+    rest = parts if parts[0] == "**" else parts[1:]
+    return fnmatch.fnmatchcase(names[0], parts[0]) and _is_visible(names[1:], rest)
 
 
 def _is_http(url: str) -> bool:
@@ -203,7 +229,7 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
         fs.invalidate_cache()  # Some stores keep listings even when they are told not to.
         rest = pattern[len(folder) :]
         depth = math.inf if "**" in rest else rest.count("/") + 1
-        prefix = pattern[len(folder) : wildcard.start()]
+        prefix = pattern[len(folder) : wildcard.start()].rstrip(".")  # MinIO refuses a lone dot.
         # On S3 and some other stores, fsspec's glob leaves out a folder that cannot be listed.
         is_s3 = "s3" in remote.protocols(fs) and bool(folder)
         if is_s3 and (prefix or depth > 1):
@@ -222,7 +248,12 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
         before, _, after = url.partition(pattern[len(folder) :])
         return f"{before}{name[len(folder) :]}{after}"
 
-    found = {url_of(name): info for name, info in connection.run(list_matches).items()}
+    parts, skipped = pattern[len(folder) :].split("/"), folder.lstrip("/").count("/")
+    found = {
+        url_of(name): info
+        for name, info in connection.run(list_matches).items()
+        if "/." not in f"/{name}" or _is_visible(name.lstrip("/").split("/")[skipped:], parts)
+    }
     sizes = {url: info["size"] for url, info in found.items() if info["type"] == "file"}
     # An HTML index has no sizes, and a listing does not follow links.
     unknown = [url for url in found if sizes.get(url, 0) is None or found[url]["type"] == "link"]

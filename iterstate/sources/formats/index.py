@@ -33,7 +33,7 @@ hash_record = xxhash.xxh3_64_intdigest
 
 
 class Header(NamedTuple):
-    signature: str  # It changes when the data file does.
+    signature: str  # The data file's `Signature`, with its parts joined by colons.
     sample: str  # The data file's `File.sample`.
     encoding: str  # That of a text file, as a byte order mark may overrule the argument.
     records: int
@@ -135,7 +135,7 @@ def build(folder: Path, reader: Reader, file: File, signature: str, bar: Any) ->
 def _good_records(reader: Reader, file: File) -> Iterator[tuple[Sequence[int], list[bytes]]]:
     """Yield the offsets and stored bytes of the records that `reader` gives, a page at a time."""
     try:
-        for page in reader.scan(file, None):
+        for page in () if reader.is_bookkeeping() else reader.scan(file, None):
             reader.set_page(page)
             records = page.records
             kept: Sequence[int] = range(len(records))

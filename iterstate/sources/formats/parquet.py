@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from ...engine import Change, Plan, RestoreRules
 from ...engine.blocks import Block, LazyBlock, Offsets, between, scaled
 from ...errors import DataError, Error, need, printable, quoted
 from ..filesystem.file import Damage, File, RawStream
+from ..filesystem.listing import listed_among
 from .parquet_rows import Rows
 from .reader import Bad, Page, Reader, too_large
 
@@ -42,6 +44,25 @@ class Parquet(Reader):
     kind, unit = "read_parquet", "row"
     rows: Rows
     step = 1  # A shard downstream wants only every so many rows.
+
+    @classmethod
+    def plan(cls, *arguments: Any, **settings: Any) -> Plan:
+        plan = super().plan(*arguments, **settings)
+        listing, _ = plan.arguments or ()
+        if not listed_among(listing.patterns):  # Otherwise `files` has others to give.
+            listing.require_data(listing.outside_table)
+        return plan
+
+    def is_bookkeeping(self) -> bool:
+        return self.listing.paths[self.index] in self.listing.outside_table
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        if change.name != "columns":
+            return super().accept_change(change, rules)
+        # Whether a row is bad depends on its columns, so skipping may count in another way.
+        effects = {"other_keys": True, "effect_on_held": "will keep the old columns"}
+        rules.accept_edit(self.node.recipe, change, shifts=self.skips, **effects)
+        return True
 
     def prepare(self, file: File) -> None:
         if self.config["columns"] is None:

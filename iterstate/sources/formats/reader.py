@@ -151,6 +151,10 @@ class Reader(FileSource):
         name = self.listing.names[self.index] if self.index < len(self.listing.names) else None
         self.page_start = self.index, name, self.sample, page.cursor, self.before, *self.folder
 
+    def is_bookkeeping(self) -> bool:
+        """Say whether the present file is one that a writer left beside the data."""
+        return self.listing.paths[self.index] in self.listing.bookkeeping
+
     def prepare(self, file: File) -> None:
         """Set up a file that has just been opened."""
         file.preload()
@@ -168,6 +172,9 @@ class Reader(FileSource):
             if self.index >= len(self.listing.paths):
                 return False
             if self.pages is None:
+                if self.is_bookkeeping():
+                    self.go_to(self.index + 1)
+                    continue
                 self.pages = self.scan(self.file or self.open(), self.page.cursor)
             try:
                 page = next(self.pages, None)

@@ -40,7 +40,8 @@ class Records(Reader):
                     return plan
         # Unless it is to be skipped, a partial record counts, so that it is met and reported.
         starts, skips = [0], plan.settings["on_error"] == "skip"
-        for stored in listing.sizes:
+        for path, stored in zip(listing.paths, listing.sizes, strict=True):
+            stored *= path not in listing.bookkeeping
             whole, rest = divmod(stored - header, size) if stored >= header else (0, stored)
             starts.append(starts[-1] + whole + bool(rest and not skips))
         # Under a full shuffle no file is the open one, so the state has samples of several.

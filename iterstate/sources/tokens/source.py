@@ -13,7 +13,7 @@ import numpy as np
 from ... import args
 from ...engine import Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Positions
-from ...engine.listing_scope import shared_listings
+from ...engine.listing_scope import seen_files, shared_listings
 from ...engine.stage import IndexedSource
 from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
@@ -21,7 +21,7 @@ from ..changes.inventory import with_inventory
 from ..changes.source import FileSource
 from ..files import SAMPLED_FILES, check_bytes, check_listing
 from ..filesystem.file import File, samples
-from ..filesystem.listing import Listing, Paths, patterns_and_options, working_folder
+from ..filesystem.listing import Listing, Paths, listed_among, patterns_and_options, working_folder
 from ..filesystem.patterns import Options
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, Windows
 from .finding import find_token_files, for_each
@@ -78,6 +78,21 @@ def _token_dtype(dtype: Any) -> np.dtype[Any]:
     raise TypeError(f'dtype must be a NumPy type of numbers, such as "uint16", not {dtype!r}')
 
 
+def _refuse_short_files(corpus: Corpus, length: int) -> None:
+    """Raise, unless a stage opened these files and may have longer ones to open."""
+    pairs = zip(corpus.places, corpus.layouts, strict=True)
+    listing, (place, layout) = corpus.listing, max(pairs, key=lambda pair: pair[1].tokens)
+    if seen_files.get() is not None:
+        size = layout.header_bytes + length * layout.dtype.itemsize
+        listed = listed_among(listing.paths[:1])
+        if not listed or max(listed[0][1].sizes) >= size:
+            return
+    raise DataError(
+        f"length={length} is more than any file has: {quoted(listing.public_paths[place])} has "
+        f"{layout.tokens} tokens, and a window never spans files. Lower length, or use pack"
+    )
+
+
 class Tokens(FileSource, IndexedSource):
     """The position is all of the state."""
 
@@ -97,6 +112,8 @@ class Tokens(FileSource, IndexedSource):
             for layout in layouts
         ]
         starts = [0, *accumulate(counts)]
+        if length and not starts[-1]:
+            _refuse_short_files(corpus, length)
         settings = {"length": length, "stride": length and stride, "dtype": str(layouts[0].dtype)}
         data = {**listing.identity, "_samples": corpus.samples}
         last_lengths = lengths_of(layouts[-1], length is not None)

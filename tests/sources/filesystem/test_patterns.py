@@ -1,7 +1,9 @@
 """Paths, globs and brace patterns on a local disk."""
 
 import errno
+import glob
 import os
+import zipfile
 
 import pytest
 
@@ -50,3 +52,42 @@ def test_patterns_are_expanded_and_bad_ones_are_named(put, tmp_path):
     (tmp_path / "link\x1b").symlink_to("nothing")
     with pytest.raises(its.DataError, match=r'link\\u001b" is a link to nothing'):
         its.files(tmp_path / "*")
+
+
+def test_hidden_files_are_left_out_alike_on_a_disk_and_in_stores(put, tmp_path, s3, sftp):
+    url, options, fs = s3
+    names = ["a.x", ".a.x", "b/a.x", "b/.c/a.x", ".ipynb_checkpoints/a.x", ".c/.c/a.x", ".c/b/a.x"]
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for name in names:
+            put("1", f".top/{name}"), fs.pipe(f"{url}/.top/{name}", b"1")
+            archive.writestr(f".top/{name}", "1")
+    places = {
+        f"{tmp_path}/.top/%s": None,
+        f"{url}/.top/%s": options,
+        f"{sftp.url}/.top/%s": sftp.options,
+        f"zip://.top/%s::{tmp_path}/all.zip": None,
+    }
+    for pattern in "**/*.x", "**", "*", "*/*", "[.]a.x", ".*", "**/.c/*", ".c/**/*.x", "*/.c/a.x":
+        found = glob.glob(pattern, root_dir=tmp_path / ".top", recursive=True)
+        for place, given in places.items():
+            if expected := [place % name for name in sorted(set(found) & set(names))]:
+                assert read(its.files(place % pattern, storage_options=given)) == expected
+            else:
+                with pytest.raises(its.DataError, match="no file matches"):
+                    its.files(place % pattern, storage_options=given)
+
+
+@pytest.mark.parametrize(
+    "braces", ["{000000000..999999999}", "{0..9999}/{0..9999}", "{a,b}" * 40, f"{{0..{10**30}}}"]
+)
+def test_braces_that_stand_for_too_many_names_are_refused(tmp_path, web, braces):
+    for folder in tmp_path, web.url:
+        with pytest.raises(ValueError, match="limit of 1,000,000 names"):
+            its.files(f"{folder}/{braces}.tar")
+
+
+def test_a_long_range_that_ends_too_late_is_refused_without_a_request_for_each_name(web):
+    web.files["0.tar"] = b""
+    with pytest.raises(its.DataError, match=r"9999\.tar"):
+        its.files(f"{web.url}/{{0..9999}}.tar")
+    assert len(web.requests) < 10

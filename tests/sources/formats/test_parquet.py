@@ -4,13 +4,15 @@ import gzip
 import sys
 from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import iterstate as its
 from iterstate.sources.formats.parquet_rows import Rows
 
 from ... import formats
-from ...support import assert_exact, plain, read
+from ...support import assert_exact, plain, read, restored, state_after
 
 ROWS = [{"a": i, "b": [str(i)] * i} for i in range(6)]
 
@@ -131,3 +133,46 @@ def test_invalid_text_is_an_error_of_its_own_row_also_in_a_batch(put):
         kept = read(its.read_parquet(path, on_error="skip").batch(size).unbatch())
         assert kept == [{"a": str(i)} for i in range(64) if i != 40]
     assert len(read(its.read_parquet(path).shard(1, 2))) == 32
+
+
+@pytest.fixture
+def scored(tmp_path):
+    """A function that reads some columns of a table in two files."""
+    for part in 0, 1:
+        numbers = range(20 * part, 20 * part + 20)
+        table = pa.table({"n": numbers, "score": [n % 2 for n in numbers]})
+        pq.write_table(table, tmp_path / f"{part}.parquet", row_group_size=8)
+    return lambda *columns: its.read_parquet(tmp_path / "*.parquet", columns=columns)
+
+
+def is_good(row):
+    return row["score"]
+
+
+def test_a_column_for_a_new_filter_is_accepted_as_a_change_of_stages(scored):
+    state, changed = state_after(scored("n"), 11), scored("n", "score").filter(is_good)
+    with pytest.raises(its.MismatchError, match="columns.*stages"):
+        restored(changed, state)
+    with pytest.warns(UserWarning, match="columns|filter, was added"):
+        rest = restored(changed, state, allow={"stages"})
+    assert list(rest) == [{"n": n, "score": 1} for n in range(11, 40, 2)]
+
+
+def test_rows_that_are_held_with_the_old_columns_go_on_where_nothing_needs_the_new(scored):
+    def numbers(rows):
+        return rows.map(lambda row: row["n"]).shuffle(buffer=4).batch(1)
+
+    state, before = state_after(numbers(scored("n")), 6), read(numbers(scored("n")), 6)
+    with pytest.warns(UserWarning, match="will keep the old columns|filter, was added"):
+        rest = restored(numbers(scored("n", "score").filter(is_good)), state, allow={"stages"})
+    found = sorted(int(batch[0]) for batch in [*before, *rest])
+    assert len(set(found)) == len(found) and set(found) >= {*range(9), *range(1, 40, 2)}
+    assert all(n % 2 for n in found if n > 10)
+
+
+def test_held_rows_that_lack_a_column_that_is_needed_are_refused_at_the_restore(scored):
+    state = state_after(scored("n").shuffle(buffer=4).batch(2), 2)
+    rows = scored("n", "score").shuffle(buffer=4)
+    for changed in rows.batch(2), rows.filter(is_good).batch(2):
+        with pytest.raises(its.MismatchError, match="have the old keys"):
+            restored(changed, state, allow={"stages"})

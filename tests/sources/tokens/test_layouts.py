@@ -55,7 +55,7 @@ def test_a_datatrove_file_needs_only_one_witness_of_its_dtype(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["u2", "u4"])
-@pytest.mark.parametrize(("length", "stride"), [(5, None), (5, 4), (3, 10), (77, 1), (78, 1)])
+@pytest.mark.parametrize(("length", "stride"), [(5, None), (5, 4), (3, 10), (77, 1)])
 def test_every_format_gives_whole_windows_within_each_file(tmp_path, dtype, length, stride):
     datatrove(tmp_path / "a.ds", DOCS, dtype)
     llmc(tmp_path / "b.bin", FLAT, dtype)

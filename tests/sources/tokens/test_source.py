@@ -220,3 +220,18 @@ def test_a_remote_store_is_read_by_ranges(proxied_s3, tmp_path):
         fs.pipe(f"{url}/set/a.bin", bytes(6_000_000))
         with pytest.raises(its.DataError, match='a.bin" was rewritten'):
             next(iterator)
+
+
+def test_a_length_above_every_files_is_an_error(tmp_path):
+    for size in 5, 9:
+        np.arange(size, dtype="u2").tofile(tmp_path / f"{size}.bin")
+
+    def opened(length):
+        paths = its.files(tmp_path / "*.bin")
+        return paths.interleave(lambda p: its.read_tokens(p, length=length, dtype="u2"), cycle=1)
+
+    with pytest.raises(its.DataError, match="length=10 .* has 9 tokens"):
+        its.read_tokens(tmp_path, length=10, dtype="u2")
+    with pytest.raises(its.DataError, match="length=10"):
+        read(opened(10))
+    assert len(its.read_tokens(tmp_path, length=9, dtype="u2")) == len(read(opened(9))) == 1

@@ -149,6 +149,10 @@ class StorageError(Error, OSError):
     """An operation on a folder or bucket failed. `errno` is that of the original error."""
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """An item of a checkpoint does not fit into memory. The message names it and its size."""
+
+
 def quoted(text: object) -> str:
     """Quote a user's name or path so that it cannot act on a terminal."""
     import json  # Imported here to keep `import iterstate` quick.

@@ -97,7 +97,9 @@ class _Export(Search):
                 for name in names:
                     if any(name not in entries for entries in found):
                         raise CorruptError(f"no part holds {quoted(name)}")
-                    values[name] = _value(name, [entries[name] for entries in found])
+                    saved = [entries[name] for entries in found]
+                    with frames.naming_memory(name, sum(entry.packed.size for entry in saved)):
+                        values[name] = _value(name, saved)
         for name in values:
             if (location := items[name]).startswith("external"):
                 files = [path for path in manifest.external if path.startswith(f"{location}/")]

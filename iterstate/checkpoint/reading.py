@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from ..engine.state import RestoreOptions, Resumable, unpack_all
 from ..errors import CorruptError, Error, MismatchError, quoted, warn
-from ..store.frames import Entry
+from ..store.frames import Entry, naming_memory
 from ..store.generators import GlobalRNG
 from ..store.storage import Folder
 from . import extras
@@ -205,18 +205,20 @@ class Restore(Search):
                     is_first = self.ranks.rank == 0 and manifest.world_size == self.ranks.size
                     is_own = is_first or name not in self.context.replicated
                     options = RestoreOptions(self.allow, all_states, self.changes[name], is_own)
-                    loaders[name] = item._prepare_entries(saved, options, name in resized)
+                    with naming_memory(name, sum(entry.packed.size for entry in saved)):
+                        loaders[name] = item._prepare_entries(saved, options, name in resized)
                     if name in resized:
                         shards[name] = [shard for found in item._shards() for shard in found]
                     continue
                 if isinstance(item, FileItem):
                     continue
-                if name in resized:
-                    load = prepare_resized_item(name, item, saved)
-                else:
-                    replicated = name in self.context.replicated
-                    load = prepare_item(item, saved[0], replicated, aliases.get(name, {}))
-                loaders[name] = partial(_load_item, name, load)
+                with naming_memory(name, size := saved[0].packed.size):
+                    if name in resized:
+                        load = prepare_resized_item(name, item, saved)
+                    else:
+                        replicated = name in self.context.replicated
+                        load = prepare_item(item, saved[0], replicated, aliases.get(name, {}))
+                loaders[name] = partial(_load_item, name, naming_memory(name, size)(load))
             except MismatchError as error:
                 error.args = (self.mismatch_message(manifest, name, error.args[0]),)
                 raise

@@ -3,6 +3,7 @@
 A sequence of frames is called a document. docs/format.md describes the bytes.
 """
 
+import contextlib
 import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ import numpy as np
 import xxhash
 import zstandard
 
-from ..errors import CorruptError, Error
+from ..errors import CorruptError, Error, OutOfMemoryError, quoted
 from . import codec
 from .codec import Packed
 
@@ -103,20 +104,41 @@ def assemble(
         kept = [n for n, (name, _) in enumerate(owned) if name in wanted or n in repeated]
         plan([range(at[number], at[number + 1]) for number in kept])
     entries, buffers = {}, list[Any]()
+    totals = {name: sum(size for size in sizes if size > 0) for name, _, sizes in rows}
+    needed = sum(size for name, size in totals.items() if name in wanted)
     for name, kind, sizes in rows:
         own = []
-        for size in sizes:
-            if size >= 0:
-                buffers.append(stream.take(size, name in wanted or len(buffers) in repeated))
-                own.append(buffers[-1])
-            elif ~size >= len(buffers):
-                raise CorruptError(f"it states an impossible size, {size}")
-            elif name in wanted:
-                own.append(buffers[~size].copy())
+        with naming_memory(name, totals[name], needed):
+            for size in sizes:
+                if size >= 0:
+                    buffers.append(stream.take(size, name in wanted or len(buffers) in repeated))
+                    own.append(buffers[-1])
+                elif ~size >= len(buffers):
+                    raise CorruptError(f"it states an impossible size, {size}")
+                elif name in wanted:
+                    own.append(buffers[~size].copy())
         entries[name] = Entry(kind, Packed(own[0], own[1:]) if name in wanted else Packed(b"", []))
     if stream.rest or next(stream.chunks, None) is not None:
         raise CorruptError("it unpacks to more than its stated size")
     return entries
+
+
+@contextlib.contextmanager
+def naming_memory(name: str, size: int, total: int = 0) -> Iterator[None]:
+    """Say which entry did not fit into memory. `total` is the size of all that are being read."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation on the CPU as a plain RuntimeError.
+        is_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not name or not is_memory or isinstance(error, Error):
+            raise
+        others = f", of {total:,} that are read together" if total > size else ""
+        raise OutOfMemoryError(
+            f"there is not enough memory to read the item {quoted(name)}, which takes {size:,} "
+            f"bytes{others}. A restore holds the saved items beside the program's own until all "
+            "are checked. The checkpoint is unharmed: give the process that much more memory"
+        ) from error
 
 
 def _parse_index(data: Any) -> list[tuple[str, str, list[int]]]:

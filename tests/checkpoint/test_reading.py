@@ -1,3 +1,5 @@
+import os
+import re
 from unittest import mock
 
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 import iterstate as its
 from iterstate.store.storage import Folder
 
-from ..support import flip
+from ..support import flip, python
 from .helpers import saved
 
 
@@ -122,3 +124,27 @@ def test_a_refusal_never_advises_restoring_nothing(tmp_path, items):
     with pytest.raises(its.MismatchError, match="a new folder") as caught:
         its.Saver(tmp_path, items).restore()
     assert "only=" not in str(caught.value)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="it reads Linux's /proc")
+def test_a_restore_that_lacks_memory_names_the_item_and_does_not_fall_back(tmp_path):
+    code = """
+        import resource
+        model = {"w": np.zeros(1)}
+        saver = its.Saver(sys.argv[1], {"small": {}, "model": model})
+        saver.save(1)
+        model["w"] = np.zeros(200_000_000, np.uint8)
+        saver.save(2)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 100_000_000, resource.RLIM_INFINITY))
+        for read in (saver.restore, lambda: its.load(sys.argv[1], only=["model"])):
+            try:
+                read()
+            except MemoryError as error:
+                print(isinstance(error, its.Error), error)
+        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+        print(saver.restore())
+    """
+    *errors, step = python(code, tmp_path).splitlines()
+    assert step == "2" and len(errors) == 2
+    assert all(re.match(r'True .* "model", which takes 200,000,\d+ bytes', e) for e in errors)

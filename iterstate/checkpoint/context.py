@@ -14,6 +14,7 @@ from .items import capture_item, kind_of
 from .journal import Journal
 from .manifest import REPLICATED, extras_part, rank_part
 from .ranks import Ranks
+from .ref import Ref
 from .scoring import Scoring
 
 
@@ -66,11 +67,19 @@ class SaverContext:
         others = {name: x for name, x in self.items.items() if kind_of(x) in ("object", "Ref")}
         return inplace.find_aliases(self.filled, others, is_saving)
 
+    def holds(self, value: Any) -> bool:
+        """Return whether an item holds this object, or its memory."""
+        others = {name: x for name, x in self.items.items() if kind_of(x) in ("object", "Ref")}
+        return inplace.is_held(value, self.filled, others)
+
     def capture(self, copy: bool) -> dict[str, dict[str, Callable[[], Entry]]]:
         """Capture all that this rank writes, grouped by the part that will hold it."""
         own, blobs = rank_part(self.ranks.rank), dict[Any, Any]()
         aliases = self.aliases(is_saving=True)
         parts: dict[str, dict[str, Callable[[], Entry]]] = {own: {}}
+        for name, item in self.items.items():
+            if isinstance(item, Ref):
+                item._check_for_lost_changes(name, self.holds)
         for name, location in self.locations().items():
             if location == "rank" or (location == REPLICATED and self.ranks.rank == 0):
                 found = aliases.get(name), self.nested.get(name, [])

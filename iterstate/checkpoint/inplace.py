@@ -57,6 +57,17 @@ def find_aliases(
     return aliases
 
 
+def is_held(value: Any, filled: dict[str, Any], others: dict[str, Any]) -> bool:
+    """Return whether `value`, or its memory, is in any of the items of `find_aliases`."""
+
+    def identity(part: Any) -> Any:
+        return (frameworks.memory_of(part) or [id(part)])[0]
+
+    walks = [_walk(item, (), set(), set(), False) for item in filled.values()]
+    walks += [_walk(getattr(x, "__dict__", {}), (), set(), None, True) for x in others.values()]
+    return any(identity(part) == identity(value) for _, part in chain.from_iterable(walks))
+
+
 def children(value: Any) -> dict[Any, Any]:
     """Return the values inside `value` that a restore may fill, by key, index or attribute."""
     if isinstance(value, list | tuple | deque):

@@ -112,7 +112,6 @@ def capture_item(
         return lambda: Entry(kind, codec.pack(item._saved_form(snapshot), quoted(name)))
     extras: tuple[Any, ...] = ()
     if kind == "Ref":
-        item._warn_of_lost_changes(name)
         state = plain_tree(item.value)
     elif kind == "Config":
         state = item._settings()

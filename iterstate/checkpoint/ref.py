@@ -1,11 +1,11 @@
 """A box for an immutable tree, such as JAX's parameters and optax's state."""
 
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
 from functools import partial
-from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from ..errors import MismatchError, quoted, warn
+from ..errors import Error, MismatchError, quoted
 from ..store import classes, codec, frameworks, trees
 from . import models
 
@@ -20,7 +20,8 @@ class Ref(Generic[T]):
     registration. It raises `MismatchError` if the structure, a shape or a dtype differs.
 
     A restore replaces `.value`, so other references to the old value go stale. Put a list or an
-    array that you change in place into a dict item instead.
+    array that you change in place into a dict item instead. If you go on changing the old one, the
+    next save raises.
 
     Args:
         value: The initial value. Where it holds None, `[]` or `{}`, any saved value is accepted.
@@ -35,25 +36,48 @@ class Ref(Generic[T]):
         (1, (1.0, 2.0))
     """
 
-    # The containers that the first and the latest restore replaced, with their fingerprints.
-    _stale: tuple[list[tuple[Any, str | None]], ...] = ()
+    # For the first and the latest restore: how to get each value that it replaced, and a digest.
+    _stale: tuple[list[tuple[Callable[[], Any], str | None]], ...] = ()
 
     def __init__(self, value: T) -> None:
         self.value = value
 
     def _replace(self, value: T) -> None:
-        found = [(old, codec.fingerprint(plain_tree(old))) for old in _containers(self.value)]
-        self.value, self._stale = keep_parameters(value, self.value), (*self._stale[:1], found)
+        watched: list[Callable[[], Any]] = list(map(_getter, _containers(self.value)))
+        watched += map(weakref.ref, _mutable_arrays(self.value))
+        self.value = keep_parameters(value, self.value)
+        found = [(get, _digest(old)) for get in watched if (old := get()) is not None]
+        self._stale = (*self._stale[:1], found)
 
-    def _warn_of_lost_changes(self, name: str) -> None:
-        for old, fingerprint in chain.from_iterable(self._stale):
-            if codec.fingerprint(plain_tree(old)) != fingerprint:
-                self._stale = ()
-                warn(
-                    f"a restore replaced a {type(old).__name__} in the Ref {quoted(name)}, but the "
-                    "program still changes the old one, which is not saved. Use the Ref's .value, "
-                    "or put it in a dict item, which is restored in place"
-                )
+    def _check_for_lost_changes(self, name: str, is_saved: Callable[[Any], bool]) -> None:
+        """Raise if the program changes what a restore has replaced, and no other item holds it."""
+        for watched in self._stale:
+            for get, digest in list(watched):
+                if (old := get()) is None or _digest(old) == digest:
+                    continue
+                if not is_saved(old):
+                    raise Error(
+                        f"a restore replaced a {type(old).__name__} in the Ref {quoted(name)}, but "
+                        "the program still changes the old one, which lacks what was saved. "
+                        "Nothing was saved. Reach it through the Ref's .value"
+                    )
+                watched[:] = [entry for entry in watched if entry[0] is not get]
+
+
+def _getter(value: Any) -> Callable[[], Any]:
+    """Stand in for a weak reference, which lists and dicts cannot have."""
+    return lambda: value
+
+
+def _digest(value: Any) -> str | None:
+    return codec.fingerprint(plain_tree(value))
+
+
+def _mutable_arrays(value: Any) -> Iterator[Any]:
+    """Yield the arrays that can change in place, apart from parameters, which a restore fills."""
+    for _, leaf in trees.leaves(plain_tree(value)):
+        if frameworks.memory_of(leaf) and not models.is_trainable(leaf):
+            yield leaf
 
 
 def _containers(value: Any) -> Iterator[Any]:

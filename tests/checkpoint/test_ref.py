@@ -74,11 +74,27 @@ def test_a_list_in_a_dict_keeps_its_history(tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"w": np.ones(2), "log": (x,)}])
-def test_changing_a_list_that_a_restore_cut_off_from_its_ref_warns(tmp_path, wrap):
-    train(tmp_path, its.Ref(wrap(history := [])), history.append, 10)
-    with pytest.warns(UserWarning, match='replaced a list in the Ref "item"') as caught:
-        train(tmp_path, its.Ref(wrap(history := [])), history.append, 20)
-    assert len(caught) == 1
+@pytest.mark.parametrize("make", [lambda: [0], lambda: np.zeros(1)])
+def test_changing_what_a_restore_cut_off_from_its_ref_is_an_error(tmp_path, wrap, make):
+    def run(until):
+        total = make()
+        train(tmp_path, its.Ref(wrap(total)), lambda x: total.__setitem__(0, total[0] + x), until)
+
+    run(10)
+    with pytest.raises(its.Error, match='replaced a .* in the Ref "item"'):
+        run(20)
+    assert its.Saver(tmp_path, {}).steps() == [10]
+
+
+@pytest.mark.parametrize("make", [lambda: [0], lambda: np.zeros(1)])
+def test_a_ref_may_start_as_a_value_that_another_item_holds(tmp_path, make):
+    for _ in range(3):
+        saver = its.Saver(tmp_path, {"best": (best := its.Ref(now := make())), "now": now})
+        step = saver.restore() or 0
+        best.value = now.copy()
+        now[0] += 1
+        saver.save(step + 1)
+    assert (best.value[0], now[0]) == (2, 3)
 
 
 def test_a_list_that_is_reached_through_its_ref_needs_no_warning(tmp_path):

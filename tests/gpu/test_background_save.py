@@ -1,0 +1,46 @@
+import pytest
+
+import iterstate as its
+
+torch = pytest.importorskip("torch")
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_background_save_holds_the_values_from_when_it_began(tmp_path, device):
+    def tensors(number):
+        large = torch.full([1024, 1024], number, dtype=torch.float32, device=device)
+        return {"large": large, "half": large.bfloat16().T, "sparse": large[:2, :2].to_sparse()}
+
+    old, new = tensors(1), tensors(9)
+    with its.Saver(tmp_path, {"tensors": old}) as saver:
+        for _ in range(3):  # On a GPU, these may still be queued when the save begins.
+            for tensor in old.values():
+                tensor.mul_(2)
+        saver.save(1, wait=False)
+        for tensor in old.values():
+            tensor.zero_()
+    held = list(new.values())
+    its.Saver(tmp_path, {"tensors": new}).restore()
+    assert all(t.device.type == device and (t.to_dense() == 8).all() for t in held)
+    assert all(tensor.is_cpu for tensor in its.load(tmp_path)["tensors"].values())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_training_that_goes_on_during_its_saves_resumes_bit_for_bit(tmp_path, device):
+    def train(folder, last):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(256, 256)).to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        with its.Saver(tmp_path / folder, {"model": model, "optimizer": optimizer}) as saver:
+            for step in range((saver.restore() or 0) + 1, last + 1):
+                optimizer.zero_grad()
+                model(torch.randn(4, 256, device=device)).square().mean().backward()
+                optimizer.step()
+                if step % 2 == 0:
+                    saver.save(step, wait=False)
+        return model[1].weight
+
+    train("broken", 5)
+    assert train("broken", 8).equal(train("whole", 8))

@@ -5,7 +5,7 @@ A block is what one read returns: a list, or a LazyBlock.
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,8 +55,44 @@ class LazyBlock(Sequence[Any]):
         return next(iter(self.make(self.items[index : index + 1])))
 
 
+class Pattern(NamedTuple):
+    """Offsets without end: `width` in a row from `start`, and again after each `period`."""
+
+    start: int
+    width: int
+    period: int
+
+    def has(self, offset: int) -> bool:
+        return (offset - self.start) % self.period < self.width
+
+    def shifted(self, by: int) -> "Pattern":
+        return self._replace(start=self.start + by)
+
+
+class Patterned(list[int]):
+    """Offsets within a pattern that later ones will probably keep to, as a range's step says."""
+
+    def __init__(self, offsets: Iterable[int], pattern: Pattern) -> None:
+        super().__init__(offsets)
+        self.pattern = pattern
+
+
+def pattern_of(offsets: Offsets) -> Pattern | None:
+    if isinstance(offsets, range) and offsets.step > 1:
+        return Pattern(offsets.start, 1, offsets.step)
+    return offsets.pattern if isinstance(offsets, Patterned) else None
+
+
 def between(offsets: Offsets, start: int, stop: int) -> Offsets:
-    return offsets[bisect_left(offsets, start) : bisect_left(offsets, stop)]
+    part = offsets[bisect_left(offsets, start) : bisect_left(offsets, stop)]
+    return Patterned(part, offsets.pattern) if type(offsets) is Patterned else part
+
+
+def grouped(offsets: Offsets, size: int) -> Offsets:
+    """The offsets of the elements in the groups of `size` that are at `offsets`."""
+    members = [offset for i in offsets for offset in range(i * size, (i + 1) * size)]
+    pattern = pattern_of(offsets)
+    return Patterned(members, Pattern(*(x * size for x in pattern))) if pattern else members
 
 
 def scaled(offsets: Offsets, factor: int, shift: int) -> Offsets:
@@ -64,7 +100,13 @@ def scaled(offsets: Offsets, factor: int, shift: int) -> Offsets:
     if isinstance(offsets, range):
         start, stop = offsets.start * factor + shift, offsets.stop * factor + shift
         return range(start, stop, offsets.step * factor)
-    return [offset * factor + shift for offset in offsets]
+    moved = [offset * factor + shift for offset in offsets]
+    if type(offsets) is not Patterned:
+        return moved
+    start, width, period = offsets.pattern
+    return Patterned(
+        moved, Pattern(start * factor + shift, (width - 1) * factor + 1, period * factor)
+    )
 
 
 def shifted(offsets: Offsets, start: int, stop: int) -> Offsets:

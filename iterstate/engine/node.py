@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from ..store import trees
 from . import loading
-from .blocks import Block, LazyBlock, Offsets, Positions, between
+from .blocks import Block, LazyBlock, Offsets, Pattern, Patterned, Positions, between
 from .context import Context
 from .counts import OPENED
 from .draws import Key, make_key
@@ -134,11 +134,13 @@ class Node:
             self._end(passed, n)
         return block, passed
 
-    def read_if_selected(self, selected: range, placeholder: Any) -> Block:
+    def read_if_selected(self, selected: Pattern, placeholder: Any) -> Block:
         """Move past one element. Make it if a shard selects it, and else give `placeholder`."""
-        if (self.position - selected.start) % selected.step:
+        if not selected.has(self.position):
             return [placeholder] * self.read_selected(1)[1]
-        return self.read_selected(1, range(0, 1, selected.step))[0]
+        if selected.width == 1:  # The usual case, for which sources have a quicker way.
+            return self.read_selected(1, range(0, 1, selected.period))[0]
+        return self.read_selected(1, Patterned([0], selected.shifted(-self.position)))[0]
 
     def read_at(self, positions: Positions) -> Block:
         """The elements at `positions`, if the recipe is indexed."""

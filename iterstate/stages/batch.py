@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import args
 from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
-from ..engine.blocks import Block, Offsets
+from ..engine.blocks import Block, Offsets, grouped
 from ..engine.recipe import ENDLESS
 from ..errors import MismatchError
 from .collate import Collator
@@ -46,8 +46,7 @@ class Batch(Stage):
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         size, node = self.size, self.node
-        wanted = [offset for i in offsets for offset in range(i * size, (i + 1) * size)]
-        block, count = self.upstream.read_selected(n * size, wanted)
+        block, count = self.upstream.read_selected(n * size, grouped(offsets, size))
         passed = _count_batches(count, size, self.drop_remainder)
         parts = [(i, block[k * size : (k + 1) * size]) for k, i in enumerate(offsets) if i < passed]
         return [node.call(node.position + i, self.collator.collate, b) for i, b in parts], passed

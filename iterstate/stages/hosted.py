@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import workers
 from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
-from ..engine.blocks import Block
+from ..engine.blocks import Block, pattern_of
 from ..engine.context import Run
+from ..engine.saved import to_saved
 from ..workers.worker import Bundle, Seat
-from .read_ahead import ShardReader
+from .read_ahead import ShardReader, reopened
 from .to_device import NOT_IN_A_WORKER
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Hosted(Stage):
 
     def __init__(self, upstream: Node, hosting: Hosting) -> None:
         self.upstream, self.hosting = upstream, hosting
-        self.selected: range | None = None
+        self.shard: ShardReader | None = None
         self.elements: list[Any] = []  # The rest of the present chunk, the last one first.
         self.position = 0  # The upstream's, after the last element that was given.
 
@@ -80,8 +81,9 @@ class Hosted(Stage):
         source = Source(dispatcher, bundle, hosting.seat, context, hosting.ahead)
         add_stats = partial(node.meter.stats.add, below=node.meter.path)
         self.position = upstream.position
+        selected = self.shard.selected if self.shard else None
         self.remote = RemotePipeline(
-            source, upstream.position, upstream.snapshot(), self.selected, add_stats
+            source, upstream.position, upstream.snapshot(), selected, add_stats
         )
         self.chunk = self.remote.first_chunk()
         node.close_input(upstream)
@@ -90,6 +92,8 @@ class Hosted(Stage):
         dispatcher.add(self.remote)
 
     def read(self, n: int) -> Block:
+        if self.shard and self.shard.lacks(n):
+            self.make_all()
         out: list[Any] = []
         while len(out) < n and (self.elements or self.receive()):
             out.append(self.elements.pop())
@@ -107,14 +111,22 @@ class Hosted(Stage):
 
     def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
         """As in `Prefetch`, a shard's first request says which elements the worker has to make."""
-        if self.remote:
-            return None
-        if ShardReader.fits(offsets):
-            self.selected = ShardReader(self.upstream, offsets).selected
-        elif not offsets and not self.node.context.in_background:
-            with self.node.meter.waiting():  # The upstream has a clock of its own.
-                return self.upstream.read_selected(n)  # type: ignore[no-any-return]
+        if not self.remote:
+            if offsets and (pattern := pattern_of(offsets)):
+                self.shard = ShardReader(self.node, self.upstream, pattern)
+            elif not offsets and not self.node.context.in_background:
+                with self.node.meter.waiting():  # The upstream has a clock of its own.
+                    return self.upstream.read_selected(n)  # type: ignore[no-any-return]
+        if self.shard:
+            self.shard.check(n, offsets)
         return None
+
+    def make_all(self) -> None:
+        """Drop what was read ahead for one shard, and go back to the last element given."""
+        saved = to_saved(self.chunk.snapshot(self.position))
+        self.close()
+        self.remote, self.shard, self.elements = None, None, []
+        self.upstream = reopened(self.node, saved)
 
     def save_upstream(self) -> list[Snapshot]:
         return [self.chunk.snapshot(self.position) if self.remote else self.upstream.snapshot()]

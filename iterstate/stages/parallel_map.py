@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..engine import Node, Snapshot, Stage
-from ..engine.blocks import Block
+from ..engine.blocks import Block, pattern_of
 from ..engine.node import CHUNK
+from ..engine.saved import to_saved
 from ..workers import submitter, task_sizer
 from ..workers.job import Failed, Job, without_frames
 from .map import Map
-from .read_ahead import NOT_OURS, ShardReader
+from .read_ahead import NOT_OURS, ShardReader, reopened
 
 _TASKS_PER_WORKER = 3
 
@@ -29,7 +30,10 @@ class ParallelMap(Map):
         self.workers, executor = options.get("workers", 0), options.get("executor")
         self.submit_task = submitter(self.node.context, self.workers, executor, depth)
         self.sizer = task_sizer(self.node.context, self.workers, executor, depth)
-        self.reader: Node | ShardReader = upstream
+        self.reset()
+
+    def reset(self) -> None:
+        self.shard: ShardReader | None = None
         # Each task has the snapshots of its inputs, and the offsets of other shards' among those.
         self.tasks: deque[tuple[Any, list[Snapshot], list[int]]] = deque()
         self.results: deque[tuple[Any, Snapshot]] = deque()
@@ -53,7 +57,7 @@ class ParallelMap(Map):
         block, snapshots, gaps = list[Any](), list[Snapshot](), list[int]()
         try:
             while len(block) < (self.job.batch_size or self.sizer.size):
-                if not (one := self.reader.read(1)):
+                if not (one := (self.shard or self.upstream).read(1)):
                     self.end = self.upstream.snapshot()
                     break
                 snapshots.append(self.upstream.snapshot())
@@ -81,6 +85,8 @@ class ParallelMap(Map):
         self.results.extend(zip(results, snapshots, strict=False))
 
     def read(self, n: int) -> Block:
+        if self.shard and self.shard.lacks(n):
+            self.make_all()
         if not self.last_snapshot:
             self.last_snapshot, self.next_index = self.upstream.snapshot(), self.index
         out: list[Any] = []
@@ -106,12 +112,21 @@ class ParallelMap(Map):
         return out
 
     def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
-        if self.last_snapshot or self.may_drop:
-            return None
-        if not ShardReader.fits(offsets):
-            return super().read_selected(n, offsets)
-        self.reader = ShardReader(self.upstream, offsets)
+        if not (self.last_snapshot or self.may_drop):
+            if not (offsets and (pattern := pattern_of(offsets))):
+                return super().read_selected(n, offsets)
+            self.shard = ShardReader(self.node, self.upstream, pattern)
+        if self.shard:
+            self.shard.check(n, offsets)
         return None
+
+    def make_all(self) -> None:
+        """Drop what was read ahead for one shard, and go back to the last input that was used."""
+        self.close()
+        saved = to_saved(self.last_snapshot)
+        self.node.close_input(self.upstream)
+        self.upstream = reopened(self.node, saved)
+        self.reset()
 
     def compute(self, block: Block, indices: Sequence[int]) -> list[Any]:
         """For `read_selected` and `read_at`, which know all their inputs at once."""

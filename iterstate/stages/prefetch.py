@@ -5,13 +5,14 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
-from ..engine.blocks import Block
+from ..engine.blocks import Block, Offsets, pattern_of
 from ..engine.context import CLOSED
+from ..engine.saved import to_saved
 from ..workers import random_salt
 from ..workers.thread import Thread, join
 from ..workers.worker import Bundle, Seat
 from .hosted import Hosted, Hosting, needs_callers_thread
-from .read_ahead import ShardReader
+from .read_ahead import ShardReader, reopened
 
 _FULL_QUEUE_SECONDS = 0.003
 
@@ -38,8 +39,12 @@ class Prefetch(Stage):
         return context._replace(in_background=True)
 
     def __init__(self, upstream: Node, capacity: int) -> None:
-        self.upstream, self.capacity = upstream, capacity
-        self.reader: Node | ShardReader = upstream
+        self.capacity = capacity
+        self.reset(upstream)
+
+    def reset(self, upstream: Node) -> None:
+        self.upstream = upstream
+        self.shard: ShardReader | None = None
         self.thread: Thread | None = None
         self.last_snapshot: Snapshot = ()  # The upstream's snapshot after the last element given.
         self.elements: deque[Any] = deque()
@@ -58,7 +63,9 @@ class Prefetch(Stage):
         self.thread.start()
 
     def produce(self) -> None:
-        upstream, slots = self.upstream, self.capacity
+        upstream, reader, slots = self.upstream, self.shard or self.upstream, self.capacity
+        if self.shard:  # Other shards' places in the queue do not count.
+            slots = slots * self.shard.selected.period // self.shard.selected.width
         # A snapshot may be the last to hold a buffer's old elements. They should be freed on this
         # thread, in whose CPU cache they are, and not on the trainer's.
         recent: deque[Snapshot] = deque()
@@ -69,7 +76,7 @@ class Prefetch(Stage):
                     clock.tick(upstream.position)
                 while len(recent) > len(self.outcomes) + 2:
                     recent.popleft()
-                block = self.reader.read(1)
+                block = reader.read(1)
                 recent.append(upstream.snapshot())
                 self.elements.extend(block)
                 self.outcomes.append(recent[-1])
@@ -89,6 +96,8 @@ class Prefetch(Stage):
             upstream.close()
 
     def read(self, n: int) -> Block:
+        if self.shard and self.shard.lacks(n):
+            self.make_all()
         out: list[Any] = []
         while len(out) < n:
             self.free_slots.put(None)  # The element that is asked for no longer counts as ahead.
@@ -117,19 +126,27 @@ class Prefetch(Stage):
                 self.wake_consumer.get()
             self.consumer_starves = False
 
-    def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
         """Before the thread starts, a shard's first request says which elements it has to make.
 
-        Any other request, as from `skip`, goes straight upstream. Once the thread runs, None makes
-        the engine select from `read`.
+        Those of a `skip`, and of a buffer that reads its past again, go straight upstream. For any
+        other, None makes the engine select from `read`.
         """
         if self.thread is None:
-            if not ShardReader.fits(offsets):
+            if offsets and (pattern := pattern_of(offsets)):
+                self.shard = ShardReader(self.node, self.upstream, pattern)
+            elif not offsets or self.node.context.is_reread:
                 with self.node.meter.waiting():  # The upstream has a clock of its own.
                     return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
-            self.reader = ShardReader(self.upstream, offsets)
-            self.capacity *= offsets.step  # Other shards' places in the queue do not count.
+        if self.shard:
+            self.shard.check(n, offsets)
         return None
+
+    def make_all(self) -> None:
+        """Drop what was read ahead for one shard, and go back to the last element given."""
+        saved = to_saved(self.last_snapshot)
+        self.close()
+        self.reset(reopened(self.node, saved))
 
     def save_upstream(self) -> list[Snapshot]:
         return [self.last_snapshot or self.upstream.snapshot()]

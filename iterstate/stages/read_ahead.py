@@ -1,27 +1,46 @@
-"""What the stages that read ahead share: reading ahead for one shard only."""
+"""What the stages that read ahead share: making only the elements that a shard will select."""
 
-import sys
+from ..engine import Node, RestoreRules, SavedStage
+from ..engine.blocks import Block, Offsets, Pattern
+from ..engine.restore import Report
 
-from ..engine import Node
-from ..engine.blocks import Block, Offsets
-
-NOT_OURS = object()  # Takes the place of an element of another shard. No reader ever selects it.
+NOT_OURS = object()  # Takes the place of an element that was not made. No reader ever gets it.
 
 
 class ShardReader:
-    """Reads an upstream one element at a time, and makes only those that a shard will select.
+    """Reads an upstream one element at a time, and makes only those that fit a pattern.
 
-    A shard selects with a range of offsets, whose step it keeps from then on. So its first call of
-    `read_selected` tells a stage which of the elements ahead are worth computing.
+    A shard keeps to the pattern of its first `read_selected`, so that call tells a stage which of
+    the elements ahead are worth computing. Another reader may not keep to it. So each request is
+    checked, and a stage that `lacks` an element goes back with `reopened` and makes them all.
     """
 
-    def __init__(self, upstream: Node, offsets: range) -> None:
-        self.upstream = upstream
-        self.selected = range(upstream.position + offsets[0], sys.maxsize, offsets.step)
+    def __init__(self, node: Node, upstream: Node, pattern: Pattern) -> None:
+        self.node, self.upstream = node, upstream
+        self.selected = pattern.shifted(upstream.position)
+        self.own_pattern = pattern.shifted(node.position)
+        self.checked_until = node.position
 
-    @staticmethod
-    def fits(offsets: Offsets) -> bool:
-        return isinstance(offsets, range) and bool(offsets) and offsets.step > 1
+    def check(self, n: int, offsets: Offsets) -> None:
+        """Take note of a `read_selected`, which the engine then serves from `read`."""
+        start = self.node.position
+        if all(self.own_pattern.has(start + offset) for offset in offsets):
+            self.checked_until = start + n
+
+    def lacks(self, n: int) -> bool:
+        """Return whether a `read` of `n` elements might hand on one that was not made."""
+        return self.node.position + n > self.checked_until
 
     def read(self, _: int) -> Block:
         return self.upstream.read_if_selected(self.selected, NOT_OURS)
+
+
+def reopened(node: Node, saved: SavedStage) -> Node:
+    """Return a new upstream for a stage that has closed its own. It stands at `saved`."""
+    recipe = node.recipe
+    upstream = node.open_input(
+        recipe.inputs[0], recipe.stage.input_context(recipe, node.context, None)
+    )
+    with node.meter.stats.paused():
+        upstream.load(saved, RestoreRules(Report()))
+    return upstream

@@ -19,7 +19,7 @@ import numpy as np
 import zstandard
 
 from ..engine import Context, Node, Recipe, RestoreRules, SavedStage, Snapshot
-from ..engine.blocks import Block
+from ..engine.blocks import Block, Pattern
 from ..engine.context import Run
 from ..engine.restore import Report
 from ..engine.saved import catch_up, to_saved
@@ -53,7 +53,7 @@ class Request(NamedTuple):
     seconds: float  # After this long, the chunk is sent however small it is.
     most_bytes: int | None  # And after about this many bytes, if they are to be counted.
     seconds_per_byte: float  # What it costs to send an anchor.
-    selected: range | None  # The positions that a shard will take. Others are given as None.
+    selected: Pattern | None  # The positions that a shard will take. Others are given as None.
     origin: Origin | None
     is_sticky: bool
     # The host may drop whatever has an id that is lower than `chunk_id` and is not among these.
@@ -227,7 +227,7 @@ class _Pipeline:
         costs = size, self.anchor_seconds, self.node.meter.stats.next_update()
         return Reply(elements, anchors, ended, end_anchor, failure, *costs)
 
-    def read_one(self, selected: range | None) -> Block:
+    def read_one(self, selected: Pattern | None) -> Block:
         return self.node.read(1) if selected is None else self.node.read_if_selected(selected, None)
 
     def debt(self) -> float:

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ..engine import Context, SavedStage, Snapshot
+from ..engine.blocks import Pattern
 from ..engine.saved import RemoteSnapshot, catch_up
 from ..errors import WorkerError
 from . import host, pickling
@@ -90,7 +91,7 @@ class RemotePipeline:
         source: Source,
         position: int,
         snapshot: Snapshot,
-        selected: range | None,
+        selected: Pattern | None,
         add_stats: Callable[[Any], None],
     ) -> None:
         self.source, self.selected, self.add_stats = source, selected, add_stats

@@ -1,12 +1,16 @@
 """With the Resume callback, Lightning goes on exactly from a checkpoint of any moment."""
 
+import json
+import random
+import signal
 import threading
-import warnings
 
+import numpy as np
 import pytest
 
 import iterstate as its
 
+from ..support import ROOT
 from .jobs import run_forked, script
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -90,8 +94,8 @@ def fit(tmp_path):
     def fit(make, path=None, saves=None, given_to="module", methods=None, **options):
         torch.manual_seed(path is not None)
         model = type("Model", (Model,), methods or {})(path is None if saves is None else saves)
-        options = {"max_epochs": 3, "callbacks": [Resume()]} | options
-        trainer = lightning.Trainer(**options, **QUIET, accelerator="cpu")
+        options = QUIET | {"max_epochs": 3, "callbacks": [Resume()]} | options
+        trainer = lightning.Trainer(**options, accelerator="cpu")
         if given_to == "model":
             model.train_dataloader = lambda: make(0)
         data = {"module": Data(make), "fit": given_to == "fit" and make(0), "model": None}
@@ -259,31 +263,159 @@ def test_reduce_on_plateau_resumes_exactly_from_any_moment(fit, config, options)
     assert inexact(fit, make, whole, **options) == []
 
 
-def test_a_plateau_of_a_training_average_warns_when_it_is_resumed_mid_epoch(fit):
-    make, options = loader("shuffled"), {"methods": plateau("mean_epoch"), "max_epochs": 1}
-    path = fit(make, **options).saved[3][2]
-    with pytest.warns(UserWarning, match="monitors .mean_epoch., which Lightning does not save"):
-        fit(make, path, **options)
+def test_a_plateau_of_a_training_average_resumes_exactly(fit):
+    make, options = loader("shuffled"), {"methods": plateau("mean_epoch"), "max_epochs": 2}
+    whole = fit(make, **options)
+    for _, _, path in whole.saved[3:10:2]:
+        rest = fit(make, path, **options)
+        assert rest.lr_schedulers().state_dict() == whole.lr_schedulers().state_dict()
 
 
-def test_an_epoch_s_end_that_draws_after_the_latest_checkpoint_is_warned_of(fit):
+def draw():
     import torch
 
-    methods = {"on_train_epoch_end": lambda _: torch.rand(())}
-    with pytest.warns(UserWarning, match="on_train_epoch_end drew from the global generators"):
-        fit(loader("shuffled"), methods=methods, max_epochs=1, limit_val_batches=0)
-    methods = {"on_train_epoch_end": lambda self: (torch.rand(()), self.save("after the epoch"))}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "on_train_epoch_end drew")
-        fit(loader("shuffled"), methods=methods, max_epochs=1, limit_val_batches=0)
+    return torch.rand(()).item() + random.random() + np.random.random()
 
 
-def test_a_plateau_that_the_model_steps_itself_warns_if_it_may_miss_a_step(fit):
-    methods = plateau() | {"automatic_optimization": False}
+def test_hooks_may_draw_before_and_after_they_save(fit):
+    drawn = []
+
+    def hook(when):
+        return lambda self, *_: (draw(), self.save(when), drawn.append(draw()))
+
+    methods = {"on_train_batch_end": hook("step"), "on_train_epoch_end": hook("epoch")}
     make, options = loader("shuffled"), {"methods": methods, "max_epochs": 2}
-    path = fit(make, **options).saved[7][2]
-    with pytest.warns(UserWarning, match="that you step there may miss a step"):
-        fit(make, path, **options)
+    whole = fit(make, **options)
+    numbers = drawn.copy()
+    assert len(set(numbers)) == 10
+    assert inexact(fit, make, whole, saved=whole.saved[3:10:2], **options) == []
+    assert set(drawn) == set(numbers)
+
+
+@pytest.mark.parametrize("source", ["loader", "pipeline"])
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 2}, {}], ids=["steps", "epochs"])
+def test_what_hooks_do_after_model_checkpoint_s_turn_is_kept(fit, tmp_path, source, when):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from iterstate.integrations.lightning import DataModule, Resume
+
+    def shake(self, *_):
+        self.weight.data += draw()
+
+    def run(path=None):
+        saving = ModelCheckpoint(tmp_path / "auto", "{step}", save_top_k=0 if path else -1, **when)
+        data = DataModule(lambda *_: its.range(8).shuffle().batch(2))
+        return fit(
+            loader("shuffled") if source == "loader" else lambda _: data,
+            path,
+            saves=False,
+            given_to="module" if source == "loader" else "fit",
+            methods=dict.fromkeys(["on_train_batch_end", "on_train_epoch_end"], shake),
+            callbacks=[saving, Resume()],
+            enable_checkpointing=True,
+            max_epochs=2,
+        ).weight.item()
+
+    weight, paths = run(), sorted((tmp_path / "auto").iterdir())[:-1]
+    assert paths and [run(path) for path in paths] == [weight] * len(paths)
+
+
+def test_a_plateau_that_the_model_steps_itself_misses_no_step(fit):
+    methods = plateau() | {"automatic_optimization": False}
+    methods["on_train_epoch_end"] = lambda self: self.lr_schedulers().step(0)
+    make, options = loader("shuffled"), {"methods": methods, "max_epochs": 2}
+    whole = fit(make, **options)
+    assert fit(make, whole.saved[7][2], **options).lr_schedulers().last_epoch == 2
+
+
+def test_metrics_keep_their_counts(fit):
+    import torchmetrics
+
+    def setup(self, stage):
+        self.total, self.logged = torchmetrics.SumMetric(), torchmetrics.MeanMetric()
+        self.validated, self.results = torchmetrics.CatMetric(), []
+
+    def on_train_batch_start(self, batch, index):
+        self.total.update(batch)
+        self.logged.update(batch)
+        self.log("logged", self.logged, on_step=False, on_epoch=True)
+
+    def on_train_epoch_end(self):
+        logged = self.trainer.callback_metrics["logged"]
+        values = self.total.compute(), logged, self.validated.compute()
+        self.results.append([value.tolist() for value in values])
+
+    hooks = setup, on_train_batch_start, on_train_epoch_end
+    methods = {hook.__name__: hook for hook in hooks}
+    methods["validation_step"] = lambda self, _: self.validated.update(self.weight.item())
+    make = loader("shuffled")
+    options = {"methods": methods, "max_epochs": 2, "num_sanity_val_steps": 0}
+    whole = fit(make, **options)
+    for when, count, path in whole.saved[:13]:
+        if when != "in the step":
+            results = fit(make, path, **options).results
+            assert results == whole.results[(count - 1) // 4 :], (when, count)
+
+
+def test_a_hook_that_needs_what_the_saved_epoch_collected_does_not_stop_the_run(fit):
+    methods = {"on_train_epoch_end": lambda self: 1 / len(self.seen)}
+    make, options = loader("shuffled"), {"methods": methods, "max_epochs": 2}
+    whole = fit(make, **options)
+    with pytest.warns(UserWarning, match="raised ZeroDivisionError.*on_save_checkpoint"):
+        assert inexact(fit, make, whole, saved=whole.saved[7:8], **options) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [("loader", "validation-4")]
+    + [(s, name) for s in ("loader", "pipeline") for name in ("step-2", "step-4", "epoch-4")],
+)
+def test_a_checkpoint_of_format_2_resumes_exactly(fit, source, name):
+    from iterstate.integrations.lightning import DataModule
+
+    folder = ROOT / "fixtures/format-2/upgrades/lightning"
+    data = DataModule(lambda *_: its.range(8).shuffle().batch(2))
+    make, given_to = (
+        (loader("shuffled"), "module") if source == "loader" else (lambda _: data, "fit")
+    )
+    rest = fit(make, folder / f"{source}-{name}.ckpt", given_to=given_to, max_epochs=2)
+    seen, weight = json.loads((folder / f"{source}.json").read_text())
+    assert list(map(list, rest.seen)) == seen[int(name[-1]) :]
+    assert rest.weight.item() == weight
+
+
+def test_slurm_s_signal_saves_between_steps(fit, tmp_path, monkeypatch):
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text("#!/bin/sh\n")
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name, value in {"JOB_ID": 1, "NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+    def on_after_backward(self):
+        if len(self.seen) == 3 and not self.trainer.ckpt_path:
+            signal.raise_signal(signal.SIGUSR1)
+
+    make, options = loader("shuffled"), {"max_epochs": 2, "accumulate_grad_batches": 2}
+    options |= {"methods": {"on_after_backward": on_after_backward}, "saves": False}
+    whole = fit(make, plugins=[SLURMEnvironment()], default_root_dir=tmp_path, **options)
+    saved = [("at the signal", 3, tmp_path / "hpc_ckpt_1.ckpt")]
+    assert inexact(fit, make, whole, saved=saved, **options) == []
+
+
+def test_the_learning_rate_finder_leaves_the_data_at_its_start(fit, tmp_path):
+    from lightning.pytorch.callbacks import LearningRateFinder
+
+    from iterstate.integrations.lightning import Resume
+
+    finder = LearningRateFinder(num_training_steps=3, update_attr=False)
+    options = {"saves": False, "max_epochs": 2, "default_root_dir": tmp_path}
+    seen = fit(loader("shuffled"), callbacks=[Resume(), finder], **options).seen[3:]
+    assert [int(x) for step in seen for x in step[0]] == [
+        int(x) for step in fit(loader("shuffled"), **options).seen for x in step[0]
+    ]
 
 
 def test_a_reloaded_subset_that_depends_on_chance_and_on_the_epoch_resumes_exactly(fit):
@@ -367,16 +499,20 @@ def test_a_refusal_names_a_changed_world_size(fit):
         fit(loader("weighted"), path)
 
 
-def test_a_save_inside_gradient_accumulation_warns_and_so_does_its_resume(fit):
-    make, options = loader("shuffled"), {"accumulate_grad_batches": 3, "max_epochs": 2}
-    with pytest.warns(UserWarning, match="inside gradient accumulation"):
-        whole = fit(make, **options)
-    after_steps = [saved for saved in whole.saved if saved[0] == "after the step"]
-    with pytest.warns(UserWarning, match="inside gradient accumulation, after 2 of"):
-        fit(make, after_steps[1][2], **options)
-    with pytest.warns() as caught:
-        assert inexact(fit, make, whole, saved=after_steps[2:4], **options) == []
-    assert not any("accumulation" in str(warning.message) for warning in caught)
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_checkpoint_inside_gradient_accumulation_resumes_exactly(fit, by_hand):
+    def training_step(self, batch, index):
+        self.seen.append(batch.tolist())
+        self.manual_backward(self.weight * batch.sum())
+        if index % 4 == 3:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    options = {"accumulate_grad_batches": 3, "val_check_interval": 2}
+    if by_hand:
+        options = {"methods": {"training_step": training_step, "automatic_optimization": False}}
+    whole = fit(make := loader("shuffled"), max_epochs=2, **options)
+    assert inexact(fit, make, whole, saved=whole.saved[:7], max_epochs=2, **options) == []
 
 
 def test_what_cannot_be_resumed_is_refused_by_name(fit):
@@ -422,7 +558,7 @@ def test_two_ranks_resume_their_own_states_and_are_warned_without_the_callback(t
 
             def on_train_batch_end(self, *_):
                 if not self.trainer.ckpt_path:
-                    self.trainer.save_checkpoint(f"{sys.argv[1]}/{self.global_step}.ckpt")
+                    self.trainer.save_checkpoint(f"{sys.argv[1]}/{len(self.seen)}.ckpt")
 
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), 1)
@@ -436,7 +572,7 @@ def test_two_ranks_resume_their_own_states_and_are_warned_without_the_callback(t
             model = Model()
             lightning.Trainer(
                 max_epochs=3, devices=2, strategy="ddp", accelerator="cpu", callbacks=callbacks,
-                **QUIET
+                accumulate_grad_batches=3, **QUIET
             ).fit(model, make(), ckpt_path=step and f"{sys.argv[1]}/{step}.ckpt")
             return model.seen, model.weight.item()
 

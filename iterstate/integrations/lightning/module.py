@@ -1,7 +1,7 @@
 """A Lightning DataModule that resumes exactly from a checkpoint at any step."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ... import args
@@ -21,15 +21,17 @@ from .._feed import (
 )
 from ..torch import Group
 from . import shared
+from .fit import Fit
+from .shared import lightning as _lightning
 
-_lightning, _torch = need("lightning.pytorch", "lightning"), need("torch", "torch")
+_torch = need("torch", "torch")
 
 
 class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-defined]
     """Feeds Lightning from a pipeline, and saves its position in Lightning's checkpoints.
 
-    Each checkpoint holds every rank's position after the last finished step, and every rank's
-    global random generators. NumPy arrays in a pipeline's batches become tensors.
+    Each checkpoint holds every rank's position after the last finished batch, and all else that
+    `Resume` would add. NumPy arrays in a pipeline's batches become tensors.
 
     Args:
         train: A function `(rank, world_size) -> Pipeline` that returns the batches of one
@@ -38,12 +40,14 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
             or dict of pipelines and loaders. It may also be a function `(rank, world_size)` that
             returns this rank's part of one of these.
         allow: The changes to accept in a checkpoint's pipeline, with a warning: "data" for changed
-            input data, "mix" for changed sources or weights of a mix, and "stages" for stages that
-            were added, removed or resized.
+            input data, "mix" for changed sources or weights of a mix, "stages" for stages that
+            were added, removed or resized, and "functions" to vouch that edited functions give the
+            same results.
 
     Raises:
         TypeError: If `train` is not a function, or at validation if `val` is none of the above.
-        ValueError: If `allow` has an unknown name.
+        ValueError: If `allow` has an unknown name. In `fit`, if the ranks' pipelines have known
+            lengths that differ, or if a sharded strategy would be saved inside accumulation.
 
     Example:
         >>> import lightning, torch
@@ -74,7 +78,8 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         super().__init__()
         self._train = args.function("train", train)
         self._allow = allowances(allow)
-        self._feed: _PipelineBatches | None = None
+        self._loader: Loader[Any] | None = None
+        self._fit: Fit | None = None  # The latest call of `fit`.
         self._state: dict[str, Any] | None = None
         if val is not None:  # Lightning validates if the method is overridden.
             self.val_dataloader = functools.partial(self._for_validation, val, sharded=False)
@@ -93,51 +98,46 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         Lightning calls this in `fit`.
 
         Raises:
-            MismatchError: If the checkpoint that is being resumed has no state of this module, or
-                one that does not fit the pipeline.
+            MismatchError: If the checkpoint that is being resumed has a state that does not fit
+                the pipeline.
         """
-        group, shard, state = self._group, self._data_parallel(), self._state
-        if self._feed is None:
-            if state is None and self.trainer.ckpt_path and self.trainer.global_step:
-                raise MismatchError(
-                    "the checkpoint has no state of this DataModule, so the data would start "
-                    "again. To accept that, load only the weights, with load_from_checkpoint"
-                )
-            pipeline = for_torch(self._train, "train", shard.rank, shard.world_size)
-            feed = _PipelineBatches(pipeline, self.trainer)
-            if state is not None:
+        if self._loader is None:
+            shard = self._data_parallel()
+            loader = Loader(for_torch(self._train, "train", shard.rank, shard.world_size))
+            if self._state is not None:
                 try:
-                    feed.loader._load(state["pipelines"], self._allow, shard)
+                    loader._load(self._state["pipelines"], self._allow, shard)
                 except MismatchError as error:
                     raise refusal(for_trainer(error, "DataModule"), error.comparison) from None
-                self._reset_batch_index(feed)
-                feed.generators = shared.saved_generators(state, group)
-            self._feed, self._state = feed, None
-        return self._feed
+            self._loader = loader
+        if self.trainer.state.status != "running" or self.trainer.state.fn != "fit":
+            return Batches(self._loader, functools.partial(side_pass, self._loader))
+        fit = self._fit = Fit.of(self.trainer)
+        if fit.batches is None or fit.batches.loader is not self._loader:
+            fit.batches = _PipelineBatches(self._loader, self.trainer)
+            fit.saved, self._state = self._state, None
+            fit.wrap(fit.loop, "on_run_start", functools.partial(self._start_training, fit))
+        fit.batches.is_empty |= fit.loop._should_reload_train_dl > 0
+        return fit.batches
 
-    def _reset_batch_index(self, feed: "_PipelineBatches") -> None:
-        """Reset Lightning's batch index if the checkpoint was saved after an epoch's last step.
-
-        Lightning does that itself only if it knows the number of batches.
-        """
-        progress = self.trainer.fit_loop.epoch_loop.batch_progress
-        if feed.sized or feed.loader.position or not progress.current.processed:
-            return
-        if progress.total.completed < progress.total.processed:
-            progress.current.reset()
-            progress.current.completed = -1  # It is about to count that step as completed.
-            progress.is_last_batch = True
-        elif not progress.is_last_batch:  # The data ended before limit_train_batches.
-            progress.current.reset()
+    def _start_training(self, fit: Fit, original: Callable[[], None]) -> None:
+        trainer = self.trainer
+        if not fit.saved and fit.epoch is None and trainer.ckpt_path and trainer.global_step:
+            raise MismatchError(
+                "the checkpoint has no state of this DataModule, so the data would start "
+                "again. To accept that, load only the weights, with load_from_checkpoint"
+            )
+        counts = fit.group.all_gather(trainer.num_training_batches)
+        stops_before = 0 <= trainer.max_steps * trainer.accumulate_grad_batches < min(counts)
+        if len(set(counts)) > 1 and not stops_before:
+            raise ValueError(
+                f"the ranks have {counts} batches in an epoch, so some would wait for ever for the "
+                "others. Use shard(rank, world_size, drop_remainder=True), or limit_train_batches"
+            )
+        original()
 
     def _validation_pass(self, val: Any) -> Iterator[Any]:
-        """Yield the validation batches from their start.
-
-        The generators' state is kept for the next training step. What validation draws must not
-        affect training, because a resumed run may not validate at this step.
-        """
-        if self._feed and self.trainer.state.fn == "fit":
-            self._feed.generators = self._feed.generators or shared.encode_generators()
+        """Yield the validation batches from their start."""
         if isinstance(val, Loader):  # set_epoch rewinds only if the epoch changes.
             val.set_epoch(1)
             val.set_epoch(0)
@@ -164,14 +164,11 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         return Batches(val, functools.partial(self._validation_pass, val))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the positions and the generator states of all ranks, for a checkpoint.
+        """Return the positions and the other states of all ranks, for a checkpoint.
 
         Every rank must call this at the same time, as Lightning does when it saves.
         """
-        if self._feed is None:
-            return self._state or {}
-        generators = self._feed.generators or shared.encode_generators()
-        return self._feed.gather(self.trainer, self._group, generators)
+        return self._state or (self._fit.state_dict() if self._fit else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep a saved state, which the next call of `train_dataloader` checks and resumes from.
@@ -179,17 +176,9 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-def
         Args:
             state_dict: What `state_dict` returned.
         """
-        self._feed, self._state = None, state_dict
-
-    def teardown(self, stage: str) -> None:
-        """Close the pipeline's workers and files after `fit`. A later `fit` goes on from there.
-
-        Args:
-            stage: What Lightning has just finished, such as "fit" or "validate".
-        """
-        if self._feed and stage == "fit":
-            self._feed.rewind_to_trained()
-            self._feed.loader.close()
+        self._loader, self._state, trainer = None, dict(state_dict), self.trainer
+        if trainer and trainer.state.status == "running" and trainer.state.fn == "fit":
+            Fit.of(trainer).saved = self._state  # Lightning's counters are loaded next.
 
 
 def _is_loader(value: Any) -> bool:
@@ -199,11 +188,20 @@ def _is_loader(value: Any) -> bool:
 class _PipelineBatches(shared.TrainingBatches):
     """A pipeline's batches. Each of Lightning's epochs starts where the one before stopped."""
 
-    def __init__(self, pipeline: Pipeline[Any], trainer: Any) -> None:
-        super().__init__(Loader(pipeline), trainer)
-        self.loop = trainer.fit_loop
-        self.sized = isinstance(pipeline._recipe.length, int)
-        self.generators: bytes | None = None  # The state that the next step must begin with.
+    def begin_epoch(self, epoch: int) -> None:
+        self.rewind_to_trained()
+
+    def rest_of_epoch(self) -> Iterator[Any]:
+        return endless(self.loader) if self.is_sized() else iter(self.loader)
+
+    def is_sized(self) -> bool:
+        return isinstance(self.loader._pipeline._recipe.length, int)
+
+    def has_left(self, epoch: int) -> bool:
+        """A stream that ends before `limit_train_batches` also ends Lightning's epoch."""
+        return bool(
+            self.progress.current.processed and not (self.is_sized() or self.loader.position)
+        )
 
     def rewind_to_trained(self) -> None:
         """Move the loader back over any batch that was read and not trained on."""
@@ -211,29 +209,7 @@ class _PipelineBatches(shared.TrainingBatches):
             self.loader._rewind(snapshot)
         self.snapshots.clear()
 
-    def restore_generators(self) -> None:
-        shared.set_generators(self.generators)
-        self.generators = None
-
-    def one_epoch(self) -> Iterator[Any]:
-        def either() -> Iterator[Any]:
-            combined = self.loop._combined_loader
-            is_in_use = (
-                combined is not None
-                and self in combined.flattened
-                and combined._iterator is not None
-            )
-            if is_in_use and batches not in combined._iterator.iterators:  # A hook is reading.
-                yield from side_pass(self.loader)
-            else:
-                yield from self.for_training()
-
-        batches = either()
-        return batches
-
-    def for_training(self) -> Iterator[Any]:
+    def close(self) -> None:
+        """Close the pipeline's workers and files. A later `fit` goes on from here."""
         self.rewind_to_trained()
-        self.restore_generators()
-        for batch in self.recorded(endless(self.loader) if self.sized else iter(self.loader)):
-            yield batch
-            self.restore_generators()
+        super().close()

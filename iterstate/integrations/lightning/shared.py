@@ -1,4 +1,4 @@
-"""What `DataModule` and `Resume` share: the position after the last step, and all ranks' states."""
+"""What `DataModule` and `Resume` share: the training batches, and their position."""
 
 import contextlib
 import types
@@ -7,51 +7,78 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...api.loader import Loader
-from ...engine.state import merge_states
-from ...errors import warn
-from ...store import codec, frames
-from ...store.generators import GlobalRNG
-from .._feed import Batches
+from ...store import codec, frames, generators
+from .._feed import Batches, side_pass
+from .._versions import need_supported
 from ..torch import Group
+
+lightning = need_supported("lightning").pytorch
 
 
 class TrainingBatches(Batches):
-    """The training batches, with a record of which of them have been trained on.
+    """Stands in for a loader. Only the pass that an epoch trains on moves that loader.
+
+    Lightning also iterates over a loader as it sets it up, before the state or the epoch is set.
+    Those passes are empty. Any other pass is a hook's, and reads from a copy.
 
     The loader's own position can be too far ahead for a checkpoint: Lightning reads one batch ahead
-    if the length is unknown, and it may save during a step.
+    if the length is unknown, and it may save during a step. So this keeps the last positions.
     """
 
     def __init__(self, loader: Loader[Any], trainer: Any) -> None:
         super().__init__(loader, self.one_epoch)
         self.loader, self.progress = loader, trainer.fit_loop.epoch_loop.batch_progress
-        # Each entry is a count of batches trained on, and the loader's snapshot at that count.
+        self.is_due = False  # Whether the next pass is the real one.
+        self.is_empty = True  # Whether Lightning is setting it up.
+        self.ends_at: int | None = None  # The count of batches at which the loader ran out.
+        # The loader's snapshots and the generators' states, by the count of earlier batches.
         self.snapshots: deque[tuple[int, Any]] = deque(maxlen=2)
+        self.before_reads: deque[tuple[int, dict[str, Any]]] = deque(maxlen=2)
 
-    def one_epoch(self) -> Iterator[Any]:
+    def begin_epoch(self, epoch: int) -> None:
+        """Put the loader where one of Lightning's epochs starts."""
         raise NotImplementedError
 
-    def recorded(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Yield `batches`, which come from the loader, and note its position after each."""
-        count = self.progress.total.processed
+    def rest_of_epoch(self) -> Iterator[Any]:
+        return self.loader._rest_of_epoch()
+
+    def has_left(self, epoch: int) -> bool:
+        """Return whether a restored loader has no batch left for this epoch of Lightning's."""
+        return False
+
+    def close(self) -> None:
+        self.loader.close()
+
+    def one_epoch(self) -> Iterator[Any]:
+        is_due, self.is_due = self.is_due, False
+        if is_due:
+            return self.read()
+        return iter(()) if self.is_empty else side_pass(self.loader)
+
+    def read(self) -> Iterator[Any]:
+        count, self.ends_at = self.progress.total.processed, None
         self.snapshots.append((count, self.loader._snapshot()))
-        for batch in batches:
+        self.before_reads.append((count, generators.capture()))
+        for batch in self.rest_of_epoch():
             yield batch
             count += 1
             self.snapshots.append((count, self.loader._snapshot()))
+            self.before_reads.append((count, generators.capture()))
         self.snapshots[-1] = count, self.loader._snapshot()  # A stream has now run to its end.
+        self.ends_at = count
 
     def trained_snapshot(self) -> Any:
         """Return the loader's snapshot after the last batch that was trained on."""
         return dict(self.snapshots).get(self.progress.total.processed, self.loader._snapshot())
 
-    def gather(self, trainer: Any, group: Group, generators: Any) -> dict[str, Any]:
-        """Return the positions and generator states of all ranks. Every rank must call this."""
-        state = self.loader._state_at(self.trained_snapshot())
-        own = data_parallel(trainer, group).rank, state, generators
-        shards, states, all_generators = zip(*group.all_gather(own), strict=True)
-        pipelines = [states[shards.index(shard)] for shard in sorted(set(shards))]
-        return {"pipelines": merge_states(pipelines), "generators": list(all_generators)}
+    def generator_states(self, present: dict[str, Any], in_step: bool) -> list[bytes]:
+        """Return the generators' state to go on with, and the one to read the next batch with.
+
+        They differ if Lightning has read that batch ahead, before the last step.
+        """
+        going_on = self.before_reads[-1][1] if in_step else present
+        reading = dict(self.before_reads).get(self.progress.total.processed, going_on)
+        return [encode(going_on), encode(reading)]
 
     def state_dict(self) -> dict[str, Any]:
         """Return nothing. This method and the next only tell Lightning that the loader can resume.
@@ -84,19 +111,15 @@ def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
         counts.processed, counts.completed = before
 
 
-def encode_generators(state: dict[str, Any] | None = None) -> bytes:
-    """Encode a state of the global generators, by default the present one."""
-    return frames.dumps("GlobalRNG", state or GlobalRNG().state_dict())
+def encode(value: Any, kind: str = "GlobalRNG") -> bytes:
+    """Return bytes, which Lightning can load with `weights_only`, unlike NumPy's arrays."""
+    return frames.dumps(kind, value)
+
+
+def decode(encoded: bytes) -> Any:
+    return codec.unpack(frames.entry_of(encoded).packed)
 
 
 def set_generators(encoded: bytes | None) -> None:
     if encoded:
-        GlobalRNG().load_state_dict(codec.unpack(frames.entry_of(encoded).packed))
-
-
-def saved_generators(state: dict[str, Any], group: Group) -> Any:
-    """Return this rank's generator state from a result of `gather`, if there is one for it."""
-    if len(state["generators"]) == group.world_size:
-        return state["generators"][group.rank]
-    warn("the global generators are left as they are: the world size has changed")
-    return None
+        generators.put_back(decode(encoded))

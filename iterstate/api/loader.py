@@ -8,6 +8,7 @@ from .. import args
 from ..engine.iterator import Iterator, IteratorSnapshot
 from ..engine.recipe import recipe_of
 from ..engine.state import RestoreOptions, Resumable
+from ..store import frameworks, trees
 from .pipeline import Pipeline
 
 T = TypeVar("T", covariant=True)
@@ -190,6 +191,8 @@ class _RestOfEpoch(collections.abc.Iterator[Any]):
             element, loader._lookahead = loader._lookahead, _NOTHING
             if element is _NOTHING:
                 element = next(iterator, _NOTHING)
+            elif iterator._runner.run.moves_to_device:  # It was read under an earlier stream.
+                frameworks.hand_over(trees.leaves(element))
             if element is not _NOTHING and loader._has_more(after := iterator._snapshot()):
                 loader._delivered = after
                 return element

@@ -141,7 +141,9 @@ def _rows(measured: _Measured) -> dict[Path, Row]:
             "function": measured.details[path].function or None,
             "branch": [key for key in keys_in(path) if key not in (LANE, OPENED)],
             "workers": _workers(path, measured.details),
-        } | figures._asdict()
+            "elements": figures.elements,
+            "seconds": figures.seconds,
+        }
     loads = [row["seconds"] / max(row["workers"], 1) for row in rows.values()]
     total = sum(loads) or 1.0
     for row, load in zip(rows.values(), loads, strict=True):
@@ -163,7 +165,7 @@ def _workers(path: Path, details: dict[Path, Details]) -> int:
 
 
 def _slowest(measured: _Measured, path: Path, behavior: Any) -> Slowest:
-    details, (elements, seconds) = measured.details, measured.stages[path]
+    details, (elements, seconds, _) = measured.details, measured.stages[path]
     lanes = [details[path[:at]] for at, (key, _) in enumerate(path) if key == LANE]
     later = [path[:at] for at in range(1, len(path))]
     feeds_full_shuffle = any(p[-1][1] == "shuffle" and details[p].is_indexed for p in later)

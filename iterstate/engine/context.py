@@ -18,6 +18,7 @@ class Run:
         self.resources: dict[Any, Any] = {}  # Whatever has threads, each with a `close` method.
         self.warned: set[str] = set()
         self.closed = False
+        self.moves_to_device = False  # Whether its elements may hold tensors on a GPU.
         self.has_remote_state = False  # Whether closing may lose what a `RemoteSnapshot` fetches.
 
     def resource(self, key: Any, make: Callable[[], Any]) -> Any:

@@ -13,11 +13,13 @@ from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from .. import args
 from ..errors import MismatchError, warn
+from ..store import frameworks, trees
 from . import counts, history
 from .advice import with_advice
 from .blocks import LazyBlock
 from .clock import Clock
 from .context import CLOSED, Context, Run
+from .failures import end_epoch
 from .history import NO_HISTORY, History, Past
 from .loading import NEW_STARTS
 from .meter import Meter
@@ -156,6 +158,8 @@ class Iterator(Resumable, Generic[T]):
                     runner.clock.tick(node.position)
                 if node and (block := node.read(1)):
                     element = block[0]
+                    if runner.run.moves_to_device:
+                        frameworks.hand_over(trees.leaves(element))
                     self._last_snapshot = after = (before[0], before[1] + 1, node.snapshot())
                     uses_blocks = node.has_available and self._uses_blocks
                     if uses_blocks and (more := node.read_available()) is not None:
@@ -165,6 +169,8 @@ class Iterator(Resumable, Generic[T]):
                     if runner.run.closed:  # Another thread has left the closing to us.
                         self.close()
                     return element
+                if node:
+                    end_epoch(runner.stats)
                 self._dirty = False
                 self._finish()
         except BaseException as error:

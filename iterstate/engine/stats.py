@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -12,6 +13,7 @@ from .counts import COUNTERS, Counts
 from .recipe import Recipe
 
 if TYPE_CHECKING:
+    from .failures import Failure
     from .node import Node
 
 # Where a stage stands: for each stage from the last one to it, the key under which that is read,
@@ -22,12 +24,13 @@ Path: TypeAlias = tuple[tuple[str | None, str], ...]
 class Figures(NamedTuple):
     elements: int = 0
     seconds: float = 0.0
+    skipped: int = 0
 
     def minus(self, other: Figures) -> Figures:
-        return Figures(self.elements - other.elements, self.seconds - other.seconds)
+        return Figures(*map(operator.sub, self, other))
 
     def at_least(self, other: Figures) -> Figures:
-        return Figures(max(self.elements, other.elements), max(self.seconds, other.seconds))
+        return Figures(*map(max, self, other))  # type: ignore[arg-type]
 
 
 class Details(NamedTuple):
@@ -39,6 +42,7 @@ class Details(NamedTuple):
     inputs: int = 0
     needs_processes: bool = False  # Whether threads cannot run its function.
     is_indexed: bool = False
+    skips: bool = False  # Whether it leaves out elements that it fails on.
 
     @classmethod
     def of(cls, recipe: Recipe) -> Details:
@@ -47,21 +51,25 @@ class Details(NamedTuple):
         executor = options.get("executor", "")
         executor = executor if isinstance(executor, str) else type(executor).__name__
         workers = workers if type(workers := options.get("workers")) is int else 0
-        flags = recipe.plan.needs_callers_thread, recipe.indexed
+        policies = (recipe.plan.settings.get(name) for name in ("on_error", "too_long"))
+        skips = any(type(policy) is str and policy == "skip" for policy in policies)
+        flags = recipe.plan.needs_callers_thread, recipe.indexed, skips
         return cls(function, workers, executor, len(recipe.inputs), *flags)
 
 
-Update: TypeAlias = dict[Path, tuple[int, float, Details | None]]
+Update: TypeAlias = dict[Path, tuple[Figures, Details | None, "Failure | None"]]
 
 
 class Row:
     """The running totals of one stage. Its open nodes have more elements to add."""
 
-    __slots__ = ("distance", "elements", "seconds")
+    __slots__ = ("distance", "elements", "failure", "has_given", "seconds", "skipped")
 
     def __init__(self, distance: int) -> None:
         self.distance = distance  # From the end of the pipeline, in stages.
-        self.elements, self.seconds = 0, 0.0
+        self.elements, self.seconds, self.skipped = 0, 0.0, 0
+        self.failure: Failure | None = None  # See failures.py.
+        self.has_given = False  # Whether it is known to have given an element in this run.
 
 
 class Stats:
@@ -78,6 +86,7 @@ class Stats:
         self.highest: dict[Path, Figures] = {}
         self.reported: dict[Path, Figures] = {}
         self.is_paused = False
+        self.began_midway = False  # Whether a part of this epoch was read before a restore.
 
     def row(self, path: Path) -> Row:
         return self.rows.get(path) or self.rows.setdefault(path, Row(len(path)))
@@ -95,36 +104,46 @@ class Stats:
         for node in self.nodes.copy():
             if (meter := node.meter).row in elements and meter.counts:
                 elements[meter.row] += meter.elements(node)
-        return {path: Figures(elements[row], row.seconds) for path, row in rows.items()}
+        return {
+            path: Figures(elements[row], row.seconds, row.skipped) for path, row in rows.items()
+        }
 
     def next_update(self) -> Update:
         """Return what each stage has done since the last call, and the details of a new one."""
         before, self.reported = self.reported, self.figures()
-        return {
-            path: (*now.minus(before[path]), None)
-            if path in before
-            else (*now, self.details.get(path, Details()))
-            for path, now in self.reported.items()
-        }
+        update: Update = {}
+        for path, now in self.reported.items():
+            added = now.minus(before[path]) if path in before else now
+            details = None if path in before else self.details.get(path, Details())
+            failure = self.rows[path].failure if added.skipped and not now.elements else None
+            update[path] = added, details, failure
+        return update
 
     def add(self, update: Update, below: Path) -> None:
         """Take in the work of a pipeline that is hosted by the stage at `below`."""
-        for path, (elements, seconds, details) in update.items():
+        for path, (figures, details, failure) in update.items():
             if details:
                 self.details.setdefault(below + path, details)
-            self._add(below + path, elements, seconds)
+            self._add(below + path, *figures)
+            row = self.row(below + path)
+            row.failure = row.failure or failure
 
-    def _add(self, path: Path, elements: int, seconds: float) -> None:
+    def _add(self, path: Path, elements: int, seconds: float, skipped: int) -> None:
         row = self.row(path)
         row.elements += elements
         row.seconds += seconds
+        row.skipped += skipped
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Leave out what a restore reads again."""
         before, self.is_paused = self.figures(), True
+        is_new = not any(figures.elements for figures in before.values())
+        was_midway = self.began_midway
+        self.began_midway |= is_new
         try:
             yield
+            self.began_midway &= was_midway or any(node.position for node in self.nodes.copy())
         finally:
             for path, after in self._measure().items():
                 self._add(path, *before.get(path, Figures()).minus(after))
@@ -136,8 +155,8 @@ class Stats:
         paths = _upstream_first(figures)
         for path in paths:
             if not path[-1][1]:  # The time of an implicit stage goes to the one that put it there.
-                elements, seconds = figures[path[:-1]]
-                figures[path[:-1]] = Figures(elements, seconds + figures[path].seconds)
+                own = figures[path[:-1]]
+                figures[path[:-1]] = own._replace(seconds=own.seconds + figures[path].seconds)
         return {path: figures[path] for path in paths if path[-1][1]}
 
     def report(self, find_counts: Callable[[], Counts]) -> list[dict[str, Any]]:
@@ -145,7 +164,9 @@ class Stats:
         report, counts = list[dict[str, Any]](), functools.cache(find_counts)
         for path, figures in self.stages().items():
             kind = path[-1][1]
-            report.append({"stage": kind} | figures._asdict())
+            report.append({"stage": kind, "elements": figures.elements, "seconds": figures.seconds})
+            if figures.skipped or self.details.get(path, Details()).skips:
+                report[-1]["skipped"] = figures.skipped
             if kind in COUNTERS and COUNTERS[kind].has_sources:
                 report[-1]["sources"] = counts().get(keys_in(path), {})
         return report

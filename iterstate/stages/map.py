@@ -9,6 +9,7 @@ from .. import args
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, scaled
 from ..engine.draws import make_key
+from ..engine.failures import count_failure
 from ..engine.restore import RankStates, reshard_upstream
 from ..engine.tracers import Mapped
 from ..workers import count_workers, is_dask_client, runs_on_threads
@@ -83,6 +84,7 @@ class Map(Stage):
             raise ValueError(_NEEDS_PROCESSES)
         self.rank, self.stride = recipe.current_shard or (0, 1)
         self.index = 0  # The index of the next input, less `rank`.
+        self.unanswered = 0  # How many of the inputs before that it has given nothing for.
         seed = recipe.settings.get("seed", recipe.settings.get("global_seed", 0))
         self.key = self.node.random_key(seed, shared=recipe.current_shard is not None)
         self.skips = recipe.settings["on_error"] == "skip"
@@ -112,6 +114,10 @@ class Map(Stage):
         error, label = self.node.annotate(failed.error, index), self.node.recipe.label
         if (self.skips and not failed.fatal) or index in self.skipped:
             log.warning("%s, skipped the element at position %d: %r", label, index, error)
+            if index not in self.skipped:
+                has_given = (index - self.rank) // self.stride > self.unanswered
+                count_failure(self.node, Failed(error), has_given)
+                self.unanswered += 1
             return True
         if not self.node.context.aligned:  # Else leaving it out would shift later pairs or shards.
             vars(error)["_iterstate_failure"] = (self.names()[0], index)  # For Iterator.skip.
@@ -166,8 +172,12 @@ class Map(Stage):
 
     def restore(self, state: Any) -> None:
         self.index = state
+        if not self.node.position:
+            self.unanswered = state // self.stride
+        self.node.meter.row.has_given |= state // self.stride > self.unanswered
 
     def state_when_added(self, position: int, key: None, rules: RestoreRules) -> int:
+        self.unanswered = position
         return position * self.stride
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:

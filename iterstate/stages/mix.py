@@ -11,6 +11,7 @@ from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedSta
 from ..engine.blocks import Block
 from ..engine.counts import COUNTERS, Counter, Counts, position_of
 from ..engine.draws import Draws
+from ..engine.failures import raise_if_fruitless
 from ..engine.recipe import ENDLESS, recipe_of
 from ..engine.tracers import Selected, Tracer
 from ..errors import quoted
@@ -89,6 +90,7 @@ class Mix(Stage):
         for name in filter(self.weights.get, ended):
             source = self.upstream[name]
             if not source.position and _is_repeated(source.recipe):
+                raise_if_fruitless(source.meter.stats, source.meter.path)
                 raise _empty_source(name)
         self.ended = ended
         self.live = [name for name, weight in self.weights.items() if weight and name not in ended]

@@ -99,6 +99,7 @@ class Pack(Stage):
         if self.too_long == "raise":
             error = ValueError(f'{text}. Use split=True, or too_long="truncate" or "skip"')
             raise self.node.annotate(error, position)
+        self.node.meter.row.skipped += 1
         log.warning(
             "%s, skipped the element at position %d: %s", self.node.recipe.label, position, text
         )

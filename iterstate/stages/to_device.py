@@ -31,6 +31,7 @@ class ToDevice(Stage):
         if self.node.context.in_worker_process:
             raise ValueError(NOT_IN_A_WORKER)
         self.upstream, self.move = upstream, move
+        self.node.context.run.moves_to_device = True
 
     def moved(self, block: Block) -> Block:
         numbered = enumerate(block, self.node.position)

@@ -6,7 +6,7 @@ framework, it cannot hold one of its arrays.
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -200,8 +200,10 @@ def mover(device: Any) -> Callable[[Any], Any]:
     jax = sys.modules.get("jax")
     if jax and isinstance(device, jax.Device | jax.sharding.Sharding):
         if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
-            return lambda array: jax.make_array_from_process_local_data(device, np.asarray(array))
-        return lambda array: jax.device_put(array.numpy() if is_tensor(array) else array, device)
+            return lambda array: jax.make_array_from_process_local_data(
+                device, np.asarray(_for_jax(array))
+            )
+        return lambda array: jax.device_put(_for_jax(array), device)
     if not isinstance(device, (str, getattr(sys.modules.get("torch"), "device", str))):
         kinds = "a torch device, a JAX device or sharding, or a function"
         raise TypeError(f"device must be {kinds}: {device!r}")
@@ -219,11 +221,25 @@ def mover(device: Any) -> Callable[[Any], Any]:
     def move(array: Any) -> Any:
         if not is_tensor(array):
             array = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-        if cuda and array.is_cpu:
+        if cuda and array.is_cpu and array.layout == torch.strided:
             return _copy_to_cuda(array, device)
         return array.to(device)
 
     return move
+
+
+def _for_jax(array: Any) -> Any:
+    """Return an array that JAX takes. By default it cuts integers to 32 bits, and says nothing."""
+    array = array.numpy() if is_tensor(array) else array
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.size:
+        dtype = sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype)
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        if dtype != array.dtype and not low <= int(array.min()) <= int(array.max()) <= high:
+            raise ValueError(
+                f"an array of {array.dtype} has values that do not fit JAX's {dtype}. Leave it out "
+                "before to_device, or turn on jax_enable_x64"
+            )
+    return array
 
 
 @functools.cache
@@ -233,12 +249,35 @@ def _copy_stream(device: Any) -> Any:
 
 def _copy_to_cuda(tensor: Any, device: Any) -> Any:
     """Copy from pinned memory on a side stream, as only that overlaps with the model's kernels."""
-    cuda, stream = sys.modules["torch"].cuda, _copy_stream(device)
-    with cuda.stream(stream):
+    torch = sys.modules["torch"]
+    cuda, stream = torch.cuda, _copy_stream(device)
+    orders = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    if not any(tensor.is_contiguous(memory_format=order) for order in orders):
+        tensor = tensor.contiguous()  # Pinning keeps the strides, and fails if elements overlap.
+    # A new thread's device is 0. Leaving a stream's block there would make a context on that GPU.
+    with cuda.device(device), cuda.stream(stream):
         moved = tensor.pin_memory().to(device, non_blocking=True)
     stream.synchronize()  # After this, any thread or stream may read the tensor.
-    moved.record_stream(cuda.current_stream(device))  # Keeps its memory from early reuse.
+    moved.record_stream(cuda.current_stream(device))  # For the stages that follow on this thread.
     return moved
+
+
+def hand_over(leaves: Iterable[tuple[Any, Any]]) -> None:
+    """Make an element's CUDA tensors safe on the caller's stream, whichever thread made them.
+
+    torch reuses freed memory at once, unless it is told of each other stream that may read it.
+    """
+    if not (torch := sys.modules.get("torch")):
+        return
+    streams: dict[Any, Any] = {}
+    for _, leaf in leaves:
+        if is_tensor(leaf) and leaf.is_cuda and is_plain_tensor(leaf):
+            if (device := leaf.device) not in streams:
+                streams[device] = stream = torch.cuda.current_stream(device)
+                # A map after `to_device` on a background thread has queued its work there.
+                if stream != (default := torch.cuda.default_stream(device)):
+                    stream.wait_stream(default)
+            leaf.record_stream(streams[device])
 
 
 # torch's global generators

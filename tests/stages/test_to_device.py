@@ -34,3 +34,10 @@ def test_arrays_keep_their_jax_sharding_through_a_restore():
     pipeline = ROWS.to_device(split).shuffle(buffer=3)
     assert_exact(lambda: pipeline)
     assert {row["x"].sharding for row in restored(pipeline, state_after(pipeline, 3))} == {split}
+
+
+def test_integers_that_jax_would_cut_to_32_bits_are_refused():
+    device = pytest.importorskip("jax").devices()[0]
+    assert read(its.range(2**31 - 1, 2**31).batch(1).to_device(device))[0].tolist() == [2**31 - 1]
+    with pytest.raises(ValueError, match="do not fit JAX's int32"):
+        read(its.range(2**31, 2**31 + 1).batch(1).to_device(device))

@@ -1,5 +1,6 @@
 """The ranks of a torch.distributed job."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -12,7 +13,8 @@ class Group:
     """The ranks of a torch.distributed job, which shard the data and save checkpoints together.
 
     Pass it as `group` to a `Saver` or a `DataLoader`. All ranks must make it at the same point in
-    the program. Without torch.distributed it is a group of one.
+    the program. Without torch.distributed it is a group of one. The ranks wait for each other for
+    as long as the `timeout` of `init_process_group` says.
 
     Args:
         process_group: The process group whose ranks to use. By default it is the whole job.
@@ -41,7 +43,7 @@ class Group:
             lacks_gloo = process_group is None and "gloo" not in dist.get_backend()
             if lacks_gloo and dist.is_gloo_available():
                 # Saver.loop gathers at every step. Over NCCL, that would wait for the GPU.
-                self._group = dist.new_group(backend="gloo")
+                self._group = dist.new_group(backend="gloo", timeout=_timeout_of_the_job())
         elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise RuntimeError("call torch.distributed.init_process_group() before making a Group")
 
@@ -63,3 +65,15 @@ class Group:
         if self.world_size > 1:
             torch.distributed.all_gather_object(values, value, self._group)
         return values
+
+
+def _timeout_of_the_job() -> Any:
+    """Return the job's timeout, or None for gloo's default. torch has no public way to ask."""
+    c10d, world = torch.distributed.distributed_c10d, torch.distributed.group.WORLD
+    for device in world._device_types:
+        with contextlib.suppress(AttributeError):
+            timeout = world._get_backend(device).options._timeout
+            # NCCL's default is too short for ranks that wait while one of them restores.
+            return None if timeout == c10d.default_pg_nccl_timeout else timeout
+    # This backend does not tell. The job's store has the timeout too, unless it is the user's own.
+    return max(c10d._get_default_store().timeout, c10d.default_pg_timeout)

@@ -10,6 +10,7 @@ import sys
 import threading
 import uuid
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -27,11 +28,11 @@ from iterstate.integrations.torch import Group, Sharded
 from ..support import wait_for
 
 
-def launch(job, world_size, *args, exit_code=0):
+def launch(job, world_size, *args, exit_code=0, backend="gloo", **options):
     rendezvous = f"file://{ROOT}/{uuid.uuid4().hex}"
 
     def main(rank):
-        dist.init_process_group("gloo", rendezvous, rank=rank, world_size=world_size)
+        dist.init_process_group(backend, rendezvous, rank=rank, world_size=world_size, **options)
         job(*args)
         dist.barrier()
 
@@ -211,6 +212,58 @@ def other_layouts():
     launch(save_and_exit, 2, "tensor")
     launch(resume_and_save, 4, 1, "hybrid")
     launch(resume, 3, 2, "tensor")
+
+
+def unsharded_parts(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    torch.manual_seed(seed + 10 * dist.get_rank())
+    model.expert = torch.nn.Parameter(torch.randn(3, dtype=torch.bfloat16))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=torch.tensor(0.1 * (seed + 1)))
+    model(torch.randn(4, 2))
+    model.expert.square().sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def own_values_come_back():
+    def saver_of(parts):
+        return its.Saver(ROOT / "run", {"model": Sharded(*parts)}, group=Group())
+
+    old, new = unsharded_parts(0), unsharded_parts(1)
+    if dist.get_world_size() == 2:
+        saver_of(old).save(1)
+        saver_of(new).restore()
+    else:
+        with pytest.warns(UserWarning, match="expert.* differed between the ranks"):
+            saver_of(new).restore()
+    exact = {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(new[0].state_dict(), old[0].state_dict(), **exact)
+    torch.testing.assert_close(new[1].state_dict()["state"], old[1].state_dict()["state"], **exact)
+
+
+def values_that_differ_by_rank():
+    launch(own_values_come_back, 2)
+    (index,) = ROOT.glob("run/*/external-0/.metadata")
+    stored = dcp.FileSystemReader(index.parent).read_metadata().state_dict_metadata
+    assert {name.split(".", 2)[2] for name in stored if name.startswith("ranks.1-of-2.")} == {
+        *("model.expert", "model.1.running_mean", "model.1.running_var"),
+        *("optimizer.state.expert.exp_avg", "optimizer.state.expert.exp_avg_sq"),
+    }
+    launch(own_values_come_back, 1)
+
+
+def gather_with_timeout(timeout):
+    group = Group()
+    assert group.all_gather(group.rank) == [0, 1]
+    assert group._group._get_backend(torch.device("cpu")).options._timeout == timeout
+
+
+def timeouts():
+    """Beside any other backend, as beside NCCL, a Group makes a gloo group of its own."""
+    dist.Backend.register_backend("other", dist.ProcessGroupGloo, devices=["cpu"])
+    for timeout in timedelta(hours=2), timedelta(seconds=90):
+        launch(gather_with_timeout, 2, timeout, backend="other", timeout=timeout)
 
 
 if __name__ == "__main__":

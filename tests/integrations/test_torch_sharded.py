@@ -29,11 +29,11 @@ def train(torch, model, optimizer):
     optimizer.step()
 
 
-def run_job(scenario, folder):
+def run_job(scenario, folder, saves=True):
     command = [sys.executable, "-m", "tests.integrations.sharded_torch_job", scenario, folder]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-5000:]
-    assert verify(str(folder / "run")).ok
+    assert not saves or verify(str(folder / "run")).ok
 
 
 @pytest.mark.soak
@@ -46,6 +46,40 @@ def test_fsdp_is_saved_while_it_trains_survives_a_kill_and_resumes_on_other_rank
 @pytest.mark.usefixtures("torch")
 def test_a_save_left_running_at_exit_resumes_with_another_layout(tmp_path):
     run_job("other_layouts", tmp_path)
+
+
+@pytest.mark.usefixtures("torch")
+def test_each_rank_gets_its_own_buffers_and_unsharded_parameters_back(tmp_path):
+    run_job("values_that_differ_by_rank", tmp_path)
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_group_waits_as_long_as_the_job_does(tmp_path):
+    run_job("timeouts", tmp_path, saves=False)
+
+
+def test_a_tensor_for_lr_comes_back_into_its_own_whatever_device_saved_it(
+    torch, tmp_path, monkeypatch
+):
+    def make(*rates):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        groups = [{"params": x.parameters(), "lr": lr} for x, lr in zip(model, rates, strict=True)]
+        return model, torch.optim.AdamW(groups, betas=(rates[0] + 0.5, rates[1] + 0.5))
+
+    model, optimizer = make(torch.tensor(0.125), torch.tensor(0.25))
+    optimizer.param_groups[0]["initial_lr"] = torch.tensor(0.5)
+    with monkeypatch.context() as patch:  # The file says that a GPU which is absent had them.
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:77")
+        saver_of(tmp_path, model, optimizer).save(1)
+    one, other, shared = (torch.tensor(0.375) for _ in range(3))
+    for rates in (one, other), (shared, shared), (0.1, 0.1):
+        model, optimizer = make(*rates)
+        saver_of(tmp_path, model, optimizer).restore()
+        first, second = optimizer.param_groups
+        assert [first["lr"], second["lr"], first["initial_lr"]] == [0.125, 0.25, 0.5]
+        assert first["betas"] == (0.625, 0.75)
+        assert (first["lr"] is rates[0]) == torch.is_tensor(rates[0])
+    assert (one, other) == (0.125, 0.25)
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "Adafactor"])

@@ -5,10 +5,11 @@ from typing import Any, TypeAlias
 
 from ...checkpoint.external import Destination, FileItem, PendingFiles
 from ...checkpoint.ranks import Ranks
-from ...errors import MismatchError, UnstorableError, need, quoted
+from ...errors import MismatchError, UnstorableError, need, quoted, warn
 from ...store import trees
 from ...store.storage import Folder
 from . import shard_files
+from .shard_files import is_dtensor
 
 torch = need("torch", "torch")
 
@@ -23,7 +24,7 @@ class Sharded(FileItem):
 
     `torch.distributed.checkpoint` writes each rank's shards, in the background if the save is, and
     a restore works at any world size. Give the saver a `Group()` of all ranks. Of a value that is
-    not sharded, such as a buffer, all ranks get rank 0's back.
+    not sharded, such as a buffer, each rank gets its own back, or rank 0's at another world size.
 
     The files hold pickles, so a restore can run code from them. Restore only checkpoints you trust.
 
@@ -64,12 +65,12 @@ class Sharded(FileItem):
     def _check_savable(self, store: Folder, ranks: Ranks) -> None:
         for path, value in self._state().items():
             name = quoted(".".join(path))
-            if _is_dtensor(value) and (size := value.device_mesh.size()) > ranks.size:
+            if is_dtensor(value) and (size := value.device_mesh.size()) > ranks.size:
                 raise ValueError(
                     f"{name} is spread over {size} ranks, but the saver has {ranks.size}. Give "
                     "the saver group=iterstate.integrations.torch.Group()"
                 )
-            if any(inner and _is_dtensor(leaf) for inner, leaf in trees.leaves(value)):
+            if any(inner and is_dtensor(leaf) for inner, leaf in trees.leaves(value)):
                 raise UnstorableError(
                     f"{name} holds sharded tensors inside a container. Use an its.External"
                 )
@@ -78,7 +79,9 @@ class Sharded(FileItem):
         return shard_files.start_save(self._state(), where, background)
 
     def _prepare_load(self, where: Destination, files: set[str]) -> Callable[[], object]:
-        saved, weights = shard_files.Reader(where, files), self._weights()
+        weights = self._weights()
+        devices = [w.device for w in weights.values() if torch.is_tensor(w) and not w.is_cpu]
+        saved = shard_files.Reader(where, files, devices[0] if devices else torch.device("cpu"))
         _check_weights(saved.tensors, weights)
         # Extra state may be anything, so it is read into new values and not in place.
         targets = {p: w for p, w in weights.items() if not p[-1].endswith("_extra_state")}
@@ -87,12 +90,25 @@ class Sharded(FileItem):
         def load() -> None:
             extra = {path: _blank(saved.tensors[path]) for path in weights.keys() - targets}
             loaded = saved.read(targets | extra)
+            for path in extra:
+                if torch.is_tensor(loaded[path]) and torch.is_tensor(weights[path]):
+                    loaded[path] = loaded[path].to(weights[path].device)
             state = {name: value for (_, name), value in loaded.items()}
             _state_dicts().set_model_state_dict(self.model, state)
             if self.optimizer:
                 self._load_optimizer(saved, optimizer_paths)
+            if lost := self._parameters_among(saved.left_behind):
+                warn(
+                    f"the parameter {quoted(min(lost))} is not sharded, and differed between the "
+                    "ranks that saved it. At this world size, all ranks get rank 0's"
+                )
 
         return load
+
+    def _parameters_among(self, paths: set[tuple[str, ...]]) -> set[str]:
+        names = (name for name, _ in self.model.named_parameters()) if paths else ()
+        plain = {min(_state_dicts()._get_fqns(self.model, name)) for name in names}
+        return {name for name in plain if ("model", name) in paths}
 
     def _weights(self) -> State:
         """Return the model's state. This also makes FSDP put its sharded parameters back."""
@@ -166,7 +182,11 @@ class Sharded(FileItem):
             old | {"params": [indices[name] for name in group]}
             for old, group in zip(loaded[_GROUPS], groups, strict=True)
         ]
+        earlier, filled = list(map(dict, self.optimizer.param_groups)), set[int]()
         self.optimizer.load_state_dict({"state": state, "param_groups": settings})
+        for group, old in zip(self.optimizer.param_groups, earlier, strict=True):
+            for key in (group.keys() & old.keys()) - {"params"}:
+                group[key] = _put_back(group[key], old[key], filled)
 
 
 def _check_weights(saved: State, weights: State) -> None:
@@ -198,8 +218,28 @@ def _blank(saved: Any, parameter: Any = None) -> Any:
     return parameter.new_empty(saved.shape, dtype=saved.dtype)
 
 
-def _is_dtensor(value: object) -> bool:
-    return isinstance(value, need("torch.distributed.tensor", "torch").DTensor)
+def _put_back(loaded: Any, present: Any, filled: set[int]) -> Any:
+    """Put a loaded setting, such as a tensor for `lr`, into the tensor that the optimizer had.
+
+    So it stays on this rank's device, and a schedule or a CUDA graph that refers to it still works.
+    `filled` has the ids of those that are done, since several groups may share one.
+    """
+    if (
+        type(loaded) in (tuple, list)
+        and type(present) is type(loaded)
+        and len(loaded) == len(present)
+    ):
+        return type(loaded)(_put_back(*pair, filled) for pair in zip(loaded, present, strict=True))
+    if not (torch.is_tensor(loaded) and torch.is_tensor(present)):
+        return loaded
+    loaded = loaded.to(present.device)
+    if _describe(loaded) != _describe(present):
+        return loaded
+    if id(present) in filled and not torch.equal(loaded, present):
+        return loaded
+    filled.add(id(present))
+    present.detach().copy_(loaded.detach())
+    return present
 
 
 def _state_dicts() -> Any:

@@ -242,7 +242,8 @@ def lanes(
 
     Args:
         make_lane: Called as `make_lane(i)`, and returns the pipeline of lane `i`.
-        count: The number of lanes. It stays the same for the whole run.
+        count: The number of lanes. It stays the same for the whole run. One rank can run up to
+            65,536 of them.
         rank: This process's rank, from 0.
         world_size: The number of ranks. It must divide `count`.
         workers: How many workers run this rank's lanes, with their readers and buffers. On a

@@ -33,6 +33,7 @@ def load(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
         if recipe.plan.speed_only:
             node.inputs[0].load(saved, rules)
             node.meter.move(node, node.inputs[0].position - node.position)
+            node.stage.restore(None)
         elif saved.kind == CATCH_UP:
             _catch_up(node, saved, rules)
         else:

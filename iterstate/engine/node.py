@@ -218,19 +218,19 @@ class Node:
 
     load = loading.load  # With no wrapper, as each stage of a deep pipeline adds to the stack.
 
-    def finish(self) -> None:
+    def finish(self, all_stages: bool = False) -> None:
         """Free what a stage that will not be read again holds, but keep its snapshot.
 
         A stage without a plan of its own is left for `close`, as a state that it gave as a
-        function may still need what closing would free.
+        function may still need what closing would free. `all_stages` closes those too.
         """
         self.snapshot()
         self.ended = self.needs_care = True
-        if self.recipe.plan.kind:
+        if self.recipe.plan.kind or all_stages:
             stage, self.stage = self.stage, _CLOSED_STAGE
             stage.close()
         for node in self.inputs:
-            node.finish()
+            node.finish(all_stages)
 
     def close(self) -> None:
         """Close this stage and everything upstream."""

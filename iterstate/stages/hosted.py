@@ -2,6 +2,7 @@
 
 Until the first read, the upstream is an ordinary one in the trainer's process. So a restore checks
 and loads it there, as it would with no workers. The first read moves its state to the worker.
+In between only that state is kept, since the trainer may lack the descriptors for all lanes' files.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ class Hosted(Stage):
     one_to_one = True
     remote: RemotePipeline | None = None
     chunk: Chunk
+    is_set_aside = False  # Whether the upstream's stages were closed after a restore.
 
     @classmethod
     def plan(cls, upstream: Recipe, hosting: Hosting) -> Plan:
@@ -66,6 +68,12 @@ class Hosted(Stage):
         self.elements: list[Any] = []  # The rest of the present chunk, the last one first.
         self.position = 0  # The upstream's, after the last element that was given.
 
+    def restore(self, state: None) -> None:
+        """The upstream has been loaded. Close its stages, and keep their snapshot."""
+        snapshot = _evaluated(self.upstream.snapshot())
+        self.upstream.finish(all_stages=True)
+        self.upstream.cached_snapshot, self.is_set_aside = snapshot, True
+
     def start(self) -> None:
         """Move the upstream to its worker, which then reads ahead."""
         from ..workers.remote_pipeline import RemotePipeline, Source
@@ -88,6 +96,7 @@ class Hosted(Stage):
         self.chunk = self.remote.first_chunk()
         node.close_input(upstream)
         node.cached_snapshot = None
+        self.is_set_aside = False
         del self.upstream  # Its buffers belong in the worker alone.
         dispatcher.add(self.remote)
 
@@ -115,6 +124,10 @@ class Hosted(Stage):
             if offsets and (pattern := pattern_of(offsets)):
                 self.shard = ShardReader(self.node, self.upstream, pattern)
             elif not offsets and not self.node.context.in_background:
+                if self.is_set_aside:  # Here, unlike in a worker, a skip need not make elements.
+                    saved, self.is_set_aside = to_saved(self.upstream.snapshot()), False
+                    self.node.close_input(self.upstream)
+                    self.upstream = reopened(self.node, saved)
                 with self.node.meter.waiting():  # The upstream has a clock of its own.
                     return self.upstream.read_selected(n)  # type: ignore[no-any-return]
         if self.shard:
@@ -134,6 +147,14 @@ class Hosted(Stage):
     def close(self) -> None:
         if self.remote:
             self.remote.close()
+
+
+def _evaluated(snapshot: Snapshot) -> Snapshot:
+    """Call the states that are functions, since those may need what closing frees."""
+    if type(snapshot) is not tuple:  # It is a saved state, or one that another worker has.
+        return snapshot
+    recipe, position, state, *inputs = snapshot
+    return recipe, position, state() if callable(state) else state, *map(_evaluated, inputs)
 
 
 def needs_callers_thread(recipe: Recipe) -> bool:

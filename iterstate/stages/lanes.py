@@ -19,7 +19,7 @@ from ..engine.recipe import make_recipe, recipe_of
 from ..engine.restore import RankStates, Report
 from ..engine.tracers import Selected
 from ..errors import MismatchError
-from ..workers import count_workers, is_dask_client
+from ..workers import MOST_AT_ONCE, count_workers, is_dask_client
 from ..workers.worker import Bundle, Seat
 from .hosted import Hosted, Hosting
 from .shard import one_per_shard, refuse_other_shard
@@ -65,6 +65,12 @@ class Lanes(Stage):
         rank, world_size = args.member("rank", rank, "world_size", world_size)
         if count % world_size:
             raise ValueError(f"world_size={world_size} must divide the count of lanes, {count}")
+        if count // world_size > MOST_AT_ONCE:
+            raise ValueError(
+                f"count={count} gives each rank {count // world_size:,} lanes, and the limit is "
+                f"{MOST_AT_ONCE:,}. Each lane is a whole pipeline with its own buffers. "
+                "The largest number of ranks that you expect, times the workers of each, is enough"
+            )
         if workers := min(count_workers(workers, executor, count), count // world_size):
             # On a cluster any lane may run anywhere. Elsewhere a worker needs only its own.
             bundles = [Bundle({}) for _ in range(1 if is_dask_client(executor) else workers)]

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .dispatcher import Dispatcher
     from .sizing import TaskSizer
 
+MOST_AT_ONCE = 1 << 16  # The most workers of one stage, and the most lanes of one rank.
+
 
 def is_dask_client(executor: Any) -> bool:
     return "distributed" in sys.modules and isinstance(executor, sys.modules["distributed"].Client)
@@ -29,6 +31,8 @@ def runs_on_threads(executor: Any) -> bool:
 def count_workers(workers: int, executor: Any, default: int) -> int:
     """Check both arguments. An executor object is used even if `workers` is 0: `default` holds."""
     workers = args.whole("workers", workers)
+    if workers > MOST_AT_ONCE:
+        raise ValueError(f"workers must be at most {MOST_AT_ONCE:,}, not {workers}")
     if is_dask_client(executor) and executor.asynchronous:
         raise ValueError("executor must be a Dask client that was made with asynchronous=False")
     if is_dask_client(executor) or isinstance(executor, futures.Executor):

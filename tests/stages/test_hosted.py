@@ -16,7 +16,7 @@ import iterstate as its
 
 from ..compositions import build, recipes
 from ..executors import KINDS, dask_warns, executor_of
-from ..support import our_threads, plain, read, restored, state_after, take, wait_for
+from ..support import our_threads, plain, python, read, restored, state_after, take, wait_for
 from .helpers import TEN, fail_on
 
 pytestmark = dask_warns
@@ -277,6 +277,73 @@ def test_to_device_is_refused_in_another_process_with_the_way_out():
         its.lanes(lambda _: moved, 2, workers=2, executor="process")
     with pytest.raises(ValueError, match="to_device cannot run in a worker"):
         read(TEN.interleave(lambda _: moved, cycle=1).prefetch(2, executor="process"))
+
+
+def test_lanes_whose_files_exceed_the_trainers_descriptors_are_restored(tmp_path):
+    for number in range(128):
+        lines = (f"{number}-{line}\n" for line in range(20))
+        (tmp_path / f"{number:03}.txt").write_text("".join(lines))
+    code = """
+        import resource
+        from itertools import islice
+
+        class OwnReader(its.Stage):
+            file = None
+
+            def __init__(self, upstream, path):
+                self.upstream, self.path = upstream, path
+
+            def read(self, n):
+                self.file = self.file or open(self.path)
+                return [self.file.readline() for _ in self.upstream.read(n)]
+
+            def save(self):
+                return self.file.tell() if self.file else 0
+
+            def restore(self, state):
+                self.file = open(self.path)
+                self.file.seek(state)
+
+            def close(self):
+                if self.file:
+                    self.file.close()
+
+        def lanes(read, **options):
+            def lane(i):
+                paths = its.files(f"{sys.argv[1]}/*.txt").shard(i, 64)
+                lines = paths.interleave(read, cycle=2)
+                return lines.shuffle(buffer=3, save="replay" if i % 2 else "contents")
+
+            return its.lanes(lane, 64, **options)
+
+        readers = its.read_lines, lambda path: its.range(20).apply(OwnReader, path)
+        wholes = [list(lanes(read)) for read in readers]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (110, 110))
+        for number, (read, whole) in enumerate(zip(readers, wholes)):
+            pipeline, run = lanes(read, workers=2, executor="process"), f"{sys.argv[1]}/{number}"
+            with iter(pipeline) as first, iter(pipeline) as second:
+                head = list(islice(first, 200))
+                its.Saver(run, {"data": first}).save(1)
+                assert its.Saver(run, {"data": second}).restore() == 1
+                assert second.state_dict() == first.state_dict()
+                assert head + list(second) == whole and len(whole) == 128 * 20
+    """
+    python(code, tmp_path)
+
+
+def test_a_skip_just_after_a_restore_jumps_and_makes_no_element():
+    pipeline = its.range(10**12).map(fail_on(10**6)).prefetch(2, executor="process")
+    with restored(pipeline, state_after(its.range(10**12).map(fail_on(10**6)), 5)) as iterator:
+        iterator.skip(10**11)
+        assert take(iterator, 2) == [10**11 + 5, 10**11 + 6]
+
+
+def test_too_many_lanes_are_refused_before_any_is_made():
+    with pytest.raises(ValueError, match="1,000,000,000 lanes, and the limit is 65,536"):
+        its.lanes(pytest.fail, 10**9)
+    with pytest.raises(ValueError, match="workers must be at most 65,536"):
+        TEN.map(str, workers=10**9)
+    assert read(its.lanes(lambda i: its.range(i, i + 1), 10**9, rank=7, world_size=10**9)) == [7]
 
 
 @pytest.mark.parametrize("bad", [{"workers": -1}, {"workers": 1, "executor": "fiber"}])

@@ -110,15 +110,17 @@ def test_warnings_and_log_records_reach_the_trainer(executor, caplog):
 
 def test_maps_with_workers_caches_and_epochs_work_inside_and_around(executor, tmp_path):
     def epochs(folder, inner, **options):
-        def cached(i):
+        def cached(i, seed):
             numbers = its.range(i, 90, 3).map(lambda x: x * x, **inner)
-            return numbers.cache(folder / "inside").shuffle(buffer=9).map(abs).cache()
+            return numbers.cache(folder / "inside").shuffle(buffer=9, seed=seed).map(abs).cache()
 
-        def varying(i):
-            return its.zip(cached(i), its.range(30).shuffle()).map(sum)
+        def lanes(seed):
+            def varying(i):
+                return its.zip(cached(i, seed), its.range(30).shuffle(seed=seed + 1)).map(sum)
 
-        lanes = its.lanes(varying, 3, **options)
-        both = its.zip(lanes.map(float, workers=2), lanes.cache(folder / "around"))
+            return its.lanes(varying, 3, **options)
+
+        both = its.zip(lanes(0).map(float, workers=2), lanes(2).cache(folder / "around"))
         with its.Loader(both.prefetch(2)) as loader:
             return [list(loader) for _ in range(3)]
 

@@ -99,6 +99,17 @@ def test_two_processes_save_arrays_that_span_them_and_one_resumes(tmp_path):
         assert saver.restore() == 3
         assert_at(3)
         ref.value = train(ref.value)
+
+        def own_leaves(n):
+            return {"key": jax.random.key(n), "seen": np.full(2, n), "w": ref.value["w"]}
+
+        rank, own = jax.process_index(), its.Ref(None)
+        with its.Saver(f"{sys.argv[1]}/own", {"own": Sharded(own)}, group=Group()) as other:
+            own.value = own_leaves(rank)
+            other.save(1)
+            own.value = own_leaves(9)
+            other.restore()
+        assert own.value["key"] == jax.random.key(rank) and own.value["seen"].tolist() == [rank] * 2
         saver.save(4, wait=False)
     """
     port, program = free_port(), start + JOB + code

@@ -16,15 +16,17 @@ from ...store.storage import Bucket, Folder
 jax = need("jax", "jax")
 
 _OUTLINE = "outline"  # Our file: the tree without its sharded arrays, and a list of all arrays.
+# A process whose own leaves differ from those of process 0 also writes "outline-RANK-of-SIZE".
 _SHARDS = "shards"  # Orbax's folder: the sharded arrays, by their paths in the tree.
 
 
 class Sharded(FileItem):
     """A saver item for a `Ref` whose arrays are sharded, even over several processes.
 
-    Orbax writes the sharded arrays, in the background if the save is. Rank 0 stores the other
-    leaves, and all ranks get those back. A restore gives each array the sharding of the one that it
-    replaces, on any number of devices. With several processes, give the saver a `Group()`.
+    Orbax writes the sharded arrays, in the background if the save is. Of the other leaves, each
+    process gets its own back, or those of process 0 at another world size. A restore gives each
+    array the sharding of the one that it replaces, on any number of devices. With several
+    processes, give the saver a `Group()`.
 
     The saver's directory must be a path, and not a URL. Orbax reads its own files, so the promise
     that a restore runs no code does not cover them. Restore only checkpoints you trust.
@@ -71,7 +73,14 @@ class Sharded(FileItem):
         shards = {name: _raw(array) for name, array in arrays.items() if _is_sharded(array)}
         outline: dict[str, frames.Entry] = {}
 
+        ranks = where.ranks
+        digests = (
+            ranks.run_on_all("compare leaves", lambda: _digest(tree)) if ranks.size > 1 else [0]
+        )
+
         def capture() -> None:
+            if ranks.rank and digests[ranks.rank] == digests[0]:
+                return
             state = {
                 "tree": trees.map_leaves(lambda leaf: 0 if _is_sharded(leaf) else leaf, tree),
                 "arrays": {name: _describe(array) for name, array in arrays.items()},
@@ -79,7 +88,7 @@ class Sharded(FileItem):
             }
             outline[""] = frames.Entry("outline", codec.pack(state, copy=background))
 
-        where.ranks.run_on_rank_zero("capture the outline", capture)
+        ranks.run_on_all("capture the outline", capture)
         checkpointer = None
         if shards:
             # Orbax's thread waits at barriers of JAX's coordinator, which do not use the devices.
@@ -93,7 +102,8 @@ class Sharded(FileItem):
             files = Destination(where.store, f"{where.folder}/{_SHARDS}", where.ranks)
             if outline:
                 pieces = [piece for frame in frames.write(outline) for piece in frame]
-                where.store.put(f"{where.folder}/{_OUTLINE}", pieces)
+                name = _own_outline(ranks) if ranks.rank else _OUTLINE
+                where.store.put(f"{where.folder}/{name}", pieces)
                 outline.clear()
             return files.share_of_files(), None
 
@@ -103,7 +113,8 @@ class Sharded(FileItem):
         _refuse_url(where.store)
         if _OUTLINE not in files:
             raise MismatchError("it was not saved by JAX's Sharded. Put the saved kind back")
-        packed = frames.entry_of(where.store.get(f"{where.folder}/{_OUTLINE}")).packed
+        file = own if (own := _own_outline(where.ranks)) in files else _OUTLINE
+        packed = frames.entry_of(where.store.get(f"{where.folder}/{file}")).packed
         # With zeros in place of the arrays, this checks the structure and touches no device.
         outline = codec.unpack(packed, place=lambda make: 0)
         restore_tree(outline["tree"], self.ref.value)
@@ -125,6 +136,21 @@ class Sharded(FileItem):
             self.ref._replace(restore_tree(tree, self.ref.value))
 
         return load
+
+
+def _own_outline(ranks: Ranks) -> str:
+    return f"{_OUTLINE}-{ranks.rank}-of-{ranks.size}"
+
+
+def _digest(tree: Any) -> Any:
+    """Return a digest of the leaves that may differ: all but the arrays that span processes."""
+
+    def own(leaf: Any) -> Any:
+        if not is_jax(leaf):
+            return leaf
+        return np.asarray(_raw(leaf)) if leaf.is_fully_addressable else None
+
+    return codec.fingerprint(trees.map_leaves(own, tree))
 
 
 def _read_shards(path: str, key_types: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:

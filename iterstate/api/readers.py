@@ -26,13 +26,16 @@ def files(paths: Paths, *, storage_options: Options = None) -> Pipeline[str]:
 
     Args:
         paths: A path, a URL, a glob or a brace pattern such as `{000..127}.tar`, or a list of them.
-            The files are listed at once, and the matches of each glob are sorted.
+            The files are listed at once, and the matches of each glob are sorted. A wildcard
+            matches no hidden file or folder.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+            A reader that is given one of the URLs uses them too. They are never stored.
 
     Returns:
         An indexed pipeline of paths or URLs, as strings.
 
     Raises:
+        ValueError: If braces stand for more than 1,000,000 names.
         DataError: If a path or pattern matches no file. It is also a FileNotFoundError.
 
     Example:
@@ -380,7 +383,7 @@ def read_files(
         A pipeline of the records.
 
     Raises:
-        TypeError: If `parse` is not callable.
+        TypeError: If `parse` is not callable. While iterating, if it returns a dict or a string.
         DataError: If a path matches no file. While iterating, if compressed data is damaged, or a
             file has changed.
 

@@ -256,7 +256,8 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
     endless = endless if length is None else length == ENDLESS
     keeps_shard = plan.keeps_shard or plan.speed_only
     planned_with = (stage, args, kwargs) if indexed and inputs and plan.upstream is None else None
-    functions = plan.options if plan.kind else {**dict(enumerate(args)), **kwargs, **plan.options}
+    functions: dict[Any, Any] = {} if plan.kind else dict(enumerate(args))
+    functions |= plan.options if plan.kind else {**kwargs, **plan.options}
     has_functions = any(map(callable, functions.values()))
     args, kwargs = (args, kwargs) if plan.arguments is None else (plan.arguments, {})
     given = plan.stage or stage, args, kwargs, plan, upstream, inputs

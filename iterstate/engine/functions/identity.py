@@ -249,10 +249,7 @@ class _Walk:
             else:
                 self.use(argument)
         if self.is_new("call", id(fn), *((k, id(v.value)) for k, v in arguments.items())):
-            self.seen["alive", len(self.seen)] = (
-                fn,
-                arguments,
-            )  # So that the ids are not used again.
+            self.seen["alive", len(self.seen)] = fn, arguments  # Their ids must stay theirs.
             for use in reading.uses:
                 self.visit(use, scope)
 

@@ -75,7 +75,7 @@ def _encloses(node: Any, code: CodeType) -> bool:
     body = node.body
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if d]
-    return bool(spans) and all(start <= first and last <= end for first, last in spans)  # type: ignore[operator]
+    return bool(spans) and all(start <= first and last <= end for first, last in spans)
 
 
 def _spelled(node: Any) -> Any:
@@ -103,7 +103,7 @@ class _Uses:
 
     def __init__(self, body: list[Any], code: CodeType) -> None:
         self.locals = {*code.co_varnames, *code.co_cellvars}
-        nodes = [node for statement in body for node in ast.walk(statement)]
+        nodes: list[Any] = [node for statement in body for node in ast.walk(statement)]
         counts = Counter(node.id for node in nodes if _is_target(node, ast.Name))
         counts.update(bytecode.parameters(code))
         self.aliases: dict[str, Path] = {}  # After `data = args.data`, `data` stands for that path.

@@ -22,9 +22,8 @@ from ...store import frameworks
 
 # Of a larger value only so many items are looked at, or a hundred times as many of an array.
 SAMPLE, WHOLE = 100_000, 10_000_000
-_RUNS = (
-    64  # An array's sample is made of so many runs, so that few pages of a mapped file are read.
-)
+# An array's sample is made of so many runs, so that few pages of a mapped file are read.
+_RUNS = 64
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _PRINTED = (datetime.date, datetime.timedelta, decimal.Decimal, fractions.Fraction, range, slice)
@@ -80,7 +79,7 @@ def _spelled(value: Any, limit: int) -> Any:
         return value.name
     if isinstance(value, re.Pattern):
         return value.pattern, value.flags
-    if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:
+    if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
         return _items([getattr(value, field.name) for field in dataclasses.fields(kind)], limit)
     raise _NotPlain
 
@@ -107,7 +106,7 @@ def _array(array: Any, limit: int) -> Any:
     most = 100 * (SAMPLE if isinstance(array, np.memmap) else limit)
     stride, digest = -(-len(flat) // _RUNS) or 1, xxhash.xxh3_64()
     for start in range(0, len(flat), stride):
-        run = flat[start : start + min(stride, most // _RUNS)]
+        run: Any = flat[start : start + min(stride, most // _RUNS)]
         if not is_numpy:  # NumPy lacks some of torch's types, but not bytes.
             run = run.cpu().contiguous().view(sys.modules["torch"].uint8).numpy()
         digest.update(run.tobytes())

@@ -174,3 +174,13 @@ def on_ranks(world_size, job, errors=False):
     if failures and not errors:
         raise min(failures, key=lambda error: isinstance(error, threading.BrokenBarrierError))
     return [results[rank] for rank in range(world_size)]
+
+
+@contextlib.contextmanager
+def unless_all_is_bad(good):
+    """Let a reader that skips bad records raise, if there are no `good` ones."""
+    try:
+        yield
+    except Exception as error:
+        if good or "failed on every element" not in "".join(getattr(error, "__notes__", ())):
+            raise

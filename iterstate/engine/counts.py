@@ -7,9 +7,10 @@ keeps that mix's last counts in its own state.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
-from .recipe import Recipe
+from .recipe import Recipe, keyed
 from .saved import RemoteSnapshot, SavedStage, Snapshot
 
 # For each mix, by the keys of the inputs that lead to it: for each source, "elements" and "size".
@@ -50,28 +51,46 @@ def position_of(snapshot: Snapshot) -> int:
 
 def counts_in(snapshot: Snapshot) -> Counts:
     """Sum the counts of all the stages of a snapshot."""
-    found, pending = list[Counts](), [(tuple[str, ...](), snapshot)]
+    found = list[Counts]()
+    pending: list[tuple[tuple[str, ...], Snapshot, Recipe | None]] = [((), snapshot, None)]
     while pending:
-        path, stage = pending.pop()
+        path, stage, recipe = pending.pop()
         if isinstance(stage, RemoteSnapshot):
             if not may_have_counts(stage.recipe):
                 continue
-            stage = stage.fetch(stage.position)
+            stage, recipe = stage.fetch(stage.position), stage.recipe
         if isinstance(stage, SavedStage):
-            kind, settings, state, inputs = stage.kind, stage.settings, stage.state, stage.inputs
+            kind, state, inputs = stage.kind, stage.state, stage.inputs
+            while recipe and recipe.plan.speed_only:
+                recipe = recipe.inputs[0]
         else:
-            kind, settings, state, inputs = stage[0].kind, stage[0].settings, stage[2], [*stage[3:]]
+            recipe, kind, state, inputs = stage[0], stage[0].kind, stage[2], [*stage[3:]]
+        planned = keyed(recipe.upstream) if recipe and recipe.kind == kind else {}
         keys: Iterable[Any]
         if counter := COUNTERS.get(kind):
             found.append({path + at: x for at, x in counter.counts(state, inputs).items()})
             keys = counter.keys(state, len(inputs))
-        elif isinstance(names := settings.get("inputs"), int | list):
-            keys = map(str, range(names) if isinstance(names, int) else names)
         else:
-            keys = [None] * len(inputs)
+            own = planned or _saved_keys(stage)
+            keys = chain((key if key is None else str(key) for key in own), repeat(OPENED))
+        by_key = {key if key is None else str(key): one for key, one in planned.items()}
         for key, upstream in zip(keys, inputs, strict=False):
-            pending.append((path if key is None else (*path, key), upstream))
+            inner = recipe.inputs[0] if key == LANE and recipe and planned else by_key.get(key)
+            pending.append((path if key is None else (*path, key), upstream, inner))
     return summed(*found)
+
+
+def _saved_keys(stage: Snapshot) -> Iterable[Any]:
+    """Return the keys of the inputs of a stage whose recipe is gone, as a dropped source's is.
+
+    A stage with several inputs has them in the setting "inputs". Any other may have its own there.
+    """
+    if not isinstance(stage, SavedStage):
+        return ()
+    names = stage.settings.get("inputs")
+    if type(names) is int and names == len(stage.inputs):
+        return range(names)
+    return names if type(names) is list and len(names) == len(stage.inputs) else [None]
 
 
 def summed(*parts: Counts) -> Counts:

@@ -37,8 +37,8 @@ def count_failure(node: Node, failed: Any, has_given: bool) -> None:
             error.add_note("".join(traceback.format_exception(error)).rstrip())
         error.__traceback__ = error.__cause__ = error.__context__ = None
         error.add_note(
-            'on_error="skip" does not skip this, the first failure, because the function has '
-            "failed on every element so far. Mend the function, or filter such elements out first"
+            'on_error="skip" does not skip this, the first failure, because the stage has '
+            "failed on every element so far. Check its function or its files"
         )
         has_copies = any(context.passes[1:]) or context.opened_as or context.lane_counts
         row.failure = Failure(failed, not has_copies)

@@ -9,7 +9,7 @@ import logging
 import os
 from typing import Any
 
-from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, counts
 from ..engine.blocks import Block
 from ..engine.restore import Report
 from ..engine.saved import to_saved
@@ -32,7 +32,7 @@ class _Memory(dict[str, dict[Span, Piece]]):
 
 
 class Cache(Stage):
-    """Its state is its position. `upstream` is never read: it only says what is being cached."""
+    """Its state is its position, and the counts of any mix. `upstream` only says what is cached."""
 
     one_to_one = True
 
@@ -61,6 +61,8 @@ class Cache(Stage):
         self.filler: Node | None = None  # A second upstream, which runs where there is no piece.
         self.piece, self.span = Piece([], None, False), (0, 0)  # The one being read or filled.
         self.piece_bytes = self.element_bytes = 0
+        self.may_have_counts = counts.may_have_counts(upstream.recipe)
+        self.counts: list[Any] = []  # Of the mixes upstream, after the last element that was given.
 
     @functools.cached_property
     def pieces(self) -> dict[Span, Piece] | OnDisk:
@@ -91,13 +93,28 @@ class Cache(Stage):
             at, (start, stop) = self.node.position + len(out), self.span
             if start <= at < stop:
                 out += trees.copy_each(self.piece.elements[at - start : at - start + asked])
+                self.recall_counts(self.node.position + len(out))
             elif self.piece.last and at >= stop:
+                if self.may_have_counts and self.piece.after:  # A filter may have read on.
+                    self.counts = counts.saved_form(counts.counts_in(self.piece.after))
                 break
             elif self.filler:
-                out += self.fill(self.filler, asked)
+                out += self.fill(self.filler, 1 if self.may_have_counts else asked)
             else:
                 self.seek(at)
         return out
+
+    def recall_counts(self, position: int) -> None:
+        piece, (start, stop) = self.piece, self.span
+        if piece.counts:
+            self.counts = piece.counts[position - start - 1]
+        elif self.may_have_counts and position == stop and piece.after:  # It is an old piece.
+            self.counts = counts.saved_form(counts.counts_in(piece.after))
+
+    def note_counts(self, filler: Node, is_last: bool) -> None:
+        """Asking a worker process after each element would be slow, so it is asked seldom."""
+        if is_last or not self.node.context.run.has_remote_state or not filler.position % 1024:
+            self.counts = counts.saved_form(counts.counts_in(filler.snapshot()))
 
     def seek(self, at: int) -> None:
         """Take the piece that holds `at`, or else run the upstream from the nearest one before."""
@@ -126,7 +143,12 @@ class Cache(Stage):
         elements += trees.copy_each(block)
         self.span = start, stop + len(block)
         last = len(block) < n or self.span[1] == self.node.recipe.length
-        self.piece = Piece(elements, filler.snapshot(), last)
+        marks = self.piece.counts or []
+        if self.may_have_counts:
+            self.note_counts(filler, last)
+            if block and self.counts:  # Before an interleave opens its first mix, there are none.
+                marks += [[]] * (len(elements) - len(marks) - 1) + [self.counts]
+        self.piece = Piece(elements, filler.snapshot(), last, marks)
         # Pieces start small, so that an early kill loses little, and grow, so that they are few.
         full = len(elements) >= max(_LEAST_ELEMENTS, start // 2) or self.piece_bytes > _MOST_BYTES
         if last or full:
@@ -143,6 +165,10 @@ class Cache(Stage):
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         self.upstream.load(saved.inputs[0], rules.for_rereading("the cache"))
+        self.counts = saved.state or []
+
+    def save(self) -> Any:
+        return self.counts or None
 
     def close(self) -> None:
         filler, self.filler = self.filler, None
@@ -153,3 +179,8 @@ class Cache(Stage):
                 log.warning("the cache could not keep its last elements: %r", error)
             finally:
                 filler.close()
+
+
+counts.COUNTERS["cache"] = counts.Counter(
+    lambda state, _: counts.from_saved(state or ()), lambda *_: [None]
+)

@@ -13,12 +13,14 @@ from ..store.storage import Folder
 log = logging.getLogger("iterstate")
 
 _PIECE_NAME = re.compile(r"(\d+)-(\d+)\.piece")
+_REQUIRED = "elements", "after", "last"
 
 
 class Piece(NamedTuple):
     elements: list[Any]
     after: Any  # The upstream's snapshot or SavedStage after them; None if it could not be stored.
     last: bool
+    counts: Any = None  # For each element, those of the mixes upstream after it, if it has any.
 
 
 Span: TypeAlias = tuple[int, int]  # The positions at which a piece starts and stops.
@@ -42,10 +44,11 @@ class OnDisk:
         try:
             data = self.store.get(self.file(span))
             entries = frames.read([data], len(data))
-            elements, after, last = (codec.unpack(entries[name].packed) for name in Piece._fields)
+            elements, after, last = (codec.unpack(entries[name].packed) for name in _REQUIRED)
             if len(elements) != span[1] - span[0]:
                 raise CorruptError(f"it has {len(elements)} elements")
-            return Piece(elements, after and unflatten(after), last)
+            counts = codec.unpack(entries["counts"].packed) if "counts" in entries else None
+            return Piece(elements, after and unflatten(after), last, counts)
         except (OSError, CorruptError, KeyError) as error:
             log.warning("the cache does without %r: %r", self.store.locate(self.file(span)), error)
             self.bad.add(span)
@@ -60,7 +63,9 @@ class OnDisk:
         except UnstorableError:
             after = codec.pack(None)
         values = codec.pack(piece.elements, "the cache's elements"), after, codec.pack(piece.last)
-        entries = {n: frames.Entry("cache", v) for n, v in zip(Piece._fields, values, strict=True)}
+        entries = {n: frames.Entry("cache", v) for n, v in zip(_REQUIRED, values, strict=True)}
+        if piece.counts:
+            entries["counts"] = frames.Entry("cache", codec.pack(piece.counts))
         data = b"".join(part for frame in frames.write(entries) for part in frame)
         try:
             self.store.make(self.name)

@@ -88,3 +88,21 @@ def test_stats_count_what_was_skipped(executor):
         assert skipped(iterator) == [0, 0]
         list(iterator)
         assert skipped(iterator) == [6, 2]
+
+
+def test_a_reader_raises_if_no_record_of_any_file_is_good(tmp_path):
+    (tmp_path / "a").write_text("x,y\n1,2\n")
+    (tmp_path / "b").write_text("x,y\n")
+    pattern = f"{tmp_path}/*"
+
+    def read_one(path):
+        return its.read_jsonl(path, on_error="skip")
+
+    for pipeline in (read_one(pattern), its.files(pattern).interleave(read_one, cycle=1)):
+        with pytest.raises(its.DataError, match=r'a", line 1'):
+            read(pipeline)
+    (tmp_path / "b").write_text("1\nx,y\n")
+    for pipeline in (read_one(pattern), its.files(pattern).interleave(read_one, cycle=1)):
+        iterator = iter(pipeline)
+        assert (list(iterator), skipped(iterator)) == ([1], [3])
+        assert_exact(lambda pipeline=pipeline: pipeline)

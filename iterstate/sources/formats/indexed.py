@@ -8,9 +8,11 @@ import xxhash
 
 from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, Positions, between
+from ...engine.failures import count_failure
 from ...engine.listing_scope import shared_listings
-from ...errors import ChangedFileError, MismatchError, quoted
+from ...errors import ChangedFileError, DataError, MismatchError, quoted
 from ...store import remote, storage
+from ...workers.job import Failed
 from ..changes.change import FileChange
 from ..changes.inventory import with_inventory
 from ..changes.source import FileSource
@@ -61,6 +63,10 @@ class IndexedReader(FileSource):
         self.ahead, self.stored, self.encoding = range(0), list[bytes](), ""
         self.pool = files.pool()
         self.pool.users.add(id(self))
+        if not self.starts[-1] and any(header.skipped for header in files.headers):
+            path = quoted(listing.public_paths[0])
+            text = f'{path} has no good record. Read it without on_error="skip" to see why'
+            count_failure(self.node, Failed(DataError(text)), has_given=False)
 
     def read_at(self, positions: Positions) -> Block:
         if self.files.reads_ahead:  # A full shuffle takes many elements at once from lazy blocks.

@@ -12,8 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 from ... import args
 from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, between
+from ...engine.failures import count_failure
 from ...engine.history import HISTORY
 from ...errors import DataError, quoted
+from ...workers.job import Failed
 from ..changes.change import FileChange
 from ..changes.inventory import with_inventory
 from ..changes.source import FileSource
@@ -95,7 +97,7 @@ class Reader(FileSource):
     file: File | None = None
     pages: Iterator[Page] | None
     encoding = ""  # That of the present file, if it is text.
-    has_skipped = False
+    has_skipped = has_parsed = False
     detect_compression = staticmethod(compression.detect)
 
     @classmethod
@@ -204,11 +206,16 @@ class Reader(FileSource):
             raise DataError(f'{text}. (on_error="skip" would pass over {what}.)')
         self.has_skipped = True
         log.warning("%s skipped %s: %s", self.kind, what, text)
+        if not self.builds_index:
+            has_given = self.has_parsed or self.node.position > 0
+            count_failure(self.node, Failed(self.node.annotate(DataError(text), 0)), has_given)
 
     def elements(self, indices: Sequence[int], records: list[Any]) -> list[Any]:
         if self.page.clean:
             try:
-                return self.parse(records)
+                out = self.parse(records)
+                self.has_parsed |= bool(out)
+                return out
             except (ValueError, RecursionError, MemoryError):
                 pass
         out = []
@@ -221,6 +228,7 @@ class Reader(FileSource):
                 self.raise_or_log(f"{self.unit} {self.page.places[index]}: {element.why}")
             else:
                 out.append(element)
+                self.has_parsed = True
         return out
 
     def read(self, n: int) -> Block:

@@ -116,7 +116,11 @@ def test_a_bad_record_is_the_usual_error_or_is_left_out(put, caplog, reader, con
         caplog.clear()
         skipping = reader(indexed=True, on_error="skip")
         assert "leaves out the bad records of" in caplog.text and len(skipping) == count
-        assert read(skipping) == read(reader(on_error="skip"))
+        if count:
+            assert read(skipping) == read(reader(on_error="skip"))
+        else:
+            with pytest.raises(its.DataError, match="has no good record"):
+                read(skipping.shuffle())
 
 
 def test_compressed_files_and_wrong_folders_are_refused(put):

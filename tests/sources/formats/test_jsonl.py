@@ -37,7 +37,8 @@ def test_a_file_that_is_one_json_array_is_an_error(put, indent):
     path = put(json.dumps([{"a": 1}, {"a": 2}], indent=indent) + "\n")
     with pytest.raises(its.DataError, match="line 1: the file is one JSON array"):
         read(its.read_jsonl(path))
-    assert read(its.read_jsonl(path, on_error="skip")) == []
+    with pytest.raises(its.DataError, match="line 1: the file is one JSON array"):
+        read(its.read_jsonl(path, on_error="skip"))
 
 
 @pytest.mark.parametrize("bad", ['{"a": ', "1 2", "[" * 100_000, "1" * 5000], ids=range(4))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import iterstate as its
 
-from ...support import assert_exact, read
+from ...support import assert_exact, read, unless_all_is_bad
 from .text_support import in_tiny_blocks
 
 
@@ -25,8 +25,10 @@ def test_lines_equal_a_plain_split(text, encoding, limit):
             short = [
                 line for line in lines if len(line.encode(encoding.replace("16", "16-le"))) <= limit
             ]
-            assert read(its.read_lines(path, max_record_bytes=limit, on_error="skip")) == short
-        assert_exact(lambda: its.read_lines(path, max_record_bytes=limit, on_error="skip"))
+            with unless_all_is_bad(short):
+                assert read(its.read_lines(path, max_record_bytes=limit, on_error="skip")) == short
+        with unless_all_is_bad([line for line in lines if len(line) * 4 + 2 <= limit]):
+            assert_exact(lambda: its.read_lines(path, max_record_bytes=limit, on_error="skip"))
 
 
 def test_blank_lines_are_records(put):

@@ -15,7 +15,7 @@ from iterstate.sources.filesystem.file import File
 
 from ... import formats
 from ...formats import PACKINGS
-from ...support import assert_exact, read, restored, state_after, take
+from ...support import assert_exact, read, restored, state_after, take, unless_all_is_bad
 from ..sample_files import READERS, RECORDS, payloads
 
 SAMPLES = [{"__key__": f"d.ir/{'long' * 30 * i}é", "a.b": b"x" * 600, "c": b""} for i in range(3)]
@@ -48,15 +48,17 @@ def test_mangled_files_give_an_error_or_a_right_result(scratch, name, data):
     scratch.write_bytes(
         content[:at] + (how != "cut") * (patch + content[at + len(patch) * (how == "change") :])
     )
+    found = []
     with contextlib.suppress(its.DataError):
-        found = read(reader(scratch))
+        found.extend(reader(scratch))
         if name == "tfrecord" and how == "cut":  # The format has no mark for its end.
             assert formats.tfrecord(found) == content[:at]
         elif name in ("tar", "parquet") and how != "cut":  # Their data has no checksums.
             assert name == "parquet" or len(found) >= len(elements)
         else:
             assert found == elements
-    assert_exact(lambda: reader(scratch, on_error="skip"))
+    with unless_all_is_bad(found):
+        assert_exact(lambda: reader(scratch, on_error="skip"))
 
 
 @pytest.mark.parametrize("pack", PACKINGS[:3], ids=range(3))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import iterstate as its
 
-from ...support import assert_exact, read
+from ...support import assert_exact, read, unless_all_is_bad
 from .text_support import in_tiny_blocks
 
 ODD = "é\u2028\x85\f\u0a0a\u0100ઊ"
@@ -86,8 +86,11 @@ def test_mangled_text_is_an_error_or_resumes_exactly(pieces, reader, limit):
             strict.extend(reader(path, max_record_bytes=limit))
         except its.DataError as error:
             assert re.search(r'data", line \d', str(error))
-        assert read(reader(path, max_record_bytes=limit, on_error="skip"))[: len(strict)] == strict
-        assert_exact(lambda: reader(path, max_record_bytes=limit, on_error="skip"))
+        with unless_all_is_bad(strict):
+            assert (
+                read(reader(path, max_record_bytes=limit, on_error="skip"), len(strict)) == strict
+            )
+            assert_exact(lambda: reader(path, max_record_bytes=limit, on_error="skip"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])

@@ -98,3 +98,15 @@ def test_a_pipeline_is_evaluated_like_the_list_of_its_examples(tmp_path):
     from .on_two_ranks import evaluate_pipelines
 
     assert_evaluated_alike(evaluate_pipelines(tmp_path))
+
+
+def test_each_row_counts_once_in_the_loss_whatever_the_size_of_its_batch(tmp_path):
+    pytest.importorskip("transformers")
+    from .on_two_ranks import Regression, trainer_for
+
+    class Mean(Regression):
+        def forward(self, labels):
+            return {"loss": labels.float().mean()}
+
+    batches = its.range(11).map(lambda n: {"labels": n}).batch(5)
+    assert trainer_for(tmp_path, Mean()).evaluate(batches)["eval_loss"] == pytest.approx(5)

@@ -29,14 +29,13 @@ def ours():
     return transformers
 
 
-def tiny(kind="llama", attention="eager"):
+def tiny(kind="llama", attention="eager", **settings):
     import transformers
 
     transformers.set_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
-    config = transformers.AutoConfig.for_model(
-        kind, intermediate_size=16, initializer_range=0.5, **sizes
-    )
+    sizes |= {"intermediate_size": 16, "initializer_range": 0.5}
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return model.eval()
 
@@ -139,8 +138,8 @@ def test_the_trainer_trains_and_evaluates_with_the_loss_of_the_documents_alone(o
 
 
 @pytest.mark.parametrize("form", ["batches", "list", "table", "evaluation"])
-def test_the_trainer_warns_of_packed_rows_as_they_are(trainer, form):
-    with pytest.warns(UserWarning, match="attend to each other.*causal_lm_inputs"):
+def test_the_trainer_refuses_packed_rows_as_they_are(trainer, form):
+    with pytest.raises(ValueError, match="attend to each other.*causal_lm_inputs"):
         if form == "batches":
             trainer(tiny(), ROWS.batch(2)).train()
         elif form == "evaluation":
@@ -163,9 +162,73 @@ def test_a_model_that_reads_segment_ids_gets_them_with_no_warning(trainer):
         assert trainer(Model(1, 1), batches).train().training_loss == len(DOCUMENTS)
 
 
-def test_the_trainer_warns_of_a_model_that_takes_no_positions(ours, trainer):
-    with pytest.warns(UserWarning, match="BloomForCausalLM takes no position_ids"):
-        trainer(tiny("bloom"), ROWS.batch(2).map(ours.causal_lm_inputs)).train()
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
+@pytest.mark.parametrize("half", [False, True])
+def test_a_model_that_does_not_keep_documents_apart_is_refused(ours, trainer, kind, half):
+    model = tiny(kind, initializer_range=0.02)
+    model, batches = model.bfloat16() if half else model, ROWS.batch(2).map(ours.causal_lm_inputs)
+    with pytest.raises(ValueError, match="ForCausalLM lets the documents .* padded batches"):
+        trainer(model, batches).train()
+    with pytest.raises(ValueError, match="ForCausalLM lets the documents"):
+        trainer(model).evaluate(batches)
+
+
+def test_opt_is_refused_in_just_the_releases_that_let_its_documents_attend(ours, trainer):
+    model, (batch,) = tiny("opt"), (batches := ROWS.batch(9).map(ours.causal_lm_inputs))
+    if model(**batch).loss.item() == loss_alone(model, EXAMPLES_WITH_PROMPTS):
+        assert trainer(model, batches).train().global_step == 1
+    else:
+        with pytest.raises(ValueError, match="OPTForCausalLM lets the documents"):
+            trainer(model, batches).train()
+
+
+def test_documents_may_attend_to_each_other_on_purpose_or_be_alone_in_their_rows(ours, trainer):
+    batches = ROWS.batch(2).map(ours.causal_lm_inputs)
+    plain = batches.map(lambda batch: {key: batch[key] for key in ("input_ids", "labels")})
+    alone = its.from_sequence([[1, 2, 3]] * 2).pack(5, split=False).batch(2)
+    for data in plain, alone.map(ours.causal_lm_inputs):
+        assert trainer(tiny("bloom"), data).train().global_step == 1
+
+
+def test_an_attention_mask_that_hides_the_documents_is_refused(ours, trainer):
+    batches = ROWS.batch(2).map(ours.causal_lm_inputs)
+    masked = batches.map(lambda batch: batch | {"attention_mask": batch["input_ids"] > 0})
+    with pytest.raises(ValueError, match="Leave out the attention_mask"):
+        trainer(tiny(), masked).train()
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_a_mixture_of_experts_is_accepted(ours, trainer, half):
+    model = tiny("mixtral", num_key_value_heads=2, output_router_logits=True)
+    fitting = trainer(model.bfloat16() if half else model, ROWS.batch(9).map(ours.causal_lm_inputs))
+    assert fitting.train().global_step == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_a_model_that_returns_only_its_loss_is_tried_too(ours, trainer, kind):
+    import torch
+
+    class Wrapper(torch.nn.ModuleList):
+        def forward(self, **inputs):
+            return {"loss": self[0](**inputs).loss}
+
+    fitting = trainer(Wrapper([tiny(kind)]), ROWS.batch(2).map(ours.causal_lm_inputs))
+    if kind == "llama":
+        assert fitting.train().global_step == 1
+    else:
+        with pytest.raises(ValueError, match="Wrapper lets the documents"):
+            fitting.train()
+
+
+def test_trying_the_model_leaves_dropout_as_it_would_be(ours, trainer):
+    import transformers
+
+    (batch,) = batches = ROWS.batch(9).map(ours.causal_lm_inputs)
+    fitting, model = trainer(tiny("gpt2"), batches), tiny("gpt2").train()
+    transformers.set_seed(0)
+    loss = model(**batch).loss.item()
+    transformers.set_seed(0)
+    assert fitting.train().training_loss == pytest.approx(loss)
 
 
 @pytest.mark.soak

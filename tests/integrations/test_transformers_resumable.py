@@ -8,6 +8,7 @@ import pytest
 
 import iterstate as its
 
+from ..support import ROOT
 from .jobs import run_forked, script
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -289,6 +290,88 @@ def test_a_class_that_cannot_be_made_to_resume_is_refused(train):
     before = resumable(type("Before", (transformers.Trainer,), methods))
     seen, weight = train(rows(), kind=before, max_steps=2)
     assert train(rows(), 1, kind=before, max_steps=2) == (seen[2:], weight)
+
+
+def test_a_checkpoint_of_format_2_resumes_exactly(train):
+    folder = ROOT / "fixtures/format-2/upgrades/transformers"
+    seen, weight = json.loads((folder / "result.json").read_text())
+    rest, final = train(rows(), folder / "checkpoint-2", max_steps=4)
+    assert (list(map(list, rest)), final) == (seen[4:], weight)
+
+
+def test_early_stopping_keeps_the_patience_that_it_has_used(train):
+    import transformers
+
+    def run(resume):
+        stopping = transformers.EarlyStoppingCallback(3, early_stopping_threshold=1e9)
+        options = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+        return train(rows(), resume, callbacks=[stopping], **options)
+
+    seen, weight = run(None)
+    assert run(3) == (seen[5:], weight) and len(seen) == 7
+
+
+def test_a_round_that_is_trained_on_for_several_steps_is_saved(train):
+    import torch
+    import transformers
+
+    from iterstate.integrations.transformers import resumable
+
+    class InRounds(transformers.Trainer):
+        """Keeps its round under the names that TRL's trainers use."""
+
+        _step, _buffered_inputs = 0, None
+
+        def training_step(self, model, inputs, *rest):
+            if self._step % 4 == 0:
+                self._buffered_inputs = [{**inputs, "input_ids": torch.rand(3)}]
+            self._step += 1
+            return super().training_step(model, self._buffered_inputs[0], *rest)
+
+    seen, weight = train(rows(), kind=resumable(InRounds), max_steps=4)
+    for step, count in (1, 2), (3, 5):
+        assert train(rows(), step, kind=resumable(InRounds), max_steps=4) == (seen[count:], weight)
+
+
+@soak
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("GRPO", {"num_iterations": 2}),
+        ("GRPO", {"steps_per_generation": 3, "gradient_accumulation_steps": 2}),
+        ("GRPO", {"beta": 1.0, "sync_ref_model": True, "ref_model_sync_steps": 1}),
+        ("RLOO", {"num_iterations": 2}),
+    ],
+    ids=str,
+)
+def test_trl_s_generating_trainers_resume_exactly(tmp_path, name, options):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    import transformers
+
+    from iterstate.integrations.transformers import resumable
+
+    tokenizer = masking().tokenizer
+    tokenizer.eos_token = "1"
+    config = transformers.GPT2Config(vocab_size=40, n_embd=8, n_layer=1, n_head=1, eos_token_id=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    options = options | {"max_steps": 4, "save_steps": 1, "use_cpu": True, "bf16": False}
+    options |= {"per_device_train_batch_size": 4, "num_generations": 2, "learning_rate": 0.1}
+
+    def reward(completion_ids, **_):
+        return [float(sum(ids)) for ids in completion_ids]
+
+    def train(folder, resume=None):
+        trainer = resumable(getattr(trl, f"{name}Trainer"))(
+            str(tmp_path / "model"),
+            reward,
+            getattr(trl, f"{name}Config")(tmp_path / folder, max_completion_length=3, **options),
+            train_dataset=datasets.Dataset.from_dict({"prompt": list(map(str, range(3, 15)))}),
+            processing_class=tokenizer,
+        )
+        trainer.train(resume and tmp_path / f"run/checkpoint-{resume}")
+        return trainer.model.lm_head.weight.tolist()
+
+    assert [train("run")] * 3 == [train("again", step) for step in (1, 2, 3)]
 
 
 @soak

@@ -10,6 +10,7 @@ from .. import _feed
 from .packing import divisible_by_rows
 
 _data = need("torch", "torch").utils.data
+_utils = need("transformers.trainer_pt_utils", "transformers")
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -19,6 +20,8 @@ else:
 
 class EvaluatesPipelines(_Base):  # type: ignore[misc]
     """A mixin for trainers, which lets them take a pipeline wherever they take evaluation data."""
+
+    _reads_pipeline = False
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Return the loader that `evaluate` reads.
@@ -40,6 +43,29 @@ class EvaluatesPipelines(_Base):  # type: ignore[misc]
         loader = self._pipeline_loader(test_dataset)
         return super().get_test_dataloader(test_dataset) if loader is None else loader
 
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate as the base class does, with each row of a pipeline's batches counting once."""
+        self._reads_pipeline = isinstance(getattr(dataloader, "dataset", None), _Stream)
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self._reads_pipeline = False
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return the base class's loss, logits and labels for one batch."""
+        rows = self._reads_pipeline and _utils.find_batch_size(inputs)
+        results = super().prediction_step(model, inputs, *args, **kwargs)
+        if rows and results[0] is not None:
+            gather: Any = self.gather_function  # type: ignore[has-type]
+
+            def gather_loss(_: Any) -> Any:
+                """The loop gathers this first, and takes a batch to have `eval_batch_size` rows."""
+                self.gather_function = gather
+                return gather(results[0].repeat(rows))
+
+            self.gather_function = gather_loss
+        return results
+
     def _pipeline_loader(self, data: Any) -> Any:
         """Return a loader for evaluation, or None unless `data` is a pipeline or returns one.
 
@@ -55,7 +81,7 @@ class EvaluatesPipelines(_Base):  # type: ignore[misc]
             collate = self._get_collator_with_removed_columns(self.data_collator, "evaluation")
             loader = _data.DataLoader(_Stream(data), self.args.eval_batch_size, collate_fn=collate)
             return self.accelerator.prepare(loader)
-        batches = _Stream(data.map(divisible_by_rows))
+        batches = _Stream(data.map(divisible_by_rows), self.accelerator.num_processes > 1)
         return self.accelerator.prepare(_data.DataLoader(batches, batch_size=None))
 
 
@@ -68,8 +94,17 @@ def _is_batched(recipe: Recipe) -> bool:
 class _Stream(_data.IterableDataset):  # type: ignore[misc, name-defined]
     """A pipeline as a torch data set, which accelerate can divide among the ranks."""
 
-    def __init__(self, pipeline: Pipeline[Any]) -> None:
-        self.pipeline = pipeline
+    def __init__(self, pipeline: Pipeline[Any], needs_equal_batches: bool = False) -> None:
+        self.pipeline, self.needs_equal_batches = pipeline, needs_equal_batches
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.pipeline.iterate()
+        sizes: set[int] = set()
+        for element in self.pipeline.iterate():
+            if len(sizes) > 1:
+                raise ValueError(
+                    f"the evaluation batches have {sorted(sizes)} rows, and accelerate would lose "
+                    "some as it divides them among the ranks. Give all but the last equally many"
+                )
+            if self.needs_equal_batches:
+                sizes.add(_utils.find_batch_size(element))
+            yield element

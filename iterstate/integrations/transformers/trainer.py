@@ -12,7 +12,7 @@ from ...errors import MismatchError, need, quoted, warn
 from ...store import generators
 from .. import _feed
 from ..torch import DataLoader
-from . import checkpoints, dataset
+from . import checkpoints, dataset, rounds
 from .evaluation import EvaluatesPipelines
 from .packing import KnowsPackedBatches
 
@@ -35,8 +35,8 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
         self._loader: Loader[Any] | None = None  # The one that `train` reads.
         self._awaits_loader, self._resume_from = False, None
         self._rng_is_loaded = False
-        # The latest step, with the loader's snapshot and the generators' state before its reads.
-        self._step_start: dict[int, tuple[Any, dict[str, Any]]] = {}
+        # The latest step, with the result of `_present` before its reads.
+        self._step_start: dict[int, tuple[Any, dict[str, Any], dict[str, Any]]] = {}
         # The latest event that began or ended an epoch, by its step, and the checkpoint's.
         self._epoch_event: dict[int, str] = {}
         self._saved_after: str | None = None
@@ -89,6 +89,7 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
         return super().train(str(folder) if folder else resume_from_checkpoint, *args, **kwargs)
 
     def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> Any:
+        rounds.check(self)
         self._resume_from, self._rng_is_loaded = kwargs.get("resume_from_checkpoint"), False
         self._loader, self._awaits_loader, self._step_start = None, True, {}
         self._epoch_event, self._saved_after, self._only_ends_epoch = {}, None, False
@@ -141,6 +142,8 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         """Give callbacks a `train_dataloader` that they can read without moving the real one."""
         prepared = super()._prepare_for_training(*args, **kwargs)
+        if self._resume_from:
+            rounds.load(self, Path(self._resume_from))
         if self._loader:
             self.callback_handler.train_dataloader = _batches(self._loader, _feed.side_pass)
         return prepared
@@ -213,9 +216,25 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
         """
         if self._loader:
             self._load_rng_state(self._resume_from)  # The base class does it after the first reads.
-            start = self._loader._snapshot(), generators.capture()
-            self._step_start = {self.state.global_step: start}
+            self._step_start = {self.state.global_step: self._present(self._loader)}
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def _present(self, loader: Loader[Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        return loader._snapshot(), generators.capture(), rounds.capture(self)
+
+    def _load_callback_state(self) -> None:
+        """Give callbacks what they had counted, such as the patience that early stopping has used.
+
+        By default transformers restores none of it. The callbacks keep their present arguments.
+        """
+        super()._load_callback_state()
+        callbacks = self.callback_handler.callbacks
+        for name, states in self.state.stateful_callbacks.items():
+            alike = [callback for callback in callbacks if type(callback).__name__ == name]
+            states = states if isinstance(states, list) else [states]  # Each save appends to it.
+            for callback, state in zip(alike[::-1], states[::-1], strict=False):
+                for attribute, value in state.get("attributes", {}).items():
+                    setattr(callback, attribute, value)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if not self._rng_is_loaded:
@@ -241,8 +260,8 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
         """
         if self._loader:
             step, (rank, size) = self.state.global_step, self._rank_and_size()
-            present = self._loader._snapshot(), generators.capture()
-            snapshot, generator_state = self._step_start.get(step, present)
+            start = self._step_start.get(step) or self._present(self._loader)
+            snapshot, generator_state, present_round = start
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             if self.args.should_save:
@@ -251,6 +270,7 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
                 with _feed.generators_kept():
                     generators.put_back(generator_state)
                     super()._save_rng_state(str(folder))
+                rounds.save(self, folder, present_round)
             state = {
                 "loader": self._loader._state_at(snapshot),
                 "settings": self._settings(),
@@ -278,8 +298,9 @@ class Trainer(_Resumes, _transformers.Trainer):  # type: ignore[misc, name-defin
             data-parallel rank. They go to the model with no collator and no further sharding.
             NumPy arrays become tensors. A pipeline of unknown length needs `max_steps`.
         allow: The changes to accept when it resumes, with a warning: "data" for changed input data,
-            "mix" for changed sources or weights of a mix, and "stages" for stages that were added,
-            removed or resized.
+            "mix" for changed sources or weights of a mix, "stages" for stages that were added,
+            removed or resized, and "functions" to vouch that edited functions give the same
+            results.
         **kwargs: The keyword arguments of `transformers.Trainer`. `eval_dataset` may also be a
             pipeline, or a function like `train_pipeline`, which is called with `(0, 1)`.
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from ..engine.bookmark import LoopSource
 from ..engine.iterator import Iterator
 from ..engine.other_rank import as_saved
 from ..engine.recipe import Recipe
@@ -30,7 +31,7 @@ class _Snapshot(NamedTuple):
     due: frozenset[int]
 
 
-class Ledger(Resumable, Generic[T]):
+class Ledger(LoopSource, Generic[T]):
     """Hands out elements under tickets, for work that ends out of order.
 
     It yields `(ticket, element)`. A ticket stays open until `done` settles it. The state holds the
@@ -74,6 +75,7 @@ class Ledger(Resumable, Generic[T]):
         self._due: dict[int, None] = {}  # The open tickets that are to be delivered, in order.
         self._lock = threading.RLock()  # It is never held while the source is read.
         self._read_lock = threading.RLock()
+        self._set_bookmark()
 
     def __iter__(self) -> Self:
         return self
@@ -87,6 +89,7 @@ class Ledger(Resumable, Generic[T]):
             except StopIteration:
                 if found := self._next_due():  # It was retried during the read.
                     return found
+                self._note_end()
                 raise
 
     def _next_due(self) -> tuple[int, T] | None:
@@ -214,6 +217,12 @@ class Ledger(Resumable, Generic[T]):
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return self._wrapped._shards()  # type: ignore[no-any-return]
 
+    def _progress(self) -> tuple[int, float | None]:
+        return self._wrapped._progress()[0], None  # A retry adds an element.
+
+    def _pipelines(self) -> list[tuple[Recipe, int | None]]:
+        return self._wrapped._pipelines()  # type: ignore[no-any-return]
+
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
         if (kind := states[0]["kind"]) != self._wrapped._kind:
             raise MismatchError(f"it was saved around the kind {kind}. Put that kind back")
@@ -239,6 +248,7 @@ class Ledger(Resumable, Generic[T]):
                 finally:  # The state is loaded even if a warning about it is raised as an error.
                     self._open, self._due = held, dict.fromkeys(sorted(held))
                     self._cursor = _Cursor(next_ticket)
+                    self._set_bookmark(is_restored=True)
             if held and inner.changes:
                 warn(f"the elements of {len(held)} open tickets are from before that change")
 

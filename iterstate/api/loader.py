@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from .. import args
+from ..engine.bookmark import LoopSource
 from ..engine.iterator import Iterator, IteratorSnapshot
-from ..engine.recipe import recipe_of
-from ..engine.state import RestoreOptions, Resumable
+from ..engine.recipe import Recipe, recipe_of
+from ..engine.state import RestoreOptions
 from ..store import frameworks, trees
 from .pipeline import Pipeline
 
@@ -15,7 +16,7 @@ T = TypeVar("T", covariant=True)
 _NOTHING: Any = object()
 
 
-class Loader(Resumable, Generic[T]):
+class Loader(LoopSource, Generic[T]):
     """Iterates over a pipeline for many epochs, each in its own order, and can be saved.
 
     A `for` loop runs from the present position to the end of the epoch. The epoch advances as its
@@ -47,6 +48,7 @@ class Loader(Resumable, Generic[T]):
         self._length: float | None = pipeline._recipe.length
         # The lookahead is an element that was read to find the epoch's end, and is not delivered.
         self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
+        self._set_bookmark()
 
     @property
     def epoch(self) -> int:
@@ -90,14 +92,20 @@ class Loader(Resumable, Generic[T]):
             (5, 0)
         """
         if args.whole("epoch", epoch) != self.epoch:
-            try:
-                has_lookahead = self._lookahead is not _NOTHING
-                given = self._delivered if has_lookahead else self._iterator._snapshot()
-                self._iterator._begin(int(epoch), after=given)
-                self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
-            except BaseException:
-                self._rewind(self._delivered)
-                raise
+            self._begin_epoch(int(epoch))
+            self._set_bookmark()
+        elif self._bookmark and self._bookmark.snapshot[0].epoch != epoch:
+            self._set_bookmark()
+
+    def _begin_epoch(self, epoch: int) -> None:
+        try:
+            has_lookahead = self._lookahead is not _NOTHING
+            given = self._delivered if has_lookahead else self._iterator._snapshot()
+            self._iterator._begin(epoch, after=given)
+            self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
+        except BaseException:
+            self._rewind(self._delivered)
+            raise
 
     def stats(self) -> list[dict[str, Any]]:
         """Report what each stage has done, as `Iterator.stats` does, over all epochs.
@@ -157,6 +165,13 @@ class Loader(Resumable, Generic[T]):
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return self._iterator._shards()
 
+    def _progress(self) -> tuple[int, float | None]:
+        info, position, _ = self._delivered
+        return position, None if info.altered else self._length
+
+    def _pipelines(self) -> list[tuple[Recipe, int | None]]:
+        return [(self._iterator._recipe, self.epoch)]
+
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
         load = self._iterator._prepare(states, options)
 
@@ -165,6 +180,8 @@ class Loader(Resumable, Generic[T]):
                 load()
             finally:  # The state is loaded even if a warning about it is raised as an error.
                 self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
+                self._iterator._clear_bookmark()
+                self._set_bookmark(is_restored=True)
 
         return commit
 
@@ -184,6 +201,7 @@ class _RestOfEpoch(collections.abc.Iterator[Any]):
 
     def __next__(self) -> Any:
         if self._ended:
+            self._loader._note_end()
             raise StopIteration
         loader = self._loader
         before, iterator = loader._delivered, loader._iterator
@@ -196,11 +214,12 @@ class _RestOfEpoch(collections.abc.Iterator[Any]):
             if element is not _NOTHING and loader._has_more(after := iterator._snapshot()):
                 loader._delivered = after
                 return element
-            loader.set_epoch(loader.epoch + 1)
+            loader._begin_epoch(loader.epoch + 1)
         except BaseException:
             loader._rewind(before)
             raise
         self._ended = True
         if element is _NOTHING:
+            loader._note_end()
             raise StopIteration
         return element

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from ..engine.bookmark import Bookmark, LoopSource
 from ..engine.iterator import Iterator, IteratorSnapshot
-from ..engine.recipe import recipe_of
-from ..engine.state import RestoreOptions, Resumable
+from ..engine.recipe import Recipe, recipe_of
+from ..engine.state import RestoreOptions
 from ..errors import MismatchError, quoted
 from . import spec as specs
 from .pipeline import Pipeline
@@ -22,7 +23,7 @@ class _SwitchSnapshot(NamedTuple):
     unclaimed: Mapping[str, Any] = {}  # Restored states of pipelines that are not added again yet.
 
 
-class Switch(Resumable, Generic[T]):
+class Switch(LoopSource, Generic[T]):
     """One iterator that reads from whichever of several named pipelines is selected.
 
     Each pipeline keeps its own position, and all are saved together. All elements must have the
@@ -63,6 +64,7 @@ class Switch(Resumable, Generic[T]):
         self._spec = None if spec is None else specs.structure(spec)
         snapshots = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
         self._delivered = _SwitchSnapshot(next(iter(pipelines)), snapshots, self._spec)
+        self._set_bookmark()
 
     @property
     def active(self) -> str:
@@ -92,7 +94,9 @@ class Switch(Resumable, Generic[T]):
             >>> next(switch)
             100
         """
-        self._record(name, active=name)
+        if name != self.active:
+            self._record(name, active=name)
+            self._set_bookmark(is_restored=self._is_as_restored(name))
 
     def restart(self, name: str) -> None:
         """Select a pipeline, and start its next epoch.
@@ -116,6 +120,7 @@ class Switch(Resumable, Generic[T]):
         given = iterator._snapshot()
         iterator._begin(given[0].epoch + 1, after=given)
         self._record(name, active=name)
+        self._set_bookmark()
 
     def add(self, name: str, pipeline: Pipeline[T]) -> None:
         """Add a pipeline, without selecting it.
@@ -181,6 +186,7 @@ class Switch(Resumable, Generic[T]):
                 )
             self._record(name, structure=before.structure or found)
         except StopIteration:
+            self._note_end()
             raise
         except BaseException:
             self._delivered = before
@@ -213,6 +219,26 @@ class Switch(Resumable, Generic[T]):
     def _has_moved_since(self, snapshot: _SwitchSnapshot) -> bool:
         before = snapshot.snapshots.get(self.active)  # Reading another, to validate, costs nothing.
         return before is not None and self._iterators[self.active]._has_moved_since(before)
+
+    def _is_as_restored(self, name: str) -> bool:
+        """Return whether a pipeline has not moved since a restore left it in mid-epoch."""
+        iterator = self._iterators[name]
+        bookmark = iterator._bookmark
+        return bool(bookmark and bookmark.is_resumed and not iterator._passed_bookmark())
+
+    def _go_back(self, bookmark: Bookmark) -> None:
+        """Rewind the selected pipeline alone, as others may have been added since."""
+        self._iterators[self.active]._rewind(bookmark.snapshot.snapshots[self.active])
+        self._record(self.active)
+
+    def _progress(self) -> tuple[int, float | None]:
+        return self._iterators[self.active].position, None  # A step may select another.
+
+    def _pipelines(self) -> list[tuple[Recipe, int | None]]:
+        return [
+            (self._iterators[name]._recipe, snapshot[0].epoch if name == self.active else None)
+            for name, snapshot in self._delivered.snapshots.items()
+        ]
 
     def _rewind(self, snapshot: _SwitchSnapshot) -> None:
         self._delivered = snapshot
@@ -257,6 +283,7 @@ class Switch(Resumable, Generic[T]):
             snapshots = {name: iterator._snapshot() for name, iterator in self._iterators.items()}
             active, added = state["active"], self._delivered.added | set(state["added"])
             self._delivered = _SwitchSnapshot(active, snapshots, structure, added, unclaimed)
+            self._set_bookmark(is_restored=True)
 
         return commit
 

@@ -41,6 +41,7 @@ class SaverContext:
     partly_loaded: bool = False  # A restore has loaded some items and not yet the others.
     unconfirmed_commit: tuple[int, str] | None = None  # The step and folder, if interrupted.
     put_off: list[int] = field(default_factory=list)  # The due steps that the next save stands for.
+    read_too_far: set[str] = field(default_factory=set)  # Sources that are past unused elements.
     catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.
 
     def __post_init__(self) -> None:

@@ -20,20 +20,25 @@ A move is one of these lists.
     ["start"]                   It was not restored, so it may be another pipeline than before.
 
 Each manifest holds the journal up to its save. If the loop adds an entry, it writes the journal to
-the folder as a note before it gives the next step, so that a kill cannot hide the entry.
+the folder as a note before it gives the next step, so that a kill cannot hide the entry. A
+manifest's journal has "unfinished" if `score` saved it in the middle of a step.
 """
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ..engine.iterator import Iterator, PassInfo
-from ..errors import CorruptError
+from ..errors import CorruptError, StorageError
 from ..store import frames
 from ..store.storage import Folder
 from .catalog import Catalog, new_folder_name, read_manifest, storage_errors
 from .manifest import Manifest, decode
+from .ranks import Ranks
+
+log = logging.getLogger("iterstate")
 
 NOTE = "journal"
 
@@ -69,6 +74,7 @@ class Journal:
         moves: This rank's moves of each item that are in no entry yet.
         version: How often the entries or limits have changed in this attempt.
         noted_version: The version that the folder was last brought up to.
+        is_unfinished: Whether the latest save was made by `score` in the middle of a step.
     """
 
     def __init__(self, items: Mapping[str, Any]) -> None:
@@ -85,7 +91,7 @@ class Journal:
         self.moves: dict[str, list[Move]] = {}
         self.version = self.noted_version = 0
         self.notes_left = _MOST_NOTES
-        self.has_stepped = self.has_saved = self.has_note = False
+        self.has_stepped = self.has_saved = self.has_note = self.is_unfinished = False
 
     def resume(
         self, manifest: Manifest, changes: Mapping[str, Any], allow: Iterable[str], world_size: int
@@ -171,7 +177,7 @@ class Journal:
         self.record(step, self.source_at_save(step), moves)
         self.marks = {name: self.mark_of(name) for name in self.items}
         self.moves, self.has_saved, self.notes_left = {}, True, _MOST_NOTES
-        return self.stored()
+        return self.stored() | ({"unfinished": True} if self.is_unfinished else {})
 
     def stored(self) -> dict[str, Any]:
         names = "entries", "limits", "attempt", "version"
@@ -183,10 +189,29 @@ class Journal:
             self.limits = limits
             self.version += 1
 
-    @property
-    def is_due(self) -> bool:
-        """Whether `update_note` has to be called before the next step. All ranks agree on it."""
-        return not self.has_stepped or bool(self.notes_left and self.version > self.noted_version)
+    def keep_note(self, store: Folder, ranks: Ranks) -> None:
+        """Before a step, bring the folder up to date if it is not. All ranks agree on that."""
+        if self.has_stepped and not (self.notes_left and self.version > self.noted_version):
+            return
+        was_written = ranks.run_on_rank_zero("loop notes", lambda: self.try_note(store))
+        self.has_stepped = True
+        self.has_note |= was_written is not False
+        if was_written is None:
+            self.notes_left = 0  # It is tried again after the next save.
+        else:
+            self.noted_version = self.version
+            self.notes_left -= was_written
+
+    def try_note(self, store: Folder) -> bool | None:
+        """Call `update_note`, or return None if it fails. Only `replay` needs the note."""
+        try:
+            return self.update_note(store)
+        except StorageError as error:
+            log.warning("the loop goes on, but other processes cannot replay its steps: %s", error)
+            with contextlib.suppress(OSError):
+                store.remove(NOTE)
+                store.put(NOTE, [])  # It needs no space, and makes `replay` refuse.
+            return None
 
     def update_note(self, store: Folder) -> bool:
         """On rank 0, make the folder agree with the journal. Return whether a note was written."""
@@ -210,12 +235,6 @@ class Journal:
                 with contextlib.suppress(OSError):  # A later save clears it.
                     store.remove_folder(folder)
         return True
-
-    def after_update(self, was_written: bool) -> None:
-        """On all ranks, record what `update_note` has done on rank 0."""
-        self.noted_version, self.has_stepped = self.version, True
-        self.notes_left -= was_written
-        self.has_note |= was_written
 
     def remove_note(self, store: Folder) -> None:
         """Tidy up, once the last step is in a committed checkpoint."""

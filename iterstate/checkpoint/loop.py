@@ -1,45 +1,36 @@
 """The training loop behind `Saver.loop`. All ranks step, save and stop together."""
 
+import logging
+import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
 
 from .. import args
-from ..engine.state import Resumable
-from ..errors import MismatchError, Preempted, warn
+from ..errors import Error, Preempted, warn
+from .accumulation import Accumulation
+from .feed import Feed
 from .items import kind_of
-from .journal import Move
-from .preemption import FetchInterrupted, Signals
+from .loop_settings import LoopSettings
+from .preemption import Signals
+from .uneven import UnevenError
 from .writing import dry_run
 
 if TYPE_CHECKING:
     from .saver import Saver
 
-Accumulate: TypeAlias = int | Callable[[int], int]
-
-
-class LoopOptions(TypedDict, total=False):
-    """The arguments of `Saver.loop` on which the type of its result does not depend."""
-
-    every_steps: int | None
-    every_seconds: float | None
-    until: int | None
-    epochs: int | None
-    on_epoch_end: Callable[[int], object] | None
-    allow: Iterable[str]
+log = logging.getLogger("iterstate")
 
 
 class StepIterator:
-    """What `Saver.loop` returns. It uninstalls the signal handlers when a `for` loop leaves it.
+    """What `Saver.loop` returns. It tells the loop when a `for` statement leaves it.
 
     A progress bar keeps this object alive after a `break`, but drops the generator that `iter` gave
-    it. So that generator is what uninstalls them.
+    it. So that generator is what tells the loop.
     """
 
-    def __init__(self, run: Generator[tuple[int, Any], None, None], signals: Signals) -> None:
-        self._run, self._signals = run, signals
+    def __init__(self, loop: "Loop") -> None:
+        self._loop, self._run = loop, loop.run()
 
     def __next__(self) -> tuple[int, Any]:
         return next(self._run)
@@ -48,239 +39,244 @@ class StepIterator:
         try:
             yield from iter(self._run.__next__, None)  # A bare generator would get closed.
         finally:
-            self._signals.uninstall()
+            self._loop.leave()
 
     def close(self) -> None:
         self._run.close()
 
 
-@dataclass
 class Loop:
-    """One run of `Saver.loop`, whose arguments are the fields from `source` on."""
+    """One run of `Saver.loop`.
 
-    saver: "Saver"
-    signals: Signals
-    source: Any
-    every_steps: int | None
-    every_seconds: float | None
-    until: int | None
-    epochs: int | None
-    on_epoch_end: Callable[[int], object] | None
-    accumulate: Accumulate | None
+    Attributes:
+        saved_step: The step whose checkpoint holds the present state, if the loop knows of one.
+        is_inside: Whether the program is in the loop, and has not left it as by a `break`.
+        in_step: Whether the program is in the body of its `for` statement.
+        may_save: It is False if a signal has ended the loop between two steps of the optimizer.
+    """
 
-    def run(self, expects_steps: bool) -> Generator[tuple[int, Any], None, None]:
+    def __init__(self, saver: "Saver", settings: LoopSettings) -> None:
+        self.saver, self.settings, self.context = saver, settings, saver._context
+        self.scoring, self.bookmarks = self.context.scoring, saver._bookmarks
+        self.signals = Signals(self.context.store, saver._finish_writing)
+        self.accumulation = Accumulation(self.context, self.bookmarks.optimizers, self.signals)
+        limits = {name: getattr(settings, name) for name in ("until", "every_steps", "epochs")}
+        how = settings.uneven, settings.accumulate is not None, limits
+        self.feed = Feed(self.context, self.signals, settings.name, *how)
+        self.saved_step: int | None = None
+        self.is_inside = self.in_step = False
+        self.may_save = True
+
+    def run(self) -> Generator[tuple[int, Any], None, None]:
         """Yield the steps, make the final save, and raise Preempted if any rank got a signal."""
+        self.bookmarks.take_back(self.settings.name)  # The script may have looked since the call.
         self.saved_at, self.first_step = time.monotonic(), self.saver.step + 1
-        self.context = self.saver._context
-        self.loader: Any = self.source if kind_of(self.source) == "Loader" else None
-        self.journal = self.context.journal
-        self.name = self.journal.name_of(self.source)  # It is None if replay cannot read it.
-        self.limits = {"until": self.until, "every_steps": self.every_steps, "epochs": self.epochs}
-        self.scoring = self.context.scoring
         try:
-            self.scoring.in_loop, self.scoring.is_unfinished = True, False
-            self.signals.install()
-            signal = yield from self.steps()
-            stop_is_new = self.stopping and not self.context.stop_is_saved
-            if self.saved_step != self.saver.step or stop_is_new:
-                self.saver.save(self.saver.step)
-            self.saver.wait()
-            if self.context.ranks.rank == 0:
-                self.journal.remove_note(self.context.store)
+            self.scoring.is_unfinished = False
+            self.enter()
+            try:
+                signal = yield from self.steps()
+            except UnevenError as error:
+                is_lossy = self.context.ranks.gather("loop fails", bool(self.context.read_too_far))
+                if self.saver.step >= self.first_step and not any(is_lossy):
+                    self.finish()
+                    error.add_note(f"Step {self.saver.step} is saved, and a rerun goes on there.")
+                raise
+            self.finish()
             signal = max(self.context.ranks.gather("loop ends", signal or self.signals.received))
             if signal:
                 self.signals.call_previous_handler()
                 raise Preempted(128 + signal)
-            if expects_steps and self.saver.step < self.first_step and not self.stopping:
-                warn(
-                    "this loop() made no step: without a limit it ends with the first epoch, which "
-                    "is over. For more epochs, call it once, on an its.Loader, with epochs="
-                )
+            self.check_epochs()
         except BaseException as error:
             self.saver._finish_writing()
             if not isinstance(error, GeneratorExit):
                 self.signals.received = 0  # The exception will end the program, so drop the signal.
             raise
         finally:
-            self.scoring.in_loop = False
+            self.leave()
+
+    def check_epochs(self) -> None:
+        """Raise if a script calls the loop once for each epoch, and so trains for only one."""
+        settings, finished = self.settings, self.saver._finished_sources
+        if settings.has_limit or self.stopping:
+            return
+        if settings.name in finished and self.saver.step < self.first_step:
+            text = (
+                "this loop() made no step: without a limit it ends with the first epoch, which is "
+                "over. For more epochs, call it once, on an its.Loader, with epochs="
+            )
+            if kind_of(self.feed.source) in ("Iterator", "Loader"):
+                raise Error(text)
+            warn(text)  # The rerun of a finished job may have selected another pipeline, say.
+        finished.add(settings.name)
+
+    def finish(self) -> None:
+        """Make the final save, and wait for it."""
+        stop_is_new = self.stopping and not self.context.stop_is_saved
+        if not self.may_save:
+            self.accumulation.report_no_save()
+        elif self.saved_step != self.saver.step or stop_is_new:
+            self.saver.save(self.saver.step)
+        self.saver.wait()
+        if self.may_save and self.context.ranks.rank == 0:
+            self.context.journal.remove_note(self.context.store)
+
+    def enter(self) -> None:
+        """Take over from the program, which may also have left the loop and come back."""
+        self.is_inside = self.scoring.in_loop = True
+        self.in_step = self.scoring.in_step = False
+        self.signals.install()
+
+    def leave(self) -> None:
+        """Hand the source and the signals back to the program."""
+        was_inside, self.is_inside = self.is_inside, False
+        try:
+            if was_inside and not sys.is_finalizing():
+                self.scoring.in_loop = self.scoring.in_step = False
+                self.bookmarks.set(self.context.items)
+        finally:
             self.signals.uninstall()
+        if was_inside and self.in_step:
+            self.warn_if_unsaved()
+
+    def warn_if_unsaved(self) -> None:
+        """Tell a program that has left a step, where it may have meant to end the training."""
+        step, settings, context = self.saver.step, self.settings, self.context
+        pending = self.saver._pending
+        is_saved = step == (pending.step if pending else context.last_step)
+        is_scored = is_saved and context.journal.is_unfinished
+        if is_saved and not is_scored and context.stopped == context.stop_is_saved:
+            return
+        text = (
+            f"the loop was left in step {step} by a break or an exception, so it makes no final "
+            "save, and a rerun goes back to an earlier checkpoint. To end the loop with a save, "
+            "let it reach its limit, or call saver.stop() in place of the break"
+        )
+        if step == settings.until or context.stopped:
+            warn(text)
+        else:
+            ends_run = self.feed.is_last and self.feed.epoch + 1 == settings.epochs
+            log.log(logging.WARNING if ends_run or is_scored else logging.INFO, "%s", text)
 
     def seek_to_saver(self) -> None:
         """Continue from the saver's step. This runs at the start, and after a step restores."""
         # The ranks also meet here so that a slow start does not count as a stall.
         self.stopping = self.context.agree_on_stop("loop begins")
-        self.saved_step = self.context.last_step  # Its checkpoint holds the present state.
-        self.restore_count = self.context.restore_count
-        self.elements = self.loader._rest_of_epoch() if self.loader else iter(self.source)
-        if self.loader and self.context.finishing_epoch is not None:  # on_epoch_end is still due.
-            self.end_epoch(self.context.finishing_epoch)
+        self.saved_step, self.restore_count = self.context.last_step, self.context.restore_count
+        self.accumulation.waits_since = self.accumulation.step_began = None
+        self.feed.seek()
+        if self.feed.loader and self.context.finishing_epoch is not None:
+            self.end_epoch(self.context.finishing_epoch)  # on_epoch_end is still due.
 
-    def steps(self) -> Any:
+    def is_over(self) -> bool:
+        """Say whether the loop has been stopped, or has reached a limit."""
+        until, epochs = self.settings.until, self.settings.epochs
+        is_done = epochs is not None and self.feed.epoch >= epochs
+        return self.stopping or is_done or (until is not None and self.saver.step >= until)
+
+    def steps(self) -> Generator[tuple[int, Any], None, int]:
         """Yield steps until the end or a signal. Return the signal's number, or 0."""
-        saver, loader = self.saver, self.loader
+        saver, feed, accumulate = self.saver, self.feed, self.settings.accumulate
         self.seek_to_saver()
-        while not self.stopping and (self.until is None or saver.step < self.until):
-            epoch = loader.epoch if loader else 0
-            if self.epochs is not None and epoch >= self.epochs:
-                break
-            at_epoch_start = not (loader and loader.position)
+        if not self.is_over():
+            feed.check_ranks(saver.step, None if callable(accumulate) else accumulate or 1)
+        while not self.is_over():
             self.save_if_scored()
-            wanted = self.elements_wanted()
-            try:
-                self.signals.fetching_since = time.monotonic()
-                fetched, signal = self.fetch(wanted)
-            finally:
-                self.signals.fetching_since = None
+            fetched, signal = feed.fetch(saver.step, self.elements_wanted())
             if signal:
+                self.may_save = not self.accumulation.is_under_way()
                 return signal
             if not fetched:
-                if loader and at_epoch_start and loader.epoch != epoch:  # The epoch was empty.
-                    self.journal.skip_rest_of_epoch(self.name, epoch)
-                if not loader or (at_epoch_start and self.epochs is None):  # No data at all.
-                    break
-                self.end_epoch(epoch)
+                if not feed.loader or (feed.was_at_start and self.settings.epochs is None):
+                    break  # There is no more data, or none at all.
+                self.end_epoch(feed.epoch)
                 continue
-            self.journal.step = saver.step = saver.step + 1
-            self.context.history.in_step.clear()
-            self.context.finishing_epoch = epoch if loader and loader.epoch != epoch else None
-            self.scoring.in_loop = False
-            yield saver.step, fetched.pop() if self.accumulate is None else fetched
-            self.scoring.in_loop = True
-            self.signals.install()  # The program may have left the loop and come back.
+            self.begin_step()
+            yield saver.step, fetched.pop() if accumulate is None else fetched
+            self.enter()
             if self.restore_count != self.context.restore_count:
                 self.seek_to_saver()
                 continue
-            self.undo_other_loops()
-            if signal := self.after_step(epoch):
+            feed.undo_other_loops()
+            if signal := self.after_step():
                 return signal
         return 0
 
+    def begin_step(self) -> None:
+        context, feed = self.context, self.feed
+        context.journal.step = self.saver.step = self.saver.step + 1
+        context.history.in_step.clear()
+        context.finishing_epoch = feed.epoch if feed.is_last else None
+        self.bookmarks.clear(self.settings.name)
+        self.accumulation.begin_step()
+        self.in_step = self.scoring.in_step = True
+        self.scoring.in_loop = False
+
     def save_if_scored(self) -> None:
-        """Save a step again if `score` saved it midway, or a rerun would miss the rest of it."""
-        if self.scoring.is_unfinished and self.scoring.scored == self.saver.step:
+        """Save a step again if `score` saved it midway, so that a rerun can go on from it."""
+        is_scored = self.scoring.is_unfinished and self.scoring.scored == self.saver.step
+        if is_scored and not self.accumulation.is_under_way():
             self.saver.save(self.saver.step, wait=False)
             self.saved_step = self.saver.step
 
     def elements_wanted(self) -> int:
         """Return the number of elements for the next step."""
-        if not callable(self.accumulate):
-            return self.accumulate or 1
-        step = self.saver.step + 1
-        return args.whole(f"accumulate({step})", self.accumulate(step), 1)
+        accumulate, step = self.settings.accumulate, self.saver.step + 1
+        if not callable(accumulate):
+            return accumulate or 1
+        return args.whole(f"accumulate({step})", accumulate(step), 1)
 
-    def fetch(self, wanted: int) -> tuple[list[Any], int]:
-        """Return `(elements, 0)`, with as many as every rank has, or `([], signal)`.
-
-        The signal is 0 if the data ran out. Elements that were fetched but are not used are put
-        back, also after an exception.
-        """
-        fetched: list[Any] = []
-        # Only a pipeline can be rewound. It has a snapshot here for each count of elements.
-        snapshots = [self.source._snapshot()] if isinstance(self.source, Resumable) else []
-        moved = self.journal.find_moves(self.name)
-        try:
-            stalled = self.read(wanted, fetched, snapshots)
-            status = [wanted, len(fetched), stalled, moved]
-            answers = self.context.ranks.gather("loop reads", status)
-            wishes, counts, signals, moves = zip(*answers, strict=True)
-            if len(set(wishes)) > 1:
-                raise MismatchError(f"accumulate must be the same on all ranks, not {list(wishes)}")
-            signal = max(signals)
-            if count := 0 if signal else min(counts):
-                # A short step that all ranks share is an epoch's last, and needs no entry.
-                self.keep_journal(wanted if count == max(counts) else count, moves)
-        except BaseException:
-            if snapshots:
-                self.source._rewind(snapshots[0])
-            elif fetched:
-                warn(
-                    f"the source has given {len(fetched)} of the next step's elements, and cannot "
-                    "take them back. Call restore() before you save or go on"
-                )
-            raise
-        if snapshots and (signal or count < len(fetched)):
-            self.source._rewind(snapshots[count])
-        self.journal.accept_reads(self.name)
-        if not signal and not count:
-            self.warn_if_uneven(tuple(not found for found in counts))
-        return fetched[:count], signal
-
-    def keep_journal(self, count: int, moves: Sequence[list[Move]]) -> None:
-        """Record how the next step was read. If that is news, store it before the step is given."""
-        journal, ranks = self.journal, self.context.ranks
-        source = {"item": self.name, "count": count, "as_list": self.accumulate is not None}
-        journal.record(self.saver.step, source | {"world_size": ranks.size}, moves)
-        journal.set_limits(self.limits)
-        if journal.is_due:
-            update = partial(journal.update_note, self.context.store)
-            journal.after_update(ranks.run_on_rank_zero("loop notes", update))
-
-    def read(self, wanted: int, fetched: list[Any], snapshots: list[Any]) -> int:
-        """Add elements and snapshots to the lists. Return the signal that cut it short, or 0."""
-        try:
-            try:
-                self.signals.may_interrupt = bool(snapshots)
-                for _ in range(wanted):
-                    if snapshots and fetched:
-                        snapshots.append(self.source._snapshot())
-                    fetched.append(next(self.elements))
-            finally:
-                self.signals.may_interrupt = False
-        except StopIteration:
-            pass
-        except FetchInterrupted:
-            return self.signals.received
-        return 0
-
-    def after_step(self, epoch: int) -> int:
-        """End the epoch and start a save if they are due. Return any rank's signal, or 0."""
-        saver, loader = self.saver, self.loader
+    def after_step(self) -> int:
+        """End the epoch and start a save if they are due. Return a signal to end on, or 0."""
+        saver, feed, settings = self.saver, self.feed, self.settings
         if saver.step == self.first_step:  # It uses the next step, whose folder is not pruned yet.
             self.context.ranks.run_on_all("rehearse", lambda: dry_run(self.context, saver.step + 1))
         elapsed = time.monotonic() - self.saved_at
-        due = self.every_seconds is not None and elapsed >= self.every_seconds
-        epoch_ended = loader is not None and loader.epoch != epoch
-        status = [self.signals.received, due, saver._idle(), epoch_ended, self.context.stopped]
+        due = settings.every_seconds is not None and elapsed >= settings.every_seconds
+        status = [self.signals.received, due, saver._idle(), feed.has_ended, self.context.stopped]
         answers = self.context.ranks.gather("loop steps", status)
         signals, dues, idle, ended, stopped = zip(*answers, strict=True)
         if any(stopped):
             self.stopping = self.context.stopped = True
         if all(idle):
             saver._advance()
-        if loader and any(ended):
-            self.warn_if_uneven(ended)
-            self.end_epoch(epoch)
-        signal: int = max(signals)
-        due = any(dues) or bool(self.every_steps and saver.step % self.every_steps == 0)
-        if due and not signal and not self.stopping:  # Otherwise the final save follows.
-            saver.save(saver.step, wait=False)
-            self.saved_step, self.saved_at = saver.step, time.monotonic()
-        return signal
+        if all(ended) or (any(ended) and feed.ends_epoch(saver.step)):
+            self.end_epoch(feed.epoch)
+        due = any(dues) and self.accumulation.waits_since is None
+        due = due or bool(settings.every_steps and saver.step % settings.every_steps == 0)
+        return self.save_if_due(due, max(signals))
+
+    def save_if_due(self, is_due: bool, signal: int) -> int:
+        """Start a save, or put it off. Return the signal if the loop is to end on it now."""
+        step, accumulation = self.saver.step, self.accumulation
+        if self.stopping or not (is_due or signal or accumulation.waits_since is not None):
+            return signal
+        if not accumulation.is_under_way():
+            if not signal:  # Otherwise the final save follows.
+                self.saver.save(step, wait=False)
+                self.saved_step, self.saved_at = step, time.monotonic()
+                accumulation.waits_since = None
+            return signal
+        accumulation.put_off(step, is_due)
+        self.feed.limits = self.feed.limits | {"every_steps": None}  # It bounds the run no more.
+        if self.is_over():
+            return signal
+        if signal and (accumulation.is_overdue(step) or not accumulation.has_time_for_a_step()):
+            self.may_save = False
+            return signal
+        if accumulation.is_overdue(step):
+            raise accumulation.overdue_error()
+        return 0
 
     def end_epoch(self, epoch: int) -> None:
-        self.scoring.epoch_has_ended = True
-        self.journal.find_moves(self.name)
-        is_cut_short = self.loader.epoch == epoch
-        self.loader.set_epoch(epoch + 1)
-        if is_cut_short:
-            self.journal.skip_rest_of_epoch(self.name, epoch)
-        self.context.finishing_epoch = None
-        self.elements, self.saved_step = self.loader._rest_of_epoch(), None
-        if self.on_epoch_end:
-            self.on_epoch_end(epoch)
-            self.undo_other_loops()
+        self.feed.end_epoch(epoch)
+        self.context.finishing_epoch = self.saved_step = None
+        if on_epoch_end := self.settings.on_epoch_end:
+            self.scoring.in_step = True
+            on_epoch_end(epoch)
+            self.scoring.in_step = False
+            self.feed.undo_other_loops()
+        self.feed.epoch = self.feed.loader.epoch
         # The ranks also meet here so that validation does not count as a stall.
         self.stopping = self.context.agree_on_stop("epoch ends")
-
-    def undo_other_loops(self) -> None:
-        """Put a DataLoader back where it was, if the script has evaluated on it."""
-        if self.loader and (come_back := getattr(self.elements, "come_back", None)):
-            come_back()
-
-    def warn_if_uneven(self, ended: tuple[bool, ...]) -> None:
-        if not all(ended):
-            warn(
-                f"rank {ended.index(True)} ran out of data after step {self.saver.step}, which "
-                f"leaves elements of rank {ended.index(False)} unread. Give all ranks one length, "
-                "as with shard(..., drop_remainder=True)"
-            )

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import quoted
 from ..store.storage import Folder
+from . import shutdown
 from .shutdown import exit_now
 
 log = logging.getLogger("iterstate")
@@ -34,7 +35,7 @@ class Signals:
     """
 
     def __init__(self, store: Folder, finish_writing: Callable[[], None]) -> None:
-        self.received = 0
+        self.received, self.received_at = 0, 0.0
         self.fetching_since: float | None = None  # Set while the loop waits for any rank's data.
         self.may_interrupt = False  # Set while FetchInterrupted may be raised in that wait.
         self._store, self._finish_writing = store, finish_writing
@@ -46,6 +47,7 @@ class Signals:
     def install(self) -> None:
         if not self._installed and threading.current_thread() is threading.main_thread():
             self._installed = True
+            shutdown.watch(self)
             for number in _SIGNALS:
                 if (handler := signal.getsignal(number)) != self._handle:
                     self._previous_handlers[number] = handler
@@ -55,6 +57,7 @@ class Signals:
         """Restore the previous handlers, and resend a signal that the loop has not acted on."""
         with self._lock:
             self._installed = False
+        shutdown.listening.discard(self)
         if threading.current_thread() is threading.main_thread():
             self._restore_handlers()
         if number := self.received:
@@ -88,7 +91,7 @@ class Signals:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
         elif not self.received:
-            self.received, self._frame = number, frame
+            self.received, self._frame, self.received_at = number, frame, time.monotonic()
             _thread.start_new_thread(self._watchdog, (number,))  # `threading` would take locks.
             _thread.start_new_thread(self._watch_store, (number,))
         elif self._stalled():

@@ -1,6 +1,5 @@
 """The Saver: the public interface for saving, restoring and running a training loop."""
 
-import numbers
 import os
 import threading
 import time
@@ -10,22 +9,23 @@ from functools import partial
 from typing import Any, Self, SupportsFloat, TypeAlias, TypeVar, Unpack, overload
 
 from .. import args
-from ..engine.state import Gathered, Group, Resumable, allowances
-from ..errors import warn
+from ..engine.state import Group, allowances
 from ..store.storage import open_store
 from . import branching, origins, replay, shutdown
 from .catalog import Catalog
 from .context import SaverContext
 from .follow import follow
-from .items import check_items, check_source, kind_of
-from .loop import Accumulate, Loop, LoopOptions, StepIterator
+from .items import check_items, kind_of
+from .loop import Loop, StepIterator
+from .loop_settings import Accumulate, LoopOptions, LoopSettings, name_of_source, seconds
 from .manifest import decode
-from .preemption import Signals
 from .ranks import Ranks
 from .reading import Restore
-from .scores import SIGNS, Rule
+from .resume import Resume
+from .scores import DEFAULT_BEST_IS, SIGNS, Rule
 from .scoring import agree_on_value
 from .source import keeps_step_zero, restore_from
+from .take_back import Bookmarks
 from .writing import Save, earlier_step_error
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ class Saver:
         keep: int | None = 3,
         keep_every: int | None = None,
         keep_best: int = 0,
-        best_is: str = "lowest",
+        best_is: str = DEFAULT_BEST_IS,
         group: Group | None = None,
         replicated: Names = (),
         storage_options: dict[str, Any] | None = None,
@@ -99,9 +99,9 @@ class Saver:
         self._context.scoring.rule = Rule(args.whole("keep_best", keep_best), best_is)
         self._pending: Save | None = None
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
-        self._signals: weakref.ref[Signals] | None = None  # They refer to this saver.
-        self._restored: dict[int, Any] = {}  # The pipelines' snapshots, by id, until a save.
-        self._restored_step: int | None = None  # What the latest restore returned.
+        self._loop: weakref.ref[Loop] | None = None  # The latest one. It refers to this saver.
+        self._bookmarks = Bookmarks(self._context)
+        self._finished_sources: set[str] = set()  # A loop without a limit has run to their end.
         self._made_at = time.monotonic()
         self.step = 0
         """The step that was last restored, saved or yielded by `loop`."""
@@ -139,6 +139,8 @@ class Saver:
                 raise earlier_step_error(step, present)
             background = not wait and shutdown.finish_saves_at_exit()
             stopped = self._context.agree_on_stop(f"save({step})")
+            is_new = score is not None and step != self._context.last_step
+            self._context.journal.is_unfinished = is_new and scoring.in_step
             save = Save(self._context, step, background, number)
             if background:
                 self.step = step
@@ -150,9 +152,12 @@ class Saver:
                     pass
                 self.step = step
             branching.remember(self._context.items.values(), self._context.store.root, step)
-            self._restored, self._context.stop_is_saved = {}, stopped
+            self._context.stop_is_saved = stopped
+            if not scoring.in_loop and not scoring.in_step:  # A loop does so when it is left.
+                self._bookmarks.set(self._context.items)
             if branching.unsaved and "GlobalRNG" in map(kind_of, self._context.items.values()):
                 branching.warn_of_unsaved_loaders(self._made_at)
+            self._bookmarks.optimizers.look()
             scoring.note_save(self._context.items)
             if score is not None:
                 scoring.note_score(step)
@@ -172,7 +177,8 @@ class Saver:
 
         Raises:
             TypeError: If `value` is not one number.
-            ValueError: If `step` has not been saved yet, and is not the present step.
+            ValueError: If `step` has not been saved yet, and is not the present step; or if it is
+                left out, and an optimizer has stepped since the present step was saved.
             Error: If the save or the storage fails. See `save`.
 
         Example:
@@ -193,7 +199,8 @@ class Saver:
                 step is None or step == self.step > 0 or step == scoring.present == self.step
             )
             if step is None and scoring.present == self.step:
-                scoring.check_unmoved(self.step, context.items)
+                has_trained = self._bookmarks.optimizers.have_stepped_after(scoring.saved_at)
+                scoring.check_unmoved(self.step, context.items, context.ranks, has_trained)
             step = self.step if step is None else step
             number = agree_on_value(context.ranks, step, value)
             if is_present and scoring.present != step:
@@ -257,8 +264,8 @@ class Saver:
             [1]
         """
         self.wait()
-        if self._signals and (signals := self._signals()):
-            signals.uninstall()
+        if self._loop and (loop := self._loop()):
+            loop.leave()
 
     def __enter__(self) -> Self:
         return self
@@ -299,13 +306,14 @@ class Saver:
         Checksums, item names and pipelines are checked before any item is changed.
 
         Args:
-            step: The step to restore. By default it is the newest intact checkpoint, and each
-                newer, damaged one causes a warning.
+            step: The step to restore. By default it is the newest intact checkpoint of a finished
+                step, and each newer, damaged one causes a warning.
             only: The names of the items to load. By default all are loaded, and the checkpoint
                 must hold the same names as this saver.
             allow: The changes to accept in a pipeline: "data" for changed input data, "mix" for
-                changed sources or weights of a mix, and "stages" for stages that were added,
-                removed or resized. Each gives a warning, and later checkpoints record it.
+                changed sources or weights of a mix, "stages" for stages that were added, removed
+                or resized, and "functions" to vouch that edited functions give the same results.
+                Each gives a warning, and later checkpoints record it.
             source: Another run's folder or URL to start this run from. It is never written, and
                 the step count goes on from its checkpoint. So that a rerun goes on from its own
                 checkpoints, write `saver.restore() or saver.restore(1000, source="runs/a")`.
@@ -332,7 +340,7 @@ class Saver:
             1
         """
         step = args.whole_or_none("step", step)
-        restore = self._new_restore(only, allow)
+        restore = self._new_restore(only, allow, Resume if step is None else Restore)
         with self._lock:
             self.wait()
             context = self._context
@@ -347,12 +355,12 @@ class Saver:
             context.restore_count += 1
             context.found_only_step_zero = step is None and source is None and found == 0
             if found is not None:
-                self._restored_step, manifest = found, decode(restore.loaded or b"", found)
+                manifest = decode(restore.loaded or b"", found)
                 context.journal.resume(manifest, restore.changes, restore.allow, context.ranks.size)
                 self.step, context.stop_is_saved = found, context.stopped
                 loaded = [context.items[name] for name in restore.names]
                 branching.remember(loaded, restore.store.root, found)
-                self._restored = {id(x): x._snapshot() for x in loaded if isinstance(x, Resumable)}
+                self._bookmarks.set(restore.names, is_restored=True)
                 context.partly_loaded = False
             return found
 
@@ -380,7 +388,7 @@ class Saver:
             ...     print(step, model)
             100 {'w': 3}
         """
-        return follow(self, self._new_restore(only, ()), _seconds("timeout", timeout))
+        return follow(self, self._new_restore(only, (), Restore), seconds("timeout", timeout))
 
     @overload
     def loop(
@@ -403,12 +411,14 @@ class Saver:
         on_epoch_end: Callable[[int], object] | None = None,
         accumulate: Accumulate | None = None,
         allow: Names = (),
+        uneven: str = "raise",
     ) -> Iterator[tuple[int, Any]]:
         """Run a training loop that resumes from the newest checkpoint and saves as it goes.
 
         It first calls `restore`, unless this saver has already saved or restored. It saves in the
         background at the given intervals, and once more at the end, but not after a `break` or an
-        exception. On SIGTERM or SIGUSR1 it lets the current step finish, saves, and exits.
+        exception. On SIGTERM or SIGUSR1 it lets the current step finish, saves, and exits. A save
+        waits while an optimizer accumulates gradients. A peek or a count before it is taken back.
 
         Args:
             source: The data to iterate over. It must be one of this saver's items.
@@ -421,8 +431,11 @@ class Saver:
             accumulate: For gradient accumulation, the number of elements in a step, or a function
                 that gives it from the step's number. Each step then gets a list, which is shorter
                 at the end of the data or of an epoch.
-            allow: The changes that its call of `restore` accepts: "data", "mix" and "stages". If
-                you call `restore` yourself, give them to that.
+            allow: The changes that its call of `restore` accepts. If you call `restore` yourself,
+                give them to that.
+            uneven: What to do when one rank runs out of data before the others. "raise" drops up
+                to 5% of the epoch or one step a rank, and with more saves and raises. "drop" drops
+                any remainder. "pad" goes on, with None for each element that a rank lacks.
 
         Returns:
             An iterator of `(step, element)` pairs, starting at step `self.step + 1`.
@@ -430,9 +443,11 @@ class Saver:
         Raises:
             ValueError: If `source` is not an item that keeps its place, if `epochs` or
                 `on_epoch_end` is given without a `Loader`, if `accumulate` is below 1, or if
-                `allow` has an unknown name.
+                `allow` or `uneven` has an unknown name.
+            MismatchError: At the first step, if the ranks do not divide the data among them.
             Preempted: During iteration, after a signal, once the checkpoint is saved.
-            Error: If a restore or a save fails. See `restore` and `save`.
+            Error: If a restore or a save fails, if the ranks are too uneven, or if what was read
+                before the loop cannot be taken back.
 
         Example:
             >>> import iterstate as its
@@ -443,42 +458,25 @@ class Saver:
             >>> saver.steps()
             [2, 3]
         """
-        context = self._context
-        item: Any = source.item if isinstance(source, Gathered) else source
-        check_source(item, context.items)
-        is_loader, unlimited = kind_of(item) == "Loader", until is None and epochs is None
-        if not is_loader and (epochs is not None or on_epoch_end is not None):
-            raise ValueError("epochs and on_epoch_end need an its.Loader as the source")
-        every_steps = args.whole_or_none("every_steps", every_steps, 1)
-        every_seconds = _seconds("every_seconds", every_seconds)
-        until = args.whole_or_none("until", until)
-        epochs = 1 if is_loader and unlimited else args.whole_or_none("epochs", epochs)
-        on_epoch_end = on_epoch_end and args.function("on_epoch_end", on_epoch_end)
-        if not callable(accumulate):
-            accumulate = args.whole_or_none("accumulate", accumulate, 1)
+        context, name = self._context, name_of_source(source, self._context.items)
+        options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate, uneven
+        settings = LoopSettings(name, *options).checked(context.items[name])
         allow = allowances(allow)
-        self.wait()
+        self.close()
         if context.partly_loaded or (context.last_step is None and not context.just_restored):
             self.restore(allow=allow)
         if context.last_step is None and not self.step:
-            branching.warn_if_branching(item)
-        restored = self._restored.pop(id(item), None)
-        if restored and self.step == self._restored_step and item._has_moved_since(restored):
-            warn(
-                "the source has moved since restore(), so the loop will miss what was read from "
-                "it. To look at a batch, do so before restore(), or use another iterator"
-            )
-        expects_steps = unlimited and self._signals is not None  # A rerun's first loop may be idle.
-        signals = Signals(context.store, self._finish_writing)
-        self._signals = weakref.ref(signals)
-        options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate
-        return StepIterator(Loop(self, signals, item, *options).run(expects_steps), signals)
+            branching.warn_if_branching(context.items[name])
+        self._bookmarks.take_back(name)
+        self._loop = weakref.ref(loop := Loop(self, settings))
+        return StepIterator(loop)
 
     def replay(self, step: int, item: str, *, rank: int | None = None) -> Any:
         """Return the element that `loop` gave at a step, by reading it again from a checkpoint.
 
         It writes nothing and moves no item, so it can be called in the loop, or in a lone process
         beside a running job. A step after the newest checkpoint may be one that is still to come.
+        An edited function is refused, even one that a restore accepts with `allow={"functions"}`.
 
         Args:
             step: The step, as `loop` gave it.
@@ -572,9 +570,9 @@ class Saver:
     def stopped(self, value: bool) -> None:
         self._context.stopped = bool(value)
 
-    def _new_restore(self, only: Names | None, allow: Names) -> Restore:
+    def _new_restore(self, only: Names | None, allow: Names, kind: type[Restore]) -> Restore:
         names = None if only is None else args.names("only", only, self._context.items)
-        return Restore(self._context, names, allowances(allow))
+        return kind(self._context, names, allowances(allow))
 
     def _idle(self) -> bool:
         return self._pending is None or self._pending.task.done
@@ -602,11 +600,3 @@ class Saver:
         """Let a save that is under way get as far as it can without the other ranks."""
         if (save := self._pending) and save.pid == os.getpid():
             save.task.join()
-
-
-def _seconds(name: str, value: float | None) -> float | None:
-    if value is not None and not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if value is not None and not value >= 0:
-        raise ValueError(f"{name} must be at least 0, not {value}")
-    return value

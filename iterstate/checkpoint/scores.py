@@ -15,6 +15,13 @@ _SCORE = re.compile(rf"([0-9]{{12,}})\.([0-9a-f]{{16}})\.([0-9]+)_({_NUMBER})\.s
 _RULE = re.compile(r"keep-best-(0|[1-9][0-9]*)-(lowest|highest)")
 
 
+class _Default(str):
+    """Tells the default of `best_is` from the same word given by the user."""
+
+
+DEFAULT_BEST_IS: str = _Default("lowest")
+
+
 class Rule(NamedTuple):
     """A saver's `keep_best` and `best_is`. The folder records it, for reruns and evaluators."""
 

@@ -4,6 +4,7 @@
 """
 
 import math
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from .catalog import Catalog, storage_errors
 from .items import kind_of
 from .manifest import Manifest
 from .ranks import Ranks
-from .scores import Rule
+from .scores import DEFAULT_BEST_IS, Rule
 
 # The digest of each checkpoint that `load` has read in this process, by its folder and step.
 exported: dict[tuple[str, int], str] = {}
@@ -29,17 +30,17 @@ class Scoring:
     present: int | None = None  # The step of this folder whose state the items hold.
     scored: int | None = None  # The present step, if this saver has scored it.
     is_unfinished: bool = False  # The step may have gone on since it was scored and saved.
-    epoch_has_ended: bool = False  # Since that score. Then the items may rightly have changed.
     in_loop: bool = False  # The loop is running its own code or `on_epoch_end`, and not a step.
+    in_step: bool = False  # The program is in a step of the loop, or in its `on_epoch_end`.
     has_saved: bool = False
     places: dict[str, tuple[int, int]] = field(default_factory=dict)  # At the last save.
-    saved_parts: Any = None  # The sizes and checksums of the last save. Only rank 0 has them.
+    saved_at: float = math.inf  # The time of the last save, if no restore has followed it.
     has_warned_of: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)  # From a commit, for the caller's thread.
 
     def note_restore(self, manifest: Manifest, is_own: bool) -> None:
         self.present, self.scored = manifest.step if is_own else None, None
-        self.places = {}
+        self.places, self.saved_at = {}, math.inf
         if is_own:
             self.loaded[manifest.step] = manifest.digest
 
@@ -49,34 +50,38 @@ class Scoring:
 
     def note_save(self, items: Mapping[str, Any]) -> None:
         self.is_unfinished, self.places = False, _places(items) if self.rule.keep else {}
+        self.saved_at = time.monotonic()
 
     def note_score(self, step: int) -> None:
         """Take note that the present step has a score."""
-        self.scored, self.is_unfinished, self.epoch_has_ended = step, True, False
+        self.scored, self.is_unfinished = step, True
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self.has_warned_of:
             self.has_warned_of.add(topic)
             self.warnings.append(text)
 
-    def check_unmoved(self, step: int, items: Mapping[str, Any]) -> None:
-        """Warn if a script that has no `loop` has trained on since the save that it scores."""
+    def check_unmoved(
+        self, step: int, items: Mapping[str, Any], ranks: Ranks, has_trained: bool | None
+    ) -> None:
+        """Raise if a script that has no `loop` has trained on since the save that it scores.
+
+        `has_trained` is None where no optimizer tells. Data that has moved then only warns, as
+        the script may have evaluated on it.
+        """
+        advice = f"Call save(step, score=...) instead, or say score(..., step={step})"
+        if any(ranks.gather("score is late", bool(has_trained) and not self.in_step)):
+            raise ValueError(
+                f"the score would go to checkpoint {step}, but an optimizer has stepped since "
+                f"that was saved. {advice}"
+            )
         places = _places(items)
-        if self.places and all(places[name] != place for name, place in self.places.items()):
+        has_moved = self.places and all(places[name] != at for name, at in self.places.items())
+        if has_moved and has_trained is None:
             self.warn_once(
                 "moved",
                 f"the score goes to checkpoint {step}, but the data has moved on since that was "
-                f"saved. Call save(step, score=...) instead, or say score(..., step={step})",
-            )
-
-    def check_unchanged(self, manifest: Manifest) -> None:
-        """Warn if the step that `loop` saves again has changed the items since its score."""
-        if manifest.parts != self.saved_parts:
-            self.warn_once(
-                "changed",
-                f"step {manifest.step} changed the items after its score had saved them. A kill "
-                "at that point would lose the change. Score last, after the optimizer, any "
-                "scheduler and any log that is an item",
+                f"saved. {advice}",
             )
 
     def note_pruned(self, catalog: Catalog, best: list[int], pruned: list[int]) -> None:
@@ -100,7 +105,6 @@ class Scoring:
         self, catalog: Catalog, manifest: Manifest, value: float | None, keeps_score: bool
     ) -> None:
         """Write the rule and the score first, so that no kill leaves a checkpoint without them."""
-        self.saved_parts = manifest.parts
         if not self.has_saved:
             self.record_rule(catalog)
         if value is None and keeps_score and (earlier := catalog.score_of(manifest.step)):
@@ -170,7 +174,7 @@ class Scoring:
             catalog = Catalog(store)
             while True:
                 recorded = {rule.best_is for rule in catalog.scores.rules}
-                follows_folder = self.rule.best_is == Rule().best_is and len(recorded) == 1
+                follows_folder = self.rule.best_is is DEFAULT_BEST_IS and len(recorded) == 1
                 best = catalog.best(
                     Rule(1, recorded.pop() if follows_folder else self.rule.best_is)
                 )

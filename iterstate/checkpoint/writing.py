@@ -71,6 +71,12 @@ class Save:
                 "a restore was interrupted, so the items may be from different steps. Nothing was "
                 "saved. Call restore() again."
             )
+        if context.read_too_far:
+            raise Error(
+                f"{quoted(min(context.read_too_far))} has given elements that no step has used, "
+                "and cannot take them back, so a checkpoint would lose them. Nothing was saved. "
+                "Call restore(), or run the program again."
+            )
         if context.unconfirmed_commit:
             self.confirm(*context.unconfirmed_commit)
         check_file_items(context)

@@ -17,6 +17,7 @@ from ..store import frameworks, trees
 from . import counts, history
 from .advice import with_advice
 from .blocks import LazyBlock
+from .bookmark import LoopSource
 from .clock import Clock
 from .context import CLOSED, Context, Run
 from .failures import end_epoch
@@ -27,7 +28,7 @@ from .node import Node
 from .recipe import Recipe
 from .restore import OtherShardError, Report, RestoreRules, reshard
 from .saved import SavedStage, Snapshot, flatten, forget_values, to_saved, unflatten
-from .state import Action, RestoreOptions, Resumable
+from .state import Action, RestoreOptions
 from .stats import Stats
 
 T = TypeVar("T", covariant=True)
@@ -93,7 +94,7 @@ class OpenBlock:
         return (info, position + count, self.block.save_after(count)) if count else self.before
 
 
-class Iterator(Resumable, Generic[T]):
+class Iterator(LoopSource, Generic[T]):
     """One pass over a pipeline. Get one from `iter(pipeline)` or `pipeline.iterate(epoch)`.
 
     Nothing starts before the first `next()`. After an exception the iterator stands where it
@@ -124,6 +125,7 @@ class Iterator(Resumable, Generic[T]):
         self._lock = threading.RLock()
         self._use(Runner())
         self._begin(args.whole("epoch", epoch))
+        self._set_bookmark()
         _iterators.add(self)
 
     @property
@@ -185,6 +187,7 @@ class Iterator(Resumable, Generic[T]):
             if isinstance(error, CancelledError) and self._runner.run.closed:
                 raise RuntimeError(CLOSED) from None
             raise
+        self._note_end()
         raise StopIteration
 
     def skip(self, n: int) -> int:
@@ -208,7 +211,12 @@ class Iterator(Resumable, Generic[T]):
             >>> numbers.skip(7), next(numbers), numbers.skip(7)
             (7, 7, 2)
         """
-        n, before = args.whole("n", n), None
+        passed = self._skip(args.whole("n", n))
+        self._set_bookmark()
+        return passed
+
+    def _skip(self, n: int) -> int:
+        before = None
         try:
             with self._lock:
                 before, self._on_end = self._snapshot(), None
@@ -376,6 +384,13 @@ class Iterator(Resumable, Generic[T]):
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return [self._recipe.shards]
 
+    def _progress(self) -> tuple[int, float | None]:
+        info, position, _ = self._snapshot()
+        return position, None if info.altered else self._recipe.length
+
+    def _pipelines(self) -> list[tuple[Recipe, int | None]]:
+        return [(self._recipe, self._snapshot()[0].epoch)]
+
     def _prepare(self, states: list[Any], options: RestoreOptions) -> Action:
         return with_advice(
             lambda allow: self._fit(states, options._replace(allow=allow)), options.allow
@@ -460,6 +475,7 @@ class Iterator(Resumable, Generic[T]):
                 close_if_unused.detach()
                 self._leave_block(snapshot)
                 self._dirty = False
+                self._set_bookmark(is_restored=True)
             warnings = rules.report.all_warnings()
             if changes is not None:
                 changes.extend(dict.fromkeys(warnings + rules.report.notes))

@@ -79,7 +79,7 @@ def test_a_rollback_drops_what_happened_after_its_checkpoint(tmp_path):
 
 def test_items_that_are_restored_by_separate_calls_are_not_left_out(tmp_path):
     run(tmp_path, its.range(50), 2)
-    for until, more in (2, []), (3, [(2, "left out", "data")]):
+    for until, more in (2, []), (4, [(2, "left out", "data")]):
         data = iter(its.range(60))
         saver = its.Saver(tmp_path, {"data": data, "model": {}})
         saver.restore(only=["data"], allow="data")
@@ -118,16 +118,18 @@ def test_all_ranks_and_lanes_make_one_entry_and_a_new_world_size_another(tmp_pat
 
 
 def test_a_change_on_another_rank_alone_is_recorded(tmp_path):
-    on_ranks(2, lambda group: run(tmp_path, its.range(9), 2, group=group))
-    on_ranks(2, lambda g: run(tmp_path, its.range(9 + g.rank), 4, group=g, allow="data"))
+    on_ranks(2, lambda group: run(tmp_path, its.range(group.rank, 9), 2, group=group))
+    on_ranks(2, lambda g: run(tmp_path, its.range(g.rank, 9 + g.rank), 4, group=g, allow="data"))
     assert outline(tmp_path) == [(2, "change", "data")]
 
 
 def test_the_table_of_a_refusal_reaches_every_rank(tmp_path):
     def changed(group):
-        return run(tmp_path, its.range(9).map(str) if group.rank else its.range(9), 4, group=group)
+        return run(
+            tmp_path, its.range(1, 9).map(str) if group.rank else its.range(9), 4, group=group
+        )
 
-    on_ranks(2, lambda group: run(tmp_path, its.range(9), 2, group=group))
+    on_ranks(2, lambda group: run(tmp_path, its.range(group.rank, 9), 2, group=group))
     other, own = on_ranks(2, changed, errors=True)
     assert "map" in own.comparison and other.comparison == own.comparison
     assert str(own).endswith(f"afresh.\n\n{own.comparison}") and str(other) == f"on rank 1: {own}"

@@ -160,26 +160,50 @@ def test_going_on_in_a_new_folder_warns_and_the_advice_works(tmp_path):
 
 
 @pytest.mark.parametrize("start", [its.Loader, iter])
-def test_a_second_loop_without_a_limit_warns_if_it_makes_no_step(tmp_path, start):
+def test_a_second_loop_without_a_limit_is_refused_if_it_makes_no_step(tmp_path, start):
     saver = its.Saver(tmp_path, {"data": (source := start(DATA))})
     assert [len(list(saver.loop(source, until=n))) for n in (4, 4, None)] == [4, 0, 6]
-    with pytest.warns(UserWarning, match="made no step.*epochs="):
-        assert list(saver.loop(source)) == []
+    with pytest.raises(its.Error, match="made no step.*epochs="):
+        list(saver.loop(source))
     rerun = its.Saver(tmp_path, {"data": (source := start(DATA))})
-    assert list(rerun.loop(source)) == []
+    assert list(rerun.loop(source, until=4)) == list(rerun.loop(source)) == []
 
 
-@pytest.mark.parametrize("start", [its.Loader, iter, lambda data: its.Switch({"train": data})])
-def test_a_loop_warns_if_its_source_was_read_after_the_restore(tmp_path, start):
-    saver = its.Saver(tmp_path, {"data": (source := start(DATA))})
-    list(saver.loop(source, until=3))
-    saver.restore()
-    next(iter(source))
-    with pytest.warns(UserWarning, match=r"moved since restore\(\)"):
-        saver.loop(source)
-    saver.restore()
-    assert next(iter(saver.loop(source))) == (4, read(DATA)[3])
-    assert [x for _, x in saver.loop(source)] == read(DATA)[4:]
+def test_a_break_in_the_last_step_warns_and_names_stop(tmp_path):
+    with pytest.warns(UserWarning, match=r"left in step 5 .*saver.stop\(\)"):
+        saver, _ = job(tmp_path / "until", stop_at=5, until=5, every_steps=2)
+    assert saver.steps() == [2, 4]
+    saver = its.Saver(tmp_path / "saved", {"data": (source := iter(DATA))})
+    for step, _ in saver.loop(source, until=1):
+        saver.save(step)
+        break
+
+
+def test_a_break_in_the_last_epoch_s_last_step_is_logged(tmp_path, caplog):
+    job(tmp_path, stop_at=20, epochs=2)
+    assert "saver.stop()" in caplog.text
+
+
+def test_a_full_disk_does_not_end_a_job_that_has_no_save_due(tmp_path):
+    code = """
+        import resource
+        data, seen = iter(its.range(12)), []
+        saver = its.Saver(sys.argv[1], {"data": data})
+        for step, x in saver.loop(data, every_steps=5):
+            seen.append(x)
+            if step == 6:
+                saver.wait()
+                resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))
+                data.skip(2)
+            if step == 8:
+                try:
+                    print(its.Saver(sys.argv[1], {"data": iter(its.range(12))}).replay(7, "data"))
+                except its.Error:
+                    print("refused")
+                resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        print(seen, saver.steps(), saver.replay(7, "data"))
+    """
+    assert python(code, tmp_path) == "refused\n[0, 1, 2, 3, 4, 5, 8, 9, 10, 11] [5, 10] 8\n"
 
 
 def test_a_saved_skip_or_a_validation_after_the_restore_gives_no_warning(tmp_path):

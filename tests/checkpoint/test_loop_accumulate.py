@@ -51,23 +51,40 @@ def test_an_exception_between_the_reads_of_a_step_loses_no_element(tmp_path, mak
     ]
 
 
-def test_a_source_that_cannot_be_rewound_warns_of_what_it_gave(tmp_path):
-    class Countdown:
-        left = 3
+class Flaky:
+    """A source of another library that fails once, at its fifth element."""
 
-        def __iter__(self):
-            while True:
-                self.left -= 1
-                yield 1 / self.left
+    def __init__(self, ballast=0):
+        self.at, self.fails, self.ballast = 0, True, bytes(ballast)
 
-        def state_dict(self):
-            return self.left
+    def __iter__(self):
+        while self.at < 6:
+            if self.at == 4 and self.fails:
+                self.fails = False
+                raise ConnectionError
+            self.at += 1
+            yield self.at
 
-        def load_state_dict(self, state):
-            self.left = state
+    def state_dict(self):
+        return self.at, self.ballast
 
-    with pytest.warns(UserWarning, match="given 2 of the next"), pytest.raises(ZeroDivisionError):
-        job(tmp_path, Countdown(), accumulate=3)
+    def load_state_dict(self, state):
+        self.at = state[0]
+
+
+@pytest.mark.parametrize("ballast", [0, 100_000])
+def test_a_foreign_source_takes_back_a_failed_fetch_or_is_not_saved(tmp_path, ballast):
+    saver = its.Saver(tmp_path, {"data": (source := Flaky(ballast))})
+    with pytest.raises(ConnectionError):
+        list(saver.loop(source, accumulate=3, every_steps=1))
+    if ballast:
+        with pytest.raises(its.Error, match="a checkpoint would lose them"):
+            saver.save(saver.step)
+        with pytest.raises(its.Error, match=r"Call restore\(\)"):
+            saver.loop(source)
+        saver.restore()
+    saver.save(saver.step)
+    assert list(saver.loop(source, accumulate=3)) == [(2, [4, 5, 6])]
 
 
 @pytest.mark.parametrize("make", [iter, its.Loader])
@@ -76,10 +93,9 @@ def test_ranks_get_equally_long_lists_and_keep_what_is_left(tmp_path, make, leng
     def run(group):
         data = make(its.range(lengths[group.rank]))
         saver = its.Saver(tmp_path, {"data": data}, group=group)
-        return list(saver.loop(data, accumulate=3)), data.position
+        return list(saver.loop(data, accumulate=3, uneven="drop")), data.position
 
-    with pytest.warns(UserWarning, match="rank 0 ran out of data after step 2"):
-        results = on_ranks(2, run)
+    results = on_ranks(2, run)
     assert results == [([(1, [0, 1, 2]), (2, [3])], 4 if make is iter else 0)] * 2
 
 

@@ -10,7 +10,7 @@ from ..support import on_ranks
 
 
 def make(folder, group=None):
-    data = its.Loader(its.range(3))
+    data = its.Loader(its.range(6).shard(group.rank if group else 0, 2))
     return its.Saver(folder, {"data": data}, keep=None, group=group), data
 
 

@@ -94,6 +94,20 @@ def test_sigterm_ends_the_process_after_the_loop_was_left(tmp_path, leave):
     python(code, tmp_path, code_is=-signal.SIGTERM)
 
 
+@pytest.mark.parametrize("wrap", ["enumerate(steps)", "zip(steps, range(9))"])
+def test_a_signal_that_a_forgotten_loop_holds_sets_the_exit_code(tmp_path, wrap):
+    code = f"""
+        data = iter(its.range(9))
+        steps = its.Saver(sys.argv[1], {{"data": data}}).loop(data)
+        try:
+            for _ in (kept := {wrap}):
+                raise KeyError
+        except KeyError:
+            signal.raise_signal(signal.SIGTERM)
+    """
+    python(code, tmp_path, code_is=143)
+
+
 def test_a_loop_that_is_left_and_entered_again_still_saves_on_a_signal(tmp_path):
     source = iter(DATA)
     saver = its.Saver(tmp_path, {"data": source})

@@ -3,7 +3,6 @@
 import collections
 import signal
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -322,7 +321,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("wrap", [iter, its.Loader])
-def test_all_ranks_stop_when_one_runs_out_of_data(tmp_path, wrap):
+def test_all_ranks_stop_when_one_runs_out_of_data(tmp_path, caplog, wrap):
     def job(group):
         data = wrap(its.range(10).shard(group.rank, 3))
         limits = {} if wrap is iter else {"epochs": 2}
@@ -330,15 +329,11 @@ def test_all_ranks_stop_when_one_runs_out_of_data(tmp_path, wrap):
             x for _, x in its.Saver(tmp_path, {"data": data}, group=group).loop(data, **limits)
         ], data
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        results = on_ranks(3, job)
+    results = on_ranks(3, job)
     assert [seen for seen, _ in results] == [
         [r, r + 3, r + 6] * (1 if wrap is iter else 2) for r in range(3)
     ]
-    assert "rank 1 ran out of data after step 3, which leaves elements of rank 0" in str(
-        caught[0].message
-    )
+    assert "after step 3, so the loop drops 1 of" in caplog.text
     assert wrap is not iter or list(results[0][1]) == [9]
 
 

@@ -300,8 +300,7 @@ def test_saves_and_scores_in_the_middle_of_a_step(tmp_path):
         7: lambda data, saver: (data.skip(1), saver.score(0.5)),
         10: lambda data, saver: (saver.save(10, wait=False), next(data)),
     }
-    with pytest.warns(UserWarning, match="step 3 changed the items after its score"):
-        given = run(tmp_path, at=at, dies_at=13)
+    given = run(tmp_path, at=at, dies_at=13)
     saver = reader(tmp_path)
     assert replayed(saver, given) == given == {step: records(saver, step) for step in given}
 

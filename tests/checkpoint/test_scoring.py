@@ -65,20 +65,34 @@ def test_a_score_in_on_epoch_end_is_saved_with_the_rest_of_it(tmp_path, length, 
         saver.score([2, 3, 4, 1][epoch])
         log.append(epoch)
 
-    with pytest.warns(UserWarning, match="step 3 changed the items after its score"):
-        list(saver.loop(data, epochs=4, every_steps=every_steps, on_epoch_end=validate))
+    list(saver.loop(data, epochs=4, every_steps=every_steps, on_epoch_end=validate))
     assert (saver.best, saver.steps()) == (12, [3, 12])
     assert [its.load(tmp_path, step)["log"] for step in (3, 12)] == [[0], [0, 1, 2, 3]]
 
 
-def test_a_step_that_changes_an_item_after_its_score_is_warned_once(tmp_path):
-    data, log = iter(its.range(4)), []
-    saver = its.Saver(tmp_path, {"data": data, "log": log}, keep=1, keep_best=1)
-    with pytest.warns(UserWarning, match="step 1 changed the items after its score") as caught:
-        for step, _ in saver.loop(data):
-            saver.score(abs(step - 2))
-            log.append(step)
-    assert len(caught) == 1 and its.load(tmp_path, saver.best)["log"] == [1, 2]
+@pytest.mark.parametrize("where", ["step", "on_epoch_end"])
+@pytest.mark.parametrize("dies_in", [2, 4, 6])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_crash_just_after_a_score_loses_nothing_of_its_step(tmp_path, where, dies_in, size):
+    def job(group, dies_in=None):
+        data, log = its.Loader(its.range(2 * size).shard(group.rank, size)), []
+        saver = its.Saver(tmp_path, {"data": data, "log": log}, keep=1, keep_best=1, group=group)
+
+        def validate(place):
+            if place == where and saver.step % 2 == 0:
+                saver.score(abs(saver.step - 4))
+                if saver.step == dies_in:
+                    raise InterruptedError
+            log.append(f"{place} {saver.step}")
+
+        for _ in saver.loop(data, epochs=3, on_epoch_end=lambda _: validate("on_epoch_end")):
+            validate("step")
+        return log, saver.best, saver.steps()
+
+    with pytest.raises(InterruptedError):
+        on_ranks(size, lambda group: job(group, dies_in))
+    whole = [x for n in (2, 4, 6) for x in (f"step {n - 1}", f"step {n}", f"on_epoch_end {n}")]
+    assert on_ranks(size, job) == [(whole, 4, [4, 6])] * size
 
 
 def test_a_score_in_an_epoch_s_last_step_leaves_on_epoch_end_free(tmp_path):
@@ -103,6 +117,17 @@ def test_a_script_s_own_loop_saves_with_its_score_and_is_warned_of_the_wrong_ord
         saver.score(0)
 
 
+def test_a_score_after_more_training_is_refused_and_one_after_an_evaluation_is_not(tmp_path):
+    torch = pytest.importorskip("torch")
+    data, optimizer = iter(its.range(9)), torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    saver = its.Saver(tmp_path, {"data": data, "optimizer": optimizer}, keep_best=1)
+    optimizer.step(), saver.save(1), next(data), saver.score(2), optimizer.step()
+    with pytest.raises(ValueError, match="optimizer has stepped.*step=1"):
+        saver.score(1)
+    saver.save(2, score=1)
+    assert saver.best == 2
+
+
 def test_pruning_the_best_is_warned_of(tmp_path):
     with pytest.warns(UserWarning, match="checkpoint 2 .* had the best score.*keep_best") as caught:
         scored(tmp_path, [3, 1, 2, 4, 5], keep=2, keep_best=0)
@@ -112,6 +137,14 @@ def test_pruning_the_best_is_warned_of(tmp_path):
 def test_a_reader_that_leaves_out_best_is_goes_by_the_folder(tmp_path):
     scored(tmp_path, [1, 3, 2], best_is="highest")
     assert its.Saver(tmp_path, {"x": {}}, keep_best=2).best == 2
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "asked", "best"), [("highest", "lowest", 1), ("lowest", "highest", 2)]
+)
+def test_a_reader_that_gives_best_is_goes_by_that(tmp_path, saved_as, asked, best):
+    scored(tmp_path, [1, 3, 2], best_is=saved_as, keep=None)
+    assert its.Saver(tmp_path, {}, best_is=asked).best == best
 
 
 def test_ranks_score_together_with_a_background_save_under_way(tmp_path):
@@ -127,18 +160,21 @@ def test_ranks_score_together_with_a_background_save_under_way(tmp_path):
     assert on_ranks(2, job) == [(2, [2, 6])] * 2
 
 
-def test_a_score_survives_a_kill(tmp_path):
+def test_a_score_survives_a_kill_and_the_rerun_repeats_its_step(tmp_path):
     code = """
-        data = iter(its.range(9))
-        saver = its.Saver(sys.argv[1], {"data": data}, keep=1, keep_best=1)
+        data, log = iter(its.range(9)), []
+        saver = its.Saver(sys.argv[1], {"data": data, "log": log}, keep=1, keep_best=1)
         for step, _ in saver.loop(data, every_steps=2):
             if step == 3:
                 saver.score(0.5)
-                os.kill(os.getpid(), 9)
+                os.kill(os.getpid(), int(sys.argv[2]))
+            log.append(step)
     """
-    python(code, tmp_path, code_is=-9)
-    python(code, tmp_path)
+    python(code, tmp_path, "9", code_is=-9)
+    assert (its.Saver(tmp_path, {}).best, its.Saver(tmp_path, {}).steps()) == (3, [2, 3])
+    python(code, tmp_path, "0")
     assert (its.Saver(tmp_path, {}).best, its.Saver(tmp_path, {}).steps()) == (3, [3, 9])
+    assert its.load(tmp_path)["log"] == list(range(1, 10))
 
 
 def test_a_step_that_is_saved_again_keeps_its_score_only_with_the_same_contents(tmp_path):

@@ -143,12 +143,12 @@ def test_a_branch_may_take_only_some_items(trunk, tmp_path):
     assert (list(saver.loop(data, until=3)), len(model["log"])) == ([(3, 0)], 2)
 
 
-def test_reading_between_a_branch_and_its_loop_warns(trunk, tmp_path):
+def test_reading_between_a_branch_and_its_loop_is_taken_back(trunk, tmp_path):
     data = iter(DATA)
     saver = its.Saver(tmp_path / "b", {"data": data, "model": {}})
-    saver.restore(source=trunk), next(data)
-    with pytest.warns(UserWarning, match="the source has moved"):
-        saver.loop(data)
+    saver.restore(source=trunk)
+    first = next(data)
+    assert next(saver.loop(data))[1] == first
 
 
 def test_ranks_branch_at_another_world_size_with_an_external_item(tmp_path):

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ... import args
+from ...engine.bookmark import Bookmark
 from ...engine.state import RestoreOptions, Resumable
 from ...errors import MismatchError, WorkerError
 from ...store import trees
@@ -72,12 +73,18 @@ class Epochs(Resumable):
         self.reader: Any = None  # The reader in this process, if there are no workers.
         self.workers: Workers | None = None
         self.pid = os.getpid()
+        self.set_bookmark()
         self.batches, self.seconds = 0, 0.0  # Since the start or the last restore.
 
     def inspect(self, loader: Any) -> None:
         """Find what makes map-style data depend on its workers."""
         parts = [] if self.is_stream else [loader.dataset, loader.collate_fn]
         self.asks_for_worker, self.has_epochs = describe_code(parts)
+
+    def set_bookmark(self, is_restored: bool = False) -> None:
+        """Make this the place to which `Saver.loop` takes the loader back."""
+        self.bookmark: Bookmark | None = Bookmark(None, is_restored and self.order.position > 0)
+        self.bookmark_epoch = self.order.epoch
 
     def shown(self) -> Any:
         """Return the snapshot whose epoch and position the script sees, or None for the order's."""
@@ -134,6 +141,7 @@ class Epochs(Resumable):
         if args.whole("epoch", epoch) != self.order.epoch or not self.order.position:
             self.loops.reset()
         self.is_placed = True
+        is_move = not epoch == self.order.epoch == self.bookmark_epoch
         if epoch != self.order.epoch:
             self.loops.forget_peek()
             self.leave_epoch()
@@ -141,6 +149,8 @@ class Epochs(Resumable):
             self.order.set_epoch(int(epoch))
         self.order.tell_epoch(int(epoch))
         self.finishing = self.skips_loop = False
+        if is_move:
+            self.set_bookmark()
 
     def follow_script(self, epoch: int) -> None:
         """Handle `sampler.set_epoch`. After a restore, Fabric counts the epochs from 0 again."""
@@ -321,7 +331,10 @@ class Epochs(Resumable):
             self.restored, self.skips_loop, self.lag = True, False, 0
             self.is_epoch_unset, self.held, self.notes = True, None, state.get("notes", {})
             self.batches, self.seconds = 0, 0.0
-            load()
+            try:
+                load()
+            finally:
+                self.set_bookmark(is_restored=True)
 
         return commit
 

@@ -7,11 +7,14 @@ from numbers import Integral
 from typing import Any, Literal
 
 from ... import args
+from ...api import constructors
 from ...api.loader import Loader
 from ...engine import state
+from ...engine.bookmark import Bookmark
+from ...engine.recipe import Recipe
 from ...errors import need
 from ...sources.inspection import warn_of_generators
-from . import seeded_order
+from . import bookmarks, seeded_order
 from .epochs import Epochs, window_of
 from .loops import Loop
 from .parts import has_state
@@ -282,8 +285,40 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
     def _note_save(self) -> None:
         self._epochs.note_save()
 
-    def _has_moved_since(self, snapshot: Any) -> bool:
-        return bool(snapshot[:2] != (self.epoch, self.position))
+    def _set_bookmark(self, is_restored: bool = False) -> None:
+        self._epochs.set_bookmark(is_restored)
+
+    def _clear_bookmark(self) -> None:
+        self._epochs.bookmark = None
+
+    def _passed_bookmark(self) -> Bookmark | None:
+        bookmark = self._epochs.bookmark
+        return bookmark if bookmark and bookmark.snapshot else None
+
+    def _can_go_back(self) -> bool:
+        bookmark = self._passed_bookmark()
+        return not bookmark or bookmark.snapshot.states is not None
+
+    def _go_back(self, bookmark: Bookmark) -> None:
+        bookmarks.go_back(self._epochs, bookmark.snapshot)
+
+    def _progress(self) -> tuple[int, float | None]:
+        """The `len()` of a stream, or of a sampler that is not torch's own, may be a guess."""
+        order = self._epochs.order
+        if self._seeded:
+            return self.position, None if order.at[0].altered else len(self)
+        is_exact = type(getattr(order, "source", None)).__module__.startswith("torch.")
+        return self.position, len(self) if is_exact and order.is_plain_batches else None
+
+    def _pipelines(self) -> list[tuple[Recipe, int | None]]:
+        order = self._epochs.order
+        if self._seeded:
+            return order.ahead._pipelines()  # type: ignore[no-any-return]
+        if type(sampler := getattr(order, "source", None)) is not _data.DistributedSampler:
+            return []
+        indices = constructors.range(len(sampler.dataset))  # This stands for the sampler's order.
+        indices = indices.shuffle(seed=sampler.seed) if sampler.shuffle else indices
+        return [(indices.shard(sampler.rank, sampler.num_replicas)._recipe, sampler.epoch)]
 
     def _snapshot(self) -> Any:
         return self._epochs._snapshot()

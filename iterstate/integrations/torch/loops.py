@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import warn
+from .bookmarks import note_read
 from .unsharded import warn_if_lightning_saves_one_rank, warn_if_unsharded
 
 NOTHING: Any = object()
@@ -52,6 +53,8 @@ class Loop(Iterator[Any]):
         loader, loops, epochs = self.loader, self.loops, self.loader._epochs
         if self.displaced:
             self.come_back()
+        if epochs.bookmark and not (epochs.bookmark.snapshot or self.ended or self.rest_of_epoch):
+            note_read(loader, epochs.bookmark)
         if self.ended:
             if loops.current() is self and not epochs.restored:
                 epochs.finishing = False
@@ -87,6 +90,8 @@ class Loop(Iterator[Any]):
             self.loops.passes |= {self.loops.site}
             self.loops.forget_peek()
         _ended.discard(self)
+        if (bookmark := self.loader._epochs.bookmark) and bookmark.snapshot:
+            bookmark.saw_end = True
         self.ended = True
         raise StopIteration
 

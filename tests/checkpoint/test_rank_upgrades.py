@@ -1,0 +1,74 @@
+"""Checkpoints of release 2, at step 3 on two ranks, whose programs the loop now refuses."""
+
+import shutil
+
+import pytest
+
+import iterstate as its
+
+from ..support import ROOT, on_ranks, read
+
+DATA = its.range(40)
+
+
+def lanes(**ranks):
+    return its.lanes(lambda i: DATA.shard(i, 4), 4, **ranks)
+
+
+def uneven(rank):
+    return its.range(100 * rank, 100 * rank + 5 + 4 * rank)
+
+
+REFUSED = {
+    "seeds": lambda rank: DATA.shuffle(seed=1337 + rank).shard(rank, 2),
+    "lanes": lambda _: lanes(),
+    "no-shard": lambda _: DATA.shuffle(),
+    "uneven": uneven,
+}
+MENDED = {
+    "seeds": lambda rank: DATA.shuffle(seed=1337).shard(rank, 2),
+    "lanes": lambda rank: lanes(rank=rank, world_size=2),
+    "no-shard": lambda rank: DATA.shuffle().shard(rank, 2),
+}
+
+
+def resume(folder, name, make, replicated=(), errors=False, **options):
+    """Return all that each rank has trained on, before the checkpoint and after it."""
+    shutil.copytree(ROOT / "fixtures/format-2/upgrades/ranks" / name, folder / name)
+
+    def job(group):
+        data, seen = its.Loader(make(group.rank)), []
+        items = {"data": data, "seen": seen}
+        saver = its.Saver(folder / name, items, group=group, replicated=replicated)
+        for _, x in saver.loop(data, **options):
+            seen.append(x)
+        return seen
+
+    return on_ranks(2, job, errors)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_old_program_is_refused_before_a_step(tmp_path, name):
+    for error in resume(tmp_path, name, REFUSED[name], errors=True):
+        assert isinstance(error, its.Error) and '"data"' in str(error)
+    assert its.Saver(tmp_path / name, {}).steps() == [3]
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+@pytest.mark.parametrize("name", MENDED)
+def test_the_mended_program_goes_on_and_misses_no_record(tmp_path, name):
+    one, other = resume(tmp_path, name, MENDED[name], allow={"stages"}, uneven="pad")
+    one, other = ([x for x in own if x is not None] for own in (one, other))
+    assert {*one, *other} == set(range(40))
+    assert len({*one[3:], *other[3:]}) == len(one[3:] + other[3:])
+
+
+@pytest.mark.parametrize("name", ["lanes", "no-shard"])
+def test_replicated_gives_the_old_stream(tmp_path, name):
+    assert resume(tmp_path, name, REFUSED[name], ["data"]) == [read(REFUSED[name](0))] * 2
+
+
+def test_drop_gives_the_old_stream_and_pad_the_rest(tmp_path):
+    short, long = read(uneven(0)), read(uneven(1))
+    assert resume(tmp_path / "a", "uneven", uneven, uneven="drop") == [short, long[:5]]
+    assert resume(tmp_path / "b", "uneven", uneven, uneven="pad") == [short + [None] * 4, long]

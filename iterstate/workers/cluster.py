@@ -204,7 +204,10 @@ class ClusterWorker(RemoteWorker):
         with self.lock:
             if job not in self.jobs:
                 name = uuid.uuid4().hex
-                self.jobs[job] = name, self.submit("Visitor", name, pickling.dumps(job))
+                self.jobs[job] = (
+                    name,
+                    self.submit("Visitor", name, pickling.dumps(job, self.module_values)),
+                )
             visitor = self.jobs[job][1]
         data, start = pickling.dumps_task(task), time.monotonic()
         future = self.submit("Visitor.run", visitor, data)

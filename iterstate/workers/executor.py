@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from concurrent import futures  # It loads ThreadPoolExecutor only when that is named.
+from functools import partial
 from typing import Any
 
 from ..errors import WorkerError
@@ -12,11 +13,19 @@ from .pickling import Portable
 from .worker import Outcome, Task, Worker, timed
 
 
+class _Work(Portable):
+    """It arrives as a function that loads it, as an error in unpickling would break the pool."""
+
+    def __reduce__(self) -> Any:
+        load, arguments = super().__reduce__()
+        return partial, (load, *arguments)
+
+
 class ExecutorTask:
     """One task of a map."""
 
     def __init__(self, executor: Any, job: Job, task: Task) -> None:
-        self.future = _guarded(executor.submit, _run_map_task, Portable((job, task)))
+        self.future = _guarded(executor.submit, _run_map_task, _Work((job, task), "check"))
         self.cancel = self.future.cancel
 
     def result(self) -> Any:
@@ -56,12 +65,13 @@ def _guarded(action: Callable[..., Any], *args: Any) -> Any:
         raise WorkerError(f"the executor broke, and only you can replace it: {error}") from error
 
 
-def _run_map_task(work: Portable | tuple[Job, Task]) -> Outcome | bytes:
+def _run_map_task(work: _Work | Callable[[], tuple[Job, Task]]) -> Outcome | bytes:
     """Run a task. An executor's own pickling may fail on a class that was defined in a script."""
-    if isinstance(work, Portable):  # It was not pickled, so this is the trainer's own process.
+    if isinstance(work, _Work):  # It was not pickled, so this is the trainer's own process.
         return timed(work.value[0].run_on_executor, work.value[1])
     with forwarding.collecting() as notices:
-        results, seconds = timed(work[0].run_on_executor, work[1])
+        job, task = work()
+        results, seconds = timed(job.run_on_executor, task)
     try:
         return pickling.dumps_data(((results, seconds), notices))
     except Exception:

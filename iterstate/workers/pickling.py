@@ -5,14 +5,17 @@ import io
 import pickle
 import sys
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import cloudpickle
 
 from ..store import frameworks, urls
-from . import forwarding
+from . import forwarding, module_values
 from .job import Failed
 from .worker import Outcome, Task
+
+# What to do about the values that functions read from imported modules. See module_values.py.
+ModuleValues: TypeAlias = Literal["send", "check", "leave"]
 
 
 class DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -30,10 +33,10 @@ def cannot_send(error: Exception) -> TypeError:
     return TypeError(f'{text}. Use executor="thread"')
 
 
-def dumps(code: Any) -> bytes:
+def dumps(code: Any, values: ModuleValues = "leave") -> bytes:
     """Pickle a value that holds users' functions."""
     try:
-        return pickle.dumps(Portable(code))
+        return pickle.dumps(Portable(code, values))
     except Exception as error:
         raise cannot_send(error) from error
 
@@ -70,11 +73,12 @@ class Portable:
     where it is named in a comprehension, a lambda or an inner function.
     """
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, values: ModuleValues = "leave") -> None:
+        self.value, self.values = value, values
 
     def __reduce__(self) -> Any:
         names, modules, file = set[str](), list[str](), io.BytesIO()
+        search = None if self.values == "leave" else module_values.Search()
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def reducer_override(self, value: Any) -> Any:
@@ -82,16 +86,28 @@ class Portable:
                     return value.with_options()
                 names.update(value.co_names if isinstance(value, CodeType) else ())
                 modules.extend([value.__name__] if isinstance(value, ModuleType) else ())
-                return super().reducer_override(value)
+                reduced = super().reducer_override(value)
+                if search and callable(value):
+                    search.visit(value, is_imported=reduced is NotImplemented)
+                return reduced
 
         Pickler(file).dump(self.value)
         count = len(modules)
         for module in modules:  # The list grows as submodules are found.
             modules += sys.modules.keys() & {f"{module}.{name}" for name in names}
-        return _load, (modules[count:], file.getvalue())
+        sent, digests = b"", []
+        if search and self.values == "send":
+            sent = cloudpickle.dumps((search.values(), module_values.default_dtype()))
+        elif search:
+            digests = search.digests()
+        return _load, (modules[count:], file.getvalue(), sent, digests)
 
 
-def _load(modules: list[str], data: bytes) -> Any:
+def _load(modules: list[str], data: bytes, sent: bytes, digests: list[Any]) -> Any:
     for module in modules:
         importlib.import_module(module)
-    return pickle.loads(data)
+    value = pickle.loads(data)
+    if sent:
+        module_values.assign(*pickle.loads(sent))
+    module_values.check(digests)
+    return value

@@ -33,6 +33,8 @@ _KEEP_FREED_MEMORY = {
 
 
 class ProcessWorker(RemoteWorker):
+    module_values = "send"
+
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self.known: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -64,7 +66,7 @@ class ProcessWorker(RemoteWorker):
             self.start()
         if self.interrupted:
             raise WorkerError("the iterator was closed")
-        code = None if job in self.known else pickling.dumps(job)
+        code = None if job in self.known else pickling.dumps(job, self.module_values)
         number = self.known[job] if code is None else next(self.numbers)
         try:
             message = self.channel.encode((number, code, list(self.known.values()), task))

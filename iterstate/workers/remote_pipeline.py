@@ -38,8 +38,8 @@ class Source(NamedTuple):
 
     def origin(self, anchor: Any, with_recipes: bool) -> Origin:
         recipes: Any = self.bundle.recipes
-        if not self.dispatcher.worker.shares_memory:
-            recipes = pickling.dumps(recipes) if with_recipes else None
+        if not (worker := self.dispatcher.worker).shares_memory:
+            recipes = pickling.dumps(recipes, worker.module_values) if with_recipes else None
         bundle_id = self.dispatcher.id_of(self.bundle)
         return Origin(bundle_id, recipes, self.seat.number, self.context, anchor)
 

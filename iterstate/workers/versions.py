@@ -30,7 +30,7 @@ def as_of_this_epoch(value: T, context: Context) -> T:
     if checked_in != epoch:
         present = 1
         with contextlib.suppress(TypeError):  # That error comes again when the value is sent.
-            present = xxhash.xxh3_64_intdigest(pickling.dumps(value))
+            present = xxhash.xxh3_64_intdigest(pickling.dumps(value, "send"))
         found = found if present == digest else copy.copy(value)
         versions[value] = epoch, present, found
     return found  # type: ignore[no-any-return]

@@ -16,6 +16,7 @@ from ..errors import WorkerError
 from .job import Failed, Job
 
 if TYPE_CHECKING:
+    from .pickling import ModuleValues
     from .sizing import Link
 
 Task: TypeAlias = tuple[Any, ...]  # The arguments of a job's `run`.
@@ -72,6 +73,7 @@ class Worker:
     # A hosted pipeline's elements travel in chunks of up to this much work and memory.
     chunk_seconds, chunk_bytes = 0.1, 2 << 20
     chunk_growth = 2  # By what factor a chunk may be longer than the one before.
+    module_values: ModuleValues = "check"
     link: Link | None = None  # It is set where the workers are across a network.
 
     def place(self, seat: Seat) -> Worker:

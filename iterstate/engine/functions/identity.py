@@ -198,15 +198,15 @@ class _Walk:
         is_method = isinstance(fn, MethodType | BuiltinMethodType | MethodWrapperType)
         owner = getattr(fn, "__self__", None) if is_method else fn
         this = _Found(label.rpartition(".")[0] or label if is_method else label, owner, found.route)
-        if isinstance(fn, MethodType) and _is_users(_unwrapped(fn.__func__)):
+        if isinstance(fn, MethodType) and is_own_code(_unwrapped(fn.__func__)):
             return go_on(fn.__func__, [this], {})
         if (inner := _unwrapped(fn)) is not fn and not is_method:
             return go_on(inner, [], {})
-        if isinstance(fn, FunctionType) and (_is_users(fn) or is_root):
+        if isinstance(fn, FunctionType) and (is_own_code(fn) or is_root):
             return self.read(label, fn, arguments)
         for name in ["__init__"] if isinstance(fn, type) else ["__call__", "forward"]:
             method = inspect.getattr_static(fn if name == "__init__" else type(fn), name, None)
-            if _is_users(_unwrapped(method)):
+            if is_own_code(_unwrapped(method)):
                 return go_on(method, [_Found(label, None) if name == "__init__" else this], {})
         # What is left is a library's. Its name stands for its code.
         if not label.endswith(name := _name_of(fn)):
@@ -227,7 +227,7 @@ class _Walk:
                     self.use(found._replace(label=f"{label or fn.__name__}: {name}"))
 
     def read(self, label: str, fn: FunctionType, arguments: Mapping[Any, _Found]) -> None:
-        code, is_users = fn.__code__, _is_users(fn)
+        code, is_users = fn.__code__, is_own_code(fn)
         if code.co_filename.startswith((_ITERSTATE, "<frozen")) or _is_standard(code.co_filename):
             reading, digests = None, (values.short_digest(fn.__name__), "")
         else:
@@ -278,7 +278,7 @@ class _Walk:
                 if isinstance(step, Key) and isinstance(found.value, Mapping):
                     return found.then(step, None), path[at:]
                 return found, path[at:]
-            is_library = isinstance(found.value, ModuleType) and not _is_users(found.value)
+            is_library = isinstance(found.value, ModuleType) and not is_own_code(found.value)
             if is_library and callable(value):  # The code has its name.
                 return None, ()
             found = found.then(step, value)
@@ -347,12 +347,12 @@ def _attributes(value: Any) -> Mapping[str, Any]:
 
 def _unwrapped(fn: Any) -> Any:
     """Return the function under any decorators that are a library's, such as `functools.cache`."""
-    while not _is_users(fn) and "__wrapped__" in _attributes(fn) and not isinstance(fn, type):
+    while not is_own_code(fn) and "__wrapped__" in _attributes(fn) and not isinstance(fn, type):
         fn = fn.__wrapped__
     return fn
 
 
-def _is_users(value: Any) -> bool:
+def is_own_code(value: Any) -> bool:
     """Say whether a function or module is in the user's own files, and so may be edited."""
     if isinstance(value, ModuleType):
         path = vars(value).get("__file__") or ("" if value.__name__ == "__main__" else "<frozen")
@@ -378,5 +378,5 @@ def _only_reads(method: str) -> bool:
 def _is_command(found: _Found) -> bool:
     """Say whether this is a method of a library's object, such as a progress bar's `update`."""
     owner = getattr(found.value, "__self__", None) if inspect.isroutine(found.value) else None
-    is_users = _is_users(_unwrapped(getattr(found.value, "__func__", None)))
+    is_users = is_own_code(_unwrapped(getattr(found.value, "__func__", None)))
     return owner is not None and not is_users and not isinstance(owner, _MUTABLE)

@@ -43,6 +43,7 @@ class Cluster(RemoteWorker):
     """Tracks the workers of one client, and spreads seats over them."""
 
     chunk_bytes, chunk_growth = CLUSTER_BYTES, 64
+    link: Link
 
     def __init__(self, client: Any) -> None:
         self.client, self.link, self.lock = client, link_of(client), threading.Lock()

@@ -3,20 +3,20 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from itertools import islice
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from ..engine.bookmark import LoopSource
 from ..engine.iterator import Iterator
 from ..engine.other_rank import as_saved
 from ..engine.recipe import Recipe
-from ..engine.saved import unflatten
+from ..engine.saved import SavedStage, to_saved, unflatten
 from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions, Resumable
 from ..errors import MismatchError, warn
 from ..store import trees
 
 T = TypeVar("T")
+_MOST_ROUNDS = 16  # Ranks that do not meet by then never will, as when their batches are offset.
 
 
 class _Cursor(NamedTuple):
@@ -231,8 +231,7 @@ class Ledger(LoopSource, Generic[T]):
             raise MismatchError("several ranks' ledgers fit, and they differ. Load this rank's own")
         if not own and isinstance(self._wrapped, Iterator):
             with contextlib.suppress(MismatchError):  # The load below explains that better.
-                furthest = max(state["source"]["position"] for state in states)
-                states = [_caught_up(state, self._wrapped._recipe, furthest) for state in states]
+                states = _caught_up(states, self._wrapped._recipe)
         next_ticket, held = (
             (own[0]["next_ticket"], dict(own[0]["open"])) if own else self._share_of(states)
         )
@@ -261,22 +260,47 @@ class Ledger(LoopSource, Generic[T]):
         return max(s["next_ticket"] for s in states) + self._index, {t: held[t] for t in ours}
 
 
-def _caught_up(state: Any, recipe: Recipe, position: int) -> Any:
-    """Return a rank's state as it would be after reading on to `position`, with no ticket settled.
+def _caught_up(states: list[Any], recipe: Recipe) -> list[Any]:
+    """Return the ranks' states as they would be at one place, with no more tickets settled.
 
     A pipeline takes a new world size only if all ranks stood at one place, and those that work
-    asynchronously seldom do.
+    asynchronously seldom do. A rank that passes over a removed element may overtake the others.
     """
+    for _ in range(_MOST_ROUNDS):
+        places = [_place(s["source"]["position"], unflatten(s["source"]["stages"])) for s in states]
+        later = [
+            state if place == max(places) else _read_on(state, recipe, max(places))
+            for state, place in zip(states, places, strict=True)
+        ]
+        if all(a["next_ticket"] == b["next_ticket"] for a, b in zip(states, later, strict=True)):
+            break
+        states = later
+    return states
+
+
+def _read_on(state: Any, recipe: Recipe, place: int) -> Any:
     source, (_, world_size) = state["source"], state["rank"]
-    if source["position"] == position:
-        return state
     tickets, ticket = dict(state["open"]), state["next_ticket"]
     with SideIterator[Any](as_saved(recipe, unflatten(source["stages"]))) as iterator:
-        iterator._prepare([source], RestoreOptions(frozenset()))()
-        for tickets[ticket] in islice(iterator, position - source["position"]):
+        iterator._prepare([source], RestoreOptions(frozenset(), is_own=False))()
+        for tickets[ticket] in iterator:
             ticket += world_size
+            if _place(iterator.position, to_saved(iterator._snapshot()[2])) >= place:
+                break
         source = iterator._saved_form(iterator._snapshot())
     return state | {"source": source, "open": tickets, "next_ticket": ticket}
+
+
+def _place(position: int, stage: SavedStage) -> int:
+    """Return how far a rank has come: in the stream that a shard deals out, or else in its own.
+
+    The two differ for good once the ranks have passed over unequally many removed elements.
+    """
+    while len(stage.inputs) == 1 and stage.kind != "lanes":
+        if stage.kind == "shard":
+            return stage.inputs[0].position
+        (stage,) = stage.inputs
+    return position
 
 
 def _sources(states: list[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from .. import args
 from ..engine.bookmark import LoopSource
 from ..engine.iterator import Iterator, IteratorSnapshot
 from ..engine.recipe import Recipe, recipe_of
+from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions
 from ..store import frameworks, trees
 from .pipeline import Pipeline
@@ -41,6 +42,7 @@ class Loader(LoopSource, Generic[T]):
     """
 
     _kind = "Loader"
+    _counted: tuple[Any, int] | None = None  # See `__len__`.
 
     def __init__(self, pipeline: Pipeline[T]) -> None:
         self._iterator: Iterator[T] = _EpochIterator(recipe_of(pipeline, "pipeline"))
@@ -123,7 +125,15 @@ class Loader(LoopSource, Generic[T]):
         return self._iterator._stats_at(self._delivered)
 
     def __len__(self) -> int:
-        return len(self._pipeline)
+        length, snapshot = len(self._pipeline), self._delivered
+        if not snapshot[0].history:
+            return length
+        # Files changed during this epoch, so it has some of the old ones and some of the new.
+        if self._counted is None or self._counted[0] is not snapshot[0]:
+            with SideIterator[T](self._pipeline._recipe) as rest:
+                rest._rewind(snapshot)
+                self._counted = snapshot[0], snapshot[1] + sum(iter(lambda: rest.skip(1 << 16), 0))
+        return self._counted[1]
 
     def __bool__(self) -> bool:
         return True

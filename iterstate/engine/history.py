@@ -23,6 +23,8 @@ NO_HISTORY: History = {}
 
 # While a source uses an older layout, its `data` has its key in the history under this name.
 HISTORY = "_history"
+# A key that starts with this marks a source that changed during a pass, with no older layout.
+DEPARTED = "departed "
 
 
 class Hole:
@@ -67,7 +69,14 @@ class Past:
                 return attempt()
 
     def inventory(self, key: str) -> bytes | None:
+        """Return a saved inventory. Other ranks' states are read only if they are needed."""
+        if own := self.own_inventory(key):
+            return own
         found = (state.get("inventories", {}).get(key) for state in self.states())
+        return next(filter(None, found), None)
+
+    def own_inventory(self, key: str) -> bytes | None:
+        found = (state.get("inventories", {}).get(key) for state in self.own)
         return next(filter(None, found), None)
 
     def unclaimed(self, loaded: Snapshot) -> dict[str, bytes]:
@@ -88,6 +97,7 @@ def saved_form(
 ) -> dict[str, Any]:
     """Return the fields that a state needs for its files."""
     keys = {stage.data.get(HISTORY) for stage in tree.walk()} if history else set()
+    keys |= {key for key in history if key.startswith(DEPARTED)}
     inventories: dict[str, bytes] = {}
     for recipe in _recipes(snapshot):
         if recipe is None:

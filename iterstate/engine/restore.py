@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from ..errors import MismatchError
 from ..store import codec, trees, urls
 from .advice import way_out
 from .edits import Edit, describe
+from .held_paths import removal_test
 from .history import Past
 from .matching import last_step
 from .recipe import Recipe
@@ -77,6 +76,7 @@ class RestoreRules(NamedTuple):
     reread_by: str = ""  # The stage downstream that will read past elements again, if there is one.
     general_branch: str = ""  # The same as `branch`, with no numbers of lanes or opened inputs.
     past: Past | None = None  # It is None where stages are only rebuilt.
+    downstream: frozenset[str] = frozenset()  # The kinds of this stage and of those after it.
 
     def upstream_of(self, recipe: Recipe) -> RestoreRules:
         unchanged = recipe.plan.allows_resizing or not self.resizing_is_safe
@@ -157,20 +157,12 @@ class RestoreRules(NamedTuple):
         """Load an input. Return a test of whether a saved element stands for a removed file."""
         known = len(self.report.removed_paths)
         node.load(saved, self.upstream_of(holder))
+        return self.removal_test(holder, known)
+
+    def removal_test(self, holder: Recipe, known: int) -> Callable[[Any], bool]:
+        """The same test, for the files of `Report.removed_paths` from `known` on."""
         tests = self.report.removed_paths[known:]
-
-        def is_removed(element: Any) -> bool:
-            verdicts = {
-                test(path) for path in (_paths_in(element) if tests else ()) for test in tests
-            }
-            if {True, False} <= verdicts:
-                raise MismatchError(
-                    f"{self.name(holder)} holds an element with the paths of a removed file and of "
-                    "others. Put the file back to resume, and remove it at a later checkpoint"
-                )
-            return True in verdicts
-
-        return is_removed
+        return removal_test(holder, self.name(holder), self.downstream, tests)
 
     def relocate(self, state: Any) -> Any:
         """Point the paths in a state at the place where their files are now."""
@@ -218,14 +210,6 @@ def reshard_upstream(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> 
 
 def _furthest(ranks: RankStates, upstream: SavedStage | None) -> SavedStage | None:
     return upstream and max(ranks, key=lambda saved: saved.position)._replace(inputs=[upstream])
-
-
-def _paths_in(element: Any) -> Iterator[str]:
-    for _, leaf in trees.leaves(element):
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "UO":
-            yield from _paths_in(leaf.ravel().tolist())
-        elif isinstance(leaf, str | PathLike):
-            yield str(leaf)
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -190,7 +190,7 @@ class Stage:
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Restore the inputs from `saved.inputs`, compare the data, and then call `restore`."""
         recipe, inputs = self._iterstate_node.recipe, self._iterstate_node.inputs
-        shifts, found = rules.report.shifts, []
+        shifts, found, removals = rules.report.shifts, [], len(rules.report.removed_paths)
         for key, upstream, state in zip(keyed(recipe.upstream), inputs, saved.inputs, strict=True):
             known = len(shifts)
             branch = key is not None and f"input {key!r} of {recipe.label}"
@@ -198,6 +198,11 @@ class Stage:
             found.append(set(shifts[known:]))
         if len(found) > 1 and any(found):
             rules.check_shifted_alike(recipe, found)
+        if recipe.plan.keeps_elements and rules.removal_test(recipe, removals)(saved.state):
+            raise MismatchError(
+                f"{rules.name(recipe)} holds the path of a removed file, and cannot drop it. Put "
+                "the file back to resume, and remove it at a later checkpoint"
+            )
         for change in changes(saved.data, recipe.data):
             rules.accept_if_allowed("data", f"{rules.name(recipe)} {change}")
         self.restore(trees.copy(rules.relocate(saved.state)))

@@ -1,5 +1,6 @@
 """The rows of arrays."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,15 @@ class FromArrays(SampledSource):
 
     def read_at(self, positions: Positions) -> Block:
         return LazyBlock(positions, self.rows, self.stack)
+
+    def starts_with(self, data: dict[str, Any]) -> bool:
+        names = [name for name in self.node.recipe.data if not name.startswith("_sample")]
+        for name, array in zip(names, self.arrays, strict=True):
+            rows = re.search(r"\[(\d+)[^[]*$", data.get(name, ""))
+            digest = rows and _sample(array[: int(rows[1])], 16)
+            if not digest or digest != data[f"_sample of {name}"]:
+                return False
+        return True
 
     def data_fingerprint(self) -> Any:
         return content_of(self.arrays)

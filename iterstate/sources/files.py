@@ -94,6 +94,10 @@ class Files(FileSource, IndexedSource):
             return folder  # type: ignore[no-any-return]
         return os.path.join(_absolute(self.listing, folder), "")
 
+    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
+        indices = spaced(range(saved.data["files"]), SAMPLED_FILES)
+        return dict(zip(indices, saved.state[2:], strict=False))
+
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         passes, last = self.node.context.passes, saved.state[1]
         self.node.position = change.new_position(saved.position, passes, last)

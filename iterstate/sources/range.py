@@ -1,9 +1,10 @@
 """Python ints."""
 
 from .. import args
-from ..engine import Plan
+from ..engine import Plan, RestoreRules, SavedStage
 from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.stage import IndexedSource
+from .changes.slices import check_slices
 
 _AVAILABLE = 256
 
@@ -32,6 +33,13 @@ class Range(IndexedSource):
     def read_at(self, positions: Positions) -> Block:
         start, step = self.numbers.start, self.numbers.step
         return [start + step * position for position in positions.tolist()]
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        super().restore_from(saved, rules)
+        if saved.data != self.node.recipe.data:
+            start, step = saved.data["start"], saved.data["step"]
+            has_its_start = (start, step) == (self.numbers.start, self.numbers.step)
+            check_slices(self.node.recipe, saved, rules, lambda: has_its_start)
 
     def read_available(self) -> LazyBlock:
         return LazyBlock(self.read(_AVAILABLE), list, save_after=lambda _: (None,))

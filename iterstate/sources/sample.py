@@ -20,6 +20,7 @@ from ..engine import Recipe, RestoreRules, SavedStage
 from ..engine.stage import IndexedSource
 from ..store import frameworks
 from ..store.storage import common_prefix
+from .changes.slices import check_slices
 from .inspection import MAX_OBJECTS, attributes, is_a, references
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
@@ -132,9 +133,25 @@ class SampledSource(IndexedSource):
         unknown = ["_sample", *(name for name, value in saved.data.items() if value == "None")]
         data = {name: value for name, value in saved.data.items() if name not in unknown}
         data |= {name: recipe.data[name] for name in unknown if name in recipe.data}
+        known = len(rules.report.warnings)
         super().restore_from(saved._replace(data=data), rules)
         if data == recipe.data:  # Otherwise the difference has been reported already.
             check_sample(recipe, saved, rules)
+        if len(rules.report.warnings) > known:
+            check_slices(recipe, saved, rules, lambda: self.starts_with(saved.data))
+
+    def starts_with(self, data: dict[str, Any]) -> bool:
+        """Return whether the present elements are known to begin with those of a saved `data`."""
+        return False
+
+
+def sample_of_first(seq: Any, length: int) -> dict[str, str] | None:
+    """Return what `sample_of` gave when a container or table had only its first items."""
+    rows = by_position(seq)
+    # The sample of a single path has only its last part, which other paths may share.
+    if not 1 < length <= len(seq) or (rows is seq and not is_container(seq)):
+        return None
+    return {"items": _digest([rows[i] for i in _spaced(length)])}
 
 
 def _spaced(length: int) -> list[int]:

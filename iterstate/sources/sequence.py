@@ -10,7 +10,7 @@ from ..engine.recipe import HasRecipe
 from ..store import generators, trees, urls
 from .content import content_of
 from .inspection import warn_of_generators
-from .sample import SampledSource, by_position, is_container, sample_of
+from .sample import SampledSource, by_position, is_container, sample_of, sample_of_first
 
 _CHECKED_ROWS = 32  # So many rows of a list are searched for signed URLs.
 
@@ -69,6 +69,9 @@ class FromSequence(SampledSource):
         start = self.node.position
         indices = range(start, min(start + 1024, self.node.recipe.length))
         return LazyBlock(indices, self.items_at, save_after=lambda _: (None,))
+
+    def starts_with(self, data: dict[str, Any]) -> bool:
+        return bool(sample_of_first(self.seq, data["length"]) == data.get("_sample", {}))
 
     def data_fingerprint(self) -> Any:
         return content_of(self.seq)

@@ -104,17 +104,27 @@ class Shard(Stage):
             return
         present = to_saved(self.upstream.snapshot())
         moved = report.shifted_sources > shifts or _leading_parts(saved) != _leading_parts(present)
-        shuffles_anew = len(self.node.context.passes) > 1 and recipe.has("reorders")
-        needs_check = moved or shuffles_anew or _passes(saved.walk())
+        stages = list(recipe.inputs[0].walk(every_lane=True))
         siblings = self.siblings(saved, rules)
+        if not all(map(_holds_nothing, stages)):
+            moved |= len({passes for _, passes in siblings}) > 1
+            moved |= any(_has_begun(shard) for shard, _ in siblings)
+        # One that has seen the end stands inside a round. `footing` checks that if all are known.
+        is_cut_short = saved.inputs[0].position % self.count and len(siblings) < self.count
+        shuffles = any(stage.kind == "shuffle" for stage in stages)
+        is_divided = shuffles and not self.keep_one_order(siblings)
+        needs_check = moved or is_divided or is_cut_short or _passes(saved.walk())
         if needs_check and not self.stood_together(siblings, exactly=moved):
             raise MismatchError(
                 f"{report.warnings[known]}. {rules.name(recipe).capitalize()} can accept that only "
                 "if all shards stood at one place, or they would overlap from then on. Put it back "
-                "to resume. If they did, show that by loading all ranks' states, with "
-                "its.merge_states or a Saver that has a group"
+                "to resume, and make the change at a later checkpoint. If they did, show that by "
+                "loading all ranks' states, with its.merge_states or a Saver that has a group"
             )
-        if len({self.footing(shard.inputs[0]) for shard, _ in siblings}) > 1:
+        first = min((passes for _, passes in siblings), default=())
+        ahead = [one for one, passes in siblings if passes > first and not _has_begun(one)]
+        streams = [one.inputs[0] for one, _ in siblings if not any(one is x for x in ahead)]
+        if len(set(map(self.footing, streams))) > 1:
             raise MismatchError(
                 f"{report.warnings[known]}. {rules.name(recipe).capitalize()} cannot accept that "
                 "while only some shards have begun their shuffle or reached the end, as they would "
@@ -133,6 +143,17 @@ class Shard(Stage):
                 "resume, and make the change after the shard. If they all stood at one place, show "
                 "that by loading all ranks' states, with its.merge_states or a Saver's group"
             )
+
+    def keep_one_order(self, siblings: list[tuple[SavedStage, Any]]) -> bool:
+        """Whether in each pass all shards will shuffle data that has grown in the same way.
+
+        A pass that has begun keeps its old order, so the next pass has to be the same for all. A
+        shard that does not know where the others stood has to be at the edge of a pass itself.
+        """
+        begun = [(shard, passes) for shard, passes in siblings if _has_begun(shard)]
+        if len({shard.settings["index"] for shard, _ in siblings}) < self.count:
+            return all(_left_to_shuffle(shard) < self.count for shard, _ in begun)
+        return len({(*passes[:-1], passes[-1] + _has_begun(one)) for one, passes in siblings}) == 1
 
     def footing(self, stream: SavedStage) -> tuple[Any, ...]:
         """What the shards must have in common to go on dividing a stream that has grown.
@@ -273,6 +294,26 @@ def one_per_shard(ranks: list[SavedStage], index: str, count: str) -> list[Saved
 
 def _share_of(total: int, index: int, count: int, drop_remainder: bool) -> int:
     return total // count + (not drop_remainder and total % count > index)
+
+
+def _holds_nothing(recipe: Recipe) -> bool:
+    """Whether a stage gives the same elements in the same order up to its upstream's end.
+
+    One that holds or groups elements gives others once it has seen that end, or opened a file.
+    """
+    is_plain = recipe.kind in ("map", "random_map", "filter", "enumerate", "zip")
+    return is_plain or not recipe.inputs or recipe.plan.passes_holes or recipe.plan.speed_only
+
+
+def _has_begun(shard: SavedStage) -> bool:
+    return any(stage.position for stage in shard.walk())
+
+
+def _left_to_shuffle(shard: SavedStage) -> int:
+    """How many elements the full shuffles before a shard have yet to give."""
+    shuffles = (s for s in shard.walk() if s.kind == "shuffle" and "buffer" not in s.settings)
+    spans = ((s, s.state["spans"] if isinstance(s.state, dict) else s.state) for s in shuffles)
+    return sum(ends[-1] - stage.position for stage, ends in spans)
 
 
 def _passes(stages: Iterable[SavedStage]) -> tuple[int, ...]:

@@ -173,3 +173,32 @@ def test_eight_threads_settle_each_element_once_through_kills(tmp_path, kills):
     output = subprocess.check_output(command, text=True)
     assert output.startswith(f"After {kills} kills, each of {250 * kills} prompts was settled once")
     assert kills == 3 or int(output.split()[-5]) > kills  # Tickets were open at the restores.
+
+
+@pytest.mark.filterwarnings("ignore:restored although")
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("gone", range(4))
+@pytest.mark.parametrize("steps", [(60, 60), (55, 62)])
+def test_a_new_world_size_is_taken_passes_after_a_file_was_removed(tmp_path, shuffled, gone, steps):
+    paths = [tmp_path / str(n) for n in range(5)]
+    for path in paths:
+        path.write_text("".join(f"{path.name}:{i}\n" for i in range(5)))
+
+    def ranks(size, state, **options):
+        lines = its.read_lines(paths, indexed=True)
+        lines = (lines.shuffle() if shuffled else lines).repeat(9)
+        return [ledger_of(lines.shard(rank, size), state, **options) for rank in range(size)]
+
+    def settle(ledgers, counts):
+        for ledger, n in zip(ledgers, counts, strict=True):
+            for ticket, line in take(ledger, n):
+                ledger.done(ticket), settled.append(line)
+        return its.merge_states([ledger.state_dict() for ledger in ledgers])
+
+    settled = []
+    state = settle(ranks(2, None), (1, 4))
+    del paths[gone]
+    state = settle(ranks(2, state, allow={"data"}), steps)
+    settle(ranks(3, state), [None] * 3)
+    kept = [line for path in paths for line in path.read_text().split()]
+    assert [settled.count(line) for line in kept] == [9] * 20

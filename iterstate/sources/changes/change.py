@@ -14,9 +14,11 @@ from ...engine import Node, RestoreRules, SavedStage
 from ...engine.history import HISTORY, Era, HistoryChanged, Passes, Past
 from ...errors import ChangedFileError, quoted
 from ...store import remote
-from .inventory import Inventory, SavedFiles, key_of, match
+from . import departed
+from .inventory import Inventory, Matching, SavedFiles, folder_in, key_of, match
 from .layout import Layout, eras_from, history_key
-from .places import Places
+from .moves import has_moved
+from .places import Place, Places
 from .wording import consequences, differences, present_name
 
 _CANNOT_FOLLOW = (
@@ -30,9 +32,9 @@ _NEEDS_ALL_RANKS = (
 
 
 def find_change(
-    node: Node, folder: str | None, saved: SavedStage, rules: RestoreRules
+    node: Node, source: Any, saved: SavedStage, rules: RestoreRules
 ) -> "FileChange | None":
-    """Accept or refuse a change to the files of a source. `folder` is their saved one, if known.
+    """Accept or refuse a change to the files of a `FileSource`, which runs in `node`.
 
     None means that the source has to compare its data by itself: the list is the same, or it is
     unknown, or files have other contents and the source may go on by name.
@@ -42,19 +44,22 @@ def find_change(
         return None
     old_key = key_of(saved.data, saved.settings)
     past.claimed.add(old_key)
-    if old_key == now.key:
-        key = history_key(now, node.context) if marker else None
-        if key and key not in node.context.history and marker in past.history:
+    folder, context = source.saved_folder(saved.state), node.context
+    is_alike = old_key == now.key  # Even so, the files may be others if they are in another folder.
+    identity = old_key, now.key, context.branch, context.opened_as, is_alike and now.listing.folder
+    if identity not in past.changes:
+        if is_alike and not folder and (encoded := past.own_inventory(old_key)):
+            folder = folder_in(encoded)
+        is_same = is_alike and (context.opened_as or folder in (None, now.listing.folder))
+        past.changes[identity] = None if is_same else _decide(node, source, saved, rules, past)
+        if past.history != context.history:
+            raise HistoryChanged
+    change: FileChange | None = past.changes[identity]
+    if is_alike and marker and not change:
+        key = history_key(now, context)
+        if key not in context.history and marker in past.history:
             past.history[key] = past.history[marker]  # It has become a source of a mix.
             raise HistoryChanged
-        change = None
-    else:
-        identity = old_key, now.key, node.context.branch, node.context.opened_as
-        if identity not in past.changes:
-            past.changes[identity] = _decide(node, folder, saved, rules, past)
-            if past.history != node.context.history:
-                raise HistoryChanged
-        change = past.changes[identity]
     if not change and bool(marker) != (HISTORY in node.recipe.data):
         raise ChangedFileError(
             f"{rules.name(node.recipe)} has the files that another lane or rank has changed to. "
@@ -64,14 +69,21 @@ def find_change(
 
 
 def _decide(
-    node: Node, folder: str | None, saved: SavedStage, rules: RestoreRules, past: Past
+    node: Node, source: Any, saved: SavedStage, rules: RestoreRules, past: Past
 ) -> "FileChange | None":
     now: Inventory = node.recipe.plan.inventory
+    folder = source.saved_folder(saved.state)
     places = Places(saved, rules.all_ranks(), past.states())
     old = _saved_files(saved, folder, past)
     if old and (old.counts is not None) == now.has_counts:
-        change = FileChange(node, old, places, rules, past)
-        return change if change.decide() else None
+        found = match(old, now)
+        is_elsewhere = old.folder not in (None, found.folder)
+        if is_elsewhere and not has_moved(source, now, old, found, places.all):
+            found = match(old, now, may_have_moved=False)
+        elif key_of(saved.data, saved.settings) == now.key:
+            return None
+        change = FileChange(node, old, found, places, rules, past)
+        return change if change.decide(source) else None
     text = f"{rules.general_name(node.recipe)} has other data"
     if any(HISTORY in place.source.data for place in places.all):
         raise ChangedFileError(
@@ -95,11 +107,17 @@ class FileChange:
     """One change to the files of a source, which all its lanes share."""
 
     def __init__(
-        self, node: Node, old: SavedFiles, places: Places, rules: RestoreRules, past: Past
+        self,
+        node: Node,
+        old: SavedFiles,
+        found: Matching,
+        places: Places,
+        rules: RestoreRules,
+        past: Past,
     ) -> None:
         self.now: Inventory = node.recipe.plan.inventory
         self.old, self.places, self.rules, self.past = old, places, rules, past
-        self.context, self.found = node.context, match(old, self.now)
+        self.context, self.found = node.context, found
         self.folder, self.targets, self.gone, self.altered, self.added, _ = self.found
         notes = remote.redact(differences(old, self.now, self.found))
         self.text = f"{rules.general_name(node.recipe)} has other data: {notes}"
@@ -110,37 +128,51 @@ class FileChange:
         self.joins: Passes = ()  # If the old order is kept, the first pass that has the new one.
         self.stop: int | None = None  # That of the holes, if there are any.
         self.position_at_join: int | None = None  # See `check_records_stay_dealt`.
+        earliest = min((place.passes() for place in places.all), default=())
+        self.departed = eras_from(
+            past.history.get(departed.departed_key(self.context), ()), earliest
+        )
+        paths = self.now.listing.public_locations
+        self.new_paths = {index: paths[self.now.places[index]] for index in self.added}
+        # This pass must not come to a file before this one, as it had begun the last of them.
+        self.floor = 1 + max(
+            departed.returned(self.departed, self.new_paths, self.folder), default=-1
+        )
         self.shifts: list[Any] = []
         self.warning = ""
 
     # Deciding
 
-    def decide(self) -> bool:
+    def decide(self, source: Any) -> bool:
         """Choose the way to go on, or raise. Return False to leave it to the source."""
         targets, places = self.targets, self.places
         kept_places = np.array_equal(targets, np.arange(len(targets)))
         in_order = bool(np.all(np.diff(targets[targets >= 0]) > 0))
+        self.check_altered_files()
         if kept_places and not self.added and not self.is_pending:
             return False
         self.rules.require("data", self.text, ChangedFileError)
         if self.found.unclear:
             name = present_name(self.now, self.folder, self.found.unclear[0])
             self.refuse(f"The state cannot tell {name} from another file. Rename the new one")
-        self.check_other_lanes()
+        self.check_other_lanes(source)
         if not kept_places:
             self.shifts = [("moved", targets.tobytes())]
         elif any(place.shuffles for place in places.all):
             self.shifts = [("grown", len(self.now.places))]
 
         if places.are_alike() and places.has_all_shards():
-            may_grow = kept_places and places.can_grow(self.saw_end())
-            if self.is_pending or not (in_order and (may_grow or places.can_go_on_by_name())):
+            may_grow = kept_places and not self.floor and places.can_grow(self.saw_end())
+            by_name = places.can_go_on_by_name() and self.can_pass_returned_files()
+            if self.is_pending or not (in_order and (may_grow or by_name)):
                 self.keep_order()
-            if self.joins or not (self.altered and self.now.has_counts):
+            else:
+                self.note_departed()
+            if self.joins or self.floor or not (self.altered and self.now.has_counts):
                 sentences = [self.text, *consequences(self.found, self.joins)]
                 self.warning = ". ".join(sentences)
                 return True
-        elif self.is_pending or not (kept_places or (in_order and not places.all)):
+        elif self.is_pending or self.floor or not (kept_places or (in_order and not places.all)):
             self.refuse(_NEEDS_ALL_RANKS if places.are_alike() else _CANNOT_FOLLOW)
         self.rules.report.shifts += self.shifts
         return False
@@ -148,7 +180,7 @@ class FileChange:
     def keep_order(self) -> None:
         """Add an era to the history, which lasts until the first pass that no copy has begun."""
         places, past, key = self.places, self.past, history_key(self.now, self.context)
-        if places.are_paired():
+        if places.are_paired() and not np.all(self.targets >= 0):
             self.refuse("That would misalign a zip downstream. Put the files back to resume")
         if not places.has_all_lanes() and not places.others:
             self.refuse(_NEEDS_ALL_RANKS)
@@ -162,13 +194,15 @@ class FileChange:
                 "A file with other contents has no place in the order that is under way. Put it "
                 "back, or give it another name, so that it counts as removed and added"
             )
-        if key in past.history:
+        if key in past.history and not any(p.source.data.get(HISTORY) == key for p in places.all):
             self.refuse("Another lane has those files already. Put the files back to resume")
         if self.now.starts is None:
             self.check_records_stay_dealt()
         else:
             self.stop = places.stop_of_holes()
         self.joins = max(place.first_new_pass() for place in places.all)
+        if self.floor:
+            self.joins = max(self.joins, self.departed[-1][0])
         eras = eras_from(self.eras, min(place.passes() for place in places.all))
         layouts = [(end, Layout.decode(encoded, self.old_counts)) for end, encoded in eras]
         if not eras or eras[-1][0] < self.joins:
@@ -178,6 +212,53 @@ class FileChange:
             (end, one.after(self.targets, self.stop).encode()) for end, one in layouts
         ]
         past.history[key] = tuple(revised)
+        self.shifts.append(("kept", self.joins, *self.added))
+
+    def files_read(self, place: Place) -> tuple[int, int]:
+        """Return how many of the saved files a copy has finished, and how many it has begun."""
+        if self.now.starts is None:
+            (index, _, sample, *_), _ = place.source.state
+            return index, index + bool(sample)
+        ends, position = np.cumsum(self.old_counts), place.source.position
+        finished = int(np.searchsorted(ends, position, side="right"))
+        return finished, int(np.searchsorted(ends - self.old_counts, position))
+
+    def can_pass_returned_files(self) -> bool:
+        """Return whether going on at `floor` leaves out nothing of the files that stayed."""
+        stayed = np.flatnonzero((self.targets >= 0) & (self.targets < self.floor))
+        return not len(stayed) or all(self.files_read(p)[0] > stayed[-1] for p in self.places.all)
+
+    def note_departed(self) -> None:
+        """Record that this pass has changed, and which of the files that it had begun are gone."""
+        if copies := [place for place in self.places.all if place.has_begun()]:
+            begun = max(self.files_read(place)[1] for place in copies)
+            gone = departed.encode(self.old, self.folder, [i for i in self.gone if i < begun])
+            era = max(place.first_new_pass() for place in copies), gone
+            self.past.history[departed.departed_key(self.context)] = (*self.departed, era)
+
+    def check_altered_files(self) -> None:
+        """Refuse other contents that would give shards which stood apart other turns.
+
+        An indexed reader, and a reader's last file, are left to the shard, which knows enough.
+        """
+        places, last = self.places, len(self.now.places) - 1
+        if not self.altered or self.now.has_counts:
+            return
+        is_reader = self.now.starts is None
+        if is_reader and self.targets[self.altered].min() == last:
+            return
+        if not places.are_alike():  # Any shard then has to find all others at its own place.
+            self.rules.report.shifted_sources += is_reader
+        elif any(places.shards()) if is_reader else places.deal_by_contents():
+            self.rules.require("data", self.text, ChangedFileError)
+            if not places.has_all_shards():
+                self.refuse(_NEEDS_ALL_RANKS)
+            if not is_reader:
+                self.refuse(
+                    "Shards that deal out what is read from the files stood at different places, "
+                    "so they would overlap. Put the files back to resume, and add a new file"
+                )
+            self.check_records_stay_dealt()
 
     def is_only_a_rewrite(self) -> bool:
         return np.array_equal(self.targets, np.arange(len(self.now.places)))
@@ -216,12 +297,20 @@ class FileChange:
             'checkpoint, or pass over their records with on_error="skip" or a later filter'
         )
 
-    def check_other_lanes(self) -> None:
+    def check_other_lanes(self, source: Any) -> None:
         """Refuse a new file that another lane or rank had, as when each has a slice of a list."""
-        paths = self.now.listing.public_locations
-        added = [paths[self.now.places[index]] for index in self.added]
-        for other in self.places.others.values() if added else ():
-            if old := _saved_files(other, None, self.past):
+        added, seen = self.new_paths.values(), set()
+        for other in (p.source for p in self.places.others + self.places.all if added):
+            if other.kind != self.places.all[0].source.kind:
+                continue
+            identity = key_of(other.data, other.settings), source.saved_folder(other.state)
+            if identity not in seen and (old := _saved_files(other, identity[1], self.past)):
+                seen.add(identity)
+                if (old.folder or self.folder, old.labels) == (
+                    self.old.folder or self.folder,
+                    self.old.labels,
+                ):
+                    continue
                 folder, labels = old.folder or self.folder, set(old.labels)
                 for path in added:
                     if path.startswith(folder) and old.label(path[len(folder) :]) in labels:
@@ -253,17 +342,21 @@ class FileChange:
             return int(np.sum(~removed[:index])), not removed[index]
         if index < len(self.targets) and self.targets[index] >= 0:
             return int(self.targets[index]), True
+        if len(self.gone) == len(self.targets):  # No place is left that new files could lie behind.
+            return self.floor, False
         found, later = int(self.targets[:index].max(initial=-1)) + 1, self.targets[index:]
         stop = later[later >= 0].min(initial=len(self.now.places))
         paths, places = self.now.listing.public_locations, self.now.places
         while name and found < stop and paths[places[found]] < self.folder + name:
             found += 1  # A new file that sorts before the one that is gone has been passed too.
-        return found, False
+        return max(found, self.floor), False
 
     def new_position(self, position: int, passes: Passes, name: str | None = None) -> int:
         """Return where an indexed source stands. `name` is that of the last element's file."""
+        assert self.now.starts is not None
+        least = 0 if self.joins else self.now.starts[self.floor]
         if not position or self.stop is not None:
-            return position
+            return max(position, least)
         layout = self.layout_in(passes)
         starts = np.cumsum(layout.counts) - layout.counts
         if self.joins:
@@ -271,8 +364,8 @@ class FileChange:
             return position - int(passed[layout.removed(self.targets)].sum())
         index = int(np.searchsorted(starts, position)) - 1
         found, is_there = self.new_file(index, passes, name)
-        assert self.now.starts is not None
-        return self.now.starts[found] + (position - int(starts[index]) if is_there else 0)
+        inside = position - int(starts[index]) if is_there else 0
+        return max(self.now.starts[found] + inside, least)
 
     @functools.cached_property
     def is_gone(self) -> Callable[[str], bool | None]:

@@ -77,11 +77,10 @@ class Inventory:
 
     @functools.cached_property
     def encoded(self) -> bytes:
-        """A long list takes at most 6 bytes a file, or 5 and the file's count."""
+        """A long list takes at most 9 bytes a file, or 8 and the file's count."""
         names = [os.fsencode(self.listing.names[place]) for place in self.places]
-        width = 4 if len(names) <= _SHORT else 1
-        record: dict[str, Any] = {"folder": os.fsencode(self.listing.folder), "check_bytes": width}
-        record["checks"] = pack_numbers(self.checks(width))
+        record: dict[str, Any] = {"folder": os.fsencode(self.listing.folder), "check_bytes": 4}
+        record["checks"] = pack_numbers(self.checks(4))
         if self.has_counts:
             record["counts"] = pack_numbers(self.counts)
         packed = zstandard.compress(b"\0".join(names))
@@ -140,12 +139,16 @@ class Matching(NamedTuple):
     unclear: list[int]  # Present files of which one is new, and whose hashes do not say which.
 
 
-def match(saved: SavedFiles, now: Inventory) -> Matching:
+def folder_in(encoded: bytes) -> str:
+    return os.fsdecode(msgpack.unpackb(encoded)["folder"])
+
+
+def match(saved: SavedFiles, now: Inventory, may_have_moved: bool = True) -> Matching:
     old_counts = [1] * len(saved.labels) if saved.counts is None else saved.counts.tolist()
     old = list(zip(saved.labels, saved.checks, old_counts, strict=True))
     details = now.checks(saved.check_bytes), now.counts.tolist()
     kept, known, best = Counter(old), set(saved.labels), (-1, -1)
-    for candidate in _folders(saved, now.listing):
+    for candidate in _folders(saved, now.listing)[: None if may_have_moved else 1]:
         found = list(map(saved.label, now.names_below(candidate)))
         entries = list(zip(found, *details, strict=True))
         if (score := (len(kept.keys() & entries), len(known.intersection(found)))) > best:
@@ -154,11 +157,6 @@ def match(saved: SavedFiles, now: Inventory) -> Matching:
         has_name = saved.folder and _last_part(candidate) == _last_part(saved.folder)
         if score[0] == len(kept) or (score[1] and has_name):
             break
-    if saved.folder and folder != saved.folder and len(old) > 1 and 2 * best[0] < best[1]:
-        # The files have not moved. Most are others that have the same names, as a new month's do.
-        folder = saved.folder
-        labels = list(map(saved.label, now.names_below(folder)))
-        new = list(zip(labels, *details, strict=True))
 
     targets, added = [-1] * len(old), set(range(len(new)))
     _pair(old, new, targets, added)

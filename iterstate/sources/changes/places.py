@@ -46,6 +46,10 @@ class Place(NamedTuple):
     def is_shuffling(self) -> bool:
         return any(self.chain[at].position for at in self.shuffles)
 
+    def has_begun(self) -> bool:
+        """Return whether anything has been read in this pass."""
+        return bool(self.source.position) or self.is_shuffling() or self.is_finished
+
     def has_read(self, total: int) -> bool:
         """Return whether all of an indexed source's `total` elements may have been read."""
         at = min(self.shuffles, default=0)
@@ -67,15 +71,14 @@ class Places:
         found = [one for tree, state in ranks for one in _sources([tree], state["epoch"])]
         own = next((one for one in found if one.source.data is saved.data), None)
         self.all: list[Place] = []
-        # By their keys, the sources that have other files in its place in other lanes or ranks.
-        self.others: dict[str, SavedStage] = {}
+        self.others: list[
+            Place
+        ] = []  # Those with other data in its place, in other lanes or ranks.
         own_key = key_of(saved.data, saved.settings)
         for one in found:
             if own and one.branch == own.branch:
-                if (key := key_of(one.source.data, one.source.settings)) == own_key:
-                    self.all.append(one)
-                else:
-                    self.others[key] = one.source
+                is_copy = key_of(one.source.data, one.source.settings) == own_key
+                (self.all if is_copy else self.others).append(one)
 
     def are_alike(self) -> bool:
         """Return whether the same shards and full shuffles follow all copies."""
@@ -129,6 +132,12 @@ class Places:
         numbers = [number for number, _ in self.apart()]
         numbers += map(dealers.index, self.all[0].shuffles)
         return len(dealers) - 1 - max(numbers) if numbers else None
+
+    def deal_by_contents(self) -> bool:
+        """Return whether a shard's turns may depend on what is in the files of a `files`."""
+        fixed = _STATELESS - {"filter"} | {"full shuffle", "concat"}
+        shards = self.apart() if self.has_all_shards() else self.shards()
+        return any(p.kinds_before(at) - fixed for _, copies in shards for p, at in copies)
 
     def can_go_on_by_name(self) -> bool:
         return not self.apart() and not any(place.is_shuffling() for place in self.all)

@@ -36,7 +36,7 @@ class FileSource(Stage):
         return older._replace(data={**recipe.data, HISTORY: key}, holes=holes)
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        if change := find_change(self.node, self.saved_folder(saved.state), saved, rules):
+        if change := find_change(self.node, self, saved, rules):
             self.follow_paths(change, saved, rules)
             self.go_on(change, saved, rules)
             change.record(rules)
@@ -46,6 +46,10 @@ class FileSource(Stage):
     def saved_folder(self, state: Any) -> str | None:
         """Return the common folder of the files, if the state has it."""
         return None
+
+    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
+        """Return the state's results of `File.sample`, by the name or the index of the file."""
+        return {}
 
     def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Compare the data and restore, where `find_change` has left that to the source."""
@@ -113,7 +117,7 @@ class OlderOrder(IndexedSource):
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         source: Any = self.source.stage
-        if change := find_change(self.node, source.saved_folder(saved.state), saved, rules):
+        if change := find_change(self.node, source, saved, rules):
             source.follow_paths(change, saved, rules)
             self.node.position = change.new_position(saved.position, self.node.context.passes)
             change.record(rules)

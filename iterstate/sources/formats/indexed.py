@@ -58,7 +58,8 @@ class IndexedReader(FileSource):
     def __init__(self, _: None, files: IndexedFiles) -> None:
         self.files, self.starts, listing = files, files.starts, files.listing
         self.names, self.decode = listing.names, files.reader.decode
-        self.folder = () if listing.paths == listing.patterns else (listing.folder,)
+        is_known = self.node.context.opened_as and listing.paths == listing.patterns
+        self.folder = () if is_known else (listing.folder,)
         # Records that were fetched ahead: their positions, their bytes, and their file's encoding.
         self.ahead, self.stored, self.encoding = range(0), list[bytes](), ""
         self.pool = files.pool()

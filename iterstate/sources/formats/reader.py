@@ -116,8 +116,11 @@ class Reader(FileSource):
         self.listing, self.limit, self.builds_index = listing, limit, settings is not None
         self.config = settings or self.node.recipe.settings
         self.skips = self.config["on_error"] == "skip"
-        # The folder tells which files a pattern matched, if it matches others at a restore.
-        self.folder = () if listing.paths == listing.patterns else (listing.folder,)
+        # The folder tells these files from others with their names. An interleave knows the paths.
+        is_known = self.builds_index or (
+            self.node.context.opened_as and listing.paths == listing.patterns
+        )
+        self.folder = () if is_known else (listing.folder,)
         self.go_to(0)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
@@ -286,10 +289,14 @@ class Reader(FileSource):
     def saved_folder(self, state: Any) -> str | None:
         return (*state[0][5:], None)[0]
 
+    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
+        _, name, sample, *_ = saved.state[0]
+        return {name: sample} if sample else {}
+
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         index, name, *_ = saved.state[0]
         self.node.position = change.position_at_join or saved.position
-        if saved.position:
+        if saved.position or change.floor:
             index, is_there = change.new_file(index, self.node.context.passes, name)
             if is_there:
                 self.resume(index, saved.state, rules)
@@ -307,7 +314,10 @@ class Reader(FileSource):
             index = listing.place_of(name)
             if name not in listing.names:
                 return self.go_to(index)
+        known = len(rules.report.warnings)
         self.resume(index, saved.state, rules)
+        if len(rules.report.warnings) > known and saved.data == self.node.recipe.data:
+            rules.report.shifted_sources += 1  # It has the old size, so it has not merely grown.
 
     def resume(self, index: int, state: Any, rules: RestoreRules) -> None:
         """Go to the saved place in the file that is now at `index`."""

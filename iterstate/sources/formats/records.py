@@ -16,7 +16,7 @@ from ...errors import DataError, quoted
 from ..changes.change import FileChange
 from ..changes.inventory import with_inventory
 from ..files import SAMPLED_FILES, check_bytes
-from ..filesystem.file import Damage, File, samples
+from ..filesystem.file import Damage, File, samples, spaced
 from ..filesystem.listing import Listing, Paths
 from .reader import Page, Reader, discard
 
@@ -111,6 +111,10 @@ class IndexedRecords(Records):
         if before:
             self.open()
         return block, passed
+
+    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
+        indices = spaced(range(saved.data["files"]), SAMPLED_FILES)
+        return dict(zip(indices, saved.data.get("_samples", ()), strict=False))
 
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         super().go_on(change, saved, rules)

@@ -41,7 +41,8 @@ def read_tokens(
         TypeError: If `dtype` is not a NumPy type of numbers.
         ValueError: If `length` or `stride` is below 1, or `stride` is given without `length`.
         DataError: If a path matches no file, a file is cut short or has changed, an index does not
-            fit its data, or a file needs `length` or another `dtype`.
+            fit its data, or a file needs `length` or another `dtype`, or no file has `length`
+            tokens.
 
     Example:
         >>> import iterstate as its

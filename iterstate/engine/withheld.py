@@ -40,9 +40,7 @@ def withhold(state: Any, listed: Mapping[str, str]) -> tuple[Any, list[list[Any]
         number = next(numbers)
         if isinstance(leaf, str) and leaf in listed:
             public, is_listed = listed[leaf], True
-        elif isinstance(leaf, urls.UrlWithOptions) or (
-            is_signed and isinstance(leaf, str | bytes) and urls.is_signed(leaf)
-        ):
+        elif isinstance(leaf, urls.UrlWithOptions) or (is_signed and urls.is_signed(leaf)):
             public, is_listed = urls.public_form(leaf), False
         else:
             return leaf
@@ -61,7 +59,7 @@ class Withheld(str):
 
     def whole(self, moves: Mapping[str, str]) -> Any:
         """Return the URL with its secret. The stage's upstream must have been loaded."""
-        self.search.run()
+        self.search.run(moves)
         if self.found is not None:
             return self.found
         if self.mark.is_listed:  # Its file has moved, or was removed.
@@ -95,14 +93,16 @@ class _Search:
         self.node, self.wanted = node, dict[str, list[Withheld]]()
         self.has_rivals = False  # Whether different URLs with one public form have been seen.
 
-    def run(self) -> None:
+    def run(self, moves: Mapping[str, str]) -> None:
         if not self.wanted:
             return
         upstream = [one for node in self.node.inputs for one in node.walk()]
         for listed in {id(r): r for node in upstream if (r := node.recipe.plan.redacted)}.values():
             for url, public in listed.items():
                 self.offer(url, public)
-        missing = [one for some in self.wanted.values() for one in some if not one.mark.is_listed]
+        # A source that listed a URL may be one that this very stage is about to open for it.
+        wanted = (one for some in self.wanted.values() for one in some)
+        missing = [x for x in wanted if not (x.mark.is_listed and (x.found or x in moves))]
         self.has_rivals = False
         for node in upstream:  # The sources come first, as they are the cheapest to read again.
             if any(one.found is None for one in missing):
@@ -113,9 +113,7 @@ class _Search:
         with contextlib.closing(_given_so_far(node)) as blocks:
             for block in blocks:
                 for _, leaf in trees.leaves(block):
-                    if isinstance(leaf, urls.UrlWithOptions) or (
-                        isinstance(leaf, str | bytes) and urls.is_signed(leaf)
-                    ):
+                    if isinstance(leaf, urls.UrlWithOptions) or urls.is_signed(leaf):
                         self.offer(leaf, urls.public_form(leaf))
                 if not self.has_rivals and all(one.found is not None for one in missing):
                     return

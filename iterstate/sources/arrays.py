@@ -8,7 +8,7 @@ import numpy as np
 
 from ..engine import Plan
 from ..engine.blocks import Block, LazyBlock, Positions
-from ..store import codec, frameworks, trees
+from ..store import codec, frameworks, trees, urls
 from .content import content_of
 from .inspection import is_a
 from .sample import SampledSource, column_names, sample_of
@@ -36,6 +36,9 @@ class FromArrays(SampledSource):
         dtypes = [array.dtype for array in self.arrays if isinstance(array.dtype, np.dtype)]
         # Text and objects are batched as lists, which indexing the arrays would not give.
         numeric = all(dtype.kind in "biufc" and dtype.isnative for dtype in dtypes)
+        for array in self.arrays:
+            if isinstance(array, np.ndarray) and array.dtype.kind in "SUO":
+                urls.note_signed_hosts(array[:1].tolist())
         self.rows, self.stack = partial(_rows, tree), partial(_stack, tree) if numeric else None
 
     def read_at(self, positions: Positions) -> Block:

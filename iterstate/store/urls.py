@@ -7,11 +7,14 @@ secret of this job only at a host that the job has been seen to address with one
 import re
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
+import numpy as np
 import xxhash
 
 from . import remote, trees
+
+Text: TypeAlias = str | bytes | np.ndarray
 
 _URL = re.compile(r":\\?/\\?/(?:[^/\s'\"]*@)?([\w.:\[\]-]+)[^\s'\"]*")  # JSON may escape a slash.
 _SEQUENCES = frozenset({list, tuple})
@@ -85,16 +88,17 @@ def has_signature(value: Any) -> bool:
     return any(signed_hosts_in(text) and remote.redact(text) != text for text in texts)
 
 
-def public_form(text: str | bytes) -> str:
+def public_form(text: Text) -> str:
     """Return the plain string that may be stored for `text`."""
     return remote.redact(_as_text(text))
 
 
-def is_signed(text: str | bytes) -> bool:
-    return bool(_URL.search(plain := _as_text(text))) and remote.redact(plain) != plain
+def is_signed(leaf: Any) -> bool:
+    plain = _as_text(leaf) if isinstance(leaf, Text) else ""
+    return bool(_URL.search(plain)) and remote.redact(plain) != plain
 
 
-def check_of(text: str | bytes) -> int:
+def check_of(text: Text) -> int:
     """Return a number that tells apart texts with one public form, and gives no secret away.
 
     A password may be short enough to guess, so it is left out, and the options get only 16 bits.
@@ -104,11 +108,15 @@ def check_of(text: str | bytes) -> int:
     return digest(queries.encode()) << 16 | digest(options.encode()) >> 16
 
 
-def _as_text(text: str | bytes) -> str:
-    return text.decode("latin-1") if isinstance(text, bytes) else str(text)
+def _as_text(text: Text) -> str:
+    """Return a string that also tells the type, so that a restore takes no other for it."""
+    if isinstance(text, np.ndarray):
+        parts = text.ravel().tolist() if text.dtype.kind in "SU" else []
+        return " ".join([f"array {text.shape}", *map(_as_text, parts)]) if parts else ""
+    return f"bytes {text.decode('latin-1')}" if isinstance(text, bytes) else str(text)
 
 
-def _texts_in(value: Any, wanted: Any = str | bytes) -> list[Any]:
+def _texts_in(value: Any, wanted: Any = Text) -> list[Any]:
     """Return the leaves of a type. It goes level by level, so that long lists cost little."""
     found, level = list[Any](), [value]
     for _ in range(64):  # A value may hold itself.

@@ -13,7 +13,7 @@ import iterstate as its
 from iterstate.store import codec, frames
 
 from .. import servers
-from ..support import read, restored, state_after
+from ..support import plain, read, restored, state_after
 
 
 def stored(state):
@@ -34,6 +34,9 @@ SOURCES = {
     "an array": lambda urls: its.from_sequence(np.array(urls)),
     "a generator": lambda urls: its.from_iterable(lambda: iter(urls)),
     "a function": lambda urls: its.range(6).map(urls.__getitem__).repeat(2),
+    "bytes": lambda urls: its.from_sequence(urls).map(str.encode).map(bytes.decode),
+    "batches of an array": lambda urls: its.from_sequence(urls).batch(3).map(np.array).unbatch(),
+    "files for each URL": lambda urls: its.from_sequence(urls).interleave(its.files, cycle=2),
     "an interleave": lambda urls: its.range(3).interleave(
         lambda n: its.files(urls[2 * n : 2 * n + 2]), cycle=1
     ),
@@ -68,6 +71,15 @@ def test_a_signature_is_not_stored_although_no_reader_opens_it(web, source):
     state = state_after(make("hidden-old"), 2)
     assert "hidden" not in stored(state)
     assert list(restored(make("hidden-new"), state)) == read(make("hidden-new"))[2:]
+
+
+def test_a_signature_is_not_stored_as_part_of_a_row_or_an_array(web):
+    rows = its.from_arrays({"url": np.array(signed(web, "hidden"))})
+    batches = rows.map(lambda row: row["url"]).batch(2, collate=np.array)
+    for pipeline in rows.shuffle(buffer=3), batches.shuffle(buffer=3):
+        state = state_after(pipeline, 1)
+        assert "hidden" not in stored(state).replace("\\x00", "")
+        assert plain(list(restored(pipeline, state))) == plain(read(pipeline)[1:])
 
 
 def test_the_unparsed_lines_of_a_manifest_are_stored_without_signatures(web, put):

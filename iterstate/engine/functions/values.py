@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ...store import frameworks
+from ...store import frameworks, remote
 
 # Of a larger value only so many items are looked at, or a hundred times as many of an array.
 SAMPLE, WHOLE = 100_000, 10_000_000
@@ -39,7 +39,9 @@ class _NotPlain(Exception):
 
 
 def short_digest(spelled: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(ascii(spelled).encode())[:12]
+    text = ascii(spelled)
+    text = remote.redact(text) if "://" in text else text  # A URL may be signed anew in each run.
+    return xxhash.xxh3_64_hexdigest(text.encode())[:12]
 
 
 def plain_digest(value: Any, limit: int = SAMPLE) -> str | None:
@@ -130,6 +132,8 @@ def object_digest(value: Any, limit: int, describe: Callable[[Any], Any]) -> str
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Any) -> Any:
+            if type(part) is str and "://" in part:
+                return remote.redact(part).encode(errors="surrogatepass")
             if type(part) in _SCALARS:
                 return None
             if next(budget, None) is None:

@@ -62,6 +62,7 @@ class Listing:
 
     def __init__(self, patterns: list[str], options: Options) -> None:
         self.patterns, self.options, self.working_folder = patterns, options, working_folder()
+        self.is_nested = seen_files.get() is not None  # Whether a stage's function asked for it.
         found = _already_listed(patterns, options)
         found = found or [(path, _absolute(path), size) for path, size in find(patterns, options)]
         self.paths, self.locations, self.sizes = map(list[Any], zip(*found, strict=True))

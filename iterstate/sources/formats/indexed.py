@@ -67,7 +67,8 @@ class IndexedReader(FileSource):
         if not self.starts[-1] and any(header.skipped for header in files.headers):
             path = quoted(listing.public_paths[0])
             text = f'{path} has no good record. Read it without on_error="skip" to see why'
-            count_failure(self.node, Failed(DataError(text)), has_given=False)
+            is_apart = listing.is_nested and not self.node.context.opened_as  # As in `Reader`.
+            count_failure(self.node, Failed(DataError(text)), has_given=is_apart)
 
     def read_at(self, positions: Positions) -> Block:
         if self.files.reads_ahead:  # A full shuffle takes many elements at once from lazy blocks.

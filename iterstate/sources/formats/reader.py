@@ -211,6 +211,8 @@ class Reader(FileSource):
         log.warning("%s skipped %s: %s", self.kind, what, text)
         if not self.builds_index:
             has_given = self.has_parsed or self.node.position > 0
+            # Under `flat_map` each file is a run of its own, and the others may be good.
+            has_given |= self.listing.is_nested and not self.node.context.opened_as
             count_failure(self.node, Failed(self.node.annotate(DataError(text), 0)), has_given)
 
     def elements(self, indices: Sequence[int], records: list[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from ... import args
 from ...engine import Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Positions
-from ...engine.listing_scope import seen_files, shared_listings
+from ...engine.listing_scope import shared_listings
 from ...engine.stage import IndexedSource
 from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
@@ -82,7 +82,7 @@ def _refuse_short_files(corpus: Corpus, length: int) -> None:
     """Raise, unless a stage opened these files and may have longer ones to open."""
     pairs = zip(corpus.places, corpus.layouts, strict=True)
     listing, (place, layout) = corpus.listing, max(pairs, key=lambda pair: pair[1].tokens)
-    if seen_files.get() is not None:
+    if listing.is_nested:
         size = layout.header_bytes + length * layout.dtype.itemsize
         listed = listed_among(listing.paths[:1])
         if not listed or max(listed[0][1].sizes) >= size:

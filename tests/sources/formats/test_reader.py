@@ -122,3 +122,11 @@ def test_with_allow_a_reader_finds_its_file_in_a_longer_list(put, tmp_path):
             "3",
             "4",
         ]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_file_with_no_good_record_is_skipped_under_flat_map(put, cache, indexed):
+    paths = its.files([put("a,b\n", "bad"), put("1\n", "good")])
+    assert read(paths.flat_map(lambda p: its.read_jsonl(p, on_error="skip", indexed=indexed))) == [
+        1
+    ]

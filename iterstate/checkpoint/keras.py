@@ -3,6 +3,7 @@
 Variables are matched by their order, because Keras numbers the names of layers within a process.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -46,7 +47,12 @@ class KerasItem:
         groups = {group: _values(variables) for group, variables in _groups(self.value).items()}
         # Keras's own training methods reset the compiled metrics, and a custom loop may not.
         custom_loop = getattr(self.value, "train_function", None) is None
-        return {"groups": groups, "optimizers": optimizers, "custom_loop": custom_loop}
+        if waiting := _Waiting.of(self.value):
+            groups[_COMPILED_METRICS] = waiting.values + groups[_COMPILED_METRICS]
+        losses = len(getattr(getattr(self.value, "_compile_loss", None), "variables", ()))
+        # The variables that track each output's loss are the last of the compiled metrics'.
+        loop = {"custom_loop": custom_loop, "loss_variables": losses}
+        return {"groups": groups, "optimizers": optimizers, **loop}
 
     def prepare(self, state: dict[str, Any]) -> Callable[[], None]:
         """Check that `state` fits, and return a function that loads it.
@@ -60,17 +66,16 @@ class KerasItem:
             raise MismatchError(
                 f"it was saved with {before} and now has {now}. Compile it as it was"
             )
-        pairs = []
+        pairs, later = [], []
         for group, variables in groups.items():
             values = state["groups"][group]
             if group == _COMPILED_METRICS and not values:
                 values = list(map(np.zeros_like, _values(variables)))
             elif group == _COMPILED_METRICS and not variables:
                 if state["custom_loop"]:
-                    warn(
-                        f"the compiled metrics of {quoted(self.name)} start from zero, as Keras "
-                        "has not built them yet. Call test_on_batch once before the restore"
-                    )
+                    later = values[: len(values) - state.get("loss_variables", 0)]
+                    if len(later) < len(values):
+                        _warn_of_zeros(f"the losses of the outputs of {quoted(self.name)}")
                 continue
             pairs += _match(group, variables, values)
         for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
@@ -84,6 +89,10 @@ class KerasItem:
         def load() -> None:
             for variable, value in pairs:
                 variable.assign(value)
+            if waiting := _Waiting.of(self.value):
+                waiting.leave()
+            if later and (metrics := getattr(self.value, "_compile_metrics", None)) is not None:
+                _Waiting(self.name, metrics, later)
 
         return load
 
@@ -96,6 +105,47 @@ class KerasItem:
                 "item. Call optimizer.build(variables) first"
             )
         return variables[index]
+
+
+class _Waiting:
+    """Restored counts that wait for Keras to build the metrics from `compile`, at the next batch.
+
+    Until then, this stands in for two of those metrics' methods.
+    """
+
+    def __init__(self, name: str, metrics: Any, values: list[Any]) -> None:
+        self.name, self.metrics, self.values = name, metrics, values
+        vars(metrics).update(build=self.build, reset_state=self.leave)
+
+    @staticmethod
+    def of(model: Any) -> "_Waiting | None":
+        build = getattr(getattr(model, "_compile_metrics", None), "build", None)
+        return owner if isinstance(owner := getattr(build, "__self__", None), _Waiting) else None
+
+    def leave(self) -> None:
+        for method in ("build", "reset_state"):
+            vars(self.metrics).pop(method, None)
+
+    def build(self, *arguments: Any, **keywords: Any) -> None:
+        self.leave()
+        self.metrics.build(*arguments, **keywords)
+        try:
+            pairs = _match(_COMPILED_METRICS, self.metrics.variables, self.values)
+        except MismatchError:  # Some metrics get their variables only as they count.
+            _warn_of_zeros(f"the compiled metrics of {quoted(self.name)}")
+            return
+        on_tensorflow = sys.modules["keras"].backend.backend() == "tensorflow"
+        # Inside tf.function, the assignment would otherwise be repeated at every step.
+        with sys.modules["tensorflow"].init_scope() if on_tensorflow else contextlib.nullcontext():
+            for variable, value in pairs:
+                variable.assign(value)
+
+
+def _warn_of_zeros(what: str) -> None:
+    warn(
+        f"{what} start from zero, as Keras had not built them at the restore. Call test_on_batch "
+        "once before it"
+    )
 
 
 def _groups(value: Any) -> dict[str, list[Any]]:

@@ -37,7 +37,7 @@ def hide_in(text: str) -> str:
     """Hide the secrets that show as such in a text: by their form, or by a name before them."""
     if "://" in text:
         text = remote.redact(text)
-    pieces, end = [], 0
+    pieces, end = list[str](), 0
     for found in _ASSIGNMENT.finditer(text):
         is_new = found.start() >= end and not _NOT_TEXT.fullmatch(found["value"])
         if is_new and _is_secret_name(found["name"]):

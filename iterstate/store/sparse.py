@@ -41,7 +41,7 @@ def make(description: Sequence[Any], parts: Sequence[Any], place: Any = True) ->
     """Rebuild a sparse tensor. `parts` and `place` hold the arguments of `make_tensor`."""
     torch = need("torch", "torch")
     layout, shape, is_coalesced, requires_grad, is_parameter = description
-    dense = [frameworks.make_tensor(*part, place) for part in parts]
+    dense = [frameworks.make_tensor(about, data, place) for about, data in parts]
     options = {"size": shape, "device": dense[-1].device, "check_invariants": True}
     try:
         with warnings.catch_warnings():

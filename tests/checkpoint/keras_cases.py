@@ -93,15 +93,30 @@ def another_model_is_refused_and_left_as_it_is(folder):
         assert values(*holders) == before
 
 
-def compiled_metrics_of_a_custom_loop_are_restored_or_warned_of(folder):
-    old, new = make("sgd", metrics=["mae"]), make("sgd", metrics=["mae"])
-    old.compute_metrics(X, keras.ops.convert_to_tensor(Y), old(X))
+def compiled_metrics_of_a_custom_loop_go_on_from_their_counts(folder):
+    def count(model, labels):
+        def update():
+            return model.compute_metrics(X, keras.ops.convert_to_tensor(labels), model(X))["mae"]
+
+        if keras.backend.backend() == "tensorflow":
+            update = sys.modules["tensorflow"].function(update)
+        return [float(update()) for _ in range(2)]
+
+    old, idle, new, reset, built = (make("sgd", metrics=["mae"]) for _ in range(5))
+    count(old, Y)
     its.Saver(folder, {"model": old}).save(1)
-    with pytest.warns(UserWarning, match="start from zero"):
-        its.Saver(folder, {"model": new}).restore()
-    new.test_on_batch(X[:2], Y[:2])
-    its.Saver(folder, {"model": new}).restore()
-    assert values(*new.metrics) == values(*old.metrics)
+    saver = its.Saver(folder, {"model": idle})
+    saver.restore(), saver.save(2)
+    built.test_on_batch(X[:2], Y[:2])
+    for model in (new, reset, built):
+        its.Saver(folder, {"model": model}).restore()
+    assert count(new, 9 * Y) == count(built, 9 * Y) == count(old, 9 * Y)
+    reset.reset_metrics(), old.reset_metrics()
+    assert count(reset, 9 * Y) == count(old, 9 * Y)
+    for method in ("test_on_batch", "train_on_batch"):  # These start from zero by themselves.
+        its.Saver(folder, {"model": (model := make("sgd", metrics=["mae"]))}).restore()
+        its.Saver(folder, {"model": built}).restore()
+        assert getattr(model, method)(X, Y) == getattr(built, method)(X, Y)
 
 
 def the_backend_s_own_items_are_restored(folder):
@@ -144,7 +159,7 @@ def run_checks(folder):
         an_optimizer_in_an_attribute_is_saved_as_it_was_when_the_save_began,
         a_rollback_to_before_the_first_batch_resets_the_optimizer,
         another_model_is_refused_and_left_as_it_is,
-        compiled_metrics_of_a_custom_loop_are_restored_or_warned_of,
+        compiled_metrics_of_a_custom_loop_go_on_from_their_counts,
         the_backend_s_own_items_are_restored,
         the_global_seed_generator_goes_on_with_the_same_numbers,
     ]:

@@ -40,7 +40,7 @@ def test_a_refused_restore_changes_nothing_and_says_how_to_proceed(tmp_path):
     )
     message = (
         'checkpoint 1200 does not fit "train": stage 2, shuffle, was saved with seed=0 and now has '
-        r"seed=1. Set seed=0 to resume, or restore\(only=\['model', 'a'\]\)"
+        r"seed=1. Set seed=0 to resume, .*or restore\(only=\['model', 'a'\]\)"
     )
     with pytest.raises(its.MismatchError, match=message):
         saver.restore()

@@ -71,16 +71,18 @@ def is_held(value: Any, filled: dict[str, Any], others: dict[str, Any]) -> bool:
 def children(value: Any) -> dict[Any, Any]:
     """Return the values inside `value` that a restore may fill, by key, index or attribute."""
     if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
+        is_flat = len(value) > _LONG and _SCALARS.issuperset(map(type, value))
+        return {} if is_flat else dict(enumerate(value))
     if _is_nested_object(value):
         return attributes.read(value)
     return trees.branches(value) or {}
 
 
 def is_long_and_plain(value: Any) -> bool:
-    """Return whether `value` is a long sequence of numbers, text, and lists and dicts of those."""
-    is_long = isinstance(value, list | tuple | deque) and len(value) > _LONG
-    return is_long and codec.is_plain(value)
+    """Return whether `value` is a long sequence of records that hold only numbers and text."""
+    if not isinstance(value, list | tuple | deque) or len(value) <= _LONG:
+        return False
+    return codec.is_plain(list(chain(*value) if trees.all_are(tuple, value) else value))
 
 
 def _walk(

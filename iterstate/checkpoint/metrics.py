@@ -14,6 +14,8 @@ from . import attributes, models
 # What some metrics change as they count, and do not declare as state.
 _UNDECLARED = ("_update_count", "_num_vals_seen", "min_val", "max_val", "orig_dtype")
 _GROUPING = ("_groups", "_groups_checked")  # Which members of a collection share their counts.
+_BOOKKEEPING = ("_modules", "_parameters", "_buffers")
+_MAX_ENTRIES = 1024  # A longer container holds data, and searching it would slow every save.
 
 
 def counts_of(item: Any) -> dict[str, Any]:
@@ -67,11 +69,29 @@ def _find(item: Any) -> Iterator[tuple[str, Any]]:
     """Yield the metrics, collections and trackers in an item, each before those that it holds."""
     if "torchmetrics" not in sys.modules:
         return
-    roots = {"": item} if models.is_module(item) else attributes.read(item)
-    for prefix, root in roots.items():
-        for path, module in root.named_modules(prefix=prefix) if models.is_module(root) else ():
-            if any(_is(module, kind) for kind in ("Metric", "MetricCollection", "MetricTracker")):
-                yield path, module
+    seen = set[int]()
+
+    def walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+        if id(value) in seen:
+            return
+        seen.add(id(value))
+        if any(_is(value, kind) for kind in ("Metric", "MetricCollection", "MetricTracker")):
+            yield path, value
+        for key, part in _parts(value, is_item=value is item).items():
+            if models.is_module(part) or isinstance(part, dict | list | tuple):
+                yield from walk(part, f"{path}.{key}" if path else str(key))
+
+    yield from walk(item, "")
+
+
+def _parts(value: Any, is_item: bool) -> dict[Any, Any]:
+    """Return what may be or hold a metric. A module may keep some in an ordinary list or dict."""
+    if models.is_module(value):
+        own = {name: part for name, part in vars(value).items() if name not in _BOOKKEEPING}
+        return dict(value._modules) | own
+    if is_item:
+        return attributes.read(value)
+    return (trees.branches(value) or {}) if 0 < len(value) <= _MAX_ENTRIES else {}
 
 
 def _describe(module: Any) -> dict[str, Any]:

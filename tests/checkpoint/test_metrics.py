@@ -35,7 +35,14 @@ METRICS = {
     "extremes": lambda: tm.MinMaxMetric(tm.Accuracy("binary")),
     "tracker": lambda: tm.MetricTracker(collection(), maximize=True),
 }
-PLACES = [lambda metric: metric, lambda metric: torch.nn.ModuleDict({"inner": metric}), Holder]
+
+
+def unregistered(metric):
+    (module := torch.nn.Module()).metrics = {"train": [metric]}
+    return module
+
+
+PLACES = [lambda x: x, lambda x: torch.nn.ModuleDict({"inner": x}), Holder, unregistered]
 
 
 def feed(metric, batches):

@@ -8,6 +8,7 @@ A pipeline is a flat list of steps. Those between "interleave" and "end" are ins
 function, and those before "lanes" are inside each lane.
 """
 
+import io
 import json
 import math
 import re
@@ -43,6 +44,17 @@ SHAPES = [
     "tokens shuffle repeat shard",
     "tokens shuffle shard",
 ]
+# "zip" pairs the source with a copy of its files in another folder, which changes alike.
+ZIPPED_SHAPES = [
+    "files zip shuffle repeat shard interleave end",
+    "files zip shard interleave end",
+    "jsonl zip repeat",
+    "jsonl zip shard",
+    "indexed zip repeat",
+    "indexed zip shuffle repeat shard",
+]
+# Here the turns of the shards depend on what is in the files.
+LATE_SHARDS = ["files interleave end shard", "files shuffle interleave end repeat shard"]
 OPTIONAL = ("map", "random_map", "filter", "batch", "to_device")
 ONE_TO_ONE = ("map", "random_map", "to_device", "load", "tap")
 HOLDERS = ("buffer", "replay", "pack", "whole")  # "whole" is a pack that does not split.
@@ -67,9 +79,10 @@ class Token(NamedTuple):
         return int.from_bytes(bytes(self), "big") << MARKS + DRAWS
 
 
-def records(file, even=False):
+def records(file, even=False, longer=False):
     """The contents of a file. Files differ much in length, so that their readers drift apart."""
-    lengths = [2 if even else 1 + (file + i) % 3 for i in range((2, 7, 3, 2, 5)[file % 5])]
+    count = (2, 7, 3, 2, 5)[file % 5] + longer
+    lengths = [2 if even else 1 + (file + i) % 3 for i in range(count)]
     return [[Token(file, i, j).value() for j in range(n)][::-1] for i, n in enumerate(lengths)]
 
 
@@ -89,6 +102,18 @@ def mark(step, element, rng=None):
     return [value ^ int(rng.integers(1 << DRAWS)) << MARKS for value in tokens]
 
 
+def mark_anew(step, element, rng=None):
+    """What `mark` becomes when its code is edited."""
+    return mark(step, element if isinstance(element, str) else values(element), rng)
+
+
+def first_of(pair):
+    """Return one of the two elements of a zip, which have to be the same record or file."""
+    one, other = (Path(x).name if isinstance(x, str) else Token.of(x[0]) for x in pair)
+    assert one == other, f"the zip has paired {one} with {other}"
+    return pair[0]
+
+
 def join(step, elements):
     return [value for element in elements for value in mark(step, element)]
 
@@ -100,9 +125,12 @@ class Step(NamedTuple):
     kind: str
     number: int = 0  # Its seed and its mark.
     size: int = 0
+    rule: int = 0  # A value in a filter's function, which says what is junk.
+    is_rewritten: bool = False  # Whether its function has other code.
 
     def __repr__(self):
-        return f"{self.kind}{f'#{self.number}' * (self.number > 0)}({self.size or ''})"
+        edits = "'" * self.rule + "*" * self.is_rewritten
+        return f"{self.kind}{f'#{self.number}' * (self.number > 0)}{edits}({self.size or ''})"
 
 
 @dataclass(frozen=True)
@@ -112,6 +140,7 @@ class Job:
     passes: int
     world_size: int
     has_loader: bool
+    longer: frozenset[int] = frozenset()  # The files to which a record has been appended.
 
     @property
     def kinds(self):
@@ -143,7 +172,9 @@ class Job:
         later = partial(self.has, start=place)
         if kind in ("map", "random_map"):
             return True
-        if later("shuffle") or (self.has_paths_at(place) and kind != "filter"):
+        if kind == "cache" and self.is_inside_interleave(place):
+            return False
+        if later("shuffle", "zip") or (self.has_paths_at(place) and kind != "filter"):
             return False
         if kind == "filter":  # A shard whose whole pass is filtered out would stop repeating.
             shard_repeats = later("repeat") and "shard" in self.before_last("repeat")
@@ -173,6 +204,9 @@ class Builder:
     dropped: list[Token] = field(default_factory=list)
     dealt: list[int] = field(default_factory=list)  # The shard of each file or record.
 
+    def __post_init__(self):
+        self.drops_last_for = self.job.passes if self.job.has("cache") else 1  # So many passes.
+
     def start(self, rank):
         pipeline = self.chain(None, self.job.steps, rank, rank, self.job.world_size)
         return its.Loader(pipeline) if self.job.has_loader else pipeline.iterate()
@@ -196,6 +230,9 @@ class Builder:
             if step.kind == "interleave":
                 inner = list(iter(partial(steps.pop, 0), Step("end")))
                 pipeline = pipeline.interleave(partial(self.open, inner, shard), cycle=step.size)
+            elif step.kind == "zip":
+                copy = self.apply(None, self.job.steps[0], shard, shards, "copy")
+                pipeline = its.zip(pipeline, copy).map(first_of)
             elif step.kind == "mix":
                 other = its.from_sequence(records(OTHER))
                 other = other if Step("shard") in steps else other.shard(shard, shards)
@@ -204,8 +241,12 @@ class Builder:
                 pipeline = self.apply(pipeline, step, shard, shards)
         return pipeline
 
-    def apply(self, p, step, shard, shards):
-        paths, size, seed = f"{self.folder}/*", step.size, step.number
+    def apply(self, p, step, shard, shards, side="data"):
+        paths, size, seed = f"{self.folder}/{side}/*", step.size, step.number
+        marks = partial(mark_anew if step.is_rewritten else mark, step)
+        keeps = partial(self.keeps_anew if step.is_rewritten else self.keeps, step)
+        # What a filter drops is noted only where it runs, so no earlier run may have cached that.
+        on_disk = size and "filter" not in self.job.before_last("cache")
         return {
             "files": lambda: its.files(paths),
             "jsonl": lambda: its.read_jsonl(paths),
@@ -216,13 +257,14 @@ class Builder:
             "shard": lambda: p.shard(shard, shards),
             "load": lambda: p.map(partial(self.load, shard)),
             "tap": lambda: p.map(partial(self.tap, shard)),
-            "map": lambda: p.map(partial(mark, step)),
-            "random_map": lambda: p.random_map(partial(mark, step), seed=seed),
-            "filter": lambda: p.filter(partial(self.keeps, step)),
+            "map": lambda: p.map(marks),
+            "random_map": lambda: p.random_map(marks, seed=seed),
+            "filter": lambda: p.filter(keeps),
             "batch": lambda: p.batch(size, collate=partial(join, step)),
             "to_device": lambda: p.to_device(partial(mark, step)),
             "buffer": lambda: p.shuffle(buffer=size, seed=seed),
             "replay": lambda: p.shuffle(buffer=size, seed=seed, save="replay"),
+            "cache": lambda: p.cache(self.folder / "cache", key="x") if on_disk else p.cache(),
             "pack": lambda: p.pack(size),
             "whole": lambda: p.pack(size, split=False, lookahead=4),
         }[step.kind]()
@@ -235,32 +277,43 @@ class Builder:
         return self.chain(its.read_jsonl(self.tap(shard, path)), steps, 0, 0, 1)
 
     def load(self, shard, path):
-        lines = Path(self.tap(shard, path)).read_text().splitlines()
-        return [value for line in lines for value in json.loads(line)]
+        return self.read(self.tap(shard, path))
+
+    def read(self, path):
+        return [value for line in Path(path).read_text().splitlines() for value in json.loads(line)]
+
+    def keeps_anew(self, step, element):
+        return self.keeps(step._replace(rule=step.rule + 1), element)
 
     def keeps(self, step, element):
         """Junk is one record of each file, never the first, or one file in seven."""
         if isinstance(element, str):
             file = int(Path(element).stem)
-            tokens = [Token.of(value) for record in records(file) for value in record]
-            is_junk = file % 7 == 1 + step.number % 3
+            tokens = [Token.of(value) for value in self.read(element)]
+            is_junk = file % 7 == 1 + (step.number + step.rule) % 3
         else:
             tokens = list(map(Token.of, values(element)))
-            is_junk = all(token.record == 1 + step.number % 3 for token in tokens)
-        self.dropped += tokens * is_junk
+            is_junk = all(token.record == 1 + (step.number + step.rule) % 3 for token in tokens)
+        self.dropped += tokens * is_junk * self.drops_last_for
         return self.keeps_junk or not is_junk
 
 
 def write_files(job, folder):
-    """Make the folder hold the job's files, and no others."""
-    for path in folder.iterdir():
-        if int(path.stem) not in job.files:
-            path.unlink()
-    for file in job.files - {int(path.stem) for path in folder.iterdir()}:
-        if job.has("tokens"):
-            np.save(folder / f"{file:02}.npy", np.ravel(records(file, even=True)))
-        else:
-            (folder / f"{file:02}.jsonl").write_text("".join(f"{x}\n" for x in records(file)))
+    """Make the folder hold the job's files, and no others. Those that are right stay untouched."""
+    for side in ["data", "copy"][: 1 + job.has("zip")]:
+        (folder / side).mkdir(exist_ok=True)
+        for path in (folder / side).iterdir():
+            if int(path.stem) not in job.files:
+                path.unlink()
+        for file in job.files:
+            contents, content = records(file, job.has("tokens"), file in job.longer), io.BytesIO()
+            if job.has("tokens"):
+                np.save(content, np.ravel(contents))
+            else:
+                content.write("".join(f"{x}\n" for x in contents).encode())
+            path = folder / side / f"{file:02}.{'npy' if job.has('tokens') else 'jsonl'}"
+            if not path.exists() or path.read_bytes() != content.getvalue():
+                path.write_bytes(content.getvalue())
 
 
 def elements(item, job):
@@ -276,13 +329,19 @@ def elements(item, job):
 
 def may_edit(job, place, kind):
     """Whether a change to a step of `kind`, before `place`, shifts no shard or shuffle."""
-    if job.has("replay", start=place):
+    if job.has("replay", "cache", start=place):
         return False
     between = job.before_last("shard", "shuffle")[place:]
     if kind == "random_map" and (job.has_paths_at(place) or job.has("shuffle", start=place)):
         return False  # It renumbers the draws of the shuffle, or of the open files' stages.
     if job.has("shard", "shuffle", start=place):
-        return kind in ONE_TO_ONE and set(between) <= {*ONE_TO_ONE, "shuffle", "repeat", "shard"}
+        return kind in ONE_TO_ONE and set(between) <= {
+            *ONE_TO_ONE,
+            "shuffle",
+            "repeat",
+            "shard",
+            "zip",
+        }
     return True
 
 
@@ -296,11 +355,19 @@ def moves_in_step(job):
 
 def may_change_files(job, removes, are_together):
     before = set(job.before_last("shard", "shuffle"))
-    if job.has("replay") or before & {"filter", "batch", "mix", *HOLDERS}:
+    if job.has("replay", "cache") or before & {"filter", "batch", "mix", "interleave", *HOLDERS}:
+        return False
+    if removes and job.has("zip"):
         return False
     if removes and job.has("jsonl") and job.has("shard"):
         return are_together and not job.has("lanes")
     return True
+
+
+def may_append(job, are_together):
+    """An indexed file has no place in an order that is under way, once it has another length."""
+    is_read_in_order = job.has("files", "jsonl")
+    return is_read_in_order and may_change_files(job, job.has("jsonl"), are_together)
 
 
 # The account
@@ -314,12 +381,20 @@ class Account:
         self.delivered, self.dropped = Counter(), Counter()
         self.bounds = dict.fromkeys(job.files, (job.passes, job.passes))
         self.alike = []  # Sets of files that have to join at one pass.
+        self.appended = {}  # For each longer file, the bounds of its last record.
 
     def tokens(self, *files):
         found = (
             record for file in files for record in records(file, self.is_even and file != OTHER)
         )
         return [Token.of(value) for record in found for value in record]
+
+    def all_bounds(self):
+        found = {token: both for file, both in self.bounds.items() for token in self.tokens(file)}
+        for file, (least, most) in self.appended.items():
+            last = map(Token.of, records(file, self.is_even, longer=True)[-1])
+            found |= dict.fromkeys(last, (min(least, self.bounds[file][0]), most))
+        return found
 
     def enter(self, elements, dropped):
         self.delivered.update(Token.of(value) for element in elements for value in element)
@@ -332,12 +407,12 @@ class Account:
         """Assert that all is accounted for if the run ends with the elements `rest`."""
         delivered = self.delivered + Counter(Token.of(value) for x in rest for value in x)
         dropped = self.dropped + Counter(dropped)
-        assert set(delivered) <= set(self.tokens(*self.bounds))
-        for file, (least, most) in self.bounds.items():
-            for token in self.tokens(file):
-                came = f"{token} came {delivered[token]} times"
-                assert delivered[token] + dropped[token] >= least, f"lost: {came}, not {least}"
-                assert delivered[token] <= most, f"repeated: {came}, not {most}"
+        bounds = self.all_bounds()
+        assert delivered.keys() <= bounds.keys()
+        for token, (least, most) in bounds.items():
+            came = f"{token} came {delivered[token]} times"
+            assert delivered[token] + dropped[token] >= least, f"lost: {came}, not {least}"
+            assert delivered[token] <= most, f"repeated: {came}, not {most}"
         for files in self.alike:
             counts = {delivered[token] for token in self.tokens(*files) if not dropped[token]}
             assert len(counts) <= 1, f"the files {files} joined at several passes: {counts}"
@@ -360,10 +435,14 @@ class Run:
     """Draws a job with `random`, and takes all its ranks through some changes to its end.
 
     `what` is a list of the kinds of change to draw from. With `anywhere`, a change need not be one
-    that the contract accepts, and one restore may make several.
+    that the contract accepts, and one restore may make several. With `wide`, the job may also have
+    a zip, a cache, or a shard after its interleave.
     """
 
-    def __init__(self, random, folder, what, anywhere=False, executor="thread", note=print):
+    def __init__(
+        self, random, folder, what, anywhere=False, executor="thread", note=print, wide=False
+    ):
+        self.wide = wide
         self.random, self.folder, self.note = random, folder, note
         self.what, self.anywhere, self.executor = what, anywhere, executor
         self.numbers = count(1)
@@ -378,7 +457,7 @@ class Run:
     # Drawing
 
     def new_step(self, kind):
-        sizes = {"batch": (2, 3), "interleave": (1, 2, 3), "lanes": (2, 4, 3)}
+        sizes = {"batch": (2, 3), "interleave": (1, 2, 3), "lanes": (2, 4, 3), "cache": (0, 1)}
         sizes |= dict.fromkeys(["buffer", "replay"], (2, 1, 5, 9))
         sizes |= dict.fromkeys(["pack", "whole"], (3, 4, 7))
         size = self.random.choice(sizes[kind]) if kind in sizes else 0
@@ -392,7 +471,7 @@ class Run:
 
     def draw_job(self):
         random = self.random
-        kinds = random.choice(SHAPES).split()
+        kinds = random.choice(SHAPES + (ZIPPED_SHAPES + LATE_SHARDS) * self.wide).split()
         if "files" not in kinds and random.choice([True, False]):
             kinds.append("tap")
         if "shard" in kinds and random.choice([True, False]):
@@ -409,6 +488,10 @@ class Run:
             if places:
                 place = random.choice(places)
                 job = job.spliced(place, place, self.new_step(kind))
+        places = [i for i in range(len(job.steps), 0, -1) if job.fits("cache", i)]
+        if self.wide and places and random.choice([False, False, False, False, True]):
+            place = random.choice(places)
+            job = job.spliced(place, place, self.new_step("cache"))
         return replace(job, world_size=random.choice(self.world_sizes(job)))
 
     def edits(self, job, what):
@@ -425,6 +508,11 @@ class Run:
             is_accepted = may_edit(job, i + 1, step.kind) and step.kind != "replay"
             if what == "remove" and step.kind in OPTIONAL:
                 yield Change(job.spliced(i, i + 1), stages, is_accepted, what, step, i)
+            elif what == "edit" and step.kind in ("map", "random_map", "filter"):
+                edited = [step._replace(is_rewritten=not step.is_rewritten)]
+                edited += [step._replace(rule=step.rule + 1)] * (step.kind == "filter")
+                for new in edited:
+                    yield Change(job.spliced(i, i + 1, new), frozenset(), is_accepted, what, new, i)
             elif what == "resize" and step.kind in HOLDERS:
                 sizes = [size for size in (3, 6, 12) if size != step.size]
                 resized = job.spliced(i, i + 1, step._replace(size=self.random.choice(sizes)))
@@ -432,6 +520,19 @@ class Run:
 
     def change_of_files(self, job, what):
         random, gone, new = self.random, [], []
+        if what == "append to files":
+            chosen = random.sample(sorted(job.files), random.choice([1, 2]))
+            after = replace(job, longer=job.longer.union(chosen))
+            is_accepted = may_append(job, self.are_together)
+            return (
+                Change(after, frozenset(["data"]), is_accepted, "files") if after != job else None
+            )
+        if what == "put back files":
+            after = replace(job, files=job.files.union(self.account.bounds) - {OTHER})
+            is_accepted = may_change_files(job, False, self.are_together)
+            return (
+                Change(after, frozenset(["data"]), is_accepted, "files") if after != job else None
+            )
         if what != "add files":  # Each shard keeps a file, as one with none would stop repeating.
             spare = min(len(job.files) - max(job.shards, 3), len(job.files & self.first_files) - 1)
             gone = random.sample(sorted(job.files), max(0, min(spare, random.choice([1, 2]))))
@@ -447,7 +548,7 @@ class Run:
     def one_change(self, job):
         for what in (self.random.choice(self.what), *self.what):
             if what.endswith("files"):
-                options = [self.change_of_files(job, what)]
+                options = filter(None, [self.change_of_files(job, what)])
             else:
                 options = list(self.edits(job, what))
             if options := [one for one in options if one.is_accepted or self.anywhere]:
@@ -465,6 +566,10 @@ class Run:
                 change = Change(other.job, change.allow | other.allow, is_accepted, "several")
         sizes = [size for size in self.world_sizes(self.job) if size != self.job.world_size]
         is_accepted = self.are_together and moves_in_step(self.job) and moves_in_step(change.job)
+        if {s.number: s.rule for s in self.job.steps if s.rule} != {
+            s.number: s.rule for s in change.job.steps if s.rule
+        }:
+            sizes = []  # The values in a function are compared only at the same world size.
         if sizes and (is_accepted or self.anywhere) and random.choice([True, False, is_accepted]):
             change.job = replace(change.job, world_size=random.choice(sizes))
             change.is_accepted &= is_accepted
@@ -541,6 +646,7 @@ class Run:
         is_counted = job.has(*counter) and not {"filter", "mix", *lumps, *HOLDERS} & set(
             job.before_last(*counter)
         )
+        is_counted &= not job.has("cache") and "interleave" not in job.before_last("shard")
         if is_counted and self.executor == "thread" and (share := units // job.shards):
             self.reach += max(Counter(builder.dealt).values(), default=0) / share
         else:
@@ -587,7 +693,7 @@ class Run:
             allow = change.allow
             expected, said = self.read_to_the_end(builder, state, allow)
             self.note(said)
-            if allow:
+            if change.name != "nothing":
                 accepted += 1
                 self.note_situations(change, builder, accepted)
                 self.check_warnings(change, state, said)
@@ -602,12 +708,15 @@ class Run:
     def update_account(self, job, rest):
         account, passes = self.account, job.passes
         gone, new = self.job.files - job.files, job.files - self.job.files
+        new -= account.bounds.keys()  # Those that come back keep the bounds from their removal.
         late = Counter(Token.of(value) for element in rest for value in element)
+        # The latest pass at which what is new may join.
+        last = 1 + (max(self.epochs) if job.has_loader else int(min(self.reach, passes)))
+        for file in job.longer - self.job.longer:
+            account.appended[file] = max(0, passes - last), passes - min(self.epochs)
         if new:
             counts = account.counts(self.job.files & self.first_files) or [0]
-            # The earliest and the latest pass at which the new files may join.
-            first = max(min(counts) - 1, min(self.epochs))
-            last = 1 + (max(self.epochs) if job.has_loader else int(min(self.reach, passes)))
+            first = max(min(counts) - 1, min(self.epochs))  # The earliest such pass.
             # Files that are read in their order may join the pass under way, if it has not gone
             # past them. So may those that are added at the end.
             is_ordered = not job.has("shuffle")
@@ -638,7 +747,8 @@ class Run:
         is_free = step and step.kind == "to_device" and not is_stored
         if not (is_inside or is_free or change.name == "several"):
             assert all("restored although" in text for text in said), "there was no warning"
-            assert self.is_refused(Builder(job, self.folder), 0, state, ()), "no allow was needed"
+            needs_allow = self.is_refused(Builder(job, self.folder), 0, state, ())
+            assert needs_allow == bool(change.allow), "no allow was needed"
         if change.name != "add" or job.has_paths_at(place) or job.has("shard", start=place):
             return
         if is_inside and not all(said):
@@ -673,6 +783,10 @@ class Run:
             "not promised": not change.is_accepted,
             "files added": new.files - old.files,
             "files removed": old.files - new.files,
+            "files appended to": new.longer - old.longer,
+            "files put back": (new.files - old.files) & self.account.bounds.keys(),
+            "a zip": old.has("zip"),
+            "a cache": old.has("cache"),
             "inside an interleave": change.step and old.is_inside_interleave(change.place),
             "shards in different passes": apart and not old.has("lanes"),
             "lanes in different passes": apart and old.has("lanes"),

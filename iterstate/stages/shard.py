@@ -103,6 +103,8 @@ class Shard(Stage):
         if self.count == 1 or len(report.warnings) == known:
             return
         present = to_saved(self.upstream.snapshot())
+        if recipe.indexed and _listed(saved) == _listed(present):
+            return  # It deals out the same paths, whatever those files now hold.
         moved = report.shifted_sources > shifts or _leading_parts(saved) != _leading_parts(present)
         stages = list(recipe.inputs[0].walk(every_lane=True))
         siblings = self.siblings(saved, rules)
@@ -303,6 +305,12 @@ def _holds_nothing(recipe: Recipe) -> bool:
     """
     is_plain = recipe.kind in ("map", "random_map", "filter", "enumerate", "zip")
     return is_plain or not recipe.inputs or recipe.plan.passes_holes or recipe.plan.speed_only
+
+
+def _listed(tree: SavedStage) -> list[Any]:
+    """The data of the sources, and for those that give paths, only the names."""
+    sources = (stage for stage in tree.walk() if not stage.inputs)
+    return [one.data["_names"] if one.kind == "files" else one.data for one in sources]
 
 
 def _has_begun(shard: SavedStage) -> bool:

@@ -248,7 +248,7 @@ class _Walk:
                 scope[name] = argument
             else:
                 self.use(argument)
-        if self.is_new("call", id(fn), *((k, id(v.value)) for k, v in arguments.items())):
+        if self.is_new("call", id(fn), *((k, _key(v.value)) for k, v in arguments.items())):
             self.seen["alive", len(self.seen)] = fn, arguments  # Their ids must stay theirs.
             for use in reading.uses:
                 self.visit(use, scope)
@@ -283,6 +283,11 @@ class _Walk:
                 return None, ()
             found = found.then(step, value)
         return found, ()
+
+
+def _key(value: Any) -> Any:
+    """Tell arguments apart. A method or a property is a new object each time it is looked up."""
+    return (id(value.__func__), id(value.__self__)) if isinstance(value, MethodType) else id(value)
 
 
 def _look_up(owner: Any, step: Any) -> Any:

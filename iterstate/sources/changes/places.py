@@ -135,7 +135,7 @@ class Places:
 
     def deal_by_contents(self) -> bool:
         """Return whether a shard's turns may depend on what is in the files of a `files`."""
-        fixed = _STATELESS - {"filter"} | {"full shuffle", "concat"}
+        fixed = _STATELESS - {"filter"} | {"full shuffle", "concat", "zip"}
         shards = self.apart() if self.has_all_shards() else self.shards()
         return any(p.kinds_before(at) - fixed for _, copies in shards for p, at in copies)
 

@@ -32,3 +32,29 @@ def test_load_state_takes_allow(tmp_path):
         print([batch.tolist() for batch in loader])
     """
     assert python(code, tmp_path).strip() == "[[2, 3], [4, 5], [6, 7]]"
+
+
+def test_a_state_without_the_loader_needs_allow_and_skipped_batches_stay_skipped(tmp_path):
+    pytest.importorskip("accelerate")
+    code = """
+        import accelerate, iterstate, pytest, torch
+        from iterstate.integrations.torch import DataLoader
+        def prepared(kind=DataLoader):
+            accelerator = accelerate.Accelerator(cpu=True)
+            return accelerator, accelerator.prepare(kind(range(8), 2), torch.nn.Linear(1, 1))[0]
+        prepared(torch.utils.data.DataLoader)[0].save_state(sys.argv[1])
+        accelerator, loader = prepared()
+        with pytest.raises(iterstate.MismatchError, match="would start afresh"):
+            accelerator.load_state(sys.argv[1])
+        with pytest.warns(UserWarning, match="starts afresh"):
+            accelerator.load_state(sys.argv[1], allow={"data"})
+        with pytest.raises(TypeError, match="method accelerator.skip_first_batches"):
+            accelerate.skip_first_batches(loader, 1)
+        for batch in accelerator.skip_first_batches(loader, 1):
+            accelerator.save_state(sys.argv[1])
+            break
+        accelerator, loader = prepared()
+        accelerator.load_state(sys.argv[1])
+        print(batch.tolist(), [batch.tolist() for batch in loader])
+    """
+    assert python(code, tmp_path).strip() == "[2, 3] [[4, 5], [6, 7]]"

@@ -6,6 +6,7 @@ loaders. accelerate still divides the data, and its own wrapper then runs on a l
 """
 
 import functools
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -99,7 +100,10 @@ class _Prepared:
                     "load_state has put this DataLoader at the saved batch already. Loop over the "
                     "loader itself, without skip_first_batches"
                 )
-            warn("skip_first_batches makes a loader whose position is not saved. Do not save in it")
+            raise TypeError(
+                "accelerate.skip_first_batches makes a loader whose position is not saved. Call "
+                "the method accelerator.skip_first_batches instead"
+            )
         return self.base_dataloader.dataset
 
     def state_dict(self) -> Any:
@@ -249,13 +253,13 @@ def _ranks(loader: Any) -> int | None:
 
 
 def _save(original: Any, folder: Any, *args: Any, **options: Any) -> Any:
-    result = original(folder, *args, **options)
+    """Write our files first, so that a save that was cut short is not whole without them."""
     for loader, own, first in _files(folder, args[3], args[4]):
         if own == first or type(loader) is _OurShard:
             own.write_text(
                 json.dumps({"dispatched_to": _ranks(loader), "state": loader.state_dict()})
             )
-    return result
+    return original(folder, *args, **options)
 
 
 def _load(original: Any, folder: Any, *args: Any, allow: Iterable[str] = (), **options: Any) -> Any:
@@ -263,7 +267,11 @@ def _load(original: Any, folder: Any, *args: Any, allow: Iterable[str] = (), **o
     for loader, own, first in _files(folder, args[3], args[4]):
         path = own if own.exists() and type(loader) is _OurShard else first
         if not path.exists():
-            warn(f"{quoted(path)} is missing, so that DataLoader starts afresh")
+            text = f"{quoted(path)} is missing, so that DataLoader"
+            if "data" not in allow:
+                advice = 'To accept that, call load_state(..., allow={"data"})'
+                raise MismatchError(f"{text} would start afresh. {advice}")
+            warn(f"{text} starts afresh")
             continue
         saved = json.loads(path.read_text())
         if saved["dispatched_to"] != _ranks(loader):
@@ -281,4 +289,21 @@ def _skip(original: Any, loader: Any, num_batches: int = 0) -> Any:
         loader.base_dataloader._epochs.loops.undo_peek()
         if loader.base_dataloader._epochs.restored or not num_batches:
             return loader
+        return _Skipping(loader, num_batches)
     return original(loader, num_batches=num_batches)
+
+
+class _Skipping:
+    """Reads a prepared loader past its first batches, so that its own position is what is saved."""
+
+    def __init__(self, loader: Any, count: int) -> None:
+        self.loader, self.count = loader, count
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __len__(self) -> int:
+        return max(len(self.loader) - self.count, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from itertools.islice(self.loader, self.count, None)

@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import need
 
 # The integrations use private hooks, so each new release has to be tried before it is let in.
-RANGES = {"lightning": ("2.6", "2.7"), "transformers": ("5.25", "5.28")}
+RANGES = {"lightning": ("2.5", "2.7"), "transformers": ("5.25", "5.28")}
 
 
 def need_supported(name: str) -> Any:

@@ -112,6 +112,9 @@ def lightning_cases(folder):
             Theirs(torch.utils.data.DataLoader, size=11, shuffle=True)
         ),
         "Lightning with a group": lambda: fit(Theirs(group=Group())),
+        "Lightning uneven": lambda: fit(
+            DataModule(lambda *part: its.range(5).shard(*part).batch(1))
+        ),
         "Lightning validation": lambda: fit(DataModule(numbers, val))[2:],
         "Lightning tensor parallel": lambda: fit(DataModule(numbers), tensor_parallel()),
         "Lightning tensor parallel resumed": lambda: fit(
@@ -159,13 +162,32 @@ def evaluate_pipelines(folder):
 
 
 def hugging_face_cases(folder):
+    import transformers
+
+    from iterstate.integrations.transformers import Trainer
+
     def tensor_parallel(resume=None):
         model = Regression()
         model._tp_size = 2  # This is how from_pretrained records that it has split a model.
         trainer_for(folder, model).train(resume)
         return model.seen
 
+    class Stream(torch.utils.data.IterableDataset):
+        def __init__(self, start):
+            self.start = start
+
+        def __iter__(self):
+            return ({"labels": n} for n in range(self.start, 8))
+
+    def stream(start):
+        options = {"max_steps": 2, "per_device_train_batch_size": 2, "save_strategy": "no"}
+        args = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
+        Trainer(model := Regression(), args, train_dataset=Stream(start)).train()
+        return model.seen
+
     return {
+        "transformers stream": lambda: stream(0),
+        "transformers streams that differ": lambda: stream(Group().rank),
         "transformers evaluation": lambda: evaluate_pipelines(folder),
         "transformers tensor parallel": tensor_parallel,
         "transformers tensor parallel resumed": lambda: tensor_parallel(f"{folder}/checkpoint-1"),

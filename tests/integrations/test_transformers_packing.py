@@ -9,6 +9,7 @@ import pytest
 
 import iterstate as its
 
+from ..support import ROOT
 from .jobs import EXAMPLES, run, steps, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -188,6 +189,24 @@ def test_documents_may_attend_to_each_other_on_purpose_or_be_alone_in_their_rows
     alone = its.from_sequence([[1, 2, 3]] * 2).pack(5, split=False).batch(2)
     for data in plain, alone.map(ours.causal_lm_inputs):
         assert trainer(tiny("bloom"), data).train().global_step == 1
+
+
+def test_a_run_of_format_2_that_is_now_refused_goes_on_with_plain_rows(ours, tmp_path):
+    import transformers
+
+    def resume(batches):
+        args = transformers.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, optim="sgd")
+        model = tiny("bloom", hidden_size=4, num_hidden_layers=1)
+        fitting = ours.Trainer(model, args, train_pipeline=lambda *_: batches, allow={"stages"})
+        model.register_forward_pre_hook(lambda *a: seen.append(a[2]["input_ids"]), with_kwargs=True)
+        fitting.train(ROOT / "fixtures/format-2/upgrades/transformers/packed")
+
+    batches, seen = ROWS.batch(1).map(ours.causal_lm_inputs), []
+    with pytest.raises(ValueError, match="lets the documents"):
+        resume(batches)
+    seen.clear()
+    resume(batches.map(lambda batch: {key: batch[key] for key in ("input_ids", "labels")}))
+    assert [ids.tolist() for ids in seen] == [list(batches)[1]["input_ids"].tolist()]
 
 
 def test_an_attention_mask_that_hides_the_documents_is_refused(ours, trainer):

@@ -56,3 +56,14 @@ def test_lightning_s_validation_loaders_are_sharded_exactly_once(results):
 def test_the_transformers_trainer_evaluates_each_example_of_a_pipeline_once(results):
     for found in seen(results, "transformers evaluation"):
         assert_evaluated_alike(found)
+
+
+def test_the_transformers_trainer_divides_a_stream_only_if_all_ranks_read_the_same(results):
+    assert seen(results, "transformers stream") == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
+    for refusal in seen(results, "transformers streams that differ"):
+        assert "the ranks read different examples" in refusal
+
+
+def test_lightning_s_ranks_must_have_equally_many_batches(results):
+    for refusal in seen(results, "Lightning uneven"):
+        assert "the ranks have [3, 2] batches" in refusal

@@ -27,7 +27,7 @@ from .shared import lightning as _lightning
 _torch = need("torch", "torch")
 
 
-class DataModule(_lightning.LightningDataModule):  # type: ignore[misc, name-defined]
+class DataModule(_lightning.LightningDataModule):  # type: ignore[misc]
     """Feeds Lightning from a pipeline, and saves its position in Lightning's checkpoints.
 
     Each checkpoint holds every rank's position after the last finished batch, and all else that

@@ -14,7 +14,7 @@ from .fit import Fit
 from .shared import lightning as _lightning
 
 
-class Resume(_lightning.Callback):  # type: ignore[misc, name-defined]
+class Resume(_lightning.Callback):  # type: ignore[misc]
     """Makes `fit(ckpt_path=...)` go on exactly as the saved run would have.
 
     The training loader must be one `iterstate.integrations.torch.DataLoader` or `its.Loader`. It

@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from ...engine.functions.values import plain_digest
 from ...errors import need
-from ..torch import DataLoader
+from ..torch import DataLoader, Group
 
 _accelerate = need("accelerate.data_loader", "transformers")
 _data = need("torch", "torch").utils.data
@@ -60,6 +61,23 @@ def without_own_seed(collator: Any) -> Any:
     return collator
 
 
+class Part(NamedTuple):
+    """A rank's batch, with digests of some of the examples that all ranks should have read."""
+
+    batch: Any
+    digests: list[str | None]
+
+
+def check_same_stream(part: Part) -> None:
+    """Refuse a stream that the ranks read differently. Every rank must call this."""
+    if any(digests != part.digests for digests in Group().all_gather(part.digests)):
+        raise ValueError(
+            "the ranks read different examples from train_dataset. Each reads the whole stream and "
+            "keeps its part, so examples would be lost or repeated. Do not shard the stream, and "
+            "seed it alike on all ranks; or give each rank its own data with train_pipeline"
+        )
+
+
 @dataclasses.dataclass
 class _RankPart:
     """Collates one rank's part of the examples of all ranks. Repeats fill an uneven last list."""
@@ -68,7 +86,9 @@ class _RankPart:
     rank: int
     world_size: int
 
-    def __call__(self, examples: list[Any]) -> Any:
+    def __call__(self, examples: list[Any]) -> Part:
+        ends = [e.values() if isinstance(e, Mapping) else [e] for e in (examples[0], examples[-1])]
+        digests = [plain_digest(value, 64) for values in ends for value in values]
         size = -(-len(examples) // self.world_size)
         part = itertools.islice(itertools.cycle(examples), self.rank * size, (self.rank + 1) * size)
-        return self.collate(list(part))
+        return Part(self.collate(list(part)), digests)

@@ -174,7 +174,7 @@ class KnowsPackedBatches(_Base):  # type: ignore[misc]
         try:
             is_leaking = leaks.leaks(run, inputs, place, tolerance)
         finally:
-            vars(self).update(noted)
+            self.__dict__.update(noted)
             for module, mode in modes.items():
                 module.training = mode
         if self._on_any_rank(is_leaking):

@@ -173,7 +173,15 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
             self._loader, self._awaits_loader = loader, False
         elif self.is_in_train:  # A callback is asking, and its loader has the same data set.
             return _batches(loader, _feed.side_pass)
-        return _batches(loader, _feed.endless)
+        return _batches(loader, self._endless)
+
+    def _endless(self, loader: Loader[Any]) -> Iterator[Any]:
+        """Yield the training batches. The ranks compare their streams in a run's first step."""
+        for batch in _feed.endless(loader):
+            is_first_step = loader is self._loader and not self.state.global_step
+            if is_first_step and isinstance(batch, dataset.Part):
+                dataset.check_same_stream(batch)
+            yield batch
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """Count the steps as the base class does, if `dataloader` is one that will be saved."""
@@ -283,7 +291,11 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
 
 
 def _batches(loader: Loader[Any], iterate: Callable[[Loader[Any]], Iterator[Any]]) -> Any:
-    batches: Any = _feed.Batches(loader, lambda: iterate(loader))
+    def for_model() -> Iterator[Any]:
+        for batch in iterate(loader):
+            yield batch.batch if isinstance(batch, dataset.Part) else batch
+
+    batches: Any = _feed.Batches(loader, for_model)
     if isinstance(loader, DataLoader):
         batches.dataset = loader.dataset  # The trainer counts the examples in it.
     return batches

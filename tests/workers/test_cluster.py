@@ -27,11 +27,11 @@ def client():
 
 
 def lanes(**options):
-    seconds = 0.002 if options else 0
+    trainer = os.getpid()
 
     def lane(i):
         numbers = its.range(i, 10**9, 8).shuffle(buffer=99)
-        return numbers.map(lambda x: (x, os.getpid(), time.sleep(seconds)))
+        return numbers.map(lambda x: (x, os.getpid(), time.sleep(0.002 * (os.getpid() != trainer))))
 
     return its.lanes(lane, 8, **options)
 
@@ -114,7 +114,7 @@ def test_a_maps_element_that_kills_workers_is_an_error_and_one_death_is_not(clie
 
 
 @slow
-def test_workers_join_and_leave_and_the_scheduler_is_lost():
+def test_workers_join_and_leave_and_the_scheduler_is_lost(request):
     with dask_client(0) as client, iter(lanes(workers=4, executor=client)) as iterator:
         cluster, joined = client.cluster, threading.Event()
 
@@ -140,6 +140,9 @@ def test_workers_join_and_leave_and_the_scheduler_is_lost():
                 while True:
                     seen.append(next(iterator))
         seen += take(restored(lanes(), iterator.state_dict()), 50)
+        # The cluster would try to reach its scheduler for 30 seconds as it closes.
+        brief = sys.modules["dask"].config.set({"distributed.comm.timeouts.connect": "1s"})
+        request.addfinalizer(lambda: brief.__exit__(None, None, None))
     assert [x for x, *_ in seen] == [x for x, *_ in read(lanes(), len(seen))]
 
 

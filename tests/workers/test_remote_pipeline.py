@@ -80,7 +80,8 @@ def test_an_element_that_kills_three_workers_is_an_error_at_its_position(kind, t
             ):
                 next(iterator)
             mended = its.lanes(lambda i: its.range(i, 999, 2).map(int), 2)
-            assert next(restored(mended, iterator.state_dict())) == 201
+            with pytest.warns(UserWarning, match="poison"):
+                assert next(restored(mended, iterator.state_dict(), allow={"functions"})) == 201
     assert len(list(tmp_path.iterdir())) in (3, 4)  # One more may go to find the position.
 
 

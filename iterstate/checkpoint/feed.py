@@ -108,7 +108,7 @@ class Feed:
             signal = max(signals)
             count = 0 if signal else max(counts) if self.mode == "pad" else min(counts)
             if count and self.must_compare:
-                rank_check.check_elements(self.ranks, self.name, self.source, fetched)
+                rank_check.check_elements(self.ranks, self.name, self.source, fetched, self.peek)
                 self.must_compare = False
             if count:
                 self.keep_journal(step, count, counts, moves)
@@ -150,6 +150,16 @@ class Feed:
         except FetchInterrupted:
             return self.signals.received
         return 0
+
+    def peek(self, count: int) -> list[Any]:
+        """Return the next elements and leave them to come. Only a source of ours gives any."""
+        if not self.can_rewind:
+            return []
+        snapshot = self.source._snapshot()
+        try:
+            return list(islice(self.elements, count))
+        finally:
+            self.rewind(snapshot)
 
     def rewind(self, snapshot: Any) -> None:
         self.source._rewind(snapshot)

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..store import codec, frameworks, trees
 from .ranks import Ranks
 
 _MOST_COMPARED = 1 << 20  # A longer list is not searched for the same values in another order.
+_PEEKED = 8
 _SELECT_BY_VALUE = ("filter", "flat_map", "bucket")
 
 
@@ -42,8 +43,13 @@ def check_shards(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> None:
                 raise _order_error(name, missing, strays[0])
 
 
-def check_elements(ranks: Ranks, name: str, source: Any, elements: list[Any]) -> None:
-    """Raise if all ranks have the same pipeline, and have read the same elements from it."""
+def check_elements(
+    ranks: Ranks, name: str, source: Any, elements: list[Any], peek: Callable[[int], list[Any]]
+) -> None:
+    """Raise if all ranks have the same pipeline, and read the same elements from it.
+
+    The first may be equal by chance, where a function divides the data. So `peek` gives more.
+    """
     outline = [
         [stage.kind, stage.settings, stage.data]
         for recipe, _ in _pipelines(source)
@@ -52,11 +58,15 @@ def check_elements(ranks: Ranks, name: str, source: Any, elements: list[Any]) ->
     ]
     if len(set(ranks.gather("loop compares stages", _digest(outline)))) > 1:
         return
-    first, *others = ranks.gather("loop compares elements", _digest_of_element(elements[:1]))
-    if first is not None and all(other == first for other in others):
+
+    def are_equal(read: Callable[[], list[Any]]) -> bool:
+        digests = ranks.run_on_all("loop compares elements", lambda: _digest_of_element(read()))
+        return digests[0] is not None and len(set(digests)) == 1
+
+    if are_equal(lambda: elements[:1]) and are_equal(lambda: elements[1:] + peek(_PEEKED)):
         raise MismatchError(
             f"all {ranks.size} ranks have the same pipeline in {quoted(name)} and the same first "
-            "element, so they would train on the same data. Divide it with shard(rank, "
+            "elements, so they would train on the same data. Divide it with shard(rank, "
             "world_size), lanes(..., rank=rank, world_size=world_size) or the DataLoader's group=. "
             f"If they are meant to read the same, give the saver replicated=[{quoted(name)}]"
         )
@@ -68,13 +78,15 @@ def _pipelines(source: Any) -> list[tuple[Recipe, int | None]]:
 
 def _shards(recipe: Recipe, epoch: int | None) -> Iterator[list[Any]]:
     """For each shard, yield what it divides, its index, and a digest and words for the order."""
+    contents: dict[int, Any] = {}  # Lanes may share a long list.
     for stage in recipe.walk(every_lane=True):
         if stage.plan.shard and stage.plan.shard[1] > 1 and not stage.plan.parallel_inputs:
             index, count = stage.plan.shard
             before = list(stage.walk(every_lane=True))[:-1]
             sources = [one for one in before if not one.inputs]
             earlier = [one.plan.shard for one in before if one.plan.shard]
-            data = [list(map(_contents, sources)), earlier, count]
+            contents |= {id(one): _contents(one) for one in sources if id(one) not in contents}
+            data = [[contents[id(one)] for one in sources], earlier, count]
             order = list(_ordering(stage))
             words = [f"{kind}({_listed(settings)})" for kind, settings in order if settings]
             if epoch is not None and stage.varies_by_epoch:

@@ -42,6 +42,8 @@ def restarted(recipe: Recipe, given: list[SavedStage], rules: RestoreRules) -> S
         same_data = not any(_changed_data(pairs) for pairs in ranks)
         if not text and same_data and (other := next(filter(None, others), None)):
             text = f"on another rank, {other[0]}"
+        if not text and _read_one_shard(ranks[1:] if len(given) == 1 else ranks):
+            text = "all ranks had read the same shard"
     if not text:
         return None
     rules.require(
@@ -103,6 +105,21 @@ def _is_other_shard(pair: _Pair) -> bool:
         settings.get("world_size", settings["count"]),
     )
     return before[1] == shard[1] and before[0] != shard[0]
+
+
+def _read_one_shard(ranks: list[list[_Pair]]) -> bool:
+    """Say whether several ranks were all saved with the first shard, as when `rank=` is missing."""
+
+    def shards(pairs: list[_Pair]) -> list[tuple[int, int]]:
+        dealing = [p.saved.settings for p in pairs if p.saved and p.recipe.plan.shard]
+        return [
+            (s.get("rank", s.get("index", 0)), s.get("world_size", s.get("count", 1)))
+            for s in dealing
+        ]
+
+    first, *others = [shards(pairs) for pairs in ranks] or [[]]
+    is_divided = any(count > 1 for _, count in first)
+    return bool(others) and is_divided and all(other == first for other in others)
 
 
 def _changed_data(pairs: list[_Pair]) -> list[str]:

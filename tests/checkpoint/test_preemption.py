@@ -141,6 +141,7 @@ def test_ranks_save_or_give_up_when_one_source_stalls(tmp_path, signalled):
                 if (x, rank) == (3, 1):
                     stalled.set()
                     threading.Event().wait()
+                return rank
             data = iter(its.range(9).map(source))
             for _ in its.Saver(sys.argv[1], {"data": data}, group=Group()).loop(data):
                 pass

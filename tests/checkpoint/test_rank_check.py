@@ -72,6 +72,7 @@ SOUND = {
     "own data": lambda r: its.range(r * 50, r * 50 + 40).shuffle(seed=r).shard(r, 2),
     "own sample": lambda r: DATA.shuffle(seed=r),
     "own filter": lambda r: DATA.filter(lambda x: x % 2 == r),
+    "equal at first": lambda r: its.Loader(DATA.map(lambda x: r * (x % 4))),
     "equal elements": lambda r: DATA.shard(r, 2).map(lambda _: 0),
     "twice": lambda r: its.concat(*(DATA.shuffle(seed=s).shard(r, 2) for s in (1, 2))),
     "lanes": lambda r: lanes(lambda i: DATA.shuffle().shard(i, 4).shuffle(seed=i), r),
@@ -116,6 +117,12 @@ def test_replicated_says_that_they_are_meant_to(tmp_path):
 def test_sound_pipelines_pass_at_the_start_and_at_a_rerun(tmp_path, make):
     for until in (2, 4):
         assert [len(found) for found in run(tmp_path, make, until=until)] == [2, 2]
+
+
+@pytest.mark.parametrize("wrap", [iter, its.Loader])
+def test_looking_past_an_equal_first_element_costs_none(tmp_path, wrap):
+    found = run(tmp_path, lambda r: wrap(its.range(4).map(lambda x: x * (1 + r))), until=4)
+    assert found == [[0, 1, 2, 3], [0, 2, 4, 6]]
 
 
 def test_shards_within_shards_may_each_have_their_own_order(tmp_path):

@@ -19,25 +19,40 @@ def uneven(rank):
     return its.range(100 * rank, 100 * rank + 5 + 4 * rank)
 
 
+def with_sampler(rank, seed):
+    torch = pytest.importorskip("torch")
+    from iterstate.integrations.torch import DataLoader
+
+    sampler = torch.utils.data.DistributedSampler(range(40), 2, rank, seed=seed)
+    return DataLoader(range(40), None, sampler=sampler)
+
+
 REFUSED = {
+    "sampler-seeds": lambda rank: with_sampler(rank, rank),
     "seeds": lambda rank: DATA.shuffle(seed=1337 + rank).shard(rank, 2),
     "lanes": lambda _: lanes(),
+    "no-rank": lambda _: lanes(world_size=2),
     "no-shard": lambda _: DATA.shuffle(),
     "uneven": uneven,
 }
 MENDED = {
     "seeds": lambda rank: DATA.shuffle(seed=1337).shard(rank, 2),
     "lanes": lambda rank: lanes(rank=rank, world_size=2),
+    "no-rank": lambda rank: lanes(rank=rank, world_size=2),
     "no-shard": lambda rank: DATA.shuffle().shard(rank, 2),
+    "sampler-seeds": lambda rank: with_sampler(rank, 0),
+    "no-sampler": lambda rank: with_sampler(rank, 0),
 }
 
 
 def resume(folder, name, make, replicated=(), errors=False, **options):
     """Return all that each rank has trained on, before the checkpoint and after it."""
-    shutil.copytree(ROOT / "fixtures/format-2/upgrades/ranks" / name, folder / name)
+    if not (folder / name).exists():
+        shutil.copytree(ROOT / "fixtures/format-2/upgrades/ranks" / name, folder / name)
 
     def job(group):
-        data, seen = its.Loader(make(group.rank)), []
+        data, seen = make(group.rank), []
+        data = its.Loader(data) if isinstance(data, its.Pipeline) else data
         items = {"data": data, "seen": seen}
         saver = its.Saver(folder / name, items, group=group, replicated=replicated)
         for _, x in saver.loop(data, **options):
@@ -61,6 +76,14 @@ def test_the_mended_program_goes_on_and_misses_no_record(tmp_path, name):
     one, other = ([x for x in own if x is not None] for own in (one, other))
     assert {*one, *other} == set(range(40))
     assert len({*one[3:], *other[3:]}) == len(one[3:] + other[3:])
+
+
+@pytest.mark.parametrize("name", ["seeds", "no-rank", "sampler-seeds"])
+def test_the_pass_starts_again_only_once_if_allow_stays(tmp_path, name):
+    with pytest.warns(UserWarning, match="starts again"):
+        resume(tmp_path, name, MENDED[name], allow={"stages"}, until=6)
+    one, other = resume(tmp_path, name, MENDED[name], allow={"stages"})
+    assert sorted(one[3:] + other[3:]) == list(range(40))
 
 
 @pytest.mark.parametrize("name", ["lanes", "no-shard"])

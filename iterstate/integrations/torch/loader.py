@@ -314,7 +314,8 @@ class DataLoader(Loader[Any], _TorchLoader):  # type: ignore[misc]
         order = self._epochs.order
         if self._seeded:
             return order.ahead._pipelines()  # type: ignore[no-any-return]
-        if type(sampler := getattr(order, "source", None)) is not _data.DistributedSampler:
+        sampler: Any = getattr(order, "source", None)
+        if type(sampler) is not _data.DistributedSampler:
             return []
         indices = constructors.range(len(sampler.dataset))  # This stands for the sampler's order.
         indices = indices.shuffle(seed=sampler.seed) if sampler.shuffle else indices

@@ -10,7 +10,7 @@ import xxhash
 
 from ...engine import draws
 from ...engine.state import RestoreOptions
-from ...errors import need
+from ...errors import need, warn
 from ...sources.sample import sample_of
 from .parts import GLOBALS, Parts, Recorder, has_state
 from .stream_order import StreamOrder, refuse_data
@@ -194,6 +194,31 @@ class SamplerOrder(StreamOrder):
 
     def saved_form(self, snapshot: dict[str, Any]) -> dict[str, Any]:
         return _converted(super().saved_form(snapshot), pickle.loads)
+
+    def prepare(self, states: list[Any], options: RestoreOptions) -> tuple[Any, Callable[[], None]]:
+        """With `allow={"stages"}`, a DistributedSampler that is new or reseeded starts again."""
+        if "stages" not in options.allow or not (change := self.new_division(states, options)):
+            return super().prepare(states, options)
+        epoch, text = states[0]["epoch"], f"{change}, so the epoch starts again"
+        fresh = {"epoch": epoch, "position": 0, "is_under_way": False, "sampler": None}
+
+        def commit() -> None:
+            self.tell_epoch(epoch)
+            self.go_on_from(self.snapshot() | fresh | {"epochs_set": self.epochs_set()})
+            if options.changes is not None:
+                options.changes.append(text)
+            warn(f"restored although {text}")
+
+        return {}, commit
+
+    def new_division(self, states: list[Any], options: RestoreOptions) -> str:
+        if type(self.source) is not _data.DistributedSampler or self.source.num_replicas == 1:
+            return ""
+        if not states[0].get("split"):
+            return "it has a DistributedSampler now"
+        states = [*states, *(options.all_states() if options.all_states else ())]
+        seeds = {state["settings"].get("sampler's seed") for state in states}
+        return "the sampler's seed has changed" if seeds - {self.source.seed} else ""
 
     def suits_all_ranks(self, state: dict[str, Any]) -> bool:
         """A plain DistributedSampler is at the same epoch and position on every rank."""

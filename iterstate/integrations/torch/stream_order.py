@@ -181,13 +181,12 @@ class StreamOrder:
                 "is right only if both read the same data. its.Gathered saves each rank's own"
             )
         snapshot = self.checked(state | {"parts": pickle.dumps(state["parts"])}, options)
+        return state, lambda: self.go_on_from(snapshot)
 
-        def commit() -> None:
-            self.rewind(snapshot)
-            self.restored, self.told, self.leads = (snapshot, self.parts.read()), [], False
-            self.listen(True)
-
-        return state, commit
+    def go_on_from(self, snapshot: dict[str, Any]) -> None:
+        self.rewind(snapshot)
+        self.restored, self.told, self.leads = (snapshot, self.parts.read()), [], False
+        self.listen(True)
 
     def own_state(self, states: list[Any]) -> Any:
         before, now = ((split or (0, 1))[1] for split in (states[0]["split"], self.split))

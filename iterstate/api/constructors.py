@@ -194,8 +194,9 @@ def mix(
         weights: The relative share of each source, by name. By default all are equal. A source with
             the weight 0 is not read.
         seed: The seed of the draws.
-        stop: "all" goes on until every source has ended. "first" ends with the first that does.
-        size: A function that gives an element's size, such as `len` for its tokens. Weights are
+        stop: "all" goes on until every source has ended, and warns if one runs dry while `weights`
+            or a `schedule` give it a share. "first" ends with the first source that does.
+        size: A function that gives an element's size, such as its count of tokens. Weights are
             then shares of the summed size. Without it they are shares of the elements.
         schedule: A list of `(start, weights)`. Those weights take over once the mix has given
             `start` elements, or units of `size`, in this epoch or pass of a `repeat`. Inside
@@ -208,8 +209,9 @@ def mix(
         TypeError: If `sources` or `weights` is not a dict, `size` is not a function, or `schedule`
             is not a list of pairs.
         ValueError: If there is no source, if the dicts differ in their names, if a weight is
-            negative or all are 0, or if the starts do not rise. While iterating, if a size is not a
-            number of 0 or more.
+            negative or all are 0, if the starts do not rise, or if a source with a weight is
+            repeated for ever but is empty. While iterating, if a size is not a number of 0 or more,
+            or counts the fields of an element, as `len` does for a dict.
 
     Example:
         >>> import iterstate as its

@@ -194,7 +194,8 @@ class Pipeline(HasRecipe, Generic[T]):
             executor: "thread" for work that releases the GIL, "process" for pure Python, or a
                 `concurrent.futures.Executor`, which stays yours to shut down.
             on_error: "raise" passes on an exception from `fn`. "skip" logs it and drops the
-                element.
+                element. A map that has never given an element still raises its first failure,
+                after 1,000 failures or at the end of the epoch.
             batch_size: If given, `fn` maps a list of up to this many elements to a list of the same
                 length, as fast tokenizers do. The lists may be cut differently after a restore, so
                 each result must depend on its own input alone.
@@ -239,7 +240,8 @@ class Pipeline(HasRecipe, Generic[T]):
             executor: "thread" for work that releases the GIL, "process" for pure Python, or a
                 `concurrent.futures.Executor`, which stays yours to shut down.
             on_error: "raise" passes on an exception from `fn`. "skip" logs it and drops the
-                element.
+                element. A map that has never given an element still raises its first failure,
+                after 1,000 failures or at the end of the epoch.
 
         Returns:
             A pipeline of the results.
@@ -427,7 +429,7 @@ class Pipeline(HasRecipe, Generic[T]):
             n: How many to keep.
 
         Returns:
-            A pipeline of at most `n` elements.
+            A pipeline of at most `n` elements. Its `len` is `n` if this one is endless.
 
         Raises:
             TypeError: If `n` is not an integer.
@@ -531,7 +533,8 @@ class Pipeline(HasRecipe, Generic[T]):
             size: The number of elements in a batch.
             drop_remainder: Whether to drop the last batch if it is not full.
             pad: The value that fills up arrays of different shapes: one number, or a dict of
-                numbers by key. With None, different shapes are an error.
+                numbers by key. With None, different shapes are an error. A "labels" of signed
+                integers gets -100, unless a dict names it.
             collate: A function that turns a list of elements into a batch, in place of stacking.
 
         Returns:
@@ -550,8 +553,8 @@ class Pipeline(HasRecipe, Generic[T]):
 
     def bucket(
         self,
-        length: Callable[[T], int],
-        boundaries: Sequence[int],
+        length: Callable[[T], float],
+        boundaries: Sequence[float],
         batch_sizes: Sequence[int],
         *,
         pad: Any = 0,
@@ -560,18 +563,19 @@ class Pipeline(HasRecipe, Generic[T]):
         """Group elements of similar length into batches, so that they need little padding.
 
         Args:
-            length: Called as `length(element)`, and returns an integer.
+            length: Called as `length(element)`, and returns a number of 0 or more.
             boundaries: The lengths at which the second and later buckets start, in rising order.
             batch_sizes: The batch size of each bucket. There is one more than there are boundaries.
             pad: The value that fills up arrays of different shapes: one number, or a dict of
-                numbers by key.
+                numbers by key. A "labels" of signed integers gets -100, unless a dict names it.
             collate: A function that turns a list of elements into a batch, in place of stacking.
 
         Returns:
             A pipeline of batches. Each comes when its bucket is full, or when the data ends.
 
         Raises:
-            ValueError: If the boundaries do not rise, or the number of batch sizes is wrong.
+            ValueError: If the boundaries do not rise, or the number of batch sizes is wrong. While
+                iterating, if `length` counts the fields of an element, as `len` does for a dict.
 
         Example:
             >>> import iterstate as its
@@ -598,7 +602,8 @@ class Pipeline(HasRecipe, Generic[T]):
             length: The number of tokens in a row.
             split: Whether a sequence that does not fit continues in the next row. If False, all of
                 it moves to the next row.
-            pad: The value that fills up a row: one number, or a dict of numbers by key.
+            pad: The value that fills up a row: one number, or a dict of numbers by key. A "labels"
+                of signed integers gets -100, unless a dict names it.
             lookahead: With `split=False`, fill each row with the sequences that fit best among the
                 next so many, which leaves far less padding. Each comes out whole and once, at most
                 that many rows after it was read. The state holds those that wait.
@@ -684,6 +689,8 @@ class Pipeline(HasRecipe, Generic[T]):
     def to_device(self, device: Any) -> Pipeline[Any]:
         """Move the arrays in each element to a device. Put `prefetch` after it to overlap the copy.
 
+        An element is safe to use on the CUDA stream that is current when it is delivered.
+
         Args:
             device: A torch device or its name, such as "cuda", or a JAX device or sharding. It may
                 also be a function, which is called with the whole element.
@@ -693,7 +700,8 @@ class Pipeline(HasRecipe, Generic[T]):
 
         Raises:
             TypeError: If `device` is none of those.
-            ValueError: If torch does not know the name, or finds no CUDA device.
+            ValueError: If torch does not know the name, or finds no CUDA device. While iterating,
+                if an integer does not fit the dtype that JAX would give it.
 
         Example:
             >>> import iterstate as its

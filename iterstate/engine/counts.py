@@ -58,7 +58,7 @@ def counts_in(snapshot: Snapshot) -> Counts:
         if isinstance(stage, RemoteSnapshot):
             if not may_have_counts(stage.recipe):
                 continue
-            stage, recipe = stage.fetch(stage.position), stage.recipe
+            recipe, stage = stage.recipe, stage.fetch(stage.position)
         if isinstance(stage, SavedStage):
             kind, state, inputs = stage.kind, stage.state, stage.inputs
             while recipe and recipe.plan.speed_only:

@@ -249,7 +249,8 @@ class Iterator(LoopSource, Generic[T]):
         Returns:
             A dict for each stage, upstream first. `stage` is its kind, `elements` how many it has
             made, and `seconds` its own time, which is sampled where calls are very quick. A mix
-            adds `sources`: by name, the `elements` (and `size`) given since the run began.
+            adds `sources`: by name, the `elements` (and `size`) given since the run began. A stage
+            that skips failures adds their count as `skipped`.
 
         Example:
             >>> import iterstate as its

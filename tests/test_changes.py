@@ -15,6 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*twice")
 
 STAGES = ["add", "add", "remove", "resize", "mix"]
 FILES = ["add files", "remove files", "swap files"]
+EDITS = ["edit", "edit", "add"]  # An added stage is one more to edit.
+CONTENTS = ["append to files", "append to files", "remove files", "put back files"]
 
 randoms = st.randoms(use_true_random=False)
 # One example restores dozens of times, so shrinking would take minutes. A failure shows its notes.
@@ -40,14 +42,14 @@ def test_an_accepted_change_of_files_loses_and_repeats_nothing(random):
 
 @fewer
 @given(randoms)
-def test_accepted_changes_of_both_kinds_go_together(random):
-    run(random, STAGES + FILES, note=note)
+def test_accepted_changes_of_all_kinds_go_together(random):
+    run(random, STAGES + FILES + EDITS + CONTENTS, wide=True, note=note)
 
 
 @fewer
 @given(randoms)
 def test_any_change_is_refused_or_right(random):
-    run(random, STAGES + FILES, anywhere=True, note=note)
+    run(random, STAGES + FILES + EDITS + CONTENTS, anywhere=True, wide=True, note=note)
 
 
 @pytest.mark.parametrize(

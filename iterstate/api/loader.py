@@ -199,6 +199,8 @@ class Loader(LoopSource, Generic[T]):
 class _EpochIterator(Iterator[T]):
     """An iterator that stays open at its end, so that the next epoch can reuse its workers."""
 
+    _has_later_epochs = True
+
     def _finish(self) -> None:
         self._finished = True
 

@@ -12,6 +12,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from ..errors import ChangedFileError
 from .saved import RemoteSnapshot, SavedStage, Snapshot
 
 T = TypeVar("T")
@@ -90,6 +91,17 @@ class Past:
 def from_epoch(history: History, epoch: int) -> History:
     """Return the part of a history that may matter in `epoch` or later."""
     return {key: eras for key, eras in history.items() if eras[-1][0] > (epoch,)}
+
+
+def check_ends_with_epoch(history: History, epoch: int, shards: Iterable[tuple[int, int]]) -> None:
+    """Raise if a shard needs an older layout in an epoch that another iterator will read."""
+    later = [key for key in from_epoch(history, epoch + 1) if not key.startswith(DEPARTED)]
+    if later and any(count > 1 for _, count in shards):
+        raise ChangedFileError(
+            "its files have changed, and another rank has begun a later epoch with the old ones. "
+            "This rank's iterator for that epoch would not know of them, so the shards would "
+            "overlap. Put the files back to resume, and change them where all are in one epoch"
+        )
 
 
 def saved_form(

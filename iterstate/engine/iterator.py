@@ -118,6 +118,7 @@ class Iterator(LoopSource, Generic[T]):
     _ready_elements: Any = ()  # The rest of its elements, if they are computed already.
     _dirty = False  # Whether the stages may stand elsewhere than the snapshot, as during a read.
     _uses_blocks = True
+    _has_later_epochs = False  # Whether it will be moved on to them, with its history.
 
     def __init__(self, recipe: Recipe, epoch: int = 0, on_end: Action | None = None) -> None:
         self._recipe, self._on_end = recipe, on_end
@@ -488,6 +489,8 @@ class Iterator(LoopSource, Generic[T]):
             node = runner.start(self._recipe, info)
             with runner.stats.paused():
                 node.load(tree, rules)
+            if rules.report.file_changes and not self._has_later_epochs:
+                history.check_ends_with_epoch(info.history, info.epoch, self._recipe.shards)
         except BaseException:
             close_if_unused()
             raise

@@ -4,6 +4,7 @@ A cache is a set of immutable pieces, each a span of elements with the upstream'
 Whoever needs an element that no piece holds computes it and adds a piece, so nobody waits or locks.
 """
 
+import contextlib
 import functools
 import logging
 import os
@@ -71,7 +72,9 @@ class Cache(Stage):
         identity = [context.lane, opened_as, sorted(context.skipped_failures)]
         if isinstance(self.store, _Memory):
             return self.store.setdefault(repr(identity), {})
-        found = [(n.recipe.label, n.stage.data_fingerprint()) for n in self.upstream.walk()]
+        # A restore closes the stages that are to run in a worker, so new ones are asked.
+        with contextlib.closing(self.node.build(recipe.inputs[0], self.upstream.context)) as fresh:
+            found = [(n.recipe.label, n.stage.data_fingerprint()) for n in fresh.walk()]
         found.append(("the input of an interleave", codec.fingerprint(context.opened_for)))
         if not self.key and (unknown := [label for label, value in found if value is None]):
             raise ValueError(

@@ -275,6 +275,17 @@ def test_shards_of_data_that_grows_never_overlap(order, alone):
     assert accepted
 
 
+def test_iterators_of_single_epochs_refuse_new_files_while_their_epochs_differ(folder):
+    def make(index):
+        return its.files(folder / "*").shuffle().shard(index, 2)
+
+    ranks = [make(index).iterate(index) for index in range(2)]
+    state = its.merge_states([rank.state_dict() for rank in ranks if next(rank)])
+    write(folder / "0")
+    with pytest.raises(its.MismatchError, match="begun a later epoch"):
+        restored(make(0), state, **DATA)
+
+
 # Held elements
 
 

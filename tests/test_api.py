@@ -113,7 +113,7 @@ API = {
             "wait()",
             "close()",
             "loop(source, *, every_steps=None, every_seconds=None, until=None, epochs=None, "
-            "on_epoch_end=None, accumulate=None, allow=())",
+            "on_epoch_end=None, accumulate=None, allow=(), uneven='raise')",
             "replay(step, item, *, rank=None)",
             "origins(step, item, *, rank=None)",
             "stop()",

@@ -177,7 +177,7 @@ class Loader(LoopSource, Generic[T]):
 
     def _progress(self) -> tuple[int, float | None]:
         info, position, _ = self._delivered
-        return position, None if info.altered else self._length
+        return position, None if info.altered or info.history else self._length
 
     def _pipelines(self) -> list[tuple[Recipe, int | None]]:
         return [(self._iterator._recipe, self.epoch)]

@@ -94,8 +94,9 @@ class Switch(LoopSource, Generic[T]):
             >>> next(switch)
             100
         """
-        if name != self.active:
-            self._record(name, active=name)
+        is_move = name != self.active
+        self._record(name, active=name)
+        if is_move:
             self._set_bookmark(is_restored=self._is_as_restored(name))
 
     def restart(self, name: str) -> None:
@@ -150,6 +151,8 @@ class Switch(LoopSource, Generic[T]):
             _prepare_pipeline(name, iterator, *unclaimed.pop(name))()
         self._iterators[name] = iterator
         self._record(name, added=self._delivered.added | {name}, unclaimed=unclaimed)
+        if name == self.active:  # It was selected in the restored state.
+            self._set_bookmark(is_restored=True)
 
     def stats(self) -> list[dict[str, Any]]:
         """Report what each stage of each pipeline has done, as `Iterator.stats` does.
@@ -232,7 +235,8 @@ class Switch(LoopSource, Generic[T]):
         self._record(self.active)
 
     def _progress(self) -> tuple[int, float | None]:
-        return self._iterators[self.active].position, None  # A step may select another.
+        iterator = self._iterators.get(self.active)  # A restored one may not be added again yet.
+        return iterator.position if iterator is not None else 0, None  # A step may select another.
 
     def _pipelines(self) -> list[tuple[Recipe, int | None]]:
         return [

@@ -388,7 +388,7 @@ class Iterator(LoopSource, Generic[T]):
 
     def _progress(self) -> tuple[int, float | None]:
         info, position, _ = self._snapshot()
-        return position, None if info.altered else self._recipe.length
+        return position, None if info.altered or info.history else self._recipe.length
 
     def _pipelines(self) -> list[tuple[Recipe, int | None]]:
         return [(self._recipe, self._snapshot()[0].epoch)]

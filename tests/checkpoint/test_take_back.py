@@ -162,6 +162,15 @@ def test_explicit_moves_are_kept(tmp_path):
     assert first("switch", switch) == read(DATA)[1]
 
 
+def test_a_peek_at_a_pipeline_that_is_added_after_the_restore_is_taken_back(tmp_path):
+    saver, switch = start(tmp_path, SOURCES["switch"])
+    switch.add("more", its.range(4)), switch.select("more")
+    assert train(saver, switch, until=1) == [0]
+    saver, switch = start(tmp_path, SOURCES["switch"])
+    saver.restore(), switch.add("more", its.range(4)), peek(switch)
+    assert train(saver, switch) == [1, 2, 3]
+
+
 def test_a_source_that_cannot_go_back_is_refused(tmp_path):
     saver, source = start(tmp_path / "a", Counter)
     peek(source)

@@ -95,14 +95,13 @@ def test_a_nested_loop_leaves_the_outer_one_where_it_was():
     assert list(zip(loader, loader, strict=False)) == [(0, 0), (1, 1), (2, 2)]
 
 
-def test_a_pass_for_statistics_is_warned_of_unless_the_epoch_is_set(tmp_path):
+def test_a_pass_for_statistics_before_the_loop_costs_no_epoch(tmp_path):
     saver = its.Saver(tmp_path, {"data": (loader := DataLoader(range(2)))})
     sum(loader), loader.set_epoch(0)
     assert len(list(saver.loop(loader, epochs=2))) == 4
     saver = its.Saver(tmp_path / "other", {"data": (loader := DataLoader(range(2)))})
     sum(loader)
-    with pytest.warns(UserWarning, match="each pass counts as an epoch"):
-        list(saver.loop(loader, epochs=2))
+    assert len(list(saver.loop(loader, epochs=2))) == 4
 
 
 @pytest.mark.parametrize("sizes", [(3, 5), (5, 3)])

@@ -68,10 +68,8 @@ def test_reads_of_any_sizes_give_the_same_stream(folder, recipe, sizes, speed):
                 iterator.load_state_dict(state)
             seen += [element for block in take(iterator, 2) for element in block]
             state = iterator.state_dict()
-    assert (
-        seen + list(restored(build(recipe, folder).batch(1, collate=lambda b: b[0]), state))
-        == whole
-    )
+    rest = restored(build(recipe, folder).batch(1, collate=list), state)
+    assert seen + [element for (element,) in rest] == whole
 
 
 @given(recipes, strides, st.integers(0, 5))

@@ -9,6 +9,8 @@ import __future__
 import ast
 import functools
 import linecache
+import os
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +23,11 @@ from .values import short_digest
 
 Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
+# Some versions of Python fail if two threads build syntax trees at once.
+_PARSING = threading.RLock()
+os.register_at_fork(
+    before=_PARSING.acquire, after_in_parent=_PARSING.release, after_in_child=_PARSING.release
+)
 _NOT_CODE = {"annotation", "returns", "ctx", "kind", "type_comment", "type_params"}
 _LEAVES = (ast.Return, ast.Yield, ast.YieldFrom, ast.Raise, ast.Assert, ast.Break, ast.Continue)
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
@@ -49,11 +56,11 @@ def read(code: CodeType, filename: str) -> Reading | None:
 def _definitions(text: str, flags: int) -> dict[tuple[int, str], list[tuple[CodeType, Definition]]]:
     """Return the functions of a file, compiled and parsed, by their first line and name."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # Importing the file has given them.
+        with _PARSING, warnings.catch_warnings(action="ignore"):  # The import has given them.
             tree = ast.parse(text)
             flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # As in a notebook.
             codes = [compile(tree, "", "exec", flags, dont_inherit=True)]
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, SystemError):
         return {}
     nodes: dict[tuple[int, str], list[Definition]] = {}
     for node in ast.walk(tree):

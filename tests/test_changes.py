@@ -73,6 +73,17 @@ def test_the_hard_situations_occur(what, seed, situations):
     assert situations <= run(Random(seed), what)
 
 
+@pytest.mark.parametrize(
+    ("what", "seed", "situations"),
+    [
+        (EDITS, 37, {"edit", "a zip", "a cache", "hosted lanes"}),
+        (CONTENTS, 209, {"files appended to", "a zip", "hosted lanes"}),
+    ],
+)
+def test_edits_and_longer_files_meet_zips_caches_and_hosted_lanes(what, seed, situations):
+    assert situations <= run(Random(seed), what, wide=True)
+
+
 @pytest.mark.parametrize("seed", [11, 38])
 def test_edits_that_would_make_shards_overlap_are_drawn_and_refused(seed):
     assert "refused" in run(Random(seed), STAGES, anywhere=True)

@@ -148,7 +148,7 @@ def test_a_renamed_folder_is_still_a_move(source, folder, tmp_path):
 
 def test_shuffled_shards_take_a_look_alike_folder_at_the_next_pass(folder, tmp_path):
     def make(index):
-        return opened(its.files(tmp_path / "*/*").shuffle().repeat(2).shard(index, 2))
+        return opened(its.files(tmp_path / "*/*").shuffle().repeat(3).shard(index, 2))
 
     _, state = stopped(make, (5, 1))
     shutil.rmtree(folder)
@@ -156,7 +156,7 @@ def test_shuffled_shards_take_a_look_alike_folder_at_the_next_pass(folder, tmp_p
         write(tmp_path / "e" / name)
     states = [restored(make(index), state, **DATA).state_dict() for index in range(2)]
     rest = [x for index in range(2) for x in restored(make(index), states[index])]
-    assert len(rest) == len(set(rest)) and set(rest) in (set(), set(lines(*tmp_path.glob("*/*"))))
+    assert sorted(rest) == sorted(lines(*tmp_path.glob("*/*")))
 
 
 def test_with_no_samples_a_pattern_that_covers_both_folders_has_new_files(tmp_path):

@@ -50,7 +50,7 @@ API = {
             "unbatch()",
             "interleave(fn, *, cycle, block=1)",
             "scan(fn, initial)",
-            "shuffle(*, buffer=None, seed=0, reshuffle=True, save='contents')",
+            "shuffle(*, buffer=None, seed=0, reshuffle=None, save='contents')",
             "repeat(count=None)",
             "take(n)",
             "skip(n)",

@@ -46,7 +46,7 @@ def test_an_added_pipeline_gets_its_state_when_it_is_added_again():
 def test_a_lost_or_changed_pipeline_is_refused():
     with pytest.raises(its.MismatchError, match='saved with the pipeline "test"'):
         make().load_state_dict(make(test=VAL).state_dict())
-    switch = make(val=VAL.skip(1))
+    switch = make(val=VAL.take(1))
     head = take(switch, 2)
     with pytest.raises(its.MismatchError, match='in pipeline "val", stage 3'):
         switch.load_state_dict(make().state_dict())

@@ -37,6 +37,11 @@ def fussy(x):
     return x
 
 
+def led_by_zero(p):
+    """For a map that may not skip everything, and a repeated source that may not be empty."""
+    return its.concat(its.range(1).map(wrap), p)
+
+
 def noisy(x, rng):
     x["v"][0] += int(rng.integers(100))
     return x
@@ -133,8 +138,8 @@ STAGES = {
         lambda xs, n: list(map(bump, xs)),
     ),
     "map skipping": (
-        lambda p, n, fast: p.map(fussy, on_error="skip", **fast),
-        lambda xs, n: [x for x in xs if value(x) % 4 != 1],
+        lambda p, n, fast: led_by_zero(p).map(fussy, on_error="skip", **fast),
+        lambda xs, n: [x for x in [wrap(0), *xs] if value(x) % 4 != 1],
     ),
     "random_map": (lambda p, n, fast: p.random_map(noisy, seed=n, **fast), None),
     "filter": (
@@ -245,6 +250,8 @@ def build(recipe, folder, speed=0, top=True):
     else:
         last = -1
     a, b = [build(part, folder, speed * (last < 0), False) for part in parts] or (None, None)
+    if "mix" in kind:
+        a, b = (led_by_zero(p) if "repeat(count=None)" in repr(p) else p for p in (a, b))
     if kind == "zip":
         p = zipped(a, b).map(total)
     elif kind == "concat":

@@ -48,7 +48,7 @@ from .sources.formats.tfrecord import parse_example
 from .store.codec import register_type
 from .store.generators import GlobalRNG
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Config",

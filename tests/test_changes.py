@@ -77,6 +77,7 @@ def test_the_hard_situations_occur(what, seed, situations):
     ("what", "seed", "situations"),
     [
         (EDITS, 37, {"edit", "a zip", "a cache", "hosted lanes"}),
+        (["remove files", "put back files"], 1, {"files put back"}),
         (CONTENTS, 209, {"files appended to", "a zip", "hosted lanes"}),
     ],
 )

@@ -23,8 +23,11 @@ def has_moved(
     Their contents decide, as far as the states have samples of them. Without any, a pattern that
     covers both folders has matched other files.
     """
-    if 2 * len(found.altered) > int((found.targets >= 0).sum()) > 1:
+    matched = int((found.targets >= 0).sum())
+    if 2 * len(found.altered) > matched > 1:
         return False
+    if now.digests and len(found.altered) < matched:  # The match has compared those.
+        return True
     indices = {label: index for index, label in enumerate(old.labels)}
     samples: dict[int, str] = {}
     for place in copies:
@@ -33,20 +36,22 @@ def has_moved(
                 index = file if isinstance(file, int) else indices.get(old.label(file), -1)
                 if 0 <= index < len(old.labels) and found.targets[index] >= 0:
                     samples[index] = digest
-    # One file cannot be outvoted, so its sample counts even if its size has changed.
-    usable = sorted(samples.keys() - found.altered or samples)
-    if usable:
+    # A file of another size may have grown. A short list has the old sizes, which can show that.
+    sizes = {
+        i: size for p in copies[:1] for i, (_, size) in enumerate(p.source.data.get("_sizes", ()))
+    }
+    if usable := sorted(i for i in samples if i in sizes or i not in found.altered):
         chosen = spaced(usable, _MOST_SAMPLES)
-        same = sum(_sample(now, found.targets[index]) == samples[index] for index in chosen)
+        same = sum(_sample(now, found.targets[i], sizes.get(i)) == samples[i] for i in chosen)
         return 2 * same >= len(chosen)
-    if now.digests:  # The match has compared those.
-        return len(found.altered) < int((found.targets >= 0).sum())
+    if len(found.altered) == matched:
+        return False
     return not (any(place.has_begun() for place in copies) and _covers(now.listing, old.folder))
 
 
-def _sample(now: Inventory, index: int) -> str:
+def _sample(now: Inventory, index: int, size: int | None) -> str:
     with contextlib.closing(File(now.listing, now.places[index], {})) as file:
-        return file.sample()
+        return file.sample(size)
 
 
 def _covers(listing: Listing, folder: str | None) -> bool:

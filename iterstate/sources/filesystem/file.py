@@ -122,11 +122,14 @@ class File:
         if self.remote and self.size <= _REQUEST_BYTES:
             self.read(0, self.size, ahead=True)
 
-    def sample(self) -> str:
-        """Return a digest of the start, the middle and the end, or of all of a small file."""
-        if self.size <= 16 * _SAMPLE_BYTES:
-            return xxhash.xxh3_64_hexdigest(self.read(0, self.size))
-        starts = 0, self.size // 2, self.size - _SAMPLE_BYTES
+    def sample(self, size: int | None = None) -> str:
+        """Return a digest of the start, the middle and the end, or of all of a small file.
+
+        With `size`, it is the digest that the file had at that size, if it has only grown since.
+        """
+        if (size := self.size if size is None else size) <= 16 * _SAMPLE_BYTES:
+            return xxhash.xxh3_64_hexdigest(self.read(0, size))
+        starts = 0, size // 2, size - _SAMPLE_BYTES
         return xxhash.xxh3_64_hexdigest(b"".join(self.read(at, _SAMPLE_BYTES) for at in starts))
 
     def compression(self) -> str | None:

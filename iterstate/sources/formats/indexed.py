@@ -145,6 +145,10 @@ class IndexedReader(FileSource):
     def saved_folder(self, state: Any) -> str | None:
         return (*state[0][5:], None)[0]
 
+    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
+        _, name, sample, *_ = saved.state[0]
+        return {name: sample} if sample else {}
+
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         passes, name = self.node.context.passes, saved.state[0][1]
         self.node.position = change.new_position(saved.position, passes, name)

@@ -146,6 +146,13 @@ def test_a_renamed_folder_is_still_a_move(source, folder, tmp_path):
     assert list(restored(source(tmp_path / "*/*"), state)) == whole[6:]
 
 
+@pytest.mark.parametrize("kind", ["reader", "indexed", "records", "interleave"])
+def test_a_single_file_may_move_and_grow(kind, folder, tmp_path):
+    state = state_after(SOURCES[kind](folder / "a"), 2)
+    write(path := folder.rename(tmp_path / "e") / "a", 2, 4)
+    assert list(restored(SOURCES[kind](path), state, **DATA)) == lines(path)[2:]
+
+
 def test_shuffled_shards_take_a_look_alike_folder_at_the_next_pass(folder, tmp_path):
     def make(index):
         return opened(its.files(tmp_path / "*/*").shuffle().repeat(3).shard(index, 2))

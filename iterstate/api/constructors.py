@@ -82,8 +82,9 @@ def from_sequence(seq: Indexable[T], *, global_seed: int | None = None) -> Pipel
         seq: Anything with `len` and `[]`. Its `__getitems__` is used if it has one. The rows of a
             table are read by position, as dicts.
         global_seed: For a data set with random transforms. It seeds the global generators of
-            Python, NumPy and torch for each item, from its index and the epoch, and puts them back
-            afterwards. Items are then fetched one by one, and no `prefetch` may follow.
+            Python, NumPy and torch, and those that the data set keeps, for each item, from its
+            index and the epoch, and puts them back afterwards. Items are then fetched one by one,
+            and no `prefetch` may follow. Without it, a draw from a kept generator is an error.
 
     Returns:
         An indexed pipeline of the items.

@@ -7,15 +7,15 @@ value if it has become an alias since.
 """
 
 import dataclasses
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, MutableMapping
 from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..store import classes, codec, frameworks, trees
-from . import attributes, generators, models
+from ..store import classes, codec, frameworks, own_generators, trees
+from . import attributes, models
 
 Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
 
@@ -38,18 +38,22 @@ def find_aliases(
     seen = set[int]()
     walks = (_walk(item, (name,), set(), seen, is_saving) for name, item in filled.items())
     places = list(chain.from_iterable(walks))
-    places.sort(key=lambda place: (len(place[0]) > 1, not models.is_trainable(place[1])))
-    if any(frameworks.memory_of(value) for _, value in places):
+    keys = [_identity(value) for _, value in places]
+    outside = []
+    if not trees.all_are(int, keys):  # There are arrays.
         skipped = set(map(id, filled.values()))
-        places[:0] = [
+        outside = [
             ((name,), value)
             for name, item in others.items()
             for _, value in _walk(getattr(item, "__dict__", {}), (), skipped, None, True)
             if frameworks.memory_of(value)
         ]
+    counts = Counter(chain(keys, (_identity(value) for _, value in outside)))
+    places = [place for place, key in zip(places, keys, strict=True) if counts[key] > 1]
+    places.sort(key=lambda place: (len(place[0]) > 1, not models.is_trainable(place[1])))
     aliases: dict[str, Aliases] = {name: {} for name in filled}
     first: dict[Any, tuple[Any, ...]] = {}
-    for path, value in places:
+    for path, value in outside + places:
         buffer, address, strides = frameworks.memory_of(value) or (id(value), 0, ())
         origin, start, first_strides = first.setdefault(buffer, (path, address, strides))
         if origin is not path and path[0] in aliases:
@@ -59,13 +63,18 @@ def find_aliases(
 
 def is_held(value: Any, filled: dict[str, Any], others: dict[str, Any]) -> bool:
     """Return whether `value`, or its memory, is in any of the items of `find_aliases`."""
-
-    def identity(part: Any) -> Any:
-        return (frameworks.memory_of(part) or [id(part)])[0]
-
     walks = [_walk(item, (), set(), set(), False) for item in filled.values()]
     walks += [_walk(getattr(x, "__dict__", {}), (), set(), None, True) for x in others.values()]
-    return any(identity(part) == identity(value) for _, part in chain.from_iterable(walks))
+    return _identity(value) in (_identity(part) for _, part in chain.from_iterable(walks))
+
+
+def _identity(value: Any) -> Any:
+    """Return what a value has in common with its aliases: an array's buffer, or else its id."""
+    return id(value) if type(value) is dict else frameworks.buffer_of(value) or id(value)
+
+
+def _is_flat_record(value: Any) -> bool:
+    return type(value) is dict and _SCALARS.issuperset(map(type, value.values()))
 
 
 def children(value: Any) -> dict[Any, Any]:
@@ -113,7 +122,9 @@ def _walk(
     if not _SCALARS.issuperset(map(type, parts.values())):
         inner = ancestors | {id(value)}
         for key, child in parts.items():
-            if type(child) not in _SCALARS:
+            if type(child) is np.ndarray or _is_flat_record(child):  # There may be very many.
+                yield (*path, key), child
+            elif type(child) not in _SCALARS:
                 yield from _walk(child, (*path, key), inner, seen, is_quick)
 
 
@@ -128,7 +139,7 @@ def _is_mutable(value: Any) -> bool:
     containers = (MutableMapping, list, deque, set, bytearray, np.ndarray)
     if isinstance(value, containers) or frameworks.is_tensor(value):
         return True
-    return attributes.is_restorable(value) or bool(generators.kind_of(value))
+    return attributes.is_restorable(value) or bool(own_generators.kind_of(value))
 
 
 def is_writable(array: np.ndarray[Any, Any]) -> bool:
@@ -164,6 +175,10 @@ class InPlaceLoader:
         if type(present) in _SCALARS or saved is present:
             return saved
         newly_shared = self.is_newly_shared(path)
+        if type(saved) is dict and not newly_shared and _is_flat_record(present):
+            present.clear()
+            present.update(saved)
+            return present
         if frameworks.is_tensor(present):
             return present if self.fill_tensor(saved, present, newly_shared) else saved
         if newly_shared or type(saved) is not type(present) or not _is_mutable(present):

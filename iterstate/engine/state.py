@@ -81,7 +81,8 @@ class Resumable:
                 "name it in replicated= if all ranks read the same"
             )
         options = options._replace(is_own=options.is_own and not resized)
-        return self._prepare(unpack_all(entries), options)
+        # Another rank's tensors come to this rank's device.
+        return self._prepare(unpack_all(entries, options.is_own or "local"), options)
 
     def _load(
         self, state: Any, allow: Iterable[str], group: Group | None = None, resized: bool = False
@@ -173,8 +174,9 @@ class Resumable:
         self.close()
 
 
-def unpack_all(entries: Iterable[frames.Entry]) -> list[Any]:
-    return [codec.unpack(entry.packed) for entry in entries]
+def unpack_all(entries: Iterable[frames.Entry], place: bool | str = True) -> list[Any]:
+    """Decode states. `place` is as for `frameworks.make_tensor`."""
+    return [codec.unpack(entry.packed, place=lambda make: make(place)) for entry in entries]
 
 
 def allowances(allow: Iterable[str]) -> frozenset[str]:

@@ -36,6 +36,15 @@ def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
 
     A saved state does not include such a generator, so what is drawn from it cannot be resumed.
     """
+    for path, _ in islice(find_generators(holder, name), 1):
+        warn(
+            f"{printable(path)} is a random generator whose state is not saved. What is drawn "
+            f"from it will differ after a restore, and be the same in every worker. {advice}"
+        )
+
+
+def find_generators(holder: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
+    """Yield the path and object of each generator in `holder` that is not a global one."""
     queue = deque([(name, holder)])
     seen: dict[int, Any] = {}
     while queue and len(seen) < MAX_OBJECTS:
@@ -44,12 +53,9 @@ def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
             continue
         seen[id(value)] = value
         if _is_own_generator(value):
-            warn(
-                f"{printable(path)} is a random generator whose state is not saved. What is drawn "
-                f"from it will differ after a restore, and be the same in every worker. {advice}"
-            )
-            return
-        queue.extend((path + step, part) for step, part in references(value))
+            yield path, value
+        else:
+            queue.extend((path + step, part) for step, part in references(value))
 
 
 def _is_own_generator(value: Any) -> bool:

@@ -1,16 +1,16 @@
 """Anything with `len` and `[]`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from .. import args
-from ..engine import Plan, draws
+from ..engine import Change, Plan, RestoreRules, draws
 from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.recipe import HasRecipe
 from ..store import generators, trees, urls
 from .content import content_of
-from .inspection import warn_of_generators
-from .sample import SampledSource, by_position, is_container, sample_of, sample_of_first
+from .held_generators import borrowed, generators_of, read_without_draws
+from .sample import SampledSource, by_position, sample_of, sample_of_first
 
 _CHECKED_ROWS = 32  # So many rows of a list are searched for signed URLs.
 
@@ -26,9 +26,6 @@ class FromSequence(SampledSource):
             )
         if isinstance(seq, Mapping) and seq and 0 not in seq:
             raise TypeError("from_sequence needs positions, not keys. For columns, use from_arrays")
-        if by_position(seq) is seq and not is_container(seq):
-            advice = "Draw in random_map, whose generator is seeded for each element"
-            warn_of_generators(seq, advice)
         data = {"length": len(seq), "_sample": sample_of(seq)}
         return Plan("from_sequence", data=data, arguments=(seq,), length=len(seq), indexed=True)
 
@@ -36,17 +33,23 @@ class FromSequence(SampledSource):
         self.seq, self.rows = seq, by_position(seq)
         self.get_many = getattr(self.rows, "__getitems__", None)
         self.is_unread = True
+        self.held = generators_of(seq)
         if type(seq) in (list, tuple):
             urls.note_signed_hosts(seq[:: 1 + len(seq) // _CHECKED_ROWS])
 
     def note_first(self, item: Any) -> None:
         urls.note_signed_hosts(item)
         self.is_unread = False
+        self.held = generators_of(self.seq)  # A data set may make one when it is first read.
+
+    def watched(self, read: Callable[[Any], Any], where: Any) -> Any:
+        return read_without_draws(self.held, read, where, self.node.context.in_background)
 
     def items_at(self, indices: Iterable[int]) -> Iterator[Any]:
         for index in indices:
             try:
-                item = trees.copy(self.rows[index])
+                row = self.watched(self.rows.__getitem__, index) if self.held else self.rows[index]
+                item = trees.copy(row)
             except Exception as error:
                 raise self.node.annotate(error, index)
             if self.is_unread:
@@ -56,7 +59,8 @@ class FromSequence(SampledSource):
     def read_at(self, positions: Positions) -> Block:
         if not self.get_many:
             return list(self.items_at(positions.tolist()))
-        items = self.get_many(positions.tolist())
+        indices = positions.tolist()
+        items = self.watched(self.get_many, indices) if self.held else self.get_many(indices)
         if isinstance(items, Mapping) or len(items) != len(positions):
             raise TypeError("__getitems__ must return a list with one item for each index")
         if self.is_unread:
@@ -78,7 +82,10 @@ class FromSequence(SampledSource):
 
 
 class SeededSequence(FromSequence):
-    """Seeds the global generators for each item, as `range(n).map(..., global_seed=)` would."""
+    """Seeds the global generators for each item, as `range(n).map(..., global_seed=)` would.
+
+    It also seeds those that the data set keeps for itself.
+    """
 
     @classmethod
     def plan(cls, _: None, seq: Any, global_seed: int = 0) -> Plan:
@@ -96,13 +103,24 @@ class SeededSequence(FromSequence):
             )
         self.key = self.node.random_key(self.node.recipe.settings["global_seed"])
 
+    def watched(self, read: Callable[[Any], Any], where: Any) -> Any:
+        return read(where)
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        if is_added := change.name == "global_seed" and change.saved is None:
+            rules.accept_edit(self.node.recipe, change)
+        return is_added
+
     def read_at(self, positions: Positions) -> Block:
+        known = self.held.keys()
         indices, items = positions.tolist(), list[Any]()
-        with generators.borrowed() as seed:
+        with generators.borrowed() as seed, borrowed(self.held) as seed_own:
             for index, word in zip(indices, draws.words(self.key, indices).tolist(), strict=True):
                 seed(word)
+                seed_own(word)
                 items += self.items_at([index])
-        return items
+        # A generator that the first item has made was not seeded.
+        return items if self.held.keys() == known else self.read_at(positions)
 
     def read_available(self) -> None:
         return None

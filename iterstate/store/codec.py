@@ -284,6 +284,8 @@ class _Encoder:
         return encoded
 
     def dtype(self, dtype: Any) -> Any:
+        if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+            return dtype.str
         offsets = [dtype.fields[name][1] for name in dtype.names or ()]
         if offsets != sorted(offsets):
             raise UnstorableError("a dtype with reordered fields cannot be stored. Repack it")
@@ -307,6 +309,8 @@ class _Encoder:
             return dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
 
         dtype, shape = self.dtype(array.dtype), list(array.shape)
+        if array.nbytes < _BLOB_BYTES and type(array) is np.ndarray and array.dtype.kind in "biufc":
+            return [dtype, shape, array.tobytes()]
         return [dtype, shape, self.data(self.shared_bytes(array, flatten))]
 
     def shared_bytes(self, array: Any, flatten: Callable[[], Any]) -> Any:

@@ -39,18 +39,29 @@ def is_torch_generator(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Generator", ()))
 
 
-def memory_of(value: Any) -> tuple[Any, int, tuple[int, ...]] | None:
-    """Return an array's underlying buffer, address and strides, or None for other values."""
+def buffer_of(value: Any) -> tuple[str, int] | None:
+    """Return the device and address of an array's underlying buffer, or None for other values."""
     if isinstance(value, np.ndarray) and value.size:
         owner: Any = value
-        while isinstance(base := getattr(owner, "base", None), np.ndarray) or is_tensor(base):
+        while (base := owner.base) is not None:
+            if is_tensor(base):
+                return "cpu", base.untyped_storage().data_ptr()
+            if not isinstance(base, np.ndarray):
+                break
             owner = base
-        start = owner.untyped_storage().data_ptr() if is_tensor(owner) else owner.ctypes.data
-        return ("cpu", start), value.ctypes.data, value.strides
+        return "cpu", owner.ctypes.data
     if is_plain_tensor(value) and value.numel():
-        buffer = str(value.device), value.untyped_storage().data_ptr()
-        return buffer, value.data_ptr(), value.stride()
+        return str(value.device), value.untyped_storage().data_ptr()
     return None
+
+
+def memory_of(value: Any) -> tuple[Any, int, tuple[int, ...]] | None:
+    """Return an array's underlying buffer, address and strides, or None for other values."""
+    if not (buffer := buffer_of(value)):
+        return None
+    if isinstance(value, np.ndarray):
+        return buffer, value.ctypes.data, value.strides
+    return buffer, value.data_ptr(), value.stride()
 
 
 def dtype_name(dtype: object) -> str:

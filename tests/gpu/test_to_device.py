@@ -3,7 +3,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, python, read
+from ..support import assert_exact, on_ranks, python, read
 
 torch = pytest.importorskip("torch")
 
@@ -82,3 +82,17 @@ def test_a_rank_on_the_second_gpu_makes_no_context_on_the_first(device):
         print({str(batch.device) for batch in batches}, torch._C._cuda_hasPrimaryContext(0))
     """
     assert python(code, device) == "{'cuda:1'} False\n"
+
+
+@pytest.mark.gpu(count=2)
+def test_a_replicated_buffer_is_restored_to_each_rank_s_device(tmp_path):
+    def job(group):
+        torch.cuda.set_device(group.rank)
+        rows = iter(filled(9).to_device("cuda").shuffle(buffer=4))
+        with its.Saver(tmp_path, {"rows": rows}, group=group, replicated=["rows"]) as saver:
+            if not saver.restore():
+                next(rows)
+                saver.save(1)
+            return {row["x"].device.index for row in rows}
+
+    assert on_ranks(2, job) == on_ranks(2, job) == [{0}, {1}]

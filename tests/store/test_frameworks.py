@@ -8,6 +8,8 @@ import pytest
 import iterstate as its
 from iterstate.store import frameworks
 
+from ..support import on_ranks
+
 torch = pytest.importorskip("torch")
 
 
@@ -45,6 +47,26 @@ def test_a_new_replicated_tensor_goes_to_the_current_device(monkeypatch, place, 
     monkeypatch.setattr(torch.Tensor, "to", to := mock.Mock())
     frameworks.make_tensor(description, data, place)
     to.assert_called_once_with(target)
+
+
+def test_the_buffer_of_a_replicated_pipeline_goes_to_each_rank_s_device(monkeypatch, tmp_path):
+    def job(group):
+        rows = iter(its.range(9).map(torch.tensor).shuffle(buffer=4))
+        with its.Saver(tmp_path, {"rows": rows}, group=group, replicated=["rows"]) as saver:
+            ranks[threading.get_ident()] = group.rank
+            if not saver.restore():
+                next(rows)
+                saver.save(1)
+
+    def make_tensor(description, data, place=True):  # There may be no second GPU to go to.
+        places.add((ranks[threading.get_ident()], place))
+        return real(description, data, place)
+
+    ranks, places, real = {}, set(), frameworks.make_tensor
+    on_ranks(2, job)
+    monkeypatch.setattr(frameworks, "make_tensor", make_tensor)
+    on_ranks(2, job)
+    assert places == {(0, True), (1, "local")}
 
 
 def test_a_tensor_whose_elements_overlap_is_made_dense_before_it_is_pinned(monkeypatch):

@@ -9,11 +9,12 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...errors import quoted
+from ...errors import DataError, quoted
 from ..filesystem.file import Damage, File
 from .reader import Bad, Page, Reader, discard, paged, too_large
 
 _BLOCK = 512
+_REMEMBERED_KEYS = 20_000  # For each open file.
 _META = re.compile(r"__[^/]*__($|/)")
 _ZEROS = bytes(_BLOCK)
 _PREFIXES = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
@@ -25,7 +26,26 @@ class WebDataset(Reader):
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         offset, self.ends = cursor or 0, dict[int, int]()
         ends = self.ends if self.builds_index else None
-        return paged(_samples(file.stream(offset), offset, self.limit, ends))
+        return paged(self.unsplit(_samples(file.stream(offset), offset, self.limit, ends)))
+
+    def unsplit(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """Raise at a key that comes back with other extensions, as its members were apart.
+
+        This is never skipped: the first part has been given out, and a restore forgets the keys.
+        """
+        seen: dict[str, tuple[str, ...]] = {}
+        for offset, sample in samples:
+            if type(sample) is dict:
+                key = sample["__key__"]
+                if key in seen and sample.keys() & seen[key] == {"__key__"}:
+                    raise DataError(
+                        f"{quoted(self.listing.public_paths[self.index])}, offset {offset}: the "
+                        f"members of {quoted(key)} are not next to each other, which would split "
+                        "the sample. Pack the file again, as with tar --sort=name"
+                    )
+                if len(seen) < _REMEMBERED_KEYS:
+                    seen[key] = tuple(sample)
+            yield offset, sample
 
     def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:
         offsets = [page.places[i] for i in kept]

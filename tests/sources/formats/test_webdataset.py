@@ -42,3 +42,10 @@ def test_members_that_hold_no_data_are_passed_over_or_refused(put):
 def test_a_tar_that_is_cut_between_members_is_an_error(put):
     with pytest.raises(its.DataError, match="offset 1024: the file is cut short"):
         read(its.read_webdataset(put(formats.tar([("1.a", b"x"), ("2.a", b"y")])[:1024])))
+
+
+@pytest.mark.parametrize("options", [{}, {"on_error": "skip"}, {"indexed": True}])
+def test_a_sample_whose_members_are_apart_is_an_error(put, options):
+    path = put(formats.tar([(name, b"x") for name in ("1.jpg", "2.jpg", "1.cls", "2.cls")]))
+    with pytest.raises(its.DataError, match=r'offset 2048: the members of "1" .*--sort=name'):
+        read(its.read_webdataset(path, **options))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import MismatchError
-from ..store import frameworks
+from . import frameworks
 
 
 def kind_of(value: Any) -> str | None:
@@ -55,3 +55,19 @@ def prepare(generator: Any, state: Any, where: str = "it") -> Callable[[], None]
         case "tf.Generator":
             return partial(generator.reset, state["state"])
     return partial(setattr, getattr(generator, "bit_generator", generator), "state", state)
+
+
+def seed(generator: Any, word: int) -> None:
+    """Give a generator of Python, NumPy or torch the state that a 64-bit seed stands for."""
+    match kind_of(generator):
+        case "Random":
+            generator.seed(word)
+        case "torch.Generator":
+            generator.manual_seed(word)
+        case "RandomState":
+            generator.set_state(
+                type(generator._bit_generator)(word).state | {"has_gauss": 0, "gauss": 0.0}
+            )
+        case _:
+            bits = getattr(generator, "bit_generator", generator)
+            bits.state = type(bits)(word).state

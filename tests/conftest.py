@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from .support import DATA, our_threads, wait_for
+from .support import DATA, ROOT, our_threads, wait_for
 
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -76,6 +77,22 @@ def data():
     if not DATA.is_dir():
         pytest.skip(NO_DATA)
     return DATA
+
+
+@pytest.fixture
+def no_alarms(tmp_path_factory, monkeypatch):
+    """Fail if iterstate warns in a program that the test starts.
+
+    The test adds a pattern to this list for each warning that is expected.
+    """
+    (file := tmp_path_factory.mktemp("alarms") / "log").touch()
+    monkeypatch.setenv("ALARMS_FILE", str(file))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/alarms"), prepend=os.pathsep)
+    expected = []
+    yield expected
+    alarms = file.read_text().splitlines()
+    assert [text for text in alarms if not any(re.search(x, text) for x in expected)] == []
+    assert [x for x in expected if not any(re.search(x, text) for text in alarms)] == []
 
 
 @pytest.fixture(scope="session")

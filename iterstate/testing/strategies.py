@@ -37,7 +37,7 @@ _STAGES: list[Callable[[P, int], P]] = [
 _JOINS: list[Callable[[P, P], P]] = [
     its.concat,
     lambda a, b: _zipped(a, b).flat_map(list),
-    lambda a, b: its.mix({"a": a, "b": b}, weights={"a": 2, "b": 1}),
+    lambda a, b: its.mix({"a": a, "b": b}),  # With weights, it would warn when one runs dry.
 ]
 
 

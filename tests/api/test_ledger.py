@@ -168,6 +168,7 @@ def test_a_loop_puts_back_what_it_could_not_deliver(tmp_path, capsys):
 @pytest.mark.parametrize(
     "kills", [3, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.soak])]
 )
+@pytest.mark.usefixtures("no_alarms")
 def test_eight_threads_settle_each_element_once_through_kills(tmp_path, kills):
     command = [sys.executable, ROOT / "docs/examples/async_rollouts.py", tmp_path, str(kills)]
     output = subprocess.check_output(command, text=True)

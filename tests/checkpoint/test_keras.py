@@ -36,6 +36,7 @@ def test_keras_objects_are_restored_or_refused(tmp_path, backend):
 
 @LONG
 @pytest.mark.parametrize("backend", ["jax", "torch", "tensorflow"])
+@pytest.mark.usefixtures("no_alarms")
 def test_a_killed_model_with_dropout_resumes_bit_for_bit(tmp_path, backend):
     def run(folder, last="never", **options):
         script, env = ROOT / "docs/examples/keras_loop.py", environment(backend, tmp_path)

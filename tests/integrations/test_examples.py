@@ -10,6 +10,8 @@ import pytest
 from ..checkpoint.helpers import history
 from .jobs import EXAMPLES, run, steps
 
+pytestmark = pytest.mark.usefixtures("no_alarms")
+
 
 def test_a_cached_endless_pipeline_is_restarted_again_and_again(tmp_path):
     with ThreadPoolExecutor(2) as pool:
@@ -45,6 +47,13 @@ def test_an_evaluator_follows_a_trainer_that_prunes(cifar):
         lines, complaints = evaluator.result()
     assert (lines[-1], complaints) == ("step 200 accuracy 1.0", "")
     assert steps(lines) == sorted(set(steps(lines)))
+
+
+def test_a_killed_trainer_goes_on_from_a_checkpoint(cifar):
+    script, *args = cifar
+    run(script, "train", *args, stop_at=130)
+    rest = steps(run(script, "train", *args)[0])
+    assert 1 < rest[0] <= 131 and rest == list(range(rest[0], 201))
 
 
 def test_a_file_that_is_rewritten_under_the_trainer_is_an_error(cifar, tmp_path):

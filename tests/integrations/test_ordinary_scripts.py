@@ -62,6 +62,7 @@ def write_images(root):
 @pytest.mark.slow
 @pytest.mark.soak
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.usefixtures("no_alarms")
 def test_a_changed_script_is_killed_twice_and_ends_as_if_unbroken(name, tmp_path):
     pytest.importorskip(name.split("_")[0])
     original, script = EXAMPLES / f"ordinary/{name}.py", tmp_path / "changed.py"

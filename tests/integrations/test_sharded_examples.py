@@ -6,7 +6,7 @@ import pytest
 
 from .jobs import EXAMPLES, run, script, steps
 
-pytestmark = [pytest.mark.slow, pytest.mark.soak]
+pytestmark = [pytest.mark.slow, pytest.mark.soak, pytest.mark.usefixtures("no_alarms")]
 
 
 def test_fsdp_validates_on_uneven_shards_and_goes_on_with_three_ranks_after_a_kill(tmp_path):

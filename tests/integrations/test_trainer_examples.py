@@ -10,7 +10,7 @@ import iterstate as its
 
 from .jobs import EXAMPLES, run, steps, weights
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_alarms")]
 
 
 @pytest.fixture

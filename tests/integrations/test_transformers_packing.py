@@ -251,6 +251,7 @@ def test_trying_the_model_leaves_dropout_as_it_would_be(ours, trainer):
 
 
 @pytest.mark.soak
+@pytest.mark.usefixtures("no_alarms")
 def test_the_example_resumes_with_the_same_weights_and_ends_with_its_data(tmp_path):
     rng, path = random.Random(0), tmp_path / "examples.jsonl"
     rows = [{"question": "q" * rng.randrange(99), "answer": str(7**i)} for i in range(100)]

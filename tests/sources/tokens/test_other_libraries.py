@@ -92,6 +92,7 @@ def test_the_manuals_arrow_and_mds_folders_resume(tmp_path, monkeypatch, block, 
         restored(from_the_manual(), state)
 
 
+@pytest.mark.usefixtures("no_alarms")
 def test_pretraining_is_killed_on_two_ranks_and_resumes_on_one(tmp_path):
     pytest.importorskip("torch")
     rng = np.random.default_rng(0)

@@ -56,7 +56,7 @@ class Edit:
         self.shifts |= not (recipe.one_to_one or plan.ignores_values)
         self.shifts |= self.rekeys and draws_decide_order
         self.rekeys &= plan.random_base is None
-        if recipe.kind != "filter" and recipe.functions.identities():  # A function picks the keys.
+        if not plan.only_drops and recipe.functions.identities():  # A function picks the keys.
             self.other_keys = False
 
 

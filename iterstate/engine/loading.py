@@ -121,7 +121,7 @@ def _accept(node: Node, stage: SavedStage, action: str, known: int, rules: Resto
     what = "was added" if action == "added" else f"was followed by a {kind}, which was removed"
     opposite = kind, "removed" if action == "added" else "added"
     for edit in rules.report.edits[known:]:
-        if edit.other_keys and edit.held and (kind, action) == ("filter", "added"):
+        if edit.other_keys and edit.held and action == "added" and node.recipe.plan.only_drops:
             raise MismatchError(
                 f"{edit.text}, and {rules.name(node.recipe)} {what}. The elements that are held "
                 "between the two have the old keys, so put that filter before the stage that "

@@ -59,6 +59,7 @@ class Plan(NamedTuple):
             has to set `length` and `indexed` itself.
         ignores_values: Whether the values of the elements have no bearing on which come out, and
             where. That is taken to hold for any stage that is one to one.
+        only_drops: Whether its function only chooses which elements pass, and changes none.
         reshapes: Whether the elements certainly have another shape than those that it reads.
         keeps_elements: Whether the state holds elements, so that it matters where they live.
         speed_only: Whether the stage has no state at all, so that it may be added or removed.
@@ -120,6 +121,7 @@ class Plan(NamedTuple):
     passes_holes: bool = False
     implicit: bool = False
     opens_pipelines: bool = False
+    only_drops: bool = False
 
 
 DEFAULT_PLAN = Plan(keeps_elements=True)

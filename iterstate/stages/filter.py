@@ -14,7 +14,8 @@ class Filter(Stage):
 
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], object]) -> Plan:
-        return Plan("filter", options={"fn": args.function("fn", fn)}, optional=True)
+        options = {"fn": args.function("fn", fn)}
+        return Plan("filter", options=options, optional=True, only_drops=True)
 
     def __init__(self, upstream: Node, fn: Callable[[Any], object]) -> None:
         self.upstream, self.fn = upstream, fn

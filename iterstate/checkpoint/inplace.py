@@ -9,7 +9,7 @@ value if it has become an alias since.
 import dataclasses
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, MutableMapping
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -73,8 +73,12 @@ def _identity(value: Any) -> Any:
     return id(value) if type(value) is dict else frameworks.buffer_of(value) or id(value)
 
 
-def _is_flat_record(value: Any) -> bool:
-    return type(value) is dict and _SCALARS.issuperset(map(type, value.values()))
+def _are_flat_records(value: Any) -> bool:
+    """Return whether `value` is a long list of dicts that hold only numbers and text."""
+    if not isinstance(value, list | deque) or len(value) <= _LONG:
+        return False
+    contents = chain.from_iterable(map(dict.values, value))
+    return trees.all_are(dict, value) and _SCALARS.issuperset(map(type, contents))
 
 
 def children(value: Any) -> dict[Any, Any]:
@@ -108,6 +112,9 @@ def _walk(
         yield path, value
     if is_quick and is_long_and_plain(value):
         return
+    if _are_flat_records(value):
+        yield from (((*path, index), record) for index, record in enumerate(value))
+        return
     if seen is None:
         parts = (
             children(value) if isinstance(value, list | tuple | deque) else trees.branches(value)
@@ -122,7 +129,7 @@ def _walk(
     if not _SCALARS.issuperset(map(type, parts.values())):
         inner = ancestors | {id(value)}
         for key, child in parts.items():
-            if type(child) is np.ndarray or _is_flat_record(child):  # There may be very many.
+            if type(child) is np.ndarray:  # There may be very many.
                 yield (*path, key), child
             elif type(child) not in _SCALARS:
                 yield from _walk(child, (*path, key), inner, seen, is_quick)
@@ -175,10 +182,6 @@ class InPlaceLoader:
         if type(present) in _SCALARS or saved is present:
             return saved
         newly_shared = self.is_newly_shared(path)
-        if type(saved) is dict and not newly_shared and _is_flat_record(present):
-            present.clear()
-            present.update(saved)
-            return present
         if frameworks.is_tensor(present):
             return present if self.fill_tensor(saved, present, newly_shared) else saved
         if newly_shared or type(saved) is not type(present) or not _is_mutable(present):
@@ -200,10 +203,15 @@ class InPlaceLoader:
         elif isinstance(present, list | deque | bytearray):
             if getattr(present, "maxlen", None) != getattr(saved, "maxlen", None):
                 return saved
-            new = list(saved)
-            for index, old in children(present).items():
-                if index < len(new):
-                    new[index] = self.fill(new[index], old, (*path, index))
+            new, are_flat, shared = list(saved), _are_flat_records(present), self.present_aliases
+            for index, old in islice(children(present).items(), len(new)):
+                part, where = new[index], (*path, index)
+                if are_flat and type(part) is dict and part is not old and where not in shared:
+                    old.clear()
+                    old.update(part)
+                    new[index] = old
+                else:
+                    new[index] = self.fill(part, old, where)
             present.clear()
             present.extend(new)
         else:

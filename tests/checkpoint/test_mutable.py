@@ -209,6 +209,16 @@ def test_any_number_of_generators_go_on_with_the_same_numbers(tmp_path, count, w
     assert [one.random_raw() for one in new] == [one.random_raw() for one in old]
 
 
+def test_the_records_of_a_long_list_are_filled_unless_they_are_shared(tmp_path):
+    records = [{"old": 0} for _ in range(1100)]
+    item = {"best": records[5], "records": records[:], "same": [{}] * 1100}
+    rows = [{"n": n} for n in range(1100)]
+    saved = {"best": {"n": -1}, "records": [*rows[:-1], None], "same": rows[::-1]}
+    restore(tmp_path, saved, item)
+    assert item == saved
+    assert [n for n in range(1100) if item["records"][n] is not records[n]] == [5, 1099]
+
+
 def test_the_elements_of_a_long_list_are_filled_unless_they_are_one_object(tmp_path):
     arrays, lists = [np.zeros(1) for _ in range(1100)], [[] for _ in range(1100)]
     item = {"arrays": arrays[:], "lists": lists[:], "same": [[]] * 1100}

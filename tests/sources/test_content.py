@@ -5,7 +5,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import python, read
+from ..support import python, read, unseen
 
 
 def fingerprint(source):
@@ -61,7 +61,7 @@ SOURCES = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_disk_cache_is_shared_by_equal_data_and_no_other(name, tmp_path):
     def first(x, label):
-        return read(SOURCES[name](x).take(1).map(lambda _: label).cache(tmp_path))
+        return read(SOURCES[name](x).take(1).map(unseen(lambda _: label)).cache(tmp_path))
 
     assert [first(1, "one"), first(2, "two"), first(1, "again")] == [["one"], ["two"], ["one"]]
 

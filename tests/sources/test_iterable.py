@@ -3,7 +3,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, read, restored, state_after, take
+from ..support import assert_exact, read, restored, state_after, take, unseen
 
 
 def test_a_generator_may_reuse_its_buffer_and_is_closed():
@@ -46,17 +46,17 @@ class Counting:
 def test_state_methods_on_the_iterator_are_used_and_may_be_gone_at_the_restore():
     iterable = type("Iterable", (), {"__iter__": lambda _: Counting()})
     assert assert_exact(lambda: its.from_iterable(iterable), every=64) == 700
-    state = state_after(its.from_iterable(iterable), 600)
-    assert next(restored(its.from_iterable(lambda: range(1, 701)), state)) == 601
+    state = state_after(its.from_iterable(unseen(iterable)), 600)
+    assert next(restored(its.from_iterable(unseen(lambda: range(1, 701))), state)) == 601
 
 
 @pytest.mark.parametrize(
     ("other", "message"), [(range(1, 9), "another element"), (range(3), "only 3")]
 )
 def test_an_iterable_that_gives_other_data_is_refused(other, message):
-    state = state_after(its.from_iterable(lambda: range(8)), 5)
+    state = state_after(its.from_iterable(unseen(lambda: range(8))), 5)
     with pytest.raises(its.MismatchError, match=message):
-        restored(its.from_iterable(lambda: other), state)
+        restored(its.from_iterable(unseen(lambda: other)), state)
 
 
 def test_a_generator_that_is_given_twice_is_refused():

@@ -326,9 +326,15 @@ def test_ranks_save_prune_and_restore_over_sftp(sftp, tmp_path):
 @pytest.mark.parametrize("fault", [503, "drop"])
 def test_a_save_to_s3_outlasts_transient_faults(proxied_s3, fault):
     url, options, proxy, _ = proxied_s3
+
+    def puts_of_a_save(folder):
+        before = len(proxy.requests)
+        its.Saver(folder, {"a": {"x": 1}}, storage_options=options).save(1)
+        return sum(request.method == "PUT" for request in proxy.requests[before:])
+
+    usual, url = puts_of_a_save(f"{url}/calm"), f"{url}/faulty"
     proxy.fail(fault, 3, lambda request: request.method == "PUT")
-    its.Saver(url, {"a": {"x": 1}}, storage_options=options).save(1)
-    assert sum(request.method == "PUT" for request in proxy.requests) == 5
+    assert puts_of_a_save(url) == usual + 3
     assert its.Saver(url, {"a": (item := {})}, storage_options=options).restore() == 1
     assert item == {"x": 1}
 

@@ -8,14 +8,15 @@ from ..support import (
     read,
     restored,
     state_after,
+    unseen,
 )
 from .helpers import TEN, fail_on
 
 
 def test_a_flat_map_that_now_gives_less_is_refused():
-    state = state_after(TEN.flat_map(lambda x: [x] * 5), 4)
+    state = state_after(TEN.flat_map(unseen(lambda x: [x] * 5)), 4)
     with pytest.raises(its.MismatchError, match="deterministic"):
-        next(restored(TEN.flat_map(lambda x: [x]), state))
+        next(restored(TEN.flat_map(unseen(lambda x: [x])), state))
 
 
 def test_unbatch_undoes_batch():

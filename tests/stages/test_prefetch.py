@@ -13,5 +13,5 @@ def test_work_read_ahead_is_not_counted():
     with iter(its.range(100).map(counting(calls)).prefetch(8)) as iterator:
         take(iterator, 3)
         wait_for(lambda: len(calls) == 11)
-        assert iterator.state_dict() == state_after(its.range(100).map(int), 3)
+        assert iterator.state_dict() == state_after(its.range(100).map(counting([])), 3)
     assert len(calls) == 11

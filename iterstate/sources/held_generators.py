@@ -1,13 +1,11 @@
 """The random generators that a data set keeps for itself, which no state includes."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from ..engine import draws
+from ..engine.held_generators import held_by, marks
 from ..errors import printable
-from ..store import codec, own_generators
-from .inspection import find_generators
+from ..store import codec
 from .sample import by_position, is_container
 
 
@@ -15,13 +13,7 @@ def generators_of(seq: Any) -> dict[str, Any]:
     """Return the generators that reading an item may draw from, by their paths."""
     if is_container(seq) or by_position(seq) is not seq:
         return {}
-    return {path: found for path, found in find_generators(seq) if own_generators.kind_of(found)}
-
-
-def _marks(held: dict[str, Any]) -> dict[str, Any]:
-    """Return, for each generator, a value that changes whenever it is drawn from."""
-    states = {path: own_generators.state_of(generator) for path, generator in held.items()}
-    return {path: s if type(s) is tuple else codec.fingerprint(s) for path, s in states.items()}
+    return held_by(seq)
 
 
 def read_without_draws(
@@ -32,11 +24,11 @@ def read_without_draws(
     When a generator moves, the read is repeated. One that the data set seeds for each item ends in
     the same place again, and is dropped from `held`.
     """
-    before, items = _marks(held), read(where)
-    if (after := _marks(held)) == before:
+    before, items = marks(held), read(where)
+    if (after := marks(held)) == before:
         return items
     digest = codec.fingerprint(items) if in_background else None
-    again, last = read(where), _marks(held)
+    again, last = read(where), marks(held)
     for path in [path for path in held if before[path] != after[path]]:
         if last[path] == after[path]:
             del held[path]
@@ -48,20 +40,3 @@ def read_without_draws(
                 "which seeds that generator for each item, or draw in random_map"
             )
     return again
-
-
-@contextlib.contextmanager
-def borrowed(held: dict[str, Any]) -> Iterator[Callable[[int], None]]:
-    """Lend a function that seeds the generators, each differently, and put them back afterwards."""
-    generators = list(held.values())
-    put_back = [own_generators.prepare(g, own_generators.state_of(g)) for g in generators]
-
-    def seed(word: int) -> None:
-        for number, generator in enumerate(generators):
-            own_generators.seed(generator, draws.make_key(word, number)[0])
-
-    try:
-        yield seed
-    finally:
-        for action in put_back:
-            action()

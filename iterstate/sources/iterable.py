@@ -17,10 +17,10 @@ import xxhash
 from .. import args
 from ..engine import Plan, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
+from ..engine.inspection import MAX_OBJECTS, is_a, references
 from ..engine.tracers import Numbered
 from ..store import codec, trees, urls
 from .content import content_of
-from .inspection import MAX_OBJECTS, is_a, references
 from .sample import sample_of
 
 _EVERY = 256  # Elements between two chances to ask the iterable for its state.

@@ -6,10 +6,11 @@ from typing import Any
 from .. import args
 from ..engine import Change, Plan, RestoreRules, draws
 from ..engine.blocks import Block, LazyBlock, Positions
+from ..engine.held_generators import borrowed
 from ..engine.recipe import HasRecipe
 from ..store import generators, trees, urls
 from .content import content_of
-from .held_generators import borrowed, generators_of, read_without_draws
+from .held_generators import generators_of, read_without_draws
 from .sample import SampledSource, by_position, sample_of, sample_of_first
 
 _CHECKED_ROWS = 32  # So many rows of a list are searched for signed URLs.

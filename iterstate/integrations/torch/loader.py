@@ -11,9 +11,9 @@ from ...api import constructors
 from ...api.loader import Loader
 from ...engine import state
 from ...engine.bookmark import Bookmark
+from ...engine.inspection import warn_of_generators
 from ...engine.recipe import Recipe
 from ...errors import need
-from ...sources.inspection import warn_of_generators
 from . import bookmarks, seeded_order
 from .epochs import Epochs, window_of
 from .loops import Loop

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from ...engine.inspection import MAX_OBJECTS, is_a, references
 from ...errors import need
-from ...sources.inspection import MAX_OBJECTS, is_a, references
 from ...sources.iterable import reachable
 from .fetch import fingerprint
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..store import codec, trees
+from . import codec, trees
 
 
 def digest(value: Any) -> str:

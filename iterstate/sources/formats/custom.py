@@ -6,11 +6,11 @@ from typing import Any
 
 from ... import args
 from ...engine import Plan
+from ...engine.inspection import is_a
 from ...errors import DataError, quoted
 from ...store import trees
 from ..filesystem import compression
 from ..filesystem.file import Damage, File
-from ..inspection import is_a
 from .reader import MAX_RECORD_BYTES, Page, Reader
 
 

@@ -13,7 +13,9 @@ from .restore import RestoreRules
 from .saved import SavedStage, functions_in
 
 
-def differences(recipe: Recipe, saved: SavedStage) -> Iterator[tuple[str, Difference]]:
+def differences(
+    recipe: Recipe, saved: SavedStage, rules: RestoreRules
+) -> Iterator[tuple[str, Difference]]:
     """Yield how each function differs, with the name of its argument."""
     before = functions_in(saved)
     for argument, present in recipe.functions.identities().items() if before else ():
@@ -21,7 +23,7 @@ def differences(recipe: Recipe, saved: SavedStage) -> Iterator[tuple[str, Differ
         is_map = recipe.one_to_one or recipe.plan.keeps_shard
         decides = argument in ("size", "length", "key") or (argument == "fn" and not is_map)
         if argument in before and (
-            found := present.difference(Identity(*before[argument]), decides)
+            found := present.difference(Identity(*before[argument]), decides or rules.values_shift)
         ):
             yield argument, found
 
@@ -29,7 +31,7 @@ def differences(recipe: Recipe, saved: SavedStage) -> Iterator[tuple[str, Differ
 def compare(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> list[Edit]:
     """Return the edits that the stages downstream have to accept, and report the rest."""
     edits = []
-    for argument, (what, is_edit) in differences(recipe, saved) if rules.past else ():
+    for argument, (what, is_edit) in differences(recipe, saved, rules) if rules.past else ():
         text, summary = (
             f"{name(recipe)} {printable(what)}" for name in (rules.name, rules.general_name)
         )

@@ -68,7 +68,9 @@ def _load_kept(node: Node, saved: SavedStage, rules: RestoreRules) -> None:
     if marks := (saved.traits or {}).get("withheld"):
         saved = saved._replace(state=with_marks(saved.state, marks, node))
         report.has_withheld = True
-    stage.restore_from(saved, rules._replace(downstream=rules.downstream | {recipe.kind}))
+    shifts = rules.values_shift or (bool(rules.reread_by) and recipe.looks_at_values)
+    downstream = rules.downstream | {recipe.kind}
+    stage.restore_from(saved, rules._replace(downstream=downstream, values_shift=shifts))
     was_on_device = saved.settings.get(_ON_DEVICE)
     if was_on_device != recipe.settings.get(_ON_DEVICE):
         verb, effect = ("removed", _PASSED_IT) if was_on_device else ("added", _SKIPS_IT)

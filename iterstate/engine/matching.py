@@ -163,6 +163,18 @@ def required_part(recipe: Recipe, saved: SavedStage) -> tuple[Recipe, SavedStage
     return base, _saved_run(saved, present)[1]
 
 
+def lone_difference(recipe: Recipe, saved: SavedStage) -> Recipe | SavedStage | None:
+    """Return the last required stage of one pipeline, if the two are alike without it."""
+    base, saved_base = required_part(recipe, saved)
+    without_new = [(upstream, saved) for upstream in base.inputs[:1]]
+    without_old = [(recipe, upstream) for upstream in saved_base.inputs[:1]]
+    for lone, pairs in (base, without_new), (saved_base, without_old):
+        for new, old in (_required_stages(*required_part(*pair)) for pair in pairs):
+            if _kinds(new) == _kinds(old):
+                return lone
+    return None
+
+
 def _present_run(recipe: Recipe) -> tuple[list[Recipe], Recipe]:
     """Return the optional stages from `recipe` upstream, and the first that is not optional."""
     run = []

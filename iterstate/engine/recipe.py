@@ -203,6 +203,13 @@ class Recipe(NamedTuple):
     def one_to_one(self) -> bool:
         return self.plan.one_to_one or bool(self.stage.one_to_one)
 
+    @property
+    def looks_at_values(self) -> bool:
+        """Whether other values from upstream may put its elements at other positions."""
+        plan = self.plan
+        only_orders = (plan.random or plan.parallel_inputs) and not self.functions.given
+        return not (self.one_to_one or plan.ignores_values or (plan.kind and only_orders))
+
     def has(self, flag: Flag) -> bool:
         """Whether the plan of this stage, or of any upstream, has `flag` set."""
         return any(getattr(recipe.plan, flag) for recipe in self.walk(every_lane=True))

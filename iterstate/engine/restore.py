@@ -13,7 +13,7 @@ from .advice import way_out
 from .edits import Edit, describe
 from .held_paths import removal_test
 from .history import Past
-from .matching import last_step
+from .matching import last_step, lone_difference
 from .recipe import Recipe
 from .saved import CATCH_UP, SavedStage
 from .withheld import Withheld
@@ -74,6 +74,7 @@ class RestoreRules(NamedTuple):
     branch: str = ""  # For messages: which input of which stage the walk is in.
     resizing_is_safe: bool = True  # Whether all the stages downstream allow resizing.
     reread_by: str = ""  # The stage downstream that will read past elements again, if there is one.
+    values_shift: bool = False  # Whether a stage on the way to that one looks at the values.
     general_branch: str = ""  # The same as `branch`, with no numbers of lanes or opened inputs.
     past: Past | None = None  # It is None where stages are only rebuilt.
     downstream: frozenset[str] = frozenset()  # The kinds of this stage and of those after it.
@@ -130,6 +131,10 @@ class RestoreRules(NamedTuple):
         elif saved.traits is None:
             advice += f". {_FORMAT_1}"
         text = f"{self.name(recipe)} stands where {saved.kind} was saved"
+        if isinstance(lone := lone_difference(recipe, saved), Recipe):
+            text = f"{self.name(lone)} was added"
+        elif lone:
+            text = f"{self.name(recipe)} stands where {lone.kind} was saved, which was removed"
         raise MismatchError(f"{text}, and no allow adds or removes such a stage. {advice}")
 
     def unknown_removal(self, recipe: Recipe, saved: SavedStage) -> MismatchError:

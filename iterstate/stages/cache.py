@@ -8,10 +8,13 @@ import contextlib
 import functools
 import logging
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, counts
 from ..engine.blocks import Block
+from ..engine.function_edits import refusal
+from ..engine.functions.values import is_path
 from ..engine.restore import Report
 from ..engine.saved import to_saved
 from ..errors import UnstorableError, quoted, warn
@@ -30,6 +33,37 @@ class _Memory(dict[str, dict[Span, Piece]]):
 
     def __reduce__(self) -> Any:
         return _Memory, ()
+
+
+class _Place(NamedTuple):
+    """The state of a disk cache after a function that decides which elements come."""
+
+    counts: list[Any]
+    functions: str  # A digest of those functions.
+    last: Any  # The last element that was given.
+
+    def __call__(self) -> dict[str, Any]:
+        return {"counts": self.counts, "functions": self.functions, "last": _digest(self.last)}
+
+
+def _digest(element: Any) -> str:
+    """Paths are left out, as data may move and each run may have its own folder."""
+    return str(codec.fingerprint([x for _, x in trees.leaves(element) if not is_path(x)]))
+
+
+def _counts_in(state: Any) -> list[Any]:
+    if isinstance(state, _Place):
+        return state.counts
+    return (state["counts"] if type(state) is dict else state) or []
+
+
+def _deciding(recipe: Recipe, is_looked_at: bool = False) -> Iterator[Recipe]:
+    """Yield the stages whose functions bear on the positions of the elements."""
+    is_looked_at |= recipe.looks_at_values
+    for upstream in recipe.inputs:
+        yield from _deciding(upstream, is_looked_at)
+    if is_looked_at and recipe.functions.given:
+        yield recipe
 
 
 class Cache(Stage):
@@ -64,6 +98,20 @@ class Cache(Stage):
         self.piece_bytes = self.element_bytes = 0
         self.may_have_counts = counts.may_have_counts(upstream.recipe)
         self.counts: list[Any] = []  # Of the mixes upstream, after the last element that was given.
+        self.last: list[Any] = []  # The stored copy of that element.
+        self.restored: Any = None  # The stored form of a `_Place`, until an element is given.
+        self.is_writable = True
+
+    @functools.cached_property
+    def deciding(self) -> str:
+        """A digest of the functions that decide the positions in a disk cache, if there are any."""
+        recipes = () if isinstance(self.store, _Memory) else _deciding(self.node.recipe.inputs[0])
+        found = [one.functions.for_cache() for one in recipes]
+        return str(codec.fingerprint(found)) if found else ""
+
+    def identify_functions(self) -> list[Any]:
+        recipes = self.node.recipe.inputs[0].walk(every_lane=True)
+        return [found for one in recipes if (found := one.functions.for_cache())]
 
     @functools.cached_property
     def pieces(self) -> dict[Span, Piece] | OnDisk:
@@ -84,8 +132,8 @@ class Cache(Stage):
             )
         prints = [x for _, x in found[:-1] if x != ()] + [found[-1][1] or context.opened_as]
         outline = to_saved(self.upstream.snapshot()).outline()
-        recipes = recipe.inputs[0].walk(every_lane=True)
-        outline += [found for one in recipes if (found := one.functions.for_cache())]
+        self.functions = self.identify_functions()
+        outline += self.functions
         everything = [identity, outline, prints, recipe.has("moves_to_device"), self.key]
         codec.pack(everything, "the settings before the cache")  # It raises if that cannot be done.
         return OnDisk(self.store, str(codec.fingerprint(everything)))
@@ -95,7 +143,9 @@ class Cache(Stage):
         while asked := n - len(out):
             at, (start, stop) = self.node.position + len(out), self.span
             if start <= at < stop:
-                out += trees.copy_each(self.piece.elements[at - start : at - start + asked])
+                stored = self.piece.elements[at - start : at - start + asked]
+                out += trees.copy_each(stored)
+                self.last = stored[-1:]
                 self.recall_counts(self.node.position + len(out))
             elif self.piece.last and at >= stop:
                 if self.may_have_counts and self.piece.after:  # A filter may have read on.
@@ -144,6 +194,7 @@ class Cache(Stage):
                 self.element_bytes = codec.pack(block[0], "element").size
             self.piece_bytes += self.element_bytes * len(block)
         elements += trees.copy_each(block)
+        self.last = elements[-1:] if block else self.last
         self.span = start, stop + len(block)
         last = len(block) < n or self.span[1] == self.node.recipe.length
         marks = self.piece.counts or []
@@ -163,15 +214,40 @@ class Cache(Stage):
     def flush(self) -> None:
         piece, span = self.piece, self.span
         self.piece, self.span, self.piece_bytes = Piece([], None, piece.last), (span[1], span[1]), 0
-        if piece.after and len(piece.elements) == span[1] - span[0]:
+        if piece.after and len(piece.elements) == span[1] - span[0] and self.may_write():
             self.pieces[span] = piece
+
+    def may_write(self) -> bool:
+        """Say whether the functions still have the values that the cache is named after."""
+        is_on_disk = isinstance(self.pieces, OnDisk)
+        if self.is_writable and is_on_disk and self.identify_functions() != self.functions:
+            log.warning("the cache keeps no more of this pass, as a function's values have changed")
+            self.is_writable = False
+        return self.is_writable
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         self.upstream.load(saved.inputs[0], rules.for_rereading("the cache"))
-        self.counts = saved.state or []
+        if type(saved.state) is dict and self.deciding:
+            self.restored = saved.state
+            if rules.past and saved.state["functions"] != self.deciding:
+                self.check_past(saved, rules)
+        self.counts = _counts_in(saved.state)
+
+    def check_past(self, saved: SavedStage, rules: RestoreRules) -> None:
+        """The functions may differ in something idle, such as a run's name, so an element tells."""
+        with contextlib.closing(self.node.build(self.node.recipe, self.node.context)) as again:
+            block = again.read_selected(saved.position, [saved.position - 1])[0]
+        self.last, self.restored = list(block), None
+        if [*map(_digest, block)] != [saved.state["last"]]:
+            text = f"{rules.name(self.node.recipe)} follows a function that gives other results"
+            if "functions" not in rules.allow:
+                raise refusal(text, f"Another element now stands at position {saved.position - 1}")
+            rules.report.warnings.append(text)
 
     def save(self) -> Any:
-        return self.counts or None
+        if self.last and self.deciding:
+            return _Place(self.counts, self.deciding, self.last[0])
+        return self.restored or self.counts or None
 
     def close(self) -> None:
         filler, self.filler = self.filler, None
@@ -185,5 +261,5 @@ class Cache(Stage):
 
 
 counts.COUNTERS["cache"] = counts.Counter(
-    lambda state, _: counts.from_saved(state or ()), lambda *_: [None]
+    lambda state, _: counts.from_saved(_counts_in(state)), lambda *_: [None]
 )

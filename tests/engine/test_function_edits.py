@@ -1,5 +1,7 @@
 """What a restore, a cache and a replay do about a function that has changed."""
 
+import argparse
+import functools
 import random
 import warnings
 
@@ -84,12 +86,101 @@ def test_an_edit_needs_no_allow_where_a_new_stage_could_be_accepted(tmp_path):
     assert (event["step"], "now has llama" in event["text"]) == (5, True)
 
 
-def test_another_value_in_a_map_only_warns():
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda p: p.shuffle(buffer=9, save="replay"),
+        lambda p: p.shuffle(buffer=9).cache(),
+        lambda p: p.cache().filter(bool),
+        lambda p: p.filter(bool),
+    ],
+)
+def test_another_value_in_a_map_only_warns(rest):
     def make(offset):
-        return SOURCE.map(lambda x: x + offset).shuffle(buffer=9, save="replay")
+        return rest(SOURCE.map(lambda x: x + offset))
 
     with pytest.warns(UserWarning, match="another value of offset"):
         assert list(restored(make(2), state_after(make(1), 5))) == read(make(2))[5:]
+
+
+@pytest.mark.parametrize(
+    "rereads", [lambda p: p.cache(), lambda p: p.shuffle(buffer=9, save="replay")]
+)
+@pytest.mark.parametrize("looks", [lambda p: p.filter(len), lambda p: p.pack(8)])
+def test_another_value_in_a_map_is_refused_if_it_shifts_what_is_read_again(looks, rereads):
+    def make(k, folder="/runs/1"):
+        return rereads(looks(SOURCE.map(lambda x: [len(folder)] * (x % k))))
+
+    state = state_after(make(2), 5)
+    with pytest.raises(its.MismatchError, match="another value of k.*reads the past again"):
+        restored(make(3), state)
+    with pytest.warns(UserWarning, match="another value of folder"):
+        restored(make(2, "/runs/2"), state)
+
+
+def test_a_disk_cache_notices_another_past_behind_an_unseen_value(tmp_path):
+    def make(least, run):
+        args = argparse.Namespace(least=least, run=run)
+        get_args = functools.cache(lambda: args)
+        records = SOURCE.filter(lambda x: x % 50 >= get_args().least)
+        return records.map(lambda x: (x, f"/runs/{run}")).cache(tmp_path)
+
+    state = state_after(make(10, "a"), 5)
+    with pytest.warns(UserWarning, match="another value of run"):
+        assert list(restored(make(10, "b"), state)) == read(make(10, "b"))[5:]
+    for saved in (state, restored(make(10, "a"), state).state_dict()):
+        with pytest.raises(its.MismatchError, match="Another element now stands at position 4"):
+            restored(make(30, "a"), saved)
+    with pytest.warns(UserWarning, match="gives other results"):
+        state = restored(make(30, "a"), state, allow={"functions"}).state_dict()
+    assert list(restored(make(30, "a"), state)) == read(make(30, "a"))[5:]
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_value_that_changes_after_a_peek_spoils_no_cache(tmp_path, goes_on):
+    args = argparse.Namespace(least=10)
+
+    def make():
+        return SOURCE.filter(lambda x: x % 50 >= args.least)
+
+    cached = make().cache(tmp_path)
+    next(peek := iter(cached))
+    args.least = 30
+    list(peek) if goes_on else peek.close()
+    assert read(cached) == read(make())
+    args.least = 10
+    assert read(make().cache(tmp_path)) == read(make())
+
+
+def test_a_function_that_remembers_what_it_has_seen_gets_a_warning():
+    seen, told, memo, counts = set(), set(), {}, {"calls": 0}
+
+    def is_new(x):
+        if x in seen:
+            return False
+        seen.add(x)
+        return True
+
+    def is_odd(x):
+        counts["calls"] += 1
+        if x not in told:
+            told.add(x)
+        if x in memo:
+            return memo[x]
+        return memo.setdefault(x, x % 2)
+
+    with pytest.warns(UserWarning, match="is_new fills seen.*scan"):
+        SOURCE.filter(is_new)
+    with warnings.catch_warnings(action="error"):
+        SOURCE.filter(is_odd)
+
+
+def test_an_added_or_removed_cache_is_called_so():
+    without, cached = (p.map(gpt2).shuffle(buffer=9) for p in (SOURCE, SOURCE.map(gpt2).cache()))
+    with pytest.raises(its.MismatchError, match="stage 3, cache, was added"):
+        restored(cached, state_after(without, 3))
+    with pytest.raises(its.MismatchError, match="cache was saved, which was removed"):
+        restored(without, state_after(cached, 3))
 
 
 @pytest.mark.parametrize(

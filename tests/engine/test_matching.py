@@ -120,5 +120,7 @@ def test_a_users_stage_comes_and_goes_only_if_it_says_that_it_may():
     assert next(iterator) == 6
     assert next(changed(SOURCE, iterator.state_dict())[0]) == 4
     for saved, present in [(SOURCE, SOURCE.apply(Doubled)), (SOURCE.apply(Doubled), SOURCE)]:
-        with pytest.raises(its.MismatchError, match="stands where .* Put the saved stages back"):
+        with pytest.raises(
+            its.MismatchError, match="was (added|removed).* Put the saved stages back"
+        ):
             changed(present, state_after(saved, 3))

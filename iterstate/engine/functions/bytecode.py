@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from itertools import pairwise
@@ -21,7 +22,7 @@ _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
 @functools.lru_cache(4096)
 def read(code: CodeType) -> Reading:
     """Return a digest that holds only for this version of Python, and the uses."""
-    outer = {*code.co_freevars, *parameters(code)}
+    outer = {*code.co_freevars, *parameters(code), *starred(code)}
     return Reading(f"{PYTHON} {short_digest(_spelled(code))}", tuple(_uses(code, outer)))
 
 
@@ -36,6 +37,12 @@ def global_names(code: CodeType) -> frozenset[str]:
 def parameters(code: CodeType) -> tuple[str, ...]:
     """Return the names of the parameters, other than *args and **kwargs."""
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def starred(code: CodeType) -> tuple[str, ...]:
+    """Return the names of *args and **kwargs, as far as the function has them."""
+    count = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    return code.co_varnames[len(parameters(code)) :][:count]
 
 
 def nested(code: CodeType) -> list[CodeType]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 import os
+import re
 import sysconfig
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet
 from types import (
     BuiltinMethodType,
+    CodeType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -20,7 +23,7 @@ from types import (
 from typing import Any, NamedTuple
 
 from . import bytecode, source, values
-from .uses import Key, Path, Use, spell
+from .uses import CALL, SUPER, Key, Module, Path, Reading, Use, spell
 
 _MOST_FUNCTIONS = 100  # No more helpers than this are read.
 _MOST_ITEMS = 64  # A longer list is not searched for functions.
@@ -28,6 +31,8 @@ _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _ITERSTATE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _MUTABLE = (MutableMapping, MutableSequence, MutableSet)
 _MISSING: Any = object()
+# In a label, a parameter has its place, by which it is compared, and its name, which is shown.
+_PARAMETER = re.compile(r"<(\d+) (\w+)>")
 
 
 class Difference(NamedTuple):
@@ -38,7 +43,7 @@ class Difference(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """What tells one function from another. All but the last field are stored.
+    """What tells one function from another. The first three fields are stored.
 
     Attributes:
         name: The function's name.
@@ -46,12 +51,16 @@ class Identity(NamedTuple):
             empty if that was not found, and one of its bytecode.
         values: A digest of each value that they use, by the name under which they use it.
         loose: The names of the values that are paths or not plain, and so are never an edit.
+        shown: What messages call the helpers and values.
+        remembered: The containers that it both fills and searches, as a set of what it has seen.
     """
 
     name: str
     code: dict[str, tuple[str, str]]
     values: dict[str, str]
     loose: frozenset[str] = frozenset()
+    shown: Mapping[str, str] = {}
+    remembered: tuple[str, ...] = ()
 
     def stored(self) -> list[Any]:
         return [self.name, self.code, self.values]
@@ -68,14 +77,14 @@ class Identity(NamedTuple):
         shown = "function" if self.name == "<lambda>" else f"function, {self.name},"
         for label, code in self.code.items():
             if label in saved.code and _is_edited(saved.code[label], code):
-                what = f"calls {_last(label)}, which" if label else "that"
+                what = f"calls {self.shown[label]}, which" if label else "that"
                 what = f"that {what}" if label else what
                 return Difference(f"has a {shown} {what} was edited", True)
         changed = [name for name, now in self.values.items() if saved.values.get(name, now) != now]
         if not changed:
             return None
         deciding = [name for name in changed if values_decide and name not in self.loose]
-        names = " and ".join(dict.fromkeys(map(_last, (deciding or changed)[:3])))
+        names = " and ".join(dict.fromkeys(self.shown[x] for x in (deciding or changed)[:3]))
         return Difference(f"has a {shown} that uses another value of {names}", bool(deciding))
 
 
@@ -87,7 +96,7 @@ def _is_edited(saved: tuple[str, str], present: tuple[str, str]) -> bool:
 
 
 def _last(label: str) -> str:
-    return label.partition(": ")[2].rstrip("*") or label.rstrip("*")
+    return _PARAMETER.sub(r"\2", label.partition(": ")[2] or label)
 
 
 def identify(fn: Any, thoroughly: bool = False, memo: dict[Any, Any] | None = None) -> Identity:
@@ -131,16 +140,38 @@ class _Walk:
         self.code: dict[str, tuple[str, str]] = {}
         self.used: list[tuple[_Found, bool]] = []  # Each with whether to look into any object.
         self.written: set[Any] = set()  # What the functions change is a counter, and is left out.
+        self.holders: set[Any] = set()  # The ways to those.
+        self.tested: list[_Found] = []
+        self.shown: dict[str, str] = {}
         self.seen: dict[Any, Any] = {}
 
     def identity(self, name: str) -> Identity:
         digests, loose = dict[str, str](), set[str]()
         for found, opens in self.used:  # The list grows if an object holds functions.
             if self.written.isdisjoint([id(found.value), *found.route]):
-                digest, is_plain = self.digest(found.value, opens)
-                label = _add(digests, found.label or "its attributes", digest)
+                digest, is_plain = self.digest(self.unwritten(found.value), opens)
+                label = self.add(digests, found.label or "its attributes", digest)
                 loose |= set() if is_plain and not values.is_path(found.value) else {label}
-        return Identity(name, self.code, digests, frozenset(loose))
+        filled = {_last(one.label) for one in self.tested if id(one.value) in self.written}
+        return Identity(name, self.code, digests, frozenset(loose), self.shown, (*sorted(filled),))
+
+    def add(self, found: dict[str, Any], label: str, digest: Any) -> str:
+        """Add an entry, under a longer key if two things have one name. Return that key."""
+        key = _PARAMETER.sub(r"<\1>", label)
+        while found.setdefault(key, digest) != digest:
+            key += "*"
+        self.shown[key] = _last(label)
+        return key
+
+    def unwritten(self, value: Any, outer: tuple[int, ...] = ()) -> Any:
+        """Return a dict without the entries that the functions change."""
+        if id(value) not in self.holders or not isinstance(value, dict) or id(value) in outer:
+            return value
+        return {
+            key: self.unwritten(item, (*outer, id(value)))
+            for key, item in value.items()
+            if self.written.isdisjoint([id(item), (id(value), Key(key))])
+        }
 
     def digest(self, value: Any, opens: bool) -> tuple[str, bool]:
         opens = opens or self.thoroughly or values.is_tokenizer(value)
@@ -210,7 +241,7 @@ class _Walk:
                 return go_on(method, [_Found(label, None) if name == "__init__" else this], {})
         # What is left is a library's. Its name stands for its code.
         if not label.endswith(name := _name_of(fn)):
-            _add(self.code, label, (values.short_digest(name), ""))
+            self.add(self.code, label, (values.short_digest(name), ""))
         self.use_all(arguments)
         if isinstance(fn, FunctionType):
             self.follow_closure(label, fn)
@@ -235,7 +266,7 @@ class _Walk:
             reading, digests = written or compiled, (written.digest if written else "", compiled[0])
         if len(self.code) >= _MOST_FUNCTIONS and label not in self.code:
             return
-        _add(self.code, label, digests)
+        self.add(self.code, label, digests)
         if not (reading and is_users):
             self.use_all(arguments)
             return self.follow_closure(label, fn)
@@ -245,35 +276,66 @@ class _Walk:
         for slot, argument in arguments.items():
             name = names[slot] if type(slot) is int and slot < code.co_argcount else slot
             if name in names:
-                scope[name] = argument
-            else:
+                is_partial = argument.label.rpartition(": ")[2] == name and not argument.route
+                label_there = argument.label.removesuffix(name) + _parameter(code, name)
+                scope[name] = argument._replace(label=label_there) if is_partial else argument
+            elif type(name) is int or _reads_keyword(reading, code, name):
                 self.use(argument)
+        if "__class__" in scope and names and names[0] in scope:
+            this, cls = scope[names[0]], scope["__class__"].value
+            is_instance = isinstance(this.value, cls)
+            scope[SUPER] = this._replace(value=super(cls, this.value if is_instance else cls))
         if self.is_new("call", id(fn), *((k, _key(v.value)) for k, v in arguments.items())):
             self.seen["alive", len(self.seen)] = fn, arguments  # Their ids must stay theirs.
             for use in reading.uses:
                 self.visit(use, scope)
 
-    def visit(self, use: Use, scope: Mapping[str, _Found]) -> None:
+    def write(self, use: Use, scope: Mapping[Any, _Found]) -> None:
+        *way, last = use.path
+        is_part = use.role == "assign" and bool(way)
+        found, rest = self.resolve(tuple(way) if is_part else use.path, scope)
+        if not found or CALL in rest:
+            return
+        self.holders.update([id(found.value), *found.route])
+        if use.role == "assign" and not is_part:
+            self.written.update(found.route[-1:])
+        elif rest and not isinstance(rest[0], Key):
+            self.written.add((id(found.value), rest[0]))
+        elif rest and found.value is None:  # The entry is not there yet.
+            self.written.update(found.route[-1:])
+        elif found is scope[Module("")]:
+            self.written.add((id(found.value), getattr(last, "value", last)))
+        elif is_part and (not isinstance(last, Key) or type(found.value) is dict):
+            self.written.add((id(found.value), last))
+        else:
+            self.written.add(id(found.value))
+
+    def visit(self, use: Use, scope: Mapping[Any, _Found]) -> None:
+        if use.role in ("assign", "change"):
+            return self.write(use, scope)
         found, rest = self.resolve(use.path, scope)
-        if use.role == "assign":
-            if found:
-                self.written.update([(id(found.value), rest[0])] if rest else found.route[-1:])
-        elif use.role == "change":
-            self.written.update([id(found.value)] if found else ())
+        if use.role == "test":
+            self.tested += [found] if found and not rest else []
         else:
             given = ((slot, *self.resolve(path, scope)) for slot, path in use.arguments)
             arguments = {slot: argument for slot, argument, _ in given if argument}
             is_command = use.role == "run" and len(use.path) > 1 and found and _is_command(found)
-            if found and not is_command:
+            if found and not is_command and found is not scope[Module("")]:
                 self.use(found, {} if rest else arguments)
             if not found or rest or is_command:
                 self.use_all(arguments)
 
-    def resolve(self, path: Path, scope: Mapping[str, _Found]) -> tuple[_Found | None, Path]:
+    def resolve(self, path: Path, scope: Mapping[Any, _Found]) -> tuple[_Found | None, Path]:
         """Go along a path as far as it leads, and return what is there and the rest of it."""
-        if (found := scope.get(path[0])) is None:
+        found, start = scope.get(path[0]), path[0]
+        if isinstance(start, Module) and start.name:
+            found = _imported(path, scope[Module("")].value.get("__package__"))
+        if found is None:
             return None, ()
         for at, step in enumerate(path[1:], 1):
+            if step == CALL and (result := self.result_of(found.value)):
+                found = result._replace(label=found.label + CALL)
+                continue
             if (value := _look_up(found.value, step)) is _MISSING:
                 if isinstance(step, Key) and isinstance(found.value, Mapping):
                     return found.then(step, None), path[at:]
@@ -282,7 +344,52 @@ class _Walk:
             if is_library and callable(value):  # The code has its name.
                 return None, ()
             found = found.then(step, value)
+            if start == Module("") and at == 1:  # It is the same variable as under its bare name.
+                found = found._replace(route=((found.route[0], getattr(step, "value", step)),))
         return found, ()
+
+    def result_of(self, fn: Any) -> _Found | None:
+        """Return the value that a getter such as `get_args` gives, without calling it."""
+        if not (isinstance(fn, FunctionType) and is_own_code(fn)):
+            return None
+        reading = source.read(fn.__code__, fn.__code__.co_filename)
+        if not (reading and reading.returns) or CALL in reading.returns:
+            return None
+        if any(use.role in ("assign", "change") for use in reading.uses):  # It may load the value.
+            return None
+        found, rest = self.resolve(reading.returns, _scope(fn, ""))
+        return None if rest else found
+
+
+def _parameter(code: CodeType, name: str) -> str:
+    return f"<{code.co_varnames.index(name)} {name}>"
+
+
+def _reads_keyword(reading: Reading, code: CodeType, keyword: str) -> bool:
+    """Say whether a function may look at this one of its `**kwargs`."""
+    paths = [path for use in reading.uses for path in [use.path, *dict(use.arguments).values()]]
+    steps = [path[1:2] for path in paths if path[:1] == bytecode.starred(code)[-1:]]
+    return any(not step or not isinstance(step[0], Key) or step[0][0] == keyword for step in steps)
+
+
+def _imported(path: Path, package: str | None) -> _Found | None:
+    """Import a module of the user's, as the function will. A library's is never loaded here."""
+    try:
+        name = importlib.util.resolve_name(path[0].name, package)
+        top: Any = importlib.util.find_spec(name.partition(".")[0])
+        places = top.submodule_search_locations or [top.origin] * top.has_location
+        if name != "os" and not any(map(_is_own_file, places)):
+            return None
+        module = importlib.import_module(name)
+        inner: Any = module
+        for step in path[1:]:
+            if hasattr(inner, "__path__") and type(step) is str and not hasattr(inner, step):
+                importlib.import_module(f"{inner.__name__}.{step}")
+            if not isinstance(inner := getattr(inner, str(step), None), ModuleType):
+                break
+    except Exception:  # The function meets that error itself, or handles it.
+        return None
+    return _Found(name, module)
 
 
 def _key(value: Any) -> Any:
@@ -298,6 +405,8 @@ def _look_up(owner: Any, step: Any) -> Any:
                 isinstance(owner, Mapping) and step.value in owner
             )
             return owner[step.value] if is_there else _MISSING
+        if isinstance(owner, super):
+            return _inherited(owner, step)
         found = inspect.getattr_static(owner, step, _MISSING)
         if isinstance(found, property | functools.cached_property) and not isinstance(owner, type):
             return MethodType(getattr(found, "fget", None) or found.func, owner)  # type: ignore[union-attr]
@@ -314,7 +423,17 @@ def _look_up(owner: Any, step: Any) -> Any:
         return _MISSING
 
 
-def _scope(fn: FunctionType, prefix: str) -> MutableMapping[str, _Found]:
+def _inherited(parent: Any, name: str) -> Any:
+    classes = parent.__self_class__.__mro__
+    later = classes[classes.index(parent.__thisclass__) + 1 :]
+    found = next(vars(cls)[name] for cls in later if name in vars(cls))
+    method = getattr(found, "fget", None) or getattr(found, "func", found)
+    if isinstance(method, FunctionType):
+        return MethodType(method, parent.__self__)
+    return getattr(parent, name)
+
+
+def _scope(fn: FunctionType, prefix: str) -> MutableMapping[Any, _Found]:
     """Return the values of a function's defaults, closure and globals, by name."""
     code, defaults = fn.__code__, fn.__defaults__ or ()
     names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
@@ -324,7 +443,8 @@ def _scope(fn: FunctionType, prefix: str) -> MutableMapping[str, _Found]:
         for name in bytecode.global_names(code)
         if name in fn.__globals__
     }
-    own = {name: _Found(prefix + name, value) for name, value in given.items()}
+    own: dict[Any, _Found] = {n: _Found(prefix + _parameter(code, n), x) for n, x in given.items()}
+    own[Module("")] = _Found(f"{prefix}globals()", fn.__globals__)
     return ChainMap(own, _closure(fn, prefix), module)
 
 
@@ -336,13 +456,6 @@ def _closure(fn: FunctionType, prefix: str) -> dict[str, _Found]:
         except ValueError:  # The variable has no value yet.
             continue
     return found
-
-
-def _add(found: dict[str, Any], label: str, digest: Any) -> str:
-    """Add an entry, under a longer label if two things have one name. Return that label."""
-    while found.setdefault(label, digest) != digest:
-        label += "*"
-    return label
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:
@@ -365,6 +478,10 @@ def is_own_code(value: Any) -> bool:
         path = value.__code__.co_filename
     else:
         return False
+    return _is_own_file(path)
+
+
+def _is_own_file(path: str) -> bool:
     return not (_is_installed(path) or path.startswith((_PYTHON, _ITERSTATE, "<frozen")))
 
 

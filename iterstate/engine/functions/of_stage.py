@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from ...errors import warn
 from ..listing_scope import shared_listings
 from .identity import Identity, identify
 
@@ -20,7 +21,7 @@ class Functions:
             str(name): value for name, value in given.items() if callable(value)
         }
         self._identities: dict[str, Identity] | None = {} if only_for_cache else None
-        self._for_cache: list[Any] | None = None
+        self._for_cache: tuple[list[Identity], list[Any]] | None = None
         if self.given and not built_on_the_run.get():
             self.identities()
 
@@ -29,13 +30,26 @@ class Functions:
         if self._identities is None:
             memo = shared_listings.get()  # Lanes use the same values, which may be large.
             self._identities = {name: identify(fn, memo=memo) for name, fn in self.given.items()}
+            for identity in self._identities.values():
+                if identity.remembered:
+                    warn(
+                        f"the function {identity.name} fills {identity.remembered[0]} and its "
+                        "result depends on what is in there. The state does not hold that, so a "
+                        "restore, a peek or reading ahead can lose or repeat records. Keep it in "
+                        "the carry of scan(), or in a Stage of your own"
+                    )
         return self._identities
 
     def for_cache(self) -> list[Any]:
-        """Return thorough identities, from when a cache first asked, which is when they run."""
-        if self._for_cache is None:
-            self._for_cache = [identify(fn, True).for_any_python() for fn in self.given.values()]
-        return self._for_cache
+        """Return thorough identities. They are taken anew only if the usual ones have changed.
+
+        Otherwise a counter or a memo inside an object would give each epoch another cache.
+        """
+        functions = self.given.values()
+        now = [identify(fn) for fn in functions]
+        if not self._for_cache or any(map(Identity.difference, now, self._for_cache[0])):
+            self._for_cache = now, [identify(fn, True).for_any_python() for fn in functions]
+        return self._for_cache[1]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Functions)

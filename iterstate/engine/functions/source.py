@@ -13,12 +13,12 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType
 from typing import Any, TypeAlias
 
 from . import bytecode
-from .uses import Key, Path, Reading, Use
+from .uses import CALL, SUPER, Key, Module, Path, Reading, Use
 from .values import short_digest
 
 Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -31,8 +31,12 @@ os.register_at_fork(
 _NOT_CODE = {"annotation", "returns", "ctx", "kind", "type_comment", "type_params"}
 _LEAVES = (ast.Return, ast.Yield, ast.YieldFrom, ast.Raise, ast.Assert, ast.Break, ast.Continue)
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
-_REPORTS = {
+_PRINTS = {
     *("print", "pprint", "log", "debug", "info", "warn", "warning", "error", "exception"),
+    "critical",
+}
+_REPORTS = {
+    *_PRINTS,
     *("write", "writelines", "writerow", "write_text", "write_bytes", "dump", "flush"),
     *("makedirs", "mkdir", "touch", "sleep"),
 }
@@ -47,8 +51,10 @@ def read(code: CodeType, filename: str) -> Reading | None:
     for compiled, node in found.get((code.co_firstlineno, code.co_name), ()):
         if bytecode.read(compiled).digest == original:
             body = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
-            digest = short_digest([bytecode.parameters(code), _spelled(body)])
-            return Reading(digest, tuple(_Uses(body, code).found))
+            uses = _Uses(body, code)
+            spelled = _Spelling(body, code, uses.live).of(body)
+            digest = short_digest([len(bytecode.parameters(code)), spelled])
+            return Reading(digest, tuple(uses.found), uses.returns)
     return None
 
 
@@ -85,24 +91,53 @@ def _encloses(node: Any, code: CodeType) -> bool:
     return bool(spans) and all(start <= first and last <= end for first, last in spans)
 
 
-def _spelled(node: Any) -> Any:
-    """Return a syntax tree as lists, without docstrings, types, and what only some Pythons add."""
-    if isinstance(node, list):
-        return [_spelled(part) for part in node if not _is_docstring(part)]
-    if isinstance(node, ast.Constant):
-        return [node.value]
-    if isinstance(node, ast.JoinedStr):
-        return ["f", _spelled([part for part in node.values if getattr(part, "value", 1) != ""])]
-    if isinstance(node, ast.AnnAssign) and node.value:
-        return _spelled(ast.Assign([node.target], node.value))
-    if not isinstance(node, ast.AST):
+class _Spelling:
+    """Spells a body without docstrings, types, prints, and the names of its own variables."""
+
+    def __init__(self, body: list[Any], code: CodeType, live: Container[Any]) -> None:
+        nodes: list[Any] = [node for statement in body for node in ast.walk(statement)]
+        bound = {node.id for node in nodes if _is_target(node, ast.Name)}
+        bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        bound |= {node.name for node in nodes if isinstance(node, ast.ExceptHandler)}
+        self.own = bound - bytecode.global_names(code) - set(code.co_freevars)
+        given = *bytecode.parameters(code), *bytecode.starred(code)
+        self.numbers, self.live = {name: i for i, name in enumerate(given)}, live
+
+    def of(self, node: Any) -> Any:
+        """Return a syntax tree as lists, without what only some Pythons add."""
+        match node:
+            case list():
+                return [self.of(part) for part in node if not self.is_idle(part)]
+            case ast.Constant(value):
+                return [value]
+            case ast.JoinedStr(parts):
+                return ["f", self.of([part for part in parts if getattr(part, "value", 1) != ""])]
+            case ast.AnnAssign(target, value=ast.expr() as value):
+                return self.of(ast.Assign([target], value))
+            case ast.Name(name) | ast.arg(name) if name in self.own or name in self.numbers:
+                return self.numbers.setdefault(name, len(self.numbers))
+            case ast.ExceptHandler(kind, _, body):
+                return ["except", self.of(kind), self.of(body)]
+            case ast.AST():
+                fields = [(n, self.of(v)) for n, v in ast.iter_fields(node) if n not in _NOT_CODE]
+                return [
+                    type(node).__name__,
+                    *(pair for pair in fields if pair[1] not in (None, [])),
+                ]
         return node
-    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE]
-    return [type(node).__name__, *((n, _spelled(v)) for n, v in fields if v not in (None, []))]
 
-
-def _is_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    def is_idle(self, node: Any) -> bool:
+        match node:
+            case ast.Pass() | ast.Expr(ast.Constant()):
+                return True
+            case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(_, name))):
+                only_prints = name in _PRINTS
+            case ast.If(_, body, otherwise):
+                only_prints = all(map(self.is_idle, body + otherwise))
+            case _:
+                return False
+        assigns = (isinstance(part, ast.NamedExpr) for part in ast.walk(node))
+        return only_prints and node not in self.live and not any(assigns)
 
 
 class _Uses:
@@ -117,33 +152,54 @@ class _Uses:
         self.naming: set[Any] = set()
         for node in nodes:
             match node:
-                case ast.Assign([ast.Name(name)], ast.Name() | ast.Attribute() | ast.Subscript()):
-                    if name in self.locals and counts[name] == 1 and (to := self.path(node.value)):
+                case ast.Assign([ast.Name(name)], value):
+                    if name in self.locals and counts[name] == 1 and (to := self.owner(value)):
                         self.aliases[name] = to
                         self.naming.add(node)
-        self.needed: set[str] = set()  # The variables that bear on the results.
-        self.live: dict[Any, None] = {}  # The statements that do, in the order of their finding.
-        known = -1
-        while known != (known := len(self.needed) + len(self.live)):
-            self.mark(body)
-        self.found = [use for node in nodes for use in self.writes(node)]
+                case ast.Import(names):
+                    for one in names:
+                        module = one.name if one.asname else one.name.partition(".")[0]
+                        self.aliases[one.asname or module] = (Module(module),)
+                case ast.ImportFrom(module, names, level):
+                    for one in names:
+                        start = Module("." * level + (module or ""))
+                        self.aliases[one.asname or one.name] = start, one.name
+        returned = {self.owner(node.value) for node in nodes if isinstance(node, ast.Return)}
+        self.returns = returned.pop() if len(returned) == 1 else ()
+        self.find_live(body, self.decides)
+        self.found = [*self.tests(), *(use for node in nodes for use in self.writes(node))]
+        self.find_live(body, self.matters)
         for statement in nodes:
             if statement in self.live and statement not in self.naming:
                 for part in _own_parts(statement):
                     self.found += self.reads(part, isinstance(statement, ast.Expr))
 
-    def mark(self, statements: list[Any]) -> bool:
+    def find_live(self, body: list[Any], rule: Callable[[Any, list[Any]], bool]) -> None:
+        self.needed: set[str] = set()  # The variables that bear on the results.
+        self.live: dict[Any, None] = {}  # The statements that do, in the order of their finding.
+        known = -1
+        while known != (known := len(self.needed) + len(self.live)):
+            self.mark(body, rule)
+
+    def mark(self, statements: list[Any], rule: Callable[[Any, list[Any]], bool]) -> bool:
         """Add those that bear on the results to `live`, and say whether there are any."""
         for statement in statements:
             inner = [node for node in ast.iter_child_nodes(statement) if isinstance(node, _BLOCKS)]
             own = [node for part in _own_parts(statement) for node in ast.walk(part)]
-            if self.mark(inner) or self.matters(statement, own):
+            if self.mark(inner, rule) or rule(statement, own):
                 self.live[statement] = None
                 self.needed.update(node.id for node in own if isinstance(node, ast.Name))
         return any(statement in self.live for statement in statements)
 
+    def decides(self, statement: Any, own: list[Any]) -> bool:
+        """Say whether a statement certainly bears on the results."""
+        assigned = {node.id for node in own if _is_target(node, ast.Name)}
+        leaves = any(isinstance(node, _LEAVES) for node in [statement, *own])
+        return leaves or bool(assigned & self.needed)
+
     def matters(self, statement: Any, own: list[Any]) -> bool:
-        if any(isinstance(node, _LEAVES) for node in [statement, *own]):
+        """Say whether it may."""
+        if self.decides(statement, own):
             return True
         match statement:
             case ast.Expr(ast.Call(ast.Attribute(receiver, name))) if name in _REPORTS:
@@ -155,8 +211,18 @@ class _Uses:
         # An element may be changed in place under any local name.
         changed = [n for n in own if _is_target(n, ast.Attribute | ast.Subscript)]
         roots = {n.id for target in changed for n in ast.walk(target.value) if hasattr(n, "id")}
-        assigned = {node.id for node in own if _is_target(node, ast.Name)}
-        return bool(roots & (self.needed | self.locals) or assigned & self.needed)
+        return bool(roots & (self.needed | self.locals))
+
+    def tests(self) -> Iterator[Use]:
+        """Yield the containers that `live` searches. One that also gives items is a memo."""
+        parts = [part for statement in self.live for part in _own_parts(statement)]
+        nodes: list[Any] = [node for part in parts for node in ast.walk(part)]
+        memos = {self.path(node.value) for node in nodes if isinstance(node, ast.Subscript)}
+        for node in nodes:
+            match node:
+                case ast.Compare(_, [ast.In() | ast.NotIn()], [container]):
+                    if (path := self.path(container)) and path not in memos:
+                        yield Use(path, "test")
 
     def path(self, node: Any) -> Path:
         """Return the path that an expression is, or () if it is anything else."""
@@ -164,15 +230,32 @@ class _Uses:
             case ast.Name(name):
                 return self.aliases.get(name, (name,)) if isinstance(node.ctx, ast.Load) else ()
             case ast.Attribute(owner, name):
-                return (path := self.path(owner)) and (*path, name)
+                return (path := self.owner(owner)) and (*path, name)
             case ast.Subscript(owner, ast.Constant(key)):
-                return (path := self.path(owner)) and (*path, Key(key))
+                return self.item(owner, key)
         return ()
+
+    def owner(self, node: Any) -> Path:
+        """The same for an expression in which something is looked up, which may be a call."""
+        match node:
+            case ast.Call(ast.Name("super")):
+                return (SUPER,)
+            case ast.Call(ast.Name("globals")):
+                return (Module(""),)
+            case ast.Call(callee, [], []):
+                return (path := self.path(callee)) and (*path, CALL)
+        return self.path(node)
+
+    def item(self, owner: Any, key: Any) -> Path:
+        match owner:
+            case ast.Call(ast.Name("vars"), [inner]) if type(key) is str:
+                return (path := self.owner(inner)) and (*path, key)
+        return (path := self.owner(owner)) and (*path, Key(key))
 
     def writes(self, node: Any) -> Iterator[Use]:
         if _is_target(node, ast.Name) and node.id not in self.locals:
             yield Use((node.id,), "assign")
-        elif _is_target(node, ast.Attribute) and (path := self.path(node)):
+        elif _is_target(node, ast.Attribute | ast.Subscript) and (path := self.path(node)):
             yield Use(path, "assign")
         elif _is_target(node, ast.Subscript):
             while isinstance(node, ast.Subscript | ast.Attribute):
@@ -188,12 +271,17 @@ class _Uses:
         parts: list[Any] = [*ast.iter_child_nodes(node)]
         match node:
             case ast.Call(ast.Attribute(owner, "get"), [ast.Constant(key), *rest]) if (
-                path := self.path(owner)
+                path := self.item(owner, key)
             ):
-                yield Use((*path, Key(key)))
+                yield Use(path)
+                parts = rest
+            case ast.Call(
+                ast.Name("getenv") | ast.Attribute(_, "getenv"), [ast.Constant(key), *rest]
+            ):
+                yield Use((Module("os"), "environ", Key(key)))
                 parts = rest
             case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *rest]) if (
-                path := self.path(owner)
+                path := self.owner(owner)
             ):
                 yield Use((*path, name))
                 parts = rest

@@ -9,7 +9,17 @@ class Key(NamedTuple):
     value: Any
 
 
+class Module(NamedTuple):
+    """A module that the function imports, or the one to which `globals()` belongs if unnamed."""
+
+    name: str
+
+
+CALL = "()"  # The step of a call without arguments, as in `get_args().limit`.
+SUPER = "super()"
+
 # A variable and the attributes and keys that follow it. `args.limit` is ("args", "limit").
+# It may also start with a `Module` or with `SUPER`.
 Path: TypeAlias = tuple[Any, ...]
 
 
@@ -19,20 +29,22 @@ class Use(NamedTuple):
     Attributes:
         path: What it uses.
         role: "read" takes the value, "assign" gives the path a new one, "change" alters the
-            container that it names, and "run" calls it and drops the result.
+            container that it names, "run" calls it and drops the result, and "test" lets the
+            result depend on whether something is in it.
         arguments: For a call, the arguments that are paths themselves, by position or keyword.
     """
 
     path: Path
-    role: Literal["read", "assign", "change", "run"] = "read"
+    role: Literal["read", "assign", "change", "run", "test"] = "read"
     arguments: tuple[tuple[int | str, Path], ...] = ()
 
 
 class Reading(NamedTuple):
-    """A digest of a function's code, and its uses of variables."""
+    """A digest of a function's code, its uses of variables, and the path that it returns."""
 
     digest: str
     uses: tuple[Use, ...]
+    returns: Path = ()
 
 
 def spell(step: Any) -> str:

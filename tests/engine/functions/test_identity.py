@@ -3,6 +3,7 @@
 import functools
 import itertools
 import linecache
+import sys
 import textwrap
 
 import numpy as np
@@ -82,9 +83,32 @@ EDITS = {
         c = Config(least=@)
         fn = lambda x: x > c.least
     """,
+    "a keyword among others": "fn = functools.partial(lambda x, **k: x > k['least'], least=@)",
+    "keywords that are passed on": "fn = functools.partial(lambda x, **k: max(x, **k), default=@)",
     "the environment": "os.environ['LEAST'] = '@'\nfn = lambda x: x > int(os.environ['LEAST'])",
 }
 EDITS_SEEN_IN_SOURCE = {
+    "an inherited method": """
+        class Base:
+            least = @
+            def __call__(self, x): return x > self.least
+        class Keep(Base):
+            def __call__(self, x): return super().__call__(x)
+        fn = Keep()
+    """,
+    "getenv": "os.environ['LEAST'] = '@'\nfn = lambda x: x > int(os.getenv('LEAST', 0))",
+    "globals": "least = @\nfn = lambda x: x > globals()['least']",
+    "vars": "args = argparse.Namespace(least=@)\nfn = lambda x: x > vars(args)['least']",
+    "a getter": """
+        args = argparse.Namespace(least=@)
+        def get_args(): return args
+        def fn(x):
+            options = get_args()
+            return x > options.least
+    """,
+    "a key beside a counter": "s = {'least': @}\ndef fn(x):\n s['n'] += 1\n return x > s['least']",
+    "a table with a counter": "s = {'en': @, 'n': 0}\ndef fn(x):\n s['n'] += 1\n return s[x]",
+    "a value that is also printed": "k = @\ndef fn(x):\n print(y := x + k)\n return y",
     "settings that are passed on": """
         args = argparse.Namespace(least=@)
         def keep(x, options): return x > options.least
@@ -99,6 +123,8 @@ EDITS_SEEN_IN_SOURCE = {
 }
 # Each gives the same results for any `@`.
 HARMLESS = {
+    "an unused keyword": "fn = functools.partial(lambda x, n, **_: x > n, **{'n': 3, 'lr': @})",
+    "an unread keyword": "fn = functools.partial(lambda x, **k: x > k['n'], n=3, lr=@)",
     "another argument": "args = argparse.Namespace(n=3, out='run@')\nfn = lambda x: x > args.n",
     "another key": "c = {'n': 3, 'out': 'run@'}\nfn = lambda x: x > c['n']",
     "a global of the parameter's name": "x = y = @\nfn = lambda x: [y for y in x]",
@@ -127,6 +153,15 @@ HARMLESS = {
     "a logger": "log = logging.getLogger('run@')\ndef fn(x):\n log.info(x)\n return x",
 }
 HARMLESS_IN_SOURCE = {
+    "a getter's other key": "c = {'n': 3, 'out': @}\nget = lambda: c\nfn = lambda x: get()['n']",
+    "a counter in a table": "s = {'a': {'n': @}}\ndef fn(x):\n s['a']['n'] += 1\n return s[x]",
+    "a counter in globals": "n = @\ndef fn(x):\n globals()['n'] += 1\n return n",
+    "the names of variables": """
+        def fn(x@, *rest@, least@=3):
+            size@ = sum(y@ for y@ in x@)
+            return size@ > least@, rest@
+    """,
+    "the text of a log": "def fn(x):\n logging.info('try @')\n return x",
     "a line of progress": """
         start, rank = @, @
         def fn(x):
@@ -205,6 +240,47 @@ def test_layout_comments_and_types_are_not_code(has_source):
     assert compare(old, new, has_source) is None
 
 
+def test_an_added_print_is_not_code():
+    new = "def fn(x):\n print(x)\n if len(x) > 9:\n  logging.warning('long')\n return x"
+    assert compare("def fn(x): return x", new) is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("fn = lambda x, a=1: x > a", "fn = lambda x, b=2: x > b"),
+        ("fn = lambda x, y: x > y", "fn = lambda y, x: x > y"),
+        (
+            "fn = functools.partial(lambda x, a, b: a < x < b, a=1, b=2)",
+            "fn = functools.partial(lambda x, b, a: b < x < a, a=1, b=2)",
+        ),
+    ],
+)
+def test_new_names_hide_no_edit(old, new):
+    assert compare(old, new) == "edit"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import rules.limits; return x > rules.limits.LEAST",
+        "from rules import limits as own; return own.keep(x)",
+        "from rules.limits import LEAST; return x > LEAST",
+    ],
+)
+def test_a_module_that_the_function_imports_is_followed(body, tmp_path, monkeypatch):
+    def identity(least):
+        (folder := tmp_path / str(least) / "rules").mkdir(parents=True)
+        (folder / "limits.py").write_text(f"LEAST = {least}\ndef keep(x): return x > LEAST")
+        monkeypatch.syspath_prepend(folder.parent)
+        found = identify(define(f"def fn(x):\n import this; {body}"))
+        del sys.modules["rules"], sys.modules["rules.limits"]
+        return found
+
+    assert identity(2).difference(identity(1), True).is_edit
+    assert "this" not in sys.modules
+
+
 def test_lambdas_on_one_line_are_told_apart():
     first, second, outer = lambda x: x > 1, lambda x: x > 2, lambda y: lambda x: x > 1
     codes = [identify(fn).code[""][0] for fn in (first, second, outer(0), outer)]
@@ -223,8 +299,8 @@ def test_another_python_is_compared_by_the_source_or_not_at_all():
 
 def test_the_digest_of_source_is_the_same_in_every_release():
     fn = define("def fn(x, k=2):\n    return [f'{y:>3}' for y in x if y > k] or None")
-    assert identify(fn).stored()[1][""][0] == "3514922927b7"
-    assert identify(fn).values == {"k": "fb95a7322f5d"}
+    assert identify(fn).stored()[1][""][0] == "0d9cebe5985c"
+    assert identify(fn).values == {"<1>": "fb95a7322f5d"}
 
 
 def test_a_file_that_is_edited_while_it_runs_is_not_believed():

@@ -4,6 +4,7 @@ python changing_a_run.py FOLDER
 iterstate show FOLDER/branch
 
 Each call of `launch` stands for one job on a cluster, with the script as it was on that day.
+Each accepted change gives a warning.
 """
 
 import json

@@ -85,7 +85,9 @@ def test_lanes_on_a_cluster_lose_no_token_with_a_worker(tmp_path):
     assert lines == [f"{sum(1 + n % 9 for n in range(100_000))} tokens"]
 
 
-def test_a_run_that_is_changed_five_times_and_branched_loses_no_record(tmp_path):
+def test_a_run_that_is_changed_five_times_and_branched_loses_no_record(tmp_path, no_alarms):
+    changes = ["pack .* length=8", "filter .* added", "is gone", "is new", "mix .* added"]
+    no_alarms += [f"restored although .*{change}" for change in changes]
     command = [sys.executable, EXAMPLES / "changing_a_run.py", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout == "all 240 records came as often as they should\n", done.stderr

@@ -40,7 +40,7 @@ class Optimizers:
         self.earlier_weights: list[float] = []
         self.look()
         # Loading a state brings no gradients, so the two together show earlier training.
-        if any(one.state and any(_trained(one)) for one in self.of_torch.values()):
+        if any(one.state and list(_trained(one)) for one in self.of_torch.values()):
             self.hook.last_run = time.monotonic()
 
     def look(self) -> None:

@@ -10,6 +10,7 @@ from ..engine.iterator import Iterator, IteratorSnapshot
 from ..engine.recipe import Recipe, recipe_of
 from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions
+from ..errors import Error
 from ..store import frameworks, trees
 from .pipeline import Pipeline
 
@@ -139,7 +140,11 @@ class Loader(LoopSource, Generic[T]):
         return True
 
     def __iter__(self) -> collections.abc.Iterator[T]:
-        return self._rest_of_epoch()
+        if self._lent_to == "on_epoch_end":  # The coming epoch is the loop's, so this reads a copy.
+            copy: Iterator[T] = Iterator(self._iterator._recipe, self.epoch)
+            copy._rewind(self._delivered)
+            return copy
+        return _ReadInStep(self) if self._lent_to else self._rest_of_epoch()
 
     def _rest_of_epoch(self) -> collections.abc.Iterator[T]:
         """Iterate from the present position, even if a subclass's `__iter__` starts afresh."""
@@ -234,4 +239,30 @@ class _RestOfEpoch(collections.abc.Iterator[Any]):
         if element is _NOTHING:
             loader._note_end()
             raise StopIteration
+        return element
+
+
+class _ReadInStep(_RestOfEpoch):
+    """A step of `Saver.loop` may take further batches from its loader, but not make a pass."""
+
+    def __init__(self, loader: Loader[Any]) -> None:
+        super().__init__(loader)
+        self._start = self._latest = loader._delivered
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        is_only_reader = self._latest is loader._delivered
+        try:
+            element = super().__next__()
+        except StopIteration:
+            if not is_only_reader or loader._lent_to != "step":
+                raise
+            loader._rewind(self._start)
+            raise Error(
+                "a pass over the loop's loader inside a step would use up the rest of the epoch's "
+                "training data. Iterate over its pipeline, or over another Loader. To end the "
+                "epoch early, call set_epoch. If you have left the loop, call saver.close() first"
+            ) from None
+        if is_only_reader:
+            self._latest = loader._delivered
         return element

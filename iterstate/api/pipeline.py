@@ -125,7 +125,7 @@ class Pipeline(HasRecipe, Generic[T]):
 
     def _count_pass(self) -> None:
         self._passes += 1
-        if self._passes == 2 and self._recipe.varies_by_epoch:
+        if self._passes == 2 and self._recipe.varies_by_epoch and _is_for_training(self._recipe):
             warn(
                 "iter(pipeline) is always epoch 0, so this second pass repeated the order of the "
                 "first. For a new order in each epoch, use its.Loader(pipeline)"
@@ -744,3 +744,8 @@ def build(stage: type[Stage], upstream: Any, /, *args: Any, **kwargs: Any) -> Pi
 
 def _last_of(recipes: list[Recipe]) -> Pipeline[Any]:
     return Pipeline(recipes[-1])
+
+
+def _is_for_training(recipe: Recipe) -> bool:
+    """Say whether it shuffles or augments anew in each epoch. Data for validation is mixed too."""
+    return any(one.plan.varies_by_epoch and one.kind != "mix" for one in recipe.walk())

@@ -79,6 +79,7 @@ class Feed:
         """Before the first step, raise if the ranks' sources cannot make a sound epoch."""
         if self.must_compare:
             rank_check.check_shards(self.ranks, self.name, self.source, self.has_ended)
+            rank_check.check_coverage(self.ranks, self.name, self.source)
         if self.ranks.size > 1 and self.mode == "raise" and per_step:
             places = self.ranks.gather("loop compares lengths", self.progress(step))
             until = self.limits["until"]

@@ -99,17 +99,17 @@ class Loop:
     def check_epochs(self) -> None:
         """Raise if a script calls the loop once for each epoch, and so trains for only one."""
         settings, finished = self.settings, self.saver._finished_sources
-        if settings.has_limit or self.stopping:
+        if settings.until is not None or settings.epochs == 0 or self.stopping:
             return
-        if settings.name in finished and self.saver.step < self.first_step:
+        if (settings.name, settings.epochs) in finished and self.saver.step < self.first_step:
             text = (
-                "this loop() made no step: without a limit it ends with the first epoch, which is "
-                "over. For more epochs, call it once, on an its.Loader, with epochs="
+                f"this loop() made no step: it ends when the whole run has had its epochs, one by "
+                "default, and it has. For more, call it once, on an its.Loader, with epochs="
             )
             if kind_of(self.feed.source) in ("Iterator", "Loader"):
                 raise Error(text)
             warn(text)  # The rerun of a finished job may have selected another pipeline, say.
-        finished.add(settings.name)
+        finished.add((settings.name, settings.epochs))
 
     def finish(self) -> None:
         """Make the final save, and wait for it."""
@@ -126,6 +126,8 @@ class Loop:
         """Take over from the program, which may also have left the loop and come back."""
         self.is_inside = self.scoring.in_loop = True
         self.in_step = self.scoring.in_step = False
+        self.bookmarks.lend(self.settings.name, None)
+        self.bookmarks.broken_step = None
         self.signals.install()
 
     def leave(self) -> None:
@@ -134,6 +136,7 @@ class Loop:
         try:
             if was_inside and not sys.is_finalizing():
                 self.scoring.in_loop = self.scoring.in_step = False
+                self.bookmarks.lend(self.settings.name, None)
                 self.bookmarks.set(self.context.items)
         finally:
             self.signals.uninstall()
@@ -146,6 +149,8 @@ class Loop:
         pending = self.saver._pending
         is_saved = step == (pending.step if pending else context.last_step)
         is_scored = is_saved and context.journal.is_unfinished
+        if not is_saved:
+            self.bookmarks.note_left(step)
         if is_saved and not is_scored and context.stopped == context.stop_is_saved:
             return
         text = (
@@ -209,6 +214,7 @@ class Loop:
         context.history.in_step.clear()
         context.finishing_epoch = feed.epoch if feed.is_last else None
         self.bookmarks.clear(self.settings.name)
+        self.bookmarks.lend(self.settings.name, "step")
         self.accumulation.begin_step()
         self.in_step = self.scoring.in_step = True
         self.scoring.in_loop = False
@@ -274,7 +280,9 @@ class Loop:
         self.context.finishing_epoch = self.saved_step = None
         if on_epoch_end := self.settings.on_epoch_end:
             self.scoring.in_step = True
+            self.bookmarks.lend(self.settings.name, "on_epoch_end")
             on_epoch_end(epoch)
+            self.bookmarks.lend(self.settings.name, None)
             self.scoring.in_step = False
             self.feed.undo_other_loops()
         self.feed.epoch = self.feed.loader.epoch

@@ -35,7 +35,6 @@ class LoopSettings(NamedTuple):
     on_epoch_end: Callable[[int], object] | None
     accumulate: Accumulate | None
     uneven: str
-    has_limit: bool = True
 
     def checked(self, source: Any) -> Self:
         """Return the settings with their defaults, or raise if one is not valid."""
@@ -55,7 +54,6 @@ class LoopSettings(NamedTuple):
             epochs=1 if is_one_epoch else args.whole_or_none("epochs", self.epochs),
             on_epoch_end=self.on_epoch_end and args.function("on_epoch_end", self.on_epoch_end),
             accumulate=accumulate,
-            has_limit=has_limit,
         )
 
 

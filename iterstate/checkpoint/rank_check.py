@@ -13,6 +13,7 @@ from ..engine.bookmark import LoopSource
 from ..engine.recipe import Recipe
 from ..errors import MismatchError, quoted
 from ..store import codec, frameworks, trees
+from . import coverage
 from .ranks import Ranks
 
 _MOST_COMPARED = 1 << 20  # A longer list is not searched for the same values in another order.
@@ -41,6 +42,37 @@ def check_shards(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> None:
             if strays := [orders[order] for order in orders if order not in first]:
                 missing = next(first[order] for order in first if order not in orders)
                 raise _order_error(name, missing, strays[0])
+
+
+def check_coverage(ranks: Ranks, name: str, source: Any) -> None:
+    """Raise if there are records that no rank reads, or if only seeds tell the ranks apart."""
+    recipes = [recipe for recipe, _ in _pipelines(source)]
+    shards, subsets = [], []
+    seen: dict[int, tuple[Any, list[int]]] = {}  # Lanes may share a long list.
+    for stage in (one for recipe in recipes for one in recipe.walk(every_lane=True)):
+        if stage.plan.shard and stage.plan.shard[1] > 1 and not stage.plan.parallel_inputs:
+            before = list(stage.walk(every_lane=True))[:-1]
+            sources = [one for one in before if not one.inputs]
+            for one in (one for one in sources if id(one) not in seen):
+                seen[id(one)] = _contents(one), coverage.sketch_of(one)
+            earlier = [one.plan.shard for one in before if one.plan.shard]
+            data = _digest([seen[id(one)][0] for one in sources])
+            shards.append([data, earlier, *stage.plan.shard])
+            subsets += [[seen[id(one)][1], *stage.plan.shard] for one in sources]
+    outlines = list(map(coverage.without_seeds, recipes))
+    seeds = [one.settings for recipe in recipes for one in recipe.walk() if one.plan.random]
+    own = [shards, subsets, _digest(outlines) if outlines and all(outlines) else "", _digest(seeds)]
+    answers = ranks.gather("loop compares coverage", own)
+    all_shards, all_subsets, digests, all_seeds = zip(*answers, strict=True)
+    coverage.check_indices(name, all_shards)
+    coverage.check_subsets(name, all_subsets)
+    if digests[0] and len(set(digests)) == 1 and len(set(all_seeds)) > 1:
+        raise MismatchError(
+            f"the {ranks.size} ranks differ only by their seeds in {quoted(name)}, so each would "
+            "train on every record in each epoch. Divide the data with shard(rank, world_size), "
+            'with one seed before it, and resume with allow={"stages"}. If each rank is meant to '
+            "draw from all of it, repeat() the pipeline and give the loop until="
+        )
 
 
 def check_elements(

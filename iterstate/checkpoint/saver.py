@@ -101,7 +101,7 @@ class Saver:
         self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
         self._loop: weakref.ref[Loop] | None = None  # The latest one. It refers to this saver.
         self._bookmarks = Bookmarks(self._context)
-        self._finished_sources: set[str] = set()  # A loop without a limit has run to their end.
+        self._finished_sources: set[tuple[str, int | None]] = set()  # With the loop's `epochs`.
         self._made_at = time.monotonic()
         self.step = 0
         """The step that was last restored, saved or yielded by `loop`."""

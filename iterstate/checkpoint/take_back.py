@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from ..engine.bookmark import LoopSource
 from ..errors import Error, quoted
@@ -28,6 +28,7 @@ class Bookmarks:
     def __init__(self, context: SaverContext) -> None:
         self.context, self.optimizers = context, Optimizers(context.items)
         self.digests: dict[str, object] = {}
+        self.broken_step: int | None = None  # The loop was left before this step had trained.
         for name, item in context.items.items():
             if _is_foreign_source(item) and not _starts_over(item):
                 self.digests[name] = _place_of(item)
@@ -35,6 +36,7 @@ class Bookmarks:
     def set(self, names: Iterable[str], is_restored: bool = False) -> None:
         """Take the present places of these items as the ones to go on from."""
         self.optimizers.look()
+        self.broken_step = None
         for name in names:
             if is_restored:
                 self.context.read_too_far.discard(name)
@@ -49,10 +51,28 @@ class Bookmarks:
             item._clear_bookmark()
         self.digests.pop(name, None)
 
+    def lend(self, name: str, to: Literal["step", "on_epoch_end"] | None) -> None:
+        """Tell the loop's source which part of the script runs, and so may read from it."""
+        if isinstance(item := self.context.items[name], LoopSource):
+            item._lent_to = to
+
+    def note_left(self, step: int) -> None:
+        """Remember a step that was left with no save, unless it may have been complete."""
+        if self.optimizers.of_torch and not self.optimizers.hook.has_run:
+            self.broken_step = step
+
     def take_back(self, name: str) -> None:
         """Put an item back at its bookmark. If that would be wrong on any rank, all raise."""
         source, ranks = self.context.items[name], self.context.ranks
-        for rank, problem in enumerate(ranks.gather("loop takes back", self.problem(name))):
+        answers = ranks.gather("loop takes back", [self.problem(name), self.broken_step])
+        for rank, (problem, step) in enumerate(answers):
+            if step is not None:
+                raise Error(
+                    f"an earlier loop was left in step {step} before the optimizer stepped, so "
+                    "this one would pass over that step's data. To go back to the last checkpoint, "
+                    "call saver.restore() and zero_grad(); if there is none, make the items and "
+                    "the saver anew. To go on without that step, call saver.save(saver.step)"
+                )
             if problem:
                 where = f" on rank {rank}" if ranks.size > 1 else ""
                 raise Error(f"{quoted(name)} was read before loop(){where}, {problem}")

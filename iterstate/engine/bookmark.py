@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .recipe import Recipe
 from .state import Resumable
@@ -27,6 +27,7 @@ class LoopSource(Resumable):
     """A `Resumable` that sets its bookmark when it is made, loaded or moved explicitly."""
 
     _bookmark: Bookmark | None = None  # There is none while a loop reads it.
+    _lent_to: Literal["step", "on_epoch_end"] | None = None  # Where a loop over it has got to.
 
     def _set_bookmark(self, is_restored: bool = False) -> None:
         self._bookmark = Bookmark(self._snapshot(), is_restored and self._progress()[0] > 0)

@@ -18,6 +18,7 @@ from ..errors import quoted
 from .measure import Measure
 from .mix_balance import Balance
 from .mix_schedule import Schedule, Shares, own_starts, to_schedule, to_shares
+from .split_checks import Cuts
 from .tracers import SizedMixTracer
 
 # The count of random stages is rounded up to a multiple of this at a mix. So the stages after it
@@ -59,6 +60,7 @@ class Mix(Stage):
         if size is not None:
             plan = plan._replace(settings=settings | {"size": True}, stage=SizedMix)
             plan = plan._replace(options={"size": args.function("size", size)})
+        plan = plan._replace(options={**plan.options, "_cuts": Cuts()})
         return plan._replace(length=length, endless=endless, random_base=base, varies_by_epoch=True)
 
     @classmethod

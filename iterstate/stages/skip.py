@@ -1,9 +1,10 @@
 """All but the first elements."""
 
 from .. import args
-from ..engine import Node, Plan, Recipe, Stage
+from ..engine import Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions
 from ..engine.tracers import Selected
+from . import split_checks
 
 
 class Skip(Stage):
@@ -20,15 +21,22 @@ class Skip(Stage):
                 "skip would leak. For a split, give that shuffle reshuffle=False, and shuffle "
                 "again after the skip. To skip other elements each time, give it reshuffle=True"
             )
+        split_checks.note_built("skip", upstream, n)
         length = None if upstream.length is None else max(0, upstream.length - n)
         plan = Plan("skip", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
         return plan._replace(ignores_values=True, passes_holes=True)
 
     def __init__(self, upstream: Node, count: int) -> None:
         self.upstream: Node = upstream
-        self.count = count
+        self.count, self.is_checked = count, False
+
+    def check(self) -> None:
+        if not self.is_checked:
+            split_checks.check_halves(self.node, self.count)
+            self.is_checked = True
 
     def skip(self) -> None:
+        self.check()
         if not self.node.position:  # Later, removing a file may lower the upstream's position.
             self.upstream.read_selected(self.count - self.upstream.position)
 
@@ -41,7 +49,13 @@ class Skip(Stage):
         return self.upstream.read_selected(n, offsets)
 
     def read_at(self, positions: Positions) -> Block:
+        self.check()
         return self.upstream.read_at(positions + self.count)
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        if self.count:
+            split_checks.check_size(self.node.recipe, saved, rules)
+        super().restore_from(saved, rules)
 
 
 def _reshuffled_by_default(recipe: Recipe) -> Recipe | None:

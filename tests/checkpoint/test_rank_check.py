@@ -70,7 +70,11 @@ SOUND = {
     "augmentation": lambda r: DATA.random_map(lambda x, _: x, seed=r).batch(2).shard(r, 2),
     "speed": lambda r: DATA.map(abs, workers=r).prefetch(r).shard(r, 2),
     "own data": lambda r: its.range(r * 50, r * 50 + 40).shuffle(seed=r).shard(r, 2),
-    "own sample": lambda r: DATA.shuffle(seed=r),
+    "own sample": lambda r: DATA.shuffle(seed=r).take(20),
+    "sampler": lambda r: DATA.shuffle(seed=r).repeat(),
+    "own draws": lambda r: DATA.random_map(lambda _, g: g.random(), seed=r),
+    "a fold": lambda r: DATA.shard(0, 4).shard(r, 2),
+    "one subset": lambda r: its.from_sequence(shuffled(0)[:30]).shard(r, 2),
     "own filter": lambda r: DATA.filter(lambda x: x % 2 == r),
     "equal at first": lambda r: its.Loader(DATA.map(lambda x: r * (x % 4))),
     "equal elements": lambda r: DATA.shard(r, 2).map(lambda _: 0),
@@ -128,3 +132,36 @@ def test_looking_past_an_equal_first_element_costs_none(tmp_path, wrap):
 def test_shards_within_shards_may_each_have_their_own_order(tmp_path):
     found = run(tmp_path, lambda r: DATA.shard(r // 2, 2).shuffle(seed=r // 2).shard(r % 2, 2), 4)
     assert len({x for own in found for x in own}) == 8
+
+
+def random_split(rank):
+    torch = pytest.importorskip("torch")
+    generator = torch.Generator().manual_seed(rank)
+    return torch.utils.data.random_split(range(40), [30, 10], generator)[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda r: DATA.shard(r, 4), "only 2 of the 4 shards"),
+        (lambda r: DATA.shard(r, 2).interleave(its.range, cycle=2).shard(r, 2), "not both"),
+        (lambda r: its.from_sequence(shuffled(r)[:30]).shard(r, 2), "own selection"),
+        (lambda r: its.from_sequence(random_split(r)).shard(r, 2), "own selection"),
+        (lambda r: DATA.shuffle(seed=r).batch(2), "only by their seeds"),
+        (lambda r: DATA.shuffle().random_map(lambda x, _: x, seed=r), "only by their seeds"),
+    ],
+)
+def test_records_that_come_never_or_on_every_rank_are_refused(tmp_path, make, message):
+    for error in run(tmp_path, make):
+        assert isinstance(error, its.MismatchError) and message in str(error)
+
+
+def test_a_run_that_had_only_seeds_goes_on_once_it_is_sharded(tmp_path):
+    def save(group):
+        data = iter(DATA.shuffle(seed=group.rank))
+        next(data), its.Saver(tmp_path, {"data": data}, group=group).save(1)
+
+    on_ranks(2, save)
+    with pytest.warns(UserWarning, match="starts again"):
+        found = run(tmp_path, lambda r: DATA.shuffle().shard(r, 2), until=None, allow={"stages"})
+    assert sorted(found[0] + found[1]) == list(range(40))

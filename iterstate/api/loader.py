@@ -261,7 +261,8 @@ class _ReadInStep(_RestOfEpoch):
             raise Error(
                 "a pass over the loop's loader inside a step would use up the rest of the epoch's "
                 "training data. Iterate over its pipeline, or over another Loader. To end the "
-                "epoch early, call set_epoch. If you have left the loop, call saver.close() first"
+                "epoch early, call set_epoch, and for several batches a step, give accumulate=. "
+                "If you have left the loop, call saver.close() first"
             ) from None
         if is_only_reader:
             self._latest = loader._delivered

@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -66,9 +67,10 @@ def check_subsets(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
 
 def sketch_of(source: Recipe) -> list[int]:
     """Return the least digests of a source's records, if those can be seen and all differ."""
-    data = source.args[0] if source.kind in ("from_sequence", "from_arrays") else None
+    data: Any = source.args[0] if source.kind in ("from_sequence", "from_arrays") else None
     records: Any = ()
-    if isinstance(data, getattr(sys.modules.get("torch.utils.data"), "Subset", ())):
+    subset: Any = getattr(sys.modules.get("torch.utils.data"), "Subset", ())
+    if isinstance(data, subset):
         size = len(data.dataset)
         records = (f"{int(index)} of {size}".encode() for index in data.indices)
     elif source.kind == "from_arrays" or isinstance(data, np.ndarray):
@@ -88,10 +90,13 @@ def sketch_of(source: Recipe) -> list[int]:
 def without_seeds(recipe: Recipe) -> list[Any] | None:
     """Outline a pipeline that gives each record of its data in every epoch, or return None.
 
-    An endless one is a sampler, and a bare range may only number the draws of a `random_map`.
+    An endless one is a sampler. A range may only number the draws of a `random_map`, or the records
+    of a data set that is the rank's own.
     """
     stages = [one for one in recipe.walk(every_lane=True) if not one.plan.speed_only]
-    has_records = any(one.kind == "shuffle" or _has_known_records(one) for one in stages)
+    has_records = any(map(_has_known_records, stages)) or (
+        any(one.kind == "shuffle" for one in stages) and not any(map(_may_look_up, stages))
+    )
     if recipe.endless or not has_records or not all(map(_gives_all, stages)):
         return None
     seeds = ("seed", "global_seed")
@@ -110,6 +115,13 @@ def without_seeds(recipe: Recipe) -> list[Any] | None:
 def _has_known_records(source: Recipe) -> bool:
     is_list = source.kind == "from_sequence" and isinstance(source.args[0], list | tuple)
     return is_list or source.kind == "from_arrays" or source.plan.inventory is not None
+
+
+def _may_look_up(stage: Recipe) -> bool:
+    functions = stage.functions.given.values()
+    return not all(map(inspect.isfunction, functions)) or any(
+        found.loose or found.values for found in stage.functions.identities().values()
+    )
 
 
 def _gives_all(stage: Recipe) -> bool:

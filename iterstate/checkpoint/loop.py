@@ -103,7 +103,7 @@ class Loop:
             return
         if (settings.name, settings.epochs) in finished and self.saver.step < self.first_step:
             text = (
-                f"this loop() made no step: it ends when the whole run has had its epochs, one by "
+                "this loop() made no step: it ends when the whole run has had its epochs, one by "
                 "default, and it has. For more, call it once, on an its.Loader, with epochs="
             )
             if kind_of(self.feed.source) in ("Iterator", "Loader"):

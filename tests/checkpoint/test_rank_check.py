@@ -73,6 +73,7 @@ SOUND = {
     "own sample": lambda r: DATA.shuffle(seed=r).take(20),
     "sampler": lambda r: DATA.shuffle(seed=r).repeat(),
     "own draws": lambda r: DATA.random_map(lambda _, g: g.random(), seed=r),
+    "own records": lambda r: DATA.shuffle(seed=r).map(range(r * 50, r * 50 + 40).__getitem__),
     "a fold": lambda r: DATA.shard(0, 4).shard(r, 2),
     "one subset": lambda r: its.from_sequence(shuffled(0)[:30]).shard(r, 2),
     "own filter": lambda r: DATA.filter(lambda x: x % 2 == r),

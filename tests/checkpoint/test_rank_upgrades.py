@@ -34,8 +34,11 @@ REFUSED = {
     "no-rank": lambda _: lanes(world_size=2),
     "no-shard": lambda _: DATA.shuffle(),
     "uneven": uneven,
+    "only-seeds": lambda rank: DATA.shuffle(seed=rank),
+    "unread-shards": lambda rank: DATA.shard(rank, 4),
 }
 MENDED = {
+    "only-seeds": lambda rank: DATA.shuffle().shard(rank, 2),
     "seeds": lambda rank: DATA.shuffle(seed=1337).shard(rank, 2),
     "lanes": lambda rank: lanes(rank=rank, world_size=2),
     "no-rank": lambda rank: lanes(rank=rank, world_size=2),
@@ -95,3 +98,15 @@ def test_drop_gives_the_old_stream_and_pad_the_rest(tmp_path):
     short, long = read(uneven(0)), read(uneven(1))
     assert resume(tmp_path / "a", "uneven", uneven, uneven="drop") == [short, long[:5]]
     assert resume(tmp_path / "b", "uneven", uneven, uneven="pad") == [short + [None] * 4, long]
+
+
+def test_a_run_with_unread_shards_keeps_its_other_items(tmp_path):
+    shutil.copytree(ROOT / "fixtures/format-2/upgrades/ranks/unread-shards", tmp_path / "run")
+
+    def job(group):
+        data, seen = its.Loader(DATA.shard(group.rank, 2)), []
+        saver = its.Saver(tmp_path / "run", {"data": data, "seen": seen}, group=group)
+        assert saver.restore(only=["seen"]) == 3 == len(seen)
+        return [x for _, x in saver.loop(data)]
+
+    assert sorted(sum(on_ranks(2, job), [])) == list(range(40))

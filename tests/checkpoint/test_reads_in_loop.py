@@ -48,7 +48,8 @@ def test_a_loop_after_an_interrupted_step_is_refused_until_the_script_chooses(tm
         saver.loop(data)
     saver.restore() if goes_back else saver.save(saver.step)
     for _, x in saver.loop(data):
+        assert x == 3 - goes_back
         optimizer.step()
         break
-    assert x == 3 - goes_back and next(saver.loop(data))[1] == x + 1
+    assert next(saver.loop(data))[1] == 4 - goes_back
     saver.close()

@@ -1,10 +1,12 @@
 """The halves of a split by take and skip stay apart, or are refused."""
 
+import shutil
+
 import pytest
 
 import iterstate as its
 
-from ..support import restored, state_after
+from ..support import ROOT, restored, state_after
 
 
 def same(x, rng):
@@ -64,3 +66,15 @@ def test_data_that_grows_under_a_split_is_refused(done):
 def test_a_mix_may_be_evaluated_twice_without_a_warning(recwarn):
     val = its.mix({"a": its.range(5), "b": its.range(5, 9)})
     assert list(val) == list(val) and not recwarn
+
+
+def test_the_training_halves_of_release_2_go_on(tmp_path):
+    shutil.copytree(ROOT / "fixtures/format-2/upgrades/splits", tmp_path / "run")
+    data = its.range(30)
+    halves = {
+        "augmented": data.random_map(same).shuffle(seed=4219, reshuffle=False).skip(5),
+        "mixed": its.mix({"a": data, "b": its.range(30, 60)}).skip(5),
+    }
+    loaders, rest = {name: its.Loader(half) for name, half in halves.items()}, {}
+    its.Saver(tmp_path / "run", loaders | {"rest": rest}).restore()
+    assert {name: list(loader) for name, loader in loaders.items()} == rest

@@ -109,4 +109,4 @@ def test_a_run_with_unread_shards_keeps_its_other_items(tmp_path):
         assert saver.restore(only=["seen"]) == 3 == len(seen)
         return [x for _, x in saver.loop(data)]
 
-    assert sorted(sum(on_ranks(2, job), [])) == list(range(40))
+    assert sorted(x for own in on_ranks(2, job) for x in own) == list(range(40))

@@ -1,6 +1,7 @@
 """The Loader, which iterates over a pipeline for many epochs."""
 
 import collections.abc
+import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -11,11 +12,14 @@ from ..engine.recipe import Recipe, recipe_of
 from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions
 from ..errors import Error
-from ..store import frameworks, trees
+from ..store import frameworks, generators, trees
 from .pipeline import Pipeline
 
 T = TypeVar("T", covariant=True)
 _NOTHING: Any = object()
+# Looking at the global generators takes some 50 microseconds. So unless it has been seen to draw,
+# a lookahead is watched only at first, and where elements are no quicker than a training step.
+_FIRST_WATCHED, _WATCH_SECONDS = 16, 0.002
 
 
 class Loader(LoopSource, Generic[T]):
@@ -44,6 +48,8 @@ class Loader(LoopSource, Generic[T]):
 
     _kind = "Loader"
     _counted: tuple[Any, int] | None = None  # See `__len__`.
+    _to_watch: float = _FIRST_WATCHED  # How many more lookaheads are watched in any case.
+    _watch_at = 0.0  # The time from which the next one is.
 
     def __init__(self, pipeline: Pipeline[T]) -> None:
         self._iterator: Iterator[T] = _EpochIterator(recipe_of(pipeline, "pipeline"))
@@ -156,11 +162,28 @@ class Loader(LoopSource, Generic[T]):
     def __repr__(self) -> str:
         return f"<Loader at {self.position} in epoch {self.epoch} of {self._pipeline!r}>"
 
-    def _has_more(self, after: IteratorSnapshot) -> bool:
-        """Return whether the epoch has another element. Look ahead if its length is unknown."""
-        info, position, _ = after
+    def _if_more(self, after: IteratorSnapshot) -> IteratorSnapshot | None:
+        """Return the snapshot to stand at, or None if the epoch has no other element.
+
+        If the length is unknown, that takes a look ahead. A save then finds the global generators
+        past the draws of that element, so the snapshot keeps them as they were before it.
+        """
+        info, position, stages = after
         if self._length is not None and not info.altered:
-            return position < self._length
+            return after if position < self._length else None
+        if self._to_watch <= 0 and time.monotonic() < self._watch_at:
+            return after if self._look_ahead() else None
+        self._iterator._runner.run.looks_ahead = True
+        before, has_more = generators.capture(), self._look_ahead()
+        if generators.drawn_since(before):
+            self._to_watch, after = (
+                float("inf"),
+                (info._replace(generators=before), position, stages),
+            )
+        self._to_watch, self._watch_at = self._to_watch - 1, time.monotonic() + _WATCH_SECONDS
+        return after if has_more else None
+
+    def _look_ahead(self) -> bool:
         try:
             self._lookahead = next(self._iterator, _NOTHING)
         except Exception:  # The error belongs to the next element, and is raised again in its turn.
@@ -172,10 +195,11 @@ class Loader(LoopSource, Generic[T]):
 
     def _rewind(self, snapshot: IteratorSnapshot) -> None:
         self._delivered, self._lookahead = snapshot, _NOTHING
-        self._iterator._rewind(snapshot)
+        self._iterator._rewind((snapshot[0]._replace(generators=None), *snapshot[1:]))
 
     def _saved_form(self, snapshot: IteratorSnapshot) -> Any:
-        return self._iterator._saved_form(snapshot)
+        saved, drawn_with = self._iterator._saved_form(snapshot), snapshot[0].generators
+        return saved | {"generators": drawn_with} if drawn_with else saved
 
     def _shards(self) -> list[tuple[tuple[int, int], ...]]:
         return self._iterator._shards()
@@ -194,7 +218,11 @@ class Loader(LoopSource, Generic[T]):
             try:
                 load()
             finally:  # The state is loaded even if a warning about it is raised as an error.
-                self._delivered, self._lookahead = self._iterator._snapshot(), _NOTHING
+                info, position, stages = self._iterator._snapshot()
+                if options.is_own and len(states) == 1:
+                    info = info._replace(generators=states[0].get("generators"))
+                self._delivered, self._lookahead = (info, position, stages), _NOTHING
+                self._to_watch = _FIRST_WATCHED
                 self._iterator._clear_bookmark()
                 self._set_bookmark(is_restored=True)
 
@@ -224,11 +252,14 @@ class _RestOfEpoch(collections.abc.Iterator[Any]):
         before, iterator = loader._delivered, loader._iterator
         try:
             element, loader._lookahead = loader._lookahead, _NOTHING
-            if element is _NOTHING:
+            if element is _NOTHING and before[0].generators:  # It is made for the second time.
+                with generators.set_to(before[0].generators):
+                    element = next(iterator, _NOTHING)
+            elif element is _NOTHING:
                 element = next(iterator, _NOTHING)
             elif iterator._runner.run.moves_to_device:  # It was read under an earlier stream.
                 frameworks.hand_over(trees.leaves(element))
-            if element is not _NOTHING and loader._has_more(after := iterator._snapshot()):
+            if element is not _NOTHING and (after := loader._if_more(iterator._snapshot())):
                 loader._delivered = after
                 return element
             loader._begin_epoch(loader.epoch + 1)

@@ -9,6 +9,7 @@ from typing import Any
 from ..engine.bookmark import LoopSource
 from ..engine.state import Resumable
 from ..errors import MismatchError, quoted
+from ..store import generators
 from . import rank_check, uneven
 from .context import SaverContext
 from .items import kind_of
@@ -158,7 +159,8 @@ class Feed:
             return []
         snapshot = self.source._snapshot()
         try:
-            return list(islice(self.elements, count))
+            with generators.set_to():  # What they draw is taken back with them.
+                return list(islice(self.elements, count))
         finally:
             self.rewind(snapshot)
 

@@ -90,6 +90,7 @@ class Restore(Search):
         self.read_part = read_part if only is None else read_items
         self.loaded: bytes | None = None  # The manifest of the checkpoint last loaded.
         self.extras, self.loads_generators = extras.Extras(), False
+        self.has_loaded_generators = False
 
     def run(self, step: int | None) -> int | None:
         """Restore a step, or the newest. The whole of the run's own also has the global generators.
@@ -171,6 +172,7 @@ class Restore(Search):
         load_all(lambda item: not isinstance(item, GlobalRNG | Resumable))
         self.extras.load_counts(items, is_resuming=self.loads_generators)
         self.extras.load_generators()
+        self.has_loaded_generators = bool(self.extras.generators)
         load_all(lambda item: isinstance(item, GlobalRNG))
         load_all(lambda item: isinstance(item, Resumable))
 

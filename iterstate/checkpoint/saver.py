@@ -10,6 +10,7 @@ from typing import Any, Self, SupportsFloat, TypeAlias, TypeVar, Unpack, overloa
 
 from .. import args
 from ..engine.state import Group, allowances
+from ..engine.watch import items_of_savers
 from ..store.storage import open_store
 from . import branching, origins, replay, shutdown
 from .catalog import Catalog
@@ -102,6 +103,7 @@ class Saver:
         self._loop: weakref.ref[Loop] | None = None  # The latest one. It refers to this saver.
         self._bookmarks = Bookmarks(self._context)
         self._finished_sources: set[tuple[str, int | None]] = set()  # With the loop's `epochs`.
+        items_of_savers[self] = self._context.items
         self._made_at = time.monotonic()
         self.step = 0
         """The step that was last restored, saved or yielded by `loop`."""
@@ -361,6 +363,8 @@ class Saver:
                 loaded = [context.items[name] for name in restore.names]
                 branching.remember(loaded, restore.store.root, found)
                 self._bookmarks.set(restore.names, is_restored=True)
+                if restore.has_loaded_generators or "GlobalRNG" in map(kind_of, loaded):
+                    self._bookmarks.note_generators()
                 context.partly_loaded = False
             return found
 

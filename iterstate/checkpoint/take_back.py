@@ -3,15 +3,18 @@
 import contextlib
 import logging
 import sys
+import time
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from ..engine.bookmark import LoopSource
 from ..errors import Error, quoted
 from ..store import codec
+from ..store.generators import GlobalRNG
 from .context import SaverContext
 from .items import kind_of
 from .optimizers import Optimizers
+from .stray_draws import take_back_draws
 
 log = logging.getLogger("iterstate")
 
@@ -29,6 +32,7 @@ class Bookmarks:
         self.context, self.optimizers = context, Optimizers(context.items)
         self.digests: dict[str, object] = {}
         self.broken_step: int | None = None  # The loop was left before this step had trained.
+        self.generators: tuple[float, dict[str, Any]] | None = None  # When and as restored.
         for name, item in context.items.items():
             if _is_foreign_source(item) and not _starts_over(item):
                 self.digests[name] = _place_of(item)
@@ -37,6 +41,7 @@ class Bookmarks:
         """Take the present places of these items as the ones to go on from."""
         self.optimizers.look()
         self.broken_step = None
+        self.generators = None
         for name in names:
             if is_restored:
                 self.context.read_too_far.discard(name)
@@ -45,11 +50,16 @@ class Bookmarks:
             elif _is_foreign_source(item):
                 self.digests[name] = _place_of(item)
 
+    def note_generators(self) -> None:
+        """Take the global generators, which were just restored, as the ones to go on from."""
+        self.generators = time.monotonic(), GlobalRNG().state_dict()
+
     def clear(self, name: str) -> None:
         """Forget an item's bookmark, because the loop has read on."""
         if isinstance(item := self.context.items[name], LoopSource):
             item._clear_bookmark()
         self.digests.pop(name, None)
+        self.generators = None
 
     def lend(self, name: str, to: Literal["step", "on_epoch_end"] | None) -> None:
         """Tell the loop's source which part of the script runs, and so may read from it."""
@@ -80,6 +90,8 @@ class Bookmarks:
             source._go_back(bookmark)
             source._set_bookmark(bookmark.is_resumed)
             log.warning("%s was read before loop(), which takes those elements back", quoted(name))
+        if self.generators and not self.optimizers.have_stepped_since(self.generators[0]):
+            take_back_draws(self.generators[1])
         self.optimizers.look()
 
     def problem(self, name: str) -> str | None:

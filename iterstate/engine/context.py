@@ -17,6 +17,8 @@ class Run:
     def __init__(self) -> None:
         self.resources: dict[Any, Any] = {}  # Whatever has threads, each with a `close` method.
         self.warned: set[str] = set()
+        self.watches: dict[Any, Any] = {}  # A `Watch` for each function that the stages call.
+        self.looks_ahead = False  # Whether a Loader reads on to find the end of the epoch.
         self.closed = False
         self.moves_to_device = False  # Whether its elements may hold tensors on a GPU.
         self.has_remote_state = False  # Whether closing may lose what a `RemoteSnapshot` fetches.

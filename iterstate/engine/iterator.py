@@ -43,6 +43,9 @@ class PassInfo(NamedTuple):
     history: History = NO_HISTORY
     unclaimed: Mapping[str, bytes] = {}  # See `Past.unclaimed`.
     earlier_counts: counts.Counts = counts.NO_COUNTS  # Of the mixes, in the epochs before this one.
+    # In a Loader's snapshot: the global generators that the next element was made with, if it was
+    # read ahead and drew from them.
+    generators: dict[str, Any] | None = None
 
 
 IteratorSnapshot: TypeAlias = tuple[PassInfo, int, Snapshot]  # The int is the position.
@@ -375,6 +378,8 @@ class Iterator(LoopSource, Generic[T]):
             self._use(Runner(self._runner.stats))
 
     def _saved_form(self, snapshot: IteratorSnapshot) -> Any:
+        for watch in list((run := self._runner.run).watches.values()):
+            watch.check_save(run.looks_ahead)
         info, position, stages = snapshot
         failures = sorted(info.skipped_failures)  # Their stored key is that of format 1.
         saved = {"epoch": info.epoch, "position": position, "altered": info.altered}

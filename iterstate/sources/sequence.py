@@ -8,10 +8,11 @@ from ..engine import Change, Plan, RestoreRules, draws
 from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.held_generators import borrowed
 from ..engine.recipe import HasRecipe
+from ..engine.watch import FOR_SEQUENCES, watch_for
 from ..store import generators, trees, urls
 from .content import content_of
 from .held_generators import generators_of, read_without_draws
-from .sample import SampledSource, by_position, sample_of, sample_of_first
+from .sample import SampledSource, by_position, is_container, sample_of, sample_of_first
 
 _CHECKED_ROWS = 32  # So many rows of a list are searched for signed URLs.
 
@@ -33,6 +34,12 @@ class FromSequence(SampledSource):
     def __init__(self, _: None, seq: Any) -> None:
         self.seq, self.rows = seq, by_position(seq)
         self.get_many = getattr(self.rows, "__getitems__", None)
+        self.get_one: Callable[[int], Any] | None = None  # It is set if the items are watched.
+        if not (is_container(seq) or "global_seed" in self.node.recipe.settings):
+            watch = watch_for(self.node.context, seq, "the data set", FOR_SEQUENCES, False)
+            if watch.is_ahead:
+                self.get_one = watch.around(self.rows.__getitem__)
+                self.get_many = self.get_many and watch.around(self.get_many)
         self.is_unread = True
         self.held = generators_of(seq)
         if type(seq) in (list, tuple):
@@ -47,9 +54,10 @@ class FromSequence(SampledSource):
         return read_without_draws(self.held, read, where, self.node.context.in_background)
 
     def items_at(self, indices: Iterable[int]) -> Iterator[Any]:
+        get = self.get_one or self.rows.__getitem__
         for index in indices:
             try:
-                row = self.watched(self.rows.__getitem__, index) if self.held else self.rows[index]
+                row = self.watched(get, index) if self.held else get(index)
                 item = trees.copy(row)
             except Exception as error:
                 raise self.node.annotate(error, index)
@@ -109,7 +117,7 @@ class SeededSequence(FromSequence):
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         if is_added := change.name == "global_seed" and change.saved is None:
-            rules.accept_edit(self.node.recipe, change)
+            rules.accept_edit(self.node.recipe, change, rekeys=True)
         return is_added
 
     def read_at(self, positions: Positions) -> Block:

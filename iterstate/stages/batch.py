@@ -29,7 +29,7 @@ class Batch(Stage):
         return plan._replace(optional=True, ignores_values=True, reshapes=True)
 
     def __init__(self, upstream: Node, size: int, drop_remainder: bool, collator: Collator) -> None:
-        self.upstream, self.collator = upstream, collator
+        self.upstream, self.collator = upstream, collator.watched_in(self.node.context)
         self.size, self.drop_remainder = size, drop_remainder
 
     def read(self, n: int) -> Block:

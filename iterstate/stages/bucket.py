@@ -37,7 +37,8 @@ class Bucket(Stage):
         return Plan("bucket", settings, options, arguments=(length, collator), keeps_elements=True)
 
     def __init__(self, upstream: Node, length: Callable[[Any], float], collator: Collator) -> None:
-        self.upstream, self.length, self.collator = upstream, Measure("length", length), collator
+        self.upstream, self.length = upstream, Measure("length", length)
+        self.collator = collator.watched_in(self.node.context)
         self.boundaries, self.batch_sizes = self.node.recipe.plan.settings.values()
         self.buckets: list[list[Any]] = [[] for _ in self.batch_sizes]
 

@@ -1,5 +1,6 @@
 """Turning a list of elements into one batch, and back."""
 
+import copy
 import dataclasses
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +10,8 @@ import numpy as np
 
 from .. import args
 from ..engine.blocks import Block, LazyBlock
+from ..engine.context import Context
+from ..engine.watch import FOR_COLLATE, watch_for
 from ..store import frameworks, trees
 from ..store.trees import Path
 
@@ -31,6 +34,15 @@ class Collator:
         self.pad = check_pad(pad) if collate is None else None
         self.options = {k: v for k, v in [("pad", self.pad), ("collate", collate)] if v is not None}
         self.fingerprint = () if self.pad is None else pad_fingerprint(self.pad)
+
+    def watched_in(self, context: Context) -> "Collator":
+        """Return a collator for one running stage, which refuses draws that cannot be resumed."""
+        if self.function is None:
+            return self
+        watched = copy.copy(self)
+        watch = watch_for(context, self.function, "collate", FOR_COLLATE)
+        watched.function = watch.around(self.function)
+        return watched
 
     def collate(self, block: Block) -> Any:
         if self.function is not None:

@@ -7,6 +7,7 @@ from .. import args
 from ..engine import Node, Plan, Recipe, Stage
 from ..engine.blocks import Block, LazyBlock
 from ..engine.tracers import Selected
+from ..engine.watch import FOR_FILTERS, watch_for
 
 
 class Filter(Stage):
@@ -19,10 +20,11 @@ class Filter(Stage):
 
     def __init__(self, upstream: Node, fn: Callable[[Any], object]) -> None:
         self.upstream, self.fn = upstream, fn
+        self.watch = watch_for(self.node.context, fn, "the function of a filter", FOR_FILTERS)
 
     def read(self, n: int) -> Block:
         kept: list[Any] = []
-        fn, upstream = self.fn, self.upstream
+        fn, upstream = self.watch.around(self.fn), self.upstream
         while len(kept) < n and not upstream.ended:
             position, block = upstream.position, upstream.read(n - len(kept))
             try:
@@ -38,7 +40,7 @@ class Filter(Stage):
         start, used = self.upstream.position, [0]  # How many inputs each count of outputs took.
 
         def keep(block: Iterable[Any]) -> Iterator[Any]:
-            fn, count = self.fn, 0
+            fn, count = self.watch.around(self.fn), 0
             try:
                 for count, element in enumerate(block, 1):
                     if fn(element):

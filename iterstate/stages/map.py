@@ -1,5 +1,6 @@
 """A function of each element, computed when it is asked for."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from ..engine.draws import make_key
 from ..engine.failures import count_failure
 from ..engine.restore import RankStates, reshard_upstream
 from ..engine.tracers import Mapped
+from ..engine.watch import FOR_MAPS, Watch, watch_for
 from ..workers import count_workers, is_dask_client, runs_on_threads
 from ..workers.job import Failed, Job
 from .holes import passing_holes
@@ -55,6 +57,8 @@ class Map(Stage):
         options |= {"batch_size": batch_size} if batch_size else {}
         random, keeps_all = seed is not None or global_seed is not None, on_error == "raise"
         job = Job(fn, seed is not None, global_seed is not None, batch_size)
+        if (workers or batch_size) and global_seed is None:
+            job.watch = Watch("the function of a map", FOR_MAPS, is_ahead=True)
         plan = Plan("map" if seed is None else "random_map", settings, options, arguments=(job,))
         return plan._replace(
             stage=cls if workers or batch_size else Map,
@@ -78,8 +82,12 @@ class Map(Stage):
     def __init__(self, upstream: Node, job: Job) -> None:
         self.upstream: Node = upstream
         self.job, recipe, context = job, self.node.recipe, self.node.context
+        job.held = None  # The function may have made new generators since the last pass.
+        if not (job.watch or job.seeds_globals):
+            watch = watch_for(context, job.fn, "the function of a map", FOR_MAPS)
+            self.job = dataclasses.replace(job, watch=watch)
         if recipe.holes:
-            self.job = passing_holes(job)
+            self.job = passing_holes(self.job)
         if recipe.plan.needs_callers_thread and context.in_background:
             raise ValueError(_NEEDS_PROCESSES)
         self.rank, self.stride = recipe.current_shard or (0, 1)
@@ -126,7 +134,7 @@ class Map(Stage):
     def read(self, n: int) -> Block:
         out: list[Any] = []
         if self.plain:
-            fn, block = self.job.fn, self.upstream.read(n)
+            fn, block = self.job.function(), self.upstream.read(n)
             try:
                 for element in block:
                     out.append(fn(element))
@@ -153,7 +161,7 @@ class Map(Stage):
 
     def read_available(self) -> LazyBlock | None:
         def apply(block: Iterable[Any]) -> Iterator[Any]:
-            fn = self.job.fn
+            fn = self.job.function()
             for element in block:
                 try:
                     element = fn(element)
@@ -181,8 +189,9 @@ class Map(Stage):
         return position * self.stride
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        if change.name in ("seed", "global_seed") and None not in (change.saved, change.present):
-            rules.accept_edit(self.node.recipe, change, shifts=self.skips)
+        if change.name in ("seed", "global_seed") and change.present is not None:
+            is_added = change.saved is None  # The random stages after it then get other keys.
+            rules.accept_edit(self.node.recipe, change, shifts=self.skips, rekeys=is_added)
             return True
         return change.name == "on_error" and (change.present == "skip" or not rules.reread_by)
 

@@ -93,7 +93,17 @@ def _new_order(pairs: list[_Pair]) -> tuple[str, str] | None:
             for change in changes(saved.settings, recipe.settings):
                 if change.name in ("seed", "reshuffle"):
                     return f"{recipe.label}, {change}", f"Set {change.name}={change.saved!r}"
+        if recipe.kind == "shuffle" and "buffer" not in recipe.settings and saved.position:
+            before, now = _global_seeds(saved), _global_seeds(recipe)
+            if len(before) == len(now) and sum(before) < sum(now):
+                return f"{recipe.label}, has a new global_seed before it", "Undo that"
     return None
+
+
+def _global_seeds(stage: Any) -> list[bool]:
+    """For each stage up to this one that can have a `global_seed`, say whether it has."""
+    kinds = "map", "from_sequence"
+    return ["global_seed" in one.settings for one in stage.walk() if one.kind in kinds]
 
 
 def _is_other_shard(pair: _Pair) -> bool:

@@ -115,6 +115,18 @@ def drawn_since(before: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
+def set_to(state: dict[str, Any] | None = None) -> Iterator[None]:
+    """Give the generators a captured state, if any, and put them back afterwards."""
+    before = capture()
+    try:
+        if state:
+            put_back(state)
+        yield
+    finally:
+        put_back(before)
+
+
+@contextlib.contextmanager
 def borrowed() -> Iterator[Callable[[int], None]]:
     """Lend a function that seeds the global generators, and put them back afterwards."""
     torch = frameworks.torch_generator()

@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..engine import draws
+from ..engine import draws, held_generators
+from ..engine.watch import DrawsError, Watch
 from ..store import generators, trees
-
-_NO_SEEDING = contextlib.nullcontext()
 
 
 class Failed:
     """Stands in a list of results for an element that raised."""
 
     def __init__(self, error: Exception, fatal: bool = False) -> None:
-        self.error, self.fatal = error, fatal  # on_error="skip" does not cover a fatal one.
+        self.error = error
+        self.fatal = fatal or isinstance(error, DrawsError)  # on_error="skip" does not cover it.
 
     def __reduce__(self) -> Any:
         """Keep the type of any exception, also of one that pickle could not rebuild."""
@@ -60,6 +60,14 @@ class Job:
     takes_rng: bool = False
     seeds_globals: bool = False
     batch_size: int | None = None
+    watch: Watch | None = None
+    held: dict[str, Any] | None = None  # The function's own generators, once it seeds them.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"held": None}
+
+    def function(self) -> Callable[..., Any]:
+        return self.watch.around(self.fn) if self.watch else self.fn
 
     def run(self, items: Sequence[Any], indices: Sequence[int], key: Any, stop: bool) -> list[Any]:
         """One result for each item; with `stop`, only up to the first that fails."""
@@ -67,27 +75,47 @@ class Job:
             size = self.batch_size
             groups = [list(items[i : i + size]) for i in range(0, len(items), size)]
             return [result for group in groups for result in self.run_list(group)]
-        results: list[Any] = []
-        with generators.borrowed() if self.seeds_globals else _NO_SEEDING as seed:
-            words = iter(draws.words(key, indices).tolist() if seed else ())
-            for item, index in zip(items, indices, strict=True):
+        if self.seeds_globals:
+            return self.run_seeded(items, draws.words(key, indices).tolist(), stop)
+        fn, results = self.function(), list[Any]()
+        for item, index in zip(items, indices, strict=True):
+            try:
+                rng = [draws.generator(key, index)] if self.takes_rng else ()
+                results.append(fn(item, *rng))
+            except Exception as error:
+                results.append(Failed(error))
+                if stop:
+                    break
+        return results
+
+    def run_seeded(self, items: Sequence[Any], words: list[int], stop: bool) -> list[Any]:
+        """Seed the global generators for each item, and those that the function keeps."""
+        held, results = self.held or {}, list[Any]()
+        if is_new := self.held is None and bool(items):
+            items = list(items)
+            held, first = held_generators.held_by(self.fn), trees.copy(items[0])
+        with generators.borrowed() as seed, held_generators.borrowed(held) as seed_own:
+            for item, word in zip(items, words, strict=True):
                 try:
-                    if seed:
-                        seed(next(words))
-                    rng = [draws.generator(key, index)] if self.takes_rng else ()
-                    results.append(self.fn(item, *rng))
+                    seed(word)
+                    seed_own(word)
+                    results.append(self.fn(item))
                 except Exception as error:
                     results.append(Failed(error))
                     if stop:
                         break
+                if is_new:
+                    is_new, self.held = False, held_generators.held_by(self.fn)
+                    if self.held.keys() != held.keys():  # The first call has made one.
+                        return self.run_seeded([first, *items[1:]], words, stop)
         return results
 
     def run_list(self, items: list[Any]) -> list[Any]:
         try:
-            results = self.fn(trees.copy_each(items))
+            results = self.function()(trees.copy_each(items))
         except Exception as error:
-            if len(items) == 1:
-                return [Failed(error)]
+            if len(items) == 1 or isinstance(error, DrawsError):
+                return [Failed(error)] * len(items)
             singly = [result for item in items for result in self.run_list([item])]
             if any(type(result) is Failed for result in singly):
                 return singly

@@ -8,6 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import iterstate as its
+from iterstate.testing.strategies import _zipped
 
 from .compositions import build, bump, model, recipes
 from .support import read, restored, take
@@ -136,14 +137,14 @@ def keeping_the_index(inner):
     small = st.integers(0, 4)
     return st.one_of(
         st.builds(its.concat, inner, inner),
-        st.builds(its.zip, inner, inner),
+        st.builds(_zipped, inner, inner),
         st.builds(its.Pipeline.take, inner, st.integers(0, 20)),
         st.builds(its.Pipeline.skip, inner, small),
         st.builds(its.Pipeline.repeat, inner, small),
         st.builds(lambda p, i: p.repeat().take(7 * i), inner, small),
         st.builds(lambda p, i, more: p.shard(i, i + 1 + more), inner, small, small),
         inner.map(lambda p: p.enumerate()),
-        inner.map(lambda p: p.shuffle()),
+        inner.map(lambda p: p.shuffle(reshuffle=True)),
         inner.map(lambda p: p.random_map(lambda x, rng: (x, rng.random()))),
     )
 

@@ -140,12 +140,13 @@ API = {
     "iterstate.integrations.torch": {
         "Group(process_group=None)": ["all_gather(value)"],
         "Sharded(model, optimizer=None)": None,
+        "replace_torchdata()": None,
         # Its members are those of torch's DataLoader and of Loader.
         "DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, "
         "num_workers=0, collate_fn=None, pin_memory=False, drop_last=False, timeout=0, "
         "worker_init_fn=None, multiprocessing_context=None, generator=None, *, "
         "prefetch_factor=None, persistent_workers=False, pin_memory_device='', in_order=True, "
-        "snapshot_every_n_steps=1, seed=0, group=None)": None,
+        "snapshot_every_n_steps=1, seed=None, group=None)": None,
     },
     "iterstate.integrations.jax": {
         "Group()": ["all_gather(value)"],

@@ -129,6 +129,9 @@ class Loader(LoopSource, Generic[T]):
             >>> loader.stats()[0]["elements"]
             6
         """
+        return self._stats()
+
+    def _stats(self) -> list[dict[str, Any]]:
         return self._iterator._stats_at(self._delivered)
 
     def __len__(self) -> int:

@@ -12,18 +12,18 @@ from ..errors import quoted, warn
 _last_seen: dict[int, tuple[str, int]] = {}
 
 
-# The loaders with random batches that nothing saves, each with the time of its latest pass.
+# The DataLoaders whose next pass depends on their earlier ones, and that nothing has saved or given
+# an epoch, each with the time of its latest pass.
 unsaved: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
 
 
 def warn_of_unsaved_loaders(since: float) -> None:
-    """Warn of a loader that has run beside a saver of the global generators, and is not saved."""
-    for loader, when in list(unsaved.items()):
-        if when >= since and unsaved.pop(loader) and not loader._epochs.is_placed:
+    """Warn of such a loader if it has run beside a saver."""
+    for passes, when in list(unsaved.items()):
+        if when >= since and unsaved.pop(passes) and not passes.is_placed:
             warn(
-                "a DataLoader that shuffles or has random transforms is not among the saver's "
-                "items. GlobalRNG does not cover it, so a resumed run would repeat its first "
-                "epoch. Add it to the items, or call set_epoch on it before each pass"
+                "a DataLoader with persistent workers, a generator or a seeded shuffle is not "
+                "among the saver's items, so a resumed run would draw other numbers. Add it to them"
             )
 
 

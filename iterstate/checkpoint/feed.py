@@ -283,8 +283,3 @@ class Feed:
         if is_cut_short:
             self.journal.skip_rest_of_epoch(self.tracked, epoch)
         self.elements, self.has_dropped = self.loader._rest_of_epoch(), False
-
-    def undo_other_loops(self) -> None:
-        """Put a DataLoader back where it was, if the script has evaluated on it."""
-        if self.loader and (come_back := getattr(self.elements, "come_back", None)):
-            come_back()

@@ -106,8 +106,7 @@ def capture_item(
     """
     kind = str(kind_of(item))
     if isinstance(item, Resumable):
-        if note_save := getattr(item, "_note_save", None):  # A DataLoader asks to be told.
-            note_save()
+        item._note_save()
         snapshot = item._snapshot()
         return lambda: Entry(kind, codec.pack(item._saved_form(snapshot), quoted(name)))
     extras: tuple[Any, ...] = ()

@@ -203,7 +203,6 @@ class Loop:
             if self.restore_count != self.context.restore_count:
                 self.seek_to_saver()
                 continue
-            feed.undo_other_loops()
             if signal := self.after_step():
                 return signal
         return 0
@@ -284,7 +283,6 @@ class Loop:
             on_epoch_end(epoch)
             self.bookmarks.lend(self.settings.name, None)
             self.scoring.in_step = False
-            self.feed.undo_other_loops()
         self.feed.epoch = self.feed.loader.epoch
         # The ranks also meet here so that validation does not count as a stall.
         self.stopping = self.context.agree_on_stop("epoch ends")

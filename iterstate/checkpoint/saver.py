@@ -157,8 +157,7 @@ class Saver:
             self._context.stop_is_saved = stopped
             if not scoring.in_loop and not scoring.in_step:  # A loop does so when it is left.
                 self._bookmarks.set(self._context.items)
-            if branching.unsaved and "GlobalRNG" in map(kind_of, self._context.items.values()):
-                branching.warn_of_unsaved_loaders(self._made_at)
+            branching.warn_of_unsaved_loaders(self._made_at)
             self._bookmarks.optimizers.look()
             scoring.note_save(self._context.items)
             if score is not None:

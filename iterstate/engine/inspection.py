@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import printable, warn
-
 MAX_OBJECTS = 2000
 _MAX_ENTRIES = 32  # How many entries of one list or dict are searched.
 _LIBRARIES = frozenset({"builtins", "numpy", "pandas", "pyarrow", "typing", "abc", "logging"})
@@ -29,18 +27,6 @@ def is_a(value: object, library: str, *names: str) -> bool:
 def attributes(value: Any) -> dict[str, Any]:
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     return {**getattr(value, "__dict__", {}), **slots}
-
-
-def warn_of_generators(holder: Any, advice: str, name: str = "dataset") -> None:
-    """Warn if `holder`, one of its attributes or one of its methods has a generator of its own.
-
-    A saved state does not include such a generator, so what is drawn from it cannot be resumed.
-    """
-    for path, _ in islice(find_generators(holder, name), 1):
-        warn(
-            f"{printable(path)} is a random generator whose state is not saved. What is drawn "
-            f"from it will differ after a restore, and be the same in every worker. {advice}"
-        )
 
 
 def find_generators(holder: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:

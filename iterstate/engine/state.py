@@ -62,6 +62,9 @@ class Resumable:
         """For each of its pipelines, the (index, count) of every shard in it."""
         raise NotImplementedError
 
+    def _note_save(self) -> None:
+        """Get ready for a snapshot that is to be stored. Raise if it would not resume exactly."""
+
     def _has_moved_since(self, snapshot: Any) -> bool:
         """Return whether the epoch or the position differs from that of an earlier snapshot."""
         return bool(snapshot[:2] != self._snapshot()[:2])
@@ -121,6 +124,7 @@ class Resumable:
             >>> json.loads(json.dumps(state)) == state
             True
         """
+        self._note_save()
         return self._state_at(self._snapshot())
 
     def _state_at(self, snapshot: Any) -> dict[str, str]:

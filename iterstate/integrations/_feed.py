@@ -87,7 +87,7 @@ def _from_a_copy(loader: Any) -> Iterator[Any]:
             yield from batches
         return
     names = ["dataset", "batch_size", "drop_last", "generator"]
-    shared = [loader.group, loader._epochs]
+    shared = [loader.group, loader._passes]
     if not isinstance(loader.dataset, data.IterableDataset):
         order = ["batch_sampler"] if loader._auto_collation else ["sampler", "batch_size"]
         names = ["dataset", "generator", *order]

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,56 @@ def put_back(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     frameworks.set_torch_rng_state(state["torch"])
+
+
+def global_ones() -> dict[str, Any]:
+    """Return the global generator objects of Python, NumPy and, if it is imported, torch's CPU."""
+    found = {"python": vars(random)["_inst"], "numpy": np.random.mtrand._rand}
+    return found | ({"torch": torch} if (torch := frameworks.torch_generator()) else {})
+
+
+def read(generators: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the states of generators of Python, NumPy or torch, as values that `==` compares."""
+    return {name: _state(generator) for name, generator in generators.items()}
+
+
+def write(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    """Set those of the generators that a result of `read` names."""
+    for name in generators.keys() & states.keys():
+        generator, state = generators[name], states[name]
+        if isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif isinstance(generator, np.random.RandomState):
+            generator.set_state(state)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        else:
+            torch = sys.modules["torch"]
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def new_for(state: Any) -> Any:
+    """Return a generator of the kind that has such a state."""
+    if not isinstance(state, dict):
+        return sys.modules["torch"].Generator() if isinstance(state, bytes) else random.Random()
+    kind = np.random.RandomState if "has_gauss" in state else np.random.Generator
+    return kind(getattr(np.random, state["bit_generator"])())
+
+
+def _state(value: Any) -> Any:
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, np.random.RandomState):
+        return _with_lists(value.get_state(legacy=False))
+    if isinstance(value, np.random.Generator):
+        return _with_lists(value.bit_generator.state)
+    return value.get_state().numpy().tobytes()
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(part) for key, part in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def drawn_since(before: dict[str, Any]) -> bool:

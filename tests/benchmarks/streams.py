@@ -383,7 +383,7 @@ class Rows:
         return self.tensor[index]
 
 
-def warm(kind, workers, data, sampled=False):
+def warm(kind, workers, data):
     import torch
 
     from iterstate.integrations.torch import DataLoader
@@ -393,8 +393,7 @@ def warm(kind, workers, data, sampled=False):
     make = DataLoader if kind == "iterstate" else torch.utils.data.DataLoader
     if kind == "torchdata":
         from torchdata.stateful_dataloader import StatefulDataLoader as make
-    order = {"sampler": torch.utils.data.RandomSampler(rows)} if sampled else {"shuffle": True}
-    loader = make(rows, 32, num_workers=workers, persistent_workers=bool(workers), **order)
+    loader = make(rows, 32, True, num_workers=workers, persistent_workers=bool(workers))
     sum(1 for _ in loader)
     found = throughput(lambda: loader, len(rows), lambda b: len(b[0] if type(b) is list else b), 2)
     start = time.process_time()
@@ -403,11 +402,8 @@ def warm(kind, workers, data, sampled=False):
 
 
 for kind in ("iterstate", "torch", "torchdata"):
-    for data, workers in [*itertools.product(["images", "rows"], [2, 0]), ("TensorDataset", 0)]:
+    for data, workers in itertools.product(["images", "rows", "TensorDataset"], [2, 0]):
         entry(f"DataLoader, {data}, {workers} workers", kind)(partial(warm, kind, workers, data))
-    for data, workers in [("images", 2), ("rows", 0)]:
-        name = f"DataLoader, {data}, {workers} workers, a sampler"
-        entry(name, kind)(partial(warm, kind, workers, data, sampled=True))
 
 ON_REQUEST.update(name for name in WORKLOADS if name.startswith("DataLoader"))
 ON_REQUEST.remove("DataLoader, images, 2 workers")

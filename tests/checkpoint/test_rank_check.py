@@ -61,7 +61,7 @@ SAME_STREAM = {
     "no shard": lambda _: its.Loader(DATA.shuffle()),
     "one shard": lambda _: DATA.shard(0, 2),
     "objects": lambda _: DATA.map(slice),
-    "DataLoader": lambda r: loader(r, shuffle=True),
+    "DataLoader": lambda r: loader(r),
     "foreign": lambda _: type("Foreign", (), FOREIGN)(),
 }
 FOREIGN = {"__iter__": lambda _: iter(range(9)), "state_dict": id, "load_state_dict": id}

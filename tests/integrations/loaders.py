@@ -186,6 +186,13 @@ KINDS = {
     "Hugging Face shuffled": lambda: hugging_face(True),
     "WebDataset": web_dataset,
 }
+LIBRARIES = {
+    "length-grouped": "transformers.trainer_pt_utils",
+    "torchdata": "torchdata.stateful_dataloader",
+    "Hugging Face": "datasets",
+    "Hugging Face shuffled": "datasets",
+    "WebDataset": "webdataset",
+}
 
 
 def make(cls, kind, **options):

@@ -3,10 +3,8 @@
 Rank 0 prints what each rank saw, and test_two_ranks.py judges it.
 """
 
-import gc
 import json
 import sys
-import warnings
 
 import torch
 
@@ -19,19 +17,11 @@ QUIET = dict.fromkeys(
 
 
 def outcome(action):
-    """What `action` returns or the refusal that it raises, and our warnings."""
-    gc.collect()  # The trainers of earlier cases must be gone.
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        try:
-            result = action()
-        except ValueError as error:
-            result = str(error)
-    return result, [str(w.message) for w in caught if "same batches" in str(w.message)]
-
-
-def read(**options):
-    loader = DataLoader(range(4), 2, **options)
-    return [batch.tolist() for _ in range(2) for batch in loader]
+    """What `action` returns, or the refusal that it raises."""
+    try:
+        return action()
+    except ValueError as error:
+        return str(error)
 
 
 def numbers(rank, world_size):
@@ -196,8 +186,7 @@ def hugging_face_cases(folder):
 
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
-    cases = {"torch": read, "torch without sharding": lambda: read(group=False)}
-    cases |= lightning_cases(sys.argv[1]) | hugging_face_cases(sys.argv[1])
+    cases = lightning_cases(sys.argv[1]) | hugging_face_cases(sys.argv[1])
     results = {name: Group().all_gather(outcome(case)) for name, case in cases.items()}
     if Group().rank == 0:
         print("results", json.dumps(results), flush=True)

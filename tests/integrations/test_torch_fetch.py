@@ -52,13 +52,13 @@ def seed_all(seed):
 
 
 def assert_a_rare_draw_is_exact(draw, batch):
-    always = list(DataLoader(Drawing(draw, range(12)), 3, collate_fn=list))
+    always = list(DataLoader(Drawing(draw, range(12)), 3, collate_fn=list, seed=0))
     expected = [[0, 0, 0] for _ in range(4)]
     expected[batch][1] = always[batch][1]
     seed_all(7)
     numbers, state = [draw() for _ in range(5)], plain(its.GlobalRNG().state_dict())
     seed_all(7)
-    loader = DataLoader(Drawing(draw, [3 * batch + 1]), 3, collate_fn=list)
+    loader = DataLoader(Drawing(draw, [3 * batch + 1]), 3, collate_fn=list, seed=0)
     first, steps = draw(), [(samples, draw()) for samples in loader]
     assert [samples for samples, _ in steps] == expected
     assert [first, *(number for _, number in steps)] == numbers

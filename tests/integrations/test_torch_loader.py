@@ -14,6 +14,8 @@ torch = pytest.importorskip("torch")
 
 from iterstate.integrations.torch import DataLoader, Group  # noqa: E402
 
+pytestmark = pytest.mark.filterwarnings("ignore:this DataLoader was saved after its loop was left")
+
 
 class Augmented(torch.utils.data.Dataset):
     def __len__(self):
@@ -47,25 +49,29 @@ def test_it_gives_what_torch_s_loader_gives():
             assert (len(ours), plain(list(ours))) == (len(theirs), plain(list(theirs)))
 
 
-def test_a_new_for_loop_is_a_new_epoch_except_after_a_restore(tmp_path):
-    before = plain(its.GlobalRNG().state_dict())
-    loader = DataLoader(Augmented(), 4, True)
+def test_our_own_order_follows_from_the_seed_and_the_epoch_alone(tmp_path):
+    def new():
+        return DataLoader(Augmented(), 4, True, seed=0)
+
+    before, loader = plain(its.GlobalRNG().state_dict()), new()
     epochs = [list(loader) for _ in range(3)]
     assert plain(its.GlobalRNG().state_dict()) == before
-    assert (
-        len({x for epoch in epochs for batch in epoch for x in batch["noise"].ravel().tolist()})
-        == 3 * 17 * 3 + 1
-    )
-    loader = DataLoader(Augmented(), 4, True)
-    take(loader, 2), iter(loader)
-    other = twin(loader, Augmented(), 4, True)
-    iter(other)
-    with pytest.warns(UserWarning, match="saved after a loop was left mid-epoch"):
-        assert plain(list(loader)) == plain(epochs[1])
+    noise = {x for epoch in epochs for batch in epoch for x in batch["noise"].ravel().tolist()}
+    assert len(noise) == 3 * 17 * 3 + 1
+    take(batches := iter(loader := new()), 2)
+    other = twin(loader, Augmented(), 4, True, seed=0)
+    assert plain(list(loader)) == plain(epochs[1]) and batches
     assert plain([take(other, 3), list(other)]) == plain([epochs[0][2:5], epochs[1]])
-    saver = its.Saver(tmp_path, {"data": (loader := DataLoader(Augmented(), 4, True))})
+    saver = its.Saver(tmp_path, {"data": (loader := new())})
     batches = [batch for until in (2, 7) for _, batch in saver.loop(loader, until=until)]
     assert plain(batches) == plain(epochs[0])
+
+
+def test_memory_is_not_pinned_for_mps(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
+    with pytest.warns(UserWarning, match="cannot pin memory for MPS"):
+        assert next(iter(DataLoader([1, 2], 2, pin_memory=True))).tolist() == [1, 2]
 
 
 @pytest.mark.slow
@@ -75,10 +81,12 @@ def test_workers_load_and_collate_and_change_nothing():
     def collate(samples):
         return torch.utils.data.default_collate(samples), os.getpid()
 
-    inline = DataLoader(Augmented(), 4, True, collate_fn=collate)
+    inline = DataLoader(Augmented(), 4, True, collate_fn=collate, seed=0)
     take(inline, 2)
-    with twin(inline, Augmented(), 4, True, 2, collate, prefetch_factor=4) as workers:
-        expected = twin(inline, Augmented(), 4, True, 0, collate)
+    with twin(
+        inline, Augmented(), 4, True, None, None, 2, collate, prefetch_factor=4, seed=0
+    ) as workers:
+        expected = twin(inline, Augmented(), 4, True, collate_fn=collate, seed=0)
         for _ in range(2):
             batches, pids = zip(*workers, strict=True)
             assert plain(list(batches)) == plain([batch for batch, _ in expected])
@@ -88,7 +96,7 @@ def test_workers_load_and_collate_and_change_nothing():
 @pytest.mark.slow
 def test_workers_see_changes_to_the_data_set_between_epochs():
     rows = [0]
-    with DataLoader(rows, None, num_workers=1) as loader:
+    with DataLoader(rows, None, num_workers=1, seed=0) as loader:
         assert [list(loader) for rows[0] in range(3)] == [[0], [1], [2]]
         rows.append(1)
         with pytest.raises(its.DataError, match="now has 2"):
@@ -125,9 +133,8 @@ def test_the_global_batches_are_the_same_at_another_world_size(drop_last):
 
 
 def test_what_it_cannot_honour_is_an_error(monkeypatch):
-    assert (
-        len(DataLoader([1], sampler=None, timeout=0, pin_memory=True, persistent_workers=True)) == 1
-    )
+    with pytest.raises(ValueError, match="needs num_workers > 0"):
+        DataLoader([1], persistent_workers=True)
     with pytest.raises(TypeError, match="typo"):
         DataLoader([1], typo=1)
     with pytest.raises(ValueError, match="excludes a sampler"):
@@ -192,18 +199,18 @@ def test_a_data_set_that_draws_for_whole_batches_resumes_exactly():
             return {"index": list(indices), "noise": torch.rand(len(indices)).tolist()}
 
     rows = Whole()
-    first, *rest = DataLoader(rows, 4, collate_fn=dict)
+    first, *rest = DataLoader(rows, 4, collate_fn=dict, seed=0)
     assert [batch["index"] for batch in rest] == [[4, 5, 6, 7], [8, 9, 10, 11]]
-    assert rows.sizes[-4:] == [1, 4, 1, 4]
-    loader, other = (DataLoader(Whole(), 4, collate_fn=dict) for _ in range(2))
+    assert rows.sizes == [4, 4, 4]
+    loader, other = (DataLoader(Whole(), 4, collate_fn=dict, seed=0) for _ in range(2))
     assert next(iter(loader)) == first
     other.load_state_dict(loader.state_dict())
     assert list(other) == rest
 
 
-def test_a_pandas_series_is_read_by_position():
+def test_our_own_order_reads_a_pandas_series_by_position():
     series = pytest.importorskip("pandas").Series(list("abc"), index=[2, 0, 1])
-    assert list(DataLoader(series, 3)) == [["a", "b", "c"]]
+    assert list(DataLoader(series, 3, seed=0)) == [["a", "b", "c"]]
 
 
 def test_a_restore_over_other_data_of_the_same_length_is_refused():
@@ -213,23 +220,6 @@ def test_a_restore_over_other_data_of_the_same_length_is_refused():
     assert twin(loader, torch.utils.data.TensorDataset(rows.clone()), 2).position == 1
     with pytest.raises(its.MismatchError, match="other items"):
         twin(loader, torch.utils.data.TensorDataset(rows.flip(0)), 2)
-
-
-def test_a_generator_in_the_data_set_or_the_collate_function_causes_a_warning():
-    dataset, rng = Augmented(), np.random.default_rng(0)
-    with pytest.warns(UserWarning, match="collate_fn's rng is a random generator"):
-        DataLoader(dataset, collate_fn=lambda samples: rng.permutation(samples))
-    dataset.generator = torch.Generator()
-    with pytest.warns(UserWarning, match="dataset.generator is a random generator"):
-        DataLoader(torch.utils.data.Subset(dataset, [0]))
-
-
-def test_memory_is_not_pinned_for_mps(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
-    with pytest.warns(UserWarning, match="cannot pin memory for MPS"):
-        loader = DataLoader([1, 2], 2, pin_memory=True)
-    assert next(iter(loader)).tolist() == [1, 2]
 
 
 def test_from_iterable_sets_the_epoch_of_a_torch_loader_s_sampler():

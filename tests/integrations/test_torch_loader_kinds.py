@@ -8,15 +8,8 @@ torch = pytest.importorskip("torch")
 
 from iterstate.integrations.torch import DataLoader  # noqa: E402
 
-from .loaders import KINDS, in_new_process, make, seed_all, train, with_states  # noqa: E402
+from .loaders import KINDS, LIBRARIES, in_new_process, make, seed_all, train, with_states  # noqa: E402
 
-LIBRARIES = {
-    "length-grouped": "transformers.trainer_pt_utils",
-    "torchdata": "torchdata.stateful_dataloader",
-    "Hugging Face": "datasets",
-    "Hugging Face shuffled": "datasets",
-    "WebDataset": "webdataset",
-}
 WORKERS = {
     "no workers": {},
     "2 workers": {"num_workers": 2},

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from iterstate.integrations.torch import DataLoader, Group
+from iterstate.integrations.torch import DataLoader, Group, replace_torchdata
 
 
 class Stream(data.IterableDataset):
@@ -36,6 +36,8 @@ CASES = {
     "sharded stream": (lambda: {"dataset": Stream()}, {"dispatch_batches": False}),
     "in order": (dict, {}),
     "shuffled": (lambda: {"shuffle": True}, {}),
+    "seeded": (lambda: {"shuffle": True, "seed": 0}, {}),
+    "torch's, made stateful": (lambda: {"shuffle": True}, {"use_stateful_dataloader": True}),
     "group": (lambda: {"dataset": range(12), "shuffle": True, "group": Group()}, {}),
 }
 
@@ -49,6 +51,7 @@ def train(kind, name, folder=None, resume=None, habits=False):
         gradient_accumulation_steps=2,
         dataloader_config=accelerate.DataLoaderConfiguration(**config),
     )
+    kind = data.DataLoader if name.startswith("torch's") else kind
     torch.manual_seed(accelerator.process_index + 10 * (resume is not None))
     loader = accelerator.prepare(kind(**{"dataset": range(11), "batch_size": 2} | options()))
     seen = []
@@ -76,29 +79,25 @@ def train(kind, name, folder=None, resume=None, habits=False):
 
 def check(name, folder):
     whole = train(DataLoader, name, folder)
-    if name in ("shuffled", "group"):
+    if name in ("seeded", "group"):
         rows = [row for step in whole for row in step[1]]
         size = len(rows) // 2
         assert sorted(rows[:size]) == sorted(rows[size:]) == list(range(11 + (name == "group")))
         assert rows[:size] != rows[size:]
-    else:  # The base seed, which torch draws on every rank, is what may move the last entry.
-        theirs = train(data.DataLoader, name)
-        assert [step[:-1] for step in whole] == [step[:-1] for step in theirs], (
-            name,
-            whole,
-            theirs,
-        )
+    else:
+        assert whole == (theirs := train(data.DataLoader, name)), (name, whole, theirs)
     for step in range(1, len(whole)):
         rest = train(DataLoader, name, folder, step)
         assert rest == whole[step:], (name, step, rest, whole[step:])
         if step < 3:
             assert train(DataLoader, name, folder, step, habits=True) == rest, (name, step)
-    if name in ("shuffled", "in order", "group"):
+    if name in ("in order", "group"):
         peeked = train(DataLoader, name, habits=True)
         assert [step[:-1] for step in peeked] == [step[:-1] for step in whole], name
 
 
 if __name__ == "__main__":
+    replace_torchdata()
     for name in CASES:
         check(name, sys.argv[1])
         print("checked", name, flush=True)

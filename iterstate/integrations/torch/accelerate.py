@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import MismatchError, need, quoted, warn
-from .loader import DataLoader
-from .seeded_order import Shuffled
+from .dataloader import DataLoader
 
 _data, _loaders = need("torch.utils.data", "torch"), need("accelerate.data_loader", "transformers")
 _Shard: Any = _loaders.DataLoaderShard
@@ -40,30 +39,35 @@ def install() -> None:
 
 
 def _prepare(original: Any, loader: Any, *args: Any, **options: Any) -> Any:
-    if not isinstance(loader, DataLoader):
+    is_ours = isinstance(loader, DataLoader)
+    torchdata = sys.modules.get("torchdata.stateful_dataloader")
+    is_replaced = getattr(torchdata, "StatefulDataLoader", None) is DataLoader
+    if not is_ours and not (is_replaced and options.get("use_stateful_dataloader")):
         return original(loader, *args, **options)
     options["use_stateful_dataloader"] = False
-    keeps_order = loader._seeded and (loader.group is not None or options["num_processes"] == 1)
-    if keeps_order or loader.group is False:
+    is_seeded, group = is_ours and loader._passes.is_seeded, getattr(loader, "group", None)
+    # On one rank the loader itself does the same, and can load the states of format 2.
+    is_plain = is_ours and loader._own_order and not options.get("use_seedable_sampler")
+    keeps_order = (is_seeded or is_plain) and (group is not None or options["num_processes"] == 1)
+    if keeps_order or group is False:
         options |= {"num_processes": 1, "process_index": 0, "torch_device_mesh": None}
         options |= {"dispatch_batches": False, "split_batches": False}
     template = loader
-    if loader._seeded:
-        shuffle = isinstance(loader.sampler, Shuffled)
-        sampler = _data.DistributedSampler(loader.dataset, 1, 0, shuffle, loader.seed)
+    if is_seeded:  # This order also follows from the seed, and accelerate can divide it.
+        shuffle = isinstance(loader.sampler, _data.RandomSampler)
+        sampler = _data.DistributedSampler(loader.dataset, 1, 0, shuffle, loader.seed or 0)
         template = _like(_data.DataLoader, loader, sampler=sampler)
     theirs = original(template, *args, **options)
     if not issubclass(type(theirs), _Shard | _Dispatcher):
         raise TypeError("accelerate cannot prepare this DataLoader for XLA. Use group= instead")
     if keeps_order:
-        base = object.__new__(type(loader))  # It shares its position with the original.
-        base.__dict__.update(vars(loader))
-        theirs._drop_last |= bool(loader.group)  # A group repeats no sample, so none is cut off.
+        base = loader
+        theirs._drop_last |= bool(group)  # A group repeats no sample, so none is cut off.
     else:
-        ours = {"seed": loader.seed, "snapshot_every_n_steps": loader.snapshot_every_n_steps}
+        ours = {k: getattr(loader, k) for k in ("seed", "snapshot_every_n_steps") if is_ours}
         base = _like(DataLoader, theirs.base_dataloader, group=False, **ours)
     prepared = object.__new__(_OurShard if issubclass(type(theirs), _Shard) else _OurDispatcher)
-    vars(prepared).update(vars(theirs), base_dataloader=base, iteration=base.epoch)
+    vars(prepared).update(vars(theirs), base_dataloader=base, iteration=base._passes.epoch)
     return prepared
 
 
@@ -81,88 +85,92 @@ def _like(kind: Any, loader: Any, **changes: Any) -> Any:
 class _Prepared:
     """Makes the state that of the last batch that was yielded, although accelerate reads ahead.
 
-    What it adds to the state is in `epochs.notes`: whether the loop was at its last batch, and the
-    generator states from before the reading ahead, which a restore needs in order to repeat it.
+    `passes.notes` has accelerate's count of epochs, and whether the loop was at its last batch.
     """
 
     base_dataloader: Any
     end_of_dataloader: bool
     iteration: int
+    their_loop: Any
     _is_accelerate_prepared = True
     batches_per_step = 1
+    told_after: int | None = None  # The loader's count of moves when the script last set the epoch.
 
     @property
     def dataset(self) -> Any:
         """accelerate's `skip_first_batches` reads this to build a loader that is not saved."""
         if sys._getframe(1).f_code.co_name == "skip_first_batches":
-            if self.base_dataloader._epochs.restored:
-                raise TypeError(
-                    "load_state has put this DataLoader at the saved batch already. Loop over the "
-                    "loader itself, without skip_first_batches"
-                )
             raise TypeError(
-                "accelerate.skip_first_batches makes a loader whose position is not saved. Call "
-                "the method accelerator.skip_first_batches instead"
+                "accelerate.skip_first_batches makes a loader whose position is not saved. Loop "
+                "without skip_first_batches, or call the method accelerator.skip_first_batches"
             )
         return self.base_dataloader.dataset
+
+    def _update_state_dict(self) -> None:
+        """The state is taken when it is asked for."""
 
     def state_dict(self) -> Any:
         return self.base_dataloader.state_dict()
 
     def load_state_dict(self, state: Any, **options: Any) -> None:
+        """A state from the last batch is in the next epoch, as accelerate has seen the end."""
         self.base_dataloader.load_state_dict(state, **options)
+        if (passes := self.base_dataloader._passes).notes.get("at_last_batch"):
+            passes.leave(is_finished=True)
 
     def set_epoch(self, epoch: int) -> None:
-        self.base_dataloader._epochs.loops.undo_peek()
-        self.base_dataloader._epochs.is_epoch_unset = False
+        passes = self.base_dataloader._passes
+        passes.undo_peek()
+        self.told_after = passes.moves
         super().set_epoch(epoch)  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
-        base, epochs = self.base_dataloader, self.base_dataloader._epochs
-        loop = iter(base)
-        loop.enter()
-        notes = epochs.notes = dict(epochs.notes)
-        if epochs.is_epoch_unset:
-            self.iteration = base.epoch
-        if epochs.restored and notes.pop("at_last_batch", False) and self.iteration < base.epoch:
-            self.iteration += 1
+        base, passes = self.base_dataloader, self.base_dataloader._passes
+        passes.undo_peek()
+        notes, is_told = passes.notes if passes.is_resuming else {}, self.told_after == passes.moves
+        saved, self.told_after = notes.get("iteration", passes.epoch), None
+        if passes.is_resuming and not is_told:
+            self.iteration = saved
+        if notes.get("at_last_batch") and self.iteration < saved:
+            self.iteration, passes.notes = saved, {"iteration": saved}
             return
-        epochs.held = None
-        if base._seeded:
-            self.iteration = base.epoch - epochs.lag
-        resumes = bool(epochs.restored and base.position and self.iteration <= base.epoch)
-        if not resumes:
-            notes.clear()
-        reads = _Reads(loop, self.batches_per_step, notes.get("draws", {}))
-        vars(base)["__iter__"] = lambda: reads  # accelerate calls this method by its name.
+        resumes = bool(passes.is_resuming and passes.current and self.iteration <= saved)
+        if passes.is_seeded and not is_told and not resumes:
+            self.iteration = passes.epoch + bool(passes.current and passes.current.counts)
+        if passes.is_resuming and not resumes:
+            passes.leave()
+        reads: list[Any] = []
+
+        def start() -> Any:
+            reads.append(type(base).__iter__(base))
+            reads[0].is_wrapped, passes.notes = True, notes if resumes else {}
+            return reads[0]
+
+        vars(base)["__iter__"] = start  # accelerate calls this method by its name.
         try:
-            for count, batch in enumerate(self.their_loop(resumes), 1):
-                epochs.loops.count = count  # What accelerate has read ahead does not count.
-                if count == 1 and epochs.loops.before:
-                    epochs.watch_peek(epochs.loops.before)
-                epochs.held = None if self.end_of_dataloader else reads.snapshot
-                news = {"draws": reads.drawn(), "at_last_batch": self.end_of_dataloader}
-                epochs.notes = epochs.notes | news
+            for batch in self.their_loop(resumes):
+                is_last = self.end_of_dataloader
+                reads[0].give(self.batches_per_step)
+                news = {"at_last_batch": is_last, "iteration": self.iteration + is_last}
+                passes.notes = passes.notes | news
                 yield batch
-            epochs.notes = {}
-            epochs.loops.forget_peek()
+            reads[0].end()
+            self.iteration = max(self.iteration, saved + resumes)
+            passes.notes = {"iteration": self.iteration}
         finally:
+            self.told_after = None
             vars(base).pop("__iter__", None)
 
     def _rest_of_epoch(self) -> Iterator[Any]:
-        if self.base_dataloader._epochs.held:
-            self.load_state_dict(self.state_dict())
+        passes = self.base_dataloader._passes
+        if passes.current:
+            passes._rewind(passes._snapshot())
+            passes.is_resuming = True
         return iter(self)
-
-    def their_loop(self, resumes: bool) -> Iterator[Any]:
-        raise NotImplementedError
 
 
 class _OurShard(_Prepared, _Shard):  # type: ignore[misc]
     rng_types: Any
-
-    def _update_state_dict(self) -> None:
-        """The state is taken when it is asked for."""
 
     def their_loop(self, resumes: bool) -> Iterator[Any]:
         rng_types = self.rng_types
@@ -176,68 +184,27 @@ class _OurShard(_Prepared, _Shard):  # type: ignore[misc]
 class _OurDispatcher(_Prepared, _Dispatcher):  # type: ignore[misc]
     slice_fn: Any
 
-    def _update_state_dict(self) -> None:
-        """The state is taken when it is asked for."""
-
     @property
     def batches_per_step(self) -> int:  # type: ignore[override]
         return 1 if self.split_batches or self.submesh_tp else int(self.state.num_processes)
 
     def their_loop(self, resumes: bool) -> Iterator[Any]:
         """Keep the epoch's first rows in the state: accelerate fills the last batch with them."""
-        epochs, cut = self.base_dataloader._epochs, self.slice_fn
+        passes, cut = self.base_dataloader._passes, self.slice_fn
 
         def first_rows(*args: Any, **options: Any) -> Any:
             self.slice_fn = cut
-            if "first_rows" not in epochs.notes:
+            if "first_rows" not in passes.notes:
                 rows = cut(*args, **options)
-                epochs.notes["first_rows"] = dict(rows) if isinstance(rows, Mapping) else rows
-            return _loaders.send_to_device(epochs.notes["first_rows"], self.state.device)
+                rows = dict(rows) if isinstance(rows, Mapping) else rows
+                passes.notes = passes.notes | {"first_rows": rows}
+            return _loaders.send_to_device(passes.notes["first_rows"], self.state.device)
 
         self.slice_fn = cut if self._drop_last else first_rows
         try:
-            for batch in _Dispatcher.__iter__(self):
-                if self.state.process_index:  # Only rank 0 reads, so the others keep count here.
-                    if epochs.restored:
-                        epochs.start_loop(rest_of_epoch=True)
-                    epochs.order.set_epoch(self.iteration + self.end_of_dataloader)
-                yield batch
+            yield from _Dispatcher.__iter__(self)
         finally:
             self.slice_fn = cut
-
-
-class _Reads(Iterator[Any]):
-    """accelerate's iterator over our loader. It takes a snapshot before each step's reads."""
-
-    def __init__(self, loop: Any, per_step: int, saved_draws: dict[str, Any]) -> None:
-        self.batches, self.epochs = loop, loop.loader._epochs
-        self.per_step, self.saved_draws, self.count = per_step, saved_draws, 0
-        self.parts = getattr(self.epochs.order, "parts", None)
-        self.snapshot: Any = None
-        self.before: dict[str, Any] = {}
-
-    def __next__(self) -> Any:
-        self.epochs.held = self.snapshot
-        if self.count % self.per_step == 0 and self.count:
-            self.epochs.held = None
-            self.snapshot = self.epochs.held = self.epochs._snapshot()
-            self.before = self.parts.read_globals() if self.parts else {}
-        self.count += 1
-        if self.count > self.per_step or not (self.saved_draws and self.parts):
-            return next(self.batches)
-        # Before the save this batch was read already, so what it draws has been drawn.
-        now = self.parts.read_globals()
-        self.parts.write(self.saved_draws)
-        try:
-            return next(self.batches)
-        finally:
-            self.saved_draws = self.parts.read_globals()
-            self.parts.write(now)
-
-    def drawn(self) -> dict[str, Any]:
-        """Return the earlier states of the global generators that reading ahead drew from."""
-        now = self.parts.read_globals() if self.parts else {}
-        return {name: state for name, state in self.before.items() if state != now[name]}
 
 
 def _files(folder: Any, loaders: list[Any], rank: int) -> Iterator[tuple[Any, Path, Path]]:
@@ -286,8 +253,7 @@ def _load(original: Any, folder: Any, *args: Any, allow: Iterable[str] = (), **o
 def _skip(original: Any, loader: Any, num_batches: int = 0) -> Any:
     """A restored loader stands at the right batch already."""
     if issubclass(type(loader), _Prepared):
-        loader.base_dataloader._epochs.loops.undo_peek()
-        if loader.base_dataloader._epochs.restored or not num_batches:
+        if loader.base_dataloader._passes.is_resuming or not num_batches:
             return loader
         return _Skipping(loader, num_batches)
     return original(loader, num_batches=num_batches)

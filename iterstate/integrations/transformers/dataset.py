@@ -14,7 +14,7 @@ _accelerate = need("accelerate.data_loader", "transformers")
 _data = need("torch", "torch").utils.data
 
 
-def loader_like(prepared: Any, seed: int, rank: int, world_size: int) -> DataLoader:
+def loader_like(prepared: Any, seed: int, rank: int, world_size: int) -> DataLoader[Any]:
     """Return a loader of ours that gives this rank the batches of one that accelerate prepared."""
     if not isinstance(prepared, _data.DataLoader):
         raise TypeError(

@@ -1,5 +1,6 @@
 """Running a reader in torch's own worker processes."""
 
+import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -10,17 +11,21 @@ import sys
 import threading
 import time
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ...errors import need, warn
-from ...workers.pickling import Portable, dumps_data
+from ....errors import need, warn
+from ....workers.pickling import Portable, dumps_data
+from .cursor import Failure
+from .readers import Stream
 
 torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
 _Base: Any = _data.DataLoader
 _BaseIterator: Any = _data.dataloader._MultiProcessingDataLoaderIter
+_SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
 
 class WorkerDied(Exception):
@@ -37,17 +42,27 @@ class _Answers(_BaseIterator):  # type: ignore[misc]
     _worker_pids_set: bool
 
     def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
-        torch._C._remove_worker_pids(id(self))
-        self._worker_pids_set = False
+        try:
+            super().__init__(loader)
+        finally:
+            if getattr(self, "_worker_pids_set", False):
+                torch._C._remove_worker_pids(id(self))
+            # Had torch been told that they persist, some versions would hold them until the exit.
+            self._worker_pids_set, self._persistent_workers = False, True
+            for worker in getattr(self, "_workers", ()):  # They ignore SIGTERM.
+                popen = worker._popen
+                popen.terminate = functools.partial(type(popen).kill, weakref.proxy(popen))
 
     def _try_get_data(self, timeout: float = 0.2) -> Any:
+        torch._C._set_worker_pids(id(self), tuple(worker.pid for worker in self._workers))
         try:
-            torch._C._set_worker_pids(id(self), tuple(worker.pid for worker in self._workers))
-            try:
-                return super()._try_get_data(timeout)
-            finally:
-                torch._C._remove_worker_pids(id(self))
+            return super()._try_get_data(timeout)
+        finally:
+            torch._C._remove_worker_pids(id(self))
+
+    def _get_data(self) -> Any:
+        try:
+            return super()._get_data()
         except (RuntimeError, OSError, EOFError) as error:
             ends = multiprocessing.connection.wait([one.sentinel for one in self._workers], 1)
             if not ends:
@@ -59,55 +74,63 @@ class _Answers(_BaseIterator):  # type: ignore[misc]
             raise WorkerDied(f"the last with exit code {dead.exitcode}") from error
 
 
-class Workers(_Base):  # type: ignore[misc]
-    """A torch loader whose indices are tasks. Task `i` goes to worker `i % num_workers`."""
+class Workers:
+    """torch's workers, whose indices are tasks. Task `i` goes to worker `i % num_workers`."""
 
-    def __init__(self, loader: Any, reader: Any, base_seed: int, pins: bool) -> None:
+    def __init__(self, loader: Any, reader: Any, base_seed: int) -> None:
         context = loader.multiprocessing_context
         default = (
             multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
         )
-        is_map_style = not isinstance(loader.dataset, _data.IterableDataset)
         # Such workers do not import the script, so it needs no guard and may use lambdas.
-        self.by_value = context is None and default != "fork" and is_map_style
+        self.by_value = context is None and default != "fork" and not isinstance(reader, Stream)
         served = _Served(reader, base_seed, loader.worker_init_fn, self.by_value)
-        super().__init__(
+        self.loader = _TaskLoader(
             Portable(served) if self.by_value else served,
             batch_size=None,
-            sampler=_Tasks(),
+            sampler=(),
             num_workers=loader.num_workers,
             collate_fn=_unchanged,
-            pin_memory=pins,
+            pin_memory=loader.pin_memory and can_pin(),
             timeout=loader.timeout,
             worker_init_fn=_start_worker,
             multiprocessing_context="spawn" if self.by_value else context,
             generator=torch.Generator(),  # The base seed has been drawn already.
             prefetch_factor=loader.prefetch_factor,
-            persistent_workers=True,
         )
+        self.answers: Any = None
+        self.pid = os.getpid()
 
     def run(self, tasks: Iterator[Any]) -> Any:
         """Drop the earlier tasks, and return an iterator over the answers to these."""
-        self.sampler.tasks = tasks
-        return iter(self)
-
-    def _get_iterator(self) -> Any:
+        self.loader.tasks = tasks
+        if self.answers is not None:
+            self.answers._index_sampler = tasks
+            self.answers._reset(self.loader)
+            return self.answers
         main = sys.modules["__main__"]
         sys.modules["__main__"] = types.ModuleType("__main__") if self.by_value else main
         try:
-            return _Answers(self)
+            self.answers = _Answers(self.loader)
         finally:
             sys.modules["__main__"] = main
-
-    def __bool__(self) -> bool:
-        return True
+        self.close = weakref.finalize(self, _stop, self.answers, self.pid)  # type: ignore[method-assign]
+        return self.answers
 
     def close(self) -> None:
-        if self._iterator is not None:
-            self._iterator._shutdown_workers()
+        """Stop the workers. That also happens when this object is dropped, and at the exit."""
 
-    def check_worker_number_rationality(self) -> None:
-        """Do not warn of more workers than cores."""
+
+def _stop(answers: Any, pid: int) -> None:
+    if pid == os.getpid():
+        answers._shutdown_workers()
+    else:  # After a fork they are the parent's.
+        answers._shutdown = True
+
+
+class _TaskLoader(_Base):  # type: ignore[misc]
+    check_worker_number_rationality = staticmethod(lambda: None)
+    _index_sampler = property(lambda self: self.tasks)
 
 
 def can_pin() -> bool:
@@ -117,30 +140,27 @@ def can_pin() -> bool:
     return kind not in ("", "mps")
 
 
-class _Tasks:
-    tasks: Iterator[Any]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.tasks
-
-
 class _Served:
     """A reader in the shape of a data set. The task None passes the turn to the next worker."""
 
     def __init__(self, reader: Any, base_seed: int, init: Any, by_value: bool) -> None:
         self.reader, self.base_seed, self.init = reader, base_seed, init
-        self.parent, self.by_value = os.getpid(), by_value
+        self.by_value, self.is_new = by_value, True
 
     def __getitem__(self, task: Any) -> Any:
         if task is None:
             return None
         opening, work = task
         if opening:
-            self.reader.open(*opening)
-        try:
-            answer = self.reader.read(work)
-        except StopIteration as error:
-            raise RuntimeError("the data set or collate_fn raised StopIteration") from error
+            saved, is_new_pass = opening  # A worker that has stayed is where its state says.
+            self.reader.open(pickle.loads(saved) if saved and self.is_new else None, is_new_pass)
+            self.is_new = False
+        batch, state = self.reader.read(work), self.reader.state()
+        if type(batch) is Failure:
+            where = f"in DataLoader worker process {_data.get_worker_info().id}"
+            error = type(batch.error), batch.error, batch.error.__traceback__
+            batch = Failure(torch._utils.ExceptionWrapper(error, where))
+        answer = batch, state and pickle.dumps(state)  # Tensors in it then need no descriptors.
         return _ByValue(dumps_data(answer)) if self.by_value else answer
 
 
@@ -168,23 +188,20 @@ def _start_worker(number: int) -> None:
     module._worker_info = type(info)(
         id=number, num_workers=info.num_workers, seed=seed, dataset=served.reader.dataset
     )
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
-    threading.Thread(target=_end_with_parent, args=(served.parent,), daemon=True).start()
+    # A scheduler signals the whole process group. The workers outlive that, so that the trainer
+    # can finish its step and save. A program that they start inherits no handler.
+    for sent in _SIGNALS:
+        signal.signal(sent, lambda *_: None)
+        signal.siginterrupt(sent, False)
+    os.register_at_fork(after_in_child=lambda: [signal.signal(s, signal.SIG_DFL) for s in _SIGNALS])
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     if served.init:
         served.init(number)
 
 
-def _end_with_parent(trainer: int) -> None:
-    """End this worker when the trainer dies or tells it to, even in the middle of a batch.
-
-    A scheduler signals the whole process group. The workers outlive that, so that the trainer can
-    finish its step and save.
-    """
+def _end_with_parent() -> None:
+    """End this worker when the trainer dies, even in the middle of a batch."""
     parent, process = os.getppid(), multiprocessing.parent_process()
     while os.getppid() == parent and process and process.is_alive():
-        if sys.platform != "linux":
-            time.sleep(0.5)
-        elif (sent := signal.sigtimedwait([signal.SIGTERM], 0.5)) and sent.si_pid == trainer:
-            break
+        time.sleep(0.5)
     os._exit(0)

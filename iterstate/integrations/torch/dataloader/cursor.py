@@ -1,0 +1,256 @@
+"""Running a sampler or a stream so that it can be brought back to any place.
+
+A place is an anchor and the steps since. The anchor is the start of the pass or, with state
+methods, a recent state. A restore goes to the anchor, makes those steps again, and compares.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import pickle
+from collections import deque
+from itertools import islice, repeat
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ....errors import MismatchError, warn
+from ....sources.iterable import _hugging_face_steps
+from .owned import GLOBALS, Owned, copy_of, has_state, is_hugging_face
+
+END = "iterstate: the end of the pass"
+_MOST_TURNS = 64  # After so many turns with other code at a generator, the steps use a copy of it.
+_OTHER_DATA = (
+    "the sampler or stream gives other data when it is replayed than when it was saved, so it has "
+    "other files or settings, an unseeded generator, or a state_dict that leaves something out"
+)
+
+
+class Failure(NamedTuple):
+    """What stands in the place of a batch that raised."""
+
+    error: Any
+
+
+class Source:
+    """A sampler or a stream, over all its passes. Subclasses say how it makes batches."""
+
+    size: int | None = None  # How many of its items make a batch, or None if each is one.
+    drop_last = False
+    draws_at_first = False  # Whether it is known to draw nothing after its first batch.
+    draws_late = False  # Whether it has drawn from a global generator after its first batch.
+    is_loaded = False  # Whether it is a Hugging Face stream that holds a state to start from.
+    last: Cursor | None = None  # The cursor that has moved last.
+
+    def __init__(self, iterable: Any, owned: Owned, every: int | None) -> None:
+        self.iterable, self.owned, self.every, self.items = iterable, owned, every or 1, 0
+        owned.first = {key: copy_of(value) for key, value in owned.attributes().items()}
+        self.first_iterators = [] if has_state(iterable) else owned.iterators()
+
+    def finish(self, items: Any) -> tuple[Any, str]:
+        """Return a batch, and a text that describes it alike in every process."""
+        raise NotImplementedError
+
+    def keeps_iterator(self) -> bool:
+        """Say whether it takes its items from an iterator that lasts from pass to pass."""
+        return any(a is b for a in self.first_iterators for b in self.owned.iterators())
+
+    def at_rest(self) -> dict[str, Any]:
+        """Return its state between two passes.
+
+        A `state_dict` from after a pass may mean either its end or the next one's start. So the
+        last pass's cursor stands in for it.
+        """
+        last = None if is_hugging_face(self.iterable) else self.last
+        before = last.state() | {"start": None, "digest": None} if last and last.anchor[0] else None
+        parts = self.owned.capture(skip=self.iterable if before else None)
+        items = self.items if self.keeps_iterator() else None
+        return {"parts": parts, "epochs": self.owned.epochs(), "before": before, "items": items}
+
+    def rest(self, state: dict[str, Any]) -> None:
+        """Go to a result of `at_rest`."""
+        owned, wanted, before, count = self.owned, state["items"], self.owned.read(), 1
+        while wanted is not None and self.items < wanted and count:
+            count = sum(1 for _ in islice(self.iterable, wanted - self.items))
+            self.items += count
+        if wanted not in (None, self.items) and self.keeps_iterator():
+            raise MismatchError(
+                "the sampler or stream keeps an iterator, which cannot go back to the saved place. "
+                "Read nothing from it first, or give it state_dict and load_state_dict"
+            )
+        self.last = None
+        owned.put_back(state["parts"])
+        if state["before"]:
+            self.resume(state["before"])
+        owned.set_epochs(state["epochs"])
+        owned.write(before)
+
+    def resume(self, state: dict[str, Any]) -> Cursor:
+        """Return a cursor at a result of `Cursor.state`. The generators stay as they are."""
+        owned, moved = self.owned, {(path, name): mark for path, name, mark in state["moved"]}
+        owned.find()
+        found = {k: copy_of(v) for k, v in owned.attributes().items() if k in moved}
+        if state["start"]:
+            self.rest(state["start"])
+        cursor = Cursor(self, state["start"] or self.at_rest(), state["iter_calls"])
+        before = owned.read()
+        try:
+            cursor.replay(state)
+        finally:
+            owned.write(before)
+        # What the replay has not changed, the script had changed in mid-pass.
+        same = [k for k, v in owned.marks().items() if k in found and v == cursor.marks.get(k)]
+        owned.assign({key: found[key] if type(moved[key]) is bytes else moved[key] for key in same})
+        if state["digest"] not in (None, cursor.digest, cursor.delivered_digest):
+            if not state.get("may_differ"):
+                raise MismatchError(f'{_OTHER_DATA}. Put that right, or pass allow={{"data"}}')
+            warn(f"restored although {_OTHER_DATA}")
+        return cursor
+
+
+class Cursor:
+    """One pass over a source. Its first `iter_calls` steps only call `iter`.
+
+    Attributes:
+        pending: Each batch that is drawn and not delivered, with the digest of the pass up to it.
+        log: (step, name, state) for each generator that other code had drawn from before a step,
+            and for the epochs if the script had set them.
+        left: The state in which the steps last left each generator that they drew from.
+        anchor: The results of state methods or None, and the steps, batches and digest by then.
+        later: The anchors that are not yet behind a delivered batch, which a restore can compare.
+    """
+
+    def __init__(self, source: Source, start: dict[str, Any], iter_calls: int) -> None:
+        self.source, self.owned, self.iter_calls = source, source.owned, iter_calls
+        self.start, self.marks, self.epochs = start, self.owned.marks(), start["epochs"]
+        self.anchor: Any = None, 0, 0, 0
+        self.steps = self.batches = self.delivered = self.digest = self.delivered_digest = 0
+        self.pending, self.later, self.left = deque[Any](), deque[Any](), dict[str, Any]()
+        self.log: Any = ()
+        self.iterator: Any = None
+        self.turns, self.taken, self.drawn_ahead = 0, (0, b""), list[Any]()
+        self.has_ended = self.is_broken = False
+        # The shuffle buffer of a Hugging Face stream is not in that stream's state. Nor are the
+        # rows that a batched map has made, or that were read ahead for interleaving. Loading the
+        # state makes them again, which gives other rows if that draws random numbers.
+        steps = _hugging_face_steps(source.iterable)
+        self.uses_methods = not any(hasattr(step, "buffer_size") for step in steps)
+        self.remakes = any(getattr(s, "batched", 0) or hasattr(s, "ex_iterables") for s in steps)
+
+    def draw(self) -> None:
+        """Make one step, and record what a replay of it needs."""
+        source, owned = self.source, self.owned
+        source.last, self.is_broken = self, True  # It stays so after an interrupt.
+        if self.epochs and self.epochs != (epochs := owned.epochs()):
+            self.log += ((self.steps, "epochs", epochs),)
+        if self.steps > self.iter_calls:
+            batch, text = self.step() if source.draws_at_first else self.watched_step()
+        else:
+            marks, (batch, text) = owned.marks(of_all=True), self.watched_step()
+            owned.borrowed |= {k for k, v in owned.marks(True).items() if marks.get(k, v) != v}
+        if source.is_loaded:  # Or else each later pass would start there.
+            source.iterable.load_state_dict(None)
+            source.is_loaded = False
+        self.steps, self.epochs = self.steps + 1, self.epochs and owned.epochs()
+        if batch is not END:
+            self.digest = xxhash.xxh3_64_intdigest(text.encode(), self.digest)
+            self.pending.append((batch, self.digest))
+            self.batches += 1
+            if self.uses_methods and not self.has_ended:
+                self.take_anchor()
+        self.is_broken = False
+
+    def watched_step(self) -> tuple[Any, str]:
+        owned, before = self.owned, self.owned.read()
+        owned.write(private := dict(self.left) if self.turns >= _MOST_TURNS else {})
+        try:
+            result, after = self.step(), owned.read()
+        finally:
+            owned.write({name: before[name] for name in private})
+        for name, state in (before | private).items():
+            if after.get(name, state) != state:
+                if state != self.left.get(name):
+                    self.log, self.turns = (*self.log, (self.steps, name, state)), self.turns + 1
+                self.left[name] = after[name]
+                owned.used.add(name)
+                self.source.draws_late |= name in GLOBALS and self.steps > self.iter_calls
+                self.uses_methods &= not self.remakes
+        return result
+
+    def step(self) -> tuple[Any, str]:
+        """Make the calls that torch makes for one batch, which may be a Failure or END."""
+        source, size = self.source, self.source.size
+        if self.steps < self.iter_calls or self.iterator is None:
+            self.iterator = iter(source.iterable)
+            if self.steps < self.iter_calls:
+                return END, ""
+        try:
+            items = list(map(next, repeat(self.iterator, size or 1)))  # It stops at the end.
+            self.has_ended, source.items = len(items) < (size or 1), source.items + len(items)
+            if not items or (self.has_ended and source.drop_last):
+                return END, ""
+            return source.finish(items if size else items[0])
+        except Exception as error:
+            return Failure(error), ""
+
+    def take_anchor(self) -> None:
+        """A state is an anchor if it differs from the last, as otherwise it holds no position."""
+        at, before = self.taken
+        if not at or self.batches - at >= self.source.every:
+            parts = {"dataset": self.source.iterable, "iterator": self.iterator}
+            states = {name: part.state_dict() for name, part in parts.items() if has_state(part)}
+            self.taken, self.uses_methods = (self.batches, pickle.dumps(states)), bool(states)
+            if before and before != self.taken[1]:
+                states, self.left, self.turns = pickle.loads(self.taken[1]), {}, 0
+                self.later.append((states, self.steps, self.batches, self.digest))
+
+    def deliver(self) -> Any:
+        """Count the first pending batch as delivered, and return it."""
+        batch, self.delivered_digest = self.pending.popleft()
+        self.delivered += 1
+        while self.later and self.later[0][2] < self.delivered + (type(batch) is Failure):
+            self.drawn_ahead = []
+            self.anchor, self.start = self.later.popleft(), self.start | {"before": None}
+            self.log = tuple(x for x in self.log if x[0] >= self.anchor[1] or x[1] == "epochs")
+        return batch
+
+    def state(self) -> dict[str, Any]:
+        names = "start", "anchor", "iter_calls", "steps", "log", "delivered", "has_ended"
+        marks = self.owned.marks().items() if not self.anchor[0] else ()
+        moved = [(*key, mark) for key, mark in marks if mark != self.marks.get(key)]
+        state = {name: getattr(self, name) for name in names} | {"moved": moved}
+        return state | {"digest": self.delivered_digest, "drawn_ahead": self.drawn_ahead}
+
+    def replay(self, state: dict[str, Any]) -> None:
+        states, self.steps, self.batches, self.digest = self.anchor = state["anchor"]
+        self.drawn_ahead = state["drawn_ahead"]  # An anchor of format 2 stands after these batches.
+        self.pending.extend(self.drawn_ahead)
+        self.delivered, self.delivered_digest = self.batches - len(self.pending), self.digest
+        self.source.last, log = self, deque(state["log"])
+        if states:
+            self.load(states)
+        while True:
+            while self.pending and self.delivered < state["delivered"]:
+                self.deliver()
+            while log and log[0][0] <= self.steps:
+                _, name, value = log.popleft()
+                self.owned.set_epochs(value) if name == "epochs" else self.owned.write(
+                    {name: value}
+                )
+            if self.steps >= state["steps"] or self.has_ended:
+                break
+            self.draw()
+        self.has_ended |= state["has_ended"]
+
+    def load(self, states: dict[str, Any]) -> None:
+        """Some load their state before `iter` and some after it, also if they are one object."""
+        iterable, self.taken = self.source.iterable, (self.batches, pickle.dumps(states))
+        if "dataset" in states:
+            with contextlib.suppress(*[Exception] * hasattr(iterable, "__next__")):
+                iterable.load_state_dict(copy.deepcopy(states["dataset"]))
+        self.iterator, self.source.is_loaded = iter(iterable), is_hugging_face(iterable)
+        if "iterator" in states:
+            present = self.iterator is iterable and pickle.dumps(iterable.state_dict())
+            if present != pickle.dumps(states["iterator"]):
+                self.iterator.load_state_dict(copy.deepcopy(states["iterator"]))

@@ -38,6 +38,10 @@ def examples():
 def test_an_example_gives_what_it_shows(text, needs, tmp_path, monkeypatch):
     for library in needs:
         pytest.importorskip(library)
+    if "replace_torchdata" in text:  # Other tests need the class that this example replaces.
+        package = pytest.importorskip("torchdata.stateful_dataloader")
+        for module in package, package.stateful_dataloader:
+            monkeypatch.setattr(module, "StatefulDataLoader", module.StatefulDataLoader)
     monkeypatch.chdir(tmp_path)
     test = doctest.DocTestParser().get_doctest(text, {"__name__": "example"}, "example", None, 0)
     report = []

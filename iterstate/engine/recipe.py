@@ -267,7 +267,9 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
     planned_with = (stage, args, kwargs) if indexed and inputs and plan.upstream is None else None
     functions: dict[Any, Any] = {} if plan.kind else dict(enumerate(args))
     functions |= plan.options if plan.kind else {**kwargs, **plan.options}
-    has_functions = any(map(callable, functions.values()))
+    held = NO_FUNCTIONS
+    if any(map(callable, functions.values())):
+        held = Functions(functions, plan.opens_pipelines, plan.only_drops)
     args, kwargs = (args, kwargs) if plan.arguments is None else (plan.arguments, {})
     given = plan.stage or stage, args, kwargs, plan, upstream, inputs
     return Recipe(
@@ -285,7 +287,7 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         current_shard=only.current_shard if only and keeps_shard else plan.shard,
         varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
         may_be_random=may_be_random or plan.random or not plan.kind,  # See `Plan.kind`.
-        functions=Functions(functions, plan.opens_pipelines) if has_functions else NO_FUNCTIONS,
+        functions=held,
         planned_with=planned_with,
         call=call if shards or plan.shard else None,
     )

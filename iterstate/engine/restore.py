@@ -11,7 +11,6 @@ from ..errors import MismatchError
 from ..store import codec, trees, urls
 from .advice import way_out
 from .edits import Edit, describe
-from .held_paths import removal_test
 from .history import Past
 from .matching import last_step, lone_difference
 from .recipe import Recipe
@@ -59,6 +58,7 @@ class Report:
     shifts: list[Any] = field(default_factory=list)  # For each such source, how its files moved.
     # Each says whether a path is that of a removed file, or gives None if it does not know it.
     removed_paths: list[Callable[[str], bool | None]] = field(default_factory=list)
+    removal_test: Any = None  # The source that adds to those says how to apply them to an element.
 
     def all_warnings(self) -> list[str]:
         return [*describe(self.edits), *self.file_changes, *self.warnings]
@@ -166,8 +166,9 @@ class RestoreRules(NamedTuple):
 
     def removal_test(self, holder: Recipe, known: int) -> Callable[[Any], bool]:
         """The same test, for the files of `Report.removed_paths` from `known` on."""
-        tests = self.report.removed_paths[known:]
-        return removal_test(holder, self.name(holder), self.downstream, tests)
+        if not (tests := self.report.removed_paths[known:]):
+            return lambda _: False
+        return self.report.removal_test(holder, self.name(holder), self.downstream, tests)  # type: ignore[no-any-return]
 
     def relocate(self, state: Any) -> Any:
         """Point the paths in a state at the place where their files are now."""

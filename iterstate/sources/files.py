@@ -11,6 +11,7 @@ from ..engine.stage import IndexedSource
 from ..errors import ChangedFileError, quoted
 from ..store import remote
 from .changes.change import FileChange
+from .changes.held_paths import removal_test
 from .changes.inventory import with_inventory
 from .changes.source import FileSource
 from .filesystem.file import samples, spaced
@@ -106,6 +107,7 @@ class Files(FileSource, IndexedSource):
         listing, folder, report = self.listing, saved.state[0], rules.report
         self.listed.update(listing.by_path)
         if change.gone and (absolute := self.saved_folder(saved.state) or change.old.folder):
+            report.removal_test = removal_test
             report.removed_paths.append(functools.partial(_is_gone, listing, absolute, change))
         if change.warning not in report.file_changes:  # Each lane would find the same.
             if folder is not None:

@@ -25,9 +25,10 @@ def values(batches):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_batches_are_pinned_and_otherwise_the_same_also_after_a_restore(workers, pins):
     with make(workers, pins) as first, make(workers, pins) as second:
-        batches = list(islice(first, 2))
+        batches = list(islice(unfinished := iter(first), 2))
         second.load_state_dict(first.state_dict())
         batches += second
+        assert len(list(unfinished)) == len(batches) - 2
     assert values(batches) == values(make(0, False))
     assert {batch["x"].is_pinned() for batch in batches} == {pins}
 

@@ -16,7 +16,10 @@ built_on_the_run = ContextVar("built_on_the_run", default=False)
 class Functions:
     """A stage's functions by the name of their argument. It has no bearing on recipes' equality."""
 
-    def __init__(self, given: Mapping[Any, Any], only_for_cache: bool = False) -> None:
+    def __init__(
+        self, given: Mapping[Any, Any], only_for_cache: bool = False, filters: bool = False
+    ) -> None:
+        self.filters = filters  # Whether they say which elements to keep.
         self.given: dict[str, Callable[..., Any]] = {
             str(name): value for name, value in given.items() if callable(value)
         }
@@ -31,7 +34,7 @@ class Functions:
             memo = shared_listings.get()  # Lanes use the same values, which may be large.
             self._identities = {name: identify(fn, memo=memo) for name, fn in self.given.items()}
             for identity in self._identities.values():
-                if identity.remembered:
+                if identity.remembered and self.filters:
                     warn(
                         f"the function {identity.name} fills {identity.remembered[0]} and its "
                         "result depends on what is in there. The state does not hold that, so a "

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import MismatchError
-from ..store import trees
-from .recipe import Recipe
+from ...engine import Recipe
+from ...errors import MismatchError
+from ...store import trees
 
 # These kinds run no function of the user's that could read a file.
 _NEVER_READ = frozenset(
@@ -25,8 +25,6 @@ def removal_test(
     A record may carry the path of its file, so the stages around the holder tell which it is.
     `downstream` has the kinds from the holder on, and `tests` are `Report.removed_paths`.
     """
-    if not tests:
-        return lambda _: False
     before = {
         recipe.kind
         for upstream in holder.inputs

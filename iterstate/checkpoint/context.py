@@ -65,7 +65,8 @@ class SaverContext:
 
     def aliases(self, is_saving: bool = False) -> dict[str, inplace.Aliases]:
         """For each item that is filled in place, find the values that it shares with another."""
-        others = {name: x for name, x in self.items.items() if kind_of(x) in ("object", "Ref")}
+        kinds = ("object", "Ref") if is_saving else ("object",)  # A restore replaces a Ref's value.
+        others = {name: x for name, x in self.items.items() if kind_of(x) in kinds}
         return inplace.find_aliases(self.filled, others, is_saving)
 
     def holds(self, value: Any) -> bool:

@@ -45,7 +45,7 @@ def data_loader(kind):
         return DataLoader(
             range(6), None, sampler=torch.utils.data.DistributedSampler(range(6), 1, 0)
         )
-    return DataLoader(range(6), None, True)
+    return DataLoader(range(6), None, True, seed=0)
 
 
 SOURCES = {

@@ -117,7 +117,7 @@ def test_the_engine_names_no_kind_of_stage():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in kinds
     }
-    assert found == {("state.py", "mix")}  # That is a value of `allow`.
+    assert found == {("state.py", "mix"), ("stats.py", "skip")}  # Values of `allow`, `on_error`.
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,15 @@ def test_evaluating_inside_the_saver_s_loop_uses_up_no_epoch(tmp_path, kind):
     assert len(whole := run("plain", id)) == 12 and run("evaluating", list) == whole
 
 
+def test_the_saver_s_loop_takes_back_what_a_count_has_drawn(tmp_path):
+    def run(name, look):
+        torch.manual_seed(1)
+        look(loader := KINDS["shuffled"]())
+        return plain(list(its.Saver(tmp_path / name, {"data": loader}).loop(loader, epochs=2)))
+
+    assert run("counted", list) == run("plain", id)
+
+
 def test_a_nested_loop_leaves_the_outer_one_where_it_was():
     loader = DataLoader(range(3), None)
     steps = itertools.islice(loader, 9)

@@ -376,7 +376,7 @@ def write_long_run(folder):
 
 if __name__ == "__main__":
     os.chdir(ROOT)
-    DATA = DATA.relative_to(ROOT)  # A state remembers its folder, which should be nobody's own.
+    DATA = DATA.relative_to(ROOT)  # A state remembers its folder, so run this in a neutral one.
     write_data()
     home = FIXTURES / f"format-{VERSION}"
     home.mkdir(exist_ok=True)

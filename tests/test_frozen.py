@@ -89,6 +89,7 @@ def test_a_stored_run_keeps_its_scores_journal_tickets_and_counts(home):
     assert ours == theirs and any(ours)
 
 
+@pytest.mark.filterwarnings("ignore:this DataLoader was saved after its loop was left")
 @pytest.mark.parametrize("name", frozen_loaders.CASES)
 def test_a_stored_loader_or_skipped_failure_goes_on_with_the_same_elements(name):
     if "DataLoader" in name:

@@ -54,9 +54,8 @@ def with_code():
     for page in PAGES[1:]:
         if code := "\n".join(BLOCK.findall(page.read_text())):
             needs = sorted(set(re.findall(HEAVY, code)))
-            yield pytest.param(
-                page.name, code, needs, id=page.name, marks=[pytest.mark.slow] * bool(needs)
-            )
+            marks = [pytest.mark.slow, pytest.mark.soak][: len(needs)]  # Each takes long to import.
+            yield pytest.param(page.name, code, needs, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize(("page", "code", "needs"), list(with_code()))

@@ -114,7 +114,7 @@ def train(folder, seed, interrupts, executor):
     ("seed", "interrupts", "executor"),
     [
         (0, 500, "thread"),
-        pytest.param(1, 200, "process", marks=pytest.mark.slow),
+        pytest.param(1, 200, "process", marks=[pytest.mark.slow, pytest.mark.soak]),
         pytest.param(2, 5000, "thread", marks=[pytest.mark.slow, pytest.mark.soak]),
     ],
 )

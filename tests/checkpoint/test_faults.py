@@ -56,7 +56,7 @@ def faulty(on_bucket, number, fault, after):
 
 
 @pytest.mark.parametrize(
-    "place", ["disk", pytest.param("s3", marks=pytest.mark.slow)], indirect=True
+    "place", ["disk", pytest.param("s3", marks=[pytest.mark.slow, pytest.mark.soak])], indirect=True
 )
 @pytest.mark.parametrize("fault", [OSError, Crash])
 @pytest.mark.parametrize(

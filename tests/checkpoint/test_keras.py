@@ -27,7 +27,7 @@ def environment(backend, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "backend", ["torch", pytest.param("jax", marks=LONG), pytest.param("tensorflow", marks=LONG)]
+    "backend", [pytest.param(name, marks=LONG) for name in ("torch", "jax", "tensorflow")]
 )
 def test_keras_objects_are_restored_or_refused(tmp_path, backend):
     code = "from tests.checkpoint.keras_cases import run_checks; run_checks(sys.argv[1])"

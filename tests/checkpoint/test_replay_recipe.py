@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 import iterstate as its
 
 from ..support import ROOT
@@ -58,6 +60,8 @@ def kill_at_each_point():
         shutil.rmtree("run")
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_the_skip_is_neither_made_twice_nor_forgotten(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

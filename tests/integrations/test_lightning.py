@@ -148,7 +148,7 @@ def test_our_loader_in_another_data_module_follows_lightning_s_epoch(fit, reload
 
     class Theirs(lightning.LightningDataModule):
         def train_dataloader(self):
-            return DataLoader(range(8), 2, shuffle=True)
+            return DataLoader(range(8), 2, shuffle=True, seed=0)
 
     def batches(model):
         return [batch for batch, _ in model.seen]
@@ -167,6 +167,7 @@ def test_our_loader_in_another_data_module_follows_lightning_s_epoch(fit, reload
     assert batches(fit(KNOWN, **options)) == batches(fit(KNOWN))
 
 
+@pytest.mark.soak
 def test_a_checkpoint_of_two_ranks_resumes_on_two_and_on_one(tmp_path):
     pytest.importorskip("lightning")
     code = """

@@ -148,6 +148,7 @@ def test_what_it_cannot_honour_is_an_error(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_states_resume_inside_dcp_and_accelerate_and_dcp_inside_the_saver(tmp_path):
     pytest.importorskip("accelerate")
     code = """

@@ -7,7 +7,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("first_random", [0, 5])
+@pytest.mark.parametrize("first_random", [pytest.param(0, marks=pytest.mark.soak), 5])
 def test_a_random_batched_map_resumes_exactly_at_every_position(first_random):
     datasets = pytest.importorskip("datasets")
     from iterstate.integrations.torch import DataLoader

@@ -96,7 +96,7 @@ def examples(seen):
     [
         ("list", 3, {}),
         pytest.param("list", None, {"train_sampling_strategy": "group_by_length"}, marks=soak),
-        ("hub stream", None, {"eval_strategy": "steps", "eval_steps": 2}),
+        pytest.param("hub stream", None, {"eval_strategy": "steps", "eval_steps": 2}, marks=soak),
         pytest.param("table", None, {"train_sampling_strategy": "batch_rebalance"}, marks=soak),
         pytest.param("table", 3, {"dataloader_num_workers": 2}, marks=soak),
         pytest.param("hub stream", 3, {"dataloader_num_workers": 2}, marks=soak),
@@ -267,10 +267,13 @@ def test_a_save_in_the_middle_of_a_step_holds_the_generators_of_its_start(train)
     assert train(rows(), 1, save_strategy="no") == (seen[2:], weight)
 
 
-def test_a_generator_in_a_collator_of_your_own_is_warned_of(train):
-    own, collator = random.Random(0), masking()
-    with pytest.warns(UserWarning, match="is a random generator whose state is not saved"):
-        train(rows(), collator=lambda batch: collator(own.sample(batch, len(batch))), max_steps=1)
+def test_a_generator_in_a_collator_of_your_own_is_saved(train):
+    def shuffling():
+        own, collator = random.Random(0), masking()
+        return lambda batch: collator(own.sample(batch, len(batch)))
+
+    seen, weight = train(rows(), collator=shuffling())
+    assert train(rows(), 1, collator=shuffling()) == (seen[2:], weight)
 
 
 def test_a_class_that_cannot_be_made_to_resume_is_refused(train):

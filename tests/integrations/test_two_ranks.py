@@ -7,7 +7,7 @@ import pytest
 
 from .jobs import assert_evaluated_alike, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.soak]
 
 
 @pytest.fixture(scope="module")

@@ -77,6 +77,7 @@ def test_a_restore_names_a_file_that_was_edited_halved_or_removed(
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_state_of_100_000_files_is_small_and_names_the_one_that_changed(tmp_path):
     for i in range(100_000):
         path = f"{tmp_path}/{i // 1000:02}-{i:06}"

@@ -1,6 +1,7 @@
 """The DataLoader's workers: their deaths, their start, and data sets that depend on them."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -20,8 +21,32 @@ from iterstate.integrations.torch import DataLoader  # noqa: E402
 from .loaders import Rows, in_new_process  # noqa: E402
 
 
+def pretend_to_have_a_gpu():
+    """Make torch start its thread that pins batches. Call it only in a process of its own."""
+    torch.accelerator.is_available = lambda: True
+    torch.accelerator.current_accelerator = lambda: torch.device("cuda")
+    torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.set_device_index = lambda index: None
+    torch.Tensor.pin_memory = lambda self, *_: -self
+
+
 @pytest.mark.slow
-def test_a_dead_worker_s_batch_is_made_again_but_not_forever(tmp_path):
+def test_pinning_leaves_no_descriptor_open_after_an_epoch():
+    def read():
+        pretend_to_have_a_gpu()
+        loader, counts = DataLoader(range(4), 2, num_workers=2, pin_memory=True), []
+        for _ in range(8):
+            assert [batch.tolist() for batch in loader] == [[0, -1], [-2, -3]]
+            counts.append(len(os.listdir("/dev/fd")))
+        return counts
+
+    counts = in_new_process(read)
+    assert min(counts[4:]) <= max(counts[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pins", [False, True])
+def test_a_dead_worker_s_batch_is_made_again_but_not_forever(tmp_path, pins):
     def collate(rows):
         if rows == [4] and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
@@ -29,9 +54,12 @@ def test_a_dead_worker_s_batch_is_made_again_but_not_forever(tmp_path):
         return rows[0]
 
     def read():
-        with pytest.raises(its.WorkerError, match=r"3 times.*exit code 7"):
-            list(DataLoader(range(2), num_workers=1, collate_fn=lambda _: os._exit(7)))
-        return list(DataLoader(range(9), num_workers=2, collate_fn=collate))
+        if pins:
+            pretend_to_have_a_gpu()
+        else:
+            with pytest.raises(its.WorkerError, match=r"3 times.*exit code 7"):
+                list(DataLoader(range(2), num_workers=1, collate_fn=lambda _: os._exit(7)))
+        return list(DataLoader(range(9), num_workers=2, collate_fn=collate, pin_memory=pins))
 
     assert in_new_process(read) == list(range(9)) and (tmp_path / "died").exists()
 
@@ -77,3 +105,21 @@ def test_persistent_workers_see_the_data_set_s_epoch():
             return [loader.dataset.set_epoch(epoch) or set(loader) for epoch in range(2)]
 
     assert in_new_process(read) == [{0}, {1}]
+
+
+@pytest.mark.slow
+def test_a_generator_that_persistent_workers_make_goes_on_in_the_next_epoch():
+    class Lazy(Rows):
+        rng = None
+
+        def __getitem__(self, index):
+            self.rng = self.rng or random.Random(0)
+            return self.rng.random()
+
+    def read(state=None):
+        with DataLoader(Lazy(), None, num_workers=1, persistent_workers=True) as loader:
+            list(loader) if state is None else loader.load_state_dict(state)
+            return loader.state_dict(), list(loader)
+
+    state, second_epoch = in_new_process(read)
+    assert in_new_process(read, state)[1] == second_epoch

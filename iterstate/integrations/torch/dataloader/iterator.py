@@ -23,8 +23,8 @@ class PassIterator(Iterator[Any]):
 
     It starts its pass at once, as torch's does. The first after a load that has ended a pass waits
     until it is read, as the script may only be finishing that pass's loop, and later ones wait
-    with it. One that `is_for_loop`
-    reads the rest of the epoch for a saver or trainer, and ends it with its last batch if it can.
+    with it. One that `is_for_loop` reads the rest of the epoch for a saver or trainer, and ends it
+    with its last batch if it can.
     """
 
     now: Any = None  # The pass.

@@ -133,7 +133,8 @@ class Pass:
 
     def leave(self) -> Progress:
         """Return where persistent workers stand, once they have done what they were asked for."""
-        if not self.is_persistent or (self.reader and not self.reader.state()):
+        has_state = not self.reader or self.progress.states or self.reader.state()
+        if not (self.is_persistent and has_state):
             return Progress({})
         self.open()
         self.limit[0] = self.answered + window_of(self.loader)

@@ -116,10 +116,13 @@ def _length(value: Any) -> int:
     return 0 if isinstance(value, str | bytes) and length <= _MAX_PATH else length
 
 
-def check_sample(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
+def samples_differ(first: dict[str, str], second: dict[str, str]) -> bool:
     """Compare the parts that both samples have. Older states have none."""
-    before, now = saved.data.get("_sample", {}), recipe.data.get("_sample", {})
-    if any(before[name] != now[name] for name in before.keys() & now.keys()):
+    return any(first[name] != second[name] for name in first.keys() & second.keys())
+
+
+def check_sample(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
+    if samples_differ(saved.data.get("_sample", {}), recipe.data.get("_sample", {})):
         text = "has other items than when it was saved, or has them in another order"
         rules.accept_if_allowed("data", f"{rules.name(recipe)} {text}")
 

@@ -23,7 +23,7 @@ from torch.utils import data  # noqa: E402
 
 from iterstate.integrations.torch import DataLoader  # noqa: E402
 
-from .loaders import Cursor, Noisy, Rows, in_new_process, seed_all  # noqa: E402
+from .loaders import Cursor, Endless, Noisy, Rows, in_new_process, seed_all  # noqa: E402
 from .scripts import Rewinding, catching  # noqa: E402
 
 
@@ -232,7 +232,7 @@ def test_a_state_from_before_the_first_batch_has_the_stream_s_own():
 
 
 def test_a_subclass_may_make_its_batch_sampler_endless():
-    class Endless(DataLoader):
+    class Infinite(DataLoader):
         def __init__(self):
             super().__init__(range(7), 2, sampler=data.DistributedSampler(range(7), 1, 0))
             object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
@@ -252,9 +252,87 @@ def test_a_subclass_may_make_its_batch_sampler_endless():
     def epochs(loader, first):
         return [loader.sampler.set_epoch(n) or plain(list(loader)) for n in range(first, first + 2)]
 
-    first = epochs(loader := Endless(), 0)
-    (other := Endless()).load_state_dict(loader.state_dict())
+    first = epochs(loader := Infinite(), 0)
+    (other := Infinite()).load_state_dict(loader.state_dict())
     assert epochs(other, 2) == epochs(loader, 2) and first[0] != first[1]
+
+
+def test_a_subclass_that_cuts_its_own_epochs_is_saved_only_between_them(tmp_path):
+    class Cutting(DataLoader):
+        def __init__(self):
+            super().__init__(range(7), None, sampler=Endless())
+            self.batches = super().__iter__()
+
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return itertools.islice(self.batches, len(self))
+
+    list(loader := Cutting())
+    state, expected = loader.state_dict(), list(loader)
+    (other := Cutting()).load_state_dict(state)
+    assert list(other) == expected
+    take(other, 2)
+    with pytest.raises(its.Error, match="between epochs.*persistent_workers"):
+        other.state_dict()
+    with pytest.raises(its.Error, match="persistent_workers"):
+        list(its.Saver(tmp_path, {"data": (loader := Cutting())}).loop(loader, until=9))
+
+
+def test_a_change_that_the_script_made_to_the_data_must_be_made_again():
+    def relabel(loader):
+        loader.dataset[:] = [row + 10 for row in loader.dataset]
+
+    def restored(**options):
+        (other := DataLoader(list(range(5)), None)).load_state_dict(state, **options)
+        return other
+
+    list(loader := DataLoader(list(range(5)), None))
+    relabel(loader)
+    take(batches := iter(loader), 2)
+    state = loader.state_dict()
+    with pytest.raises(its.MismatchError, match="make the change again"):
+        list(restored())
+    relabel(other := restored())
+    assert list(other) == list(batches) == [12, 13, 14]
+    assert list(restored(allow={"data"})) == [2, 3, 4]
+
+
+def test_a_data_set_s_length_may_follow_its_epoch():
+    class Growing(WithEpoch):
+        def __len__(self):
+            return 4 + 2 * (self.epoch or 0)
+
+        def __getitem__(self, index):
+            return index
+
+    def run(state=None):
+        seed_all(bool(state))
+        loader, seen = DataLoader(Growing(), None, shuffle=True), []
+        if state:
+            loader.load_state_dict(state)
+        for epoch in range(loader.epoch, 3):
+            loader.dataset.set_epoch(epoch)
+            seen += [(row, loader.state_dict()) for row in loader]
+        return seen
+
+    whole = run()
+    assert [row for row, _ in run(whole[6][1])] == [row for row, _ in whole[7:]]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_persistent_workers_follow_the_epoch_of_a_hugging_face_stream():
+    datasets = pytest.importorskip("datasets")
+
+    def run(kind):
+        rows = datasets.Dataset.from_dict({"x": range(16)}).to_iterable_dataset(num_shards=4)
+        rows = rows.shuffle(seed=1, buffer_size=3)
+        loader = kind(rows, 2, num_workers=2, persistent_workers=True)
+        return [rows.set_epoch(epoch) or plain(list(loader)) for epoch in range(4)]
+
+    assert in_new_process(run, DataLoader) == in_new_process(run, data.DataLoader)
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "seed": 0}])

@@ -96,6 +96,52 @@ def test_a_nested_loop_leaves_the_outer_one_where_it_was():
     assert list(zip(loader, loader, strict=False)) == [(0, 0), (1, 1), (2, 2)]
 
 
+def restored_at(steps, rows=6):
+    take(batches := iter(loader := DataLoader(range(rows), None)), steps)
+    (other := DataLoader(range(rows), None)).load_state_dict(loader.state_dict())
+    return batches and other
+
+
+def test_an_inner_loop_that_takes_the_restored_place_is_an_error():
+    next(outer := iter(loader := restored_at(2)))
+    take(loader, 2)
+    with pytest.raises(its.Error, match="took the restored place.*second DataLoader"):
+        next(outer)
+
+
+@pytest.mark.parametrize("stop", range(1, 9))
+def test_loaders_of_unlike_lengths_under_zip_resume_in_their_first_epoch(stop):
+    def run(states=()):
+        seed_all(bool(states))
+        loaders, seen = [DataLoader(range(rows), None, True) for rows in (3, 7)], []
+        for loader, state in zip(loaders, states, strict=False):
+            loader.load_state_dict(state)
+        for _ in range(loaders[0].epoch, 3):
+            for pair in zip(*loaders, strict=False):
+                seen.append((pair, [loader.state_dict() for loader in loaders]))
+        return seen
+
+    whole = run()
+    assert [pair for pair, _ in run(whole[stop - 1][1])] == [pair for pair, _ in whole[stop:]]
+
+
+def test_a_pass_for_statistics_that_a_resume_would_get_wrong_is_an_error():
+    def run(state=None, asks_loader=False):
+        loader = DataLoader(range(4), None)
+        if state:
+            loader.load_state_dict(state)
+        total = sum(loader)
+        for _ in range(loader.epoch if asks_loader else 0, 2):
+            states = [loader.state_dict() for _ in loader]
+        return total and states[1]
+
+    state = run()
+    with pytest.raises(its.Error, match="used up this DataLoader's restored place"):
+        run(state)
+    with pytest.raises(its.Error, match="loader.epoch is not the script's epoch"):
+        run(asks_loader=True)
+
+
 def test_a_pass_for_statistics_before_the_loop_costs_no_epoch(tmp_path):
     saver = its.Saver(tmp_path, {"data": (loader := DataLoader(range(2)))})
     sum(loader), loader.set_epoch(0)

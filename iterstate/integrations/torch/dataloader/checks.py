@@ -1,31 +1,54 @@
 """Noticing scripts that would not resume exactly. These only warn or raise, and change no batch."""
 
+import contextlib
 import dis
 import gc
 import itertools
+import os
 import sys
 import time
 import traceback
 from typing import Any
 
 from ....checkpoint import branching
-from ....errors import Error, warn
+from ....errors import Error, MismatchError, warn
+from ....sources.sample import sample_of, samples_differ
 from .seeded_order import Shuffled
 
+_FOLDER = os.path.dirname(__file__)
 _SECOND = "Make a second DataLoader for the other loop"
 _TWO_LOOPS = (
     "two different loops read this DataLoader, and each pass counts, so loader.epoch is not the "
     f"script's epoch. {_SECOND}, or call loader.set_epoch after it, or count the epochs yourself"
 )
+_OWN_EPOCHS = "it cuts them from one endless pass. Use a plain one with persistent_workers=True"
+EMPTY_PASS = (
+    "the state was saved at the end of a pass, so this one is empty. Peek before you load it, and "
+    "after a fixed count of steps, call loader.set_epoch(loader.epoch + 1)"
+)
+
+
+def sample_of_data(passes: Any) -> dict[str, str]:
+    with contextlib.suppress(TypeError, NotImplementedError):  # It need not have a length.
+        return sample_of(passes.loader.dataset) if passes.reader else {}
+    return {}
 
 
 def site_of_loop() -> list[tuple[Any, int, int]]:
-    """Return the calls that have led to this `iter()`, from the outermost."""
-    frames = traceback.walk_stack(sys._getframe(2))
-    return [(frame.f_code, line, frame.f_lasti) for frame, line in frames][::-1]
+    """Return the script's calls that have led here, from the outermost."""
+    frames = traceback.walk_stack(sys._getframe())
+    calls = [(f.f_code, line, f.f_lasti) for f, line in frames]
+    return [call for call in calls[::-1] if not call[0].co_filename.startswith(_FOLDER)]
 
 
-def _share_a_loop(first: Any, second: Any) -> bool:
+def _cuts_own_epochs(loader: Any) -> bool:
+    """Say whether a subclass keeps one pass, and takes `len()` batches of it at a time."""
+    passes, kind = loader._passes, next(k for k in loader.__class__.__mro__ if "__len__" in vars(k))
+    is_kept = any(getattr(x, "__dict__", {}).get("passes") is passes for x in vars(loader).values())
+    return is_kept and not kind.__module__.startswith("iterstate.")
+
+
+def _share_a_loop(first: Any, second: Any, if_equal: bool = False) -> bool:
     """Say whether two different sites lie in the body of one loop, as that of the epochs."""
     for (code, line, a), (other, other_line, b) in zip(first, second, strict=False):
         if line != other_line or code is not other:
@@ -33,7 +56,7 @@ def _share_a_loop(first: Any, second: Any) -> bool:
             return code is other and any(
                 x.argval <= min(a, b) < max(a, b) < x.offset for x in jumps
             )
-    return False
+    return if_equal
 
 
 class Checks:
@@ -43,6 +66,13 @@ class Checks:
     outer: Any = None  # A pass whose iterator the script still had when another began.
     counts_epochs = False  # Whether the script has read `loader.epoch` before any such pass.
     may_cycle = is_saved_inside = False
+    undone: Any = None  # The pass that the latest `iter()` has taken for a peek.
+    reader: Any = None  # The calls that read the first pass, or the first after a load.
+    readers = 0  # How many passes have been read since then.
+    is_epoch_late = False  # Whether `loader.epoch` was first read after one pass.
+    awaits_first_loop = awaits_data = False  # Whether the saved run did what this has yet to do.
+    first_data: dict[str, str]  # Samples of map-style data: at the start, and after the last pass.
+    left_data: dict[str, str]
     problem = ""  # Why no state of this loader would be exact.
 
     def before_pass(self, loader: Any, site: Any) -> None:
@@ -51,6 +81,50 @@ class Checks:
         self.may_cycle |= any("cycle" in code.co_names for code, *_ in (site or ())[-3:])
         if any("keras/src/trainers" in code.co_filename for code, *_ in site or ()):
             self.problem = "Keras's fit reads ahead. Use saver.loop and model.train_on_batch"
+        if site is None and _cuts_own_epochs(loader):
+            raise Error(f"a saver or trainer cannot loop over this DataLoader: {_OWN_EPOCHS}")
+
+    def before_following(self, iterator: Any) -> None:
+        if iterator.count and iterator.now is self.undone:
+            raise Error(
+                "another loop began to read this DataLoader just after the first restored batch, "
+                f"and took the restored place. {_SECOND}"
+            )
+
+    def note_reader(self, iterator: Any) -> None:
+        """Notice a whole pass before the training, as for statistics, where it does harm."""
+        passes, before = iterator.passes, self.reader
+        if iterator.is_for_loop or iterator.is_aside or self.readers > 1:
+            return
+        self.reader, self.readers = site_of_loop(), self.readers + 1
+        if not before or _share_a_loop(before, self.reader, if_equal=True):
+            return
+        if self.awaits_first_loop:
+            raise Error(
+                "a pass before the training has used up this DataLoader's restored place. "
+                f"{_SECOND}, or make that pass before the load"
+            )
+        if passes.epoch == 1:
+            passes.memory = passes.memory._replace(began_elsewhere=True)
+            if self.is_epoch_late and not self.counts_epochs:
+                raise Error(_TWO_LOOPS)
+
+    def note_load(self, memory: Any) -> None:
+        self.awaits_first_loop = memory.began_elsewhere and not self.readers
+        self.reader, self.readers, self.awaits_data = None, 0, memory.has_changed_data
+
+    def compare_data(self, passes: Any) -> None:
+        """Note a change by the script, and raise if a resumed script has not made it again."""
+        now, memory = sample_of_data(passes), passes.memory
+        is_changed = samples_differ(now, self.first_data)
+        if self.awaits_data and not is_changed:
+            raise MismatchError(
+                "the script had changed the data set when it was saved, and has not done so now. "
+                "Give the data set state_dict and load_state_dict, or make the change again "
+                'before the loop, or go on with allow={"data"}'
+            )
+        is_changed &= memory.has_changed_data or samples_differ(now, self.left_data)
+        passes.memory, self.awaits_data = memory._replace(has_changed_data=is_changed), False
 
     def warn_of_unfinished_pass(self, epoch: int) -> None:
         warn(
@@ -82,12 +156,19 @@ class Checks:
 
     def note_epoch_read(self, memory: Any) -> None:
         self.counts_epochs |= self.site is None
+        self.is_epoch_late |= self.readers == 1
         if memory.has_two_loops and self.site is None:
             raise Error(_TWO_LOOPS)
 
     def before_save(self, passes: Any) -> None:
+        if not (passes.current or self.awaits_data):
+            self.compare_data(passes)
         if iterator := passes.current and passes.current.iterator():
             self.look_for_cycle(iterator)
+            if self.awaits_first_loop and self.readers == iterator.count == 1:
+                self.note_reader(iterator)
+            if _cuts_own_epochs(passes.loader) and passes.where()[1] % len(passes.loader):
+                raise Error(f"this DataLoader can only be saved between epochs: {_OWN_EPOCHS}")
         if self.problem:
             raise Error(f"this DataLoader cannot be saved, because {self.problem}")
         is_inside = bool(self.outer and self.outer.iterator())
@@ -96,6 +177,6 @@ class Checks:
                 "this DataLoader is saved after a loop inside another, and has only one place. "
                 f"{_SECOND}, or `del` an iterator that is no longer needed"
             )
-        self.is_saved_inside = is_inside
+        self.is_saved_inside, self.awaits_first_loop = is_inside, False
         if self.counts_epochs and passes.memory.has_two_loops:
             raise Error(_TWO_LOOPS)

@@ -235,9 +235,8 @@ class Cursor:
                 self.deliver()
             while log and log[0][0] <= self.steps:
                 _, name, value = log.popleft()
-                self.owned.set_epochs(value) if name == "epochs" else self.owned.write(
-                    {name: value}
-                )
+                self.owned.set_epochs(value if name == "epochs" else [])
+                self.owned.write({} if name == "epochs" else {name: value})
             if self.steps >= state["steps"] or self.has_ended:
                 break
             self.draw()

@@ -19,12 +19,7 @@ def seeded(state: dict[str, Any]) -> dict[str, Any]:
 
 def sampled(state: dict[str, Any], passes: Any) -> dict[str, Any]:
     place, is_open = seeded(state), state["is_under_way"]
-    start = {
-        "parts": state["parts"],
-        "epochs": state["epochs_set"],
-        "before": None,
-        "items": None,
-    }
+    start = {"parts": state["parts"], "epochs": state["epochs_set"], "before": None, "items": None}
     cursor = {"start": start, "anchor": (None, 0, 0, 0), "iter_calls": 0, "steps": 0, "log": ()}
     cursor |= {"delivered": 0, "digest": None, "has_ended": False, "moved": [], "drawn_ahead": []}
     if passes.order.is_stream:

@@ -5,7 +5,7 @@ import itertools
 import weakref
 from collections.abc import Iterator
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar
 
 from ....errors import Error, warn
 from ....store import generators
@@ -28,7 +28,8 @@ class PassIterator(Iterator[Any]):
     """
 
     now: Any = None  # The pass.
-    has_ended = is_aside = False
+    has_ended = is_aside = is_resumed = False
+    unread: ClassVar[Any] = weakref.WeakSet()  # Those made since any was read.
     is_wrapped = False  # Whether a wrapper reads ahead, and calls `give` and `end` itself.
 
     def __init__(self, loader: Any, is_for_loop: bool = False) -> None:
@@ -36,6 +37,8 @@ class PassIterator(Iterator[Any]):
         self.passes: Passes = loader._passes
         self.site = None if is_for_loop else checks.site_of_loop()
         self.claimed_length, self.count = loader._IterableDataset_len_called, 0
+        self.made_with = PassIterator.unread
+        self.made_with.add(self)
         for earlier in [it for it in _waiting.values() if it.passes is self.passes]:
             del _waiting[earlier.number]
         if not is_for_loop and (self.passes.may_be_over or _waiting):
@@ -52,10 +55,13 @@ class PassIterator(Iterator[Any]):
         self.is_aside = not goes_on and bool(self.loader._lent_to)
         self.now = passes.go_on(self.is_for_loop) if goes_on else passes.start(self.site)
         self.moves, self.has_ended = passes.moves, self.now is None
+        self.is_resumed = bool(passes.trial and passes.trial.is_open)
         if self.now:
             self.now.iterator = weakref.ref(self)
         if self.is_aside:
             self.now.open()
+        elif passes.checks.awaits_data:
+            passes.checks.compare_data(passes)
 
     def start_waiting(self) -> None:
         """Before a pass draws its order, start those that `iter()` was called for with it."""
@@ -84,6 +90,7 @@ class PassIterator(Iterator[Any]):
                 passes.memory = passes.memory._replace(finishing=False)
             raise StopIteration
         if not self.now or (self.moves != passes.moves and not self.is_aside):
+            passes.checks.before_following(self)
             self.start(goes_on=True)  # If the loader has been moved, it follows.
         elif self.now is not passes.current and not self.is_aside:
             passes.come_back(self.now)
@@ -99,11 +106,11 @@ class PassIterator(Iterator[Any]):
         passes.seconds += perf_counter() - start
         if is_first:
             passes.note_left()
+            PassIterator.unread = weakref.WeakSet()
         if type(batch) is Failure:
             _raise(batch.error)
         if type(batch) is str and batch == END:
-            hint = "the state was saved at the end of a pass. Peek before you load it"
-            hints = [hint] if passes.trial and not self.count else []
+            hints = [checks.EMPTY_PASS] if passes.trial and not self.count else []
             if not self.is_wrapped:
                 self.end()
             raise StopIteration(*hints)
@@ -126,11 +133,17 @@ class PassIterator(Iterator[Any]):
         self.count, self.passes.batches = self.count + 1, self.passes.batches + batches
         if self.count == 2:
             self.passes.settle(self.now)
+            self.passes.checks.note_reader(self)
 
     def end(self) -> None:
         self.has_ended = True
         self.passes.checks.look_for_cycle(self)
+        if self.count < 2:
+            self.passes.checks.note_reader(self)
         self.passes.finish(self.now)
+        for other in list(self.made_with) if self.is_resumed else ():  # As under zip, no peeks.
+            if other.now and other.passes.trial:
+                other.passes.settle(other.now)
 
     def __del__(self) -> None:
         is_last = self.now and self.now.iterator() in (None, self)

@@ -39,6 +39,8 @@ Key = tuple[str, str]  # The path to an object, and the name of one of its attri
 class Owned:
     """The parts of `root` by their paths, and the generators that it and `others` can reach."""
 
+    keeps_epochs = False  # Whether `set_epochs` is to do nothing.
+
     def __init__(self, root: Any, leave_out: Any = None, **others: Any) -> None:
         self.roots, self.leave_out = {"": root} | others, leave_out
         self.first: dict[Key, Any] = {}  # A state holds only the attributes that differ from these.
@@ -137,7 +139,7 @@ class Owned:
 
     def set_epochs(self, epochs: list[int | None]) -> None:
         for part, epoch, now in zip(self.with_epochs(), epochs, self.epochs(), strict=False):
-            if epoch not in (None, now):
+            if epoch not in (None, now) and not self.keeps_epochs:
                 part.set_epoch(epoch)
 
     def read(self, names: Any = None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ....engine.bookmark import Bookmark, LoopSource
 from ....engine.state import RestoreOptions
 from ....errors import need, warn
 from . import peeks, saved
-from .checks import Checks
+from .checks import Checks, sample_of_data
 from .owned import GLOBALS, Owned, copy_of
 from .readers import MapReader
 from .reading import Memory, Pass, Progress
@@ -51,6 +51,7 @@ class Passes(LoopSource):
         self.seed, self.epoch, self.memory, self.progress = loader.seed, 0, Memory(), Progress({})
         self.notes, self.checks, self.batches, self.seconds = dict[str, Any](), Checks(), 0, 0.0
         self.use(order or SampledOrder(loader))
+        self.checks.first_data = self.checks.left_data = sample_of_data(self)
         self._set_bookmark()
 
     def use(self, order: Any) -> None:
@@ -65,6 +66,7 @@ class Passes(LoopSource):
         """Return the pass of a new `iter()`, or None if it is to be empty."""
         if self.loader._lent_to:  # Inside a saver's loop, no other pass counts.
             return self.new_pass()
+        self.checks.undone = self.trial and self.current
         self.undo_peek()
         self.note_read()
         if self.is_resuming and not self.follow_sampler():
@@ -114,6 +116,7 @@ class Passes(LoopSource):
             self.tell_epoch(self.epoch)
         follows = self.epoch in self.order.owned.epochs()
         self.memory = self.memory._replace(follows=follows, finishing=False)
+        self.checks.compare_data(self)
         if self.loader.persistent_workers:  # They start again, as by a resume, to see any change.
             parts = Owned(self.loader.dataset)
             held = [id(x) for part in parts.own.values() for x in vars(part).values()]
@@ -150,7 +153,7 @@ class Passes(LoopSource):
         if not self.is_renumbered and (now.counts or not is_shared):
             self.order.go_to(now.epoch, after=now.indices)
         self.epoch = now.epoch + (now.counts and not self.is_renumbered)
-        self.current = None
+        self.current, self.checks.left_data = None, sample_of_data(self)
 
     def finish(self, now: Pass) -> None:
         if now is self.current:
@@ -190,6 +193,7 @@ class Passes(LoopSource):
             self.order.go_to(epoch)
             self.epoch, self.moves = epoch, self.moves + bool(now)
         self.memory = self.memory._replace(told=epoch, finishing=False, has_two_loops=False)
+        self.checks.reader = None
         self.is_placed, self.checks.site = True, None
         self.tell_epoch(epoch)
         if is_move:
@@ -292,6 +296,7 @@ class Passes(LoopSource):
         self.mark_epochs(_Restored)
         self.is_resuming, self.is_placed, self.lag = True, True, 0
         self.peeks_due, self.batches, self.seconds = memory.first_peeks - own.peeks, 0, 0.0
+        self.checks.note_load(memory)
         self._set_bookmark(is_restored=True)
 
     def close(self) -> None:
@@ -334,6 +339,7 @@ class Passes(LoopSource):
 
         def commit() -> None:
             self.load(make_place())
+            self.checks.awaits_data &= "data" not in options.allow
             if problem:
                 warn(f"restored although {problem}")
 

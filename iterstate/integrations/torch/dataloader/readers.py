@@ -111,11 +111,13 @@ class Stream(Source):
     def open(self, saved: Any, is_new_pass: bool) -> None:
         owned = self.owned if hasattr(self, "owned") else self.look().owned
         if saved:
+            # An epoch that the script has set since may be in memory that all workers share.
+            was_set = is_new_pass and saved.get("first_epochs") != self.first_epochs
+            owned.keeps_epochs = was_set
             self.cursor = self.resume(saved | ({"digest": None} if is_new_pass else {}))
-            owned.used |= saved["draws"].keys()
+            owned.used, owned.keeps_epochs = owned.used | saved["draws"].keys(), False
             owned.write(saved["draws"])
-            if is_new_pass and saved.get("first_epochs") != self.first_epochs:
-                owned.set_epochs(self.first_epochs)  # The script has set them since.
+            owned.set_epochs(self.first_epochs if was_set else [])
         if is_new_pass:
             owned.find()
             self.cursor = Cursor(self, self.at_rest(), iter_calls=1)

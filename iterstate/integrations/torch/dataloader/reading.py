@@ -28,7 +28,10 @@ class Memory(NamedTuple):
     told: int | None = None  # What the loader's `set_epoch` was last given.
     follows: bool = False  # Whether the sampler has been told the loader's own epoch.
     finishing: bool = False  # Whether a trainer has read a pass's end, and is in its last step.
-    has_two_loops: bool = False  # Whether passes come from two lines. Only a check reads it.
+    # Only checks read the rest.
+    has_two_loops: bool = False  # Whether passes come from two lines.
+    began_elsewhere: bool = False  # Whether the first pass was read by another loop than the next.
+    has_changed_data: bool = False  # Whether the script has changed the data between two passes.
 
 
 class Progress(NamedTuple):

@@ -14,7 +14,7 @@ from ....engine.saved import SavedStage, flatten
 from ....engine.state import RestoreOptions
 from ....errors import MismatchError, need, warn
 from ....sources.iterable import OTHER_SHARDS, reachable, shards_of
-from ....sources.sample import sample_of
+from ....sources.sample import sample_of, samples_differ
 from . import format_2
 from .owned import GLOBALS
 from .reading import Memory, Progress, window_of
@@ -153,7 +153,9 @@ def _sampled(passes: Any, states: list[Any], options: RestoreOptions) -> tuple[A
     if saved["is_open"]:
         cursor = saved["order"] | ({} if is_own else {"digest": None})
         saved = saved | {"order": cursor | extra}
-        if passes.reader and (is_shorter or not _replays(passes, cursor)):
+        # A data set's length may follow its epoch, which is set later. A read then compares.
+        is_early = passes.reader and passes.reader.owned.with_epochs() and not problem
+        if passes.reader and (is_shorter or not (is_early or _replays(passes, cursor))):
             problem = (problem or "its sampler gives other indices than when it was saved") + _AGAIN
             start = passes.order.at_rest() | {"epochs": cursor["start"]["epochs"]}
             saved |= {"is_open": False, "position": 0, "order": start, "is_dropped": False}
@@ -195,8 +197,7 @@ def _data_problem(before: dict[str, Any], now: dict[str, Any]) -> tuple[str, boo
     """Say how the data differs, and whether samples are gone, which shifts the others."""
     if (old := before.get("length", 0)) != (new := now.get("length", 0)):
         return f"its data set had {old} samples and now has {new}", old > new
-    old, new = before.get("sample", {}), now.get("sample", {})
-    if any(old[name] != new[name] for name in old.keys() & new.keys()):
+    if samples_differ(before.get("sample", {}), now.get("sample", {})):
         return "its data set has other items than when it was saved", False
     is_other = before.get("shards") and before["shards"] != now["shards"]
     return f"its stream {OTHER_SHARDS}" if is_other else "", False

@@ -12,7 +12,7 @@ from .. import args
 from ..engine.state import Group, allowances
 from ..engine.watch import items_of_savers
 from ..store.storage import open_store
-from . import branching, origins, replay, shutdown
+from . import branching, shutdown
 from .catalog import Catalog
 from .context import SaverContext
 from .follow import follow
@@ -503,6 +503,8 @@ class Saver:
             >>> saver.replay(7, "data") == given[7]
             True
         """
+        from ..replay import replay  # It is a layer on top of the saver.
+
         return replay.run(self._context, step, item, rank, replay.Replay.element)
 
     def origins(self, step: int, item: str, *, rank: int | None = None) -> list[dict[str, Any]]:
@@ -530,6 +532,8 @@ class Saver:
             >>> saver.origins(3, "data")
             [{'file': None, 'record': 4}, {'file': None, 'record': 5}]
         """
+        from ..replay import origins, replay
+
         return replay.run(self._context, step, item, rank, origins.trace)
 
     def stop(self) -> None:

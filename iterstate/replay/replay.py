@@ -10,17 +10,17 @@ from itertools import chain
 from typing import Any, Self, TypeVar
 
 from .. import args
-from ..engine.other_rank import as_saved
+from ..checkpoint.catalog import Catalog, storage_errors
+from ..checkpoint.context import SaverContext
+from ..checkpoint.journal import Move, iterator_of
+from ..checkpoint.manifest import REPLICATED, Manifest, rank_part, read_part
 from ..engine.saved import unflatten
 from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions, unpack_all
 from ..errors import CorruptError, MismatchError, quoted
 from ..store import codec, generators
-from .catalog import Catalog, storage_errors
-from .context import SaverContext
 from .cursor import Cursor, OffTrack
-from .journal import Move, iterator_of
-from .manifest import REPLICATED, Manifest, rank_part, read_part
+from .other_rank import as_saved
 from .route import ReplayError, Route, Timeline
 
 T = TypeVar("T")

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from .recipe import HasRecipe, Recipe, make_recipe
-from .saved import SavedStage
+from ..engine.recipe import HasRecipe, Recipe, make_recipe
+from ..engine.saved import SavedStage
 
 # The names of the arguments in which a stage that divides among ranks takes its share.
 _NAMES = ("rank", "world_size"), ("index", "count")

@@ -10,15 +10,15 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .blocks import Block, Offsets, Positions
-from .context import Context
-from .node import Node
-from .recipe import Recipe
-from .restore import Report, RestoreRules
-from .saved import to_saved
-from .side import SideIterator, SideNode
-from .state import Action, RestoreOptions
-from .tracers import RESTORED, Origin, Record, Tracer, Unknown, leaves
+from ..engine.blocks import Block, Offsets, Positions
+from ..engine.context import Context
+from ..engine.node import Node
+from ..engine.recipe import Recipe
+from ..engine.restore import Report, RestoreRules
+from ..engine.saved import to_saved
+from ..engine.side import SideIterator, SideNode
+from ..engine.state import Action, RestoreOptions
+from ..engine.tracers import RESTORED, Origin, Record, Tracer, Unknown, leaves
 
 T = TypeVar("T", covariant=True)
 

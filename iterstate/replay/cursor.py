@@ -3,11 +3,11 @@
 from itertools import islice
 from typing import Any
 
+from ..checkpoint.journal import Move
 from ..engine.recipe import Recipe
 from ..engine.saved import CATCH_UP, to_saved
 from ..engine.side import SideIterator
 from ..store import codec
-from .journal import Move
 
 _COMPARED = 3  # How many elements tell whether two states that look unlike give one stream.
 

@@ -8,12 +8,12 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..checkpoint.catalog import Catalog, read_manifest
+from ..checkpoint.journal import NOTE, Entry, Journal, Move, entries_of, last_number
+from ..checkpoint.manifest import Manifest, decode
 from ..errors import CorruptError, Error, quoted
 from ..store import codec, frames
 from ..store.storage import Folder
-from .catalog import Catalog, read_manifest
-from .journal import NOTE, Entry, Journal, Move, entries_of, last_number
-from .manifest import Manifest, decode
 
 # A route has the journal's moves and two more: ["steps", how many, elements in each], and
 # ["untracked"] for steps that the loop did not read from the item.

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import iterstate as its
 from iterstate.engine import Tracer
-from iterstate.engine.tracing import TracingIterator
+from iterstate.replay.tracing import TracingIterator
 
 from .. import formats, token_files
 from ..compositions import full_shuffle, zipped

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ..engine.tracing import TracingIterator
 from ..errors import MismatchError
 from ..store import codec
 from .cursor import OffTrack
 from .replay import Replay
 from .route import ReplayError, Route
+from .tracing import TracingIterator
 
 
 class _Traced(NamedTuple):

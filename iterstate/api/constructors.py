@@ -6,10 +6,10 @@ from typing import Any, Literal, Protocol, TypeVar, overload
 from ..engine import Stage
 from ..engine.recipe import recipe_of
 from ..errors import quoted
-from ..sources.arrays import FromArrays
-from ..sources.iterable import FromIterable
-from ..sources.range import Range
-from ..sources.sequence import FromSequence, SeededSequence
+from ..sources.memory.arrays import FromArrays
+from ..sources.memory.iterable import FromIterable
+from ..sources.memory.range import Range
+from ..sources.memory.sequence import FromSequence, SeededSequence
 from ..stages.concat import Concat
 from ..stages.lanes import Lanes
 from ..stages.mix import Mix

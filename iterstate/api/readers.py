@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 from ..errors import need
-from ..sources.files import Files
-from ..sources.filesystem.listing import Paths
+from ..sources.files.listing import Paths
+from ..sources.files.paths import Files
 from ..sources.formats.reader import MAX_RECORD_BYTES
 from .pipeline import OnError, Pipeline, build
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..sources.filesystem.listing import Paths
+from ..sources.files.listing import Paths
 from .pipeline import Pipeline, build
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import zstandard
 from ...engine import Plan
 from ...engine.blocks import Positions
 from ...engine.history import HISTORY
-from ..filesystem.listing import Listing
+from ..files.listing import Listing
 
 _SHORT = 256  # Such a list is stored with its names, whatever room they take.
 _FREE_SETTINGS = ("on_error", "max_record_bytes", "indexed")  # They may change at a restore.

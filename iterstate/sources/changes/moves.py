@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from ...store import remote
-from ..filesystem.file import File, spaced
-from ..filesystem.listing import Listing
+from ..files.file import File, spaced
+from ..files.listing import Listing
 from .inventory import Inventory, Matching, SavedFiles
 from .places import Place
 

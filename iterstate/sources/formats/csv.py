@@ -6,7 +6,7 @@ from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any
 
-from ..filesystem.file import File
+from ..files.file import File
 from . import text
 from .csv_layout import Layout, find_layout, name_columns
 from .csv_rows import UNDECODED, Dialect, Rows, is_empty

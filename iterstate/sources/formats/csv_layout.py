@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ...errors import quoted
-from ..filesystem.file import Damage, File
+from ..files.file import Damage, File
 from . import text
 from .csv_rows import UNDECODED, Dialect, Rows, blocks, explain_error, is_empty
 from .reader import too_large

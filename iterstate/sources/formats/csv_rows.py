@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, filterfalse, islice, takewhile
 from typing import Any, NamedTuple, TypeAlias
 
-from ..filesystem.file import Damage, File
+from ..files.file import Damage, File
 from . import text
 from .reader import Bad, Page, too_large
 

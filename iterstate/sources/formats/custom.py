@@ -9,8 +9,8 @@ from ...engine import Plan
 from ...engine.inspection import is_a
 from ...errors import DataError, quoted
 from ...store import trees
-from ..filesystem import compression
-from ..filesystem.file import Damage, File
+from ..files import compression
+from ..files.file import Damage, File
 from .reader import MAX_RECORD_BYTES, Page, Reader
 
 

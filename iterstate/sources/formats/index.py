@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 
 from ...errors import StorageError, quoted
-from ..filesystem.file import Damage, File
+from ..files.file import Damage, File
 from .reader import Bad, Reader
 
 VERSION = 1

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ..filesystem.file import File
+from ..files.file import File
 from .index import ENTRY, Index, hash_record
 
 _CHECKED_BYTES = 4 << 20  # About so much of a file is compared with its index at a time.

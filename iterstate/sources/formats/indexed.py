@@ -16,8 +16,8 @@ from ...workers.job import Failed
 from ..changes.change import FileChange
 from ..changes.inventory import with_inventory
 from ..changes.source import FileSource
-from ..files import SAMPLED_FILES, check_bytes, check_listing
-from ..filesystem.file import spaced
+from ..files.file import spaced
+from ..files.paths import SAMPLED_FILES, check_bytes, check_listing
 from ..tracers import IndexedTracer
 from .indexed_files import IndexedFiles, OpenFile
 from .reader import Reader, is_harmless

@@ -10,8 +10,8 @@ from typing import Any
 from ...errors import DataError, quoted
 from ...progress import progress_bar
 from ...store import remote
-from ..filesystem.file import File
-from ..filesystem.listing import Listing
+from ..files.file import File
+from ..files.listing import Listing
 from .index import (
     ENTRY,
     VERSION,

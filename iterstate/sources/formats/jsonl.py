@@ -11,7 +11,7 @@ import msgspec
 
 from ...engine import Plan
 from ...store import trees
-from ..filesystem.file import Damage, File
+from ..files.file import Damage, File
 from .lines import Lines
 from .reader import Bad, Page
 

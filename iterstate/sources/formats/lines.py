@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..filesystem.file import File
+from ..files.file import File
 from . import text
 from .reader import Bad, Page, Reader
 

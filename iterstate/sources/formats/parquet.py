@@ -11,8 +11,8 @@ from urllib.parse import unquote
 from ...engine import Change, Plan, RestoreRules
 from ...engine.blocks import Block, LazyBlock, Offsets, between, scaled
 from ...errors import DataError, Error, need, printable, quoted
-from ..filesystem.file import Damage, File, RawStream
-from ..filesystem.listing import listed_among
+from ..files.file import Damage, File, RawStream
+from ..files.listing import listed_among
 from .parquet_rows import Rows
 from .reader import Bad, Page, Reader, too_large
 

@@ -19,11 +19,11 @@ from ...workers.job import Failed
 from ..changes.change import FileChange
 from ..changes.inventory import with_inventory
 from ..changes.source import FileSource
-from ..files import check_bytes, check_listing
-from ..filesystem import compression
-from ..filesystem.file import Damage, File, samples
-from ..filesystem.listing import Listing, Paths, list_files
-from ..filesystem.patterns import Options
+from ..files import compression
+from ..files.file import Damage, File, samples
+from ..files.listing import Listing, Paths, list_files
+from ..files.paths import check_bytes, check_listing
+from ..files.patterns import Options
 from ..tracers import ReaderTracer
 
 log = logging.getLogger("iterstate")

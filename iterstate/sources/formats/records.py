@@ -15,9 +15,9 @@ from ...engine.stage import IndexedSource
 from ...errors import DataError, quoted
 from ..changes.change import FileChange
 from ..changes.inventory import with_inventory
-from ..files import SAMPLED_FILES, check_bytes
-from ..filesystem.file import Damage, File, samples, spaced
-from ..filesystem.listing import Listing, Paths
+from ..files.file import Damage, File, samples, spaced
+from ..files.listing import Listing, Paths
+from ..files.paths import SAMPLED_FILES, check_bytes
 from .reader import Page, Reader, discard
 
 _OPEN_FILES = 32

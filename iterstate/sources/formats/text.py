@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..filesystem.file import Damage, File
+from ..files.file import Damage, File
 from .reader import Bad, too_large
 
 _BLOCK_BYTES = 1 << 17

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError, need
-from ..filesystem import compression
-from ..filesystem.file import Damage, File
+from ..files import compression
+from ..files.file import Damage, File
 from .reader import Bad, Page, Reader, discard, paged, too_large
 
 _HEAD = struct.Struct("<QI")  # The length, and its checksum. The data and theirs follow.

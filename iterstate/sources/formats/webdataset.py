@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...errors import DataError, quoted
-from ..filesystem.file import Damage, File
+from ..files.file import Damage, File
 from .reader import Bad, Page, Reader, discard, paged, too_large
 
 _BLOCK = 512

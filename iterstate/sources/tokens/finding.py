@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ...errors import MissingFileError, quoted
 from ...store import remote
-from ..filesystem.patterns import Options, find
+from ..files.patterns import Options, find
 
 T = TypeVar("T")
 

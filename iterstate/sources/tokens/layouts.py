@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import DataError, quoted
-from ..filesystem.file import File
+from ..files.file import File
 from .finding import suffix_of
 
 _HEAD_BYTES = 4096

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import xxhash
 
-from ..filesystem.file import File
+from ..files.file import File
 from .layouts import Column, Layout
 
 _SAMPLE_BYTES = 2048  # The first sample then lies in the bytes that were fetched for the header.

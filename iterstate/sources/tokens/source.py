@@ -19,10 +19,10 @@ from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
 from ..changes.inventory import with_inventory
 from ..changes.source import FileSource
-from ..files import SAMPLED_FILES, check_bytes, check_listing
-from ..filesystem.file import File, samples
-from ..filesystem.listing import Listing, Paths, listed_among, patterns_and_options, working_folder
-from ..filesystem.patterns import Options
+from ..files.file import File, samples
+from ..files.listing import Listing, Paths, listed_among, patterns_and_options, working_folder
+from ..files.paths import SAMPLED_FILES, check_bytes, check_listing
+from ..files.patterns import Options
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, Windows
 from .finding import find_token_files, for_each
 from .layouts import Layout, layout_of

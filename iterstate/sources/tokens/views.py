@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import MissingFileError, quoted
-from ..filesystem.access import Stamp
-from ..filesystem.file import File
+from ..files.access import Stamp
+from ..files.file import File
 from .layouts import Column, Layout
 
 # Each map holds a descriptor, so all the stages of a process share a few. A file that gets none is

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import iterstate as its
-from iterstate.sources.filesystem.file import File
+from iterstate.sources.files.file import File
 
 from ... import formats
 from ...formats import PACKINGS

@@ -12,7 +12,7 @@ from typing import Any
 
 from ....checkpoint import branching
 from ....errors import Error, MismatchError, warn
-from ....sources.sample import sample_of, samples_differ
+from ....sources.memory.sample import sample_of, samples_differ
 from .seeded_order import Shuffled
 
 _FOLDER = os.path.dirname(__file__)

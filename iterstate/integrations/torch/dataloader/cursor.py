@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ....errors import MismatchError, warn
-from ....sources.iterable import _hugging_face_steps
+from ....sources.memory.iterable import _hugging_face_steps
 from .owned import GLOBALS, Owned, copy_of, has_state, is_hugging_face
 
 END = "iterstate: the end of the pass"

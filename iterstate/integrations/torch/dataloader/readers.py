@@ -5,7 +5,7 @@ from typing import Any
 
 from ....engine import draws
 from ....errors import need
-from ....sources.sample import _digest, by_position
+from ....sources.memory.sample import _digest, by_position
 from ....store import frameworks, generators
 from .cursor import END, Cursor, Failure, Source
 from .owned import GLOBALS, Owned, has_state

@@ -13,8 +13,8 @@ from ....api.loader import Loader
 from ....engine.saved import SavedStage, flatten
 from ....engine.state import RestoreOptions
 from ....errors import MismatchError, need, warn
-from ....sources.iterable import OTHER_SHARDS, reachable, shards_of
-from ....sources.sample import sample_of, samples_differ
+from ....sources.memory.iterable import OTHER_SHARDS, reachable, shards_of
+from ....sources.memory.sample import sample_of, samples_differ
 from . import format_2
 from .owned import GLOBALS
 from .reading import Memory, Progress, window_of

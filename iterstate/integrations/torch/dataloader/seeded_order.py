@@ -11,7 +11,7 @@ from ....api.loader import Loader
 from ....engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, draws
 from ....engine.blocks import Block
 from ....errors import DataError, need, warn
-from ....sources.sample import check_sample, sample_of
+from ....sources.memory.sample import check_sample, sample_of
 from ....stages.shard import Shard
 from .owned import Owned
 

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..engine import Recipe, RestoreRules, SavedStage
-from ..engine.inspection import MAX_OBJECTS, attributes, is_a, references
-from ..engine.stage import IndexedSource
-from ..store import frameworks
-from ..store.storage import common_prefix
-from .changes.slices import check_slices
+from ...engine import Recipe, RestoreRules, SavedStage
+from ...engine.inspection import MAX_OBJECTS, attributes, is_a, references
+from ...engine.stage import IndexedSource
+from ...store import frameworks
+from ...store.storage import common_prefix
+from ..changes.slices import check_slices
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
 _DEPTH = 4

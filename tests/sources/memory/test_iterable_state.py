@@ -1,9 +1,9 @@
 import time
 
 import iterstate as its
-from iterstate.sources import iterable
+from iterstate.sources.memory import iterable
 
-from ..support import (
+from ...support import (
     restored,
     state_after,
 )

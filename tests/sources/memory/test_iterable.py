@@ -3,7 +3,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, read, restored, state_after, take, unseen
+from ...support import assert_exact, read, restored, state_after, take, unseen
 
 
 def test_a_generator_may_reuse_its_buffer_and_is_closed():

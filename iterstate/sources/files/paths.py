@@ -5,18 +5,18 @@ import functools
 import os
 from typing import Any
 
-from ..engine import Plan, Recipe, RestoreRules, SavedStage
-from ..engine.blocks import Block, Positions
-from ..engine.stage import IndexedSource
-from ..errors import ChangedFileError, quoted
-from ..store import remote
-from .changes.change import FileChange
-from .changes.held_paths import removal_test
-from .changes.inventory import with_inventory
-from .changes.source import FileSource
-from .filesystem.file import samples, spaced
-from .filesystem.listing import LISTED, Listing, Paths, list_files, path_key, working_folder
-from .tracers import PathTracer
+from ...engine import Plan, Recipe, RestoreRules, SavedStage
+from ...engine.blocks import Block, Positions
+from ...engine.stage import IndexedSource
+from ...errors import ChangedFileError, quoted
+from ...store import remote
+from ..changes.change import FileChange
+from ..changes.held_paths import removal_test
+from ..changes.inventory import with_inventory
+from ..changes.source import FileSource
+from ..tracers import PathTracer
+from .file import samples, spaced
+from .listing import LISTED, Listing, Paths, list_files, path_key, working_folder
 
 SAMPLED_FILES = 16
 

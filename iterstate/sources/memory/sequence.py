@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from .. import args
-from ..engine import Change, Plan, RestoreRules, draws
-from ..engine.blocks import Block, LazyBlock, Positions
-from ..engine.held_generators import borrowed
-from ..engine.recipe import HasRecipe
-from ..engine.watch import FOR_SEQUENCES, watch_for
-from ..store import generators, trees, urls
+from ... import args
+from ...engine import Change, Plan, RestoreRules, draws
+from ...engine.blocks import Block, LazyBlock, Positions
+from ...engine.held_generators import borrowed
+from ...engine.recipe import HasRecipe
+from ...engine.watch import FOR_SEQUENCES, watch_for
+from ...store import generators, trees, urls
 from .content import content_of
 from .held_generators import generators_of, read_without_draws
 from .sample import SampledSource, by_position, is_container, sample_of, sample_of_first

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..engine.inspection import attributes, is_a
-from ..store import codec, frameworks
-from .filesystem.file import samples
-from .filesystem.listing import Listing
+from ...engine.inspection import attributes, is_a
+from ...store import codec, frameworks
+from ..files.file import samples
+from ..files.listing import Listing
 from .sample import is_container
 
 _CHUNK_BYTES = 64 << 20

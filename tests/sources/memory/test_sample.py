@@ -10,7 +10,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import python, restored, state_after
+from ...support import python, restored, state_after
 
 
 class Record:

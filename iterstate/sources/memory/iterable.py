@@ -14,12 +14,12 @@ from typing import Any
 
 import xxhash
 
-from .. import args
-from ..engine import Plan, RestoreRules, SavedStage, Stage
-from ..engine.blocks import Block
-from ..engine.inspection import MAX_OBJECTS, is_a, references
-from ..engine.tracers import Numbered
-from ..store import codec, trees, urls
+from ... import args
+from ...engine import Plan, RestoreRules, SavedStage, Stage
+from ...engine.blocks import Block
+from ...engine.inspection import MAX_OBJECTS, is_a, references
+from ...engine.tracers import Numbered
+from ...store import codec, trees, urls
 from .content import content_of
 from .sample import sample_of
 

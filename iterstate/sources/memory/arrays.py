@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..engine import Plan
-from ..engine.blocks import Block, LazyBlock, Positions
-from ..engine.inspection import is_a
-from ..store import codec, frameworks, trees, urls
+from ...engine import Plan
+from ...engine.blocks import Block, LazyBlock, Positions
+from ...engine.inspection import is_a
+from ...store import codec, frameworks, trees, urls
 from .content import content_of
 from .sample import SampledSource, column_names, sample_of
 

@@ -6,7 +6,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, read, restored, state_after
+from ...support import assert_exact, read, restored, state_after
 
 
 def test_a_sequence_hands_out_copies_of_all_containers():

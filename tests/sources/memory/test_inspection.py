@@ -6,7 +6,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import ROOT, read
+from ...support import ROOT, read
 
 GLOBAL = random.Random(0)
 

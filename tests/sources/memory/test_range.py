@@ -2,7 +2,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import read
+from ...support import read
 
 
 @pytest.mark.parametrize("arguments", [(5,), (-2,), (3, 9), (9, -4, -3), (2**70, 2**70 + 3)])

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..engine.held_generators import held_by, marks
-from ..errors import printable
-from ..store import codec
+from ...engine.held_generators import held_by, marks
+from ...errors import printable
+from ...store import codec
 from .sample import by_position, is_container
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, read, restored, state_after
+from ...support import assert_exact, read, restored, state_after
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

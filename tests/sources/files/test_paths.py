@@ -8,7 +8,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import read, restored, state_after
+from ...support import read, restored, state_after
 
 
 def test_the_listed_files_are_read_after_a_change_of_folder(put, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import plain, read, restored, state_after
+from ...support import plain, read, restored, state_after
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """Python ints."""
 
-from .. import args
-from ..engine import Plan, RestoreRules, SavedStage
-from ..engine.blocks import Block, LazyBlock, Positions
-from ..engine.stage import IndexedSource
-from .changes.slices import check_slices
+from ... import args
+from ...engine import Plan, RestoreRules, SavedStage
+from ...engine.blocks import Block, LazyBlock, Positions
+from ...engine.stage import IndexedSource
+from ..changes.slices import check_slices
 
 _AVAILABLE = 256
 

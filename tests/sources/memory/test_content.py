@@ -5,7 +5,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import python, read, unseen
+from ...support import python, read, unseen
 
 
 def fingerprint(source):

@@ -1,0 +1,1 @@
+"""Sources over Python objects: ranges, arrays, sequences and iterables."""

@@ -12,7 +12,7 @@ from iterstate.engine import function_edits
 from iterstate.sources.changes.change import FileChange
 from iterstate.stages.cache import Cache
 from iterstate.stages.zip import Zip
-from iterstate.workers.remote_pipeline import Source
+from iterstate.workers.hosting.remote_pipeline import Source
 
 from .test_changes import CONTENTS, EDITS, FILES, run
 

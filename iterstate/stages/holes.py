@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..engine.history import Hole
-from ..workers.job import Job
+from ..workers.pool.job import Job
 
 
 def passing_holes(job: Job) -> Job:

@@ -15,12 +15,13 @@ from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
 from ..engine.blocks import Block, pattern_of
 from ..engine.context import Run
 from ..engine.saved import to_saved
-from ..workers.worker import Bundle, Seat
+from ..workers.hosting import Bundle
+from ..workers.transport.worker import Seat
 from .read_ahead import ShardReader, reopened
 from .to_device import NOT_IN_A_WORKER
 
 if TYPE_CHECKING:
-    from ..workers.remote_pipeline import Chunk, RemotePipeline
+    from ..workers.hosting.remote_pipeline import Chunk, RemotePipeline
 
 
 class Hosting(NamedTuple):
@@ -76,8 +77,8 @@ class Hosted(Stage):
 
     def start(self) -> None:
         """Move the upstream to its worker, which then reads ahead."""
-        from ..workers.remote_pipeline import RemotePipeline, Source
-        from ..workers.versions import as_of_this_epoch
+        from ..workers.hosting.remote_pipeline import RemotePipeline, Source
+        from ..workers.transport.pickling import as_of_this_epoch
 
         node, hosting, upstream = self.node, self.hosting, self.upstream
         where = hosting.workers, hosting.executor, node.recipe.depth, hosting.number

@@ -20,7 +20,8 @@ from ..engine.restore import RankStates, Report
 from ..engine.tracers import Selected
 from ..errors import MismatchError
 from ..workers import MOST_AT_ONCE, count_workers, is_dask_client
-from ..workers.worker import Bundle, Seat
+from ..workers.hosting import Bundle
+from ..workers.transport.worker import Seat
 from .hosted import Hosted, Hosting
 from .shard import one_per_shard, refuse_other_shard
 

@@ -15,7 +15,8 @@ from ..engine.restore import RankStates, reshard_upstream
 from ..engine.tracers import Mapped
 from ..engine.watch import FOR_MAPS, Watch, watch_for
 from ..workers import count_workers, is_dask_client, runs_on_threads
-from ..workers.job import Failed, Job
+from ..workers.pool.job import Job
+from ..workers.transport.worker import Failed
 from .holes import passing_holes
 
 log = logging.getLogger("iterstate")

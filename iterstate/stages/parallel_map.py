@@ -9,7 +9,8 @@ from ..engine.blocks import Block, pattern_of
 from ..engine.node import CHUNK
 from ..engine.saved import to_saved
 from ..workers import submitter, task_sizer
-from ..workers.job import Failed, Job, without_frames
+from ..workers.pool.job import Job, without_frames
+from ..workers.transport.worker import Failed
 from .map import Map
 from .read_ahead import NOT_OURS, ShardReader, reopened
 

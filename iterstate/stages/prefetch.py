@@ -9,8 +9,9 @@ from ..engine.blocks import Block, Offsets, pattern_of
 from ..engine.context import CLOSED
 from ..engine.saved import to_saved
 from ..workers import random_salt
-from ..workers.thread import Thread, join
-from ..workers.worker import Bundle, Seat
+from ..workers.hosting import Bundle
+from ..workers.transport.thread import Thread, join
+from ..workers.transport.worker import Seat
 from .hosted import Hosted, Hosting, needs_callers_thread
 from .read_ahead import ShardReader, reopened
 

@@ -17,7 +17,7 @@ from ..engine.recipe import recipe_of
 from ..engine.saved import to_saved
 from ..errors import UnstorableError
 from ..store import codec, generators
-from ..workers import pickling
+from ..workers.transport import pickling
 from .hooks import HookCheck
 from .recorder import END, Make, Recorder, Results, digests_of, first_failure
 

@@ -1,4 +1,8 @@
-"""Threads, processes, executors and clusters that run a map's function or a whole pipeline."""
+"""Threads, processes, executors and clusters that run a map's function or a whole pipeline.
+
+This module checks the `workers` and `executor` arguments, and makes what they ask for. `pool/` runs
+a map's function and `hosting/` a whole pipeline. Both send their tasks through `transport/`.
+"""
 
 import os
 import sys
@@ -10,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from .. import args
 from ..engine import Context
 from .pool import Pool, run_now
-from .worker import Seat, Worker
+from .pool.sizing import ClusterTaskSizer, TaskSizer
+from .transport.worker import Seat, Worker
 
 if TYPE_CHECKING:
-    from .dispatcher import Dispatcher
-    from .sizing import TaskSizer
+    from .hosting.dispatcher import Dispatcher
 
 MOST_AT_ONCE = 1 << 16  # The most workers of one stage, and the most lanes of one rank.
 
@@ -53,34 +57,33 @@ def submitter(context: Context, workers: int, executor: Any, depth: int) -> Call
     if not workers:
         return run_now
     if isinstance(executor, futures.Executor):
-        from .executor import ExecutorTask
+        from .transport.executor import ExecutorTask
 
         return partial(ExecutorTask, executor)
 
     def make_pool() -> Pool:
         if not is_dask_client(executor):
             return Pool([_make_worker(executor) for _ in range(workers)])
-        from .cluster import Cluster, ClusterSeat
+        from .transport.cluster import Cluster, ClusterSeat
 
         cluster, salt = Cluster(executor), random_salt()
         sizer: Any = task_sizer(context, workers, executor, depth)
-        return Pool([ClusterSeat(cluster, Seat(i, workers, salt), sizer) for i in range(workers)])
+        seats = [Seat(number, workers, salt) for number in range(workers)]
+        return Pool([ClusterSeat(cluster, seat, sizer.record) for seat in seats])
 
     pool: Pool = context.run.resource(("map", *_key(context, workers, executor, depth)), make_pool)
     if executor == "thread":
         return pool.submit
-    from .versions import as_of_this_epoch
+    from .transport.pickling import as_of_this_epoch
 
     return lambda job, task: pool.submit(as_of_this_epoch(job, context), task)
 
 
-def task_sizer(context: Context, workers: int, executor: Any, depth: int) -> "TaskSizer":
+def task_sizer(context: Context, workers: int, executor: Any, depth: int) -> TaskSizer:
     """Return what sizes the tasks of that map. On a cluster, it is shared as the pool is."""
-    from .sizing import ClusterTaskSizer, TaskSizer
-
     if not workers or not is_dask_client(executor):
         return TaskSizer()
-    from .cluster import link_of
+    from .transport.cluster import link_of
 
     key = "sizer", *_key(context, workers, executor, depth)
     found: TaskSizer = context.run.resource(key, lambda: ClusterTaskSizer(link_of(executor)))
@@ -94,7 +97,7 @@ def dispatcher_for(
 
     A thread or process has a dispatcher of its own. An executor or a cluster has one for all.
     """
-    from .dispatcher import Dispatcher
+    from .hosting.dispatcher import Dispatcher
 
     which, size = (number % workers, 1) if isinstance(executor, str) else (0, workers)
     key = which, *_key(context, workers, executor, depth)
@@ -111,10 +114,10 @@ def _make_worker(executor: Any) -> Worker:
     if executor == "thread":
         return Worker()
     if executor == "process":
-        from .process import ProcessWorker
+        from .transport.process import ProcessWorker
 
         return ProcessWorker()
-    from .cluster import Cluster
-    from .executor import ExecutorWorker
+    from .transport.cluster import Cluster
+    from .transport.executor import ExecutorWorker
 
     return Cluster(executor) if is_dask_client(executor) else ExecutorWorker(executor)

@@ -15,7 +15,7 @@ def results(tmp_path_factory):
     """For each case of the job and each rank, the result."""
     for library in ("lightning", "transformers", "accelerate"):
         pytest.importorskip(library)
-    job = Path(__file__).with_name("on_two_ranks.py")
+    job = Path(__file__).parent / "programs/on_two_ranks.py"
     lines, _ = run(job, tmp_path_factory.mktemp("job"), ranks=2)
     return json.loads(next(line for line in lines if line.startswith("results "))[8:])
 

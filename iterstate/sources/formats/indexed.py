@@ -12,7 +12,7 @@ from ...engine.failures import count_failure
 from ...engine.listing_scope import shared_listings
 from ...errors import ChangedFileError, DataError, MismatchError, quoted
 from ...store import remote, storage
-from ...workers.job import Failed
+from ...workers.transport.worker import Failed
 from ..changes.change import FileChange
 from ..changes.inventory import with_inventory
 from ..changes.source import FileSource

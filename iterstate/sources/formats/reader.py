@@ -15,7 +15,7 @@ from ...engine.blocks import Block, LazyBlock, Offsets, between
 from ...engine.failures import count_failure
 from ...engine.history import HISTORY
 from ...errors import DataError, quoted
-from ...workers.job import Failed
+from ...workers.transport.worker import Failed
 from ..changes.change import FileChange
 from ..changes.inventory import with_inventory
 from ..changes.source import FileSource

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ....errors import need, warn
-from ....workers.pickling import Portable, dumps_data
+from ....workers.transport.pickling import Portable, dumps_data
 from .cursor import Failure
 from .readers import Stream
 

@@ -1,0 +1,1 @@
+"""Programs that tests start. From the folder above, `import torch` would find the tests."""

@@ -27,10 +27,10 @@ from .api.readers import (
 )
 from .api.switch import Switch
 from .api.tokens import read_tokens
-from .checkpoint.config import Config
-from .checkpoint.export import load
-from .checkpoint.external import External
-from .checkpoint.ref import Ref
+from .checkpoint.folder.export import load
+from .checkpoint.items.config import Config
+from .checkpoint.items.external import External
+from .checkpoint.items.ref import Ref
 from .checkpoint.saver import Saver
 from .engine.iterator import Iterator
 from .engine.stage import Stage

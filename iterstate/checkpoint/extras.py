@@ -15,9 +15,9 @@ from ..store import codec
 from ..store.frames import Entry
 from ..store.generators import GlobalRNG
 from ..store.storage import Folder
-from . import metrics
-from .config import Config
-from .manifest import Manifest, extras_part, read_part
+from .folder.manifest import Manifest, extras_part, read_part
+from .items import metrics
+from .items.config import Config
 
 _GENERATORS = "global generators"
 

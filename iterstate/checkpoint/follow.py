@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..errors import CorruptError, warn
-from .reading import Restore
+from .folder.read import Restore
 
 if TYPE_CHECKING:
     from .saver import Saver

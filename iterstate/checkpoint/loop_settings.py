@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypedDict
 
 from .. import args
 from ..engine.state import Gathered
-from .items import check_source, kind_of
-from .uneven import MODES
+from .items.collection import check_source, kind_of
+from .loop.uneven import MODES
 
 Accumulate: TypeAlias = int | Callable[[int], int]
 

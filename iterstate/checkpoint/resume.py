@@ -4,9 +4,9 @@ import contextlib
 import logging
 
 from ..errors import CorruptError
-from .catalog import read_manifest, storage_errors
-from .manifest import decode
-from .reading import Restore
+from .folder.catalog import read_manifest, storage_errors
+from .folder.manifest import decode
+from .folder.read import Restore
 
 log = logging.getLogger("iterstate")
 

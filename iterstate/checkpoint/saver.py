@@ -13,21 +13,21 @@ from ..engine.state import Group, allowances
 from ..engine.watch import items_of_savers
 from ..store.storage import open_store
 from . import branching, shutdown
-from .catalog import Catalog
-from .context import SaverContext
+from .coordinator import SaverContext
+from .folder.catalog import Catalog
+from .folder.manifest import decode
+from .folder.read import Restore
+from .folder.write import Save, earlier_step_error
 from .follow import follow
-from .items import check_items, kind_of
-from .loop import Loop, StepIterator
+from .items.collection import check_items, kind_of
+from .loop.bookmarks import Bookmarks
+from .loop.loop import Loop, StepIterator
 from .loop_settings import Accumulate, LoopOptions, LoopSettings, name_of_source, seconds
-from .manifest import decode
 from .ranks import Ranks
-from .reading import Restore
 from .resume import Resume
-from .scores import DEFAULT_BEST_IS, SIGNS, Rule
-from .scoring import agree_on_value
+from .scores.files import DEFAULT_BEST_IS, SIGNS, Rule
+from .scores.scoring import agree_on_value
 from .source import keeps_step_zero, restore_from
-from .take_back import Bookmarks
-from .writing import Save, earlier_step_error
 
 T = TypeVar("T")
 Names: TypeAlias = Iterable[str]

@@ -14,8 +14,8 @@ log = logging.getLogger("iterstate")
 
 
 if TYPE_CHECKING:
-    from .preemption import Signals
-    from .writing import Save
+    from .folder.write import Save
+    from .signals import Signals
 
 
 unfinished: set["Save"] = set()

@@ -5,8 +5,8 @@ import os
 
 from ..errors import quoted, warn
 from ..store.storage import Bucket, Folder, open_store
-from .context import SaverContext
-from .reading import NoSuchStepError, Restore
+from .coordinator import SaverContext
+from .folder.read import NoSuchStepError, Restore
 
 
 def restore_from(

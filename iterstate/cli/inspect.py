@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..checkpoint.catalog import Catalog, read_manifest
-from ..checkpoint.manifest import Manifest, check_external, decode, read_part
-from ..checkpoint.scores import Rule
+from ..checkpoint.folder.catalog import Catalog, read_manifest
+from ..checkpoint.folder.manifest import Manifest, check_external, decode, read_part
+from ..checkpoint.scores.files import Rule
 from ..errors import CorruptError, quoted
 from ..progress import progress_bar
 from ..store.storage import Bucket, Folder, open_store

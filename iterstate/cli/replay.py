@@ -10,9 +10,9 @@ import numpy as np
 
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
-from ..checkpoint.catalog import Catalog, read_manifest
-from ..checkpoint.journal import entries_of, iterator_of
-from ..checkpoint.manifest import REPLICATED, Manifest, decode, rank_part, read_part
+from ..checkpoint.folder.catalog import Catalog, read_manifest
+from ..checkpoint.folder.manifest import REPLICATED, Manifest, decode, rank_part, read_part
+from ..checkpoint.records.journal import entries_of, iterator_of
 from ..checkpoint.saver import Saver
 from ..errors import CorruptError, Error, quoted
 from .inspect import open_catalog

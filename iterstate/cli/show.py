@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..checkpoint.catalog import read_manifest
-from ..checkpoint.manifest import decode, read_part
+from ..checkpoint.folder.catalog import read_manifest
+from ..checkpoint.folder.manifest import decode, read_part
 from ..engine import SavedStage
 from ..engine.counts import pass_number
 from ..engine.saved import unflatten

@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Any
 
-from ..checkpoint.journal import Move
+from ..checkpoint.records.journal import Move
 from ..engine.recipe import Recipe
 from ..engine.saved import CATCH_UP, to_saved
 from ..engine.side import SideIterator

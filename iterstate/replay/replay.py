@@ -10,10 +10,10 @@ from itertools import chain
 from typing import Any, Self, TypeVar
 
 from .. import args
-from ..checkpoint.catalog import Catalog, storage_errors
-from ..checkpoint.context import SaverContext
-from ..checkpoint.journal import Move, iterator_of
-from ..checkpoint.manifest import REPLICATED, Manifest, rank_part, read_part
+from ..checkpoint.coordinator import SaverContext
+from ..checkpoint.folder.catalog import Catalog, storage_errors
+from ..checkpoint.folder.manifest import REPLICATED, Manifest, rank_part, read_part
+from ..checkpoint.records.journal import Move, iterator_of
 from ..engine.saved import unflatten
 from ..engine.side import SideIterator
 from ..engine.state import RestoreOptions, unpack_all

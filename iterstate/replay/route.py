@@ -8,9 +8,9 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..checkpoint.catalog import Catalog, read_manifest
-from ..checkpoint.journal import NOTE, Entry, Journal, Move, entries_of, last_number
-from ..checkpoint.manifest import Manifest, decode
+from ..checkpoint.folder.catalog import Catalog, read_manifest
+from ..checkpoint.folder.manifest import Manifest, decode
+from ..checkpoint.records.journal import NOTE, Entry, Journal, Move, entries_of, last_number
 from ..errors import CorruptError, Error, quoted
 from ..store import codec, frames
 from ..store.storage import Folder

@@ -1,5 +1,5 @@
 import iterstate as its
-from iterstate.checkpoint import manifest
+from iterstate.checkpoint.folder import manifest
 
 DATA = its.range(10).shuffle()
 

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import iterstate as its
-from iterstate.checkpoint import loop
+from iterstate.checkpoint.loop import loop
 from iterstate.store.storage import Folder
 
 from ..support import flip, on_ranks, read, restored, state_after, take

@@ -77,8 +77,8 @@ def test_a_failure_that_the_program_has_handled_leaves_the_exit_code_alone(tmp_p
 def test_ranks_commit_without_their_group_or_else_fail(tmp_path, fate, result):
     code = """
         import multiprocessing, time
-        from iterstate.checkpoint import writing
-        writing._EXIT_SECONDS = 30 if sys.argv[2] == "ends" else 0.2
+        from iterstate.checkpoint.folder import write
+        write._EXIT_SECONDS = 30 if sys.argv[2] == "ends" else 0.2
         context = multiprocessing.get_context("fork")
         pipes = context.Pipe()
 

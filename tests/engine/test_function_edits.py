@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import iterstate as its
-from iterstate.checkpoint.catalog import Catalog, read_manifest
-from iterstate.checkpoint.manifest import decode
+from iterstate.checkpoint.folder.catalog import Catalog, read_manifest
+from iterstate.checkpoint.folder.manifest import decode
 from iterstate.store.storage import open_store
 from tests.support import on_ranks, read, restored, state_after, take
 

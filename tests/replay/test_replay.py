@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import iterstate as its
-from iterstate.checkpoint.manifest import decode
+from iterstate.checkpoint.folder.manifest import decode
 
 from ..support import flip, on_ranks, plain, state_after, unseen
 

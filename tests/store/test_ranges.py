@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import iterstate as its
-from iterstate.checkpoint import manifest
+from iterstate.checkpoint.folder import manifest
 from iterstate.store import frames
 from iterstate.store.storage import Folder
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ...checkpoint.external import Destination, FileItem, PendingFiles
+from ...checkpoint.items.external import Destination, FileItem, PendingFiles
+from ...checkpoint.items.ref import Ref, plain_tree, restore_tree
 from ...checkpoint.ranks import Ranks
-from ...checkpoint.ref import Ref, plain_tree, restore_tree
 from ...errors import MismatchError, need
 from ...store import codec, frames, trees
 from ...store.frameworks import is_array, is_jax

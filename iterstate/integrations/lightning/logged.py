@@ -6,7 +6,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...checkpoint import metrics
+from ...checkpoint.items import metrics
 from ...errors import need
 from .shared import lightning
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import xxhash
 
-from ...checkpoint.external import Destination, PendingFiles
+from ...checkpoint.items.external import Destination, PendingFiles
 from ...checkpoint.ranks import Ranks
 from ...errors import MismatchError, need, quoted
 from ...store import trees

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ...checkpoint.external import Destination, FileItem, PendingFiles
+from ...checkpoint.items.external import Destination, FileItem, PendingFiles
 from ...checkpoint.ranks import Ranks
 from ...errors import MismatchError, UnstorableError, need, quoted, warn
 from ...store import trees

@@ -1,0 +1,322 @@
+"""Listing the checkpoints in a folder, committing a new one, and pruning old ones.
+
+A checkpoint exists once its manifest does. Its data is in a folder whose name no other save uses.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Self
+
+from ...errors import CorruptError, Error, StorageError, quoted
+from ...store.storage import Folder
+from .. import disposable
+from ..scores.files import Rule, Score, Scores
+from .manifest import FOLDER, Manifest, decode
+
+_MANIFEST = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.manifest")
+_MARK = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.pruning")
+_STAND_IN = re.compile(r"([0-9]{12,})\.for-([0-9]+)")
+_SET_ASIDE = ".set-aside"
+
+
+def new_folder_name(step: int) -> str:
+    """Return a name for a checkpoint's data folder, with a random suffix."""
+    return f"{step:012}-{os.urandom(6).hex()}"
+
+
+def manifest_name(step: int) -> str:
+    return f"{step:012}.manifest"
+
+
+def _mark_name(step: int) -> str:
+    return f"{step:012}.pruning"
+
+
+def _step_of(name: str) -> int:
+    return int(re.split(r"[-.]", name)[0])
+
+
+def read_manifest(store: Folder, step: int) -> bytes | None:
+    """Return a step's manifest: None if it does not exist, and empty if it is a broken link."""
+    name = manifest_name(step)
+    for _ in range(2):  # The step may be saved again between the failed read and the listing.
+        with contextlib.suppress(FileNotFoundError):
+            return store.get(name)
+        if name not in store.names():
+            return None
+    return b""
+
+
+@contextlib.contextmanager
+def storage_errors(store: Folder, doing: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that says what we were `doing`, and where."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        failure = StorageError(f"could not {doing} in {quoted(store.root)}: {error}")
+        failure.errno = error.errno
+        raise failure from error
+
+
+class Catalog:
+    """One listing of the checkpoint folder.
+
+    Given the `previous` listing, it parses only the names that changed, so that a save does not get
+    slower as checkpoints pile up.
+
+    Attributes:
+        steps: The steps that have a checkpoint, in ascending order. `manifests` is their set.
+        abandoned: The other steps that have a manifest. See `find_abandoned`.
+        folders: The data folders of each step, including those that failed saves left behind.
+        set_aside: The data folders of checkpoints that were abandoned by restoring an earlier step.
+        marked: The steps that a save is about to prune, or was when it was killed.
+        stand_ins: The names of the files that say for which due step a late save stands.
+        scores: The scores, and the rules by which the best checkpoints are kept.
+    """
+
+    def __init__(self, store: Folder, previous: Self | None = None) -> None:
+        self.store = store
+        with storage_errors(store, "list the checkpoints"):
+            self.names: set[str] = set(store.names())
+        self.manifests: set[int] = previous.manifests | previous.abandoned if previous else set()
+        self.set_aside: set[str] = set(previous.set_aside) if previous else set()
+        self.folders: dict[int, frozenset[str]] = dict(previous.folders) if previous else {}
+        self.marked: set[int] = set(previous.marked) if previous else set()
+        self.scores: Scores = Scores(previous.scores if previous else None)
+        self.stand_ins: set[str] = set(previous.stand_ins) if previous else set()
+        self._read: dict[int, Manifest | None] = {}
+        added_or_removed = self.names ^ previous.names if previous else self.names
+        for name in added_or_removed:
+            if found := _MANIFEST.fullmatch(name):
+                self.manifests ^= {int(found[1])}
+            elif name.endswith(_SET_ASIDE):
+                self.set_aside ^= {name.removesuffix(_SET_ASIDE)}
+            elif found := FOLDER.fullmatch(name):
+                step = int(found[1])
+                if folders := self.folders.pop(step, frozenset()) ^ {name}:
+                    self.folders[step] = folders
+            elif found := _MARK.fullmatch(name):
+                self.marked ^= {int(found[1])}
+            elif _STAND_IN.fullmatch(name):
+                self.stand_ins ^= {name}
+            else:
+                self.scores.toggle(name)
+        same_branches = previous and previous.set_aside == self.set_aside
+        self._current: set[int] = previous._current if previous and same_branches else set()
+        with storage_errors(store, "list the checkpoints"):
+            self.abandoned: set[int] = self.find_abandoned()
+        self.manifests -= self.abandoned
+        self.steps = sorted(self.manifests)
+
+    def both_listed_and_set_aside(self) -> dict[int, Manifest]:
+        """Return the manifests that are also there as a set-aside file, by step."""
+        steps = {int(found[1]) for name in self.set_aside if (found := FOLDER.fullmatch(name))}
+        both = {}
+        for step in (steps & self.manifests) - self._current:
+            if (manifest := self.manifest(step)) and manifest.folder in self.set_aside:
+                both[step] = manifest
+            elif manifest:
+                self._current.add(step)  # Later listings need not read it again.
+        return both
+
+    def find_abandoned(self) -> set[int]:
+        """Return the steps whose manifests belong to a branch that the run has left.
+
+        A copy of the folder that was updated without deletions has such manifests. They count
+        unless a checkpoint was committed after them, as a save may be killed before its commit.
+        """
+        if not (both := self.both_listed_and_set_aside()):
+            return set()
+        others = filter(None, map(self.manifest, self.manifests - both.keys()))
+        latest = max(others, key=lambda manifest: manifest.time, default=None)
+        if latest is None or all(manifest.time > latest.time for manifest in both.values()):
+            return set()
+        older = {step for step, manifest in both.items() if manifest.time <= latest.time}
+        return older | {step for step in self.manifests - both.keys() if step > latest.step}
+
+    def awaiting_manifests(self) -> list[str]:
+        """Return the data folders after the newest checkpoint that no killed save left behind."""
+        newest = max(self.manifests, default=-1)
+        later = [f for step, folders in self.folders.items() if step > newest for f in folders]
+        found = [
+            folder
+            for folder in sorted(set(later) - self.set_aside)
+            if _step_of(folder) not in self.abandoned
+            and not disposable.is_disposable(self.store, folder)
+        ]
+        # A running job may have committed one of them since the listing.
+        names = self.store.names() if found else []
+        return [f for f in found if f in names and manifest_name(_step_of(f)) not in names]
+
+    def has_set_aside(self, step: int) -> bool:
+        return any(name.startswith(f"{step:012}-") for name in self.set_aside)
+
+    def touch(self, name: str) -> None:
+        """Make an empty file that survives a power cut."""
+        self.store.put(name, [])
+        self.store.sync("")
+
+    def manifest(self, step: int) -> Manifest | None:
+        """Read a step's manifest, or return None if it is gone or damaged."""
+        if step not in self._read:
+            try:
+                self._read[step] = decode(self.store.get(manifest_name(step)), step)
+            except (CorruptError, FileNotFoundError):
+                self._read[step] = None
+        return self._read[step]
+
+    def digest(self, step: int) -> str | None:
+        return manifest.digest if (manifest := self.manifest(step)) else None
+
+    def score_of(self, step: int) -> Score | None:
+        is_scored = step in self.manifests and step in self.scores.by_step
+        return self.scores.latest(step, self.digest(step)) if is_scored else None
+
+    def best(self, rule: Rule) -> list[int]:
+        """Return the steps that a rule keeps, the best first. Only their manifests are read."""
+        ranked = self.scores.ranked(rule.best_is)
+        return list(islice((s.step for s in ranked if s == self.score_of(s.step)), rule.keep))
+
+    def without_best(self, steps: Iterable[int]) -> list[int]:
+        best = {step for rule in self.scores.rules for step in self.best(rule)}
+        return [step for step in steps if step not in best]
+
+    def mark(self, steps: list[int]) -> list[int]:
+        """Announce that these steps are to be pruned, and return those that are not among the best.
+
+        We write a mark and then look for scores. An evaluator writes a score and then looks for a
+        mark. So at least one sees the other: we spare the checkpoint, or the evaluator warns.
+        """
+        for step in steps:
+            self.store.put(_mark_name(step), [])
+        return Catalog(self.store, self).without_best(steps) if steps else []
+
+    def publish(
+        self, manifest: Manifest, last_step: int | None, after_restore: bool, before_save: Self
+    ) -> None:
+        """Commit a checkpoint by writing its manifest.
+
+        `last_step` is the step that this saver last saved or restored. The first save after a
+        restore sets aside the later checkpoints that are in the listing `before_save`. Any other
+        later checkpoint means that a second job writes here and may be pruning our files, so this
+        raises.
+        """
+        store, step = self.store, manifest.step
+        later = [other for other in self.steps if last_step is None or other > last_step]
+        replaceable = before_save.manifests if after_restore else set()
+        if unknown := [other for other in later if other not in replaceable]:
+            raise self.conflict(f"checkpoint {unknown[-1]} is not from this one")
+        was_set_aside = self.has_set_aside(last_step or 0)
+        if was_set_aside and last_step not in self.steps and not after_restore:
+            raise self.conflict(f"it has set aside checkpoint {last_step}")
+        present = store.sizes(manifest.folder)
+        for part, (sizes, _) in manifest.parts.items():
+            for number, size in enumerate(sizes):
+                if present.get(f"{manifest.folder}/{part}.{number}") != size:
+                    raise self.conflict(f"{part} is gone (or the ranks do not share the folder)")
+        self.put_aside([*later, *self.abandoned], manifest.folder)
+        for other in self.abandoned:
+            store.remove(manifest_name(other))
+        if after_restore:  # A killed save may have set aside what the run now goes on from.
+            for other, kept in self.both_listed_and_set_aside().items():
+                if other not in later:
+                    store.remove(kept.folder + _SET_ASIDE)
+        if replace := step == last_step or step in later:
+            # Another job may be replacing it too, so only this step's old data may be pruned.
+            before_save.folders[step] = self.folders_of(step)
+            for folder in before_save.folders[step] if step == last_step else ():
+                disposable.mark(store, folder)
+        encoded = manifest.encode()
+        try:
+            store.publish(manifest_name(step), encoded, via=manifest.folder, replace=replace)
+        except FileExistsError:
+            raise self.conflict(f"it has just saved step {step}") from None
+        for other in later:
+            if other != step:
+                store.remove(manifest_name(other))
+
+    def put_aside(self, steps: list[int], via: str) -> None:
+        """Copy these steps' manifests to set-aside files, which keep their data from pruning."""
+        for step in sorted(
+            steps, reverse=True
+        ):  # So a kill leaves none older than one that counts.
+            with contextlib.suppress(FileNotFoundError):
+                data = self.store.get(manifest_name(step))
+                try:  # The data may not be here yet, if the folder is being copied.
+                    folders = frozenset({decode(data, step).folder})
+                except CorruptError:
+                    folders = self.folders_of(step)
+                for folder in folders:
+                    self.store.publish(folder + _SET_ASIDE, data, via=via, replace=True)
+
+    def stand_in(self, step: int, due: list[int], keep_every: int | None) -> None:
+        """Record that `step` is saved in place of the `due` steps that `keep_every` would keep."""
+        for other in due:
+            if keep_every and not other % keep_every:
+                self.touch(f"{step:012}.for-{other}")
+
+    def conflict(self, evidence: str) -> Error:
+        return Error(
+            f"another job seems to be saving into {quoted(self.store.root)}: {evidence}. Nothing "
+            "was saved. Stop one of the jobs, and restore."
+        )
+
+    def folders_of(self, step: int) -> frozenset[str]:
+        """Return a checkpoint's data folder, or every candidate if its manifest is damaged."""
+        folders = self.folders.get(step, frozenset()) - self.set_aside
+        if len(folders) > 1:
+            with contextlib.suppress(CorruptError, FileNotFoundError):
+                return frozenset({decode(self.store.get(manifest_name(step)), step).folder})
+        return folders
+
+    def prune(
+        self, step: int, keep: int | None, keep_every: int | None, before_save: Self
+    ) -> list[int]:
+        """Remove old checkpoints other than the best, and return their steps.
+
+        It also removes what killed saves left behind. A folder is removed only if it is in the
+        listing `before_save` and its step is at most `step`. Any other folder may belong to a save
+        that is still running.
+        """
+        steps = [other for other in self.steps if other <= step]
+        old = [s for s in steps[: -keep if keep else 0] if not keep_every or s % keep_every]
+        if keep_every:
+            late = {_step_of(n) for n in self.stand_ins if not int(n.split("-")[1]) % keep_every}
+            old = [other for other in old if other not in late]
+        marked = set(self.marked)
+        if old and any(rule.keep for rule in self.scores.rules):
+            marked.update(old := self.without_best(old))
+            old = self.mark(old)
+        given_up = {folder for other in old for folder in self.folders_of(other)}
+        for folder in given_up:
+            with contextlib.suppress(OSError):  # A full disk must not prevent its own cure.
+                disposable.mark(self.store, folder)
+        for other in old:
+            self.store.remove(manifest_name(other))
+        if old:  # Otherwise a power cut could bring back a manifest whose data is deleted.
+            self.store.sync("")
+        for other in marked:
+            self.store.remove(_mark_name(other))
+        kept = self.manifests.difference(old)
+        for other in self.scores.by_step.keys() - kept:
+            if other <= step and not self.has_set_aside(other):
+                for score in self.scores.by_step[other]:
+                    self.store.remove(score.name)
+        for name in self.stand_ins:
+            if (other := _step_of(name)) <= step and not (
+                other in kept or self.has_set_aside(other)
+            ):
+                self.store.remove(name)
+        for other, folders in self.folders.items():
+            if (len(folders) > 1 or other not in kept) and other <= step:
+                used = self.folders_of(other) if other in kept else frozenset()
+                listed = before_save.folders.get(other, frozenset())
+                for folder in (folders & listed) - used - self.set_aside:
+                    if folder in given_up or disposable.is_disposable(self.store, folder):
+                        disposable.remove(self.store, folder)
+        return old

@@ -1,0 +1,144 @@
+"""Taking back what a script has read from the loop's source before the loop: a peek, or a count."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from ...engine.bookmark import LoopSource
+from ...errors import Error, quoted
+from ...store import codec
+from ...store.generators import GlobalRNG
+from ..coordinator import SaverContext
+from ..items.collection import kind_of
+from ..items.optimizers import Optimizers
+from ..stray_draws import take_back_draws
+
+log = logging.getLogger("iterstate")
+
+_GO_ON = "To go on from where it stands, call saver.save(saver.step) before loop()"
+
+
+class Bookmarks:
+    """Where a saver's sources stood at the last restore, save or loop.
+
+    One of ours keeps its own bookmark. Of any other there is only a digest, as nothing tells
+    whether a script has read from it or has loaded a state on purpose.
+    """
+
+    def __init__(self, context: SaverContext) -> None:
+        self.context, self.optimizers = context, Optimizers(context.items)
+        self.digests: dict[str, object] = {}
+        self.broken_step: int | None = None  # The loop was left before this step had trained.
+        self.generators: tuple[float, dict[str, Any]] | None = None  # When and as restored.
+        for name, item in context.items.items():
+            if _is_foreign_source(item) and not _starts_over(item):
+                self.digests[name] = _place_of(item)
+
+    def set(self, names: Iterable[str], is_restored: bool = False) -> None:
+        """Take the present places of these items as the ones to go on from."""
+        self.optimizers.look()
+        self.broken_step = None
+        self.generators = None
+        for name in names:
+            if is_restored:
+                self.context.read_too_far.discard(name)
+            if isinstance(item := self.context.items[name], LoopSource):
+                item._set_bookmark(is_restored)
+            elif _is_foreign_source(item):
+                self.digests[name] = _place_of(item)
+
+    def note_generators(self) -> None:
+        """Take the global generators, which were just restored, as the ones to go on from."""
+        self.generators = time.monotonic(), GlobalRNG().state_dict()
+
+    def clear(self, name: str) -> None:
+        """Forget an item's bookmark, because the loop has read on."""
+        if isinstance(item := self.context.items[name], LoopSource):
+            item._clear_bookmark()
+        self.digests.pop(name, None)
+        self.generators = None
+
+    def lend(self, name: str, to: Literal["step", "on_epoch_end"] | None) -> None:
+        """Tell the loop's source which part of the script runs, and so may read from it."""
+        if isinstance(item := self.context.items[name], LoopSource):
+            item._lent_to = to
+
+    def note_left(self, step: int) -> None:
+        """Remember a step that was left with no save, unless it may have been complete."""
+        if self.optimizers.of_torch and not self.optimizers.hook.has_run:
+            self.broken_step = step
+
+    def take_back(self, name: str) -> None:
+        """Put an item back at its bookmark. If that would be wrong on any rank, all raise."""
+        source, ranks = self.context.items[name], self.context.ranks
+        answers = ranks.gather("loop takes back", [self.problem(name), self.broken_step])
+        for rank, (problem, step) in enumerate(answers):
+            if step is not None:
+                raise Error(
+                    f"an earlier loop was left in step {step} before the optimizer stepped, so "
+                    "this one would pass over that step's data. To go back to the last checkpoint, "
+                    "call saver.restore() and zero_grad(); if there is none, make the items and "
+                    "the saver anew. To go on without that step, call saver.save(saver.step)"
+                )
+            if problem:
+                where = f" on rank {rank}" if ranks.size > 1 else ""
+                raise Error(f"{quoted(name)} was read before loop(){where}, {problem}")
+        if isinstance(source, LoopSource) and (bookmark := source._passed_bookmark()):
+            source._go_back(bookmark)
+            source._set_bookmark(bookmark.is_resumed)
+            log.warning("%s was read before loop(), which takes those elements back", quoted(name))
+        if self.generators and not self.optimizers.have_stepped_since(self.generators[0]):
+            take_back_draws(self.generators[1])
+        self.optimizers.look()
+
+    def problem(self, name: str) -> str | None:
+        """Say why what was read from an item cannot be taken back."""
+        source = self.context.items[name]
+        stuck = f"and cannot take those elements back. Look at another copy of it. {_GO_ON}"
+        if name in self.context.read_too_far:
+            return "by an earlier loop that failed and could not take that back. Call restore()"
+        if not isinstance(source, LoopSource):
+            has_moved = name in self.digests and self.digests[name] != _place_of(source)
+            return stuck if has_moved else None
+        if not (bookmark := source._passed_bookmark()):
+            return None
+        if self.optimizers.have_stepped_since(bookmark.made_at):
+            return (
+                "and an optimizer has stepped meanwhile, so it may have trained on those elements. "
+                f"{_GO_ON}. If it has not, read them from another copy of the source"
+            )
+        if bookmark.is_resumed and bookmark.saw_end:
+            return (
+                "from a restored place in the middle of an epoch to its end. So a count or a "
+                f"statistic has seen only a part of it. Make that pass before restore(). {_GO_ON}"
+            )
+        return None if source._can_go_back() else stuck
+
+
+def _is_a(value: Any, library: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
+
+
+def _is_foreign_source(item: Any) -> bool:
+    if isinstance(item, LoopSource) or _is_a(item, "torch.nn", "Module"):
+        return False
+    return hasattr(item, "__next__") or (kind_of(item) == "object" and hasattr(item, "__iter__"))
+
+
+def _starts_over(source: Any) -> bool:
+    """Say whether each pass begins at the start, unless a state was loaded just before."""
+    is_loader = _is_a(source, "torch.utils.data", "DataLoader")
+    return is_loader or _is_a(source, "datasets", "IterableDataset")
+
+
+def _place_of(source: Any) -> object:
+    """Return a value that changes as a source of another library is read, or None."""
+    if _is_a(source, "torch.utils.data", "DataLoader"):  # Its state_dict would start a pass.
+        return getattr(getattr(source, "_iterator", None), "_num_yielded", 0)
+    with contextlib.suppress(Exception):  # A save reports it, if it still fails then.
+        has_methods = hasattr(source, "state_dict")
+        return codec.fingerprint(source.state_dict() if has_methods else vars(source))
+    return None

@@ -1,0 +1,1 @@
+"""What every manifest records of its run: the history for people, and the journal for replay."""

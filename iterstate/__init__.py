@@ -33,8 +33,8 @@ from .checkpoint.items.external import External
 from .checkpoint.items.ref import Ref
 from .checkpoint.saver import Saver
 from .engine.iterator import Iterator
+from .engine.resumable import Gathered, merge_states
 from .engine.stage import Stage
-from .engine.state import Gathered, merge_states
 from .errors import (
     CorruptError,
     DataError,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from iterstate import MismatchError
-from iterstate.engine import function_edits
+from iterstate.engine.restore import function_edits
 from iterstate.sources.changes.change import FileChange
 from iterstate.stages.cache import Cache
 from iterstate.stages.zip import Zip

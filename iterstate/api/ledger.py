@@ -5,12 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from ..engine.bookmark import LoopSource
 from ..engine.iterator import Iterator
 from ..engine.recipe import Recipe
+from ..engine.resumable import LoopSource, RestoreOptions, Resumable
 from ..engine.saved import SavedStage, to_saved, unflatten
 from ..engine.side import SideIterator
-from ..engine.state import RestoreOptions, Resumable
 from ..errors import MismatchError, warn
 from ..replay.other_rank import as_saved
 from ..store import trees

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from .. import args
-from ..engine.bookmark import LoopSource
 from ..engine.iterator import Iterator, IteratorSnapshot
 from ..engine.recipe import Recipe, recipe_of
+from ..engine.resumable import LoopSource, RestoreOptions
 from ..engine.side import SideIterator
-from ..engine.state import RestoreOptions
 from ..errors import Error
 from ..store import frameworks, generators, trees
 from .pipeline import Pipeline

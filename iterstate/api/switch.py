@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from ..engine.bookmark import Bookmark, LoopSource
 from ..engine.iterator import Iterator, IteratorSnapshot
 from ..engine.recipe import Recipe, recipe_of
-from ..engine.state import RestoreOptions
+from ..engine.resumable import Bookmark, LoopSource, RestoreOptions
 from ..errors import MismatchError, quoted
 from . import spec as specs
 from .pipeline import Pipeline

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..engine.state import Resumable
+from ..engine.resumable import Resumable
 from ..errors import quoted, warn
 from ..store import codec
 from ..store.frames import Entry

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self, TypeAlias, TypedDict
 
 from .. import args
-from ..engine.state import Gathered
+from ..engine.resumable import Gathered
 from .items.collection import check_source, kind_of
 from .loop.uneven import MODES
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from .. import args
-from ..engine.state import Group
+from ..engine.resumable import Group
 from ..errors import CorruptError, DataError, Error, MismatchError, StorageError, UnstorableError
 
 T = TypeVar("T")

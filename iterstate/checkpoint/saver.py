@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self, SupportsFloat, TypeAlias, TypeVar, Unpack, overload
 
 from .. import args
-from ..engine.state import Group, allowances
+from ..engine.resumable import Group, allowances
 from ..engine.watch import items_of_savers
 from ..store.storage import open_store
 from . import branching, shutdown

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
-from ..engine.counts import LANE, OPENED
 from ..engine.iterator import Iterator
-from ..engine.stats import Details, Figures, Path, keys_in
+from ..engine.stats.counts import LANE, OPENED
+from ..engine.stats.table import Details, Figures, Path, keys_in
 from ..errors import printable, quoted
 from ..progress import progress_bar
 from .profile_advice import Slowest, advice_for

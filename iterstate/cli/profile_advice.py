@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from ..engine.stats import Details
+from ..engine.stats.table import Details
 from .profile_probe import Behavior
 
 _WAITING_THREADS = 8

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 from ..engine import Context, Node, Recipe, Stage
 from ..engine.blocks import Block
 from ..engine.context import Run
-from ..engine.stats import Path, Row
+from ..engine.stats.table import Path, Row
 from .profile_limit import time_limit
 
 Behavior: TypeAlias = Literal["holds the GIL", "computes outside the GIL", "waits"]

@@ -7,8 +7,8 @@ from typing import Any
 from ..checkpoint.folder.catalog import read_manifest
 from ..checkpoint.folder.manifest import decode, read_part
 from ..engine import SavedStage
-from ..engine.counts import pass_number
 from ..engine.saved import unflatten
+from ..engine.stats.counts import pass_number
 from ..errors import CorruptError, quoted
 from ..store import codec
 from ..store.decoder import Opaque

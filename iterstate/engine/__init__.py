@@ -6,11 +6,11 @@ a `LazyBlock`, a `Plan` or a `Tracer` itself, and is handed the others.
 
 from .blocks import LazyBlock
 from .context import Context as Context
-from .edits import Edit as Edit
 from .node import Node as Node
 from .recipe import Plan, Recipe
-from .restore import Change as Change
-from .restore import RestoreRules as RestoreRules
+from .restore.outcome import Edit as Edit
+from .restore.rules import Change as Change
+from .restore.rules import RestoreRules as RestoreRules
 from .saved import SavedStage as SavedStage
 from .saved import Snapshot as Snapshot
 from .stage import Stage as Stage

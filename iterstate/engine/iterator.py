@@ -14,22 +14,22 @@ from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 from .. import args
 from ..errors import MismatchError, warn
 from ..store import frameworks, trees
-from . import counts, history
-from .advice import with_advice
+from . import history
 from .blocks import LazyBlock
-from .bookmark import LoopSource
-from .clock import Clock
 from .context import CLOSED, Context, Run
-from .failures import end_epoch
 from .history import NO_HISTORY, History, Past
-from .loading import NEW_STARTS
-from .meter import Meter
 from .node import Node
 from .recipe import Recipe
-from .restore import OtherShardError, Report, RestoreRules, reshard
+from .restore.explain import with_advice
+from .restore.load import NEW_STARTS
+from .restore.rules import OtherShardError, Report, RestoreRules, reshard
+from .resumable import Action, LoopSource, RestoreOptions
 from .saved import SavedStage, Snapshot, flatten, forget_values, to_saved, unflatten
-from .state import Action, RestoreOptions
-from .stats import Stats
+from .stats import counts
+from .stats.clock import Clock
+from .stats.failures import end_epoch
+from .stats.meter import Meter
+from .stats.table import Stats
 
 T = TypeVar("T", covariant=True)
 

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from ..store import trees
-from . import loading
 from .blocks import Block, LazyBlock, Offsets, Pattern, Patterned, Positions, between
 from .context import Context
-from .counts import OPENED
 from .draws import Key, make_key
-from .meter import Meter
 from .older_pass import Blanks, downstream_recipe
 from .recipe import Recipe, keyed, make_room
+from .restore import load as loading
 from .saved import Snapshot
 from .stage import Stage
-from .stats import Stats
+from .stats.counts import OPENED
+from .stats.meter import Meter
+from .stats.table import Stats
 
 CHUNK = 1024  # The most elements that are asked for where no reader has set the number.
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import CorruptError
 from .recipe import Recipe
-from .withheld import withhold
+from .restore.withheld import withhold
 
 # (recipe, position, state, *the inputs' snapshots). It is a bare tuple because one is taken for
 # every element. The state may be a function that gives the state.

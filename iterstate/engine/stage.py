@@ -11,9 +11,9 @@ from ..store import codec, trees
 from . import draws
 from .blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
 from .context import Context
-from .edits import Edit
 from .recipe import DEFAULT_PLAN, Plan, Recipe, keyed
-from .restore import Change, RankStates, RestoreRules, changes, reshard_upstream
+from .restore.outcome import Edit
+from .restore.rules import Change, RankStates, RestoreRules, changes, reshard_upstream
 from .saved import SavedStage, Snapshot
 from .tracers import Numbered, Tracer
 

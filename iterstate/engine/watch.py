@@ -22,7 +22,7 @@ from ..store import codec, generators
 from ..store.digest import digest
 from .context import Context
 from .held_generators import borrowed, held_by, marks
-from .state import Resumable
+from .resumable import Resumable
 
 _WINDOW = 16  # So many calls in a row are watched, at first and after a generator has moved.
 _TRIALS = 8  # A function may give the same result for some inputs whatever it draws.

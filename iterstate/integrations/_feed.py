@@ -13,7 +13,7 @@ import numpy as np
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
 from ..engine.recipe import recipe_of
-from ..engine.state import Resumable, merge_states
+from ..engine.resumable import Resumable, merge_states
 from ..errors import CorruptError, MismatchError, quoted
 from ..stages.to_device import move_all
 from ..store import frameworks, generators

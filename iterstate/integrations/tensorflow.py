@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from ..engine.state import Gathered, Resumable, allowances
+from ..engine.resumable import Gathered, Resumable, allowances
 from ..errors import CorruptError, need
 
 tf = need("tensorflow", "tensorflow")

@@ -14,9 +14,9 @@ from ..checkpoint.coordinator import SaverContext
 from ..checkpoint.folder.catalog import Catalog, storage_errors
 from ..checkpoint.folder.manifest import REPLICATED, Manifest, rank_part, read_part
 from ..checkpoint.records.journal import Move, iterator_of
+from ..engine.resumable import RestoreOptions, unpack_all
 from ..engine.saved import unflatten
 from ..engine.side import SideIterator
-from ..engine.state import RestoreOptions, unpack_all
 from ..errors import CorruptError, MismatchError, quoted
 from ..store import codec, generators
 from .cursor import Cursor, OffTrack

@@ -14,10 +14,10 @@ from ..engine.blocks import Block, Offsets, Positions
 from ..engine.context import Context
 from ..engine.node import Node
 from ..engine.recipe import Recipe
-from ..engine.restore import Report, RestoreRules
+from ..engine.restore.rules import Report, RestoreRules
+from ..engine.resumable import Action, RestoreOptions
 from ..engine.saved import to_saved
 from ..engine.side import SideIterator, SideNode
-from ..engine.state import Action, RestoreOptions
 from ..engine.tracers import RESTORED, Origin, Record, Tracer, Unknown, leaves
 
 T = TypeVar("T", covariant=True)

@@ -11,12 +11,13 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, counts
+from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
-from ..engine.function_edits import refusal
 from ..engine.functions.values import is_path
-from ..engine.restore import Report
+from ..engine.restore.function_edits import refusal
+from ..engine.restore.rules import Report
 from ..engine.saved import to_saved
+from ..engine.stats import counts
 from ..errors import UnstorableError, quoted, warn
 from ..store import codec, trees
 from ..store.storage import Folder, open_store

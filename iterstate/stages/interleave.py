@@ -6,18 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from .. import args
-from ..engine import (
-    Change,
-    Context,
-    Edit,
-    Node,
-    Plan,
-    Recipe,
-    RestoreRules,
-    SavedStage,
-    Stage,
-    counts,
-)
+from ..engine import Change, Context, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.context import Run
 from ..engine.functions import built_on_the_run
@@ -25,6 +14,7 @@ from ..engine.listing_scope import call_with, seen_files
 from ..engine.recipe import ENDLESS, recipe_of
 from ..engine.saved import flatten, to_saved, unflatten
 from ..engine.side import SideNode
+from ..engine.stats import counts
 from ..engine.tracers import Selected
 from ..errors import DataError, MismatchError
 from ..store import trees

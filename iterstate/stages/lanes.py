@@ -13,10 +13,10 @@ from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.context import Run
-from ..engine.counts import COUNTERS, LANE, Counter
 from ..engine.listing_scope import call_with, shared_listings
 from ..engine.recipe import make_recipe, recipe_of
-from ..engine.restore import RankStates, Report
+from ..engine.restore.rules import RankStates, Report
+from ..engine.stats.counts import COUNTERS, LANE, Counter
 from ..engine.tracers import Selected
 from ..errors import MismatchError
 from ..workers import MOST_AT_ONCE, count_workers, is_dask_client

@@ -10,8 +10,8 @@ from .. import args
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, scaled
 from ..engine.draws import make_key
-from ..engine.failures import count_failure
-from ..engine.restore import RankStates, reshard_upstream
+from ..engine.restore.rules import RankStates, reshard_upstream
+from ..engine.stats.failures import count_failure
 from ..engine.tracers import Mapped
 from ..engine.watch import FOR_MAPS, Watch, watch_for
 from ..workers import count_workers, is_dask_client, runs_on_threads

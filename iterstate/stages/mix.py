@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage
 from ..engine.blocks import Block
-from ..engine.counts import COUNTERS, Counter, Counts, position_of
 from ..engine.draws import Draws
-from ..engine.failures import raise_if_fruitless
 from ..engine.recipe import ENDLESS, recipe_of
+from ..engine.stats.counts import COUNTERS, Counter, Counts, position_of
+from ..engine.stats.failures import raise_if_fruitless
 from ..engine.tracers import Selected, Tracer
 from ..errors import quoted
 from .measure import Measure

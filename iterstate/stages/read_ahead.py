@@ -2,7 +2,7 @@
 
 from ..engine import Node, RestoreRules, SavedStage
 from ..engine.blocks import Block, Offsets, Pattern
-from ..engine.restore import Report
+from ..engine.restore.rules import Report
 
 NOT_OURS = object()  # Takes the place of an element that was not made. No reader ever gets it.
 

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from .. import args
-from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage, counts
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
-from ..engine.counts import pass_number
 from ..engine.recipe import ENDLESS
+from ..engine.stats import counts
+from ..engine.stats.counts import pass_number
 from ..engine.tracers import Selected
 
 _MAX_EMPTY_PASSES = 100  # A random upstream may be empty by chance, but not so often in a row.

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..engine.context import Context, Run
-from ..engine.counts import pass_number
-from ..engine.loading import NEW_STARTS
-from ..engine.matching import required_part
 from ..engine.node import Node
 from ..engine.recipe import Recipe, keyed
-from ..engine.restore import RestoreRules, changes
+from ..engine.restore.load import NEW_STARTS
+from ..engine.restore.matching import required_part
+from ..engine.restore.rules import RestoreRules, changes
 from ..engine.saved import SavedStage, to_saved
+from ..engine.stats.counts import pass_number
 
 _AGAIN = "so the order is another, and the pass starts again"
 

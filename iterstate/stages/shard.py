@@ -11,11 +11,11 @@ from typing import Any
 from .. import args
 from ..engine import Change, Context, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, between, gather, scaled
-from ..engine.counts import pass_number
 from ..engine.history import is_hole
 from ..engine.recipe import ENDLESS
-from ..engine.restore import USE_LANES, OtherShardError, RankStates
+from ..engine.restore.rules import USE_LANES, OtherShardError, RankStates
 from ..engine.saved import to_saved
+from ..engine.stats.counts import pass_number
 from ..engine.tracers import Selected
 from ..errors import MismatchError
 from ..store import codec

@@ -25,12 +25,12 @@ from ..engine import (
     SavedStage,
     Snapshot,
     Stage,
-    counts,
     draws,
 )
 from ..engine.blocks import Block
 from ..engine.node import CHUNK
 from ..engine.saved import CATCH_UP
+from ..engine.stats import counts
 from ..engine.tracers import Origin, Tracer
 from ..errors import MismatchError
 from ..store import trees

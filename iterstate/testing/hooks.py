@@ -10,7 +10,7 @@ import numpy as np
 from ..api.pipeline import Pipeline
 from ..engine import Context, Node, Recipe, RestoreRules, SavedStage
 from ..engine.context import Run
-from ..engine.restore import Report
+from ..engine.restore.rules import Report
 from ..engine.saved import to_saved
 from .recorder import END, Results, digests_of, first_failure, is_users
 

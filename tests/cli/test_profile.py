@@ -6,7 +6,7 @@ import pytest
 import iterstate as its
 from iterstate.cli import profile_advice
 from iterstate.cli.profile_advice import Slowest, advice_for
-from iterstate.engine.stats import Details
+from iterstate.engine.stats.table import Details
 
 from ..support import our_threads, python
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import args
-from ...engine.state import _as_state_dict, merge_states
+from ...engine.resumable import _as_state_dict, merge_states
 from ...errors import CorruptError, MismatchError, quoted, warn
 from ...store import codec, frames
 from ...store.frames import Entry

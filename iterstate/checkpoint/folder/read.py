@@ -4,7 +4,7 @@ from collections.abc import Callable, Set
 from functools import partial
 from typing import Any, TypeAlias
 
-from ...engine.state import RestoreOptions, Resumable, unpack_all
+from ...engine.resumable import RestoreOptions, Resumable, unpack_all
 from ...errors import CorruptError, Error, MismatchError, quoted, warn
 from ...store.frames import Entry, naming_memory
 from ...store.generators import GlobalRNG

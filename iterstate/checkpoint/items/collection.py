@@ -6,7 +6,7 @@ from dataclasses import is_dataclass
 from typing import Any, cast
 
 from ...engine.recipe import HasRecipe
-from ...engine.state import Gathered, Resumable
+from ...engine.resumable import Gathered, Resumable
 from ...errors import MismatchError, quoted, warn
 from ...store import codec, frameworks, own_generators, trees
 from ...store.frames import Entry

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from ...engine.state import Resumable
+from ...engine.resumable import Resumable
 from .keras import KerasItem, optimizers_of
 
 _MOST_DEPTH = 3  # How deep inside an item an optimizer is looked for,

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from ...engine.bookmark import LoopSource
+from ...engine.resumable import LoopSource
 from ...errors import Error, quoted
 from ...store import codec
 from ...store.generators import GlobalRNG

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ...engine.bookmark import LoopSource
 from ...engine.recipe import Recipe
+from ...engine.resumable import LoopSource
 from ...errors import MismatchError, quoted
 from ...store import codec, frameworks, trees
 from .. import coverage

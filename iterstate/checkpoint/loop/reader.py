@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from ...engine.bookmark import LoopSource
-from ...engine.state import Resumable
+from ...engine.resumable import LoopSource, Resumable
 from ...errors import MismatchError, quoted
 from ...store import generators
 from ..coordinator import SaverContext

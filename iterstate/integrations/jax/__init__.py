@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.state import Resumable, allowances
+from ...engine.resumable import Resumable, allowances
 from ...errors import need
 from ...store import codec, frames
 from .._feed import load_rank_files, write_rank_file

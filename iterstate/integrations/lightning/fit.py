@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-from ...engine.state import merge_states
+from ...engine.resumable import merge_states
 from ...errors import need, warn
 from ...store import generators
 from .._feed import generators_kept

@@ -7,7 +7,7 @@ from typing import Any
 from ... import args
 from ...api.loader import Loader
 from ...api.pipeline import Pipeline
-from ...engine.state import allowances
+from ...engine.resumable import allowances
 from ...errors import MismatchError, need
 from .._feed import (
     Batches,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...api.loader import Loader
-from ...engine.state import allowances
+from ...engine.resumable import allowances
 from ...errors import MismatchError, warn
 from ...store import generators
 from .._feed import for_trainer, generators_kept, refusal

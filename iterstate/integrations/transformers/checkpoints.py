@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...engine.state import Resumable, merge_states
+from ...engine.resumable import Resumable, merge_states
 from ...errors import CorruptError, MismatchError, quoted, warn
 from .._feed import for_trainer, rank_files, refusal
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ... import args as checks
 from ...api.loader import Loader
-from ...engine.state import allowances
+from ...engine.resumable import allowances
 from ...errors import MismatchError, need, quoted, warn
 from ...store import generators
 from .. import _feed

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...engine import SavedStage
-from ...engine.counts import pass_number
 from ...engine.history import Passes
+from ...engine.stats.counts import pass_number
 from .inventory import key_of
 
 # These hold no elements, so they meet the end of their input only as their reader does.

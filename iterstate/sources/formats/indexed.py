@@ -8,8 +8,8 @@ import xxhash
 
 from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, Positions, between
-from ...engine.failures import count_failure
 from ...engine.listing_scope import shared_listings
+from ...engine.stats.failures import count_failure
 from ...errors import ChangedFileError, DataError, MismatchError, quoted
 from ...store import remote, storage
 from ...workers.transport.worker import Failed

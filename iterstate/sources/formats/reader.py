@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 from ... import args
 from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, between
-from ...engine.failures import count_failure
 from ...engine.history import HISTORY
+from ...engine.stats.failures import count_failure
 from ...errors import DataError, quoted
 from ...workers.transport.worker import Failed
 from ..changes.change import FileChange

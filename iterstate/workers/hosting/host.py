@@ -21,9 +21,9 @@ import zstandard
 from ...engine import Context, Node, Recipe, RestoreRules, SavedStage, Snapshot
 from ...engine.blocks import Block, Pattern
 from ...engine.context import Run
-from ...engine.restore import Report
+from ...engine.restore.rules import Report
 from ...engine.saved import catch_up, to_saved
-from ...engine.stats import Update
+from ...engine.stats.table import Update
 from ...errors import MissingFileError, WorkerError
 from ...store import frameworks
 from ..transport import pickling

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 from .... import args
 from ....api import constructors
 from ....api.loader import Loader
-from ....engine import state
+from ....engine import resumable as state
 from ....engine.recipe import Recipe
 from ....errors import need
 from ....store import generators

@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 
 from ....engine.inspection import MAX_OBJECTS, is_a, references
-from ....engine.state import Resumable
+from ....engine.resumable import Resumable
 from ....errors import need
 from ....store import generators
 

@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ....engine.bookmark import Bookmark, LoopSource
-from ....engine.state import RestoreOptions
+from ....engine.resumable import Bookmark, LoopSource, RestoreOptions
 from ....errors import need, warn
 from . import peeks, saved
 from .checks import Checks, sample_of_data

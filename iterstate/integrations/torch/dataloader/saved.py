@@ -10,8 +10,8 @@ import types
 from typing import Any, NamedTuple
 
 from ....api.loader import Loader
+from ....engine.resumable import RestoreOptions
 from ....engine.saved import SavedStage, flatten
-from ....engine.state import RestoreOptions
 from ....errors import MismatchError, need, warn
 from ....sources.memory.iterable import OTHER_SHARDS, reachable, shards_of
 from ....sources.memory.sample import sample_of, samples_differ

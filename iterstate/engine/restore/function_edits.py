@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..errors import MismatchError, printable
-from .advice import way_out
-from .edits import Edit
-from .functions import Difference, Identity
-from .recipe import Recipe
-from .restore import RestoreRules
-from .saved import SavedStage, functions_in
+from ...errors import MismatchError, printable
+from ..functions import Difference, Identity
+from ..recipe import Recipe
+from ..saved import SavedStage, functions_in
+from .explain import way_out
+from .outcome import Edit
+from .rules import RestoreRules
 
 
 def differences(

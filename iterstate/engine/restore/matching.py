@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from ..errors import MismatchError
-from .functions import Identity
-from .recipe import Recipe, keyed
-from .saved import CATCH_UP, SavedStage, functions_in, traits_of
+from ...errors import MismatchError
+from ..functions import Identity
+from ..recipe import Recipe, keyed
+from ..saved import CATCH_UP, SavedStage, functions_in, traits_of
 
 Score = tuple[int, int, int]
 

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from ..recipe import Recipe
 from .counts import COUNTERS, Counts
-from .recipe import Recipe
 
 if TYPE_CHECKING:
+    from ..node import Node
     from .failures import Failure
-    from .node import Node
 
 # Where a stage stands: for each stage from the last one to it, the key under which that is read,
 # and its kind. The key of a lone input is None, and the kind is empty if the plan is `implicit`.

@@ -2,8 +2,8 @@ import pytest
 
 import iterstate as its
 
-from ..stages.helpers import counting
-from ..support import (
+from ...stages.helpers import counting
+from ...support import (
     read,
     restored,
     state_after,

@@ -7,8 +7,8 @@ import pytest
 
 import iterstate as its
 
-from .. import frozen
-from ..support import restored, state_after, take
+from ... import frozen
+from ...support import restored, state_after, take
 
 
 def source(name, count=7):

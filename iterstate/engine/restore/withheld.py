@@ -11,11 +11,11 @@ from collections.abc import Generator, Iterable, Mapping
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import MismatchError, quoted
-from ..store import trees, urls
+from ...errors import MismatchError, quoted
+from ...store import trees, urls
 
 if TYPE_CHECKING:
-    from .node import Node
+    from ..node import Node
 
 _BLOCK = 256
 
@@ -128,7 +128,7 @@ class _Search:
 
 def _given_so_far(node: Node) -> Generator[list[Any], None, None]:
     """Yield the elements that a stage has given in this pass, from a copy of it."""
-    from .side import SideNode  # That module builds on the loading of states.
+    from ..side import SideNode  # That module builds on the loading of states.
 
     with contextlib.closing(SideNode(node.recipe, node.context)) as copy:
         while block := copy.read(min(_BLOCK, node.position - copy.position)):

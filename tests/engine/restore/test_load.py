@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import iterstate as its
-from tests.engine.test_matching import SOURCE, changed, draw, is_odd
+from tests.engine.restore.test_matching import SOURCE, changed, draw, is_odd
 from tests.support import read, restored, state_after, take
 
 

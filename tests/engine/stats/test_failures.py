@@ -2,7 +2,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import assert_exact, read, restored, state_after, take
+from ...support import assert_exact, read, restored, state_after, take
 
 SPEEDS = [{}, {"workers": 2}]
 

@@ -10,8 +10,8 @@ import traceback
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from .node import Node
-    from .stats import Path, Stats
+    from ..node import Node
+    from .table import Path, Stats
 
 MOST_FAILURES = 1000
 

@@ -10,8 +10,8 @@ import pytest
 
 import iterstate as its
 
-from ..executors import KINDS, dask_warns, executor_of
-from ..support import restored, state_after, take
+from ...executors import KINDS, dask_warns, executor_of
+from ...support import restored, state_after, take
 
 
 def made(reader):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .recipe import Recipe
+from ..recipe import Recipe
 
 
 @dataclass

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import printable
-from .recipe import Recipe, brief
-from .restore import changes
-from .saved import CATCH_UP, SavedStage, functions_in, traits_of
+from ...errors import printable
+from ..recipe import Recipe, brief
+from ..saved import CATCH_UP, SavedStage, functions_in, traits_of
+from .rules import changes
 
 if TYPE_CHECKING:
-    from .node import Node
+    from ..node import Node
 
 
 class _Call(NamedTuple):

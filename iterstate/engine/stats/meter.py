@@ -8,14 +8,14 @@ from itertools import chain, compress
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
-from .blocks import LazyBlock
+from ..blocks import LazyBlock
+from ..recipe import Recipe
 from .clock import Clock
 from .counts import LANE
-from .recipe import Recipe
-from .stats import Details, Path, Stats
+from .table import Details, Path, Stats
 
 if TYPE_CHECKING:
-    from .node import Node
+    from ..node import Node
 
 _MANY = 1 << 29  # More than a block has, and within the range of Python's quickest integers.
 _END: Any = object()

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, NamedTuple, TypeAlias
 
-from ..errors import MismatchError
-from ..store import codec, trees, urls
-from .advice import way_out
-from .edits import Edit, describe
-from .history import Past
+from ...errors import MismatchError
+from ...store import codec, trees, urls
+from ..history import Past
+from ..recipe import Recipe
+from ..saved import CATCH_UP, SavedStage
+from .explain import way_out
 from .matching import last_step, lone_difference
-from .recipe import Recipe
-from .saved import CATCH_UP, SavedStage
+from .outcome import Edit, describe
 from .withheld import Withheld
 
 RankStates: TypeAlias = list[SavedStage]  # One stage as each rank saved it.

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
-from .recipe import Recipe, keyed
-from .saved import RemoteSnapshot, SavedStage, Snapshot
+from ..recipe import Recipe, keyed
+from ..saved import RemoteSnapshot, SavedStage, Snapshot
 
 # For each mix, by the keys of the inputs that lead to it: for each source, "elements" and "size".
 Counts: TypeAlias = dict[tuple[str, ...], dict[str, dict[str, Any]]]

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..errors import MismatchError, printable
+from ...errors import MismatchError, printable
+from ..recipe import Recipe
+from ..saved import CATCH_UP, SavedStage, traits_of
 from . import function_edits
 from .comparison import side_by_side
-from .edits import Edit
 from .matching import last_step
-from .recipe import Recipe
-from .restore import RestoreRules, changes
-from .saved import CATCH_UP, SavedStage, traits_of
+from .outcome import Edit
+from .rules import RestoreRules, changes
 from .withheld import with_marks
 
 if TYPE_CHECKING:
-    from .node import Node
+    from ..node import Node
 
 _ON_DEVICE = "after_to_device"  # The setting of a stage that keeps elements after a `to_device`.
 _SKIPS_IT, _PASSED_IT = "will not pass through it", "passed through it already"

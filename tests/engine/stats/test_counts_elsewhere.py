@@ -6,7 +6,7 @@ import pytest
 
 import iterstate as its
 
-from ..support import take
+from ...support import take
 
 
 def mixed():

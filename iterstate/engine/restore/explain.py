@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import MismatchError
+from ...errors import MismatchError
 
 T = TypeVar("T")
 

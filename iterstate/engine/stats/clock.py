@@ -14,8 +14,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .node import Node
-    from .stats import Row
+    from ..node import Node
+    from .table import Row
 
 _BUDGET = 0.005  # The share of the time that may go into timing.
 _SWITCH_SECONDS = 0.5e-6  # About what one `switch` costs. A tick costs three times as much.

@@ -23,10 +23,10 @@ from .api.readers import (
     read_parquet,
     read_records,
     read_tfrecord,
+    read_tokens,
     read_webdataset,
 )
 from .api.switch import Switch
-from .api.tokens import read_tokens
 from .checkpoint.folder.export import load
 from .checkpoint.items.config import Config
 from .checkpoint.items.external import External

@@ -14,8 +14,7 @@ from ...engine.listing_scope import seen_files, shared_listings
 from ...errors import MissingFileError, quoted
 from ...store import remote, urls
 from ...store.storage import common_prefix, local_path
-from .bookkeeping import find_bookkeeping
-from .patterns import Options, find
+from .patterns import Options, find, find_bookkeeping
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

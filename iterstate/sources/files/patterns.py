@@ -27,6 +27,10 @@ _MAX_EXPANSION = 1_000_000
 _LONG_RANGE = (
     1000  # Of a longer one the last URL is looked up first, in case the range is mistyped.
 )
+_BOOKKEEPING = re.compile(
+    r"_(SUCCESS|temporary|(common_|spark_)?metadata|delta_log|(started|committed)_(vacuum)?\d+)"
+)
+_SPELLED = re.compile(r"(?<![^/{,])(_[^/{},:]*)([{},]?)")  # A name in a pattern, or its start.
 
 
 def find(patterns: list[str], options: Options) -> list[Match]:
@@ -261,3 +265,33 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
     if missing := [url for url in unknown if sizes.get(url, 0) is None]:
         raise DataError(f"{quoted(remote.printed(missing[0]))} is listed, but is not there")
     return list(sizes.items())
+
+
+def find_bookkeeping(paths: list[str], patterns: list[str]) -> tuple[set[str], set[str]]:
+    """Return the paths that no reader reads, and those that are no part of a Parquet table.
+
+    Spark, Dask and similar writers leave such files beside their data. They stay in a listing, so
+    that they change neither a seed's order nor a saved state. A reader takes them for empty.
+
+    Only a name that a wildcard matched counts. Photos and videos often have names that start with
+    an underscore, so pyarrow's rule holds only where a pattern takes all the files of a folder.
+    """
+    known, outside_table = set[str](), set[str]()
+    if not (suspects := {path for path in paths if "/_" in f"/{path}"}.difference(patterns)):
+        return known, outside_table
+    parts = {part for pattern in patterns for part in _SPELLED.findall(pattern)}
+    asked_for = [part + "*" * bool(brace) for part, brace in parts]
+    wildcards = [pattern.partition("::")[0] for pattern in patterns if "*" in pattern]
+    takes_all = bool(wildcards) and all(pattern.endswith("*") for pattern in wildcards)
+    for path in suspects:
+        for name in path.partition("::")[0].split("/"):
+            if name.startswith("_") and not any(_fits(name, part) for part in asked_for):
+                if _BOOKKEEPING.fullmatch(name):
+                    known.add(path)
+                if _BOOKKEEPING.fullmatch(name) or (takes_all and "=" not in name):
+                    outside_table.add(path)
+    return known, outside_table
+
+
+def _fits(name: str, part: str) -> bool:
+    return name == part or fnmatch.fnmatchcase(name, part)

@@ -17,13 +17,16 @@ from .index import (
     VERSION,
     Header,
     Index,
+    Signature,
     build,
+    digest,
     find_gaps,
     hash_record,
+    is_current,
     locked,
     open_index,
+    signature_of,
 )
-from .index_signature import Signature, digest, is_current, signature_of
 from .reader import Reader, log
 
 _OPEN_FILES = 32

@@ -12,8 +12,8 @@ import msgspec
 from ...engine import Plan
 from ...store import trees
 from ..files.file import Damage, File
-from .lines import Lines
 from .reader import Bad, Page
+from .text import Lines
 
 _ARRAY_OF_OBJECTS = re.compile(rb"\[\s*\{.*\}\s*\]", re.DOTALL)
 _JSON_NAME = re.compile(r"\.json(\.(gz|zstd?|xz|bz2))?($|\?|::)", re.IGNORECASE)

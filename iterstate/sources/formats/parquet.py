@@ -1,6 +1,7 @@
-"""Parquet, through pyarrow."""
+"""Parquet, through pyarrow. A batch stays in columns until its rows are needed."""
 
 import contextlib
+import functools
 import re
 import tempfile
 from bisect import bisect_right
@@ -8,16 +9,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+
 from ...engine import Change, Plan, RestoreRules
 from ...engine.blocks import Block, LazyBlock, Offsets, between, scaled
 from ...errors import DataError, Error, need, printable, quoted
 from ..files.file import Damage, File, RawStream
 from ..files.listing import listed_among
-from .parquet_rows import Rows
 from .reader import Bad, Page, Reader, too_large
 
 _PAGE_BYTES = 4 << 20
-_MANY_ROWS = 16  # For a smaller batch, stacking rows is quicker than a call of pyarrow.
+# A call of pyarrow pays only for this many rows. Fewer are made together with their neighbours.
+_MANY_ROWS = 16
 _NOT_PARQUET = "the file is damaged, or is not Parquet"
 # The column chunks of a remote file are fetched for about this many bytes of row groups at a time,
 # and those with only a small gap between them in one request. A huge row group is streamed.
@@ -25,6 +28,14 @@ _WINDOW_BYTES, _GAP_BYTES, _HUGE_BYTES = 32 << 20, 8 << 10, 256 << 20
 # Failures of this machine, which pyarrow's C++ libraries report with the classes of bad data.
 _NO_MEMORY = re.compile(r"bad_alloc|out of memory|not enough memory|alloc\w* .*failed", re.I)
 _NO_SUPPORT = re.compile(r"support for codec .* not built|failed to launch worker thread", re.I)
+# The Arrow types that `stack` takes, with their dtype and the one that `batch` gives their values.
+_NUMBERS = {
+    **{name: (name, "int64") for name in ("int8", "int16", "int32", "int64")},
+    **{name: (name, "int64") for name in ("uint8", "uint16", "uint32")},
+    "float": ("float32", "float64"),
+    "double": ("float64", "float64"),
+}
+_TEXTS = ("string", "large_string", "binary", "large_binary")
 
 
 def check_columns(columns: Sequence[str] | None) -> list[str] | None:
@@ -42,7 +53,7 @@ class Parquet(Reader):
     """The cursor is a row group, and a row in it. A page's records are indices into `rows`."""
 
     kind, unit = "read_parquet", "row"
-    rows: Rows
+    rows: "Rows"
     step = 1  # A shard downstream wants only every so many rows.
 
     @classmethod
@@ -239,3 +250,76 @@ class _Planned(RawStream):
             data = self.fetched[span][offset - span.start : offset - span.start + size]
         self.offset += len(data)
         return data
+
+
+class Rows:
+    """Makes the dicts of `to_pylist`, but only for the rows that are asked for.
+
+    `constants` are added to each row, whose keys then follow `order`.
+    """
+
+    def __init__(self, batch: Any, constants: dict[str, Any], order: list[str] | None) -> None:
+        self.batch, self.constants, self.order = batch, constants, order or []
+        self.ahead, self.made = range(0), list[Any]()  # Rows that were made early, to the end.
+
+    def get(self, indices: Sequence[int], step: int) -> list[Any]:
+        """Return rows that come after all earlier ones. Every `step`-th row may be wanted next."""
+        if not indices:
+            return []
+        first, ahead = indices[0], self.ahead
+        if first not in ahead:
+            if len(indices) >= _MANY_ROWS:
+                return self.make(indices)
+            ahead = range(first, len(self.batch), step)
+            self.ahead, self.made = ahead, self.make(ahead)
+        if len(indices) == 1:
+            return [self.made[ahead.index(first)]]
+        if ahead.step == 1 and type(indices) is range:
+            return self.made[first - ahead.start : indices.stop - ahead.start : indices.step]
+        if all(map(ahead.__contains__, indices)):
+            return [self.made[ahead.index(index)] for index in indices]
+        return self.make(indices)
+
+    def make(self, indices: Sequence[int]) -> list[Any]:
+        rows: list[Any] = self.select(indices).to_pylist()
+        if not self.constants:
+            return rows
+        rows = [row | self.constants for row in rows]
+        return [{name: row[name] for name in self.order if name in row} | row for row in rows]
+
+    def select(self, indices: Sequence[int]) -> Any:
+        if not indices or indices[-1] - indices[0] == len(indices) - 1:
+            return self.batch.slice(indices[0] if indices else 0, len(indices))
+        arrow = need("pyarrow", "parquet")
+        buffers = [None, arrow.py_buffer(np.array(indices, np.int64))]  # `array` imports pandas.
+        try:
+            return self.batch.take(arrow.Array.from_buffers(arrow.int64(), len(indices), buffers))
+        except NotImplementedError:  # Some types, such as string_view, can only be sliced.
+            return arrow.Table.from_batches([self.batch.slice(index, 1) for index in indices])
+
+    @functools.cached_property
+    def can_be_stacked(self) -> bool:
+        """Whether all values are plain numbers or valid text, so that `stack` cannot fail."""
+        columns = self.batch.columns
+        if self.constants or any(column.null_count for column in columns):
+            return False
+        if not all(str(column.type) in (*_NUMBERS, *_TEXTS, "bool") for column in columns):
+            return False
+        try:
+            self.batch.validate(full=True)
+        except ValueError:
+            return False
+        return True
+
+    def stack(self, indices: Sequence[int]) -> dict[str, Any]:
+        """Return what `batch` would make of these rows."""
+        columns = map(_stacked, self.select(indices).columns)
+        return dict(zip(self.batch.schema.names, columns, strict=True))
+
+
+def _stacked(column: Any) -> Any:
+    if (kind := str(column.type)) in _NUMBERS:
+        stored, stacked = _NUMBERS[kind]
+        start, stop = column.offset, column.offset + len(column)
+        return np.frombuffer(column.buffers()[1], stored, stop)[start:].astype(stacked)
+    return np.array(column.to_pylist()) if kind == "bool" else column.to_pylist()

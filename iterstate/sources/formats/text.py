@@ -1,4 +1,4 @@
-"""Text files as blocks of whole lines in UTF-8, whatever their encoding and line ends.
+"""Lines of text, and blocks of whole lines for the other text formats, in any encoding.
 
 Lines are cut before they are decoded, because a saved state holds a byte offset and
 `io.TextIOWrapper` cannot tell one.
@@ -8,14 +8,14 @@ import codecs
 import contextlib
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..files.file import Damage, File
-from .reader import Bad, too_large
+from .reader import Bad, Page, Reader, too_large
 
 _BLOCK_BYTES = 1 << 17
 
@@ -27,6 +27,50 @@ class Cursor(NamedTuple):
     line: int
     encoding: str
     newline: str
+
+
+class Lines(Reader):
+    kind, unit = "read_lines", "line"
+    skips_blank_lines = False  # If so, a block that is all blank is not even split.
+
+    def scan(self, file: File, cursor: Any) -> Iterator[Page]:
+        if cursor is None:
+            cursor = start_of(file, self.config["encoding"], self.limit)
+        start = Cursor(*cursor)
+        _, line, self.encoding, self.newline = start
+        for offset, stored in stored_blocks(file, start, self.limit):
+            cursor = offset, line, *start[2:]
+            if isinstance(stored, Bad):
+                yield Page(cursor, [stored], [line], clean=False)
+                line += 1
+            elif (block := to_utf8(stored, start)).isspace() and self.skips_blank_lines:
+                line += block.count(self.newline.encode())
+            else:
+                lines = split(block, self.newline)
+                yield Page(cursor, lines, range(line, line + len(lines)), stored=stored)
+                line += len(lines)
+
+    def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:
+        cursor, block = Cursor(*page.cursor), page.stored
+        starts, stops = spans(block, cursor)
+        lines = [page.places[i] - cursor.line for i in kept]
+        offsets = [cursor.offset + starts[i] for i in lines]
+        return offsets, [block[starts[i] : stops[i]] for i in lines]
+
+    @staticmethod
+    def decode(stored: list[bytes], encoding: str) -> list[Any]:
+        return [line.decode(encoding) for line in stored]
+
+    def parse(self, records: list[Any]) -> list[Any]:
+        joined = b"".join(records).decode()
+        lines = (joined.replace("\r\n", "\n") if "\r" in joined else joined).split(self.newline)
+        return lines[: len(records)]
+
+    def parse_one(self, record: Any) -> Any:
+        try:
+            return Lines.parse(self, [record])[0]
+        except UnicodeDecodeError:
+            return undecodable(self.encoding)
 
 
 def check_encoding(encoding: str) -> str:
@@ -63,12 +107,6 @@ def start_of(file: File, encoding: str, limit: int) -> Cursor:
             if "\n" in text or (size > limit + 1 and not has_cr):
                 return Cursor(offset, 1, encoding, "\n")
     return Cursor(offset, 1, encoding, "\r" if has_cr else "\n")
-
-
-def blocks(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[int, bytes | Bad]]:
-    """Yield `stored_blocks` in UTF-8."""
-    for offset, block in stored_blocks(file, cursor, limit):
-        yield offset, block if isinstance(block, Bad) else to_utf8(block, cursor)
 
 
 def stored_blocks(file: File, cursor: Cursor, limit: int) -> Iterator[tuple[int, bytes | Bad]]:

@@ -255,7 +255,7 @@ class _RestOfEpoch(collections.abc.Iterator[Any]):
         try:
             element, loader._lookahead = loader._lookahead, _NOTHING
             if element is _NOTHING and before[0].generators:  # It is made for the second time.
-                with generators.set_to(before[0].generators):
+                with generators.preserved(before[0].generators):
                     element = next(iterator, _NOTHING)
             elif element is _NOTHING:
                 element = next(iterator, _NOTHING)

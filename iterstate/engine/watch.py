@@ -13,15 +13,15 @@ import contextlib
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from ..errors import printable
 from ..store import codec, generators
 from ..store.digest import digest
+from . import draws
 from .context import Context
-from .held_generators import borrowed, held_by, marks
 from .resumable import Resumable
 
 _WINDOW = 16  # So many calls in a row are watched, at first and after a generator has moved.
@@ -82,7 +82,7 @@ class Watch:
         if count > _WINDOW and count & (count - 1) and not is_suspected:  # Only powers of two.
             return fn(*args)
         if count <= 2 and self.seeks_own:  # The first call may have made one.
-            self.held = held_by(fn, "fn")
+            self.held = generators.held_by(fn, "fn")
         spare = None
         if is_suspected:
             with contextlib.suppress(Exception):  # An input that cannot be copied is not tried.
@@ -104,10 +104,9 @@ class Watch:
         return result
 
     def marks(self) -> dict[str, Any]:
-        found = marks(self.held)
+        found = generators.read(self.held)
         if self.sees_globals:
-            state = generators.capture(cuda=False)
-            found[_GLOBALS] = state["python"], codec.fingerprint(state["numpy"]), state["torch"]
+            found[_GLOBALS] = generators.comparable(generators.capture(cuda=False))
         return found
 
     def moved_since(self, before: dict[str, Any]) -> list[str]:
@@ -117,8 +116,8 @@ class Watch:
         """Return the generator that decides the results, if one of those that moved does."""
         if not self.is_ahead and all(_is_kept(self.held[path]) for path in moved):
             return moved[0]  # More calls might change an item.
-        results = set()
-        with borrowed({} if self.is_ahead else self.held), contextlib.suppress(Exception):
+        results, own = set(), {} if self.is_ahead else self.held
+        with generators.own_preserved(own), contextlib.suppress(Exception):
             for count in range(1, _MOST_REPEATS + 1):
                 before = self.marks()
                 result = fn(*copy.deepcopy(args))
@@ -167,7 +166,50 @@ def watch_for(context: Context, fn: Any, name: str, advice: str, seeks_own: bool
     return found
 
 
+def read_without_draws(
+    held: dict[str, Any], read: Callable[[Any], Any], where: Any, in_background: bool
+) -> Any:
+    """Return `read(where)`, and raise if it draws from where a generator happens to stand.
+
+    When a generator moves, the read is repeated. One that the data set seeds for each item ends in
+    the same place again, and is dropped from `held`.
+    """
+    before, items = generators.read(held), read(where)
+    if (after := generators.read(held)) == before:
+        return items
+    digest = codec.fingerprint(items) if in_background else None
+    again, last = read(where), generators.read(held)
+    for path in [path for path in held if before[path] != after[path]]:
+        if last[path] == after[path]:
+            del held[path]
+        # Beside a background thread, it may be the training loop that draws.
+        elif digest is None or digest != codec.fingerprint(again):
+            raise ValueError(
+                f"the data set draws from {printable(path)}, a random generator whose state is not "
+                "saved, so a restore would give other items. Give from_sequence a global_seed, "
+                "which seeds that generator for each item, or draw in random_map"
+            )
+    return again
+
+
+@contextlib.contextmanager
+def seeding(held: dict[str, Any]) -> Iterator[Callable[[int], None]]:
+    """Lend the function behind `global_seed`, and put the generators back afterwards.
+
+    It seeds the global generators, and each of the `held` ones differently.
+    """
+    own = list(enumerate(held.values()))
+    with generators.borrowed() as seed_globals, generators.own_preserved(held):
+
+        def seed(word: int) -> None:
+            seed_globals(word)
+            for number, generator in own:
+                generators.seed(generator, draws.make_key(word, number)[0])
+
+        yield seed
+
+
 def _is_kept(generator: Any) -> bool:
     items = [item for named in list(items_of_savers.values()) for item in named.values()]
-    held = (held_by(item).values() for item in items if not isinstance(item, Resumable))
+    held = (generators.held_by(item).values() for item in items if not isinstance(item, Resumable))
     return any(found is generator for some in held for found in some)

@@ -1,6 +1,5 @@
 """What the integrations share: feeding a trainer, and keeping each rank's state in a file."""
 
-import contextlib
 import copy
 import json
 import re
@@ -72,8 +71,7 @@ def side_pass(loader: Loader[Any]) -> Iterator[Any]:
     """Yield an epoch's batches for a hook, and move neither `loader` nor the global generators."""
     batches, state, end = _from_a_copy(loader), generators.capture(), object()
     while True:
-        with generators_kept():
-            generators.put_back(state)
+        with generators.preserved(state):
             batch, state = next(batches, end), generators.capture()
         if batch is end:
             return
@@ -114,16 +112,6 @@ def refusal(text: str, comparison: str) -> MismatchError:
     error = MismatchError(text)
     error.comparison = comparison
     return error
-
-
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    """Put the global generators back as they were, whatever the block draws."""
-    before = generators.capture()
-    try:
-        yield
-    finally:
-        generators.put_back(before)
 
 
 def write_rank_file(folder: Any, rank: int, world_size: int, state: dict[str, Any]) -> None:

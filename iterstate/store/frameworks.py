@@ -35,10 +35,6 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value) or is_jax(value)
 
 
-def is_torch_generator(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Generator", ()))
-
-
 def buffer_of(value: Any) -> tuple[str, int] | None:
     """Return the device and address of an array's underlying buffer, or None for other values."""
     if isinstance(value, np.ndarray) and value.size:
@@ -289,51 +285,3 @@ def hand_over(leaves: Iterable[tuple[Any, Any]]) -> None:
                 if stream != (default := torch.cuda.default_stream(device)):
                     stream.wait_stream(default)
             leaf.record_stream(streams[device])
-
-
-# torch's global generators
-
-
-def torch_generator() -> Any:
-    """torch's CPU generator, or None where torch is not installed."""
-    try:
-        return need("torch", "torch").default_generator
-    except ImportError:
-        return None
-
-
-def torch_rng_state(cuda: bool) -> dict[str, Any]:
-    """Return the states of the CPU, of the current CUDA device, and of all if there are several.
-
-    A device's generator lives on the host, so reading it makes no context on that device.
-    """
-    if not (torch := sys.modules.get("torch")):
-        return {}
-    states = {"cpu": torch.get_rng_state().numpy().tobytes()}
-    if cuda and torch.cuda.is_initialized():
-        devices = [state.numpy().tobytes() for state in torch.cuda.get_rng_state_all()]
-        states["cuda"] = devices[torch.cuda.current_device()]
-        if len(devices) > 1:
-            states["cuda devices"] = devices
-    return states
-
-
-def set_torch_rng_state(states: dict[str, Any]) -> None:
-    if not states or torch_generator() is None:
-        return
-    torch = sys.modules["torch"]
-
-    def tensor(data: bytes) -> Any:
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-    torch.set_rng_state(tensor(states["cpu"]))
-    if "cuda" not in states or not torch.cuda.is_available():
-        return
-    has_chosen_device = torch.cuda.is_initialized()
-    torch.cuda.init()  # Until then torch queues these calls, and runs a queued seed after them.
-    count, devices = torch.cuda.device_count(), states.get("cuda devices", [])
-    for index, data in enumerate(devices[:count]):
-        torch.cuda.set_rng_state(tensor(data), index)
-    # A rank may have another device than it had, and its state goes with it.
-    if has_chosen_device or len(devices) != count:
-        torch.cuda.set_rng_state(tensor(states["cuda"]), torch.cuda.current_device())

@@ -59,8 +59,8 @@ def check_resume(make_pipeline: Make, *, limit: int = 200, fresh_process: bool =
     recipe_of(args.function("make_pipeline", make_pipeline)(), "what make_pipeline returns")
     limit = args.whole("limit", limit, 1)
     pickled = _pickled(make_pipeline) if fresh_process else b""  # Runs may change its closure.
-    before, recorder = generators.capture(), Recorder(make_pipeline)
-    try:
+    recorder = Recorder(make_pipeline)
+    with generators.preserved():
         reference = Reference(recorder, limit)
         for name, places in recorder.users_stages.items():
             for recipe, context in places[:_PLACES_PER_STAGE]:
@@ -68,8 +68,6 @@ def check_resume(make_pipeline: Make, *, limit: int = 200, fresh_process: bool =
         reference.check_restores(make_pipeline)
         if fresh_process:
             _check_in_fresh_processes(pickle.dumps((pickled, reference)))
-    finally:
-        generators.put_back(before)
 
 
 class Reference:

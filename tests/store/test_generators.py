@@ -6,7 +6,7 @@ from iterstate.store.generators import borrowed
 
 @pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
 def test_a_seed_decides_the_next_normal_value_and_the_spare_one_is_put_back(kind, monkeypatch):
-    monkeypatch.setattr("iterstate.store.frameworks.torch_generator", lambda: None)
+    monkeypatch.setattr("iterstate.store.generators.torch_generator", lambda: None)
     original, draws = np.random.get_bit_generator(), []
     np.random.set_bit_generator(kind(5))
     try:

@@ -8,7 +8,7 @@ from typing import Any, cast
 from ...engine.recipe import HasRecipe
 from ...engine.resumable import Gathered, Resumable
 from ...errors import MismatchError, quoted, warn
-from ...store import codec, frameworks, own_generators, trees
+from ...store import codec, frameworks, generators, trees
 from ...store.frames import Entry
 from ...store.generators import GlobalRNG
 from .. import models
@@ -89,7 +89,7 @@ def kind_of(item: Any) -> str | None:
             return kind
     if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
         return "object"
-    return own_generators.kind_of(item) or mutable.kind_of(item)
+    return generators.kind_of(item) or mutable.kind_of(item)
 
 
 def capture_item(
@@ -120,8 +120,8 @@ def capture_item(
     elif kind in mutable.KINDS:
         state, kinds = mutable.state_of(item, nested)
         extras = mutable.extras(aliases, kinds)
-    elif kind == own_generators.kind_of(item):
-        state = own_generators.state_of(item)
+    elif kind == generators.kind_of(item):
+        state = generators.state_of(item)
     else:
         state = item.state_dict()
     packed = codec.pack(state, quoted(name), copy=copy, known=blobs)
@@ -174,8 +174,8 @@ def prepare_item(item: Any, entry: Entry, replicated: bool, aliases: Aliases) ->
         return cast(KerasItem, item).prepare(state)
     if kind in mutable.KINDS:
         return mutable.prepare(item, state, aliases)
-    if kind == own_generators.kind_of(item):
-        return own_generators.prepare(item, state)
+    if kind == generators.kind_of(item):
+        return generators.prepare(item, state)
     return lambda: item.load_state_dict(state)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ...errors import printable, warn
-from ...store import arrow, codec, frameworks, own_generators, trees
+from ...store import arrow, codec, frameworks, generators, trees
 from .. import attributes, secrets
 
 T = TypeVar("T")
@@ -191,9 +191,7 @@ def _inside(value: Any) -> Any:
     if arrow.kind_of(value) and hasattr(value, "to_pylist"):
         return value.to_pylist()
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
-    runs = (
-        isinstance(value, Iterator) or hasattr(kind, "state_dict") or own_generators.kind_of(value)
-    )
+    runs = isinstance(value, Iterator) or hasattr(kind, "state_dict") or generators.kind_of(value)
     if runs or packages & _STATEFUL_LIBRARIES or codec.fingerprint(value):
         return None  # What the codec can store is small, and its repr is whole.
     reduce = copyreg.dispatch_table.get(kind)

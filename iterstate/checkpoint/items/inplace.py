@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...store import classes, codec, frameworks, own_generators, trees
+from ...store import classes, codec, frameworks, generators, trees
 from .. import attributes, models
 
 Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
@@ -146,7 +146,7 @@ def _is_mutable(value: Any) -> bool:
     containers = (MutableMapping, list, deque, set, bytearray, np.ndarray)
     if isinstance(value, containers) or frameworks.is_tensor(value):
         return True
-    return attributes.is_restorable(value) or bool(own_generators.kind_of(value))
+    return attributes.is_restorable(value) or bool(generators.kind_of(value))
 
 
 def is_writable(array: np.ndarray[Any, Any]) -> bool:

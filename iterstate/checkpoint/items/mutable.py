@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...errors import MismatchError, printable, quoted, warn
-from ...store import classes, codec, frameworks, own_generators, sparse, trees
+from ...store import classes, codec, frameworks, generators, sparse, trees
 from ...store.decoder import CONTAINERS, SCALARS
 from .. import attributes, models
 from . import inplace
@@ -41,7 +41,7 @@ def kind_of(item: Any) -> str | None:
 
 
 def _nested_kind(value: Any) -> str | None:
-    return "attributes" if attributes.is_restorable(value) else own_generators.kind_of(value)
+    return "attributes" if attributes.is_restorable(value) else generators.kind_of(value)
 
 
 def find_nested(item: Any) -> list[trees.Path]:
@@ -86,8 +86,8 @@ def _with_parts(tree: Any, parts: dict[Any, Any]) -> Any:
 
 
 def _own_state(value: Any) -> Any:
-    if own_generators.kind_of(value):
-        return own_generators.state_of(value)
+    if generators.kind_of(value):
+        return generators.state_of(value)
     if attributes.is_restorable(value):
         return attributes.read(value)
     return dict(value) if isinstance(value, MutableMapping) else value
@@ -168,8 +168,8 @@ def _spell(path: trees.Path, root: str) -> str:
 def _prepare_one(
     saved: Any, present: Any, path: trees.Path, where: str, loader: InPlaceLoader
 ) -> Callable[[], object]:
-    if own_generators.kind_of(present):
-        return own_generators.prepare(present, saved, where)
+    if generators.kind_of(present):
+        return generators.prepare(present, saved, where)
     if attributes.is_restorable(present):
         _check_attributes(saved, present, where)
         old = attributes.read(present)

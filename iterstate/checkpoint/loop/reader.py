@@ -158,7 +158,7 @@ class Feed:
             return []
         snapshot = self.source._snapshot()
         try:
-            with generators.set_to():  # What they draw is taken back with them.
+            with generators.preserved():  # What they draw is taken back with them.
                 return list(islice(self.elements, count))
         finally:
             self.rewind(snapshot)

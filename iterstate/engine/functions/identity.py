@@ -22,6 +22,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from ...store import objects
 from . import bytecode, source, values
 from .uses import CALL, SUPER, Key, Module, Path, Reading, Use, spell
 
@@ -449,13 +450,8 @@ def _scope(fn: FunctionType, prefix: str) -> MutableMapping[Any, _Found]:
 
 
 def _closure(fn: FunctionType, prefix: str) -> dict[str, _Found]:
-    found = {}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        try:
-            found[name] = _Found(prefix + name, cell.cell_contents, (id(cell),))
-        except ValueError:  # The variable has no value yet.
-            continue
-    return found
+    cells = objects.closure(fn).items()
+    return {name: _Found(prefix + name, cell.cell_contents, (id(cell),)) for name, cell in cells}
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:

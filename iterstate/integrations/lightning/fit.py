@@ -8,7 +8,6 @@ from typing import Any, Self
 from ...engine.resumable import merge_states
 from ...errors import need, warn
 from ...store import generators
-from .._feed import generators_kept
 from ..torch import Group
 from . import gradients, logged, progress, shared
 from .hooks import Hooks, Wrappers
@@ -150,7 +149,7 @@ class Fit(Wrappers):
         self, batches: shared.TrainingBatches, fetcher: Any, for_read_ahead: bytes | None
     ) -> None:
         batches.is_due = True
-        with generators_kept() if for_read_ahead else contextlib.nullcontext():
+        with generators.preserved() if for_read_ahead else contextlib.nullcontext():
             shared.set_generators(for_read_ahead)
             iter(fetcher)  # If the length is unknown, this reads a batch.
         fetcher.fetched += batches.progress.current.ready

@@ -8,7 +8,7 @@ from ...api.loader import Loader
 from ...engine.resumable import allowances
 from ...errors import MismatchError, warn
 from ...store import generators
-from .._feed import for_trainer, generators_kept, refusal
+from .._feed import for_trainer, refusal
 from . import shared
 from .fit import Fit
 from .shared import lightning as _lightning
@@ -122,7 +122,7 @@ class _Fit(Fit):
             if saved and before is None:
                 stack.enter_context(shared.in_epoch(self.trainer, saved["loaded_in"]))
                 if encoded := self.saved_generators(saved)[2]:
-                    stack.enter_context(generators_kept())
+                    stack.enter_context(generators.preserved())
                     shared.set_generators(encoded)
             state = generators.capture()
             original()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...errors import need
-from .._feed import generators_kept
+from ...store import generators
 
 _torch = need("torch", "torch")
 IGNORED = -100  # The label that the models' losses leave out.
@@ -54,7 +54,7 @@ def leaks(
     def result(inputs: Mapping[str, Any], changed: slice = slice(0)) -> tuple[Any, bool]:
         others = tokens.clone()
         others[row, changed] = (tokens[row, changed].long() - 1).abs().to(tokens.dtype)
-        with generators_kept(), _torch.no_grad():
+        with generators.preserved(), _torch.no_grad():
             loss, logits = run({**inputs, "input_ids": others})
         if _torch.is_tensor(logits) and logits.shape[:2] == tokens.shape:
             return logits[row, start : start + _COMPARED].to(_torch.float32, copy=True), True

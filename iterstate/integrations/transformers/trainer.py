@@ -124,7 +124,7 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
     def _call_event(self, original: Callable[..., Any], event: str, *args: Any, **kw: Any) -> Any:
         """Call the callbacks, with the generators as an unbroken run has them."""
         if event == "on_save":  # It comes after the checkpoint, and a resumed run leaves it out.
-            with _feed.generators_kept():
+            with generators.preserved():
                 return original(event, *args, **kw)
         control, step = original(event, *args, **kw), self.state.global_step
         if event == "on_train_begin" and self._saved_after == "on_epoch_end":
@@ -253,7 +253,7 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
         """Evaluate, and put the generators back. A resumed run may not evaluate at this step."""
         if dataset.has_own_seed(self.data_collator):
             self.data_collator.generator = None  # Each evaluation then starts from the seed.
-        with _feed.generators_kept():
+        with generators.preserved():
             return super()._evaluate(*args, **kwargs)
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -275,8 +275,7 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
             if self.args.should_save:
                 checkpoints.begin(folder, size)
             if not self.args.save_only_model:
-                with _feed.generators_kept():
-                    generators.put_back(generator_state)
+                with generators.preserved(generator_state):
                     super()._save_rng_state(str(folder))
                 rounds.save(self, folder, present_round)
             state = {

@@ -6,9 +6,9 @@ from typing import Any
 
 from ... import args
 from ...engine import Plan
-from ...engine.inspection import is_a
 from ...errors import DataError, quoted
 from ...store import trees
+from ...store.objects import is_a
 from ..files import compression
 from ..files.file import Damage, File
 from .reader import MAX_RECORD_BYTES, Page, Reader

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...engine import Plan
 from ...engine.blocks import Block, LazyBlock, Positions
-from ...engine.inspection import is_a
 from ...store import codec, frameworks, trees, urls
+from ...store.objects import is_a
 from .content import content_of
 from .sample import SampledSource, column_names, sample_of
 

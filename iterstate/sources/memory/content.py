@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ...engine.inspection import attributes, is_a
 from ...store import codec, frameworks
+from ...store.objects import attributes, is_a
 from ..files.file import samples
 from ..files.listing import Listing
 from .sample import is_container

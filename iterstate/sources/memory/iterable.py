@@ -17,9 +17,9 @@ import xxhash
 from ... import args
 from ...engine import Plan, RestoreRules, SavedStage, Stage
 from ...engine.blocks import Block
-from ...engine.inspection import MAX_OBJECTS, is_a, references
 from ...engine.tracers import Numbered
 from ...store import codec, trees, urls
+from ...store.objects import is_a, reachable
 from .content import content_of
 from .sample import sample_of
 
@@ -197,17 +197,6 @@ class FromIterable(Stage):
         items, self.items, self.stateful = self.items, None, None
         if hasattr(items, "gi_frame"):  # A generator's `finally` should run now.
             items.close()  # type: ignore[union-attr]
-
-
-def reachable(roots: list[Any]) -> Iterable[Any]:
-    """Return the roots and the objects that they hold, nearest first, up to a limit."""
-    queue, seen = list(roots), dict[int, Any]()
-    for value in queue:
-        if id(value) not in seen and len(seen) < MAX_OBJECTS:
-            seen[id(value)] = value
-            if not is_a(value, "datasets", "Dataset"):
-                queue += [part for _, part in references(value)]
-    return seen.values()
 
 
 def shards_of(stream: Any, in_order: bool = True) -> str | None:

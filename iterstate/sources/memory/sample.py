@@ -17,9 +17,9 @@ import numpy as np
 import xxhash
 
 from ...engine import Recipe, RestoreRules, SavedStage
-from ...engine.inspection import MAX_OBJECTS, attributes, is_a, references
 from ...engine.stage import IndexedSource
 from ...store import frameworks
+from ...store.objects import Walk, attributes, is_a, references
 from ...store.storage import common_prefix
 from ..changes.slices import check_slices
 
@@ -88,12 +88,13 @@ def _held_sequences(dataset: Any) -> Iterator[tuple[str, list[Any]]]:
     That is any sequence, however it is reached, with at least one entry for each item. A cache
     that fills during a run is told from data by how it starts: short, or full of one placeholder.
     """
-    queue, seen = deque([("", dataset, len(dataset))]), dict[int, Any]()
-    while queue and len(seen) < MAX_OBJECTS:
-        path, value, items = queue.popleft()
-        if id(value) in seen or isinstance(value, os.PathLike) or (path and callable(value)):
-            continue
-        seen[id(value)], length = value, _length(value)
+
+    def is_not_data(path: str, value: Any) -> Any:
+        return isinstance(value, os.PathLike) or (path and callable(value))
+
+    walk = Walk({"": dataset}, len(dataset), is_not_data)
+    for path, value, items in walk:
+        length = _length(value)
         if length >= max(items, 1) and (rows := _spaced_rows(value)) is not None:
             if max(Counter(ascii([*_values(row)]) for row in rows).values()) <= 0.75 * len(rows):
                 yield path, rows
@@ -104,7 +105,7 @@ def _held_sequences(dataset: Any) -> Iterator[tuple[str, list[Any]]]:
             items = items if is_list or isinstance(value, Mapping) else min(items, length or items)
             for step, part in references(value):
                 if not _CACHE.search(step):
-                    queue.append((path + step, part, _length(part) if has_shards else items))
+                    walk.add(path + step, part, _length(part) if has_shards else items)
 
 
 def _length(value: Any) -> int:

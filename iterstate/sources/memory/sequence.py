@@ -6,12 +6,10 @@ from typing import Any
 from ... import args
 from ...engine import Change, Plan, RestoreRules, draws
 from ...engine.blocks import Block, LazyBlock, Positions
-from ...engine.held_generators import borrowed
 from ...engine.recipe import HasRecipe
-from ...engine.watch import FOR_SEQUENCES, watch_for
+from ...engine.watch import FOR_SEQUENCES, read_without_draws, seeding, watch_for
 from ...store import generators, trees, urls
 from .content import content_of
-from .held_generators import generators_of, read_without_draws
 from .sample import SampledSource, by_position, is_container, sample_of, sample_of_first
 
 _CHECKED_ROWS = 32  # So many rows of a list are searched for signed URLs.
@@ -41,14 +39,14 @@ class FromSequence(SampledSource):
                 self.get_one = watch.around(self.rows.__getitem__)
                 self.get_many = self.get_many and watch.around(self.get_many)
         self.is_unread = True
-        self.held = generators_of(seq)
+        self.held = _generators_of(seq)
         if type(seq) in (list, tuple):
             urls.note_signed_hosts(seq[:: 1 + len(seq) // _CHECKED_ROWS])
 
     def note_first(self, item: Any) -> None:
         urls.note_signed_hosts(item)
         self.is_unread = False
-        self.held = generators_of(self.seq)  # A data set may make one when it is first read.
+        self.held = _generators_of(self.seq)  # A data set may make one when it is first read.
 
     def watched(self, read: Callable[[Any], Any], where: Any) -> Any:
         return read_without_draws(self.held, read, where, self.node.context.in_background)
@@ -123,13 +121,19 @@ class SeededSequence(FromSequence):
     def read_at(self, positions: Positions) -> Block:
         known = self.held.keys()
         indices, items = positions.tolist(), list[Any]()
-        with generators.borrowed() as seed, borrowed(self.held) as seed_own:
+        with seeding(self.held) as seed:
             for index, word in zip(indices, draws.words(self.key, indices).tolist(), strict=True):
                 seed(word)
-                seed_own(word)
                 items += self.items_at([index])
         # A generator that the first item has made was not seeded.
         return items if self.held.keys() == known else self.read_at(positions)
 
     def read_available(self) -> None:
         return None
+
+
+def _generators_of(seq: Any) -> dict[str, Any]:
+    """Return the generators that reading an item may draw from, by their paths."""
+    if is_container(seq) or by_position(seq) is not seq:
+        return {}
+    return generators.held_by(seq)

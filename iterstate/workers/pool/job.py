@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...engine import draws, held_generators
-from ...engine.watch import DrawsError, Watch
+from ...engine import draws
+from ...engine.watch import DrawsError, Watch, seeding
 from ...store import generators, trees
 from ..transport.worker import Failed
 
@@ -63,19 +63,18 @@ class Job:
         held, results = self.held or {}, list[Any]()
         if is_new := self.held is None and bool(items):
             items = list(items)
-            held, first = held_generators.held_by(self.fn), trees.copy(items[0])
-        with generators.borrowed() as seed, held_generators.borrowed(held) as seed_own:
+            held, first = generators.held_by(self.fn), trees.copy(items[0])
+        with seeding(held) as seed:
             for item, word in zip(items, words, strict=True):
                 try:
                     seed(word)
-                    seed_own(word)
                     results.append(self.fn(item))
                 except Exception as error:
                     results.append(Failed(error))
                     if stop:
                         break
                 if is_new:
-                    is_new, self.held = False, held_generators.held_by(self.fn)
+                    is_new, self.held = False, generators.held_by(self.fn)
                     if self.held.keys() != held.keys():  # The first call has made one.
                         return self.run_seeded([first, *items[1:]], words, stop)
         return results

@@ -20,6 +20,7 @@ from ...engine.functions import bytecode
 from ...engine.functions.identity import is_own_code
 from ...engine.functions.values import plain_digest
 from ...errors import WorkerError
+from ...store import objects
 
 Place: TypeAlias = tuple[Any, str]  # A module or a class, and the name of a variable in it.
 
@@ -59,14 +60,11 @@ class Search:
 
     def visit_function(self, fn: FunctionType, is_imported: bool) -> None:
         code, home = fn.__code__, sys.modules.get(fn.__globals__.get("__name__", ""))
-        cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+        cells = objects.closure(fn)
         for (name, *steps), role, _ in bytecode.read(code).uses:
             if name in cells:
-                try:
-                    value = cells[name].cell_contents
-                except ValueError:  # It has no value yet.
-                    continue
-            elif name not in bytecode.global_names(code):
+                value = cells[name].cell_contents
+            elif name in code.co_freevars or name not in bytecode.global_names(code):
                 continue
             elif is_imported:
                 value, steps = home, [name, *steps]

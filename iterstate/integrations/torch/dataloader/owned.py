@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ....engine.inspection import MAX_OBJECTS, is_a, references
 from ....engine.resumable import Resumable
 from ....errors import need
 from ....store import generators
+from ....store.objects import Walk, is_a, references
 
 torch = need("torch", "torch")
 
@@ -51,14 +51,10 @@ class Owned:
     def find(self) -> None:
         """Look for the parts again, as the script may have replaced some."""
         self.generators, self.objects, self.own = dict(GLOBALS), dict[str, Any](), dict[str, Any]()
-        queue = deque((path, value, not path) for path, value in self.roots.items())
-        seen = {id(value): value for value in (self.leave_out, *GLOBALS.values())}
-        while queue and len(seen) < MAX_OBJECTS:
-            path, value, is_own = queue.popleft()
-            is_closed = isinstance(value, _CLOSED) or is_a(value, "datasets", "Dataset")
-            if id(value) in seen or is_closed or _is_plain(value):
-                continue
-            seen[id(value)] = value
+        walk = Walk({}, skips=_is_closed, seen=(self.leave_out, *GLOBALS.values()))
+        for path, root in self.roots.items():
+            walk.add(path, root, not path)
+        for path, value, is_own in walk:
             if isinstance(value, _GENERATORS):
                 self.generators[path] = value
                 continue
@@ -68,7 +64,7 @@ class Owned:
             is_own &= not has_state(value)  # Its state methods answer for its parts.
             for step, part in references(value):
                 is_part = isinstance(value, list | tuple) or _is_data(part)
-                queue.append((path + step, part, is_own and is_part))
+                walk.add(path + step, part, is_own and is_part)
 
     def attributes(self, of_all: bool = False) -> dict[Key, Any]:
         """Return the plain attributes that a state keeps or, with `of_all`, all that there are."""
@@ -173,6 +169,10 @@ def _state_of(part: Any) -> bytes | None:
 
 def is_hugging_face(value: Any) -> bool:
     return is_a(value, "datasets", "IterableDataset")
+
+
+def _is_closed(path: str, value: Any) -> bool:
+    return isinstance(value, _CLOSED) or is_a(value, "datasets", "Dataset") or _is_plain(value)
 
 
 def _is_data(value: Any) -> bool:

@@ -13,8 +13,9 @@ from ....api.loader import Loader
 from ....engine.resumable import RestoreOptions
 from ....engine.saved import SavedStage, flatten
 from ....errors import MismatchError, need, warn
-from ....sources.memory.iterable import OTHER_SHARDS, reachable, shards_of
+from ....sources.memory.iterable import OTHER_SHARDS, shards_of
 from ....sources.memory.sample import sample_of, samples_differ
+from ....store.objects import reachable
 from . import format_2
 from .owned import GLOBALS
 from .reading import Memory, Progress, window_of
@@ -230,14 +231,14 @@ def _check_workers(passes: Any, saved: dict[str, Any]) -> None:
         why = "its sampler draws from a global generator as the workers read ahead"
         if before == loader.num_workers:
             raise MismatchError(f"{why}. Set prefetch_factor={saved['window'] // before}")
-    elif _asks_for_worker(list(reachable([loader.dataset, loader.collate_fn]))):
+    elif _asks_for_worker(reachable([loader.dataset, loader.collate_fn])):
         why = "the data set or collate_fn calls get_worker_info()"
     if why and before != loader.num_workers:
         text = f"it was saved with num_workers={before} and now has {loader.num_workers}"
         raise MismatchError(f"{text}, and {why}. Set num_workers={before}")
 
 
-def _asks_for_worker(objects: list[Any]) -> bool:
+def _asks_for_worker(objects: Any) -> bool:
     codes = [one.__code__ for one in objects if isinstance(one, types.FunctionType)]
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]

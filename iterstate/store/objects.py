@@ -1,21 +1,66 @@
-"""Looking at what a user's data set holds, without asking it for any item."""
+"""Looking at what a user's data set or function holds, without asking it for any item.
 
-import contextlib
+The paths that a walk finds, and their order, are in stored states. So `references` must not change.
+"""
+
 import dis
 import functools
-import random
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
-MAX_OBJECTS = 2000
+_MAX_OBJECTS = 2000
 _MAX_ENTRIES = 32  # How many entries of one list or dict are searched.
 _LIBRARIES = frozenset({"builtins", "numpy", "pandas", "pyarrow", "typing", "abc", "logging"})
+
+
+class Walk:
+    """Visits objects, nearest first and each once, up to a limit. The caller says where it goes.
+
+    Iterating yields a path, an object and a note. The walk goes on into an object only if the
+    caller calls `enter` for it, or `add` for some of its `references`, each with a note of its own.
+
+    Args:
+        roots: The objects to start from, by the text with which their paths begin.
+        note: The note of the roots.
+        skips: Says of a path and an object that it is neither to be visited nor counted.
+        seen: Objects that count as visited already.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        note: Any = None,
+        skips: Callable[[str, Any], Any] = lambda path, value: False,
+        seen: Iterable[Any] = (),
+    ) -> None:
+        self.queue = deque((path, value, note) for path, value in roots.items())
+        self.skips, self.seen = skips, {id(value): value for value in seen}
+
+    def __iter__(self) -> Iterator[tuple[str, Any, Any]]:
+        while self.queue and len(self.seen) < _MAX_OBJECTS:
+            path, value, note = self.queue.popleft()
+            if id(value) not in self.seen and not self.skips(path, value):
+                self.seen[id(value)] = value
+                yield path, value, note
+
+    def add(self, path: str, value: Any, note: Any = None) -> None:
+        self.queue.append((path, value, note))
+
+    def enter(self, path: str, value: Any) -> None:
+        self.queue.extend((path + step, part, None) for step, part in references(value))
+
+
+def reachable(roots: Iterable[Any]) -> Iterator[Any]:
+    """Yield the roots and the objects that they hold. A Hugging Face table is not entered."""
+    walk = Walk({str(number): root for number, root in enumerate(roots)})
+    for path, value, _ in walk:
+        if not is_a(value, "datasets", "Dataset"):
+            walk.enter(path, value)
+        yield value
 
 
 def is_a(value: object, library: str, *names: str) -> bool:
@@ -29,27 +74,18 @@ def attributes(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **slots}
 
 
-def find_generators(holder: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
-    """Yield the path and object of each generator in `holder` that is not a global one."""
-    queue = deque([(name, holder)])
-    seen: dict[int, Any] = {}
-    while queue and len(seen) < MAX_OBJECTS:
-        path, value = queue.popleft()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if _is_own_generator(value):
-            yield path, value
-        else:
-            queue.extend((path + step, part) for step, part in references(value))
+def closure(function: types.FunctionType) -> dict[str, Any]:
+    """Return the cells of a function's enclosing variables by name, if they have a value yet."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell for name, cell in cells if _is_filled(cell)}
 
 
-def _is_own_generator(value: Any) -> bool:
-    if is_a(value, "torch", "Generator"):
-        return value is not sys.modules["torch"].default_generator
-    kinds = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
-    shared = vars(random)["_inst"], np.random.mtrand._rand
-    return isinstance(value, kinds) and not any(value is generator for generator in shared)
+def _is_filled(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
 
 
 def references(value: Any) -> Iterator[tuple[str, Any]]:
@@ -80,9 +116,7 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     if _is_library(function) or code.co_name == "__init__":
         return
     yield ".__defaults__", function.__defaults__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            yield f"'s {name}", cell.cell_contents
+    yield from ((f"'s {name}", cell.cell_contents) for name, cell in closure(function).items())
     for instruction in dis.get_instructions(code):
         if instruction.opname == "LOAD_GLOBAL":
             yield f"'s {instruction.argval}", function.__globals__.get(instruction.argval)

@@ -94,7 +94,7 @@ class FromIterable(Stage):
         if self.anchor.get("epoch") is not None:
             _set_epoch(iterable, self.anchor["epoch"])
         # The shuffle buffer of a Hugging Face stream is not in that stream's state.
-        replay |= any(hasattr(step, "buffer_size") for step in _hugging_face_steps(iterable))
+        replay |= any(hasattr(step, "buffer_size") for step in hugging_face_steps(iterable))
         replay |= self.anchor["at"] > 0 and self.anchor["state"] is None
         if not replay:
             self.use_state_of(iterable)
@@ -204,7 +204,7 @@ def shards_of(stream: Any, in_order: bool = True) -> str | None:
 
     Without `in_order`, the order counts only for a Hugging Face stream. Another may shuffle a list.
     """
-    steps = _hugging_face_steps(stream)
+    steps = hugging_face_steps(stream)
     roots = [getattr(step, "kwargs", None) for step in steps] if steps else [stream]
     found: list[Any] = []
     for value in reachable(roots):
@@ -248,7 +248,7 @@ def _epoch_number(passes: tuple[int, ...]) -> int:
 
 
 def _set_epoch(iterable: Any, epoch: int) -> None:
-    if steps := _hugging_face_steps(iterable):
+    if steps := hugging_face_steps(iterable):
         # A stream that the user has not shuffled keeps its order: set_epoch would mix its files.
         if epoch and any(getattr(step, "generator", None) for step in steps):
             iterable._epoch = 0  # Until here, our copy shared a tensor with the user's stream.
@@ -264,7 +264,7 @@ def _set_epoch(iterable: Any, epoch: int) -> None:
         target.set_epoch(epoch)
 
 
-def _hugging_face_steps(iterable: Any) -> list[Any]:
+def hugging_face_steps(iterable: Any) -> list[Any]:
     """The steps that a Hugging Face stream is made of, or none for another iterable."""
     if not is_a(iterable, "datasets", "IterableDataset") or not hasattr(iterable, "_ex_iterable"):
         return []

@@ -76,10 +76,12 @@ def by_position(seq: Any) -> Any:
 def sample_of(seq: Any, name: str = "items") -> dict[str, str]:
     """Return a digest of `seq`, or of each sequence in it, by a key that says where that is."""
     if (rows := _spaced_rows(seq)) is not None:
-        return {name: _digest(rows)}
+        return {name: digest_of_rows(rows)}
     parts = islice(_held_sequences(seq), _MAX_PARTS)
     # The way to a part is hashed because it may go through a dict whose keys are secret.
-    return {xxhash.xxh3_64_hexdigest(ascii(path).encode()): _digest(rows) for path, rows in parts}
+    return {
+        xxhash.xxh3_64_hexdigest(ascii(path).encode()): digest_of_rows(rows) for path, rows in parts
+    }
 
 
 def _held_sequences(dataset: Any) -> Iterator[tuple[str, list[Any]]]:
@@ -155,7 +157,7 @@ def sample_of_first(seq: Any, length: int) -> dict[str, str] | None:
     # The sample of a single path has only its last part, which other paths may share.
     if not 1 < length <= len(seq) or (rows is seq and not is_container(seq)):
         return None
-    return {"items": _digest([rows[i] for i in _spaced(length)])}
+    return {"items": digest_of_rows([rows[i] for i in _spaced(length)])}
 
 
 def _spaced(length: int) -> list[int]:
@@ -182,7 +184,7 @@ def _spaced_rows(seq: Any) -> list[Any] | None:
     return [rows[i] for i in _spaced(len(rows))]
 
 
-def _digest(rows: list[Any]) -> str:
+def digest_of_rows(rows: list[Any]) -> str:
     fields: dict[str, list[Any]] = defaultdict(list)
     for row in rows:
         for field, value in _values(row):

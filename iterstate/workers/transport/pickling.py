@@ -121,7 +121,7 @@ def _load(modules: list[str], data: bytes, sent: bytes, digests: list[Any]) -> A
     return value
 
 
-class _Call:
+class Call:
     """Unpickling this gives the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -143,14 +143,14 @@ def by_column(values: list[Any]) -> Any:
     if kinds == {np.ndarray} and first.ndim and 0 < first.nbytes <= _MOST_BYTES:
         forms = {(x.shape, x.dtype, x.flags.c_contiguous) for x in values}
         if forms == {(first.shape, first.dtype, True)} and first.dtype.kind in "biufc":
-            return _Call(list, np.array(values, first.dtype))
+            return Call(list, np.array(values, first.dtype))
     elif kinds in ({dict}, {tuple}) and first and _has_arrays(first):
         if kinds == {tuple} and len(set(map(len, values))) == 1:
-            return _Call(_tuples, *(by_column(list(part)) for part in zip(*values, strict=True)))
+            return Call(_tuples, *(by_column(list(part)) for part in zip(*values, strict=True)))
         keys = tuple(first)
         if kinds == {dict} and all(tuple(value) == keys for value in values):
             parts = [by_column([value[key] for value in values]) for key in keys]
-            return _Call(_dicts, keys, *parts) if all(type(key) is str for key in keys) else values
+            return Call(_dicts, keys, *parts) if all(type(key) is str for key in keys) else values
     return values
 
 

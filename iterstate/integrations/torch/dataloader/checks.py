@@ -13,7 +13,7 @@ from typing import Any
 from ....checkpoint import branching
 from ....errors import Error, MismatchError, warn
 from ....sources.memory.sample import sample_of, samples_differ
-from .seeded_order import Shuffled
+from .orders import Shuffled
 
 _FOLDER = os.path.dirname(__file__)
 _SECOND = "Make a second DataLoader for the other loop"

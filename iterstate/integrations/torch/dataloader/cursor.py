@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ....errors import MismatchError, warn
-from ....sources.memory.iterable import _hugging_face_steps
+from ....sources.memory.iterable import hugging_face_steps
 from .owned import GLOBALS, Owned, copy_of, has_state, is_hugging_face
 
 END = "iterstate: the end of the pass"
@@ -34,7 +34,7 @@ class Failure(NamedTuple):
 
 
 class Source:
-    """A sampler or a stream, over all its passes. Subclasses say how it makes batches."""
+    """A sampler or a stream, over all its passes. A stream also collates, in its own `finish`."""
 
     size: int | None = None  # How many of its items make a batch, or None if each is one.
     drop_last = False
@@ -50,7 +50,7 @@ class Source:
 
     def finish(self, items: Any) -> tuple[Any, str]:
         """Return a batch, and a text that describes it alike in every process."""
-        raise NotImplementedError
+        return (batch := list(items) if hasattr(items, "__next__") else items), _text(batch)
 
     def keeps_iterator(self) -> bool:
         """Say whether it takes its items from an iterator that lasts from pass to pass."""
@@ -134,7 +134,7 @@ class Cursor:
         # The shuffle buffer of a Hugging Face stream is not in that stream's state. Nor are the
         # rows that a batched map has made, or that were read ahead for interleaving. Loading the
         # state makes them again, which gives other rows if that draws random numbers.
-        steps = _hugging_face_steps(source.iterable)
+        steps = hugging_face_steps(source.iterable)
         self.uses_methods = not any(hasattr(step, "buffer_size") for step in steps)
         self.remakes = any(getattr(s, "batched", 0) or hasattr(s, "ex_iterables") for s in steps)
 
@@ -253,3 +253,12 @@ class Cursor:
             present = self.iterator is iterable and pickle.dumps(iterable.state_dict())
             if present != pickle.dumps(states["iterator"]):
                 self.iterator.load_state_dict(copy.deepcopy(states["iterator"]))
+
+
+def _text(index: Any) -> str:
+    """Describe indices in a way that is the same in every process."""
+    if isinstance(index, list | tuple | range):
+        return ",".join([f"{part}" if type(part) is int else _text(part) for part in index])
+    if hasattr(index, "tolist"):
+        return _text(index.tolist())
+    return ascii(index) if isinstance(index, int | float | str | bytes | slice) else ""

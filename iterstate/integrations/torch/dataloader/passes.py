@@ -4,21 +4,27 @@ Each `iter()` starts a pass, as under torch. The first after a load goes on from
 instead, and is on trial: if it turns out to be a peek, the next `iter()` undoes it.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....engine.resumable import Bookmark, LoopSource, RestoreOptions
 from ....errors import need, warn
-from . import peeks, saved
+from ....store import generators
+from . import saved
 from .checks import Checks, sample_of_data
+from .orders import SampledOrder
 from .owned import GLOBALS, Owned, copy_of
 from .readers import MapReader
 from .reading import Memory, Pass, Progress
-from .sampled_order import SampledOrder
 from .saved import Place
 
 torch = need("torch", "torch")
+# For each of the latest calls that began a pass: the loader's Passes, its count of bookmarks, and
+# the states before and after of the global generators that the call drew from.
+_calls: deque[tuple[Any, Any, dict[str, Any], dict[str, Any]]] = deque(maxlen=32)
 
 
 class _Restored(int):
@@ -121,7 +127,7 @@ class Passes(LoopSource):
             held = [id(x) for part in parts.own.values() for x in vars(part).values()]
             marks = parts.marks(of_all=True), parts.epochs(), held, self.loader.num_workers
             self.workers, self.dataset_marks = marks == self.dataset_marks and self.workers, marks
-        with peeks.noting_draws(self):
+        with self.noting_draws():
             now = self.current = self.new_pass()
             now.workers, self.memory = self.workers, now.memory
             now.progress = self.progress if now.is_persistent else now.progress
@@ -239,10 +245,18 @@ class Passes(LoopSource):
         if self.trial and now and now.position == self.usual_end and self.peeks_due <= 0:
             self.settle(now)
         if self.is_resuming:
-            peeks.undo_draws(lambda p: p.trial and (p is self or p._snapshot().is_dropped))
+            _undo_draws(lambda p: p.trial and (p is self or p._snapshot().is_dropped))
         if self.trial:
             self.go_back(self.trial._replace(is_dropped=False))
             self.peeks_due -= 1
+
+    @contextlib.contextmanager
+    def noting_draws(self) -> Iterator[None]:
+        """Record what a call that begins a pass draws, in case that pass is only a peek."""
+        before = generators.read(GLOBALS)
+        yield
+        if after := {k: now for k, now in generators.read(GLOBALS).items() if now != before[k]}:
+            _calls.append((weakref.ref(self), self.marked, {k: before[k] for k in after}, after))
 
     def note_left(self) -> None:
         """Record how a pass leaves the sampler or stream, to tell the script's changes later."""
@@ -323,7 +337,7 @@ class Passes(LoopSource):
         return self.reader.state() if self.reader and not self.loader.num_workers else None
 
     def _rewind(self, snapshot: Place) -> None:
-        peeks.undo_draws(lambda passes: passes is self and not snapshot.is_open)
+        _undo_draws(lambda passes: passes is self and not snapshot.is_open)
         self.move_to(snapshot)
 
     def _saved_form(self, snapshot: Place) -> Any:
@@ -360,6 +374,19 @@ class Passes(LoopSource):
         return self.is_seeded or not self.order.source.keeps_iterator()
 
     def _go_back(self, bookmark: Bookmark) -> None:
-        peeks.undo_draws(lambda p: p is self or (p.trial and p._snapshot().is_dropped))
+        _undo_draws(lambda p: p is self or (p.trial and p._snapshot().is_dropped))
         place, self.is_resuming = bookmark.snapshot
         self.go_back(place)
+
+
+def _undo_draws(is_undone: Callable[[Any], Any]) -> None:
+    """Undo what peeks have drawn from the global generators, where nothing else has drawn since.
+
+    It goes back through calls since their loaders' bookmarks, while `is_undone` holds for those.
+    """
+    while _calls and (passes := _calls[-1][0]()) and is_undone(passes):
+        _, marked, before, after = _calls[-1]
+        if marked != passes.marked or generators.read({k: GLOBALS[k] for k in after}) != after:
+            return
+        generators.write(GLOBALS, before)
+        _calls.pop()

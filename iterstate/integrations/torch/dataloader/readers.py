@@ -5,7 +5,7 @@ from typing import Any
 
 from ....engine import draws
 from ....errors import need
-from ....sources.memory.sample import _digest, by_position
+from ....sources.memory.sample import by_position, digest_of_rows
 from ....store import frameworks, generators
 from .cursor import END, Cursor, Failure, Source
 from .owned import GLOBALS, Owned, has_state
@@ -106,7 +106,7 @@ class Stream(Source):
         return self
 
     def finish(self, items: Any) -> tuple[Any, str]:
-        return (batch := self.collate(items)), _digest([batch])
+        return (batch := self.collate(items)), digest_of_rows([batch])
 
     def open(self, saved: Any, is_new_pass: bool) -> None:
         owned = self.owned if hasattr(self, "owned") else self.look().owned

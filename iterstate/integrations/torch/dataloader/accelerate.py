@@ -13,8 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...errors import MismatchError, need, quoted, warn
-from .dataloader import DataLoader
+from ....errors import MismatchError, need, quoted, warn
 
 _data, _loaders = need("torch.utils.data", "torch"), need("accelerate.data_loader", "transformers")
 _Shard: Any = _loaders.DataLoaderShard
@@ -26,22 +25,23 @@ _OPTIONS = (
 
 
 @functools.cache
-def install() -> None:
-    """Wrap accelerate's functions, once."""
+def install(our_class: type) -> None:
+    """Wrap accelerate's functions, once. `our_class` is the DataLoader."""
     module = need("accelerate.accelerator", "transformers")
-    for name, wrapper in [
-        ("prepare_data_loader", _prepare),
-        ("save_accelerator_state", _save),
-        ("load_accelerator_state", _load),
-        ("skip_first_batches", _skip),
-    ]:
+    wrappers: dict[str, Any] = {
+        "prepare_data_loader": functools.partial(_prepare, our_class),
+        "save_accelerator_state": _save,
+        "load_accelerator_state": _load,
+        "skip_first_batches": _skip,
+    }
+    for name, wrapper in wrappers.items():
         setattr(module, name, functools.partial(wrapper, getattr(module, name)))
 
 
-def _prepare(original: Any, loader: Any, *args: Any, **options: Any) -> Any:
-    is_ours = isinstance(loader, DataLoader)
+def _prepare(our_class: Any, original: Any, loader: Any, *args: Any, **options: Any) -> Any:
+    is_ours = isinstance(loader, our_class)
     torchdata = sys.modules.get("torchdata.stateful_dataloader")
-    is_replaced = getattr(torchdata, "StatefulDataLoader", None) is DataLoader
+    is_replaced = getattr(torchdata, "StatefulDataLoader", None) is our_class
     if not is_ours and not (is_replaced and options.get("use_stateful_dataloader")):
         return original(loader, *args, **options)
     options["use_stateful_dataloader"] = False
@@ -65,7 +65,7 @@ def _prepare(original: Any, loader: Any, *args: Any, **options: Any) -> Any:
         theirs._drop_last |= bool(group)  # A group repeats no sample, so none is cut off.
     else:
         ours = {k: getattr(loader, k) for k in ("seed", "snapshot_every_n_steps") if is_ours}
-        base = _like(DataLoader, theirs.base_dataloader, group=False, **ours)
+        base = _like(our_class, theirs.base_dataloader, group=False, **ours)
     prepared = object.__new__(_OurShard if issubclass(type(theirs), _Shard) else _OurDispatcher)
     vars(prepared).update(vars(theirs), base_dataloader=base, iteration=base._passes.epoch)
     return prepared

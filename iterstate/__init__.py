@@ -45,7 +45,7 @@ from .errors import (
     WorkerError,
 )
 from .sources.formats.tfrecord import parse_example
-from .store.codec import register_type
+from .store.classes import register_type
 from .store.generators import GlobalRNG
 
 __version__ = "0.3.0"

@@ -1,4 +1,8 @@
-"""The `iterstate` command."""
+"""The `iterstate` command. Begin with `main`.
+
+Each command is a function that returns a `Report`, in the file of its name. `inspect.py` has `ls`
+and `verify`, and `common.py` what several need.
+"""
 
 import argparse
 import json
@@ -10,7 +14,7 @@ from typing import NoReturn
 from .. import __version__
 from ..errors import CorruptError, Error, printable
 from . import check, demo, inspect, profile, replay, show
-from .report import Report, UsageError
+from .common import Report, UsageError
 
 
 class _Parser(argparse.ArgumentParser):

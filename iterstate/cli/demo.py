@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from ..errors import Error
 from . import demo_trainer
+from .common import Report, UsageError
 from .demo_trainer import STEPS
-from .report import Report, UsageError
 
 _KILLS = [(70, signal.SIGKILL), (141, signal.SIGKILL), (233, signal.SIGTERM), (317, signal.SIGKILL)]
 

@@ -1,31 +1,16 @@
 """`iterstate ls` and `iterstate verify`. They need none of the user's code."""
 
-import datetime as dt
 import math
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..checkpoint.folder.catalog import Catalog, read_manifest
 from ..checkpoint.folder.manifest import Manifest, check_external, decode, read_part
 from ..checkpoint.scores.files import Rule
-from ..errors import CorruptError, quoted
+from ..errors import CorruptError
 from ..progress import progress_bar
-from ..store.storage import Bucket, Folder, open_store
-from .report import Report, Row, UsageError, size_text
-
-
-def open_catalog(directory: str) -> Catalog:
-    store = open_store(directory)
-    if not isinstance(store, Bucket) and not os.path.isdir(store.root):
-        raise UsageError(f"{quoted(directory)} is not a folder")
-    return Catalog(store)
-
-
-def summary(manifest: Manifest) -> Row:
-    saved = dt.datetime.fromtimestamp(manifest.time, dt.UTC).isoformat(timespec="seconds")
-    step, world_size = manifest.step, manifest.world_size
-    return {"step": step, "time": saved, "world_size": world_size, "bytes": manifest.size}
+from ..store.storage import Folder
+from .common import Report, Row, open_catalog, size_text, summary
 
 
 def _rows(catalog: Catalog, describe: Callable[[Manifest], Row]) -> Iterator[Row]:

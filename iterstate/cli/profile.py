@@ -17,11 +17,9 @@ from ..engine.stats.counts import LANE, OPENED
 from ..engine.stats.table import Details, Figures, Path, keys_in
 from ..errors import printable, quoted
 from ..progress import progress_bar
+from .common import Report, Row, UsageError, call_target, failure, raised
 from .profile_advice import Slowest, advice_for
-from .profile_limit import time_limit
-from .profile_probe import behavior_of
-from .report import Report, Row, UsageError
-from .target import call_target
+from .profile_probe import behavior_of, time_limit
 
 _BAR_WIDTH, _TEXT_WIDTH = 20, 90
 _GRACE_SECONDS = 1.0  # How long a read may go on after the time is up.
@@ -73,10 +71,9 @@ def run(target: str, seconds: float, elements: int | None) -> Report:
         try:
             measured = _measure(iterator, seconds, elements or math.inf)
         except (Exception, SystemExit) as error:
-            notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ())[-1:])
-            return _failure(f"{target} raises {error!r}{notes}")
+            return failure(f"{target} {raised(error)}")
         if not measured.elements and measured.seconds < seconds:
-            return _failure(f"{target} gave no elements, so there is nothing to profile")
+            return failure(f"{target} gave no elements, so there is nothing to profile")
         rows = _rows(measured)
         path = max(rows, key=lambda path: rows[path]["share"])
         behavior = behavior_of(iterator._recipe, path, max(seconds, _GRACE_SECONDS))
@@ -91,10 +88,6 @@ def run(target: str, seconds: float, elements: int | None) -> Report:
         "advice": advice_for(_slowest(measured, path, behavior)),
     }
     return Report(measured.elements > 0, data, _lines(data))
-
-
-def _failure(text: str) -> Report:
-    return Report(False, {"ok": False, "error": text}, text.splitlines())
 
 
 def _iterator_of(target: str) -> Iterator[Any]:

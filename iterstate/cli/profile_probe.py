@@ -6,16 +6,17 @@ and notes whether it had to wait for the GIL, and how much CPU time has been use
 
 import contextlib
 import resource
+import signal
 import sys
 import threading
 import time
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterator
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from ..engine import Context, Node, Recipe, Stage
 from ..engine.blocks import Block
 from ..engine.context import Run
 from ..engine.stats.table import Path, Row
-from .profile_limit import time_limit
 
 Behavior: TypeAlias = Literal["holds the GIL", "computes outside the GIL", "waits"]
 
@@ -100,3 +101,33 @@ def _sleeps() -> int:
     """Return how often this thread has blocked, or 0 if the system does not tell."""
     who = getattr(resource, "RUSAGE_THREAD", None)
     return 0 if who is None else resource.getrusage(who).ru_nvcsw
+
+
+class _TimeIsUp(BaseException):
+    """Like Ctrl-C, it passes through `except Exception`."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Leave the block, with no error, once `seconds` have passed. It needs the main thread.
+
+    It also ends a read that never returns.
+    """
+
+    def interrupt(*_: Any) -> NoReturn:
+        raise _TimeIsUp
+
+    # SIGALRM is left alone, as users' functions may have their own time limits.
+    arguments = threading.get_ident(), signal.SIGUSR2
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), signal.pthread_kill, arguments)
+    previous = signal.signal(signal.SIGUSR2, interrupt)
+    try:
+        with contextlib.suppress(_TimeIsUp):
+            try:
+                timer.start()
+                yield
+            finally:
+                timer.cancel()
+                timer.join()
+    finally:
+        signal.signal(signal.SIGUSR2, previous)

@@ -15,9 +15,7 @@ from ..checkpoint.folder.manifest import REPLICATED, Manifest, decode, rank_part
 from ..checkpoint.records.journal import entries_of, iterator_of
 from ..checkpoint.saver import Saver
 from ..errors import CorruptError, Error, quoted
-from .inspect import open_catalog
-from .report import Report, Row, UsageError
-from .target import call_target
+from .common import Report, Row, UsageError, as_array, call_target, jsonable, open_catalog
 
 _MOST_VALUES = 200  # An array or list with more is shown by its two ends.
 _MOST_CHARACTERS = 2000
@@ -48,7 +46,7 @@ def run(
                 raise
             raise UsageError(f"{quoted(target)} raises {error!r}") from error
     data: Row = {"step": step, "item": name, "saved": step <= catalog.steps[-1]}
-    data |= {"origins": result} if origins else {"element": _plain(result)}
+    data |= {"origins": result} if origins else {"element": jsonable(result)}
     lines = _records(result) if origins else list(_describe(result, "", ""))
     if not data["saved"]:
         lines.append(f"(the newest checkpoint is {catalog.steps[-1]}, so this may be yet to come)")
@@ -92,20 +90,9 @@ def _records(origins: list[Row]) -> list[str]:
     return [*lines, "(records count from 0)"]
 
 
-def _as_array(value: Any) -> Any:
-    """Return a tensor of any library as a NumPy array, and any other value as it is."""
-    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "shape"):
-        return value
-    with contextlib.suppress(Exception):
-        return np.asarray(value)
-    with contextlib.suppress(Exception):  # NumPy has no bfloat16, and cannot read from a GPU.
-        return np.array(value.tolist())
-    return value
-
-
 def _describe(value: Any, label: str, indent: str) -> Iterator[str]:
     """Yield an outline of an element, with one line or more for each array and text."""
-    value, head = _as_array(value), f"{indent}{label}: " if label else ""
+    value, head = as_array(value), f"{indent}{label}: " if label else ""
     inner = indent + "  " * bool(label)
     if isinstance(value, np.ndarray) and value.dtype.kind in "OUST":
         value = value.tolist()
@@ -135,15 +122,3 @@ def _brief(value: Any) -> str:
     shown = quoted(text[:_MOST_CHARACTERS]) if text is value else text[:_MOST_CHARACTERS]
     rest = len(text) - _MOST_CHARACTERS
     return f"{shown} ... and {rest} more characters" if rest > 0 else shown
-
-
-def _plain(value: Any) -> Any:
-    """Return the whole of an element in the types that JSON has."""
-    value = _as_array(value)
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    is_finite = isinstance(value, float) and np.isfinite(value)
-    return value if is_finite or isinstance(value, str | int | None) else repr(value)

@@ -1,6 +1,5 @@
 """`iterstate show`: list a checkpoint's items and history, and draw each pipeline as a tree."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,8 @@ from ..engine.saved import unflatten
 from ..engine.stats.counts import pass_number
 from ..errors import CorruptError, quoted
 from ..store import codec
-from ..store.decoder import Opaque
 from ..store.frames import Entry
-from .inspect import open_catalog, summary
-from .report import Report, Row, UsageError, size_text
+from .common import Report, Row, UsageError, jsonable, open_catalog, size_text, summary
 
 _PIPELINES = ("Iterator", "Loader", "Switch", "Ledger")
 _POSITION = "epoch {epoch}, position {position}"
@@ -43,7 +40,7 @@ def run(directory: str, step: int | None) -> Report:
             size = sum(size for path, (size, _) in files if path.startswith(location + "/"))
             items.append({"name": name, "part": location, "kind": "External", "bytes": size})
     data = summary(manifest) | {"stopped": bool(manifest.stopped), "items": items}
-    data["history"] = _jsonable(manifest.history)
+    data["history"] = jsonable(manifest.history)
     return Report(True, data, list(_draw(data)))
 
 
@@ -67,7 +64,7 @@ def _describe_pipeline(state: Row) -> Row:
 
 
 def _describe_stage(saved: SavedStage, label: Any = None) -> Row:
-    shown = _jsonable(saved.data | saved.settings)
+    shown = jsonable(saved.data | saved.settings)
     settings = {name: value for name, value in shown.items() if not name.startswith("_")}
     row = {"kind": saved.kind, "settings": settings, "position": saved.position}
     state, labels = saved.state, [None] * len(saved.inputs)
@@ -86,18 +83,6 @@ def _describe_stage(saved: SavedStage, label: Any = None) -> Row:
     inputs = zip(labels, saved.inputs, strict=True)
     row["inputs"] = [_describe_stage(part, label) for label, part in inputs]
     return row if label is None else row | {"name": label}
-
-
-def _jsonable(value: Any) -> Any:
-    """Convert a stage's setting to something that JSON can hold."""
-    if isinstance(value, dict):
-        return {str(key): _jsonable(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_jsonable, value))
-    if isinstance(value, Opaque):
-        return f"<{value.kind}>"
-    finite = isinstance(value, float) and math.isfinite(value)
-    return value if finite or value is None or isinstance(value, int | str) else repr(value)
 
 
 def _draw(data: Row) -> Iterator[str]:

@@ -19,7 +19,7 @@ from typing import Any
 
 from ..errors import printable
 from ..store import codec, generators
-from ..store.digest import digest
+from ..store.codec import digest
 from . import draws
 from .context import Context
 from .resumable import Resumable

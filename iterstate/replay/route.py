@@ -12,7 +12,7 @@ from ..checkpoint.folder.catalog import Catalog, read_manifest
 from ..checkpoint.folder.manifest import Manifest, decode
 from ..checkpoint.records.journal import NOTE, Entry, Journal, Move, entries_of, last_number
 from ..errors import CorruptError, Error, quoted
-from ..store import codec, frames
+from ..store import frames
 from ..store.storage import Folder
 
 # A route has the journal's moves and two more: ["steps", how many, elements in each], and
@@ -78,7 +78,7 @@ class Timeline:
     def read_note(self) -> dict[str, Any] | None:
         """Return the note, an empty dict if it is damaged, or None if there is none."""
         try:
-            note: dict[str, Any] = codec.unpack(frames.entry_of(self.store.get(NOTE)).packed)
+            note: dict[str, Any] = frames.loads(self.store.get(NOTE))
         except FileNotFoundError:
             return None
         except CorruptError:

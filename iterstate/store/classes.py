@@ -54,10 +54,6 @@ def register_type(cls: C, *, name: str | None = None) -> C:
     return cls
 
 
-def registered() -> dict[type, str]:
-    return dict(names)
-
-
 def make_instance(name: str, fields: list[str], *values: Any) -> Any:
     cls: Any = _classes.get(name)
     if cls is None:

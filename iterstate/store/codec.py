@@ -8,6 +8,7 @@ Large arrays stay outside the msgpack, as separate buffers called blobs, so they
 import dataclasses
 import enum
 import gc
+import re
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -20,8 +21,6 @@ import xxhash
 
 from ..errors import CorruptError, Error, UnstorableError
 from . import arrow, classes, frameworks, sparse, trees, urls
-from .classes import register_type as register_type
-from .classes import registered as registered
 from .decoder import BIG_INT_CODE, CONTAINERS, FACTORIES, SCALARS, TAG_CODE, Decoder, Opaque
 
 MAX_DEPTH = 200
@@ -116,6 +115,31 @@ def fingerprint(value: Any) -> str | None:
     for blob in packed.blobs:
         digest.update(blob)
     return digest.hexdigest()
+
+
+def digest(value: Any) -> str:
+    """Return a digest of any element, equal for equal values of equal types, in any process."""
+    return fingerprint(_canonical(value, 0)) or ""
+
+
+def _canonical(value: Any, depth: int) -> Any:
+    kind = type(value).__name__
+    if value is None or type(value) in (bool, int, float, str, bytes) or depth > 50:
+        return value if depth <= 50 else kind
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return [kind, _canonical(value.tolist(), depth + 1)]
+    if isinstance(value, set | frozenset):
+        return [kind, sorted(map(digest, value))]
+    if (parts := trees.branches(value)) is not None:
+        rows = [[repr(key), _canonical(part, depth + 1)] for key, part in parts.items()]
+        return [kind, sorted(rows, key=lambda row: row[0]) if hasattr(value, "keys") else rows]
+    if (stored := fingerprint(value)) is not None:
+        return [kind, stored]
+    if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):  # Images, tables.
+        return [kind, _canonical(np.asarray(value), depth + 1)]
+    if isinstance(getattr(value, "__dict__", None), dict) and not callable(value):
+        return [kind, _canonical(vars(value), depth + 1)]
+    return [kind, re.sub(r"0x[0-9a-f]+", "", repr(value))]
 
 
 def _describe_location(value: Any, path: trees.Path, root: str) -> str:

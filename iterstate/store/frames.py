@@ -157,6 +157,11 @@ def dumps(kind: str, value: Any) -> bytes:
     return document_of(Entry(kind, codec.pack(value)))
 
 
+def loads(data: bytes) -> Any:
+    """Return the value in a document that `dumps` made."""
+    return codec.unpack(entry_of(data).packed)
+
+
 def document_of(entry: Entry) -> bytes:
     return b"".join(piece for frame in write({"": entry}) for piece in frame)
 

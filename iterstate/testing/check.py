@@ -16,7 +16,7 @@ from .. import args
 from ..engine.recipe import recipe_of
 from ..engine.saved import to_saved
 from ..errors import UnstorableError
-from ..store import codec, generators
+from ..store import classes, codec, generators
 from ..workers.transport import pickling
 from .hooks import HookCheck
 from .recorder import END, Make, Recorder, Results, digests_of, first_failure
@@ -158,7 +158,7 @@ def _run_child() -> None:
     pickled, reference = pickle.load(sys.stdin.buffer)
     make, types = pickle.loads(pickled)
     for cls, name in pickle.loads(types):
-        codec.register_type(cls, name=name)
+        classes.register_type(cls, name=name)
     try:
         for position in [None, *sorted({1, reference.count // 2, reference.count})]:
             what = "a run" if position is None else f"a restore at position {position}"
@@ -170,7 +170,7 @@ def _run_child() -> None:
 
 def _pickled(make: Make) -> bytes:
     try:
-        return pickling.dumps((make, pickling.dumps(list(codec.registered().items()))))
+        return pickling.dumps((make, pickling.dumps(list(classes.names.items()))))
     except Exception as error:
         advice = "Let it make what it needs itself, or give fresh_process=False"
         raise TypeError(f"make_pipeline cannot be pickled ({error}). {advice}") from error

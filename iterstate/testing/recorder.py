@@ -7,7 +7,7 @@ from ..api.pipeline import Pipeline
 from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, scaled
 from ..store import frameworks, trees
-from ..store.digest import digest
+from ..store.codec import digest
 
 END = "the end"  # It stands in for a digest at the position after the last element.
 Make: TypeAlias = Callable[[], Pipeline[Any]]

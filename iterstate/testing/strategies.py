@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..api import constructors as its
 from ..api.pipeline import Pipeline
 from ..errors import need
-from ..store.digest import digest
+from ..store.codec import digest
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

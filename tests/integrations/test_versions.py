@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from iterstate.integrations._versions import RANGES, need_supported
+from iterstate.integrations.common import RANGES, need_supported
 
 from ..support import ROOT
 

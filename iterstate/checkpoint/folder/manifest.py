@@ -70,7 +70,7 @@ def decode(data: bytes, step: int) -> Manifest:
     if not data:
         raise CorruptError("its manifest is empty, or is a link to nothing")
     try:
-        manifest = Manifest(**codec.unpack(frames.entry_of(data).packed))
+        manifest = Manifest(**frames.loads(data))
         match = FOLDER.fullmatch(manifest.folder)
         if not match or step != manifest.step or step != int(match[1]):
             raise CorruptError(f"it belongs to step {manifest.step}, in {quoted(manifest.folder)}")

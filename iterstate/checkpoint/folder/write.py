@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ...errors import CorruptError, Error, MismatchError, quoted
-from ...store import codec, frames
+from ...store import frames
 from .. import disposable, shutdown
 from ..coordinator import SaverContext
 from ..items.external import Destination, FileItem, PendingFiles
@@ -266,7 +266,7 @@ class Save:
             while len(written) < ranks.size:
                 try:
                     data = self.context.store.get(self.receipt(len(written)))
-                    written.append(codec.unpack(frames.entry_of(data).packed))
+                    written.append(frames.loads(data))
                 except FileNotFoundError:
                     if time.monotonic() > deadline:
                         raise Error(f"rank {len(written)} did not finish. Call wait() on all ranks")

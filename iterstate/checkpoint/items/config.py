@@ -13,6 +13,7 @@ import numpy as np
 
 from ...errors import printable, warn
 from ...store import arrow, codec, frameworks, generators, trees
+from ...store.objects import is_a
 from .. import attributes, secrets
 
 T = TypeVar("T")
@@ -109,13 +110,9 @@ def _parts(value: Any) -> dict[Any, Any] | None:
     is_single = isinstance(value, os.PathLike) or hasattr(type(value), "state_dict")
     if not attributes.is_plain(value) or is_single:
         return None
-    if _is_a(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+    if is_a(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
         return _without_scratch(attributes.read(value))
     return attributes.read(value)
-
-
-def _is_a(value: Any, module: str, *names: str) -> bool:
-    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
 
 
 def _without_scratch(parts: dict[str, Any]) -> dict[str, Any]:
@@ -180,11 +177,11 @@ def _serialized(value: Any) -> str:
 def _inside(value: Any) -> Any:
     """Return what an object holds, or None if it does not say, or if running changes that."""
     kind = type(value)
-    if _is_a(value, "pandas", "DataFrame"):
+    if is_a(value, "pandas", "DataFrame"):
         return list(value.items())
-    if _is_a(value, "pandas", "Series"):
+    if is_a(value, "pandas", "Series"):
         return [value.index.tolist(), value.tolist()]
-    if _is_a(value, "pandas", "Index") or isinstance(value, np.ndarray):
+    if is_a(value, "pandas", "Index") or isinstance(value, np.ndarray):
         return [value.tolist()]
     if frameworks.is_tensor(value):
         return [value.to_dense()] if value.layout != sys.modules["torch"].strided else None

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 import time
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from ...engine.resumable import LoopSource
 from ...errors import Error, quoted
 from ...store import codec
 from ...store.generators import GlobalRNG
+from ...store.objects import is_a
 from ..coordinator import SaverContext
 from ..items.collection import kind_of
 from ..items.optimizers import Optimizers
@@ -118,25 +118,21 @@ class Bookmarks:
         return None if source._can_go_back() else stuck
 
 
-def _is_a(value: Any, library: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(library), name, ()))
-
-
 def _is_foreign_source(item: Any) -> bool:
-    if isinstance(item, LoopSource) or _is_a(item, "torch.nn", "Module"):
+    if isinstance(item, LoopSource) or is_a(item, "torch.nn", "Module"):
         return False
     return hasattr(item, "__next__") or (kind_of(item) == "object" and hasattr(item, "__iter__"))
 
 
 def _starts_over(source: Any) -> bool:
     """Say whether each pass begins at the start, unless a state was loaded just before."""
-    is_loader = _is_a(source, "torch.utils.data", "DataLoader")
-    return is_loader or _is_a(source, "datasets", "IterableDataset")
+    is_loader = is_a(source, "torch.utils.data", "DataLoader")
+    return is_loader or is_a(source, "datasets", "IterableDataset")
 
 
 def _place_of(source: Any) -> object:
     """Return a value that changes as a source of another library is read, or None."""
-    if _is_a(source, "torch.utils.data", "DataLoader"):  # Its state_dict would start a pass.
+    if is_a(source, "torch.utils.data", "DataLoader"):  # Its state_dict would start a pass.
         return getattr(getattr(source, "_iterator", None), "_num_yielded", 0)
     with contextlib.suppress(Exception):  # A save reports it, if it still fails then.
         has_methods = hasattr(source, "state_dict")

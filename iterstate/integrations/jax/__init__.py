@@ -7,8 +7,8 @@ import numpy as np
 
 from ...engine.resumable import Resumable, allowances
 from ...errors import need
-from ...store import codec, frames
-from .._feed import load_rank_files, write_rank_file
+from ...store import frames
+from ..common import load_rank_files, write_rank_file
 from .sharded import Sharded
 
 jax = need("jax", "jax")
@@ -60,7 +60,7 @@ class Group:
         # JAX compiles the exchange for each new shape, so the length is padded to a power of two.
         rows = gather(np.frombuffer(data.ljust(1 << max(sizes).bit_length(), b"\0"), np.uint8))
         documents = (row[:size].tobytes() for row, size in zip(rows, sizes, strict=True))
-        return [codec.unpack(frames.entry_of(document).packed) for document in documents]
+        return [frames.loads(document) for document in documents]
 
 
 class Checkpointable:

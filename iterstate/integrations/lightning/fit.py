@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from ...engine.resumable import merge_states
 from ...errors import need, warn
-from ...store import generators
+from ...store import frames, generators
 from ..torch import Group
-from . import gradients, logged, progress, shared
+from . import format_2, gradients, logged, shared
 from .hooks import Hooks, Wrappers
 from .requeue import Requeue
 
@@ -71,7 +71,7 @@ class Fit(Wrappers):
 
     def load_counters(self, original: Callable[..., None], state: dict[str, Any]) -> None:
         if self.saved:
-            progress.mend(state, self.saved)
+            _mend_counters(state, self.saved)
         original(state)
 
     def start_training(self, original: Callable[[], None]) -> None:
@@ -110,12 +110,12 @@ class Fit(Wrappers):
         if len(saved["generators"]) != self.group.world_size:
             return [None] * 3
         own = saved["generators"][self.group.rank]
-        return own if isinstance(own, list) else [own, None, None]  # A DataModule's, of format 2.
+        return own if isinstance(own, list) else format_2.generator_states(own)
 
     def load_metrics(self, saved: dict[str, Any]) -> None:
         if "metrics" not in saved:
-            self.trainer.callback_metrics.update((saved.get("plateaus") or {}).get("metrics", {}))
-        elif sums := logged.load(self.trainer, shared.decode(saved["metrics"][self.group.rank])):
+            self.trainer.callback_metrics.update(format_2.latest_metrics(saved))
+        elif sums := logged.load(self.trainer, frames.loads(saved["metrics"][self.group.rank])):
             log = functools.partial(logged.log_onto, self.steps._results, sums)
             self.wrap(self.steps._results, "log", _torch.compiler.disable(log))
 
@@ -176,7 +176,7 @@ class Fit(Wrappers):
     def count_batch(self, original: Callable[[], None]) -> None:
         original()
         self.due, self.after_backward = "validation", False
-        self.after_step.enter_context(self.hooks.aside("on_train_batch_end"))
+        self.after_step.enter_context(self.hooks.isolating_draws("on_train_batch_end"))
 
     def end_batch(self, original: Callable[[], None]) -> None:
         if not self.trainer.training:
@@ -190,7 +190,7 @@ class Fit(Wrappers):
         if self.trainer.sanity_checking:
             return original()
         self.before_validation = self.encoded_metrics()
-        with self.hooks.aside(), self.requeue.at_once(self.can_save()):
+        with self.hooks.isolating_draws(), self.requeue.at_once(self.can_save()):
             return original()
 
     def end_validation(self, original: Callable[[], None]) -> None:
@@ -287,3 +287,27 @@ class Fit(Wrappers):
             "accumulated": accumulated,
             "accumulate": self.trainer.accumulate_grad_batches,
         }
+
+
+def _mend_counters(loop: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Set Lightning's counters to the start of the next epoch, or to a point between two steps.
+
+    From other counters, Lightning may skip the hooks that start or end an epoch, cut an epoch
+    short, or count it twice. It also counts an epoch as done if `max_steps` ended it early.
+
+    Args:
+        loop: The state of Lightning's fit loop.
+        saved: Our state, to which this adds what earlier formats lack.
+    """
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    if "due" not in saved:
+        format_2.add_what_was_due(saved, epochs["total"], batches)
+    if saved["epoch"] < 0:
+        return
+    begun = saved["epoch"] + 1
+    done = begun if saved["closed"] else saved["epoch"]
+    for counts in epochs.values():
+        counts.update(ready=begun, started=begun, processed=done, completed=done)
+    for counts in batches["total"], batches["current"]:
+        counts.update(dict.fromkeys(counts, counts["processed"]))
+    batches["is_last_batch"] &= saved["finished"] and not saved["closed"]

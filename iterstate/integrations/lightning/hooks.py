@@ -73,7 +73,7 @@ class Hooks(Wrappers):
         module._current_fx_name = before
 
     @contextlib.contextmanager
-    def aside(self, name: str | None = None) -> Iterator[None]:
+    def isolating_draws(self, name: str | None = None) -> Iterator[None]:
         """Keep what a block draws from affecting training. With a name, it gets its own seed."""
         outer, before = self.held, generators.capture()
         self.held = outer or before
@@ -96,7 +96,7 @@ class Hooks(Wrappers):
             if _MODULE not in self.ended:
                 self.call(_MODULE, hook)
 
-        with once.undo, self.aside(_MODULE):
+        with once.undo, self.isolating_draws(_MODULE):
             if self.makes_up:
                 once.wrap(module, "on_train_epoch_end", own_hook)
             original()
@@ -107,7 +107,7 @@ class Hooks(Wrappers):
             return
         self.ended.append(name)
         self.before_module = not monitors
-        with self.aside(name):
+        with self.isolating_draws(name):
             if monitors:
                 original(*args)
             else:

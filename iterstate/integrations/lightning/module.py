@@ -9,14 +9,14 @@ from ...api.loader import Loader
 from ...api.pipeline import Pipeline
 from ...engine.resumable import allowances
 from ...errors import MismatchError, need
-from .._feed import (
+from ..common import (
     Batches,
     PerRank,
     endless,
+    extra_pass,
     for_torch,
     for_trainer,
     refusal,
-    side_pass,
     with_tensors,
 )
 from ..torch import Group
@@ -111,7 +111,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc]
                     raise refusal(for_trainer(error, "DataModule"), error.comparison) from None
             self._loader = loader
         if self.trainer.state.status != "running" or self.trainer.state.fn != "fit":
-            return Batches(self._loader, functools.partial(side_pass, self._loader))
+            return Batches(self._loader, functools.partial(extra_pass, self._loader))
         fit = self._fit = Fit.of(self.trainer)
         if fit.batches is None or fit.batches.loader is not self._loader:
             fit.batches = _PipelineBatches(self._loader, self.trainer)

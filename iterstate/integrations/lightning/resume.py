@@ -8,7 +8,7 @@ from ...api.loader import Loader
 from ...engine.resumable import allowances
 from ...errors import MismatchError, warn
 from ...store import generators
-from .._feed import for_trainer, refusal
+from ..common import for_trainer, refusal
 from . import shared
 from .fit import Fit
 from .shared import lightning as _lightning

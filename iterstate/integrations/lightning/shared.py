@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...api.loader import Loader
-from ...store import codec, frames, generators
-from .._feed import Batches, side_pass
-from .._versions import need_supported
+from ...store import frames, generators
+from ..common import Batches, extra_pass, need_supported
 from ..torch import Group
 
 lightning = need_supported("lightning").pytorch
@@ -53,7 +52,7 @@ class TrainingBatches(Batches):
         is_due, self.is_due = self.is_due, False
         if is_due:
             return self.read()
-        return iter(()) if self.is_empty else side_pass(self.loader)
+        return iter(()) if self.is_empty else extra_pass(self.loader)
 
     def read(self) -> Iterator[Any]:
         count, self.ends_at = self.progress.total.processed, None
@@ -116,10 +115,6 @@ def encode(value: Any, kind: str = "GlobalRNG") -> bytes:
     return frames.dumps(kind, value)
 
 
-def decode(encoded: bytes) -> Any:
-    return codec.unpack(frames.entry_of(encoded).packed)
-
-
 def set_generators(encoded: bytes | None) -> None:
     if encoded:
-        generators.put_back(decode(encoded))
+        generators.put_back(frames.loads(encoded))

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...engine.resumable import Resumable, merge_states
 from ...errors import CorruptError, MismatchError, quoted, warn
-from .._feed import for_trainer, rank_files, refusal
+from ..common import for_trainer, rank_files, refusal
 
 LAST_FILE = "trainer_state.json"  # transformers writes it after all others.
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ...api.pipeline import Pipeline
 from ...engine import Recipe
 from ...errors import need
-from .. import _feed
+from .. import common
 from .packing import divisible_by_rows
 
 _data = need("torch", "torch").utils.data
@@ -72,11 +72,11 @@ class EvaluatesPipelines(_Base):  # type: ignore[misc]
         Every rank builds the whole pipeline and accelerate divides it, so all ranks end together.
         """
         if callable(data) and not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
-            data = _feed.for_torch(data, "eval_dataset", 0, 1)
+            data = common.for_torch(data, "eval_dataset", 0, 1)
         elif not isinstance(data, Pipeline):
             return None
         elif _is_batched(data._recipe):
-            data = _feed.with_tensors(data)
+            data = common.with_tensors(data)
         else:
             collate = self._get_collator_with_removed_columns(self.data_collator, "evaluation")
             loader = _data.DataLoader(_Stream(data), self.args.eval_batch_size, collate_fn=collate)

@@ -2,15 +2,15 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...errors import need
-from .._versions import need_supported
-from . import leaks
-from .leaks import IGNORED
+from ...store import generators
+from ..common import need_supported
 
 need_supported("transformers")  # The package imports this module first.
 _torch = need("torch", "torch")
@@ -36,6 +36,8 @@ _UNREAD = (
     "would attend to each other. Give the trainer a pipeline that ends with "
     f".batch(...).map(causal_lm_inputs), from iterstate.integrations.transformers. {_ON_PURPOSE}"
 )
+_IGNORED = -100  # The label that the models' losses leave out.
+_COMPARED = 8  # A document's first tokens are those that an earlier one affects most.
 
 
 def causal_lm_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,10 +86,10 @@ def causal_lm_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
     starts = segments.diff(prepend=segments[:, :1] - 1) != 0  # A row's padding is one more segment.
     steps = _torch.arange(segments.shape[1], device=segments.device)
     positions = steps - (steps * starts).cummax(1).values
-    labels = _longs(batch.get("labels", tokens)).masked_fill(starts | (segments == 0), IGNORED)
+    labels = _longs(batch.get("labels", tokens)).masked_fill(starts | (segments == 0), _IGNORED)
     for name in _LOSS_MASKS:
         if name in batch:
-            labels = labels.masked_fill(_longs(batch[name]) == 0, IGNORED)
+            labels = labels.masked_fill(_longs(batch[name]) == 0, _IGNORED)
     inputs = {"input_ids": tokens, "position_ids": positions, "labels": labels}
     used = {key, "attention_mask", *_ADDED_BY_PACK, *_LOSS_MASKS, *inputs}
     others = {name: _tensor(value) for name, value in batch.items() if name not in used}
@@ -153,10 +155,10 @@ class KnowsPackedBatches(_Base):  # type: ignore[misc]
 
     def _try_model(self, inputs: Any) -> None:
         """Raise if the documents of a row affect each other. Every rank must call this."""
-        if not self._on_any_rank(bool(place := leaks.second_document(inputs))):
+        if not self._on_any_rank(bool(place := _second_document(inputs))):
             return
         model: Any = self.model
-        tolerance = leaks.tolerance_for(model, self.args.bf16 or self.args.fp16)
+        tolerance = _tolerance_for(model, self.args.bf16 or self.args.fp16)
         has_loss = model.training or "labels" in inputs
 
         def run(batch: dict[str, Any]) -> tuple[Any, Any]:
@@ -172,7 +174,7 @@ class KnowsPackedBatches(_Base):  # type: ignore[misc]
         noted = {key: copy.deepcopy(vars(self)[key]) for key in vars(self).keys() & {"_metrics"}}
         model.eval()
         try:
-            is_leaking = leaks.leaks(run, inputs, place, tolerance)
+            is_leaking = _leaks(run, inputs, place, tolerance)
         finally:
             self.__dict__.update(noted)
             for module, mode in modes.items():
@@ -219,3 +221,75 @@ def _refusal(inputs: Any, model: str) -> ValueError:
         f"{model} lets the documents of a packed row attend to each other: its results for one "
         f"changed with the tokens of the one before. {advice}. {_ON_PURPOSE}"
     )
+
+
+# Finding out whether the documents of a packed row affect each other, by trying the model
+
+
+def _second_document(batch: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Return the row and column at which a document that counts follows another, if any does."""
+    if "segment_ids" in batch:
+        segments = batch["segment_ids"].long()
+        starts = (segments.diff(prepend=segments[:, :1]) != 0) & (segments != 0)
+    else:
+        starts = batch["position_ids"] == 0
+        starts[:, 0] = False
+    if _has_labels(batch):  # Padding has none.
+        starts &= (batch["labels"] != _IGNORED).flip(1).cumsum(1).flip(1) > 0
+    found = starts.nonzero().tolist()
+    return (found[0][0], found[0][1]) if found else None
+
+
+def _has_labels(batch: Mapping[str, Any]) -> bool:
+    return "labels" in batch and batch["labels"].shape == batch["input_ids"].shape
+
+
+def _leaks(
+    run: Callable[[dict[str, Any]], tuple[Any, Any]],
+    batch: Mapping[str, Any],
+    place: tuple[int, int] | None,
+    tolerance: float,
+) -> bool:
+    """Return whether the results for the document at `place` change with the tokens before it.
+
+    Args:
+        run: Returns a batch's loss and logits, either of which may be None. It is called equally
+            often with no `place`, because the ranks of a sharded model must all call it.
+        batch: The model's arguments.
+        place: A result of `_second_document`.
+        tolerance: A result of `_tolerance_for`.
+    """
+    row, start = place or (0, 0)
+    tokens, masked = batch["input_ids"], dict(batch)
+    if place and _has_labels(batch):
+        masked["labels"] = _torch.full_like(batch["labels"], _IGNORED)
+        masked["labels"][row, start + 1 :] = batch["labels"][row, start + 1 :]
+
+    def result(inputs: Mapping[str, Any], changed: slice = slice(0)) -> tuple[Any, bool]:
+        others = tokens.clone()
+        others[row, changed] = (tokens[row, changed].long() - 1).abs().to(tokens.dtype)
+        with generators.preserved(), _torch.no_grad():
+            loss, logits = run({**inputs, "input_ids": others})
+        if _torch.is_tensor(logits) and logits.shape[:2] == tokens.shape:
+            return logits[row, start : start + _COMPARED].to(_torch.float32, copy=True), True
+        return _torch.zeros(()) if loss is None else loss.float(), False
+
+    plain, is_by_token = result(masked)
+    earlier, own = (result(masked, part)[0] for part in (slice(start), slice(start, None)))
+    if not is_by_token and _torch.equal(plain, result(batch)[0]):
+        return False  # The loss does not follow the labels, so it tells nothing of one document.
+    leak, scale = ((other - plain).nan_to_num(0, 0, 0).abs().mean() for other in (earlier, own))
+    return bool(place and leak > tolerance * scale)
+
+
+def _tolerance_for(model: Any, is_mixed_precision: bool) -> float:
+    """Return how much earlier tokens may change a result, as a share of what its own tokens do.
+
+    Most models compute each token alike whatever the others are. One with experts or quantized
+    activations rounds differently.
+    """
+    names = " ".join(type(module).__name__ for module in model.modules())
+    if not re.search("expert|moe|fp8|float8|bit|quant", names, re.IGNORECASE):
+        return 1e-5
+    is_half = is_mixed_precision or any(weight.itemsize < 4 for weight in model.parameters())
+    return 3e-2 if is_half else 1e-3

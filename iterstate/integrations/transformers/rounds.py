@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import CorruptError, need, quoted, warn
-from ...store import codec, frames
+from ...store import frames
 
 _torch = need("torch", "torch")
 _COUNTERS = "_step", "_buffer_step", "_xtoken_buffer_step"
@@ -45,7 +45,7 @@ def load(trainer: Any, folder: Path) -> None:
     if hasattr(trainer, "_buffered_inputs") and not trainer.args.ignore_data_skip:
         if (path := _file(trainer, folder)).exists():
             try:
-                vars(trainer).update(codec.unpack(frames.entry_of(path.read_bytes()).packed))
+                vars(trainer).update(frames.loads(path.read_bytes()))
             except CorruptError as error:
                 raise CorruptError(f"{quoted(path)} is damaged: {error}") from error
         elif _is_inside_round(trainer):

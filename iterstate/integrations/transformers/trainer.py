@@ -10,7 +10,7 @@ from ...api.loader import Loader
 from ...engine.resumable import allowances
 from ...errors import MismatchError, need, quoted, warn
 from ...store import generators
-from .. import _feed
+from .. import common
 from ..torch import DataLoader
 from . import checkpoints, dataset, rounds
 from .evaluation import EvaluatesPipelines
@@ -25,7 +25,7 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
     def __init__(
         self,
         *args: Any,
-        train_pipeline: _feed.PerRank | None = None,
+        train_pipeline: common.PerRank | None = None,
         allow: Iterable[str] = (),
         **kwargs: Any,
     ) -> None:
@@ -145,13 +145,13 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
         if self._resume_from:
             rounds.load(self, Path(self._resume_from))
         if self._loader:
-            self.callback_handler.train_dataloader = _batches(self._loader, _feed.side_pass)
+            self.callback_handler.train_dataloader = _batches(self._loader, common.extra_pass)
         return prepared
 
     def _new_loader(self) -> Loader[Any]:
         rank, size = self._rank_and_size()
         if self._train_pipeline:
-            return Loader(_feed.for_torch(self._train_pipeline, "train_pipeline", rank, size))
+            return Loader(common.for_torch(self._train_pipeline, "train_pipeline", rank, size))
         collator: Any = self.data_collator  # type: ignore[has-type]
         self.data_collator = dataset.without_own_seed(collator)
         try:
@@ -172,12 +172,12 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
                 self._restore(loader, Path(self._resume_from))
             self._loader, self._awaits_loader = loader, False
         elif self.is_in_train:  # A callback is asking, and its loader has the same data set.
-            return _batches(loader, _feed.side_pass)
+            return _batches(loader, common.extra_pass)
         return _batches(loader, self._endless)
 
     def _endless(self, loader: Loader[Any]) -> Iterator[Any]:
         """Yield the training batches. The ranks compare their streams in a run's first step."""
-        for batch in _feed.endless(loader):
+        for batch in common.endless(loader):
             is_first_step = loader is self._loader and not self.state.global_step
             if is_first_step and isinstance(batch, dataset.Part):
                 dataset.check_same_stream(batch)
@@ -193,13 +193,13 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
         return super().set_initial_training_values(args, dataloader)
 
     def _restore(self, loader: Loader[Any], folder: Path) -> None:
-        if not _feed.rank_files(folder):
+        if not common.rank_files(folder):
             text = f"{quoted(folder)} has no state of the data, so the data would start again"
             if not self.args.ignore_data_skip:
                 raise MismatchError(f"{text}. To accept that, set ignore_data_skip=True")
             warn(text)
             return
-        states, resized = _feed.read_rank_files(folder, *self._rank_and_size())
+        states, resized = common.read_rank_files(folder, *self._rank_and_size())
         if self.args.ignore_data_skip and not self._train_pipeline:
             warn("ignore_data_skip is set, so the epoch starts again. Unset it to resume exactly")
             state = _transformers.TrainerState.load_from_json(folder / checkpoints.LAST_FILE)
@@ -283,7 +283,7 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
                 "settings": self._settings(),
                 "after": self._epoch_event.get(step, "on_step_end"),
             }
-            _feed.write_rank_file(folder, rank, size, state)
+            common.write_rank_file(folder, rank, size, state)
             if not self.args.enable_jit_checkpoint:  # Those saves come at different times.
                 self.accelerator.wait_for_everyone()
         super()._save_checkpoint(model, trial, *args, **kwargs)
@@ -294,7 +294,7 @@ def _batches(loader: Loader[Any], iterate: Callable[[Loader[Any]], Iterator[Any]
         for batch in iterate(loader):
             yield batch.batch if isinstance(batch, dataset.Part) else batch
 
-    batches: Any = _feed.Batches(loader, for_model)
+    batches: Any = common.Batches(loader, for_model)
     if isinstance(loader, DataLoader):
         batches.dataset = loader.dataset  # The trainer counts the examples in it.
     return batches

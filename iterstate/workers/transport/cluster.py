@@ -181,7 +181,7 @@ class ClusterWorker(RemoteWorker):
     def __init__(self, cluster: Cluster, address: str, threads: int) -> None:
         self.cluster, self.address, self.capacity = cluster, address, threads
         self.lock, self.has_replied = threading.Lock(), False
-        # For each job, its name here and the future of its Visitor.
+        # For each job, its name here and the future of its RemoteJob.
         self.jobs: weakref.WeakKeyDictionary[Any, tuple[str, Any]] = weakref.WeakKeyDictionary()
 
     def has_started(self, job: Any) -> bool:
@@ -209,11 +209,11 @@ class ClusterWorker(RemoteWorker):
                 name = uuid.uuid4().hex
                 self.jobs[job] = (
                     name,
-                    self.submit("Visitor", name, pickling.dumps(job, self.module_values)),
+                    self.submit("RemoteJob", name, pickling.dumps(job, self.module_values)),
                 )
-            visitor = self.jobs[job][1]
+            remote = self.jobs[job][1]
         data, start = pickling.dumps_task(task), time.monotonic()
-        future = self.submit("Visitor.run", visitor, data)
+        future = self.submit("RemoteJob.run", remote, data)
         try:
             pending = self.cluster.begin(functools.partial(_receive, future))
             check = functools.partial(self.check, future, start)
@@ -273,7 +273,7 @@ class ClusterWorker(RemoteWorker):
         return answer
 
     def call_aside(self, *call: Any) -> Any:
-        """Call a function of visitor.py beside the worker's tasks, and so without their queue."""
+        """Call a function of remote_job.py beside the worker's tasks, without their queue."""
 
         async def run() -> Any:
             client, workers = self.cluster.client, [self.address]
@@ -342,7 +342,7 @@ def _entry_points() -> tuple[Callable[..., Any], Callable[..., Any]]:
 
         if (found := import_module("iterstate").__version__) != version:
             raise ImportError(f"it has iterstate {found}, and the trainer has {version}")
-        return attrgetter(name)(import_module("iterstate.workers.transport.visitor"))(*arguments)
+        return attrgetter(name)(import_module("iterstate.workers.transport.remote_job"))(*arguments)
 
     async def call_aside(*arguments: Any) -> Any:
         """`Client.run` calls this on the worker's event loop, which must not be held up."""

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...errors import WorkerError
-from . import forwarding, pickling, visitor
+from . import forwarding, pickling, remote_job
 from .pickling import Portable
 from .worker import Failed, Outcome, Task, Worker, timed
 
@@ -51,7 +51,7 @@ class ExecutorWorker(Worker):
 
     def call(self, job: Any, method: str, arguments: Task) -> Any:
         code, task = pickling.dumps(job), pickling.dumps_task(arguments)
-        return self.wait_for(visitor.call_and_linger, self.name, code, method, task)
+        return self.wait_for(remote_job.call_and_linger, self.name, code, method, task)
 
     def wait_for(self, *call: Any) -> Any:
         return _guarded(_guarded(self.executor.submit, *call).result)

@@ -38,8 +38,8 @@ def lanes(**options):
 
 def jobs_on(client):
     def count():
-        visitor = sys.modules.get("iterstate.workers.transport.visitor")
-        return len(visitor._visitors) if visitor else 0
+        remote = sys.modules.get("iterstate.workers.transport.remote_job")
+        return len(remote._jobs) if remote else 0
 
     return sum(client.run(count).values())
 

@@ -94,7 +94,7 @@ class Checks:
     def note_reader(self, iterator: Any) -> None:
         """Notice a whole pass before the training, as for statistics, where it does harm."""
         passes, before = iterator.passes, self.reader
-        if iterator.is_for_loop or iterator.is_aside or self.readers > 1:
+        if iterator.is_for_loop or iterator.is_extra or self.readers > 1:
             return
         self.reader, self.readers = site_of_loop(), self.readers + 1
         if not before or _share_a_loop(before, self.reader, if_equal=True):

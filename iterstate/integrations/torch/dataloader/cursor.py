@@ -56,7 +56,7 @@ class Source:
         """Say whether it takes its items from an iterator that lasts from pass to pass."""
         return any(a is b for a in self.first_iterators for b in self.owned.iterators())
 
-    def at_rest(self) -> dict[str, Any]:
+    def state_between_passes(self) -> dict[str, Any]:
         """Return its state between two passes.
 
         A `state_dict` from after a pass may mean either its end or the next one's start. So the
@@ -68,8 +68,8 @@ class Source:
         items = self.items if self.keeps_iterator() else None
         return {"parts": parts, "epochs": self.owned.epochs(), "before": before, "items": items}
 
-    def rest(self, state: dict[str, Any]) -> None:
-        """Go to a result of `at_rest`."""
+    def load_between_passes(self, state: dict[str, Any]) -> None:
+        """Go to a result of `state_between_passes`."""
         owned, wanted, before, count = self.owned, state["items"], self.owned.read(), 1
         while wanted is not None and self.items < wanted and count:
             count = sum(1 for _ in islice(self.iterable, wanted - self.items))
@@ -92,8 +92,8 @@ class Source:
         owned.find()
         found = {k: copy_of(v) for k, v in owned.attributes().items() if k in moved}
         if state["start"]:
-            self.rest(state["start"])
-        cursor = Cursor(self, state["start"] or self.at_rest(), state["iter_calls"])
+            self.load_between_passes(state["start"])
+        cursor = Cursor(self, state["start"] or self.state_between_passes(), state["iter_calls"])
         before = owned.read()
         try:
             cursor.replay(state)

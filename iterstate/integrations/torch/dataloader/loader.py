@@ -282,7 +282,8 @@ class PassIterator(Iterator[Any]):
     """
 
     now: Any = None  # The pass.
-    has_ended = is_aside = is_resumed = False
+    has_ended = is_resumed = False
+    is_extra = False  # Whether it is a second pass inside a saver's loop, which does not count.
     unread: ClassVar[Any] = weakref.WeakSet()  # Those made since any was read.
     is_wrapped = False  # Whether a wrapper reads ahead, and calls `give` and `end` itself.
 
@@ -306,13 +307,13 @@ class PassIterator(Iterator[Any]):
     def start(self, goes_on: bool) -> None:
         passes = self.passes
         passes.checks.before_pass(self.loader, self.site)
-        self.is_aside = not goes_on and bool(self.loader._lent_to)
+        self.is_extra = not goes_on and bool(self.loader._lent_to)
         self.now = passes.go_on(self.is_for_loop) if goes_on else passes.start(self.site)
         self.moves, self.has_ended = passes.moves, self.now is None
         self.is_resumed = bool(passes.trial and passes.trial.is_open)
         if self.now:
             self.now.iterator = weakref.ref(self)
-        if self.is_aside:
+        if self.is_extra:
             self.now.open()
         elif passes.checks.awaits_data:
             passes.checks.compare_data(passes)
@@ -343,18 +344,18 @@ class PassIterator(Iterator[Any]):
             if self.is_for_loop and self.moves == passes.moves:
                 passes.memory = passes.memory._replace(finishing=False)
             raise StopIteration
-        if not self.now or (self.moves != passes.moves and not self.is_aside):
+        if not self.now or (self.moves != passes.moves and not self.is_extra):
             passes.checks.before_following(self)
             self.start(goes_on=True)  # If the loader has been moved, it follows.
-        elif self.now is not passes.current and not self.is_aside:
-            passes.come_back(self.now)
-        if passes._bookmark and not (self.is_for_loop or self.is_aside):
+        elif self.now is not passes.current and not self.is_extra:
+            passes.return_to(self.now)
+        if passes._bookmark and not (self.is_for_loop or self.is_extra):
             passes.note_read()
         now, start = self.now, perf_counter()
         # A batch that raised counts only now, so that a job which ends on the error loses nothing.
         if now.uncounted and not self.is_wrapped:
             self.give(1)
-        is_first = (not self.count or passes.trial) and not self.is_aside
+        is_first = (not self.count or passes.trial) and not self.is_extra
         with passes.noting_draws() if is_first else _NOTHING:
             batch = now.read(passes.reader_state() if self.is_wrapped else None)
         passes.seconds += perf_counter() - start
@@ -386,7 +387,7 @@ class PassIterator(Iterator[Any]):
         self.now.count(batches)
         self.count, self.passes.batches = self.count + 1, self.passes.batches + batches
         if self.count == 2:
-            self.passes.settle(self.now)
+            self.passes.confirm(self.now)
             self.passes.checks.note_reader(self)
 
     def end(self) -> None:
@@ -397,11 +398,11 @@ class PassIterator(Iterator[Any]):
         self.passes.finish(self.now)
         for other in list(self.made_with) if self.is_resumed else ():  # As under zip, no peeks.
             if other.now and other.passes.trial:
-                other.passes.settle(other.now)
+                other.passes.confirm(other.now)
 
     def __del__(self) -> None:
         is_last = self.now and self.now.iterator() in (None, self)
-        if is_last and (self.is_aside or not self.now.is_persistent):
+        if is_last and (self.is_extra or not self.now.is_persistent):
             self.now.close()
 
 
@@ -442,6 +443,6 @@ def replace_torchdata() -> None:
 
 
 def _wrap_accelerate() -> None:
-    from . import accelerate
+    from .. import accelerate
 
     accelerate.install(DataLoader)

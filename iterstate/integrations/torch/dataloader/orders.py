@@ -1,8 +1,8 @@
 """The two orders of a loader: torch's, from a sampler or a stream, and that of `seed=` or `group=`.
 
-They have the same methods. `begin` starts a pass, and `parked` makes one at a saved place. Between
-passes, `at_rest` gives the order's state and `rest` goes back to one. A pass yields `tasks` ahead
-of the loop, and `advance` counts one as delivered.
+They have the same methods. `begin` starts a pass, and `resume_later` makes one at a saved place,
+which it reaches in `catch_up`. A pass yields `tasks` ahead of the loop, and `advance` counts one as
+delivered.
 """
 
 import contextlib
@@ -68,7 +68,7 @@ class SampledOrder:
         self.owned.find()
         # With new workers, torch calls iter() on the sampler a second time.
         calls = 0 if self.is_plain_batches else 1 + bool(loader.num_workers and base_seed is None)
-        cursor = Cursor(self.source, self.at_rest(), calls)
+        cursor = Cursor(self.source, self.state_between_passes(), calls)
         if calls and not self.is_stream:
             cursor.draw()
         if base_seed is None:
@@ -77,29 +77,29 @@ class SampledOrder:
             cursor.draw()
         return SampledPass(self, cursor), base_seed
 
-    def parked(self, state: Any) -> "SampledPass":
+    def resume_later(self, state: Any) -> "SampledPass":
         self.owned.set_epochs(state["start"]["epochs"])
         return SampledPass(self, None, state)
 
-    def at_rest(self) -> Any:
-        return self.source.at_rest()
+    def state_between_passes(self) -> Any:
+        return self.source.state_between_passes()
 
-    def rest(self, state: Any) -> None:
-        self.source.rest(state)
+    def load_between_passes(self, state: Any) -> None:
+        self.source.load_between_passes(state)
 
     def go_to(self, epoch: int, after: Any = None) -> None:
         """This order does not follow from a number."""
 
 
 class SampledPass:
-    """The tasks of one pass. It is `parked` at a saved state until they are needed."""
+    """The tasks of one pass. A restored one keeps its `saved` state until they are needed."""
 
-    def __init__(self, order: SampledOrder, cursor: Any, parked: Any = None) -> None:
-        self.order, self.cursor, self.parked = order, cursor, parked
+    def __init__(self, order: SampledOrder, cursor: Any, saved: Any = None) -> None:
+        self.order, self.cursor, self.saved = order, cursor, saved
 
-    def wake(self, **changes: Any) -> None:
+    def catch_up(self, **changes: Any) -> None:
         if not self.cursor or self.cursor.is_broken:
-            self.cursor, self.parked = self.order.source.resume(self.state() | changes), None
+            self.cursor, self.saved = self.order.source.resume(self.state() | changes), None
 
     def tasks(self, memory: Any, epoch: int) -> Iterator[Any]:
         key = memory.fixed_seeds and draws.make_key("DataLoader", *memory.fixed_seeds, epoch)
@@ -129,7 +129,7 @@ class SampledPass:
         return bool(cursor.has_ended and not cursor.pending)
 
     def state(self) -> Any:
-        return self.parked or self.cursor.state()
+        return self.saved or self.cursor.state()
 
 
 class SeededOrder:
@@ -173,22 +173,24 @@ class SeededOrder:
             )
         self.go_to(number := self.next_pass.epoch)
         seed = int(draws.words(draws.make_key("workers", self.seed), [number])[0]) >> 2
-        return SeededPass(self, number, self.at_rest()), seed if base_seed is None else base_seed
+        return SeededPass(
+            self, number, self.state_between_passes()
+        ), seed if base_seed is None else base_seed
 
-    def parked(self, state: Any) -> "SeededPass":
-        self.rest(state[1])
+    def resume_later(self, state: Any) -> "SeededPass":
+        self.load_between_passes(state[1])
         return SeededPass(self, *state)
 
-    def at_rest(self) -> Any:
+    def state_between_passes(self) -> Any:
         return self.next_pass._snapshot()
 
-    def rest(self, state: Any) -> None:
+    def load_between_passes(self, state: Any) -> None:
         self.next_pass._rewind(state)
 
     def go_to(self, epoch: int, after: Any = None) -> None:
         """Go to the start of the order of an epoch, or of the one after a pass."""
         if after:
-            self.rest(after.at)
+            self.load_between_passes(after.at)
         number = after.number + 1 if after else epoch
         self.next_pass.set_epoch(number + bool(self.next_pass.position))  # It rewinds on a change.
         self.next_pass.set_epoch(number)
@@ -200,7 +202,7 @@ class SeededPass:
     def __init__(self, order: SeededOrder, number: int, at: Any) -> None:
         self.order, self.number, self.at, self.pending = order, number, at, deque[Any]()
 
-    def wake(self, **changes: Any) -> None:
+    def catch_up(self, **changes: Any) -> None:
         """The pipeline seeks when it is read."""
 
     def tasks(self, memory: Any, epoch: int) -> Iterator[Any]:

@@ -95,10 +95,10 @@ class Passes(LoopSource):
         told = [epoch if was_set and self.is_resuming else None for was_set, epoch in found]
         now = self.current or self.begin()
         if not is_for_loop:  # An endless pass goes on in the epoch that the script has set.
-            now.indices.wake()
+            now.indices.catch_up()
             self.order.owned.set_epochs(told)
         now.is_for_loop, now.was_dropped = is_for_loop, None
-        self.settle(now)
+        self.confirm(now)
         return now
 
     def new_pass(self) -> Pass:
@@ -147,7 +147,7 @@ class Passes(LoopSource):
         """End the present pass. A peek does not count as an epoch."""
         if not (now := self.current):
             return
-        now.indices.wake(digest=None)
+        now.indices.catch_up(digest=None)
         self.progress, self.memory = now.leave(), self.memory_after(now)
         if is_finished or now.is_for_loop or self.is_renumbered:
             self.memory = self.memory._replace(left=0, left_at=0)
@@ -162,20 +162,20 @@ class Passes(LoopSource):
 
     def finish(self, now: Pass) -> None:
         if now is self.current:
-            self.settle(now)
+            self.confirm(now)
             self.is_renumbered = False
             self.leave(is_finished=True)
             self.note_left()
             self._note_end()
         now.close()
 
-    def settle(self, now: Pass) -> None:
+    def confirm(self, now: Pass) -> None:
         """The pass is more than a peek."""
         if now is self.current:
             now.memory = self.memory = self.checks.note_pass(now.site, self.memory)
             now.counts, self.trial, self.is_resuming, self.may_be_over = True, None, False, False
 
-    def come_back(self, now: Pass) -> None:
+    def return_to(self, now: Pass) -> None:
         """A pass goes on after others, which ran inside it."""
         self.checks.note_return(now, self.current)
         self.current, self.epoch, self.memory = now, now.epoch, now.memory
@@ -243,7 +243,7 @@ class Passes(LoopSource):
         """Go back to the loaded place, unless the pass on trial has made its loop's last step."""
         now = self.current
         if self.trial and now and now.position == self.usual_end and self.peeks_due <= 0:
-            self.settle(now)
+            self.confirm(now)
         if self.is_resuming:
             _undo_draws(lambda p: p.trial and (p is self or p._snapshot().is_dropped))
         if self.trial:
@@ -283,10 +283,12 @@ class Passes(LoopSource):
         self.current = self.trial = self.checks.site = self.checks.outer = None
         self.notes, self.moves, self.is_renumbered = place.notes, self.moves + 1, False
         if place.is_open:
-            now = self.current = Pass(self, self.order.parked(place.order), self.memory, place[1])
+            now = self.current = Pass(
+                self, self.order.resume_later(place.order), self.memory, place[1]
+            )
             now.progress, now.counts, now.was_dropped = place.progress, True, place.is_dropped
         else:
-            self.order.rest(place.order)
+            self.order.load_between_passes(place.order)
         self.order.owned.used |= place.draws.keys()
         self.order.owned.write(place.draws)
         if self.reader and place.reader:
@@ -321,13 +323,13 @@ class Passes(LoopSource):
         if self.trial and self.peeks_due > 0 and self.current and self.current.is_dropped:
             self.undo_peek()
         if self.current and (self.trial or not self.is_resuming):
-            self.settle(self.current)
+            self.confirm(self.current)
         self.checks.before_save(self)
         self.is_placed = True
 
     def _snapshot(self) -> Place:
         owned, now = self.order.owned, self.current
-        order = now.indices.state() if now else self.order.at_rest()
+        order = now.indices.state() if now else self.order.state_between_passes()
         reader = now.uncounted[0][2] if now and now.uncounted else None
         rest = (now or self).progress, reader or self.reader_state(), self.memory
         where = self.epoch, now.position if now else 0, bool(now), bool(now and now.is_dropped)

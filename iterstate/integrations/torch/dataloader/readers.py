@@ -120,7 +120,7 @@ class Stream(Source):
             owned.set_epochs(self.first_epochs if was_set else [])
         if is_new_pass:
             owned.find()
-            self.cursor = Cursor(self, self.at_rest(), iter_calls=1)
+            self.cursor = Cursor(self, self.state_between_passes(), iter_calls=1)
             self.cursor.draw()
 
     def read(self, task: Any) -> Any:
@@ -130,7 +130,7 @@ class Stream(Source):
         if self.cursor.pending:
             return self.cursor.deliver()
         if self.cursor.steps:  # No restore need read this pass again.
-            self.cursor = Cursor(self, self.at_rest(), 0)
+            self.cursor = Cursor(self, self.state_between_passes(), 0)
             self.cursor.has_ended = True
         return END
 

@@ -102,7 +102,7 @@ class Pass:
             self.close()
         if self.answers is not None:
             return
-        self.indices.wake()
+        self.indices.catch_up()
         loader, tasks = self.loader, self.indices.tasks(self.memory, self.epoch)
         states, opened, _, turn = self.progress
         first = self.position % (self.num_workers or 1) if self.reader else turn

@@ -77,7 +77,7 @@ def prepare(passes: Any, states: list[Any], options: RestoreOptions) -> tuple[An
         if options.changes is not None:
             options.changes.append(problem)
         start = passes._snapshot()._replace(epoch=states[0]["epoch"], position=0, is_open=False)
-        order = passes.order.at_rest() | {"epochs": [start.epoch]}
+        order = passes.order.state_between_passes() | {"epochs": [start.epoch]}
         return lambda: start._replace(order=order), problem
     if is_seeded != passes.is_seeded and not (is_seeded and passes.loader._own_order):
         orders = ["torch's", "that of seed= or group="][:: -1 if is_seeded else 1]
@@ -158,7 +158,7 @@ def _sampled(passes: Any, states: list[Any], options: RestoreOptions) -> tuple[A
         is_early = passes.reader and passes.reader.owned.with_epochs() and not problem
         if passes.reader and (is_shorter or not (is_early or _replays(passes, cursor))):
             problem = (problem or "its sampler gives other indices than when it was saved") + _AGAIN
-            start = passes.order.at_rest() | {"epochs": cursor["start"]["epochs"]}
+            start = passes.order.state_between_passes() | {"epochs": cursor["start"]["epochs"]}
             saved |= {"is_open": False, "position": 0, "order": start, "is_dropped": False}
 
     def make_place() -> Place:
@@ -209,13 +209,13 @@ def _replays(passes: Any, cursor: dict[str, Any]) -> bool:
     source = passes.order.source
     if cursor["anchor"][0] or cursor["start"]["before"] or source.owned.iterators():
         return True
-    before = source.at_rest()
+    before = source.state_between_passes()
     try:
         return bool(source.resume(cursor))
     except MismatchError:
         return False
     finally:
-        source.rest(before)
+        source.load_between_passes(before)
         if passes.current and passes.current.indices.cursor:  # It may share what has changed.
             passes.current.close()
             passes.current.indices.cursor.is_broken = True

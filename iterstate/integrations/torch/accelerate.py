@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ....errors import MismatchError, need, quoted, warn
+from ...errors import MismatchError, need, quoted, warn
 
 _data, _loaders = need("torch.utils.data", "torch"), need("accelerate.data_loader", "transformers")
 _Shard: Any = _loaders.DataLoaderShard

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from ....support import python
-from ...jobs import run
+from ...support import python
+from ..jobs import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.soak]
 
@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.soak]
 def test_a_prepared_loader_is_sharded_as_torch_s_and_resumes_from_save_state(tmp_path, ranks):
     pytest.importorskip("accelerate")
     lines, _ = run(
-        Path(__file__).parents[2] / "programs/under_accelerate.py", tmp_path, ranks=ranks
+        Path(__file__).parents[1] / "programs/under_accelerate.py", tmp_path, ranks=ranks
     )
     assert "".join(lines).count("checked") == 12 * max(ranks, 1)
 

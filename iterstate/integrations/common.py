@@ -1,4 +1,4 @@
-"""What the integrations share: feeding a trainer, and keeping each rank's state in a file."""
+"""What the integrations share: a trainer's batches, a file for each rank, and a version check."""
 
 import copy
 import json
@@ -13,11 +13,14 @@ from ..api.loader import Loader
 from ..api.pipeline import Pipeline
 from ..engine.recipe import recipe_of
 from ..engine.resumable import Resumable, merge_states
-from ..errors import CorruptError, MismatchError, quoted
+from ..errors import CorruptError, MismatchError, need, quoted
 from ..stages.to_device import move_all
 from ..store import frameworks, generators
 
 PerRank: TypeAlias = Callable[[int, int], Pipeline[Any]]
+# The versions of the trainers that we work with. pyproject.toml has the same ranges.
+# The integrations use private hooks, so each new release has to be tried before it is let in.
+RANGES = {"lightning": ("2.5", "2.7"), "transformers": ("5.25", "5.28")}
 
 
 class Batches:
@@ -67,7 +70,7 @@ def endless(loader: Loader[Any]) -> Iterator[Any]:
             return
 
 
-def side_pass(loader: Loader[Any]) -> Iterator[Any]:
+def extra_pass(loader: Loader[Any]) -> Iterator[Any]:
     """Yield an epoch's batches for a hook, and move neither `loader` nor the global generators."""
     batches, state, end = _from_a_copy(loader), generators.capture(), object()
     while True:
@@ -145,3 +148,18 @@ def load_rank_files(
     """Load this rank's state, or the states of all ranks if the world size has changed."""
     states, resized = read_rank_files(folder, rank, world_size)
     item._load(merge_states(states), allow, resized=resized)
+
+
+def need_supported(name: str) -> Any:
+    """Import a trainer library, and refuse a version with which a run might not resume."""
+    module, (lowest, beyond) = need(name, name), RANGES[name]
+    if not _release(lowest) <= _release(module.__version__) < _release(beyond):
+        raise ImportError(
+            f"iterstate needs {name}>={lowest},<{beyond} to resume a run, but {module.__version__} "
+            f'is installed. Run: pip install "{name}>={lowest},<{beyond}"'
+        )
+    return module
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

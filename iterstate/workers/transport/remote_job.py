@@ -12,11 +12,11 @@ from .worker import Failed, timed
 _IDLE_SECONDS = 60.0
 _SMALL_ANSWER_BYTES = 256 << 10
 
-_visitors: weakref.WeakValueDictionary[str, "Visitor"] = weakref.WeakValueDictionary()
+_jobs: weakref.WeakValueDictionary[str, "RemoteJob"] = weakref.WeakValueDictionary()
 _timers: dict[str, threading.Timer] = {}
 
 
-class Visitor:
+class RemoteJob:
     """Keeps a job alive for as long as it is alive itself. Tasks and results are pickled bytes.
 
     On Dask it is the result of a task. So the cluster frees it when the trainer closes or dies.
@@ -27,12 +27,12 @@ class Visitor:
     def __init__(self, name: str, *code: bytes) -> None:
         self.name, self.code = name, b"".join(code)
         self.job = pickle.loads(self.code)
-        _visitors[name] = self
+        _jobs[name] = self
         weakref.finalize(self, self.job.close)
 
     def __reduce__(self) -> Any:
         """Dask may spill or move a result. The job then starts empty, as on a new worker."""
-        return Visitor, (self.name, self.code)
+        return RemoteJob, (self.name, self.code)
 
     def run(self, *task: bytes) -> bytes:
         with forwarding.collecting() as notices:
@@ -48,37 +48,37 @@ class Visitor:
 
 
 def answer(name: str, question: bytes) -> Any:
-    visitor = _visitors.get(name)
-    return visitor and visitor.job.answer(*pickle.loads(question))
+    remote = _jobs.get(name)
+    return remote and remote.job.answer(*pickle.loads(question))
 
 
 def answer_or_keep(name: str, question: bytes) -> Any:
     """Return a small answer, or the size of a large one, so that the trainer allows it time."""
-    visitor, found = _visitors.get(name), answer(name, question)
-    if not visitor or len(found or b"") <= _SMALL_ANSWER_BYTES:
+    remote, found = _jobs.get(name), answer(name, question)
+    if not remote or len(found or b"") <= _SMALL_ANSWER_BYTES:
         return found
-    visitor.kept = found
+    remote.kept = found
     return len(found)
 
 
 def take_kept(name: str) -> bytes | None:
-    visitor = _visitors[name]
-    found, visitor.kept = visitor.kept, None
+    remote = _jobs[name]
+    found, remote.kept = remote.kept, None
     return found
 
 
 def call_and_linger(name: str, code: bytes, method: str, task: bytes) -> Any:
     """Call `run` or `answer`, and keep the job for a while in case its next task comes here too."""
-    visitor = _visitors.get(name) or Visitor(name, code)
+    remote = _jobs.get(name) or RemoteJob(name, code)
     if timer := _timers.pop(name, None):
         timer.cancel()
     try:
-        return visitor.run(task) if method == "run" else answer(name, task)
+        return remote.run(task) if method == "run" else answer(name, task)
     finally:
-        timer = _timers[name] = threading.Timer(_IDLE_SECONDS, _forget, [visitor])
+        timer = _timers[name] = threading.Timer(_IDLE_SECONDS, _forget, [remote])
         timer.daemon = True
         timer.start()
 
 
-def _forget(visitor: Visitor) -> None:
-    _timers.pop(visitor.name, None)
+def _forget(remote: RemoteJob) -> None:
+    _timers.pop(remote.name, None)

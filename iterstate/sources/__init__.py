@@ -1,1 +1,5 @@
-"""One source or one file format a file, and what the readers share."""
+"""The stages that start a pipeline.
+
+`memory` reads Python objects. `files` finds and opens files, and `formats` and `tokens` read what
+is in them. `changes` lets a restore go on after files were added or removed.
+"""

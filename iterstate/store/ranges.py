@@ -26,6 +26,17 @@ class _Place(NamedTuple):
     checksum: bytes
 
 
+def join_ranges(ranges: Iterable[range], gap: int = 0) -> list[range]:
+    """Sort ranges, and join those that are at most `gap` apart, so that they take one request."""
+    joined: list[range] = []
+    for one in sorted(filter(None, ranges), key=lambda one: one.start):
+        if joined and one.start - joined[-1].stop <= gap:
+            joined[-1] = range(joined[-1].start, max(joined[-1].stop, one.stop))
+        else:
+            joined.append(one)
+    return joined
+
+
 def table_row(frame: Frame) -> bytes:
     return _ROW.pack(*HEADER.unpack(frame.header)[-2:], frame.checksum)
 
@@ -56,24 +67,27 @@ def read(store: Folder, files: dict[str, int], table: bytes, only: Iterable[str]
     """Like `frames.read`, for the document in `files`, whose values are their sizes."""
     places = list(_places(files, table))
     starts = list(accumulate((place.unpacked for place in places), initial=0))
-    needed: set[int] | None = None  # Until the index is read, every frame is.
+    file_ends = {place.file: end for end, place in enumerate(places, 1)}
+    # For each frame that is needed, where its run of such frames ends. Until the index is read,
+    # every frame is needed, and is fetched alone.
+    run_ends = {at: at + 1 for at in range(len(places))}
+
+    def frames_of(span: range) -> range:
+        return range(bisect_right(starts, span.start) - 1, bisect_left(starts, span.stop))
 
     def plan(spans: list[range]) -> None:
-        nonlocal needed
-        needed = set()
-        for span in filter(None, spans):
-            first = bisect_right(starts, span.start) - 1
-            needed.update(range(first, bisect_left(starts, span.stop)))
+        nonlocal run_ends
+        runs = join_ranges(map(frames_of, filter(None, spans)))
+        run_ends = {at: run.stop for run in runs for at in run}
 
     def chunks() -> Iterator[Any]:
         at, checked = 0, set()
         while at < len(places):
             first, end = places[at], at + 1
-            if needed is not None and at not in needed:
+            if at not in run_ends:
                 yield range(first.unpacked)  # It has the length of the payload, and can be sliced.
             else:
-                while needed and end in needed and end < len(places) and places[end].start:
-                    end += 1  # Neighbours in one file take one request.
+                end = min(run_ends[at], file_ends[first.file])
                 if first.file not in checked:
                     _check_size(store, first.file, files[first.file])
                     checked.add(first.file)

@@ -6,7 +6,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ..errors import need, printable, quoted
@@ -17,6 +17,7 @@ log = logging.getLogger("iterstate")
 ATTEMPTS = 6
 FIRST_PAUSE = 0.2  # In seconds. Each pause is twice as long as the one before.
 
+_PARALLEL_LOOKUPS = 16
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ESTALE, 121}  # EREMOTEIO
 # These classes are matched by name, because their libraries are optional.
@@ -114,6 +115,22 @@ class Connection:
                 # A role may be allowed to use a bucket, and not to look at its properties.
                 if http_status(error) != 403 and "Forbidden" not in str(error):
                     raise
+
+
+def allows_threads(urls: list[str]) -> bool:
+    """Whether there are several URLs, all in stores whose clients threads can share."""
+    stores = "http://", "https://", "s3://", "s3a://", "gs://", "gcs://"
+    return len(urls) > 1 and all(url.startswith(stores) for url in urls)
+
+
+def look_up_each(function: Callable[[Any], T], items: Iterable[Any], on_threads: bool) -> list[T]:
+    """Call `function`, which makes requests, on each item. An error cancels the calls that wait."""
+    if not on_threads:
+        return list(map(function, items))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_PARALLEL_LOOKUPS, "iterstate-lookup") as pool:
+        return list(pool.map(function, items))
 
 
 def raise_unless_missing(error: OSError) -> None:

@@ -14,12 +14,12 @@ from ...engine import Node, RestoreRules, SavedStage
 from ...engine.history import HISTORY, Era, HistoryChanged, Passes, Past
 from ...errors import ChangedFileError, quoted
 from ...store import remote
+from ..files.file_set import FileSet
+from ..files.identity import SavedFiles, folder_in, key_of
 from . import departed
-from .inventory import Inventory, Matching, SavedFiles, folder_in, key_of, match
 from .layout import Layout, eras_from, history_key
-from .moves import has_moved
+from .matching import Matching, consequences, differences, has_moved, match, present_name
 from .places import Place, Places
-from .wording import consequences, differences, present_name
 
 _CANNOT_FOLLOW = (
     "That cannot be followed inside the function of an interleave, or in lanes that shard or "
@@ -71,7 +71,7 @@ def find_change(
 def _decide(
     node: Node, source: Any, saved: SavedStage, rules: RestoreRules, past: Past
 ) -> "FileChange | None":
-    now: Inventory = node.recipe.plan.inventory
+    now: FileSet = node.recipe.plan.inventory
     folder = source.saved_folder(saved.state)
     places = Places(saved, rules.all_ranks(), past.states())
     old = _saved_files(saved, folder, past)
@@ -82,19 +82,19 @@ def _decide(
             found = match(old, now, may_have_moved=False)
         elif key_of(saved.data, saved.settings) == now.key:
             return None
-        change = FileChange(node, old, found, places, rules, past)
-        return change if change.decide(source) else None
+        change = FileChange(node, source, old, found, places, rules, past)
+        return change if change.decide() else None
     text = f"{rules.general_name(node.recipe)} has other data"
     if any(HISTORY in place.source.data for place in places.all):
         raise ChangedFileError(
             f"{text} or another way to read it, and an earlier change to its files has not taken "
             "full effect. Put it back to resume, and make the change in a later pass"
         )
-    listing = now.listing.named_as_in(saved.data, folder)
-    if listing.digest_of_names(saved.data["files"]) != saved.data["_names"]:
-        rules.report.shifts.append((saved.data["files"], len(listing.names)))
+    identity = now.listing.named_as_in(saved.data, folder)
+    if identity.digest_of_names(saved.data["files"]) != saved.data["_names"]:
+        rules.report.shifts.append((saved.data["files"], len(identity.names)))
         if old is None and places.all and not (places.are_alike() and places.can_go_on_by_name()):
-            notes = listing.changes(saved.data)
+            notes = identity.changes(saved.data)
             raise ChangedFileError(
                 f"{text}: {remote.redact(notes[0])}. The state is from a release that did not "
                 "record a long list of files, so it cannot follow that. Put the files back, "
@@ -109,15 +109,16 @@ class FileChange:
     def __init__(
         self,
         node: Node,
+        source: Any,
         old: SavedFiles,
         found: Matching,
         places: Places,
         rules: RestoreRules,
         past: Past,
     ) -> None:
-        self.now: Inventory = node.recipe.plan.inventory
+        self.now: FileSet = node.recipe.plan.inventory
         self.old, self.places, self.rules, self.past = old, places, rules, past
-        self.context, self.found = node.context, found
+        self.source, self.context, self.found = source, node.context, found
         self.folder, self.targets, self.gone, self.altered, self.added, _ = self.found
         notes = remote.redact(differences(old, self.now, self.found))
         self.text = f"{rules.general_name(node.recipe)} has other data: {notes}"
@@ -143,7 +144,7 @@ class FileChange:
 
     # Deciding
 
-    def decide(self, source: Any) -> bool:
+    def decide(self) -> bool:
         """Choose the way to go on, or raise. Return False to leave it to the source."""
         targets, places = self.targets, self.places
         kept_places = np.array_equal(targets, np.arange(len(targets)))
@@ -155,7 +156,7 @@ class FileChange:
         if self.found.unclear:
             name = present_name(self.now, self.folder, self.found.unclear[0])
             self.refuse(f"The state cannot tell {name} from another file. Rename the new one")
-        self.check_other_lanes(source)
+        self.check_other_lanes()
         if not kept_places:
             self.shifts = [("moved", targets.tobytes())]
         elif any(place.shuffles for place in places.all):
@@ -217,8 +218,8 @@ class FileChange:
     def files_read(self, place: Place) -> tuple[int, int]:
         """Return how many of the saved files a copy has finished, and how many it has begun."""
         if self.now.starts is None:
-            (index, _, sample, *_), _ = place.source.state
-            return index, index + bool(sample)
+            counts: tuple[int, int] = self.source.files_read(place.source.state)
+            return counts
         ends, position = np.cumsum(self.old_counts), place.source.position
         finished = int(np.searchsorted(ends, position, side="right"))
         return finished, int(np.searchsorted(ends - self.old_counts, position))
@@ -266,7 +267,7 @@ class FileChange:
     def saw_end(self) -> bool:
         """Return whether any copy of the source may have found the end of the old files."""
         if self.now.starts is None:
-            return any(_file_of(place.source) >= len(self.targets) for place in self.places.all)
+            return any(self.files_read(place)[0] >= len(self.targets) for place in self.places.all)
         return any(place.has_read(int(self.old_counts.sum())) for place in self.places.all)
 
     def check_records_stay_dealt(self) -> None:
@@ -282,7 +283,7 @@ class FileChange:
             layout = self.layout_in(copies[0].passes())
             removed = layout.removed(self.targets)
             touched = np.append(removed | np.isin(layout.files, self.altered), False)
-            files = [_file_of(place.source) for place in copies]
+            files = [self.files_read(place)[0] for place in copies]
             if not touched[min(files) : max(files) + 1].any():
                 return
             (_, shards), *others = apart
@@ -297,13 +298,13 @@ class FileChange:
             'checkpoint, or pass over their records with on_error="skip" or a later filter'
         )
 
-    def check_other_lanes(self, source: Any) -> None:
+    def check_other_lanes(self) -> None:
         """Refuse a new file that another lane or rank had, as when each has a slice of a list."""
         added, seen = self.new_paths.values(), set()
         for other in (p.source for p in self.places.others + self.places.all if added):
             if other.kind != self.places.all[0].source.kind:
                 continue
-            identity = key_of(other.data, other.settings), source.saved_folder(other.state)
+            identity = key_of(other.data, other.settings), self.source.saved_folder(other.state)
             if identity not in seen and (old := _saved_files(other, identity[1], self.past)):
                 seen.add(identity)
                 if (old.folder or self.folder, old.labels) == (
@@ -380,8 +381,3 @@ def _saved_files(saved: SavedStage, folder: str | None, past: Past) -> SavedFile
         old = SavedFiles.decode(encoded)
         return old._replace(folder=folder or old.folder)
     return SavedFiles.from_sizes(saved.data["_sizes"], folder) if "_sizes" in saved.data else None
-
-
-def _file_of(reader: SavedStage) -> int:
-    """Return the index of the file in which a saved `Reader` stands."""
-    return int(reader.state[0][0])

@@ -10,7 +10,7 @@ import zstandard
 
 from ...engine import Context
 from ...engine.history import DEPARTED, Era
-from .inventory import SavedFiles
+from ..files.identity import SavedFiles
 
 
 def departed_key(context: Context) -> str:

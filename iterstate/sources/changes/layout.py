@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from ...engine import Context
 from ...engine.blocks import Positions
 from ...engine.history import Era, Passes
-from .inventory import Inventory, pack_numbers, unpack_numbers
+from ..files.file_set import FileSet
+from ..files.identity import pack_numbers, unpack_numbers
 
 
 class Layout(NamedTuple):
@@ -48,7 +49,7 @@ class Layout(NamedTuple):
         return Layout(np.where(removed, -1 - stop, files), self.counts)
 
 
-def history_key(inventory: Inventory, context: Context) -> str:
+def history_key(inventory: FileSet, context: Context) -> str:
     """Return a source's key in the history. It is the same in all lanes and on all ranks."""
     return xxhash.xxh3_64_hexdigest(ascii((inventory.key, context.branch)).encode())
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...engine import SavedStage
 from ...engine.history import Passes
 from ...engine.stats.counts import pass_number
-from .inventory import key_of
+from ..files.identity import key_of
 
 # These hold no elements, so they meet the end of their input only as their reader does.
 _STATELESS = {"map", "random_map", "filter", "enumerate", "repeat", "shard", "take", "skip"}

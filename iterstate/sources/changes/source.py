@@ -9,9 +9,9 @@ from ...engine.blocks import Block, Positions
 from ...engine.history import BLANK, HISTORY, Hole
 from ...engine.stage import IndexedSource
 from ...engine.tracers import Selected, Tracer
+from ..files.file_set import FileSet
 from ..tracers import FileTracer
 from .change import FileChange, find_change
-from .inventory import Inventory
 from .layout import Layout, eras_from, history_key
 
 
@@ -28,7 +28,7 @@ class FileSource(Stage):
             return recipe
         orders = [_decoded(inventory, encoded) for _, encoded in eras]
         if inventory.starts is None:
-            older = recipe._replace(args=(orders[0].listing, *recipe.args[1:]))
+            older = recipe._replace(args=(orders[0].file_set, *recipe.args[1:]))
         else:
             older = recipe._replace(stage=OlderOrder, args=(recipe, orders[0]), kwargs={})
             older = older._replace(length=int(orders[0].starts[-1]))
@@ -66,17 +66,17 @@ class FileSource(Stage):
 class _Order:
     """A layout, made ready for looking up positions."""
 
-    def __init__(self, layout: Layout, inventory: Inventory) -> None:
+    def __init__(self, layout: Layout, inventory: FileSet) -> None:
         self.files, self.starts = layout.files, np.append(0, np.cumsum(layout.counts))
         self.holes = set((-1 - self.files[self.files < 0]).tolist())
         # What to add to a position in each file to get that in the present order.
         counts = inventory.counts
         self.shifts = (np.cumsum(counts) - counts)[np.maximum(self.files, 0)] - self.starts[:-1]
         if inventory.starts is None:  # A reader that is not indexed goes through a list of its own.
-            self.listing = inventory.listing.only(self.files.tolist())
+            self.file_set = FileSet(inventory.listing.only(self.files.tolist()))
 
 
-def _decoded(inventory: Inventory, encoded: bytes) -> _Order:
+def _decoded(inventory: FileSet, encoded: bytes) -> _Order:
     known, key = inventory.listing.older_orders, (inventory.key, encoded)
     if key not in known:
         known[key] = _Order(Layout.decode(encoded, inventory.counts), inventory)

@@ -4,14 +4,16 @@ import contextlib
 import io
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 
 from ...errors import DataError, MissingFileError, StorageError, quoted
 from ...store import remote
+from ...store.ranges import join_ranges
 from . import compression
 from .access import RangeRequests, Stamp, open_access
 from .compression import CHUNK_BYTES
@@ -19,6 +21,8 @@ from .listing import Listing
 
 _REQUEST_BYTES = 4 << 20
 _SAMPLE_BYTES = 4096
+# Ranges are read together if that wastes no more than this many bytes on each.
+LOCAL_GAP, _REMOTE_GAP = 2 << 10, 256 << 10
 
 
 class Damage(Exception):
@@ -40,6 +44,7 @@ class File:
         self.size = self.stamp.size
         # Of a remote file, the first bytes and the latest block are kept: both are read again.
         self.head, self.block, self.block_offset = b"", b"", 0
+        self.expected, self.fetched = list[range](), dict[range, bytes]()  # See `expect`.
         self.detect = compression.detect
         listed = self.stamp._replace(size=listing.sizes[index])
         try:
@@ -51,6 +56,12 @@ class File:
                 raise
         except FileNotFoundError:
             raise MissingFileError(f"{quoted(self.path)} is gone") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def check(self, stamp: Stamp, offset: int | None = None) -> None:
         """Raise if the file has changed. The first version that is seen becomes the right one."""
@@ -80,6 +91,11 @@ class File:
         for start, kept in ((0, self.head), (self.block_offset, self.block)):
             if not size or start <= offset <= start + len(kept) - size:
                 return kept[offset - start : offset - start + size]
+        index = bisect_right(self.expected, offset, key=operator.attrgetter("start")) - 1
+        if index >= 0 and offset + size <= (span := self.expected[index]).stop:
+            if span not in self.fetched:
+                self.fetched[span] = self.fetch(span.start, len(span))
+            return self.fetched[span][offset - span.start : offset - span.start + size]
         data = self.fetch(offset, min(_REQUEST_BYTES, self.size - offset) if ahead else size)
         if ahead:
             self.block, self.block_offset = data, offset
@@ -87,9 +103,30 @@ class File:
             self.head = data[: 16 * _SAMPLE_BYTES]
         return data[:size]
 
-    def read_each(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        """Return what `read` does for each range. On a disk it looks for a change only once."""
-        if not self.remote and self.access.file:
+    def expect(self, ranges: Iterable[range], gap: int = 0) -> None:
+        """Name the ranges of a remote file that will be read next, in place of any earlier ones.
+
+        Those that are at most `gap` apart are joined. Each is then fetched whole, and kept, when a
+        part of it is read.
+        """
+        inside = (range(one.start, min(one.stop, self.size)) for one in ranges if one.start >= 0)
+        self.expected, self.fetched = join_ranges(inside, gap), {}
+
+    def read_ranges(
+        self, offsets: Sequence[int], sizes: Sequence[int], remote_gap: int = _REMOTE_GAP
+    ) -> list[bytes]:
+        """Return what `read` does for each range, with few requests and few looks for a change."""
+        start, last = min(offsets), max(offsets)
+        span = last + sizes[offsets.index(last)] - start
+        if span <= sum(sizes) + len(sizes) * (remote_gap if self.remote else LOCAL_GAP):
+            data, pairs = self.read(start, span), zip(offsets, sizes, strict=True)
+            return [data[at - start : at - start + size] for at, size in pairs]
+        if self.remote:
+            self.expect(map(range, offsets, map(operator.add, offsets, sizes)), remote_gap)
+            found = list(map(self.read, offsets, sizes))
+            self.expect(())
+            return found
+        if self.access.file:
             with contextlib.suppress(OSError):  # `read` tries again, and explains any error.
                 found = list(map(os.pread, repeat(self.access.file.fileno()), sizes, offsets))
                 if sum(map(len, found)) == sum(sizes):
@@ -158,21 +195,8 @@ class File:
         return io.BufferedReader(RawStream(self, offset), CHUNK_BYTES)
 
     def close(self) -> None:
-        self.head = self.block = b""
+        self.head, self.block, self.fetched = b"", b"", {}
         self.access.close()
-
-
-def spaced(items: Sequence[Any], count: int) -> Sequence[Any]:
-    return items[:: -(-len(items) // count)]
-
-
-def samples(listing: Listing, count: int) -> list[str]:
-    """Return the digests (see `File.sample`) of up to `count` evenly spaced files."""
-    found = []
-    for index in spaced(range(len(listing.paths)), count):
-        with contextlib.closing(File(listing, index, {})) as file:
-            found.append(file.sample())
-    return found
 
 
 def _unpacked(kind: str, source: "_WatchedStream", offset: int) -> Iterator[bytes]:

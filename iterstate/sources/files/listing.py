@@ -1,36 +1,42 @@
-"""The list of files that a source reads, and how it differs from the list in a saved state."""
+"""The list of files that a source reads, with their sizes and their names."""
 
 import copy
 import functools
-import operator
 import os
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, Self, TypeAlias
-
-import xxhash
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeAlias, TypeVar
 
 from ...engine.listing_scope import seen_files, shared_listings
 from ...errors import MissingFileError, quoted
 from ...store import remote, urls
 from ...store.storage import common_prefix, local_path
+from .identity import Identity
 from .patterns import Options, find, find_bookkeeping
 
+T = TypeVar("T")
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 # Under this key, `Context.files` maps each path that `files` delivers to its listing and index.
 LISTED = "listed"
-_MAX_SAVED_NAMES = 16  # For more files than this, a source's data is a summary of fixed size.
 
 
 def list_files(paths: Paths, options: Options) -> "Listing":
     """List the files. Within one call of `lanes`, the same patterns are listed only once."""
-    (patterns, options), shared = patterns_and_options(paths, options), shared_listings.get()
+    patterns, options = patterns_and_options(paths, options)
     folder = None if all(map(os.path.isabs, patterns)) else working_folder()
-    earlier: list[Listing] = [] if shared is None else shared.setdefault((folder, *patterns), [])
-    if not (listing := next((one for one in earlier if one.options == options), None)):
-        earlier.append(listing := Listing(patterns, options))
-    return listing
+    return once_for_all_lanes((folder, *patterns), options, lambda: Listing(patterns, options))
+
+
+def once_for_all_lanes(key: tuple[Any, ...], options: Options, make: Callable[[], T]) -> T:
+    """Return `make()`, or what it gave another lane of the same `lanes` for an equal key."""
+    shared = shared_listings.get()
+    earlier: list[tuple[Options, T]] = [] if shared is None else shared.setdefault(key, [])
+    for known, made in earlier:  # The options need not be hashable.
+        if known == options:
+            return made
+    earlier.append((options, made := make()))
+    return made
 
 
 def patterns_and_options(paths: Paths, options: Options) -> tuple[list[str], Options]:
@@ -76,6 +82,7 @@ class Listing:
         self.public_locations = _without_secrets(self.locations)
         self.folder = _common_folder(self.public_locations)
         self.names = [location[len(self.folder) :] for location in self.public_locations]
+        self.identity = Identity(self.names, self.sizes)
         self.older_orders: dict[Any, Any] = {}  # Those that are in use, for all lanes to share.
         pairs = zip(self.paths, self.public_paths, strict=True)
         self.signed_hosts = urls.signed_hosts_of([path for path, public in pairs if path != public])
@@ -116,102 +123,40 @@ class Listing:
     def by_path(self) -> dict[str, tuple[Self, int]]:
         return {path_key(path): (self, index) for index, path in enumerate(self.paths)}
 
-    @functools.cached_property
-    def identity(self) -> dict[str, Any]:
-        """What a saved state records of the list.
-
-        A short list is saved with each name and size. For a long one, the state has a digest and
-        the XOR of one entry for each file, from which `recover_sizes` can tell a single change.
-        """
-        entries = list(map(_entry, self.names, self.sizes))
-        record: dict[str, Any] = {"files": len(entries), "bytes": sum(self.sizes)}
-        record["_names"] = self.digest_of_names(len(entries))
-        if len(entries) <= _MAX_SAVED_NAMES:
-            return record | {"_sizes": list(map(list, zip(self.names, self.sizes, strict=True)))}
-        record["_digest"] = xxhash.xxh3_64_digest(b"\n".join(entries))
-        return record | {"_xor": _to_bytes(functools.reduce(operator.xor, map(_to_int, entries)))}
-
-    def digest_of_names(self, count: int) -> bytes:
-        return xxhash.xxh3_64_digest(os.fsencode("\0".join(self.names[:count])))
-
-    def named_as_in(self, saved: dict[str, Any], saved_folder: str | None) -> Self:
-        """Return this listing with the names that its files had in a saved identity.
+    def named_as_in(self, saved: dict[str, Any], saved_folder: str | None) -> Identity:
+        """Return the identity of these files under the names that they had in a saved summary.
 
         Adding or removing files can change the common folder, and with it every name.
         """
-        if saved["_names"] == self.identity["_names"]:
-            return self
+        if saved["_names"] == self.identity.summary["_names"]:
+            return self.identity
         public, count = self.public_locations, saved["files"]
         folders = [self.folder, _common_folder(public[:count])]
         if saved_folder and any(location.startswith(saved_folder) for location in public):
             folders.insert(0, saved_folder)
-        candidates = [self.relative_to(folder, public) for folder in dict.fromkeys(folders)]
-        if public != self.locations:  # In format 1, the name of a signed URL has its signature.
-            candidates.append(self.relative_to(_common_folder(self.locations), self.locations))
+        namings = [_names_from(folder, public) for folder in dict.fromkeys(folders)]
+        candidates = [Identity(names, self.sizes) for names in namings + self.names_in_format_1()]
         saved_names = {name for name, _ in saved.get("_sizes", ())}
 
-        def agreement(listing: Listing) -> tuple[int, bool]:
-            known = len(saved_names.intersection(listing.names))
-            return known, not saved_names and listing.digest_of_names(count) == saved["_names"]
+        def agreement(identity: Identity) -> tuple[int, bool]:
+            known = len(saved_names.intersection(identity.names))
+            return known, not saved_names and identity.digest_of_names(count) == saved["_names"]
 
         return max(candidates, key=agreement)  # A tie goes to the first candidate.
 
-    def relative_to(self, folder: str, locations: list[str]) -> Self:
-        listing = copy.copy(self)
-        vars(listing).pop("identity", None)
-        listing.names = [
-            one[len(folder) :] if one.startswith(folder) else os.path.relpath(one, folder)
-            for one in locations
-        ]
-        return listing
+    def names_in_format_1(self) -> list[list[str]]:
+        """Return any other naming that format 1 had. There, a signed URL kept its signature."""
+        if self.public_locations == self.locations:
+            return []
+        return [_names_from(_common_folder(self.locations), self.locations)]
 
     def only(self, indices: list[int]) -> Self:
         """Return a listing of some of the files. They keep their names."""
         listing = copy.copy(self)
         for name in "paths", "locations", "sizes", "public_paths", "public_locations", "names":
             setattr(listing, name, list(map(getattr(self, name).__getitem__, indices)))
+        listing.identity = Identity(listing.names, listing.sizes)
         return listing
-
-    def place_of(self, name: str) -> int:
-        """Return a file's index, or for one that is gone, the index of the next file by name."""
-        names = self.names
-        return names.index(name) if name in names else sum(other < name for other in names)
-
-    def changes(self, saved: dict[str, Any]) -> list[str]:
-        """Describe each way in which the present files differ from a saved identity."""
-        now = self.identity
-        if all(saved.get(key) == now.get(key) for key in ("_sizes", "_digest")):
-            return []
-        sizes = dict(zip(self.names, self.sizes, strict=True))
-        before = dict(saved["_sizes"]) if "_sizes" in saved else self.recover_sizes(saved, sizes)
-        if before is None:
-            then, totals = ("{files} files of {bytes} bytes".format(**one) for one in (saved, now))
-            return [f"there were {then}, and now are {totals}, with other names or sizes"]
-        notes = []
-        for name in before | sizes:
-            if name not in sizes:
-                notes.append(f"the file {quoted(name)} is gone")
-            elif name not in before:
-                notes.append(f"the file {quoted(name)} is new")
-            elif before[name] != sizes[name]:
-                change = f"had {before[name]} bytes and now has {sizes[name]}"
-                notes.append(f"the file {quoted(name)} {change}")
-        return notes or ["the same files are listed in another order, or another number of times"]
-
-    def recover_sizes(self, saved: dict[str, Any], sizes: dict[str, int]) -> dict[str, int] | None:
-        """Return the saved sizes by name if only one file was added, removed, renamed or resized.
-
-        The entries of unchanged files cancel out of the XOR. What is left is the old entry of the
-        changed file xor with its new one, so each present file is tried as the changed one.
-        """
-        entries = {name: _to_int(_entry(name, size)) for name, size in sizes.items()}
-        difference = functools.reduce(operator.xor, entries.values(), _to_int(saved["_xor"]))
-        for name, entry in [(None, 0), *entries.items()]:
-            if (old := _parse_entry(_to_bytes(difference ^ entry))) is not None:
-                before = {key: size for key, size in sizes.items() if key != name} | old
-                if (len(before), sum(before.values())) == (saved["files"], saved["bytes"]):
-                    return before
-        return None
 
 
 def working_folder() -> str | None:
@@ -282,23 +227,8 @@ def _common_folder(locations: list[str]) -> str:
     return prefix[: prefix.rfind("/") + 1]
 
 
-def _entry(name: str, size: int) -> bytes:
-    """Encode a file's size and name, after a checksum that tells an entry from a mix of several."""
-    text = os.fsencode(f"{size}/{name}")
-    return xxhash.xxh3_64_digest(text) + text
-
-
-def _parse_entry(entry: bytes) -> dict[str, int] | None:
-    """Return `{name: size}` for one entry, `{}` for no bytes, and None for anything else."""
-    if xxhash.xxh3_64_digest(entry[8:]) != entry[:8]:
-        return None if entry else {}
-    size, _, name = os.fsdecode(entry[8:]).partition("/")
-    return {name: int(size)}
-
-
-def _to_int(entry: bytes) -> int:
-    return int.from_bytes(entry, "little")
-
-
-def _to_bytes(number: int) -> bytes:
-    return number.to_bytes((number.bit_length() + 7) // 8, "little")
+def _names_from(folder: str, locations: list[str]) -> list[str]:
+    return [
+        one[len(folder) :] if one.startswith(folder) else os.path.relpath(one, folder)
+        for one in locations
+    ]

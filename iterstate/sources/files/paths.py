@@ -5,48 +5,19 @@ import functools
 import os
 from typing import Any
 
-from ...engine import Plan, Recipe, RestoreRules, SavedStage
+from ...engine import Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, Positions
 from ...engine.stage import IndexedSource
-from ...errors import ChangedFileError, quoted
 from ...store import remote
 from ..changes.change import FileChange
 from ..changes.held_paths import removal_test
-from ..changes.inventory import with_inventory
-from ..changes.source import FileSource
 from ..tracers import PathTracer
-from .file import samples, spaced
+from .file_set import FileSet, spaced
 from .listing import LISTED, Listing, Paths, list_files, path_key, working_folder
-
-SAMPLED_FILES = 16
-
-
-def check_listing(
-    recipe: Recipe, listing: Listing, saved: SavedStage, folder: str | None, rules: RestoreRules
-) -> Listing:
-    """Compare a listing with the saved one, and return it with the names that the state uses."""
-    listing = listing.named_as_in(saved.data, folder)
-    first_names = listing.digest_of_names(saved.data["files"])
-    rules.report.shifted_sources += first_names != saved.data["_names"]
-    if changes := listing.changes(saved.data):
-        more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
-        text = f"{rules.name(recipe)} has other data: {'; '.join(changes[:5])}{more}"
-        rules.accept_if_allowed("data", remote.redact(text), ChangedFileError)
-    return listing
+from .source import DataCheck, FilePosition, FileSetSource
 
 
-def check_bytes(
-    recipe: Recipe, names: list[str], before: list[str], now: list[str], rules: RestoreRules
-) -> None:
-    """Compare the saved and the present digests of evenly spaced files, if there are both."""
-    for name, old, new in zip(spaced(names, SAMPLED_FILES), before, now, strict=False):
-        if old != new:
-            text = f"the bytes of {quoted(name)} had the digest {old} and now have {new}"
-            text = f"{rules.name(recipe)} has other data: {text}"
-            rules.accept_if_allowed("data", text, ChangedFileError)
-
-
-class Files(FileSource, IndexedSource):
+class Files(FileSetSource, IndexedSource):
     """The state is the common folder, the last name given, and digests of a few local files.
 
     The folder is not compared: it lets stored paths follow a move. The digests are not in the
@@ -58,17 +29,17 @@ class Files(FileSource, IndexedSource):
     @classmethod
     def plan(cls, _: None, paths: Paths, storage_options: dict[str, Any] | None) -> Plan:
         listing = list_files(paths, storage_options)
-        digests = []
-        if not any(map(remote.is_url, spaced(listing.locations, SAMPLED_FILES))):
+        files, digests = FileSet(listing, range(len(listing.paths) + 1)), []
+        if not any(map(remote.is_url, spaced(listing.locations))):
             with contextlib.suppress(OSError):  # The pipeline may never open that file.
-                digests = samples(listing, SAMPLED_FILES)
-        plan = Plan("files", {}, {"paths": listing.shown}, listing.identity, (listing, digests))
-        plan = plan._replace(length=len(listing.paths), indexed=True, redacted=listing.redacted)
-        return with_inventory(plan, listing, range(len(listing.paths) + 1))
+                digests = files.samples()
+        return files.complete(Plan("files", redacted=listing.redacted), digests)
 
-    def __init__(self, _: None, listing: Listing, digests: list[str]) -> None:
-        self.listing, self.digests, self.seen_files = listing, digests, self.node.context.seen_files
-        path, name = self.listing.public_paths[0], self.listing.names[0]
+    def __init__(self, _: None, files: FileSet, digests: list[str]) -> None:
+        super().__init__(files)
+        self.digests, self.seen_files = digests, self.node.context.seen_files
+        listing = files.listing
+        path, name = listing.public_paths[0], listing.names[0]
         self.folder = path.removesuffix(name) if path.endswith(name) else None
         self.listed = self.seen_files.setdefault(LISTED, {})
         if listing.options and path_key(listing.paths[0]) not in self.listed:
@@ -88,7 +59,7 @@ class Files(FileSource, IndexedSource):
         return self.folder, self.listing.names[position - 1] if position else None, *self.digests
 
     def data_fingerprint(self) -> Any:
-        return [self.listing.public_paths, samples(self.listing, 256)]
+        return [self.listing.public_paths, self.files.samples(256)]
 
     def saved_folder(self, state: Any) -> str | None:
         if (folder := state[0]) is None or remote.is_url(folder):
@@ -96,12 +67,11 @@ class Files(FileSource, IndexedSource):
         return os.path.join(_absolute(self.listing, folder), "")
 
     def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
-        indices = spaced(range(saved.data["files"]), SAMPLED_FILES)
-        return dict(zip(indices, saved.state[2:], strict=False))
+        return dict(zip(spaced(range(saved.data["files"])), saved.state[2:], strict=False))
 
-    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
-        passes, last = self.node.context.passes, saved.state[1]
-        self.node.position = change.new_position(saved.position, passes, last)
+    def saved_position(self, saved: SavedStage) -> FilePosition | None:
+        last = saved.state[1]
+        return None if last is None else FilePosition(saved.position - 1, last, used=1)
 
     def follow_paths(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         listing, folder, report = self.listing, saved.state[0], rules.report
@@ -118,19 +88,17 @@ class Files(FileSource, IndexedSource):
                 )
             report.moved_files.update((public, path) for path, public in listing.redacted.items())
 
-    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
-        folder, last, *digests = saved.state  # Format 1 has no digests.
-        absolute, position = self.saved_folder(saved.state), self.node.position
-        listing = check_listing(self.node.recipe, self.listing, saved, absolute, rules)
-        if not listing.changes(saved.data):
-            check_bytes(self.node.recipe, listing.names, digests, self.digests, rules)
-        if last is not None and listing.names[position - 1 : position] != [last]:
-            self.node.position = listing.place_of(last) + (last in listing.names)
-        self.listed.update(self.listing.by_path)  # Stages downstream may hold any of the paths.
+    def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:
+        """Compare the digests, and tell the stages downstream where the paths they hold are now."""
+        (folder, _, *digests), listing, names = saved.state, self.listing, check.identity.names
+        if not check.has_other_listing:
+            check.compare_samples(names, digests, self.digests)
+        self.listed.update(listing.by_path)
+        moved_files = check.rules.report.moved_files
         if folder not in (self.folder, None):
-            moves = zip(listing.names, map(listing.as_given, listing.paths), strict=True)
-            rules.report.moved_files.update((folder + name, path) for name, path in moves)
-        rules.report.moved_files.update((public, path) for path, public in listing.redacted.items())
+            moves = zip(names, map(listing.as_given, listing.paths), strict=True)
+            moved_files.update((folder + name, path) for name, path in moves)
+        moved_files.update((public, path) for path, public in listing.redacted.items())
 
 
 def _absolute(listing: Listing, path: str) -> str:

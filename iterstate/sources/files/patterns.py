@@ -22,11 +22,8 @@ Match: TypeAlias = tuple[str, int]  # A path and its size.
 Options: TypeAlias = dict[str, Any] | None
 
 _MIN_FILES_TO_LIST = 4  # So many files of one remote folder are found by listing it once.
-_PARALLEL_LOOKUPS = 16
 _MAX_EXPANSION = 1_000_000
-_LONG_RANGE = (
-    1000  # Of a longer one the last URL is looked up first, in case the range is mistyped.
-)
+_LONG_RANGE = 1000  # Of a longer one the last URL is looked up first, in case it is mistyped.
 _BOOKKEEPING = re.compile(
     r"_(SUCCESS|temporary|(common_|spark_)?metadata|delta_log|(started|committed)_(vacuum)?\d+)"
 )
@@ -196,14 +193,7 @@ def _look_up(urls: list[str], options: Options) -> dict[str, int]:
         return int(info["size"])
 
     connections = (remote.Connection(url, options) for url in urls)
-    if len(urls) > 1 and all(url.startswith(("http", "s3", "gs", "gcs")) for url in urls):
-        from concurrent.futures import ThreadPoolExecutor
-
-        # Threads can share the clients of these stores. An error cancels the lookups that wait.
-        with ThreadPoolExecutor(_PARALLEL_LOOKUPS, "iterstate-lookup") as pool:
-            sizes = list(pool.map(size_of, connections))
-    else:
-        sizes = list(map(size_of, connections))
+    sizes = remote.look_up_each(size_of, connections, remote.allows_threads(urls))
     return {url: size for url, size in zip(urls, sizes, strict=True) if size is not None}
 
 

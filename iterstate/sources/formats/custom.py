@@ -24,8 +24,13 @@ class CustomFormat(Reader):
         plan = super().plan(None, paths, "raise", MAX_RECORD_BYTES, options)
         return plan._replace(options={**plan.options, "parse": args.function("parse", parse)})
 
+    @staticmethod
+    def detect_compression(head: bytes, path: str) -> str | None:
+        """What we cannot unpack, such as a zip archive, is left to the parser."""
+        return None if (kind := compression.detect(head, path)) in compression.UNSUPPORTED else kind
+
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        number, file.detect = cursor or 0, _compression
+        number = cursor or 0
         try:
             records = self.node.recipe.plan.options["parse"](file.stream())
             if isinstance(records, str | bytes | Mapping) or is_a(records, "pandas", "DataFrame"):
@@ -41,8 +46,3 @@ class CustomFormat(Reader):
         except Exception as error:
             error.add_note(f"while parsing record {number} of {quoted(file.path)}")
             raise self.node.annotate(error, self.node.position)
-
-
-def _compression(head: bytes, path: str) -> str | None:
-    """What we cannot unpack, such as a zip archive, is left to the parser."""
-    return None if (kind := compression.detect(head, path)) in compression.UNSUPPORTED else kind

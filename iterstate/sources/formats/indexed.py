@@ -1,74 +1,84 @@
-"""A reader with `indexed=True`."""
+"""A reader with `indexed=True`: finding or building its indexes, and fetching records by number."""
 
 import os
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, Positions, between
-from ...engine.listing_scope import shared_listings
-from ...engine.stats.failures import count_failure
-from ...errors import ChangedFileError, DataError, MismatchError, quoted
+from ...errors import DataError, MismatchError, quoted
+from ...progress import progress_bar
 from ...store import remote, storage
-from ...workers.transport.worker import Failed
-from ..changes.change import FileChange
-from ..changes.inventory import with_inventory
-from ..changes.source import FileSource
-from ..files.file import spaced
-from ..files.paths import SAMPLED_FILES, check_bytes, check_listing
+from ..files.file import LOCAL_GAP, File
+from ..files.file_set import FileSet, OpenFiles, spaced
+from ..files.listing import Listing, once_for_all_lanes
+from ..files.source import DataCheck
 from ..tracers import IndexedTracer
-from .indexed_files import IndexedFiles, OpenFile
-from .reader import Reader, is_harmless
+from .index import (
+    ENTRY,
+    VERSION,
+    Header,
+    Index,
+    Signature,
+    build,
+    digest,
+    find_gaps,
+    hash_record,
+    is_current,
+    locked,
+    open_index,
+    signature_of,
+)
+from .reader import BaseReader, Reader, log
 
 # Reading in order fetches records ahead, up to this many bytes of the file and this many records.
 _LOCAL_BYTES, _REMOTE_BYTES, _MOST_AHEAD = 128 << 10, 4 << 20, 8192
+_SMALL_RECORD = 16 << 10  # The mean size up to which a thousand records may be read ahead.
 
 
-class IndexedReader(FileSource):
-    """Its state has the form of `Reader`'s, a file and a count, so each loads the other's."""
+class IndexedReader(BaseReader):
+    """Reads the records of any format that has `locate` and `decode` by their numbers."""
 
+    files: "IndexedFiles"
     tracer = IndexedTracer
 
     @classmethod
     def plan(cls, _: None, reader: type[Reader], index_dir: Any, *given: Any, **named: Any) -> Plan:
         index_dir = _check_folder(index_dir)
         plan = reader.plan(None, *given, **named)
-        (listing, limit), settings = plan.arguments or (), dict(plan.settings)
-        key = reader, listing, limit, index_dir, *settings.items()
-        if (shared := shared_listings.get()) is None:
-            shared = {}
-        if key not in shared:
-            files = IndexedFiles(reader, listing, limit, settings, index_dir)
+        (unindexed, limit), settings = plan.arguments or (), plan.settings
+        plan = plan._replace(options={**plan.options, "indexed": True})
+        if settings["on_error"] == "skip":  # `Reader` counts bad records, and an index does not.
+            plan = plan._replace(settings={**settings, "indexed": True})
+
+        def with_indexes() -> Plan:
+            files = IndexedFiles(reader, unindexed.listing, limit, dict(settings), index_dir)
             digests = [header.digest for header in files.headers]
             data = {"records": files.starts[-1], "_digest_of_records": _digest(digests)}
             data["_digest_of_counts"] = _digest(files.starts[:-1])
-            data["_file_digests"] = [f"{one:016x}" for one in spaced(digests, SAMPLED_FILES)]
-            shared[key] = files, {**plan.data, **data}, digests
-        files, data, digests = shared[key]
-        if (
-            settings["on_error"] == "skip"
-        ):  # `Reader` counts the bad records, and an index does not.
-            plan = plan._replace(settings=settings | {"indexed": True})
-        plan = plan._replace(options={**plan.options, "indexed": True}, arguments=(files,))
-        plan = plan._replace(data=data, length=data["records"], indexed=True)
-        return with_inventory(plan, listing, files.starts, digests)
+            data["_file_digests"] = [f"{one:016x}" for one in spaced(digests)]
+            return files.complete(plan, data=data)
 
-    def __init__(self, _: None, files: IndexedFiles) -> None:
-        self.files, self.starts, listing = files, files.starts, files.listing
-        self.names, self.decode = listing.names, files.reader.decode
-        is_known = self.node.context.opened_as and listing.paths == listing.patterns
-        self.folder = () if is_known else (listing.folder,)
+        key = reader, unindexed.listing, limit, index_dir, *settings.items()
+        return once_for_all_lanes(key, None, with_indexes)
+
+    def __init__(self, _: None, files: "IndexedFiles") -> None:
+        super().__init__(files)
+        self.starts, self.names, self.decode = files.starts, self.listing.names, files.reader.decode
+        self.folder = self.folder_to_save()
         # Records that were fetched ahead: their positions, their bytes, and their file's encoding.
         self.ahead, self.stored, self.encoding = range(0), list[bytes](), ""
         self.pool = files.pool()
         self.pool.users.add(id(self))
         if not self.starts[-1] and any(header.skipped for header in files.headers):
-            path = quoted(listing.public_paths[0])
+            path = quoted(self.listing.public_paths[0])
             text = f'{path} has no good record. Read it without on_error="skip" to see why'
-            is_apart = listing.is_nested and not self.node.context.opened_as  # As in `Reader`.
-            count_failure(self.node, Failed(DataError(text)), has_given=is_apart)
+            self.count_skipped(DataError(text), has_given=False)
 
     def read_at(self, positions: Positions) -> Block:
         if self.files.reads_ahead:  # A full shuffle takes many elements at once from lazy blocks.
@@ -76,19 +86,11 @@ class IndexedReader(FileSource):
         return self.elements_at(positions.tolist())
 
     def elements_at(self, positions: list[int]) -> list[Any]:
-        if len(self.names) == 1 and positions:
-            stored = self.pool.use(0, OpenFile.fetch, positions)
-            return self.decode(stored, self.files.headers[0].encoding)
-        starts, by_file = self.starts, dict[int, list[int]]()
-        for place, position in enumerate(positions):
-            by_file.setdefault(bisect_right(starts, position) - 1, []).append(place)
-        out: list[Any] = [None] * len(positions)
-        for number, places in by_file.items():
-            start, encoding = starts[number], self.files.headers[number].encoding
-            stored = self.pool.use(number, OpenFile.fetch, [positions[i] - start for i in places])
-            for place, element in zip(places, self.decode(stored, encoding), strict=True):
-                out[place] = element
-        return out
+        return self.files.read_at(positions, self.read_from)
+
+    def read_from(self, index: int, numbers: list[int]) -> list[Any]:
+        stored = self.pool.use(index, OpenFile.fetch, numbers)
+        return self.decode(stored, self.files.headers[index].encoding)
 
     def read(self, n: int) -> Block:
         return self.in_order(range(at := self.node.position, min(at + n, self.starts[-1])))
@@ -140,58 +142,34 @@ class IndexedReader(FileSource):
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         # If such a change gives other records, `restore_from` finds that.
-        return change.name == "indexed" or is_harmless(change, rules)
+        return change.name == "indexed" or super().accept_change(change, rules)
 
-    def saved_folder(self, state: Any) -> str | None:
-        return (*state[0][5:], None)[0]
-
-    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
-        _, name, sample, *_ = saved.state[0]
-        return {name: sample} if sample else {}
-
-    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
-        passes, name = self.node.context.passes, saved.state[0][1]
-        self.node.position = change.new_position(saved.position, passes, name)
-
-    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
-        (number, name, sample, _, before, *folder), used = saved.state
-        recipe, was_indexed = self.node.recipe, "records" in saved.data
-        listing = check_listing(recipe, self.files.listing, saved, (*folder, None)[0], rules)
-        if was_indexed:
-            self.check_records(saved.data, bool(listing.changes(saved.data)), rules)
-        elif skipped := [n for n, header in enumerate(self.files.headers) if header.skipped]:
+    def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:
+        if "records" in saved.data:  # It was saved with an index.
+            return self.compare_records(saved.data, check)
+        if skipped := [n for n, header in enumerate(self.files.headers) if header.skipped]:
             raise MismatchError(
-                f"{rules.name(recipe)} was saved without indexed=True, and an index leaves out the "
-                f"bad records of {quoted(listing.names[skipped[0]])}, so it counts in another way. "
-                "Leave indexed out to resume"
+                f"{check.source_name} was saved without indexed=True, and an index leaves out the "
+                f"bad records of {quoted(check.identity.names[skipped[0]])}, so it counts in "
+                "another way. Leave indexed out to resume"
             )
-        if not number and not sample:  # It had not begun.
-            return
-        if name is not None and listing.names[number : number + 1] != [name]:
-            number = listing.place_of(name)
-        if name not in listing.names:
-            self.node.position = self.starts[min(number, len(listing.names))]
-            return
-        header = self.files.headers[number]
-        if sample and not was_indexed:
-            check_bytes(recipe, [name], [sample], [header.sample], rules)
-        self.node.position = self.starts[number] + min(before + used, header.records)
+        at = self.position_in(saved.state)
+        index, is_there = check.identity.find(at.file, at.name)
+        if at.sample and is_there:
+            check.compare_samples([at.name], [at.sample], [self.files.headers[index].sample])
 
-    def check_records(self, saved: dict[str, Any], accepted: bool, rules: RestoreRules) -> None:
+    def compare_records(self, saved: dict[str, Any], check: DataCheck) -> None:
         """Compare all records with the saved ones, and report whether those have moved."""
-        recipe, report = self.node.recipe, rules.report
-        if saved["_digest_of_records"] == recipe.data["_digest_of_records"]:
+        data = self.node.recipe.data
+        if saved["_digest_of_records"] == data["_digest_of_records"]:
             return
-        if not accepted:
-            known = len(report.warnings)
-            digests = saved["_file_digests"], recipe.data["_file_digests"]
-            check_bytes(recipe, self.names, *digests, rules)
-            if len(report.warnings) == known:
-                text = f"{rules.name(recipe)} has other data: its files hold other records"
-                rules.accept_if_allowed("data", text, ChangedFileError)
+        if not check.has_other_listing:
+            check.compare_samples(self.names, saved["_file_digests"], data["_file_digests"])
+            if not check.has_other_contents:
+                check.accept("its files hold other records")
         if not self.kept_old_records(saved):  # A mended record cannot be told from a moved one.
-            report.shifted_sources += 1
-            report.warnings[-1] += ". If records have moved, some may be lost or repeated"
+            check.note_shift()
+            check.add_to_warning("If records have moved, some may be lost or repeated")
 
     def kept_old_records(self, saved: dict[str, Any]) -> bool:
         """Whether the old files have the same records, apart from more at the end of the last."""
@@ -223,3 +201,222 @@ def _check_folder(index_dir: Any) -> str | None:
 
 def _digest(numbers: list[int]) -> Any:
     return xxhash.xxh3_64_digest(repr(numbers).encode())
+
+
+class IndexedFiles(FileSet):
+    """Files with their indexes. Making one builds those that are missing, and all lanes share it.
+
+    A pickled copy has only the headers. Its process builds an index again if it finds none, and
+    checks that against the header.
+    """
+
+    starts: list[int]
+
+    def __init__(
+        self,
+        reader: type[Reader],
+        listing: Listing,
+        limit: int,
+        settings: dict[str, Any],
+        index_dir: str | None,
+    ) -> None:
+        super().__init__(listing)
+        self.reader, self.limit, self.config, self.index_dir = reader, limit, settings, index_dir
+        self.pools: dict[int, Pool] = {}
+        self.known_gaps: dict[int, list[int]] = {}
+        self.headers = self.find_or_build()
+        self.digests = [header.digest for header in self.headers]
+        self.starts = [0, *accumulate(header.records for header in self.headers)]
+        is_local = not any(map(remote.is_url, listing.locations))
+        self.reads_ahead = is_local and sum(listing.sizes) <= self.starts[-1] * _SMALL_RECORD
+        paths = zip(listing.public_paths, self.headers, strict=True)
+        if bad := [path for path, header in paths if header.skipped]:
+            more = f" and {len(bad) - 1} more files" if len(bad) > 1 else ""
+            log.warning("%s leaves out the bad records of %s%s", reader.kind, quoted(bad[0]), more)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"pools": {}}
+
+    def pool(self) -> "Pool":
+        """Return this process's open files. A forked child cannot use its parent's connections."""
+        return self.pools.get(os.getpid()) or self.pools.setdefault(os.getpid(), Pool(self))
+
+    def open(self, place: int, seen: dict[str, Any] | None = None) -> File:
+        file = super().open(place, seen)
+        file.detect = self.reader.detect_compression
+        return file
+
+    def reader_at(self, number: int) -> Reader:
+        """Return a reader outside any pipeline, which stands at the start of a file."""
+        reader = self.reader(None, self, self.limit, self.config)
+        reader.go_to(number)
+        return reader
+
+    def folder(self, number: int) -> Path:
+        """Return the folder of a file's index. A new version of the file takes over that folder."""
+        import platformdirs
+
+        location, settings = self.listing.public_locations[number], sorted(self.config.items())
+        if self.listing.paths[number] in self.listing.bookkeeping:
+            settings.append(("bookkeeping", True))  # Its index is empty, unless the file is named.
+        key = digest(VERSION, self.reader.kind, location, self.limit, settings)
+        root = self.index_dir or os.path.join(platformdirs.user_cache_dir("iterstate"), "indexes")
+        return Path(root, key)
+
+    def signature(self, file: File) -> Signature:
+        """Return the signature of a file, which has to be one that can be indexed."""
+        signature = signature_of(file)
+        if kind := file.compression():
+            raise DataError(
+                f"{quoted(file.path)} is compressed with {kind}, so its records cannot be read by "
+                "position. Unpack it, or leave out indexed=True and use shuffle(buffer=...)"
+            )
+        return signature
+
+    def find_or_build(self) -> list[Header]:
+        def find(number: int) -> Header | None:
+            with self.open(number) as file:
+                folder, now = self.folder(number), self.signature(file)
+                return _header(open_index(folder, lambda one: is_current(one, folder, file, now)))
+
+        numbers = range(len(self.listing.paths))
+        found = remote.look_up_each(find, numbers, remote.is_url(self.listing.locations[0]))
+        if missing := [number for number in numbers if not found[number]]:
+            total = sum(self.listing.sizes[number] for number in missing)
+            with progress_bar("Indexing", total) as bar:
+                # At first a file that another rank is indexing is passed over, to share the work.
+                for wait, number in [(wait, n) for wait in (False, True) for n in missing]:
+                    if not found[number]:
+                        with self.open(number) as file:
+                            found[number] = _header(self.build(number, file, bar, wait))
+        return [header for header in found if header]
+
+    def build(
+        self, number: int, file: File, bar: Any, wait: bool = True, damaged: Index | None = None
+    ) -> Index | None:
+        """Build an index, unless another process has. Without `wait`, None says one is at it."""
+        folder, signature, start = self.folder(number), self.signature(file), bar.n
+
+        def fits(index: Index) -> bool:
+            known_bad = damaged and os.path.sameopenfile(index.file.fileno(), damaged.file.fileno())
+            return not known_bad and is_current(index, folder, file, signature)
+
+        with locked(folder, wait) as free:
+            if not free:
+                return None
+            if not (index := open_index(folder, fits)):
+                index = build(folder, self.reader_at(number), file, str(signature), bar)
+        bar.update(start + file.size - bar.n)
+        return index
+
+    def gaps(self, number: int) -> list[int]:
+        """Return for each bad record of a file how many good ones precede it. It reads the file."""
+        if number not in self.known_gaps:
+            reader = self.reader_at(number)
+            with self.open(number) as file:
+                reader.prepare(file)
+                self.known_gaps[number] = find_gaps(reader, file)
+        return self.known_gaps[number]
+
+
+class OpenFile:
+    """A data file and its index."""
+
+    def __init__(self, files: IndexedFiles, number: int, folder: Path, seen: Any) -> None:
+        self.files, self.number, self.header = files, number, files.headers[number]
+        self.file = files.open(number, seen)
+        try:
+            self.index = open_index(folder, self.fits) or self.rebuilt(None)
+        except BaseException:
+            self.file.close()
+            raise
+
+    def fits(self, index: Index) -> bool:
+        """Whether an index has the planned records. Another machine's copy has other times."""
+        return index.header[2:] == self.header[2:]
+
+    def rebuilt(self, damaged: Index | None) -> Index:
+        with progress_bar("Indexing", self.file.size) as bar:
+            index = self.files.build(self.number, self.file, bar, damaged=damaged)
+        assert index
+        if not self.fits(index):
+            index.file.close()
+            raise self.file.changed_error(self.file.size, None)
+        return index
+
+    def checked(self, attempt: Callable[..., Any], *args: Any) -> Any:
+        """Return `attempt(*args)`. That gives None if the index is wrong, which is then rebuilt."""
+        # The first new index may be one that another process left, and may be damaged as well.
+        for _ in range(2):
+            if (result := attempt(*args)) is not None:
+                return result
+            damaged, self.index = self.index, self.rebuilt(self.index)
+            damaged.file.close()
+        if (result := attempt(*args)) is None:
+            raise self.file.changed_error(self.file.size, None)
+        return result
+
+    def fetch(self, numbers: Sequence[int], most_bytes: int = 0) -> Any:
+        """Return the stored bytes of records. With `most_bytes`, stop where they span more."""
+        return self.checked(self.try_to_fetch, numbers, most_bytes)
+
+    def try_to_fetch(self, numbers: Sequence[int], most_bytes: int) -> list[bytes] | None:
+        index, file, largest = self.index, self.file, self.header.largest
+        first, last = min(numbers), max(numbers)
+        if first == last:  # The usual case under a full shuffle, in the fewest steps.
+            offset, size, expected = ENTRY.unpack(index.entries(first, first + 1))
+            if size > largest or offset > file.size:
+                return None
+            data = file.read(offset, size)
+            return [data] * len(numbers) if hash_record(data, first) == expected else None
+        if (last - first) * ENTRY.size <= len(numbers) * LOCAL_GAP:
+            packed = index.entries(first, last + 1)
+            entries = [ENTRY.unpack_from(packed, (n - first) * ENTRY.size) for n in numbers]
+        else:
+            entries = index.entries_at(numbers)
+        if most_bytes:
+            end = entries[0][0] + most_bytes
+            del entries[max(1, sum(offset + size <= end for offset, size, _ in entries)) :]
+        offsets, sizes, hashes = zip(*entries, strict=True)
+        if max(sizes) > largest or max(offsets) > file.size:
+            return None
+        stored = file.read_ranges(offsets, sizes)
+        return stored if tuple(map(hash_record, stored, numbers)) == hashes else None
+
+    def digest_of_first(self, count: int) -> Any:
+        def attempt() -> int | None:
+            first, rest = self.index.digest(0, count), self.index.digest(count, self.header.records)
+            return first if (first + rest) % 2**64 == self.header.digest else None
+
+        return self.checked(attempt)
+
+    def close(self) -> None:
+        self.index.file.close()
+        self.file.close()
+
+
+class Pool(OpenFiles[OpenFile]):
+    """The open files of all the stages that read one file set. The last to leave closes them."""
+
+    def __init__(self, files: IndexedFiles) -> None:
+        super().__init__(self.open_with_index, keeps=lambda _: self.users)
+        self.files, self.users = files, set[int]()
+        self.folders, self.seen = dict[int, Path](), dict[str, Any]()
+
+    def open_with_index(self, number: int) -> OpenFile:
+        if number not in self.folders:
+            self.folders[number] = self.files.folder(number)
+        return OpenFile(self.files, number, self.folders[number], self.seen)
+
+    def leave(self, user: int) -> None:
+        self.users.discard(user)
+        if not self.users:
+            self.seen, self.folders = {}, {}
+            self.close()
+
+
+def _header(index: Index | None) -> Header | None:
+    """Close an index, and keep its header."""
+    if index:
+        index.file.close()
+    return index.header if index else None

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import re
 import tempfile
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -59,7 +58,7 @@ class Parquet(Reader):
     @classmethod
     def plan(cls, *arguments: Any, **settings: Any) -> Plan:
         plan = super().plan(*arguments, **settings)
-        listing, _ = plan.arguments or ()
+        listing = plan.inventory.listing
         if not listed_among(listing.patterns):  # Otherwise `files` has others to give.
             listing.require_data(listing.outside_table)
         return plan
@@ -108,9 +107,9 @@ class Parquet(Reader):
         row = sum(metadata.row_group(group).num_rows for group in range(first))
         window_end = first
         for group in range(first, metadata.num_row_groups):
-            if group == window_end and file.remote and isinstance(source, _Planned):
-                window_end, source.spans = _next_window(metadata, group, columns)
-                source.fetched.clear()
+            if group == window_end and file.remote and isinstance(source, _ExactStream):
+                window_end, chunks = _next_window(metadata, group, columns)
+                file.expect(chunks, _GAP_BYTES)
             info, at = metadata.row_group(group), 0
             size = max(1, min(1024, _PAGE_BYTES * info.num_rows // max(1, info.total_byte_size)))
             for batch in table.iter_batches(size, [group], columns, use_threads=False):
@@ -211,19 +210,14 @@ def _next_window(metadata: Any, group: int, columns: list[str] | None) -> tuple[
                 start = min(chunk.dictionary_page_offset or 1 << 63, chunk.data_page_offset)
                 total += chunk.total_compressed_size
                 if total < _HUGE_BYTES:
-                    chunks.append((start, start + chunk.total_compressed_size))
-    spans: list[range] = []
-    for start, stop in sorted(chunks):
-        if spans and start - spans[-1].stop <= _GAP_BYTES:
-            start = spans.pop().start
-        spans.append(range(start, stop))
-    return group, spans
+                    chunks.append(range(start, start + chunk.total_compressed_size))
+    return group, chunks
 
 
 @contextlib.contextmanager
 def _seekable(file: File) -> Iterator[Any]:
     if not file.compression():
-        yield _Planned(file)
+        yield _ExactStream(file)
         return
     if file.stream().read(4) not in (b"PAR1", b"PARE"):  # Do not fill the disk to find that out.
         raise Damage(f"offset 0: {_NOT_PARQUET} (it does not start as one)")
@@ -232,22 +226,11 @@ def _seekable(file: File) -> Iterator[Any]:
         yield copy
 
 
-class _Planned(RawStream):
-    """A plain file. Each of `spans` is fetched whole, and kept, when a part of it is read."""
-
-    def __init__(self, file: File) -> None:
-        super().__init__(file)
-        self.spans, self.fetched = list[range](), dict[range, bytes]()
+class _ExactStream(RawStream):
+    """A plain file, of which only the bytes that pyarrow asks for are read."""
 
     def read(self, size: int = -1) -> bytes:
-        offset, size = self.offset, self.file.size if size < 0 else size
-        index = bisect_right(self.spans, offset, key=lambda span: span.start) - 1
-        if index < 0 or offset + size > (span := self.spans[index]).stop or span.start < 0:
-            data = self.file.read(offset, size)
-        else:
-            if span not in self.fetched:
-                self.fetched[span] = self.file.read(span.start, len(span))
-            data = self.fetched[span][offset - span.start : offset - span.start + size]
+        data = self.file.read(self.offset, self.file.size if size < 0 else size)
         self.offset += len(data)
         return data
 

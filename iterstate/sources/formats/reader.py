@@ -12,18 +12,16 @@ from typing import Any, ClassVar, NamedTuple
 from ... import args
 from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, between
-from ...engine.history import HISTORY
 from ...engine.stats.failures import count_failure
 from ...errors import DataError, quoted
 from ...workers.transport.worker import Failed
 from ..changes.change import FileChange
-from ..changes.inventory import with_inventory
-from ..changes.source import FileSource
 from ..files import compression
-from ..files.file import Damage, File, samples
-from ..files.listing import Listing, Paths, list_files
-from ..files.paths import check_bytes, check_listing
+from ..files.file import Damage, File
+from ..files.file_set import FileSet
+from ..files.listing import Paths, list_files
 from ..files.patterns import Options
+from ..files.source import DataCheck, FilePosition, FileSetSource
 from ..tracers import ReaderTracer
 
 log = logging.getLogger("iterstate")
@@ -76,15 +74,51 @@ def discard(stream: Any, size: int) -> bool:
     return not size
 
 
-def is_harmless(change: Change, rules: RestoreRules) -> bool:
-    """Whether a reader may go on from a state although this setting has changed."""
-    # The limit is a setting only while the reader skips, so it comes and goes with on_error.
-    starts_skipping = change.present == "skip" or change.saved is None
-    harmless = starts_skipping or not rules.reread_by
-    return change.name in ("on_error", "max_record_bytes") and harmless
+class BaseReader(FileSetSource):
+    """What `Reader` and `IndexedReader` share. Each loads the other's state.
+
+    A state is `((file, name, sample, cursor, before, *folder), used)`, as in `FilePosition`.
+    """
+
+    def folder_to_save(self) -> tuple[str, ...]:
+        """The folder tells these files from others with their names. An interleave knows them."""
+        is_known = self.node.context.opened_as and self.listing.paths == self.listing.patterns
+        return () if is_known else (self.listing.folder,)
+
+    def count_skipped(self, error: Exception, has_given: bool) -> None:
+        # Under `flat_map` each file is a run of its own, and the others may be good.
+        has_given |= self.listing.is_nested and not self.node.context.opened_as
+        count_failure(self.node, Failed(error), has_given)
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        # The limit is a setting only while the reader skips, so it comes and goes with on_error.
+        starts_skipping = change.present == "skip" or change.saved is None
+        harmless = starts_skipping or not rules.reread_by
+        return change.name in ("on_error", "max_record_bytes") and harmless
+
+    @staticmethod
+    def position_in(state: Any) -> FilePosition:
+        return FilePosition._make([*state[0][:5], state[1]])
+
+    @classmethod
+    def files_read(cls, state: Any) -> tuple[int, int]:
+        """Return how many files a saved `Reader` has finished, and how many it has begun."""
+        at = cls.position_in(state)
+        return at.file, at.file + bool(at.sample)
+
+    def saved_position(self, saved: SavedStage) -> FilePosition | None:
+        at = self.position_in(saved.state)
+        return at if at.file or at.sample else None
+
+    def saved_folder(self, state: Any) -> str | None:
+        return (*state[0][5:], None)[0]
+
+    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
+        at = self.position_in(saved.state)
+        return {at.name: at.sample} if at.sample else {}
 
 
-class Reader(FileSource):
+class Reader(BaseReader):
     """The base of the formats, each of which writes `scan`, and `parse` if its records need it.
 
     A format that can be indexed also writes `locate` and `decode`. To build an index, a reader is
@@ -108,19 +142,14 @@ class Reader(FileSource):
         limit = args.whole("max_record_bytes", limit, 1)
         if on_error == "skip":  # Only then does the limit decide which records come.
             settings["max_record_bytes"] = limit
-        files = list_files(paths, options)
-        plan = Plan(cls.kind, settings, {"paths": files.shown}, files.identity, (files, limit))
-        return with_inventory(plan, files)
+        return FileSet(list_files(paths, options)).complete(Plan(cls.kind, settings), limit)
 
-    def __init__(self, _: None, listing: Listing, limit: int, settings: Any = None) -> None:
-        self.listing, self.limit, self.builds_index = listing, limit, settings is not None
+    def __init__(self, _: None, files: FileSet, limit: int, settings: Any = None) -> None:
+        super().__init__(files)
+        self.limit, self.builds_index = limit, settings is not None
         self.config = settings or self.node.recipe.settings
         self.skips = self.config["on_error"] == "skip"
-        # The folder tells these files from others with their names. An interleave knows the paths.
-        is_known = self.builds_index or (
-            self.node.context.opened_as and listing.paths == listing.patterns
-        )
-        self.folder = () if is_known else (listing.folder,)
+        self.folder = () if self.builds_index else self.folder_to_save()
         self.go_to(0)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
@@ -165,7 +194,8 @@ class Reader(FileSource):
         file.preload()
 
     def open(self) -> File:
-        self.file = File(self.listing, self.index, self.node.context.seen_files)
+        self.file = self.files.open(self.index, self.node.context.seen_files)
+        self.file.detect = self.detect_compression
         self.prepare(self.file)
         self.sample = self.file.sample()
         self.set_page(self.page)
@@ -211,9 +241,7 @@ class Reader(FileSource):
         log.warning("%s skipped %s: %s", self.kind, what, text)
         if not self.builds_index:
             has_given = self.has_parsed or self.node.position > 0
-            # Under `flat_map` each file is a run of its own, and the others may be good.
-            has_given |= self.listing.is_nested and not self.node.context.opened_as
-            count_failure(self.node, Failed(self.node.annotate(DataError(text), 0)), has_given)
+            self.count_skipped(self.node.annotate(DataError(text), 0), has_given)
 
     def elements(self, indices: Sequence[int], records: list[Any]) -> list[Any]:
         if self.page.clean:
@@ -282,58 +310,34 @@ class Reader(FileSource):
     def save(self) -> Any:
         return self.page_start, self.used
 
-    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        return is_harmless(change, rules)
-
     def data_fingerprint(self) -> Any:
-        return samples(self.listing, 256)
-
-    def saved_folder(self, state: Any) -> str | None:
-        return (*state[0][5:], None)[0]
-
-    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
-        _, name, sample, *_ = saved.state[0]
-        return {name: sample} if sample else {}
+        return self.files.samples(256)
 
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
-        index, name, *_ = saved.state[0]
+        at = self.position_in(saved.state)
         self.node.position = change.position_at_join or saved.position
         if saved.position or change.floor:
-            index, is_there = change.new_file(index, self.node.context.passes, name)
-            if is_there:
-                self.resume(index, saved.state, rules)
-            else:
-                self.go_to(index)
+            index, is_there = change.new_file(at.file, self.node.context.passes, at.name)
+            check = DataCheck(self.node.recipe, self.listing, saved, rules)
+            self.seek(index, at if is_there else None, check)
 
-    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
-        (index, name, sample, *_), listing = saved.state[0], self.listing
-        if HISTORY not in saved.data:  # Else the listing is a part of the one that was compared.
-            folder = self.saved_folder(saved.state)
-            listing = check_listing(self.node.recipe, listing, saved, folder, rules)
-        if not index and not sample:  # It had not begun.
-            return
-        if name is not None and listing.names[index : index + 1] != [name]:
-            index = listing.place_of(name)
-            if name not in listing.names:
-                return self.go_to(index)
-        known = len(rules.report.warnings)
-        self.resume(index, saved.state, rules)
-        if len(rules.report.warnings) > known and saved.data == self.node.recipe.data:
-            rules.report.shifted_sources += 1  # It has the old size, so it has not merely grown.
-
-    def resume(self, index: int, state: Any, rules: RestoreRules) -> None:
-        """Go to the saved place in the file that is now at `index`."""
-        (_, name, sample, cursor, before, *_), used = state
-        self.go_to(index, cursor, before, used)
-        if sample and self.open() and self.sample != sample:
-            check_bytes(self.node.recipe, [name], [sample], [self.sample], rules)
+    def seek(self, index: int, at: FilePosition | None, check: DataCheck) -> None:
+        if at is None:
+            return self.go_to(index)
+        self.go_to(index, at.cursor, at.before, at.used)
+        if at.sample and self.open() and self.sample != at.sample:
+            check.compare_samples([at.name], [at.sample], [self.sample])
             # The cursor means nothing in the new bytes, so count records from the start.
-            rules.report.warnings[-1] += (
-                f". Reading goes on after its first {before + used} records, so records are lost "
-                "or repeated if you removed or added any among those"
+            check.add_to_warning(
+                f"Reading goes on after its first {at.before + at.used} records, so records are "
+                "lost or repeated if you removed or added any among those"
             )
-            self.go_to(index, None, 0, before + used)
+            self.go_to(index, None, 0, at.before + at.used)
             self.open()
+
+    def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:
+        if check.has_other_contents and saved.data == self.node.recipe.data:
+            check.note_shift()  # The open file has its old size, so it has not merely grown.
 
     def close(self) -> None:
         file, self.file, self.pages = self.file, None, None

@@ -1,26 +1,20 @@
 """Records of one fixed size."""
 
-import contextlib
-import functools
 from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ... import args
 from ...engine import Plan, RestoreRules, SavedStage
-from ...engine.blocks import Block, Offsets, Positions, gather
+from ...engine.blocks import Block, Offsets, Positions
 from ...engine.stage import IndexedSource
 from ...errors import DataError, quoted
 from ..changes.change import FileChange
-from ..changes.inventory import with_inventory
-from ..files.file import Damage, File, samples, spaced
-from ..files.listing import Listing, Paths
-from ..files.paths import SAMPLED_FILES, check_bytes
+from ..files.file import Damage, File
+from ..files.file_set import FileSet, OpenFiles, spaced
+from ..files.listing import Paths
+from ..files.source import DataCheck
 from .reader import Page, Reader, discard
-
-_OPEN_FILES = 32
 
 
 class Records(Reader):
@@ -31,11 +25,12 @@ class Records(Reader):
         size = args.whole("record_bytes", sizes["record_bytes"], 1)
         header = args.whole("header_bytes", sizes["header_bytes"])
         plan = super().plan(None, paths, *options, record_bytes=size, header_bytes=header)
-        listing, limit = plan.arguments or ()
+        files, limit = plan.arguments or ()
+        listing = files.listing
         if size > limit:
             raise ValueError(f"record_bytes={size} is above max_record_bytes={limit}")
         for index in range(len(listing.paths)):
-            with contextlib.closing(File(listing, index, {})) as file:
+            with files.open(index) as file:
                 if file.compression():
                     return plan
         # Unless it is to be skipped, a partial record counts, so that it is met and reported.
@@ -45,10 +40,8 @@ class Records(Reader):
             whole, rest = divmod(stored - header, size) if stored >= header else (0, stored)
             starts.append(starts[-1] + whole + bool(rest and not skips))
         # Under a full shuffle no file is the open one, so the state has samples of several.
-        data = {**plan.data, "_samples": samples(listing, SAMPLED_FILES)}
-        plan = plan._replace(stage=IndexedRecords, arguments=(listing, limit, starts))
-        plan = plan._replace(data=data, length=starts[-1], indexed=True)
-        return with_inventory(plan, listing, starts)
+        data, plan = {"_samples": files.samples()}, plan._replace(stage=IndexedRecords)
+        return FileSet(listing, starts).complete(plan, limit, data=data)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         size, header = self.config["record_bytes"], self.config["header_bytes"]
@@ -68,36 +61,23 @@ class Records(Reader):
 class IndexedRecords(Records):
     """Where no file is compressed, any record can be reached directly."""
 
-    def __init__(self, _: None, listing: Listing, limit: int, starts: list[int]) -> None:
-        self.starts = starts  # The position of each file's first record.
-        self.open_files: dict[int, File] = {}
-        super().__init__(None, listing, limit)
+    def __init__(self, _: None, files: FileSet, limit: int) -> None:
+        self.starts, seen = files.starts or (), self.node.context.seen_files
+        self.open_files = OpenFiles(lambda index: files.open(index, seen))
+        super().__init__(None, files, limit)
         self.size, self.header = self.config["record_bytes"], self.config["header_bytes"]
 
-    @functools.cached_property
-    def start_array(self) -> Positions:
-        return np.array(self.starts)
-
     def read_at(self, positions: Positions) -> Block:
-        indices = np.searchsorted(self.start_array, positions, side="right") - 1
-        return gather(indices, lambda index, part: self.read_from(index, positions[part]))
+        return self.files.read_at(positions.tolist(), self.read_from)
 
-    def read_from(self, index: int, positions: Positions) -> list[bytes]:
-        if index not in self.open_files:
-            if len(self.open_files) >= _OPEN_FILES:
-                self.open_files.pop(next(iter(self.open_files))).close()
-            self.open_files[index] = File(self.listing, index, self.node.context.seen_files)
-        file, size = self.open_files[index], self.size
-        offsets = (self.header + (positions - self.starts[index]) * size).tolist()
-        start, span = min(offsets), max(offsets) + size - min(offsets)
-        if file.remote and span <= 1.2 * size * len(offsets):  # Neighbours share one request.
-            data = file.read(start, span)
-            records = [data[offset - start : offset - start + size] for offset in offsets]
-        else:
-            records = [file.read(offset, size) for offset in offsets]
+    def read_from(self, index: int, numbers: list[int]) -> list[bytes]:
+        size, gap = self.size, self.size // 5  # Only close neighbours share a remote request.
+        offsets, sizes = [self.header + number * size for number in numbers], [size] * len(numbers)
+        records: list[bytes] = self.open_files.use(index, File.read_ranges, offsets, sizes, gap)
         for offset, record in zip(offsets, records, strict=True):
             if len(record) < size:
-                raise DataError(f"{quoted(file.path)}, {_partial(offset, len(record), size)}")
+                path = quoted(self.listing.public_paths[index])
+                raise DataError(f"{path}, {_partial(offset, len(record), size)}")
         return records
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
@@ -113,24 +93,23 @@ class IndexedRecords(Records):
         return block, passed
 
     def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
-        indices = spaced(range(saved.data["files"]), SAMPLED_FILES)
+        indices = spaced(range(saved.data["files"]))
         return dict(zip(indices, saved.data.get("_samples", ()), strict=False))
 
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         super().go_on(change, saved, rules)
         self.node.position = self.starts[self.index] + self.before + self.used
 
-    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
-        super().restore_place(saved, rules)
-        older = sum(self.listing.sizes[: saved.data["files"]])
-        rules.report.shifted_sources += saved.data["files"] > 1 and older != saved.data["bytes"]
-        recipe, before = self.node.recipe, saved.data.get("_samples", [])
-        if saved.data["files"] == recipe.data["files"]:
-            check_bytes(recipe, self.listing.names, before, recipe.data["_samples"], rules)
+    def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:
+        super().compare_contents(saved, check)
+        data, before = self.node.recipe.data, saved.data.get("_samples", [])
+        if saved.data["files"] > 1 and check.is_resized():
+            check.note_shift()
+        if saved.data["files"] == data["files"]:
+            check.compare_samples(self.listing.names, before, data["_samples"])
 
     def close(self) -> None:
-        while self.open_files:
-            self.open_files.popitem()[1].close()
+        self.open_files.close()
         super().close()
 
 

@@ -45,7 +45,6 @@ class TfRecords(Reader):
         return compression.detect(head, path) or ("zlib" if is_zlib else None)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        file.detect = self.detect_compression
         return paged(self.framed(file, cursor or 0))
 
     def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:

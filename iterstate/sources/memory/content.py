@@ -11,7 +11,7 @@ import xxhash
 
 from ...store import codec, frameworks
 from ...store.objects import attributes, is_a
-from ..files.file import samples
+from ..files.file_set import FileSet
 from ..files.listing import Listing
 from .sample import is_container
 
@@ -38,7 +38,8 @@ def content_of(data: Any) -> str | None:
         return None
     strings = list(hasher.strings)
     paths = list(filter(os.path.isfile, strings[:: 1 + len(strings) // _MAX_PATHS]))
-    files = [(listing := Listing(paths, None)).sizes, samples(listing, 256)] if paths else None
+    named = FileSet(Listing(paths, None)) if paths else None
+    files = named and [named.listing.sizes, named.samples(256)]
     return codec.fingerprint([hasher.digest.hexdigest(), files])
 
 

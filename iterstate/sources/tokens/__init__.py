@@ -1,1 +1,5 @@
-"""Files of token ids, read in place."""
+"""Files of token ids, read in place.
+
+Begin with `source`, which is the stage. `layouts` knows each format's files and headers, and
+`elements` cuts an open file into windows or documents.
+"""

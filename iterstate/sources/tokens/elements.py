@@ -34,8 +34,9 @@ _NEAR_BYTES = 1 << 16
 class Elements:
     def __init__(self, views: Views, layout: Layout) -> None:
         self.views, self.layout, self.tokens = views, layout, views[0].tokens(layout)
-        # Such a file holds a descriptor of its own until it is closed.
         self.is_ranged = any(type(view) is RangedView for view in views)
+        # A local file that is not mapped holds a descriptor of its own until it is closed.
+        self.may_stay_open = views[0].file.remote or not self.is_ranged
 
     def read(self, numbers: list[int]) -> list[Any]:
         """Return the elements with these numbers, which count from the start of the file."""

@@ -9,8 +9,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,11 +25,9 @@ _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 _LLMC_MAGICS = {start[:4] for start in _LLMC_DTYPES}
 _DATATROVE_METADATA = re.compile(rb".*?(?:\|(\d+))?\r?\n(\d+)\s")
-T = TypeVar("T")
 
 _COMPANIONS = {".bin": (".idx",), ".ds": (".ds.index", ".ds.metadata"), ".npy": ()}
 _INDEXES = {".idx": ".bin", ".ds.index": ".ds"}
-_PARALLEL_REQUESTS = 16
 
 
 class Column(NamedTuple):
@@ -216,17 +213,7 @@ def find_token_files(patterns: list[str], options: Options) -> list[dict[str, st
         return group
 
     paths = list(tokens.values())
-    return for_each(with_companions, paths, paths)
-
-
-def for_each(function: Callable[[Any], T], items: Sequence[Any], paths: list[str]) -> list[T]:
-    """Call `function` on each item, on several threads if `paths` are in stores that allow it."""
-    if len(items) < 2 or not all(p.startswith(("s3://", "gs://", "https://")) for p in paths):
-        return list(map(function, items))
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS, "iterstate-lookup") as pool:
-        return list(pool.map(function, items))
+    return remote.look_up_each(with_companions, paths, remote.allows_threads(paths))
 
 
 def suffix_of(path: str, suffixes: Any) -> str:

@@ -4,98 +4,128 @@ import contextlib
 import operator
 import struct
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import accumulate, count
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from ... import args
-from ...engine import Plan, RestoreRules, SavedStage
+from ...engine import Plan, SavedStage
 from ...engine.blocks import Block, LazyBlock, Positions
-from ...engine.listing_scope import shared_listings
 from ...engine.stage import IndexedSource
 from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
-from ..changes.inventory import with_inventory
-from ..changes.source import FileSource
-from ..files.file import File, samples
-from ..files.listing import Listing, Paths, listed_among, patterns_and_options, working_folder
-from ..files.paths import SAMPLED_FILES, check_bytes, check_listing
+from ..files.file import File
+from ..files.file_set import FileSet, OpenFiles
+from ..files.listing import (
+    Listing,
+    Paths,
+    listed_among,
+    once_for_all_lanes,
+    patterns_and_options,
+    working_folder,
+)
 from ..files.patterns import Options
+from ..files.source import DataCheck, FileSetSource
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, Windows, view_of
-from .layouts import Column, Layout, find_token_files, for_each, layout_of
+from .layouts import Column, Layout, find_token_files, layout_of
 
 _OPEN_REMOTE_FILES = 16
 _MANY = 48  # From so many positions on, NumPy looks them up more quickly than a loop does.
 _AVAILABLE_BYTES = 1 << 18  # About so much is copied at once for an iterator that takes blocks.
 _SAMPLE_BYTES = 2048  # The first sample then lies in the bytes that were fetched for the header.
 _PRIME = 2**61 - 1
+# An early state of format 2 has no `_tokens`, but only the samples of a few files.
+_TOKENS_IN_FORMAT_2: Any = 0, [], []
 
 
-class Corpus(NamedTuple):
-    """Token files as they were when the pipeline was built. Nothing in it is open."""
+class TokenFiles(FileSet):
+    """Token files as they were when the pipeline was built. Making one reads their headers.
 
-    listing: Listing  # Each token file is followed by its companions, the index first.
-    places: list[int]  # Where each token file is in the listing.
-    layouts: list[Layout]
+    In the listing, each token file is followed by its companions, the index first.
+    """
+
+    starts: list[int]
     digests: list[int]  # Of a small sample of each token file.
-    samples: list[str]  # The digests of larger samples of a few files.
 
+    def __init__(
+        self, patterns: list[str], options: Options, length: int | None, stride: int, dtype: Any
+    ) -> None:
+        groups = find_token_files(patterns, options)
+        super().__init__(Listing([path for group in groups for path in group.values()], options))
+        self.places = [0, *accumulate(map(len, groups))][:-1]
+        self.length, self.stride, self.has_windows = length, stride, length is not None
 
-def _survey(paths: Paths, dtype: Any, windows: bool, options: Options) -> Corpus:
-    """Find the files and read their headers. The lanes of one `lanes` do that only once."""
-    (patterns, options), shared = patterns_and_options(paths, options), shared_listings.get()
-    key = "read_tokens", working_folder(), str(dtype), windows, *patterns
-    earlier: list[Corpus] = [] if shared is None else shared.setdefault(key, [])
-    for corpus in earlier:
-        if corpus.listing.options == options:
-            return corpus
-    groups = find_token_files(patterns, options)
-    listing = Listing([path for group in groups for path in group.values()], options)
-    places = [0, *accumulate(map(len, groups))][:-1]
+        def describe(index: int) -> tuple[Layout, int]:
+            with self.opened(index, len(groups[index])) as files:
+                by_suffix = dict(zip(groups[index], files, strict=True))
+                layout = layout_of(by_suffix, dtype, self.has_windows)
+                return layout, digest_of(files, layout, lengths_of(layout, self.has_windows))
 
-    def describe(number: int) -> tuple[Layout, int]:
+        on_threads = remote.allows_threads(self.listing.locations)
+        described = remote.look_up_each(describe, range(len(groups)), on_threads)
+        self.layouts, self.digests = map(list[Any], zip(*described, strict=True))
+        counts = [
+            max(0, (layout.tokens - length) // stride + 1) if length else layout.documents or 0
+            for layout in self.layouts
+        ]
+        self.starts = [0, *accumulate(counts)]
+        if length and not self.starts[-1]:
+            self.refuse_short_files(length)
+
+    def refuse_short_files(self, length: int) -> None:
+        """Raise, unless a stage opened these files and may have longer ones to open."""
+        pairs = zip(self.places, self.layouts, strict=True)
+        listing, (place, layout) = self.listing, max(pairs, key=lambda pair: pair[1].tokens)
+        if listing.is_nested:
+            size = layout.header_bytes + length * layout.dtype.itemsize
+            listed = listed_among(listing.paths[:1])
+            if not listed or max(listed[0][1].sizes) >= size:
+                return
+        raise DataError(
+            f"length={length} is more than any file has: {quoted(listing.public_paths[place])} has "
+            f"{layout.tokens} tokens, and a window never spans files. Lower length, or use pack"
+        )
+
+    @contextlib.contextmanager
+    def opened(self, index: int, count: int) -> Iterator[list[File]]:
+        """Open a token file and its first companions, `count` files in all."""
         with contextlib.ExitStack() as stack:
-            files = {
-                suffix: stack.enter_context(contextlib.closing(File(listing, place, {})))
-                for suffix, place in zip(groups[number], count(places[number]))
-            }
-            layout = layout_of(files, dtype, windows)
-            return layout, digest_of(list(files.values()), layout, lengths_of(layout, windows))
+            yield [stack.enter_context(self.open(self.places[index] + n)) for n in range(count)]
 
-    described = for_each(describe, range(len(groups)), listing.locations)
-    layouts, digests = map(list[Any], zip(*described, strict=True))
-    earlier.append(Corpus(listing, places, layouts, digests, samples(listing, SAMPLED_FILES)))
-    return earlier[-1]
+    def open_elements(self, index: int, seen: dict[str, Any]) -> Elements:
+        place, layout = self.places[index], self.layouts[index]
+        views = [view_of(self.open(place, seen))]
+        if self.length:
+            return Windows(views, layout, self.length, self.stride)
+        try:
+            views.append(view_of(self.open(place + 1, seen)))
+        except BaseException:
+            views[0].file.close()
+            raise
+        kind = DatatroveDocuments if len(layout.columns) == 1 else MegatronDocuments
+        return kind(views, layout)
 
-
-def _token_dtype(dtype: Any) -> np.dtype[Any]:
-    with contextlib.suppress(TypeError):
-        if (found := np.dtype(dtype)).kind in "iuf":
-            return found  # type: ignore[no-any-return]
-    raise TypeError(f'dtype must be a NumPy type of numbers, such as "uint16", not {dtype!r}')
-
-
-def _refuse_short_files(corpus: Corpus, length: int) -> None:
-    """Raise, unless a stage opened these files and may have longer ones to open."""
-    pairs = zip(corpus.places, corpus.layouts, strict=True)
-    listing, (place, layout) = corpus.listing, max(pairs, key=lambda pair: pair[1].tokens)
-    if listing.is_nested:
-        size = layout.header_bytes + length * layout.dtype.itemsize
-        listed = listed_among(listing.paths[:1])
-        if not listed or max(listed[0][1].sizes) >= size:
-            return
-    raise DataError(
-        f"length={length} is more than any file has: {quoted(listing.public_paths[place])} has "
-        f"{layout.tokens} tokens, and a window never spans files. Lower length, or use pack"
-    )
+    def summary_up_to(self, count: int, lengths: list[int]) -> list[int] | None:
+        """Summarize the first token files, with the last cut to `lengths`, if they are so long."""
+        if not 0 < count <= len(self.layouts):
+            return None
+        last = count - 1
+        present = lengths_of(self.layouts[last], self.has_windows)
+        if len(present) != len(lengths) or any(map(operator.lt, present, lengths)):
+            return None
+        if present == lengths:
+            return summary_of(self.digests[:count])
+        with self.opened(last, 1 if self.has_windows else 2) as files:
+            return summary_of([*self.digests[:last], digest_of(files, self.layouts[last], lengths)])
 
 
-class Tokens(FileSource, IndexedSource):
+class Tokens(FileSetSource, IndexedSource):
     """The position is all of the state."""
+
+    files: TokenFiles
 
     @classmethod
     def plan(
@@ -106,35 +136,29 @@ class Tokens(FileSource, IndexedSource):
             raise ValueError("stride is the step between windows, so it needs length")
         stride = args.whole_or_none("stride", stride, 1) or length or 1
         dtype = None if dtype is None else _token_dtype(dtype)
-        corpus = _survey(paths, dtype, length is not None, options)
-        listing, layouts = corpus.listing, corpus.layouts
-        counts = [
-            max(0, (layout.tokens - length) // stride + 1) if length else layout.documents or 0
-            for layout in layouts
-        ]
-        starts = [0, *accumulate(counts)]
-        if length and not starts[-1]:
-            _refuse_short_files(corpus, length)
-        settings = {"length": length, "stride": length and stride, "dtype": str(layouts[0].dtype)}
-        data = {**listing.identity, "_samples": corpus.samples}
-        last_lengths = lengths_of(layouts[-1], length is not None)
-        data["_tokens"] = [len(layouts), last_lengths, summary_of(corpus.digests)]
-        plan = Plan("read_tokens", settings, {"paths": listing.shown}, data)
-        arguments = corpus, starts, length, stride
-        plan = plan._replace(arguments=arguments, length=starts[-1], indexed=True)
-        return with_inventory(plan, listing, starts, corpus.digests, corpus.places)
+        patterns, options = patterns_and_options(paths, options)
 
-    def __init__(
-        self, _: None, corpus: Corpus, starts: list[int], length: int | None, stride: int
-    ) -> None:
-        self.corpus, self.length, self.stride = corpus, length, stride
-        self.starts = starts  # The position of each file's first element.
-        self.open_files: dict[int, Elements] = {}
-        self.is_local = not any(map(remote.is_url, corpus.listing.locations))
-        can_stack = length and len({layout.dtype for layout in corpus.layouts}) == 1
+        def read_headers() -> Plan:
+            files = TokenFiles(patterns, options, length, stride, dtype)
+            first, last = files.layouts[0], files.layouts[-1]
+            settings = {"length": length, "stride": length and stride, "dtype": str(first.dtype)}
+            lengths, summary = lengths_of(last, files.has_windows), summary_of(files.digests)
+            data = {"_samples": files.samples(), "_tokens": [len(files.layouts), lengths, summary]}
+            return files.complete(Plan("read_tokens", settings), data=data)
+
+        key = "read_tokens", working_folder(), length, stride, str(dtype), *patterns
+        return once_for_all_lanes(key, options, read_headers)
+
+    def __init__(self, _: None, files: TokenFiles) -> None:
+        super().__init__(files)
+        self.starts, length = files.starts, files.length
+        self.is_local = not any(map(remote.is_url, self.listing.locations))
+        limit = len(files.places) if self.is_local else _OPEN_REMOTE_FILES
+        self.open_files = OpenFiles(self.open, limit, operator.attrgetter("may_stay_open"))
+        can_stack = length and len({layout.dtype for layout in files.layouts}) == 1
         self.stack: Callable[[Positions], Any] | None = self.stack_windows if can_stack else None
-        total_bytes = max(1, sum(corpus.listing.sizes))
-        element_bytes = 4 * length if length else total_bytes // max(1, starts[-1]) + 1
+        total_bytes = max(1, sum(self.listing.sizes))
+        element_bytes = 4 * length if length else total_bytes // max(1, self.starts[-1]) + 1
         self.block_size = min(256, _AVAILABLE_BYTES // element_bytes) if self.is_local else 0
 
     def read_at(self, positions: Positions) -> Block:
@@ -157,22 +181,12 @@ class Tokens(FileSource, IndexedSource):
     def elements_at(self, positions: Positions) -> list[Any]:
         if len(positions) >= _MANY and (found := self.in_one_open_file(positions)):
             return found[0].read_many(found[1])
-        wanted, starts = positions.tolist(), self.starts
-        if len(starts) == 2:
-            return self.read_from(0, wanted)
-        places_by_file = defaultdict[int, list[int]](list)
-        for place, position in enumerate(wanted):
-            places_by_file[bisect_right(starts, position) - 1].append(place)
-        for index, places in places_by_file.items():
-            numbers = [wanted[place] - starts[index] for place in places]
-            for place, element in zip(places, self.read_from(index, numbers), strict=True):
-                wanted[place] = element
-        return wanted  # type: ignore[no-any-return]
+        return self.files.read_at(positions.tolist(), self.read_from)
 
     def in_one_open_file(self, positions: Positions) -> tuple[Elements, Positions] | None:
         """Return the open file that has all these positions, and their numbers in it, if any."""
         index = bisect_right(self.starts, int(positions[0])) - 1
-        file, (start, stop) = self.open_files.get(index), self.starts[index : index + 2]
+        file, (start, stop) = self.open_files.idle.get(index), self.starts[index : index + 2]
         if file and len(self.starts) == 2:
             return file, positions
         if file and start <= positions.min() and positions.max() < stop:
@@ -182,97 +196,56 @@ class Tokens(FileSource, IndexedSource):
     def stack_windows(self, positions: Positions) -> Any:
         if (found := self.in_one_open_file(positions)) and isinstance(found[0], Windows):
             return found[0].stack(found[1])
-        return np.array(self.elements_at(positions), self.corpus.layouts[0].dtype)
+        return np.array(self.elements_at(positions), self.files.layouts[0].dtype)
 
-    def read_from(self, index: int, numbers: list[int]) -> list[Any]:
-        if file := self.open_files.get(index):
+    def read_from(self, index: int, numbers: list[int]) -> Any:
+        if file := self.open_files.idle.get(index):  # The usual case, in the fewest steps.
             return file.read(numbers)
-        self.make_room()
-        file = self.open(index)
-        if file.is_ranged and not file.views[0].file.remote:
-            with contextlib.closing(file):
-                return file.read(numbers)
-        self.open_files[index] = file
-        return file.read(numbers)
-
-    def make_room(self) -> None:
-        """Close the files that reading in order has left behind, and remote ones beyond a limit."""
-        if position := self.node.position:
-            for index in [index for index in self.open_files if self.starts[index + 1] < position]:
-                self.open_files.pop(index).close()
-        if not self.is_local and len(self.open_files) >= _OPEN_REMOTE_FILES:
-            self.open_files.pop(next(iter(self.open_files))).close()
+        return self.open_files.use(index, lambda file: file.read(numbers))
 
     def open(self, index: int) -> Elements:
-        corpus, seen = self.corpus, self.node.context.seen_files
-        place, layout = corpus.places[index], corpus.layouts[index]
-        views = [view_of(File(corpus.listing, place, seen))]
-        if self.length:
-            return Windows(views, layout, self.length, self.stride)
-        try:
-            views.append(view_of(File(corpus.listing, place + 1, seen)))
-        except BaseException:
-            views[0].file.close()
-            raise
-        return (DatatroveDocuments if len(layout.columns) == 1 else MegatronDocuments)(
-            views, layout
-        )
+        """Open a file, and close those that reading in order has left behind."""
+        if position := self.node.position:
+            idle = self.open_files.idle
+            self.open_files.close([one for one in idle if self.starts[one + 1] < position])
+        return self.files.open_elements(index, self.node.context.seen_files)
 
     def data_fingerprint(self) -> Any:
-        return samples(self.corpus.listing, 256)
+        return self.files.samples(256)
 
-    def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
-        recipe, report, files = self.node.recipe, rules.report, saved.data["files"]
-        shifts = report.shifted_sources
-        listing = check_listing(recipe, self.corpus.listing, saved, None, rules)
-        resized = sum(listing.sizes[:files]) != saved.data["bytes"]
-        # A state without `_tokens` has only the samples of a few files.
-        count, last_lengths, before = saved.data.get("_tokens", (0, [], []))
-        now = self.summary_up_to(count, last_lengths) if count else None
-        is_intact = now == before
-        if report.shifted_sources > shifts or (resized and not is_intact):
+    def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:
+        names, is_resized = check.identity.names, check.is_resized()
+        count, last_lengths, before = saved.data.get("_tokens", _TOKENS_IN_FORMAT_2)
+        now = self.files.summary_up_to(count, last_lengths)
+        if check.has_other_order or (is_resized and now != before):
             if saved.position:
                 raise ChangedFileError(
-                    f"{rules.name(recipe)} was part of the way through files that have changed "
+                    f"{check.source_name} was part of the way through files that have changed "
                     "other than by growing at the end of the last one, so its place is lost. Put "
                     "the files back to resume, with any new ones last"
                 )
-            report.shifted_sources += 1
-            return
-        known = len(report.warnings)
-        if files == len(listing.names) and not resized:
-            check_bytes(recipe, listing.names, saved.data["_samples"], self.corpus.samples, rules)
-        if count and not is_intact and len(report.warnings) == known:
+            return check.note_shift()
+        if saved.data["files"] == len(names) and not is_resized:
+            check.compare_samples(names, saved.data["_samples"], self.node.recipe.data["_samples"])
+        has_other_tokens = count and now != before
+        if has_other_tokens and not check.has_other_contents:
             which = "several of its files"
             if now and (number := only_change(before, now, count)) is not None:
-                which = quoted(listing.names[self.corpus.places[number]])
-            text = f"{rules.name(recipe)} has other data: the tokens of {which} have changed"
-            rules.accept_if_allowed("data", text, ChangedFileError)
-        if len(report.warnings) > known:
-            report.shifted_sources += 1
-            report.warnings[-1] += ". If tokens have moved, some may be lost or repeated"
-
-    def summary_up_to(self, files: int, lengths: list[int]) -> list[int] | None:
-        """Summarize the first token files, with the last cut to `lengths`, if they are so long."""
-        corpus, last = self.corpus, files - 1
-        if files > len(corpus.layouts):
-            return None
-        layout, place = corpus.layouts[last], corpus.places[last]
-        present = lengths_of(layout, self.length is not None)
-        if len(present) != len(lengths) or any(map(operator.lt, present, lengths)):
-            return None
-        if present == lengths:
-            return summary_of(corpus.digests[:files])
-        with contextlib.ExitStack() as stack:
-            opened = [
-                stack.enter_context(contextlib.closing(File(corpus.listing, at, {})))
-                for at in range(place, place + (1 if self.length else 2))
-            ]
-            return summary_of([*corpus.digests[:last], digest_of(opened, layout, lengths)])
+                which = quoted(names[self.files.places[number]])
+            check.accept(f"the tokens of {which} have changed")
+        if has_other_tokens or check.has_other_contents:
+            check.note_shift()
+            check.add_to_warning("If tokens have moved, some may be lost or repeated")
 
     def close(self) -> None:
-        while self.open_files:
-            self.open_files.popitem()[1].close()
+        self.open_files.close()
+
+
+def _token_dtype(dtype: Any) -> np.dtype[Any]:
+    with contextlib.suppress(TypeError):
+        if (found := np.dtype(dtype)).kind in "iuf":
+            return found  # type: ignore[no-any-return]
+    raise TypeError(f'dtype must be a NumPy type of numbers, such as "uint16", not {dtype!r}')
 
 
 # Samples of every token file, and a summary of them that has one size for any number of files

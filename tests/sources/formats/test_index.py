@@ -16,7 +16,8 @@ from unittest import mock
 import pytest
 
 import iterstate as its
-from iterstate.sources.formats import indexed_files
+from iterstate.sources.files import file_set
+from iterstate.sources.formats import indexed
 
 from ...executors import DASK, dask_warns, executor_of
 from ...support import ROOT, flip, on_ranks, python, read, restored, spawn, take
@@ -36,7 +37,7 @@ def descriptors():
 
 @pytest.fixture
 def builds():
-    with mock.patch.object(indexed_files, "build", side_effect=indexed_files.build) as build:
+    with mock.patch.object(indexed, "build", side_effect=indexed.build) as build:
         yield build
 
 
@@ -65,7 +66,7 @@ def test_an_index_with_any_damage_is_rebuilt(put, tmp_path, builds):
 
 def test_lanes_share_one_index_and_one_open_file(put, builds):
     path, before = put(numbers(640)), descriptors()
-    with mock.patch.object(indexed_files, "File", side_effect=indexed_files.File) as opened:
+    with mock.patch.object(file_set, "File", side_effect=file_set.File) as opened:
         lanes = its.lanes(lambda i: jsonl(path).shuffle().shard(i, 64), 64)
         with lanes.iterate() as iterator:
             head = take(iterator, 200)

@@ -57,6 +57,8 @@ def load(
     allow: frozenset[str],
 ) -> None:
     """Load what `read_rank_files` returned, unless it was saved with other `settings`."""
+    # In format 1, a file held only the state of a train_pipeline's loader.
+    states = [state if "loader" in state else {"loader": state} for state in states]
     saved = states[0].get("settings", {})
     if bool(saved) != bool(settings):
         source = "train_dataset" if saved else "train_pipeline"
@@ -68,7 +70,7 @@ def load(
                 "Set it back, or set ignore_data_skip=True to start the data again"
             )
     try:
-        merged = merge_states(state.get("loader", state) for state in states)
+        merged = merge_states(state["loader"] for state in states)
         loader._load(merged, allow, resized=resized)
     except MismatchError as error:
         first = "" if settings else "delete the checkpoint's iterstate-*.json files and "

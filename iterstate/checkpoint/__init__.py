@@ -1,5 +1,7 @@
 """The saver, which writes and restores checkpoints.
 
-Start with `saver.py`. It hands a save to `writing.py`, a restore to `reading.py` and the training
-loop to `loop.py`. This package sees a pipeline only through its state, and knows no stages.
+Start with `saver.py`, the public interface, and `coordinator.py`, which does its work. That hands a
+save to `folder/write.py` and a restore to `folder/read.py`, which ask `items/` for each item's
+state. `records/` and `scores/` take part through the events in `listener.py`, and `loop/` drives
+the coordinator. This package sees a pipeline only through its state and its recipe.
 """

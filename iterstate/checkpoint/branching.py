@@ -1,33 +1,61 @@
-"""Noticing data that another folder's run has advanced, or that no saver holds."""
+"""Starting a run from a checkpoint in another run's folder, which is only read."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from ..errors import quoted, warn
+from ..store.storage import Bucket, Folder, open_store
+from .folder.read import NoSuchStepError, Restore
 
 # For each item, the folder and step at which some saver last saved or restored it. The key is its
 # id, because an item's own == may give an array, or take another item for this one.
 _last_seen: dict[int, tuple[str, int]] = {}
 
 
-# The DataLoaders whose next pass depends on their earlier ones, and that nothing has saved or given
-# an epoch, each with the time of its latest pass.
-unsaved: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
+def open_source(source: str | os.PathLike[str], own: Folder, options: Any) -> Folder:
+    """Open the source, with the saver's storage options unless those are for another protocol."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be a folder or a URL, not {source!r}")
+    if not (path := os.fspath(source)):
+        raise ValueError("source is an empty string")
+    is_foreign = isinstance(own, Bucket) and own.url.partition("://")[0] != path.partition("://")[0]
+    return open_store(path, None if is_foreign else options)
 
 
-def warn_of_unsaved_loaders(since: float) -> None:
-    """Warn of such a loader if it has run beside a saver."""
-    for passes, when in list(unsaved.items()):
-        if when >= since and unsaved.pop(passes) and not passes.is_placed:
-            warn(
-                "a DataLoader with persistent workers, a generator or a seeded shuffle is not "
-                "among the saver's items, so a resumed run would draw other numbers. Add it to them"
-            )
+def restore_from(source: Folder, step: int | None, own: Restore) -> Restore:
+    """Restore as `own` would, but from `source`. Return the restore that did so."""
+    if own.ranks.run_on_rank_zero("find the source", lambda: _is_same(source, own.store)):
+        restore, abandoned = own, []
+    else:
+        restore = Restore(source, own.ranks, own.items, own.only, own.allow, is_branch=True)
+        abandoned = own.steps()
+    if not restore.steps() or restore.run(step) is None:
+        raise NoSuchStepError(
+            f"the source {quoted(source.root)} does not exist, or holds no checkpoint. Give the "
+            "folder that the other run's Saver was given"
+        )
+    if abandoned:
+        warn(
+            f"{quoted(own.store.root)} already holds checkpoints, up to step {abandoned[-1]}, "
+            "and the next save sets them all aside. To go on from those when there are any, write "
+            "saver.restore() or saver.restore(..., source=...)"
+        )
+    return restore
+
+
+def _is_same(one: Folder, other: Folder) -> bool:
+    if isinstance(one, Bucket) and isinstance(other, Bucket):
+        return one.root == other.root or (one.path == other.path and one.fs == other.fs)
+    with contextlib.suppress(OSError):
+        return os.path.samefile(one.root, other.root)
+    return one.root == other.root
 
 
 def remember(items: Iterable[Any], root: str, step: int) -> None:
+    """Note where these items were saved or restored, for `warn_if_branching`."""
     for item in items:
         with contextlib.suppress(TypeError):  # Not everything has weak references.
             if id(item) not in _last_seen:

@@ -1,54 +1,71 @@
-"""The settings and bookkeeping that a Saver shares with its saves, restores and loop."""
+"""The coordinator, which owns a saver's step and its pending save, and tells the listeners."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+import os
+import threading
+import time
+from collections.abc import Iterator, Set
 
-from ..store.frames import Entry
+from .. import args
+from ..errors import CorruptError, quoted, warn
 from ..store.storage import Folder
-from . import extras
-from .folder.catalog import Catalog
-from .folder.manifest import REPLICATED, extras_part, rank_part
-from .items import inplace, mutable
-from .items.collection import capture_item, kind_of
-from .items.external import FileItem
-from .items.ref import Ref
-from .ranks import Ranks
+from . import background, branching
+from .folder.read import Restore
+from .folder.write import Save, Writer, check_not_before
+from .items.collection import Items
+from .items.optimizers import Optimizers
+from .items.pipeline import warn_of_unsaved_loaders
+from .listener import Listener, Phase, Restored, SaveRequest
 from .records.history import History
 from .records.journal import Journal
-from .scores.scoring import Scoring
 
 
-@dataclass
-class SaverContext:
-    """A Saver's arguments, and what it remembers of its own saves and restores."""
+class Coordinator:
+    """Runs one saver's saves and restores, for the `Saver`, its loop and its scores.
 
-    store: Folder
-    items: dict[str, Any]
-    replicated: frozenset[str]
-    ranks: Ranks
-    keep: int | None
-    keep_every: int | None
-    storage_options: dict[str, Any] | None
-    history: History = field(default_factory=History)
-    scoring: Scoring = field(default_factory=Scoring)
-    last_step: int | None = None  # The step of this folder that was last restored or saved.
-    just_restored: bool = False  # There was a restore, and there has been no save since.
-    found_only_step_zero: bool = False  # That restore looked for the newest step, and returned 0.
-    restore_count: int = 0
-    finishing_epoch: int | None = None  # Set from an epoch's last step until its on_epoch_end.
-    stopped: bool = False  # `Saver.stop` was called, in this run or before the restored save.
-    stop_is_saved: bool = False  # The checkpoint that was last saved or restored says so too.
-    partly_loaded: bool = False  # A restore has loaded some items and not yet the others.
-    unconfirmed_commit: tuple[int, str] | None = None  # The step and folder, if interrupted.
-    put_off: list[int] = field(default_factory=list)  # The due steps that the next save stands for.
-    read_too_far: set[str] = field(default_factory=set)  # Sources that are past unused elements.
-    catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.
+    Attributes:
+        lock: It allows one save or restore at a time, from whichever thread.
+        step: The step that was last restored, saved or given by the loop.
+        phase: Which code of a loop is running, or None outside a loop.
+        finishing_epoch: It is set from an epoch's last step until its `on_epoch_end`.
+        stopped: Whether `Saver.stop` was called, in this run or before the restored save.
+        stop_is_saved: Whether the checkpoint that was last saved or restored says so too.
+        saved_mid_step: Whether the latest save was made in the middle of a step.
+        step_to_save_again: A step that may have gone on since its save, as after a score.
+        found_only_step_zero: Whether the latest restore looked for the newest step, and found 0.
+    """
 
-    def __post_init__(self) -> None:
-        self.journal = Journal(self.items)
-        self.filled = {n: item for n, item in self.items.items() if kind_of(item) in mutable.KINDS}
-        self.nested = {name: mutable.find_nested(item) for name, item in self.filled.items()}
+    def __init__(self, writer: Writer, items: Items) -> None:
+        self.writer, self.store, self.ranks, self.items = writer, writer.store, writer.ranks, items
+        self.optimizers = Optimizers(items)
+        self.history, self.journal = History(items, self.ranks.size), Journal(items, self.ranks)
+        self.listeners: list[Listener] = [self.history, self.journal]
+        self.lock = threading.RLock()
+        self.step = self.restore_count = 0
+        self.phase: Phase = None
+        self.finishing_epoch: int | None = None
+        self.step_to_save_again: int | None = None
+        self.stopped = self.stop_is_saved = self.saved_mid_step = self.found_only_step_zero = False
+        self._pending: Save | None = None
+
+    @property
+    def in_step(self) -> bool:
+        """Whether the program is in a step of the loop, or in its `on_epoch_end`."""
+        return self.phase in ("step", "on_epoch_end")
+
+    @property
+    def saved_step(self) -> int | None:
+        """The step of this folder that was last saved or restored, or is being saved."""
+        return self._pending.step if self._pending else self.writer.last_step
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether `advance` would not have to wait for this rank."""
+        return self._pending is None or self._pending.task.done
+
+    def begin_step(self, finishing_epoch: int | None) -> None:
+        self.step, self.finishing_epoch = self.step + 1, finishing_epoch
+        for listener in self.listeners:
+            listener.begin_step(self.step)
 
     def agree_on_stop(self, topic: str) -> bool:
         """Return whether any rank has stopped. If so, all now have."""
@@ -56,38 +73,143 @@ class SaverContext:
             self.stopped = True
         return stopped
 
-    def locations(self) -> dict[str, str]:
-        """Return where each item is stored: "rank", "replicated" or an external folder's name."""
-        locations = {name: REPLICATED if name in self.replicated else "rank" for name in self.items}
-        for number, (name, item) in enumerate(self.items.items()):
-            if isinstance(item, FileItem):
-                locations[name] = f"external-{number}"
-        return locations
+    def save(self, step: int, wait: bool = True, score: float | None = None) -> None:
+        step, writer = args.whole("step", step), self.writer
+        with self.lock:
+            self.wait()
+            check_not_before(step, max(self.step, writer.last_step or 0))
+            in_background = not wait and background.finish_saves_at_exit()
+            stopped = self.agree_on_stop(f"save({step})")
+            self.saved_mid_step = score is not None and step != writer.last_step and self.in_step
+            place = self.phase, self.saved_mid_step, self.finishing_epoch, self.stopped
+            request = SaveRequest(step, in_background, score, *place)
+            save = Save(writer, self.items, self.listeners, request)
+            if in_background:
+                self.step, self._pending = step, save
+                background.unfinished.add(save)
+                save.task.start()
+            else:  # The items are not copied, so an interrupted save must not be continued.
+                while not save.advance():
+                    pass
+                self.step = step
+            self.stop_is_saved = stopped
+            self.step_to_save_again = None if score is None else step
+            branching.remember(self.items.values(), self.store.root, step)
+            self.optimizers.look()
+            for listener in self.listeners:
+                listener.after_save(request)
+            warn_of_unsaved_loaders(self.items.made_at)
+            self._give_warnings()
 
-    def aliases(self, is_saving: bool = False) -> dict[str, inplace.Aliases]:
-        """For each item that is filled in place, find the values that it shares with another."""
-        kinds = ("object", "Ref") if is_saving else ("object",)  # A restore replaces a Ref's value.
-        others = {name: x for name, x in self.items.items() if kind_of(x) in kinds}
-        return inplace.find_aliases(self.filled, others, is_saving)
+    def wait(self) -> None:
+        with self.lock:
+            while self._pending:
+                self.advance()
+            self._give_warnings()
 
-    def holds(self, value: Any) -> bool:
-        """Return whether an item holds this object, or its memory."""
-        others = {name: x for name, x in self.items.items() if kind_of(x) in ("object", "Ref")}
-        return inplace.is_held(value, self.filled, others)
+    def advance(self) -> None:
+        """Wait for the current phase of the background save, and start its next phase."""
+        with self.lock:
+            if not (save := self._pending):
+                return
+            try:
+                if save.pid != os.getpid() or save.advance():  # A forked child just drops it.
+                    self._forget(save)
+            except BaseException as error:
+                # Keep the save if the exception came from a signal handler, and not from the save.
+                raised_on_all = self.ranks.size > 1 and isinstance(error, Exception)
+                if save.task.done and (raised_on_all or error is save.task.error):
+                    self._forget(save)
+                raise
 
-    def capture(self, copy: bool) -> dict[str, dict[str, Callable[[], Entry]]]:
-        """Capture all that this rank writes, grouped by the part that will hold it."""
-        own, blobs = rank_part(self.ranks.rank), dict[Any, Any]()
-        aliases = self.aliases(is_saving=True)
-        parts: dict[str, dict[str, Callable[[], Entry]]] = {own: {}}
-        for name, item in self.items.items():
-            if isinstance(item, Ref):
-                item._check_for_lost_changes(name, self.holds)
-        for name, location in self.locations().items():
-            if location == "rank" or (location == REPLICATED and self.ranks.rank == 0):
-                found = aliases.get(name), self.nested.get(name, [])
-                captured = capture_item(name, self.items[name], copy, *found, blobs)
-                parts.setdefault(own if location == "rank" else location, {})[name] = captured
-        if entries := extras.capture(self.items, copy):
-            parts[extras_part(self.ranks.rank)] = entries
-        return parts
+    def finish_writing(self) -> None:
+        """Let a save that is under way get as far as it can without the other ranks."""
+        if (save := self._pending) and save.pid == os.getpid():
+            save.task.join()
+
+    def restore(
+        self, step: int | None, only: Set[str] | None, allow: frozenset[str], source: Folder | None
+    ) -> int | None:
+        choosers = self.listeners if step is None else ()
+        restore = Restore(self.store, self.ranks, self.items, only, allow, choosers=choosers)
+        with self.lock:
+            self.wait()
+            if source is None:
+                restore.run(step)
+            elif self._keeps_step_zero(source):
+                return 0
+            else:
+                restore = branching.restore_from(source, step, restore)
+            found = restore.restored.manifest.step if restore.restored else None
+            self.writer.go_on_from(None if restore.is_branch else found, is_restored=True)
+            self.restore_count += 1
+            self.found_only_step_zero = step is None and source is None and found == 0
+            if restored := restore.restored:
+                self._take_over(restored, only)
+                self.stop_is_saved, self.saved_mid_step = self.stopped, False
+                loaded = [self.items[name] for name in restore.names]
+                branching.remember(loaded, restored.root, self.step)
+                for listener in self.listeners:
+                    listener.after_restore(restored)
+                self.items.is_partly_loaded = False
+            return found
+
+    def follow(self, only: Set[str] | None, timeout: float | None) -> Iterator[int]:
+        """Restore each new checkpoint and yield its step, until none has come for `timeout`."""
+        restore = Restore(self.store, self.ranks, self.items, only)
+        # A step may be saved again, so this compares manifests and not step numbers.
+        seen, since = None, time.monotonic()
+        while True:
+            steps = restore.steps()
+            newest = (steps[-1], restore.manifest_bytes(steps[-1])) if steps else None
+            if newest and newest != seen and newest[1] not in (None, restore.loaded):
+                found, seen, previous = None, newest, restore.loaded
+                try:
+                    found = restore.restore_newest()
+                except CorruptError as error:
+                    warn(f"waiting for the next checkpoint, as {error}")
+                if found is not None and restore.restored:
+                    self._take_over(restore.restored, only)
+                    self.items.is_partly_loaded = False
+                    if restore.loaded != previous:
+                        yield found
+                        since = time.monotonic()
+                        continue
+            waited = self.ranks.gather("follow", time.monotonic() - since)[0]
+            if timeout is not None and waited >= timeout:
+                return
+            pause = min(0.02 + waited / 10, 5.0)
+            time.sleep(pause if timeout is None else min(pause, timeout - waited))
+
+    def _take_over(self, restored: Restored, only: Set[str] | None) -> None:
+        """Take over what a checkpoint says of its run. A branch does not inherit a stop."""
+        manifest = restored.manifest
+        self.step, self.step_to_save_again, self.writer.put_off = manifest.step, None, []
+        self.finishing_epoch = manifest.ending if only is None else None
+        self.stopped = bool(manifest.stopped) and not restored.is_branch
+        for listener in self.listeners:
+            listener.after_load(restored)
+
+    def _keeps_step_zero(self, source: Folder) -> bool:
+        """Say whether this is `restore() or restore(source=...)`, and the first call returned 0.
+
+        The run has a checkpoint of its own then, and goes on from it as it would from any other.
+        """
+        if self.step or not (self.writer.just_restored and self.found_only_step_zero):
+            return False
+        self.found_only_step_zero = False
+        if not self.history.has_branched_from(source.root):
+            warn(
+                "the run goes on from its own checkpoint 0, which restore() has just loaded, and "
+                f"not from {quoted(source.root)}. To start from there, use a new folder or leave "
+                "out that call"
+            )
+        return True
+
+    def _forget(self, save: Save) -> None:
+        background.unfinished.discard(save)
+        self._pending = None
+
+    def _give_warnings(self) -> None:
+        for listener in self.listeners:
+            listener.give_warnings()

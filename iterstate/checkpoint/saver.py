@@ -1,33 +1,25 @@
 """The Saver: the public interface for saving, restoring and running a training loop."""
 
 import os
-import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any, Self, SupportsFloat, TypeAlias, TypeVar, Unpack, overload
 
 from .. import args
 from ..engine.resumable import Group, allowances
 from ..engine.watch import items_of_savers
 from ..store.storage import open_store
-from . import branching, shutdown
-from .coordinator import SaverContext
+from . import branching
+from .coordinator import Coordinator
 from .folder.catalog import Catalog
-from .folder.manifest import decode
-from .folder.read import Restore
-from .folder.write import Save, earlier_step_error
-from .follow import follow
-from .items.collection import check_items, kind_of
+from .folder.write import Writer
+from .items.collection import Items
 from .loop.bookmarks import Bookmarks
 from .loop.loop import Loop, StepIterator
-from .loop_settings import Accumulate, LoopOptions, LoopSettings, name_of_source, seconds
+from .loop.settings import Accumulate, LoopOptions, LoopSettings, seconds
 from .ranks import Ranks
-from .resume import Resume
 from .scores.files import DEFAULT_BEST_IS, SIGNS, Rule
-from .scores.scoring import agree_on_value
-from .source import keeps_step_zero, restore_from
+from .scores.scoring import Scoring
 
 T = TypeVar("T")
 Names: TypeAlias = Iterable[str]
@@ -90,23 +82,33 @@ class Saver:
             raise TypeError('items must be a dict by name, as in {"train": iterator}')
         replicated = args.names("replicated", replicated, items)
         store, ranks = open_store(directory, storage_options), Ranks(group)
-        items = check_items(items, replicated)
+        items = Items(items, replicated)
         keep = args.whole_or_none("keep", keep, 1)
         keep_every = args.whole_or_none("keep_every", keep_every, 1)
         if not isinstance(best_is, str) or best_is not in SIGNS:
             raise ValueError(f'best_is must be "lowest" or "highest", not {best_is!r}')
-        settings = replicated, ranks, keep, keep_every, storage_options
-        self._context = SaverContext(store, items, *settings)
-        self._context.scoring.rule = Rule(args.whole("keep_best", keep_best), best_is)
-        self._pending: Save | None = None
-        self._lock = threading.RLock()  # One save or restore at a time, from whichever thread.
-        self._loop: weakref.ref[Loop] | None = None  # The latest one. It refers to this saver.
-        self._bookmarks = Bookmarks(self._context)
-        self._finished_sources: set[tuple[str, int | None]] = set()  # With the loop's `epochs`.
-        items_of_savers[self] = self._context.items
-        self._made_at = time.monotonic()
-        self.step = 0
-        """The step that was last restored, saved or yielded by `loop`."""
+        self._scoring = Scoring(Rule(args.whole("keep_best", keep_best), best_is), store, items)
+        self._coordinator = Coordinator(Writer(store, ranks, keep, keep_every), items)
+        self._bookmarks = Bookmarks(items, ranks, self._coordinator.optimizers)
+        self._coordinator.listeners += self._bookmarks, self._scoring
+        self._storage_options = storage_options
+        self._loop: weakref.ref[Loop] | None = None  # The latest one.
+        items_of_savers[self._coordinator] = items
+
+    @property
+    def step(self) -> int:
+        """The step that was last restored, saved or yielded by `loop`.
+
+        Example:
+            >>> import iterstate as its
+            >>> its.Saver("checkpoints", {"stats": {}}).step
+            0
+        """
+        return self._coordinator.step
+
+    @step.setter
+    def step(self, value: int) -> None:
+        self._coordinator.step = value
 
     def save(self, step: int, *, wait: bool = True, score: SupportsFloat | None = None) -> None:
         """Save all items as the checkpoint of `step`, and prune old checkpoints.
@@ -133,36 +135,10 @@ class Saver:
             >>> saver.step
             100
         """
-        step, scoring = args.whole("step", step), self._context.scoring
-        with self._lock:
-            self.wait()
-            number = None if score is None else agree_on_value(self._context.ranks, step, score)
-            if step < (present := max(self.step, self._context.last_step or 0)):
-                raise earlier_step_error(step, present)
-            background = not wait and shutdown.finish_saves_at_exit()
-            stopped = self._context.agree_on_stop(f"save({step})")
-            is_new = score is not None and step != self._context.last_step
-            self._context.journal.is_unfinished = is_new and scoring.in_step
-            save = Save(self._context, step, background, number)
-            if background:
-                self.step = step
-                self._pending = save
-                shutdown.unfinished.add(save)
-                save.task.start()
-            else:  # The items are not copied, so an interrupted save must not be continued.
-                while not save.advance():
-                    pass
-                self.step = step
-            branching.remember(self._context.items.values(), self._context.store.root, step)
-            self._context.stop_is_saved = stopped
-            if not scoring.in_loop and not scoring.in_step:  # A loop does so when it is left.
-                self._bookmarks.set(self._context.items)
-            branching.warn_of_unsaved_loaders(self._made_at)
-            self._bookmarks.optimizers.look()
-            scoring.note_save(self._context.items)
-            if score is not None:
-                scoring.note_score(step)
-            scoring.warn()
+        if score is None:
+            self._coordinator.save(step, wait)
+        else:
+            self._scoring.save(self._coordinator, step, wait, score)
 
     def score(self, value: SupportsFloat, *, step: int | None = None) -> None:
         """Give a checkpoint a score, such as its validation loss, for `keep_best` and `best`.
@@ -191,26 +167,7 @@ class Saver:
             >>> saver.best, saver.steps()
             (2, [2, 4])
         """
-        context, scoring = self._context, self._context.scoring
-        with self._lock:
-            self.wait()
-            step = args.whole_or_none("step", step)
-            # A saver that has done nothing stands at step 0, and may be an evaluator of that step.
-            is_present = (
-                step is None or step == self.step > 0 or step == scoring.present == self.step
-            )
-            if step is None and scoring.present == self.step:
-                has_trained = self._bookmarks.optimizers.have_stepped_after(scoring.saved_at)
-                scoring.check_unmoved(self.step, context.items, context.ranks, has_trained)
-            step = self.step if step is None else step
-            number = agree_on_value(context.ranks, step, value)
-            if is_present and scoring.present != step:
-                return self.save(step, score=number)
-            give = partial(scoring.give, context.store, step, number)
-            scoring.warnings += context.ranks.run_on_rank_zero("score", give)
-            if is_present:
-                scoring.note_score(step)
-            scoring.warn()
+        self._scoring.score(self._coordinator, value, step)
 
     @property
     def best(self) -> int | None:
@@ -228,7 +185,7 @@ class Saver:
             >>> saver.best
             10
         """
-        return self._context.scoring.best(self._context.store)
+        return self._scoring.best()
 
     def wait(self) -> None:
         """Wait until the background save, if there is one, is committed.
@@ -244,10 +201,7 @@ class Saver:
             >>> saver.steps()
             [1]
         """
-        with self._lock:
-            while self._pending:
-                self._advance()
-            self._context.scoring.warn()
+        self._coordinator.wait()
 
     def close(self) -> None:
         """Wait for the background save, and remove the signal handlers of an unfinished `loop`.
@@ -272,7 +226,7 @@ class Saver:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or self._context.ranks.size == 1:  # After an error, waiting could hang.
+        if kind is None or self._coordinator.ranks.size == 1:  # After an error, waiting could hang.
             self.close()
 
     def steps(self) -> list[int]:
@@ -292,7 +246,7 @@ class Saver:
             >>> saver.steps()
             [20, 30]
         """
-        return Catalog(self._context.store).steps
+        return Catalog(self._coordinator.store).steps
 
     def restore(
         self,
@@ -341,31 +295,10 @@ class Saver:
             1
         """
         step = args.whole_or_none("step", step)
-        restore = self._new_restore(only, allow, Resume if step is None else Restore)
-        with self._lock:
-            self.wait()
-            context = self._context
-            if source is None:
-                found = restore.run(step)
-            elif keeps_step_zero(source, context, self.step):
-                return 0
-            else:
-                restore, found = restore_from(source, step, restore)
-            context.last_step = None if restore.source else found
-            context.just_restored, context.unconfirmed_commit = True, None
-            context.restore_count += 1
-            context.found_only_step_zero = step is None and source is None and found == 0
-            if found is not None:
-                manifest = decode(restore.loaded or b"", found)
-                context.journal.resume(manifest, restore.changes, restore.allow, context.ranks.size)
-                self.step, context.stop_is_saved = found, context.stopped
-                loaded = [context.items[name] for name in restore.names]
-                branching.remember(loaded, restore.store.root, found)
-                self._bookmarks.set(restore.names, is_restored=True)
-                if restore.has_loaded_generators or "GlobalRNG" in map(kind_of, loaded):
-                    self._bookmarks.note_generators()
-                context.partly_loaded = False
-            return found
+        only, allow, store = self._item_names(only), allowances(allow), None
+        if source is not None:
+            store = branching.open_source(source, self._coordinator.store, self._storage_options)
+        return self._coordinator.restore(step, only, allow, store)
 
     def follow(self, *, only: Names | None = None, timeout: float | None = None) -> Iterator[int]:
         """Watch the folder and restore each new checkpoint, as an evaluation job does.
@@ -391,7 +324,7 @@ class Saver:
             ...     print(step, model)
             100 {'w': 3}
         """
-        return follow(self, self._new_restore(only, (), Restore), seconds("timeout", timeout))
+        return self._coordinator.follow(self._item_names(only), seconds("timeout", timeout))
 
     @overload
     def loop(
@@ -461,17 +394,18 @@ class Saver:
             >>> saver.steps()
             [2, 3]
         """
-        context, name = self._context, name_of_source(source, self._context.items)
+        items, writer = self._coordinator.items, self._coordinator.writer
+        name = items.name_of_source(source)
         options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate, uneven
-        settings = LoopSettings(name, *options).checked(context.items[name])
+        settings = LoopSettings(name, *options).checked(is_loader=items.kind(name) == "Loader")
         allow = allowances(allow)
         self.close()
-        if context.partly_loaded or (context.last_step is None and not context.just_restored):
+        if items.is_partly_loaded or (writer.last_step is None and not writer.just_restored):
             self.restore(allow=allow)
-        if context.last_step is None and not self.step:
-            branching.warn_if_branching(context.items[name])
-        self._bookmarks.take_back(name)
-        self._loop = weakref.ref(loop := Loop(self, settings))
+        if writer.last_step is None and not self.step:
+            branching.warn_if_branching(items[name])
+        self._bookmarks.rewind(name)
+        self._loop = weakref.ref(loop := Loop(self._coordinator, self._bookmarks, settings))
         return StepIterator(loop)
 
     def replay(self, step: int, item: str, *, rank: int | None = None) -> Any:
@@ -505,7 +439,7 @@ class Saver:
         """
         from ..replay import replay  # It is a layer on top of the saver.
 
-        return replay.run(self._context, step, item, rank, replay.Replay.element)
+        return replay.run(self._coordinator, step, item, rank, replay.Replay.element)
 
     def origins(self, step: int, item: str, *, rank: int | None = None) -> list[dict[str, Any]]:
         """Return the records that went into the element that `loop` gave at a step.
@@ -534,7 +468,7 @@ class Saver:
         """
         from ..replay import origins, replay
 
-        return replay.run(self._context, step, item, rank, origins.trace)
+        return replay.run(self._coordinator, step, item, rank, origins.trace)
 
     def stop(self) -> None:
         """End `loop` after the present step, on all ranks, as for early stopping.
@@ -552,7 +486,7 @@ class Saver:
             >>> saver.steps()
             [3]
         """
-        self._context.stopped = True
+        self._coordinator.stopped = True
 
     @property
     def stopped(self) -> bool:
@@ -571,39 +505,11 @@ class Saver:
             >>> list(saver.loop(data))
             [(1, 0), (2, 1)]
         """
-        return self._context.stopped
+        return self._coordinator.stopped
 
     @stopped.setter
     def stopped(self, value: bool) -> None:
-        self._context.stopped = bool(value)
+        self._coordinator.stopped = bool(value)
 
-    def _new_restore(self, only: Names | None, allow: Names, kind: type[Restore]) -> Restore:
-        names = None if only is None else args.names("only", only, self._context.items)
-        return kind(self._context, names, allowances(allow))
-
-    def _idle(self) -> bool:
-        return self._pending is None or self._pending.task.done
-
-    def _advance(self) -> None:
-        """Wait for the current phase of the background save, and start its next phase."""
-        with self._lock:
-            if not (save := self._pending):
-                return
-            try:
-                if save.pid != os.getpid() or save.advance():  # A forked child just drops it.
-                    self._forget(save)
-            except BaseException as error:
-                # Keep the save if the exception came from a signal handler, and not from the save.
-                raised_on_all = self._context.ranks.size > 1 and isinstance(error, Exception)
-                if save.task.done and (raised_on_all or error is save.task.error):
-                    self._forget(save)
-                raise
-
-    def _forget(self, save: Save) -> None:
-        shutdown.unfinished.discard(save)
-        self._pending = None
-
-    def _finish_writing(self) -> None:
-        """Let a save that is under way get as far as it can without the other ranks."""
-        if (save := self._pending) and save.pid == os.getpid():
-            save.task.join()
+    def _item_names(self, only: Names | None) -> frozenset[str] | None:
+        return None if only is None else args.names("only", only, self._coordinator.items)

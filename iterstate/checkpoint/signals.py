@@ -12,8 +12,7 @@ from typing import Any
 
 from ..errors import quoted
 from ..store.storage import Folder
-from . import shutdown
-from .shutdown import exit_now
+from . import background
 
 log = logging.getLogger("iterstate")
 
@@ -47,7 +46,7 @@ class Signals:
     def install(self) -> None:
         if not self._installed and threading.current_thread() is threading.main_thread():
             self._installed = True
-            shutdown.watch(self)
+            background.watch(self)
             for number in _SIGNALS:
                 if (handler := signal.getsignal(number)) != self._handle:
                     self._previous_handlers[number] = handler
@@ -57,7 +56,7 @@ class Signals:
         """Restore the previous handlers, and resend a signal that the loop has not acted on."""
         with self._lock:
             self._installed = False
-        shutdown.listening.discard(self)
+        background.listening.discard(self)
         if threading.current_thread() is threading.main_thread():
             self._restore_handlers()
         if number := self.received:
@@ -113,7 +112,7 @@ class Signals:
             "or another has stalled. Exiting without a new checkpoint"
         )
         self._finish_writing()
-        exit_now(128 + number)
+        background.exit_now(128 + number)
 
     def _watch_store(self, number: int) -> None:
         """After a signal, report a slow request to a remote store, and exit if it has stalled."""
@@ -124,7 +123,7 @@ class Signals:
                 limit = _GIVE_UP_SECONDS + size // _SLOWEST_RATE
                 if waited > limit:
                     log.error("%s did not answer for %g s. Exiting without waiting", root, limit)
-                    exit_now(128 + number)
+                    background.exit_now(128 + number)
                 if waited > _GIVE_UP_SECONDS / 10 and not reported:
                     log.warning("got a signal, and waiting up to %g s for %s", limit, root)
                     reported = True

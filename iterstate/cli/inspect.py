@@ -6,7 +6,7 @@ from typing import Any
 
 from ..checkpoint.folder.catalog import Catalog, read_manifest
 from ..checkpoint.folder.manifest import Manifest, check_external, decode, read_part
-from ..checkpoint.scores.files import Rule
+from ..checkpoint.scores.files import Rule, Scores
 from ..errors import CorruptError
 from ..progress import progress_bar
 from ..store.storage import Folder
@@ -26,12 +26,13 @@ def _rows(catalog: Catalog, describe: Callable[[Manifest], Row]) -> Iterator[Row
 
 def ls(directory: str) -> Report:
     catalog = open_catalog(directory)
-    orders = sorted({rule.best_is for rule in catalog.scores.rules}) or ["lowest"]
-    best = {order: step for order in orders for step in catalog.best(Rule(1, order))}
+    scores = Scores(catalog)
+    orders = sorted({rule.best_is for rule in scores.rules}) or ["lowest"]
+    best = {order: step for order in orders for step in scores.best(Rule(1, order))}
 
     def describe(manifest: Manifest) -> Row:
         row = summary(manifest) | {"items": list(manifest.items)}
-        if score := catalog.scores.latest(manifest.step, manifest.digest):
+        if score := scores.latest(manifest.step, manifest.digest):
             row["score"] = score.value if math.isfinite(score.value) else score.text  # For JSON.
             row["best"] = [order for order, step in best.items() if step == manifest.step]
         return row

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, Self, TypeVar
 
 from .. import args
-from ..checkpoint.coordinator import SaverContext
+from ..checkpoint.coordinator import Coordinator
 from ..checkpoint.folder.catalog import Catalog, storage_errors
 from ..checkpoint.folder.manifest import REPLICATED, Manifest, rank_part, read_part
 from ..checkpoint.records.journal import Move, iterator_of
@@ -30,24 +30,24 @@ _CHECK_SECONDS = 2.0  # How long it may read on after the step, to compare with 
 
 
 def run(
-    context: SaverContext, step: int, name: str, rank: int | None, ask: Callable[["Replay"], T]
+    saver: Coordinator, step: int, name: str, rank: int | None, ask: Callable[["Replay"], T]
 ) -> T:
     """Return what `ask` finds out about a step. Start again if a job has pruned meanwhile."""
     step, rank = args.whole("step", step, 1), args.whole_or_none("rank", rank)
     if not isinstance(name, str):
         raise TypeError(f"item must be the name of one of the saver's items, not {name!r}")
-    args.names("item", [name], context.items)
+    args.names("item", [name], saver.items)
     unreadable, retries = set[str](), _RETRIES
     with _keeping_generators():
         while True:
-            steps = Catalog(context.store).steps
+            steps = Catalog(saver.store).steps
             try:
-                with Replay(context, step, name, rank, unreadable) as replay:
+                with Replay(saver, step, name, rank, unreadable) as replay:
                     return ask(replay)
             except _Unreadable as error:
                 unreadable.add(error.args[0])
             except ReplayError:
-                if not retries or Catalog(context.store).steps == steps:
+                if not retries or Catalog(saver.store).steps == steps:
                     raise
                 retries -= 1
 
@@ -68,30 +68,30 @@ class Replay:
     """
 
     def __init__(
-        self, context: SaverContext, step: int, name: str, rank: int | None, unreadable: set[str]
+        self, saver: Coordinator, step: int, name: str, rank: int | None, unreadable: set[str]
     ) -> None:
-        item = context.items[name]
+        item = saver.items[name]
         if (iterator := iterator_of(item)) is None:
             raise ReplayError(
                 f"only an Iterator or an its.Loader can be replayed, and {quoted(name)} is a "
                 f"{type(item).__name__}. Restore a checkpoint into a copy of it, and read on."
             )
-        self.store, self.name, self.unreadable = context.store, name, unreadable
+        self.store, self.name, self.unreadable = saver.store, name, unreadable
         self.recipe, self.has_epochs = iterator._recipe, iterator is not item
         self.cursors: list[Cursor] = []
         with storage_errors(self.store, f"replay step {step}"):
-            saved = context.last_step if context.last_step is not None else -1
-            self.timeline = timeline = Timeline(self.store, step, name, context.journal, saved)
+            saved = -1 if saver.writer.last_step is None else saver.writer.last_step
+            self.timeline = timeline = Timeline(self.store, step, name, saver.journal, saved)
             self.bases = (base for base in timeline.bases() if base.folder not in unreadable)
             base = next(self.bases, None)
         self.world_size, self.count = timeline.entry["world_size"], timeline.entry["count"]
-        self.rank = self.own_rank(context) if rank is None else rank
+        self.rank = self.own_rank(saver) if rank is None else rank
         if self.rank >= self.world_size:
             raise timeline.refusal(
                 f"it had no rank {self.rank}, as its world size was {self.world_size}"
             )
-        is_other_rank = context.ranks.size > 1 and self.rank != context.ranks.rank
-        if is_other_rank and not self.recipe.shards and name not in context.replicated:
+        is_other_rank = saver.ranks.size > 1 and self.rank != saver.ranks.rank
+        if is_other_rank and not self.recipe.shards and name not in saver.items.replicated:
             raise timeline.refusal(
                 f"the pipeline has no shard or lanes, so it does not show how rank {self.rank}'s "
                 "differs. Ask on that rank"
@@ -102,7 +102,7 @@ class Replay:
             self.onward = None
         self.witness = base if self.route.keeps_pipeline else None
         self.witness = self.witness or (None if self.onward is None else timeline.later)
-        made_it_itself = timeline.is_own and self.rank == context.ranks.rank
+        made_it_itself = timeline.is_own and self.rank == saver.ranks.rank
         if not self.witness and not (made_it_itself and timeline.is_unchanged_since(self.rank)):
             raise timeline.refusal(
                 "the run was started, changed or resized before it, and no checkpoint shows the "
@@ -124,10 +124,10 @@ class Replay:
                 "data must be the same, and give the same each time"
             ) from None
 
-    def own_rank(self, context: SaverContext) -> int:
+    def own_rank(self, saver: Coordinator) -> int:
         """Return the saver's rank or, in a lone process, the one that the pipeline is built for."""
-        if context.ranks.size > 1:
-            return context.ranks.rank
+        if saver.ranks.size > 1:
+            return saver.ranks.rank
         index, count = self.recipe.shards[-1] if self.recipe.shards else (0, 1)
         if self.world_size == 1 or count == 1:
             return 0

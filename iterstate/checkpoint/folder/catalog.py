@@ -1,25 +1,26 @@
 """Listing the checkpoints in a folder, committing a new one, and pruning old ones.
 
 A checkpoint exists once its manifest does. Its data is in a folder whose name no other save uses.
+
+A data folder without a manifest was left by a killed save, or its manifest has yet to be copied. To
+tell which, a save puts an empty file named "disposable" into its folder before any data, and
+removes it after the commit. Pruning puts it back first, and deletes only folders that have it.
 """
 
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
 from typing import Self
 
 from ...errors import CorruptError, Error, StorageError, quoted
 from ...store.storage import Folder
-from .. import disposable
-from ..scores.files import Rule, Score, Scores
 from .manifest import FOLDER, Manifest, decode
 
 _MANIFEST = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.manifest")
-_MARK = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.pruning")
 _STAND_IN = re.compile(r"([0-9]{12,})\.for-([0-9]+)")
 _SET_ASIDE = ".set-aside"
+_DISPOSABLE = "disposable"
 
 
 def new_folder_name(step: int) -> str:
@@ -29,10 +30,6 @@ def new_folder_name(step: int) -> str:
 
 def manifest_name(step: int) -> str:
     return f"{step:012}.manifest"
-
-
-def _mark_name(step: int) -> str:
-    return f"{step:012}.pruning"
 
 
 def _step_of(name: str) -> int:
@@ -50,6 +47,13 @@ def read_manifest(store: Folder, step: int) -> bytes | None:
     return b""
 
 
+def intact_manifest(store: Folder, step: int) -> Manifest | None:
+    """Return a step's manifest, or None if it is gone or damaged."""
+    with contextlib.suppress(CorruptError):
+        return decode(read_manifest(store, step) or b"", step)
+    return None
+
+
 @contextlib.contextmanager
 def storage_errors(store: Folder, doing: str) -> Iterator[None]:
     """Turn an OSError into a StorageError that says what we were `doing`, and where."""
@@ -63,6 +67,31 @@ def storage_errors(store: Folder, doing: str) -> Iterator[None]:
         raise failure from error
 
 
+@contextlib.contextmanager
+def scratch_folder(store: Folder, step: int) -> Iterator[str]:
+    """Lend an empty folder for drafts. Only a save of `step` or later prunes it."""
+    folder = new_folder_name(step)
+    try:
+        store.make(folder)
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):  # A later save clears it.
+            store.remove_folder(folder)
+
+
+def make_data_folder(store: Folder, folder: str) -> None:
+    store.make(folder)
+    store.put(f"{folder}/{_DISPOSABLE}", [])
+
+
+def keep_data_folder(store: Folder, folder: str) -> None:
+    store.remove(f"{folder}/{_DISPOSABLE}")
+
+
+def remove_data_folder(store: Folder, folder: str) -> None:
+    store.remove_folder(folder, last=_DISPOSABLE)
+
+
 class Catalog:
     """One listing of the checkpoint folder.
 
@@ -74,9 +103,7 @@ class Catalog:
         abandoned: The other steps that have a manifest. See `find_abandoned`.
         folders: The data folders of each step, including those that failed saves left behind.
         set_aside: The data folders of checkpoints that were abandoned by restoring an earlier step.
-        marked: The steps that a save is about to prune, or was when it was killed.
         stand_ins: The names of the files that say for which due step a late save stands.
-        scores: The scores, and the rules by which the best checkpoints are kept.
     """
 
     def __init__(self, store: Folder, previous: Self | None = None) -> None:
@@ -86,8 +113,6 @@ class Catalog:
         self.manifests: set[int] = previous.manifests | previous.abandoned if previous else set()
         self.set_aside: set[str] = set(previous.set_aside) if previous else set()
         self.folders: dict[int, frozenset[str]] = dict(previous.folders) if previous else {}
-        self.marked: set[int] = set(previous.marked) if previous else set()
-        self.scores: Scores = Scores(previous.scores if previous else None)
         self.stand_ins: set[str] = set(previous.stand_ins) if previous else set()
         self._read: dict[int, Manifest | None] = {}
         added_or_removed = self.names ^ previous.names if previous else self.names
@@ -100,12 +125,8 @@ class Catalog:
                 step = int(found[1])
                 if folders := self.folders.pop(step, frozenset()) ^ {name}:
                     self.folders[step] = folders
-            elif found := _MARK.fullmatch(name):
-                self.marked ^= {int(found[1])}
             elif _STAND_IN.fullmatch(name):
                 self.stand_ins ^= {name}
-            else:
-                self.scores.toggle(name)
         same_branches = previous and previous.set_aside == self.set_aside
         self._current: set[int] = previous._current if previous and same_branches else set()
         with storage_errors(store, "list the checkpoints"):
@@ -146,8 +167,7 @@ class Catalog:
         found = [
             folder
             for folder in sorted(set(later) - self.set_aside)
-            if _step_of(folder) not in self.abandoned
-            and not disposable.is_disposable(self.store, folder)
+            if _step_of(folder) not in self.abandoned and not self.is_disposable(folder)
         ]
         # A running job may have committed one of them since the listing.
         names = self.store.names() if found else []
@@ -173,28 +193,18 @@ class Catalog:
     def digest(self, step: int) -> str | None:
         return manifest.digest if (manifest := self.manifest(step)) else None
 
-    def score_of(self, step: int) -> Score | None:
-        is_scored = step in self.manifests and step in self.scores.by_step
-        return self.scores.latest(step, self.digest(step)) if is_scored else None
+    def mark_disposable(self, folder: str) -> None:
+        """Give up a checkpoint's data, before its manifest is removed or replaced."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self.store.put(f"{folder}/{_DISPOSABLE}", [])
 
-    def best(self, rule: Rule) -> list[int]:
-        """Return the steps that a rule keeps, the best first. Only their manifests are read."""
-        ranked = self.scores.ranked(rule.best_is)
-        return list(islice((s.step for s in ranked if s == self.score_of(s.step)), rule.keep))
-
-    def without_best(self, steps: Iterable[int]) -> list[int]:
-        best = {step for rule in self.scores.rules for step in self.best(rule)}
-        return [step for step in steps if step not in best]
-
-    def mark(self, steps: list[int]) -> list[int]:
-        """Announce that these steps are to be pruned, and return those that are not among the best.
-
-        We write a mark and then look for scores. An evaluator writes a score and then looks for a
-        mark. So at least one sees the other: we spare the checkpoint, or the evaluator warns.
-        """
-        for step in steps:
-            self.store.put(_mark_name(step), [])
-        return Catalog(self.store, self).without_best(steps) if steps else []
+    def is_disposable(self, folder: str) -> bool:
+        """Return whether the folder has the mark, or holds nothing but temporary files."""
+        try:
+            names = self.store.names(folder)
+        except NotADirectoryError:
+            return False
+        return _DISPOSABLE in names or all(name.endswith(".draft") for name in names)
 
     def publish(
         self, manifest: Manifest, last_step: int | None, after_restore: bool, before_save: Self
@@ -230,7 +240,7 @@ class Catalog:
             # Another job may be replacing it too, so only this step's old data may be pruned.
             before_save.folders[step] = self.folders_of(step)
             for folder in before_save.folders[step] if step == last_step else ():
-                disposable.mark(store, folder)
+                self.mark_disposable(folder)
         encoded = manifest.encode()
         try:
             store.publish(manifest_name(step), encoded, via=manifest.folder, replace=replace)
@@ -242,9 +252,8 @@ class Catalog:
 
     def put_aside(self, steps: list[int], via: str) -> None:
         """Copy these steps' manifests to set-aside files, which keep their data from pruning."""
-        for step in sorted(
-            steps, reverse=True
-        ):  # So a kill leaves none older than one that counts.
+        # Newest first, so that a kill leaves none older than one that counts.
+        for step in sorted(steps, reverse=True):
             with contextlib.suppress(FileNotFoundError):
                 data = self.store.get(manifest_name(step))
                 try:  # The data may not be here yet, if the folder is being copied.
@@ -274,49 +283,43 @@ class Catalog:
                 return frozenset({decode(self.store.get(manifest_name(step)), step).folder})
         return folders
 
-    def prune(
-        self, step: int, keep: int | None, keep_every: int | None, before_save: Self
-    ) -> list[int]:
-        """Remove old checkpoints other than the best, and return their steps.
+    def expired(self, step: int, keep: int | None, keep_every: int | None) -> list[int]:
+        """Return the steps up to `step` that neither `keep` nor `keep_every` keeps."""
+        old = [other for other in self.steps if other <= step][: -keep if keep else 0]
+        if not keep_every:
+            return old
+        late = {_step_of(n) for n in self.stand_ins if not int(n.split("-")[1]) % keep_every}
+        return [other for other in old if other % keep_every and other not in late]
 
-        It also removes what killed saves left behind. A folder is removed only if it is in the
-        listing `before_save` and its step is at most `step`. Any other folder may belong to a save
-        that is still running.
-        """
-        steps = [other for other in self.steps if other <= step]
-        old = [s for s in steps[: -keep if keep else 0] if not keep_every or s % keep_every]
-        if keep_every:
-            late = {_step_of(n) for n in self.stand_ins if not int(n.split("-")[1]) % keep_every}
-            old = [other for other in old if other not in late]
-        marked = set(self.marked)
-        if old and any(rule.keep for rule in self.scores.rules):
-            marked.update(old := self.without_best(old))
-            old = self.mark(old)
-        given_up = {folder for other in old for folder in self.folders_of(other)}
+    def remove_manifests(self, steps: list[int]) -> set[str]:
+        """Remove these checkpoints, and return the data folders that they leave."""
+        given_up = {folder for step in steps for folder in self.folders_of(step)}
         for folder in given_up:
             with contextlib.suppress(OSError):  # A full disk must not prevent its own cure.
-                disposable.mark(self.store, folder)
-        for other in old:
-            self.store.remove(manifest_name(other))
-        if old:  # Otherwise a power cut could bring back a manifest whose data is deleted.
+                self.mark_disposable(folder)
+        for step in steps:
+            self.store.remove(manifest_name(step))
+        if steps:  # Otherwise a power cut could bring back a manifest whose data is deleted.
             self.store.sync("")
-        for other in marked:
-            self.store.remove(_mark_name(other))
-        kept = self.manifests.difference(old)
-        for other in self.scores.by_step.keys() - kept:
-            if other <= step and not self.has_set_aside(other):
-                for score in self.scores.by_step[other]:
-                    self.store.remove(score.name)
+        return given_up
+
+    def remove_unused(
+        self, step: int, pruned: list[int], given_up: set[str], before_save: Self
+    ) -> None:
+        """Remove what `remove_manifests` and killed saves have left behind.
+
+        A folder is removed only if it is in the listing `before_save` and its step is at most
+        `step`. Any other folder may belong to a save that is still running.
+        """
+        kept = self.manifests.difference(pruned)
         for name in self.stand_ins:
-            if (other := _step_of(name)) <= step and not (
-                other in kept or self.has_set_aside(other)
-            ):
+            other = _step_of(name)
+            if other <= step and other not in kept and not self.has_set_aside(other):
                 self.store.remove(name)
         for other, folders in self.folders.items():
             if (len(folders) > 1 or other not in kept) and other <= step:
                 used = self.folders_of(other) if other in kept else frozenset()
                 listed = before_save.folders.get(other, frozenset())
                 for folder in (folders & listed) - used - self.set_aside:
-                    if folder in given_up or disposable.is_disposable(self.store, folder):
-                        disposable.remove(self.store, folder)
-        return old
+                    if folder in given_up or self.is_disposable(folder):
+                        remove_data_folder(self.store, folder)

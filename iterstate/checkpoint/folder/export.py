@@ -5,19 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import args
-from ...engine.resumable import _as_state_dict, merge_states
 from ...errors import CorruptError, MismatchError, quoted, warn
-from ...store import codec, frames
-from ...store.frames import Entry
+from ...store.frames import Entry, naming_memory
 from ...store.storage import Folder, open_store
-from ..items import mutable
+from ..items.collection import HANDLERS
+from ..items.handler import Handler
 from ..ranks import Ranks
-from ..scores import scoring
-from .catalog import storage_errors
-from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_items
+from .manifest import PER_RANK, REPLICATED, Manifest, check_external, rank_part, read_items
 from .read import NoSuchStepError, Search
 
-_PIPELINES = ("Iterator", "Loader", "Switch", "Ledger")
+# The digest of each checkpoint that `load` has read in this process, by its folder and step.
+exported: dict[tuple[str, int], str] = {}
 
 
 def load(
@@ -71,54 +69,39 @@ class _Export(Search):
         super().__init__(store, Ranks(None))
         self.only, self.values = only, dict[str, Any]()
 
-    def try_step(self, step: int, damaged: dict[int, str]) -> bool:
-        if (data := self.manifest_bytes(step)) is None:
-            return False
-        try:
-            manifest = decode(data, step)
-            with storage_errors(self.store, f"read step {step}"):
-                self.values = self.read(manifest)
-        except CorruptError as error:
-            if self.manifest_bytes(step) == data:
-                damaged[step] = f"Checkpoint {step} is damaged: {error}."
-            return False
-        for damage in damaged.values():
-            warn(f"{damage} Loading checkpoint {step} instead.")
-        scoring.exported[self.store.root, step] = manifest.digest
-        return True
-
     def read(self, manifest: Manifest) -> dict[str, Any]:
         items = manifest.items
         wanted = items if self.only is None else args.names("only", self.only, items)
         values: dict[str, Any] = dict.fromkeys(name for name in items if name in wanted)
         ranks = list(map(rank_part, range(manifest.world_size)))
-        for location, parts in ((REPLICATED, [REPLICATED]), ("rank", ranks)):
-            if names := [name for name in values if items[name] == location]:
-                found = [read_items(self.store, manifest, part, names) for part in parts]
-                for name in names:
-                    if any(name not in entries for entries in found):
-                        raise CorruptError(f"no part holds {quoted(name)}")
-                    saved = [entries[name] for entries in found]
-                    with frames.naming_memory(name, sum(entry.packed.size for entry in saved)):
-                        values[name] = _value(name, saved)
-        for name in values:
-            if (location := items[name]).startswith("external"):
-                files = [path for path in manifest.external if path.startswith(f"{location}/")]
-                check_external(self.store, manifest, files)
-                values[name] = self.store.locate(f"{manifest.folder}/{location}")
+        with self.storage_errors(manifest):
+            for location, parts in ((REPLICATED, [REPLICATED]), (PER_RANK, ranks)):
+                if names := [name for name in values if items[name] == location]:
+                    found = [read_items(self.store, manifest, part, names) for part in parts]
+                    values |= {name: _value(name, found) for name in names}
+            for name in values:
+                if items[name].startswith("external"):
+                    check_external(self.store, manifest, manifest.files_of(name))
+                    values[name] = self.store.locate(f"{manifest.folder}/{items[name]}")
         return values
 
+    def use(self, manifest: Manifest, data: bytes, found: Any, damage: list[str]) -> bool:
+        for text in damage:
+            warn(f"{text} Loading checkpoint {manifest.step} instead.")
+        self.values, exported[self.store.root, manifest.step] = found, manifest.digest
+        return True
 
-def _value(name: str, entries: list[Entry]) -> Any:
-    """Decode an item from the entry of each rank that saved it."""
-    if entries[0].kind in _PIPELINES:
-        states = [_as_state_dict(frames.document_of(entry)) for entry in entries]
-        return states[0] if len(states) == 1 else merge_states(states)
+
+def _value(name: str, parts: list[dict[str, Entry]]) -> Any:
+    """Decode an item from the part of each rank that saved it."""
+    if any(name not in part for part in parts):
+        raise CorruptError(f"no part holds {quoted(name)}")
+    entries = [part[name] for part in parts]
+    handler = next((one for one in HANDLERS if entries[0].kind in one.exports), Handler)
     try:
-        values = [codec.unpack(entry.packed, place=lambda make: make(False)) for entry in entries]
+        with naming_memory(name, sum(entry.packed.size for entry in entries)):
+            values = handler.export(entries)
     except MismatchError as error:
         problem = f"the item {quoted(name)} cannot be loaded: {error.args[0]}"
         raise MismatchError(f"{problem}, or leave the item out with only=.") from None
-    if entries[0].kind in mutable.KINDS:
-        values = [mutable.split(value)[0] for value in values]
     return values[0] if len(values) == 1 else values

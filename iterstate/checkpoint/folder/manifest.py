@@ -1,7 +1,7 @@
 """A checkpoint's manifest, and the reading and writing of the files that it lists.
 
 A part is the data that one rank writes: `rank-N` for its own items and, on rank 0, `replicated` for
-the items that are the same on all ranks. `extras-N` has what extras.py saves beside the items. A
+the items that are the same on all ranks. `extras-N` has what is saved beside the items. A
 large part is split into numbered files.
 """
 
@@ -16,13 +16,14 @@ from ...errors import CorruptError, quoted
 from ...store import codec, frames, ranges
 from ...store.frames import Entry
 from ...store.storage import Folder
+from .. import old_formats
 
 FOLDER = re.compile(r"(\d{12,})-[0-9a-f]{12}")
-REPLICATED = "replicated"
+PER_RANK, REPLICATED = "rank", "replicated"
 _EXTRAS = re.compile(r"extras-[0-9]+")
 _FILE_BYTES = 64 << 20  # This fits in one request, so S3 never keeps a partial upload.
 
-Event: TypeAlias = dict[str, Any]  # history.py describes it.
+Event: TypeAlias = dict[str, Any]  # records/history.py describes it.
 _EVENT_TYPES: dict[str, Any] = {
     "number": int,
     "step": int,
@@ -41,10 +42,10 @@ class Manifest(NamedTuple):
     parts: dict[str, Any]  # For each part, the sizes of its files and its last checksum.
     external: dict[str, Any]  # For each file that another library wrote, its size and checksum.
     ending: int | None  # The epoch whose on_epoch_end had not run yet. Field names are stored.
-    stopped: bool = False  # Whether `Saver.stop` had been called. Format 1 lacks it.
-    history: Sequence[Event] = ()  # Format 1 lacks it too.
-    tables: Mapping[str, bytes] = {}  # The table of frames of each large part of several items.
-    journal: Mapping[str, Any] = {}  # journal.py describes it. Format 1 lacks it as well.
+    stopped: bool  # Whether `Saver.stop` had been called.
+    history: Sequence[Event]
+    tables: Mapping[str, bytes]  # The table of frames of each large part of several items.
+    journal: Mapping[str, Any]  # records/journal.py describes it.
 
     @property
     def item_parts(self) -> dict[str, Any]:
@@ -61,6 +62,10 @@ class Manifest(NamedTuple):
         parts = sum(sum(sizes) for sizes, _ in self.parts.values())
         return parts + sum(size for size, _ in self.external.values())
 
+    def files_of(self, item: str) -> list[str]:
+        """Return the files that an item wrote itself, relative to the checkpoint's folder."""
+        return [path for path in self.external if path.partition("/")[0] == self.items[item]]
+
     def encode(self) -> bytes:
         return frames.dumps("manifest", self._asdict())
 
@@ -70,12 +75,12 @@ def decode(data: bytes, step: int) -> Manifest:
     if not data:
         raise CorruptError("its manifest is empty, or is a link to nothing")
     try:
-        manifest = Manifest(**frames.loads(data))
+        manifest = Manifest(**old_formats.MANIFEST_DEFAULTS | frames.loads(data))
         match = FOLDER.fullmatch(manifest.folder)
         if not match or step != manifest.step or step != int(match[1]):
             raise CorruptError(f"it belongs to step {manifest.step}, in {quoted(manifest.folder)}")
         ranks = map(rank_part, range(min(manifest.world_size, len(manifest.parts) + 1)))
-        locations = set(manifest.items.values()) - {"rank", REPLICATED}
+        locations = set(manifest.items.values()) - {PER_RANK, REPLICATED}
         paths = [name.split("/") for name in manifest.external]
         replicated = {REPLICATED} & set(manifest.items.values())
         if (
@@ -144,7 +149,7 @@ def read_items(
 ) -> dict[str, Entry]:
     """Like `read_part`, but fetch and verify only the frames that hold these items."""
     (sizes, checksum), only = manifest.parts[part], set(only)
-    location = REPLICATED if part == REPLICATED else "rank"
+    location = REPLICATED if part == REPLICATED else PER_RANK
     held = {name for name, where in manifest.items.items() if where == location}
     if held <= only or sum(sizes) <= frames.SMALL_BYTES:
         return read_part(store, manifest, part, only)

@@ -1,23 +1,31 @@
 """One restore: find a checkpoint that is intact on every rank, check all items, then load them."""
 
-from collections.abc import Callable, Set
+import contextlib
+from collections.abc import Iterator, Sequence, Set
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
-from ...engine.resumable import RestoreOptions, Resumable, unpack_all
+from ...engine.resumable import RestoreOptions, unpack_all
 from ...errors import CorruptError, Error, MismatchError, quoted, warn
 from ...store.frames import Entry, naming_memory
-from ...store.generators import GlobalRNG
 from ...store.storage import Folder
-from .. import extras
-from ..coordinator import SaverContext
-from ..items.collection import prepare_item, prepare_resized_item
-from ..items.external import Destination, FileItem
+from ..items.collection import Extras, Items
+from ..items.external import Destination, FileHandler
+from ..items.handler import Load, Saved
+from ..items.pipeline import shards_of
+from ..listener import Listener, Restored
 from ..ranks import Ranks
 from .catalog import Catalog, read_manifest, storage_errors
-from .manifest import REPLICATED, Manifest, check_external, decode, rank_part, read_items, read_part
-
-Loaders: TypeAlias = dict[str, Callable[[], None]]  # For each item, the function that loads it.
+from .manifest import (
+    PER_RANK,
+    REPLICATED,
+    Manifest,
+    check_external,
+    decode,
+    rank_part,
+    read_items,
+    read_part,
+)
 
 
 class Search:
@@ -26,9 +34,13 @@ class Search:
     def __init__(self, store: Folder, ranks: Ranks) -> None:
         self.store, self.ranks = store, ranks
         self.listing: Catalog | None = None
+        self.of_source = ""  # For messages, it names the folder if that is another run's.
 
     def steps(self) -> list[int]:
-        return self.ranks.run_on_rank_zero("list", lambda: self.list_again().steps)
+        return self.ranks.run_on_rank_zero("list", lambda: self.choose(self.list_again()))
+
+    def choose(self, catalog: Catalog) -> list[int]:
+        return catalog.steps
 
     def list_again(self) -> Catalog:
         self.listing = Catalog(self.store, self.listing)
@@ -37,6 +49,9 @@ class Search:
     def manifest_bytes(self, step: int) -> bytes | None:
         read = storage_errors(self.store, f"read step {step}")(read_manifest)
         return self.ranks.run_on_rank_zero(f"restore({step})", lambda: read(self.store, step))
+
+    def storage_errors(self, manifest: Manifest) -> Any:
+        return storage_errors(self.store, f"read step {manifest.step}")
 
     def run(self, step: int | None) -> int | None:
         return self.restore_newest() if step is None else self.restore_step(step)
@@ -65,39 +80,81 @@ class Search:
         raise NoSuchStepError(f"{quoted(self.store.root)} has no checkpoint {step}, only {steps}")
 
     def try_step(self, step: int, damaged: dict[int, str]) -> bool:
-        """Read one step. Return False if it is gone, or is damaged as described in `damaged`."""
+        """Read one step. Return False if it is damaged, or was pruned or replaced meanwhile.
+
+        Damage is described in `damaged`, whose entries become warnings once a step loads.
+        """
+        if (data := self.manifest_bytes(step)) is None:
+            return False
+        try:
+            manifest = decode(data, step)
+            found = self.read(manifest)
+        except CorruptError as error:
+            if self.manifest_bytes(step) == data:
+                damaged[step] = f"Checkpoint {step}{self.of_source} is damaged: {error}."
+            return False
+        return self.use(manifest, data, found, list(damaged.values()))
+
+    def read(self, manifest: Manifest) -> Any:
+        """Read and verify what is wanted of a checkpoint, and change nothing."""
         raise NotImplementedError
+
+    def use(self, manifest: Manifest, data: bytes, found: Any, damage: list[str]) -> bool:
+        """Use what `read` has found. Return False if the manifest is no longer `data`."""
+        raise NotImplementedError
+
+
+class _Prepared:
+    """A checkpoint that fits the items: the function that loads each, and what each accepts."""
+
+    def __init__(self, extras: Extras) -> None:
+        self.extras, self.loads, self.changes = extras, dict[str, Load](), dict[str, list[str]]()
 
 
 class Restore(Search):
     """Reads checkpoints into a saver's items. All ranks call the same methods together.
 
-    It reads from the saver's own folder, or from `source`, which is another run's.
+    Attributes:
+        is_branch: Whether `store` is another run's folder.
+        choosers: The listeners that are asked which checkpoints it may choose from.
+        restored: What was last loaded. `loaded` has the bytes of its manifest.
     """
 
     def __init__(
         self,
-        context: SaverContext,
+        store: Folder,
+        ranks: Ranks,
+        items: Items,
         only: Set[str] | None,
-        allow: frozenset[str],
-        source: Folder | None = None,
+        allow: frozenset[str] = frozenset(),
+        is_branch: bool = False,
+        choosers: Sequence[Listener] = (),
     ) -> None:
-        self.context, self.only, self.allow, self.source = context, only, allow, source
-        super().__init__(source or context.store, context.ranks)
-        self.of_source = f" of {quoted(source.root)}" if source else ""  # For messages.
-        self.changes: dict[str, list[str]] = {}  # What each item has accepted.
-        self.names = [name for name in context.items if only is None or name in only]
+        super().__init__(store, ranks)
+        self.items, self.only, self.allow = items, only, allow
+        self.is_branch, self.choosers = is_branch, choosers
+        self.of_source = f" of {quoted(store.root)}" if is_branch else ""
+        self.names = [name for name in items if only is None or name in only]
+        self.file_items = {
+            n: h for n, h in items.handled_by(FileHandler).items() if n in self.names
+        }
         self.read_part = read_part if only is None else read_items
-        self.loaded: bytes | None = None  # The manifest of the checkpoint last loaded.
-        self.extras, self.loads_generators = extras.Extras(), False
-        self.has_loaded_generators = False
+        self.loads_generators = False
+        self.restored: Restored | None = None
+        self.loaded: bytes | None = None
+
+    def choose(self, catalog: Catalog) -> list[int]:
+        steps = catalog.steps
+        for listener in self.choosers:
+            steps = listener.steps_to_resume(catalog, steps, self.only is not None)
+        return steps
 
     def run(self, step: int | None) -> int | None:
         """Restore a step, or the newest. The whole of the run's own also has the global generators.
 
         `restore_newest` alone, as a follower calls it, leaves those as they are.
         """
-        self.loads_generators = self.only is None and self.source is None
+        self.loads_generators = self.only is None and not self.is_branch
         found = super().run(step)
         if step is None:
             self.check_manifests_have_come(found)
@@ -121,129 +178,102 @@ class Restore(Search):
             raise CorruptError(f"{problem}, or use a new folder.")
         warn(f"{problem}. Checkpoint {found} was restored.")
 
-    def try_step(self, step: int, damaged: dict[int, str]) -> bool:
-        """Restore one step. Return False if it is damaged, or was pruned or replaced meanwhile.
-
-        Damage is described in `damaged`, whose entries become warnings once a step loads. Loading
-        sets `context.partly_loaded`, and the caller clears it once it has recorded the new step.
-        """
-        if (data := self.manifest_bytes(step)) is None:
-            return False
-        loaders: Loaders = {}
-        try:
-            manifest = decode(data, step)
-            shards = self.ranks.run_on_all("check", lambda: self.prepare(manifest, loaders))
-        except CorruptError as error:
-            if self.manifest_bytes(step) == data:
-                damaged[step] = f"Checkpoint {step}{self.of_source} is damaged: {error}."
-            return False
+    def read(self, manifest: Manifest) -> _Prepared:
+        prepared = _Prepared(Extras(self.items, self.names))
+        shards = self.ranks.run_on_all("check", lambda: self.prepare(manifest, prepared))
         if manifest.world_size != self.ranks.size:
             self.check_all_shards_are_read(manifest, shards)
-        if any(isinstance(self.context.items[name], FileItem) for name in self.names):
+        return prepared
+
+    def use(self, manifest: Manifest, data: bytes, found: _Prepared, damage: list[str]) -> bool:
+        """Load the items. The caller clears `is_partly_loaded` once it has recorded the step."""
+        items, step = self.items, manifest.step
+        if self.file_items:
             try:  # Another library may read its files only once all ranks have verified them.
-                self.ranks.run_on_all("check files", lambda: self.prepare_files(manifest, loaders))
+                self.ranks.run_on_all("check files", lambda: self.prepare_files(manifest, found))
             except Exception:
                 if self.manifest_bytes(step) != data:
                     return False
                 raise
-        for damage in damaged.values():
-            warn(f"{damage} Restoring checkpoint {step} instead.")
-        interrupted, self.context.partly_loaded = self.context.partly_loaded, True
+        for text in damage:
+            warn(f"{text} Restoring checkpoint {step} instead.")
+        interrupted, items.is_partly_loaded = items.is_partly_loaded, True
         try:
-            self.ranks.run_on_all("load", lambda: self.load(loaders))
+            has_generators = self.ranks.run_on_all("load", lambda: self.load(found))[
+                self.ranks.rank
+            ]
         except Exception:
-            self.context.partly_loaded = interrupted
+            items.is_partly_loaded = interrupted
             if manifest.external and self.manifest_bytes(step) != data:
                 return False  # It was pruned while an item was reading its own files.
             raise
+        origin = manifest, self.store.root, self.is_branch
         self.loaded = data
-        self.go_on_from(manifest)
+        self.restored = Restored(*origin, found.changes, self.allow, has_generators)
         return True
 
-    def load(self, loaders: Loaders) -> None:
-        """Load the generators after what may draw, and the pipelines after what may raise."""
-        items = self.context.items
+    def load(self, prepared: _Prepared) -> bool:
+        """Load all in their order, and return whether that included the global generators."""
+        order = {name: self.items.handlers[name].load_order for name in self.names}
+        for name in self.names:
+            if not order[name]:
+                prepared.loads[name]()
+        has_generators = prepared.extras.load(is_resuming=self.loads_generators)
+        for name in sorted(filter(order.get, self.names), key=order.__getitem__):
+            prepared.loads[name]()
+        return has_generators or any(self.items.kind(name) == "GlobalRNG" for name in self.names)
 
-        def load_all(wanted: Callable[[Any], bool]) -> None:
-            for name in self.names:
-                if wanted(items[name]):
-                    loaders[name]()
-
-        load_all(lambda item: not isinstance(item, GlobalRNG | Resumable))
-        self.extras.load_counts(items, is_resuming=self.loads_generators)
-        self.extras.load_generators()
-        self.has_loaded_generators = bool(self.extras.generators)
-        load_all(lambda item: isinstance(item, GlobalRNG))
-        load_all(lambda item: isinstance(item, Resumable))
-
-    def go_on_from(self, manifest: Manifest) -> None:
-        """Take over what a checkpoint says of its run. A branch does not inherit a stop."""
-        context, source = self.context, self.source.root if self.source else None
-        context.put_off, self.extras = [], extras.Extras()
-        context.finishing_epoch = manifest.ending if self.only is None else None
-        context.stopped = bool(manifest.stopped) and source is None
-        context.scoring.note_restore(manifest, source is None)
-        left_out = [name for name in context.items if name not in self.names]
-        context.history.resume(manifest, source, self.ranks.size, self.changes, left_out)
-
-    def prepare(self, manifest: Manifest, loaders: Loaders) -> dict[str, Any]:
-        """Read and check every item, and add the functions that load them to `loaders`.
+    def prepare(self, manifest: Manifest, prepared: _Prepared) -> dict[str, Any]:
+        """Read and check every item but those that read their own files.
 
         If the world size has changed, return the shards that each pipeline reads on this rank.
         """
         self.check_names(manifest)
-        with storage_errors(self.store, f"read step {manifest.step}"):
-            entries, resized = self.read(manifest)
-            items = {name: self.context.items[name] for name in self.names}
-            place = self.ranks.rank, self.ranks.size
-            self.extras = extras.read(self.store, manifest, *place, items, self.loads_generators)
-        shards, aliases = {}, self.context.aliases()
-        self.changes = {name: [] for name in self.names}
+        with self.storage_errors(manifest):
+            entries, resized = self.read_entries(manifest)
+            prepared.extras.read(self.store, manifest, self.ranks, self.loads_generators)
+        shards, aliases = {}, self.items.aliases()
+        is_first = self.ranks.rank == 0 and manifest.world_size == self.ranks.size
         for name in self.names:
-            item, saved = self.context.items[name], entries[name]
-            try:
-                if isinstance(item, Resumable):
-                    all_states = partial(self.all_states, manifest, name)
-                    is_first = self.ranks.rank == 0 and manifest.world_size == self.ranks.size
-                    is_own = is_first or name not in self.context.replicated
-                    options = RestoreOptions(self.allow, all_states, self.changes[name], is_own)
-                    with naming_memory(name, sum(entry.packed.size for entry in saved)):
-                        loaders[name] = item._prepare_entries(saved, options, name in resized)
-                    if name in resized:
-                        shards[name] = [shard for found in item._shards() for shard in found]
-                    continue
-                if isinstance(item, FileItem):
-                    continue
-                with naming_memory(name, size := saved[0].packed.size):
-                    if name in resized:
-                        load = prepare_resized_item(name, item, saved)
-                    else:
-                        replicated = name in self.context.replicated
-                        load = prepare_item(item, saved[0], replicated, aliases.get(name, {}))
-                loaders[name] = partial(_load_item, name, naming_memory(name, size)(load))
-            except MismatchError as error:
-                error.args = (self.mismatch_message(manifest, name, error.args[0]),)
-                raise
+            handler, prepared.changes[name] = self.items.handlers[name], []
+            if name in self.file_items:
+                continue
+            all_states = partial(self.all_states, manifest, name)
+            is_own = is_first or not handler.is_replicated
+            options = RestoreOptions(self.allow, all_states, prepared.changes[name], is_own)
+            saved = Saved(entries[name], name in resized, aliases.get(name, {}), options)
+            size = sum(entry.packed.size for entry in saved.entries)
+            with self.naming_mismatch(manifest, name), naming_memory(name, size):
+                load = handler.prepare(saved)
+            if not handler.is_pipeline:
+                load = partial(_load_item, name, naming_memory(name, size)(load))
+            elif name in resized:
+                shards[name] = shards_of(handler.value)
+            prepared.loads[name] = load
         return shards
 
-    def prepare_files(self, manifest: Manifest, loaders: Loaders) -> None:
-        """Check the items that read their own files, and add their functions to `loaders`."""
-        for name in self.names:
-            if isinstance(item := self.context.items[name], FileItem):
-                location, paths = manifest.items[name], manifest.external
-                files = {p.partition("/")[2] for p in paths if p.startswith(f"{location}/")}
-                where = Destination(self.store, f"{manifest.folder}/{location}", self.ranks)
-                try:
-                    with storage_errors(self.store, f"read step {manifest.step}"):
-                        loaders[name] = partial(_load_item, name, item._prepare_load(where, files))
-                except MismatchError as error:
-                    error.args = (self.mismatch_message(manifest, name, str(error)),)
-                    raise
+    def prepare_files(self, manifest: Manifest, prepared: _Prepared) -> None:
+        """Check the items that read their own files."""
+        for name, handler in self.file_items.items():
+            files = {path.partition("/")[2] for path in manifest.files_of(name)}
+            where = Destination(self.store, f"{manifest.folder}/{manifest.items[name]}", self.ranks)
+            with self.naming_mismatch(manifest, name), self.storage_errors(manifest):
+                prepared.loads[name] = partial(
+                    _load_item, name, handler.prepare_files(where, files)
+                )
+
+    @contextlib.contextmanager
+    def naming_mismatch(self, manifest: Manifest, name: str) -> Iterator[None]:
+        try:
+            yield
+        except MismatchError as error:
+            error.args = (self.mismatch_message(manifest, name, error.args[0]),)
+            raise
 
     def all_states(self, manifest: Manifest, name: str) -> list[Any]:
         """Return every rank's saved state of one pipeline."""
-        ranks = range(manifest.world_size if manifest.items[name] == "rank" else 0)
-        with storage_errors(self.store, f"read step {manifest.step}"):
+        ranks = range(manifest.world_size if manifest.items[name] == PER_RANK else 0)
+        with self.storage_errors(manifest):
             parts = (
                 self.read_part(self.store, manifest, rank_part(rank), [name]) for rank in ranks
             )
@@ -258,7 +288,7 @@ class Restore(Search):
 
     def check_names(self, manifest: Manifest) -> None:
         missing = [name for name in self.names if name not in manifest.items]
-        extra = [n for n in manifest.items if self.only is None and n not in self.context.items]
+        extra = [n for n in manifest.items if self.only is None and n not in self.items]
         if missing or extra:
             sides = [f"has no item {missing}"] * bool(missing)
             sides += [f"has the item {extra}, which this saver lacks"] * bool(extra)
@@ -269,28 +299,28 @@ class Restore(Search):
             raise MismatchError(f"{problem}. {advice}.")
         for name in self.names:
             was_external = manifest.items[name].startswith("external")
-            if was_external != isinstance(self.context.items[name], FileItem):
+            if was_external != (name in self.file_items):
                 was = "was" if was_external else "was not"
                 why = f"it {was} saved as an External or a Sharded. Put the saved kind back"
                 raise MismatchError(self.mismatch_message(manifest, name, why))
 
-    def read(self, manifest: Manifest) -> tuple[dict[str, list[Entry]], set[str]]:
+    def read_entries(self, manifest: Manifest) -> tuple[dict[str, list[Entry]], set[str]]:
         """Return the saved states of each item, and the names of the resized items.
 
         An item is resized if each rank saved its own state and the world size has changed since. It
         then gets the states of all the old ranks.
         """
         locations = {name: manifest.items[name] for name in self.names}
-        per_rank = {name for name, location in locations.items() if location == "rank"}
+        per_rank = {name for name, location in locations.items() if location == PER_RANK}
         same_size = manifest.world_size == self.ranks.size
-        resized = set() if same_size else per_rank - self.context.replicated
+        resized = set() if same_size else per_rank - self.items.replicated
         parts = [REPLICATED] if REPLICATED in locations.values() else []
         if resized:
             parts += map(rank_part, range(manifest.world_size))
         elif per_rank:
             parts.append(rank_part(self.ranks.rank if same_size else 0))
         entries: dict[str, list[Entry]] = {name: [] for name in locations}
-        pipelines = [name for name in locations if isinstance(self.context.items[name], Resumable)]
+        pipelines = [name for name in locations if self.items.handlers[name].is_pipeline]
         for part in parts:
             other_rank = bool(resized) and part not in (REPLICATED, rank_part(0))
             # Only another rank's pipelines can be used, and its other items may be large.
@@ -323,7 +353,7 @@ class NoSuchStepError(Error, ValueError):
     """The step that was asked for has no checkpoint."""
 
 
-def _load_item(name: str, load: Callable[[], object]) -> None:
+def _load_item(name: str, load: Load) -> None:
     try:
         load()
     except Exception as error:

@@ -4,26 +4,63 @@ In a background save, a thread does the storage work, but the ranks communicate 
 thread. A single rank needs no communication, so its thread also commits.
 """
 
-import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...errors import CorruptError, Error, MismatchError, quoted
+from ...errors import Error, MismatchError, quoted
 from ...store import frames
-from .. import disposable, shutdown
-from ..coordinator import SaverContext
-from ..items.external import Destination, FileItem, PendingFiles
-from ..task import Task
-from .catalog import Catalog, new_folder_name, read_manifest, storage_errors
-from .manifest import Manifest, decode, file_checksum, write_part
+from ...store.storage import Folder
+from ..background import Task, unfinished
+from ..items.collection import Items
+from ..items.external import Destination, FileHandler, PendingFiles
+from ..listener import Listener, SaveRequest
+from ..ranks import Ranks
+from .catalog import (
+    Catalog,
+    intact_manifest,
+    keep_data_folder,
+    make_data_folder,
+    new_folder_name,
+    remove_data_folder,
+    scratch_folder,
+    storage_errors,
+)
+from .manifest import Manifest, file_checksum, write_part
 
 log = logging.getLogger("iterstate")
 
 _EXIT_SECONDS = 20.0  # How long rank 0 waits at the program's end for the other ranks' parts.
+
+
+@dataclass
+class Writer:
+    """A saver's own folder: which checkpoints it keeps, and what one save leaves for the next."""
+
+    store: Folder
+    ranks: Ranks
+    keep: int | None
+    keep_every: int | None
+    last_step: int | None = None  # The step of this folder that was last restored or saved.
+    just_restored: bool = False  # There was a restore, and there has been no save since.
+    unconfirmed_commit: tuple[int, str] | None = None  # The step and folder, if interrupted.
+    put_off: list[int] = field(default_factory=list)  # The due steps that the next save stands for.
+    catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.
+
+    def go_on_from(self, step: int | None, is_restored: bool) -> None:
+        self.last_step, self.just_restored, self.unconfirmed_commit = step, is_restored, None
+
+    def dry_run(self, items: Items, step: int) -> None:
+        """Encode all items, and write and remove one small file, to fail now if a save would."""
+        for part in items.capture(self.store, self.ranks, copy=False).values():
+            for encode in part.values():
+                encode()
+        with storage_errors(self.store, "save"), scratch_folder(self.store, step) as folder:
+            self.store.publish(f"{folder}/trial.draft", b"trial", via=folder, replace=False)
 
 
 class Save:
@@ -34,113 +71,94 @@ class Save:
     """
 
     def __init__(
-        self, context: SaverContext, step: int, background: bool, score: float | None = None
+        self, writer: Writer, items: Items, listeners: Sequence[Listener], request: SaveRequest
     ) -> None:
-        self.score, scoring = score, context.scoring
-        self.keeps_score = scoring.in_loop and scoring.scored == step
-        self.context, self.step, self.background = context, step, background
-        self.locations, self.pending_files = context.locations(), dict[str, PendingFiles]()
-        self.may_be_published, self.finishing_epoch = False, context.finishing_epoch
-        self.before_save, context.catalog = context.catalog, None
-        self.pid, self.exit_error, self.stopped = os.getpid(), "", context.stopped
-        answers = context.ranks.run_on_all(f"save({step})", self.begin)
-        self.folder = answers[0][0]
-        if len({names for _, names, *_ in answers}) > 1:
+        self.writer, self.items, self.listeners, self.request = writer, items, listeners, request
+        self.store, self.ranks, self.step = writer.store, writer.ranks, request.step
+        self.file_items = items.handled_by(FileHandler)
+        self.pending_files: dict[str, PendingFiles] = {}
+        self.before_save, writer.catalog = writer.catalog, None
+        self.pid, self.exit_error, self.may_be_published = os.getpid(), "", False
+        answers = self.ranks.run_on_all(f"save({self.step})", self.begin)
+        folders, locations, *reports = zip(*answers, strict=True)
+        if len(set(locations)) > 1:
             raise MismatchError("the ranks' savers differ in their items, or in replicated=")
-        self.history = context.history.settle([changes for _, _, changes, _ in answers])
-        self.journal = context.journal.settle(step, [moves for *_, moves in answers])
+        self.folder, self.fields = folders[0], dict[str, Any]()
+        for listener, of_ranks in zip(listeners, reports, strict=True):
+            self.fields |= listener.manifest_fields(request, list(of_ranks))
         # A restore passes over a save from the middle of a step, so that replaces no other.
-        self.is_in_mid_step = bool(self.journal.get("unfinished"))
-        self.stands_for = [] if self.is_in_mid_step else list(context.put_off)
+        self.stands_for = [] if request.is_mid_step else list(writer.put_off)
         self.start_file_items()
-        alone = context.ranks.size == 1
+        alone = self.ranks.size == 1
         work = (lambda: self.commit([self.write()])) if alone else self.write
-        self.writer = Task(work, background)
-        self.committer = self.writer if alone else None
+        self.writing = Task(work, request.background)
+        self.committing = self.writing if alone else None
 
     @property
     def task(self) -> Task:
         """The work that is under way: first the writing, and then the commit."""
-        return self.committer or self.writer
+        return self.committing or self.writing
 
-    def begin(self) -> tuple[str, str, dict[str, list[str]], list[Any]]:
-        """Capture the items. Return a folder's name, and their locations, changes and moves."""
-        context = self.context
-        if context.partly_loaded:
-            raise Error(
-                "a restore was interrupted, so the items may be from different steps. Nothing was "
-                "saved. Call restore() again."
-            )
-        if context.read_too_far:
-            raise Error(
-                f"{quoted(min(context.read_too_far))} has given elements that no step has used, "
-                "and cannot take them back, so a checkpoint would lose them. Nothing was saved. "
-                "Call restore(), or run the program again."
-            )
-        if context.unconfirmed_commit:
-            self.confirm(*context.unconfirmed_commit)
-        check_file_items(context)
-        self.parts = context.capture(copy=self.background)
-        if context.ranks.rank == 0 and (context.last_step is None or context.just_restored):
-            self.before_save = Catalog(context.store)  # Otherwise `write` lists it later.
-            if (steps := self.before_save.steps) and not context.just_restored:
+    def begin(self) -> list[Any]:
+        """Capture the items. Return a folder's name, their locations and the listeners' reports."""
+        writer = self.writer
+        self.items.check_consistent()
+        if writer.unconfirmed_commit:
+            self.confirm(*writer.unconfirmed_commit)
+        self.parts = self.items.capture(self.store, self.ranks, copy=self.request.background)
+        if self.ranks.rank == 0 and (writer.last_step is None or writer.just_restored):
+            self.before_save = Catalog(self.store)  # Otherwise `write` lists it later.
+            if (steps := self.before_save.steps) and not writer.just_restored:
                 raise Error(
-                    f"{quoted(context.store.root)} already holds checkpoints, up to step "
+                    f"{quoted(self.store.root)} already holds checkpoints, up to step "
                     f"{steps[-1]}. Call restore() first, or save into another folder."
                 )
         folder = new_folder_name(self.step)
         # The folder is marked before anyone writes into it. A lone writer leaves that to `write`.
-        self.is_started = context.ranks.size > 1 or bool(file_items(context))
-        if self.is_started and context.ranks.rank == 0:
+        self.is_started = self.ranks.size > 1 or bool(self.file_items)
+        if self.is_started and self.ranks.rank == 0:
             with self.storage_errors():
-                disposable.start(context.store, folder)
-        news = context.history.own_changes(), context.journal.moves_at_save(self.step)
-        return folder, repr(self.locations), *news
+                make_data_folder(self.store, folder)
+        reports = [listener.report(self.request) for listener in self.listeners]
+        return [folder, repr(self.items.locations), *reports]
 
     def confirm(self, step: int, folder: str) -> None:
         """Find out if an interrupted commit succeeded, so it is not mistaken for another job's."""
-        context = self.context
-        with self.storage_errors(), contextlib.suppress(CorruptError):
-            data = read_manifest(context.store, step)
-            if data and decode(data, step).folder == folder:
-                if self.step < step:
-                    raise earlier_step_error(self.step, step)
-                context.last_step = step
-        context.unconfirmed_commit = None
+        with self.storage_errors():
+            manifest = intact_manifest(self.store, step)
+        if manifest and manifest.folder == folder:
+            check_not_before(self.step, step)
+            self.writer.last_step = step
+        self.writer.unconfirmed_commit = None
 
     def storage_errors(self) -> Any:
-        return storage_errors(self.context.store, f"save step {self.step}")
+        return storage_errors(self.store, f"save step {self.step}")
 
     def start_file_items(self) -> None:
         """Give each item that writes its own files a folder, and let it capture its state."""
-        store, ranks = self.context.store, self.context.ranks
-        for name, item in file_items(self.context).items():
-            folder = f"{self.folder}/{self.locations[name]}"
-            with naming_item(name):
-                ranks.run_on_rank_zero("make a folder", partial(self.make_folder, folder))
-                where = Destination(store, folder, ranks)
-                self.pending_files[name] = item._start_save(where, self.background)
-
-    def make_folder(self, folder: str) -> None:
-        with self.storage_errors():
-            self.context.store.make(folder)
+        for name, handler in self.file_items.items():
+            folder = f"{self.folder}/{self.items.locations[name]}"
+            with handler.naming_errors():
+                make = self.storage_errors()(self.store.make)
+                self.ranks.run_on_rank_zero("make a folder", partial(make, folder))
+                where = Destination(self.store, folder, self.ranks)
+                self.pending_files[name] = handler.start_save(where, self.request.background)
 
     def write(self) -> list[Any]:
         """Write this rank's parts and its share of the other items' files, and describe them."""
-        store, ranks = self.context.store, self.context.ranks
-        own_files, reports = list[str](), {}
+        store, own_files, reports = self.store, list[str](), {}
         for name, pending in self.pending_files.items():
-            with naming_item(name), self.storage_errors():
+            with self.file_items[name].naming_errors(), self.storage_errors():
                 files, reports[name] = pending.write()
             own_files += files
         parts, self.parts = self.parts, {}
         with self.storage_errors():
-            if ranks.rank == 0:
+            if self.ranks.rank == 0:
                 self.before_save = self.before_save or Catalog(store)
             if self.is_started:
                 store.make(self.folder)
             else:
-                disposable.start(store, self.folder)
+                make_data_folder(store, self.folder)
         # Encoding holds the GIL, so it comes after storage calls, during which `save` can return.
         entries = {part: {name: get() for name, get in own.items()} for part, own in parts.items()}
         with self.storage_errors():
@@ -150,7 +168,7 @@ class Save:
 
     def record_files(self, paths: list[str]) -> dict[str, list[Any]]:
         """Flush files that items wrote to the disk, and return their sizes and checksums."""
-        store, external, unsynced = self.context.store, {}, {self.folder}
+        store, external, unsynced = self.store, {}, {self.folder}
         for path in paths:
             size = store.size(path)
             external[path.partition("/")[2]] = [size, file_checksum(store, path, size)]
@@ -163,76 +181,87 @@ class Save:
         """Let the items complete their folders, and return the record of all files in them."""
         external = {name: file for _, files, _ in written for name, file in files.items()}
         for name, pending in self.pending_files.items():
-            with naming_item(name), self.storage_errors():
+            with self.file_items[name].naming_errors(), self.storage_errors():
                 pending.finish([reports[name] for _, _, reports in written])
-                paths = self.context.store.sizes(f"{self.folder}/{self.locations[name]}")
+                paths = self.store.sizes(f"{self.folder}/{self.items.locations[name]}")
                 rest = [path for path in paths if path.partition("/")[2] not in external]
                 external |= self.record_files(rest)
         return external
 
     def commit(self, written: list[Any]) -> None:
         """Publish the manifest and prune. `written` holds each rank's result of `write`."""
-        context, before_save = self.context, self.before_save
+        writer, request, before_save = self.writer, self.request, self.before_save
         assert before_save
         records = {name: part for own, _, _ in written for name, part in own.items()}
-        parts = {name: record[:2] for name, record in records.items()}
-        tables = {name: record[2] for name, record in records.items() if record[2]}
-        external = self.finish_file_items(written)
-        header = self.step, self.folder, time.time(), len(written)
-        manifest = Manifest(*header, self.locations, parts, external, self.finishing_epoch)
-        manifest = manifest._replace(stopped=self.stopped, history=self.history)
-        manifest = manifest._replace(tables=tables, journal=self.journal)
+        manifest = Manifest(
+            step=self.step,
+            folder=self.folder,
+            external=self.finish_file_items(written),
+            time=time.time(),
+            world_size=len(written),
+            items=self.items.locations,
+            parts={name: record[:2] for name, record in records.items()},
+            tables={name: record[2] for name, record in records.items() if record[2]},
+            ending=request.finishing_epoch,
+            stopped=request.stopped,
+            **self.fields,
+        )
         with self.storage_errors():
-            catalog = Catalog(context.store, before_save)
-            replaced = catalog.digest(self.step) if self.step == context.last_step else None
-            catalog.stand_in(self.step, self.stands_for, context.keep_every)
-            context.scoring.before_commit(catalog, manifest, self.score, self.keeps_score)
-            self.may_be_published, context.unconfirmed_commit = True, (self.step, self.folder)
-            catalog.publish(manifest, context.last_step, context.just_restored, before_save)
+            catalog = Catalog(self.store, before_save)
+            catalog.stand_in(self.step, self.stands_for, writer.keep_every)
+            for listener in self.listeners:
+                listener.before_publishing(
+                    request, catalog, manifest, self.step == writer.last_step
+                )
+            self.may_be_published, writer.unconfirmed_commit = True, (self.step, self.folder)
+            catalog.publish(manifest, writer.last_step, writer.just_restored, before_save)
         self.record_commit()
         try:
-            disposable.unmark(context.store, self.folder)
-            catalog = Catalog(context.store, catalog)
-            if replaced:
-                context.scoring.after_replacing(catalog, manifest, replaced)
-            best = context.scoring.unprotected_best(catalog)
-            keep = None if self.is_in_mid_step else context.keep
-            pruned = catalog.prune(self.step, keep, context.keep_every, before_save)
-            context.scoring.note_pruned(catalog, best, pruned)
-            context.catalog = catalog
+            keep_data_folder(self.store, self.folder)
+            self.prune(Catalog(self.store, catalog), manifest, before_save)
         except OSError as error:
             log.warning("step %d is saved, but pruning has to wait: %s", self.step, error)
-        shutdown.unfinished.discard(self)
+        unfinished.discard(self)
+
+    def prune(self, catalog: Catalog, manifest: Manifest, before_save: Catalog) -> None:
+        keep = None if self.request.is_mid_step else self.writer.keep
+        steps = catalog.expired(self.step, keep, self.writer.keep_every)
+        for listener in self.listeners:
+            steps = listener.before_pruning(catalog, manifest, steps)
+        given_up = catalog.remove_manifests(steps)
+        for listener in self.listeners:
+            listener.after_pruning(catalog, manifest, steps)
+        catalog.remove_unused(self.step, steps, given_up, before_save)
+        self.writer.catalog = catalog
 
     def record_commit(self) -> None:
-        self.context.last_step = self.step
-        self.context.just_restored = False
-        self.context.scoring.note_commit(self.step)
-        self.context.unconfirmed_commit = None
+        self.writer.go_on_from(self.step, is_restored=False)
+        for listener in self.listeners:
+            listener.after_publishing(self.step)
 
     def advance(self) -> bool:
         """Wait with all ranks for the writing or the commit. Return True once committed."""
-        ranks = self.context.ranks
+        ranks = self.ranks
         try:
             results = ranks.run_on_all(f"finish save({self.step})", self.task.result)
         except Exception:
             if not self.may_be_published and self.task.done and (ranks.size > 1 or self.task.error):
                 self.clean_up()
             raise
-        if self.committer:
+        if self.committing:
             self.record_commit()
-            self.context.put_off[:] = [s for s in self.context.put_off if s not in self.stands_for]
+            self.writer.put_off = [s for s in self.writer.put_off if s not in self.stands_for]
             return True
         work = (lambda: self.commit(results)) if ranks.rank == 0 else lambda: None
-        self.committer = Task(work, self.background and ranks.rank == 0)
-        self.committer.start()
+        self.committing = Task(work, self.request.background and ranks.rank == 0)
+        self.committing.start()
         return False
 
     def clean_up(self) -> None:
         """Remove the files of a failed save at once, because the disk may be full."""
         try:
-            if self.context.ranks.rank == 0:
-                disposable.remove(self.context.store, self.folder)
+            if self.ranks.rank == 0:
+                remove_data_folder(self.store, self.folder)
         except OSError as error:
             log.warning("a later save will clear what this one left: %s", error)
 
@@ -246,26 +275,26 @@ class Save:
     def finish_writing(self) -> None:
         """At exit, finish writing this rank's part and leave a receipt for rank 0."""
         self.task.join()
-        rank = self.context.ranks.rank
+        rank = self.ranks.rank
         if rank and not self.task.error:
             try:
-                if not self.committer:
-                    store, data = self.context.store, frames.dumps("receipt", self.writer.value)
+                if not self.committing:
+                    store, data = self.store, frames.dumps("receipt", self.writing.value)
                     store.publish(self.receipt(rank), data, via=self.folder, replace=True)
-                shutdown.unfinished.discard(self)
+                unfinished.discard(self)
             except OSError as error:
                 self.exit_error = str(error)
 
     def finish_committing(self) -> None:
         """At exit, on rank 0, wait for the other ranks' receipts and commit."""
-        ranks, deadline = self.context.ranks, time.monotonic() + _EXIT_SECONDS
-        if ranks.rank or self.committer or self.writer.error:
+        ranks, deadline = self.ranks, time.monotonic() + _EXIT_SECONDS
+        if ranks.rank or self.committing or self.writing.error:
             return
-        written = [self.writer.value]
+        written = [self.writing.value]
         try:
             while len(written) < ranks.size:
                 try:
-                    data = self.context.store.get(self.receipt(len(written)))
+                    data = self.store.get(self.receipt(len(written)))
                     written.append(frames.loads(data))
                 except FileNotFoundError:
                     if time.monotonic() > deadline:
@@ -277,46 +306,12 @@ class Save:
 
     def failure_message(self) -> str:
         why = self.task.error or self.exit_error or "the program ended first"
-        return f"step {self.step} was not saved in {quoted(self.context.store.root)}: {why}"
+        return f"step {self.step} was not saved in {quoted(self.store.root)}: {why}"
 
 
-def file_items(context: SaverContext) -> dict[str, FileItem]:
-    return {name: item for name, item in context.items.items() if isinstance(item, FileItem)}
-
-
-def check_file_items(context: SaverContext) -> None:
-    for name, item in file_items(context).items():
-        with naming_item(name):
-            item._check_savable(context.store, context.ranks)
-
-
-@contextlib.contextmanager
-def naming_item(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"while saving the item {quoted(name)}")
-        raise
-
-
-def earlier_step_error(step: int, present: int) -> ValueError:
-    return ValueError(
-        f"step {step} is before step {present}, where this saver stands. "
-        "To go back, restore(step) first"
-    )
-
-
-def dry_run(context: SaverContext, step: int) -> None:
-    """Encode all items, and write and remove one small file, to fail now if a save would."""
-    check_file_items(context)
-    for part in context.capture(copy=False).values():
-        for encode in part.values():
-            encode()
-    store, folder = context.store, new_folder_name(step)
-    try:
-        with storage_errors(store, "save"):
-            store.make(folder)
-            store.publish(f"{folder}/trial.draft", b"trial", via=folder, replace=False)
-    finally:
-        with contextlib.suppress(OSError):  # A later save clears it.
-            store.remove_folder(folder)
+def check_not_before(step: int, present: int) -> None:
+    if step < present:
+        raise ValueError(
+            f"step {step} is before step {present}, where this saver stands. "
+            "To go back, restore(step) first"
+        )

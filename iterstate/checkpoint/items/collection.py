@@ -1,56 +1,206 @@
-"""The kinds of item that a Saver accepts, and how each is captured and loaded."""
+"""A saver's items together: the table of handlers, and what concerns several items at once."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import is_dataclass
-from typing import Any, cast
+from functools import partial
+from typing import Any, TypeVar
 
 from ...engine.recipe import HasRecipe
-from ...engine.resumable import Gathered, Resumable
-from ...errors import MismatchError, quoted, warn
-from ...store import codec, frameworks, generators, trees
+from ...engine.resumable import Gathered
+from ...errors import Error, quoted, warn
+from ...store import codec, frameworks
 from ...store.frames import Entry
 from ...store.generators import GlobalRNG
-from .. import models
-from . import metrics, mutable
-from .config import Config
-from .external import FileItem
-from .inplace import Aliases
-from .keras import KerasItem, is_keras
-from .ref import Ref, plain_tree, restore_tree
+from ...store.storage import Folder
+from ..folder.manifest import PER_RANK, REPLICATED, Manifest, extras_part, rank_part, read_part
+from ..ranks import Ranks
+from . import inplace, metrics
+from .config import ConfigHandler
+from .external import FileHandler
+from .generators import GeneratorHandler, GlobalRNGHandler
+from .handler import Capture, Handler, StateDictHandler, unpack_on_cpu
+from .keras import KerasHandler
+from .mutable import MutableHandler
+from .pipeline import PipelineHandler, check_none_is_wrapped
+from .ref import RefHandler
 
-_OWN_KINDS = {
-    Ref: "Ref",
-    GlobalRNG: "GlobalRNG",
-    Config: "Config",
-    KerasItem: "Keras",
-    FileItem: None,
-}
+H = TypeVar("H", bound=Handler)
+
+# An item gets the first handler that knows its kind, so the general ones come last.
+HANDLERS: tuple[type[Handler], ...] = (
+    KerasHandler,
+    PipelineHandler,
+    RefHandler,
+    GlobalRNGHandler,
+    ConfigHandler,
+    FileHandler,
+    StateDictHandler,
+    GeneratorHandler,
+    MutableHandler,
+)
+
+_GENERATORS = "global generators"
 
 
-def check_items(items: Mapping[str, Any], replicated: frozenset[str]) -> dict[str, Any]:
-    """Check that the items can be saved, and return them in the form that the saver keeps."""
-    wrapped = [
-        getattr(item, "_wrapped", None) for item in items.values() if isinstance(item, Resumable)
-    ]
-    for name, item in items.items():
-        if item is not None and any(item is inner for inner in wrapped):
-            raise ValueError(f"{quoted(name)} is saved by the Ledger around it, so leave it out")
-    keras = {name: item for name, item in items.items() if is_keras(item)}
-    items = {**items, **{name: KerasItem(name, keras) for name in keras}}
-    return {name: _check_item(name, item, name in replicated) for name, item in items.items()}
+class Items(dict[str, Any]):
+    """A saver's items by name, each with its handler.
+
+    Attributes:
+        locations: Where each is stored: "rank", "replicated" or the name of a folder of its own.
+        is_partly_loaded: Whether a restore has loaded some items and not yet the others.
+        read_too_far: The sources that have given elements which no step has used.
+    """
+
+    def __init__(self, items: Mapping[str, Any], replicated: frozenset[str]) -> None:
+        check_none_is_wrapped(items)
+        super().__init__({name: _unwrapped(item) for name, item in items.items()})
+        self.replicated, self.made_at = replicated, time.monotonic()
+        self.handlers = {name: self.new_handler(name) for name in self}
+        self.locations = {name: REPLICATED if name in replicated else PER_RANK for name in self}
+        for name in self.handled_by(FileHandler):
+            self.locations[name] = f"external-{list(self).index(name)}"
+        self.is_partly_loaded, self.read_too_far = False, set[str]()
+
+    def new_handler(self, name: str) -> Handler:
+        if not isinstance(name, str):
+            raise TypeError(f"an item's name must be a string, not {name!r}")
+        for handler in HANDLERS:
+            if handler.kind_of(self[name]):
+                return handler(name, self, name in self.replicated)
+        raise _unsavable_error(name, self[name])
+
+    def handled_by(self, cls: type[H]) -> dict[str, H]:
+        return {name: one for name, one in self.handlers.items() if isinstance(one, cls)}
+
+    def values_of(self, *classes: type[Handler]) -> dict[str, Any]:
+        return {name: self[name] for name, one in self.handlers.items() if isinstance(one, classes)}
+
+    def kind(self, name: str) -> str:
+        return self.handlers[name].kind
+
+    def name_of_source(self, source: Any) -> str:
+        """Return the name of a loop's source. Raise unless its place is saved with the items."""
+        source = _unwrapped(source)
+        if (name := next((name for name in self if self[name] is source), None)) is None:
+            raise ValueError(
+                "source must be one of the saver's items, or its place is not saved. Pass the "
+                "loader or iterator itself. For a progress bar, write tqdm(saver.loop(loader)); in "
+                "place of itertools.cycle or an endless generator, give until= or epochs="
+            )
+        is_container = name in self.handled_by(MutableHandler) and self.kind(name) != "dict"
+        if is_container and not hasattr(source, "__next__"):
+            raise ValueError(
+                f"a {type(source).__name__} does not keep its place, so a rerun would read it from "
+                "the start. Make the source an iterator or a loader, such as "
+                "iter(its.from_sequence(data))"
+            )
+        return name
+
+    def aliases(self, is_saving: bool = False) -> dict[str, inplace.Aliases]:
+        """For each item that is filled in place, find the values that it shares with another."""
+        refs = [RefHandler] if is_saving else []  # A restore replaces a Ref's value.
+        others = self.values_of(StateDictHandler, *refs)
+        return inplace.find_aliases(self.values_of(MutableHandler), others, is_saving)
+
+    def holds(self, value: Any) -> bool:
+        """Return whether an item holds this object, or its memory."""
+        others = self.values_of(StateDictHandler, RefHandler)
+        return inplace.is_held(value, self.values_of(MutableHandler), others)
+
+    def check_consistent(self) -> None:
+        """Raise unless the items all stand at one step."""
+        if self.is_partly_loaded:
+            raise Error(
+                "a restore was interrupted, so the items may be from different steps. Nothing was "
+                "saved. Call restore() again."
+            )
+        if self.read_too_far:
+            raise Error(
+                f"{quoted(min(self.read_too_far))} has given elements that no step has used, "
+                "and cannot take them back, so a checkpoint would lose them. Nothing was saved. "
+                "Call restore(), or run the program again."
+            )
+
+    def capture(
+        self, store: Folder, ranks: Ranks, copy: bool
+    ) -> dict[str, dict[str, Callable[[], Entry]]]:
+        """Capture all that this rank writes, grouped by the part that will hold it."""
+        capture = Capture(store, ranks, copy, self.aliases(is_saving=True), self.holds, {})
+        for handler in self.handlers.values():
+            handler.check_savable(capture)
+        parts: dict[str, dict[str, Callable[[], Entry]]] = {rank_part(ranks.rank): {}}
+        for name, location in self.locations.items():
+            if location == PER_RANK or (location == REPLICATED and ranks.rank == 0):
+                part = rank_part(ranks.rank) if location == PER_RANK else location
+                parts.setdefault(part, {})[name] = self.handlers[name].capture(capture)
+        if extras := Extras(self, self).capture(copy):
+            parts[extras_part(ranks.rank)] = extras
+        return parts
 
 
-def _check_item(name: str, item: Any, replicated: bool) -> Any:
-    """Check that an item can be saved, and return it without any `Gathered` around it."""
-    if not isinstance(name, str):
-        raise TypeError(f"an item's name must be a string, not {name!r}")
-    item = item.item if isinstance(item, Gathered) else item  # The saver stores every rank's state.
-    shards = item._shards() if replicated and isinstance(item, Resumable) else []
-    if any(count > 1 for pipeline in shards for _, count in pipeline):
-        raise ValueError(f"{quoted(name)} reads one shard, so it cannot be in replicated=")
-    if isinstance(item, FileItem) or kind_of(item):
-        return item
+class Extras:
+    """What each rank saves beside the items: its global generators, and the counts of metrics.
+
+    They have a part of their own, which a checkpoint's digest leaves out. So a validation that
+    draws or counts between two saves of one step does not cost that step its score.
+    """
+
+    def __init__(self, items: Items, names: Iterable[str]) -> None:
+        self.items = items
+        holders = {name: items.handlers[name].metrics_holder() for name in names}
+        self.holders = {name: one for name, one in holders.items() if metrics.is_in(one)}
+        self.states: dict[str, Any] = {}  # What `read` has found, by the name of its entry.
+        self.is_resized = False  # The counts are rank 0's, from another world size.
+
+    def capture(self, copy: bool) -> dict[str, Callable[[], Entry]]:
+        """Capture this rank's extras, and return a function for each that gives its entry."""
+        states: dict[str, tuple[str, Any]] = {}
+        if not self.items.handled_by(GlobalRNGHandler):
+            states[_GENERATORS] = "GlobalRNG", GlobalRNG().state_dict()
+        for name, holder in self.holders.items():
+            states[_counts_name(name)] = "metrics", metrics.counts_of(holder)
+        return {
+            name: partial(Entry, kind, codec.pack(state, f"the {name}", copy=copy))
+            for name, (kind, state) in states.items()
+        }
+
+    def read(self, store: Folder, manifest: Manifest, ranks: Ranks, with_generators: bool) -> None:
+        """Read the counts, and the generators if they are wanted and can be used."""
+        self.is_resized = manifest.world_size != ranks.size
+        part = extras_part(0 if self.is_resized else ranks.rank)
+        wanted = list(map(_counts_name, self.holders))
+        if with_generators and not self.is_resized:
+            wanted.append(_GENERATORS)
+        if wanted and part in manifest.parts:
+            found = read_part(store, manifest, part, wanted)
+            self.states = {n: unpack_on_cpu(found[n].packed) for n in wanted if n in found}
+
+    def load(self, is_resuming: bool) -> bool:
+        """Load what was read, and return whether that included the generators."""
+        for name, holder in self.holders.items():
+            counts = self.states.get(_counts_name(name), {})
+            if not self.is_resized:
+                metrics.load_counts(holder, counts)
+            elif is_resuming and metrics.has_counted(counts):
+                warn(
+                    f"the metrics in {quoted(name)} are left as they are, because each rank had "
+                    "its own counts and the world size has changed"
+                )
+        if generators := self.states.get(_GENERATORS):
+            GlobalRNG().load_state_dict(generators)
+        return bool(generators)
+
+
+def _counts_name(item: str) -> str:
+    return f"metrics of {item}"
+
+
+def _unwrapped(item: Any) -> Any:
+    return item.item if isinstance(item, Gathered) else item  # The saver stores every rank's state.
+
+
+def _unsavable_error(name: str, item: Any) -> TypeError:
     advice = "Add state_dict and load_state_dict, or put its state in a dict"
     immutable = isinstance(item, tuple | int | float | str | frozenset | bytes | None)
     if immutable or frameworks.is_array(item) or is_dataclass(item):
@@ -62,155 +212,4 @@ def _check_item(name: str, item: Any, replicated: bool) -> Any:
         advice = "A pipeline is only a recipe: give iter(pipeline) or its.Loader(pipeline)"
     found = type(item).__name__
     problem = "has no state methods and cannot be restored in place"
-    raise TypeError(f"the item {quoted(name)} is a {found}, which {problem}. {advice}")
-
-
-def check_source(item: Any, items: Mapping[str, Any]) -> None:
-    """Raise unless the loop's place in `item` is saved with the items."""
-    if not any(item is other for other in items.values()):
-        raise ValueError(
-            "source must be one of the saver's items, or its place is not saved. Pass the loader "
-            "or iterator itself. For a progress bar, write tqdm(saver.loop(loader)); in place of "
-            "itertools.cycle or an endless generator, give until= or epochs="
-        )
-    if kind_of(item) in set(mutable.KINDS) - {"dict"} and not hasattr(item, "__next__"):
-        raise ValueError(
-            f"a {type(item).__name__} does not keep its place, so a rerun would read it from the "
-            "start. Make the source an iterator or a loader, such as iter(its.from_sequence(data))"
-        )
-
-
-def kind_of(item: Any) -> str | None:
-    """Return the name under which this kind of item is stored, or None if it has no state."""
-    if isinstance(item, Resumable):
-        return item._kind
-    for cls, kind in _OWN_KINDS.items():
-        if isinstance(item, cls):
-            return kind
-    if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
-        return "object"
-    return generators.kind_of(item) or mutable.kind_of(item)
-
-
-def capture_item(
-    name: str,
-    item: Any,
-    copy: bool,
-    aliases: Aliases | None,
-    nested: list[trees.Path],
-    blobs: dict[Any, Any],
-) -> Callable[[], Entry]:
-    """Capture an item's state, and return a function that gives it in encoded form.
-
-    A pipeline's snapshot is immutable, so it is encoded later, on the background thread. Other
-    items are encoded at once. All items of one save share `blobs`, so tied weights are stored once.
-    """
-    kind = str(kind_of(item))
-    if isinstance(item, Resumable):
-        item._note_save()
-        snapshot = item._snapshot()
-        return lambda: Entry(kind, codec.pack(item._saved_form(snapshot), quoted(name)))
-    extras: tuple[Any, ...] = ()
-    if kind == "Ref":
-        state = plain_tree(item.value)
-    elif kind == "Config":
-        state = item._settings()
-    elif kind == "Keras":
-        state = item.state()
-    elif kind in mutable.KINDS:
-        state, kinds = mutable.state_of(item, nested)
-        extras = mutable.extras(aliases, kinds)
-    elif kind == generators.kind_of(item):
-        state = generators.state_of(item)
-    else:
-        state = item.state_dict()
-    packed = codec.pack(state, quoted(name), copy=copy, known=blobs)
-    entry = Entry(kind, codec.in_tuple(packed, *extras) if extras else packed)
-    return lambda: entry
-
-
-def _check_kind(item: Any, entry: Entry) -> str:
-    if (kind := kind_of(item)) != entry.kind:
-        problem = f"it was saved as the kind {entry.kind} and now is {kind}"
-        raise MismatchError(f"{problem}. Put the saved kind back")
-    return entry.kind
-
-
-def prepare_resized_item(name: str, item: Any, entries: list[Entry]) -> Callable[[], None]:
-    """Handle an item, other than a pipeline, that each rank saved at another world size."""
-    if (kind := _check_kind(item, entries[0])) == "Config":
-        return prepare_item(item, entries[0], False, {})
-    if kind == "GlobalRNG":
-        return lambda: warn(f"{quoted(name)} is left as it is: the world size was {len(entries)}")
-    raise MismatchError(
-        f"each of {len(entries)} ranks saved its own, and the world size has changed. If it is "
-        "the same on all ranks, save it with its name in replicated=; if it is sharded, as a "
-        "Sharded item from iterstate.integrations.torch or .jax, or as an its.External"
-    )
-
-
-def prepare_item(item: Any, entry: Entry, replicated: bool, aliases: Aliases) -> Callable[[], None]:
-    """Decode and check the saved state of an item that is not a pipeline.
-
-    The item is unchanged until the returned function is called.
-    """
-    if isinstance(item, KerasItem) and entry.kind == "object":
-        item = item.value  # Release 1 took a Keras model on torch for an ordinary module.
-    kind = _check_kind(item, entry)
-    # A persistent metric keeps the tensors that it is given, and does not copy them to its device.
-    if kind == "tensor" or (models.copies_state_to_device(item) and not metrics.is_in(item)):
-        state = codec.unpack(entry.packed, place=lambda make: make(False))
-    elif replicated and kind in ("Ref", "object", *mutable.KINDS):
-        state = _unpack_to_own_devices(entry.packed, item)
-    else:
-        state = codec.unpack(entry.packed)
-    if kind == "Ref":
-        value = restore_tree(state, item.value)
-        return lambda: item._replace(value)
-    if kind == "Config":  # It warns now, as a difference may be why another item is refused.
-        item._warn_of_differences(state)
-        return lambda: None
-    if kind == "Keras":
-        return cast(KerasItem, item).prepare(state)
-    if kind in mutable.KINDS:
-        return mutable.prepare(item, state, aliases)
-    if kind == generators.kind_of(item):
-        return generators.prepare(item, state)
-    return lambda: item.load_state_dict(state)
-
-
-def _unpack_to_own_devices(packed: codec.Packed, item: Any) -> Any:
-    """Decode rank 0's state, with each array on the device of the value that it replaces.
-
-    A first pass finds where the arrays belong, so that none is ever put on rank 0's device.
-    """
-    makers: list[Any] = []
-
-    def postpone(make: Any) -> Any:
-        makers.append(make)
-        return make
-
-    outline = codec.unpack(packed, place=postpone)
-    if not makers:
-        return outline
-    if kind_of(item) in mutable.KINDS:
-        outline, _, nested = mutable.split(outline)
-        present = mutable.state_of(item, list(nested))[0]
-    else:
-        present = plain_tree(item.value) if isinstance(item, Ref) else item.state_dict()
-    replaced = dict(_match_arrays(outline, present))
-    arrays = (make(replaced.get(id(make), "local")) for make in makers)
-    return codec.unpack(packed, place=lambda _: next(arrays))
-
-
-def _match_arrays(saved: Any, present: Any) -> Iterator[tuple[int, Any]]:
-    """Yield each array in `present`, with the id of the value that will replace it."""
-    if frameworks.is_array(present):
-        yield id(saved), present
-        return
-    parts, old = (trees.branches(list(v) if isinstance(v, deque) else v) for v in (saved, present))
-    if parts and old:
-        # If the saved list is longer, its extra elements go to the device of the last one.
-        last = present[-1] if isinstance(present, list | deque) else None
-        for key, part in parts.items():
-            yield from _match_arrays(part, old.get(key, last))
+    return TypeError(f"the item {quoted(name)} is a {found}, which {problem}. {advice}")

@@ -3,6 +3,7 @@
 import copy
 import copyreg
 import enum
+import hashlib
 import os
 import re
 import sys
@@ -12,17 +13,35 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ...errors import printable, warn
-from ...store import arrow, codec, frameworks, generators, trees
+from ...store import arrow, codec, frameworks, generators, remote, trees
 from ...store.objects import is_a
-from .. import attributes, secrets
+from .. import old_formats
+from . import objects
+from .handler import Handler, Load, Saved
 
 T = TypeVar("T")
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_CONTENTS = re.compile(r" ?\(contents [0-9a-f]{16}\)")
 _SHOWN_CHARACTERS = 200
 _SHOWN_DIFFERENCES = 20
 _STATEFUL_LIBRARIES = frozenset({"iterstate", "keras", "tensorflow"})
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# A name is a secret's if it has the first kind of word anywhere, or ends in the second.
+_ANYWHERE = re.compile(r"secrets?|passw(or)?ds?|passphrase|credentials?|creds|api ?keys?")
+_AT_THE_END = re.compile(r"token|\b(key( id)?|pass|pwd?|pat|auth|authorization|cookies?|dsn|sas)")
+_SECRET_NAME = re.compile(rf"(?:{_ANYWHERE.pattern})\b|(?:{_AT_THE_END.pattern})$|webhook")
+# A name with its value, as in a repr, a connection string, or a list of command-line arguments.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])(?P<name>--[\w-]+(?:', | )|[\w-]+(?:=|': ))"""
+    r"""(?=(?P<value>'[^']*'|"[^"]*"|[^\s,;&'")\]}<(\[{]+))"""
+)
+# The tokens of Hugging Face, OpenAI, GitHub, GitLab, Slack and AWS, and any bearer token.
+_KNOWN_TOKEN = re.compile(
+    r"\b(?:(?:hf_|gh[pousr]_)[A-Za-z0-9]{30,}|(?:sk-|github_pat_|glpat-|xox[abprs]-)[\w-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}|Bearer [\w.~+/=-]+)"
+)
+_NOT_TEXT = re.compile(r"None|True|False|-?[0-9.]+")
 
 
 class Config(Generic[T]):
@@ -49,30 +68,33 @@ class Config(Generic[T]):
     def __init__(self, value: T) -> None:
         self.value = value
 
-    def _settings(self) -> dict[str, str]:
-        """Return the text of each setting, by its path."""
-        return _hidden(_flatten(self.value, "", set()))
 
-    def _warn_of_differences(self, saved: dict[str, str]) -> None:
-        saved, present = _hidden(saved.items()), self._settings()
-        changed = [p for p in saved | present if not _is_same(saved.get(p), present.get(p))]
+class ConfigHandler(Handler):
+    @staticmethod
+    def kind_of(value: Any) -> str | None:
+        return "Config" if isinstance(value, Config) else None
+
+    def state(self) -> dict[str, str]:
+        """Return the text of each setting, by its path."""
+        return _hidden(_flatten(self.value.value, "", set()))
+
+    def loader(self, state: dict[str, str], saved: Saved) -> Load:
+        """Warn now, as a difference may be why another item is refused."""
+        old, new = _hidden(state.items()), self.state()
+        changed = [p for p in old | new if not old_formats.is_same_setting(old.get(p), new.get(p))]
         for path in changed[:_SHOWN_DIFFERENCES]:
-            before, now = (_shorten(side.get(path, "absent")) for side in (saved, present))
+            before, now = (_shorten(side.get(path, "absent")) for side in (old, new))
             where = f"the setting {path}" if path else "the value of a Config"
             warn(printable(f"{where} was {before} in the checkpoint, and now is {now}"))
         if rest := changed[_SHOWN_DIFFERENCES:]:
             warn(printable(f"{len(rest)} more settings differ, from {rest[0]} to {rest[-1]}"))
+        return lambda: None
 
+    def prepare_resized(self, saved: Saved) -> Load:
+        return self.prepare(saved._replace(is_resized=False))
 
-def _hidden(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
-    return {secrets.hide_in(path): secrets.hide(path, text) for path, text in settings}
-
-
-def _is_same(before: str | None, now: str | None) -> bool:
-    """Compare two texts. Before format 3, none had a digest of an object's contents."""
-    if now and not _CONTENTS.search(before or ""):
-        now = _CONTENTS.sub("", now) or None
-    return before == now
+    def metrics_holder(self) -> None:
+        return None
 
 
 def _shorten(text: str) -> str:
@@ -84,7 +106,7 @@ def _flatten(value: Any, path: str, ancestors: set[int]) -> Iterator[tuple[str, 
     if id(value) in ancestors:
         yield path, "a reference to itself"
     elif parts := _parts(value):
-        if attributes.is_plain(value):  # Two classes may have the same attributes.
+        if objects.is_plain(value):  # Two classes may have the same attributes.
             words = f"a {type(value).__name__}" if path else "", _serialized(value)
             if text := " ".join(filter(None, words)):
                 yield path, text
@@ -105,14 +127,14 @@ def _parts(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return trees.branches(value)
     if _is_list(value):
-        nested = any(isinstance(x, Mapping) or _is_list(x) or attributes.is_plain(x) for x in value)
+        nested = any(isinstance(x, Mapping) or _is_list(x) or objects.is_plain(x) for x in value)
         return dict(enumerate(value)) if nested else None
     is_single = isinstance(value, os.PathLike) or hasattr(type(value), "state_dict")
-    if not attributes.is_plain(value) or is_single:
+    if not objects.is_plain(value) or is_single:
         return None
     if is_a(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
-        return _without_scratch(attributes.read(value))
-    return attributes.read(value)
+        return _without_scratch(objects.attributes_of(value))
+    return objects.attributes_of(value)
 
 
 def _without_scratch(parts: dict[str, Any]) -> dict[str, Any]:
@@ -199,3 +221,39 @@ def _inside(value: Any) -> Any:
     if isinstance(reduced, str):
         return None
     return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
+
+
+def _hidden(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Keep passwords and tokens out of the paths and texts of settings.
+
+    Each gives way to a digest of 16 bits, which shows a change and is too short to confirm a guess.
+    Hiding a text twice changes nothing, so one that was stored in the clear can still be compared.
+    """
+    return {_hide_in(path): _hide(path, text) for path, text in settings}
+
+
+def _hide(path: str, text: str) -> str:
+    """Return the text of the setting at `path`, without its secrets."""
+    is_text = text.lstrip("[{b").startswith(("'", '"'))
+    return _mask(text) if is_text and _is_secret_name(path) else _hide_in(text)
+
+
+def _hide_in(text: str) -> str:
+    """Hide the secrets that show as such in a text: by their form, or by a name before them."""
+    if "://" in text:
+        text = remote.redact(text)
+    pieces, end = list[str](), 0
+    for found in _ASSIGNMENT.finditer(text):
+        is_new = found.start() >= end and not _NOT_TEXT.fullmatch(found["value"])
+        if is_new and _is_secret_name(found["name"]):
+            pieces += text[end : found.end()], _mask(found["value"])
+            end = found.end("value")
+    return _KNOWN_TOKEN.sub(lambda found: _mask(found[0]), "".join([*pieces, text[end:]]))
+
+
+def _is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(" ".join(_WORD.findall(name)).lower()))
+
+
+def _mask(secret: str) -> str:
+    return f"<hidden {hashlib.sha256(ascii(secret).encode()).hexdigest()[:4]}>"

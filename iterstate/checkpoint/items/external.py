@@ -4,15 +4,18 @@ The saver makes that folder, takes the checksums of the files in it, and commits
 prunes them with the rest. `FileItem` is all that it knows of such an item.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from ... import args
+from ...errors import quoted
 from ...store.storage import Folder
 from ..ranks import Ranks
+from .handler import Capture, Handler, Load
 
 
 class Destination(NamedTuple):
@@ -65,6 +68,34 @@ class FileItem(ABC):
         The `files`, named relative to the folder, have passed their checksums. Only the returned
         function may communicate or change the item.
         """
+
+
+class FileHandler(Handler):
+    """A `FileItem` has no entry in any part, so a save and a restore call these methods instead."""
+
+    value: FileItem
+
+    @staticmethod
+    def kind_of(value: Any) -> str | None:
+        return "files" if isinstance(value, FileItem) else None
+
+    def check_savable(self, capture: Capture) -> None:
+        with self.naming_errors():
+            self.value._check_savable(capture.store, capture.ranks)
+
+    def start_save(self, where: Destination, background: bool) -> PendingFiles:
+        return self.value._start_save(where, background)
+
+    def prepare_files(self, where: Destination, files: set[str]) -> Load:
+        return self.value._prepare_load(where, files)
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"while saving the item {quoted(self.name)}")
+            raise
 
 
 @dataclass

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...store import classes, codec, frameworks, generators, trees
-from .. import attributes, models
+from . import objects
 
 Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
 
@@ -50,7 +50,7 @@ def find_aliases(
         ]
     counts = Counter(chain(keys, (_identity(value) for _, value in outside)))
     places = [place for place, key in zip(places, keys, strict=True) if counts[key] > 1]
-    places.sort(key=lambda place: (len(place[0]) > 1, not models.is_trainable(place[1])))
+    places.sort(key=lambda place: (len(place[0]) > 1, not objects.is_trainable(place[1])))
     aliases: dict[str, Aliases] = {name: {} for name in filled}
     first: dict[Any, tuple[Any, ...]] = {}
     for path, value in outside + places:
@@ -87,7 +87,7 @@ def children(value: Any) -> dict[Any, Any]:
         is_flat = len(value) > _LONG and _SCALARS.issuperset(map(type, value))
         return {} if is_flat else dict(enumerate(value))
     if _is_nested_object(value):
-        return attributes.read(value)
+        return objects.attributes_of(value)
     return trees.branches(value) or {}
 
 
@@ -119,7 +119,7 @@ def _walk(
         parts = (
             children(value) if isinstance(value, list | tuple | deque) else trees.branches(value)
         )
-        parts = vars(value) if models.is_module(value) else parts or {}
+        parts = vars(value) if objects.is_module(value) else parts or {}
     elif id(value) in seen:
         return
     else:
@@ -137,7 +137,7 @@ def _walk(
 
 def _is_nested_object(value: Any) -> bool:
     """Return whether `value` is a plain object that the codec could not make again."""
-    return attributes.is_restorable(value) and type(value) not in classes.names
+    return objects.is_restorable(value) and type(value) not in classes.names
 
 
 def _is_mutable(value: Any) -> bool:
@@ -146,7 +146,7 @@ def _is_mutable(value: Any) -> bool:
     containers = (MutableMapping, list, deque, set, bytearray, np.ndarray)
     if isinstance(value, containers) or frameworks.is_tensor(value):
         return True
-    return attributes.is_restorable(value) or bool(generators.kind_of(value))
+    return objects.is_restorable(value) or bool(generators.kind_of(value))
 
 
 def is_writable(array: np.ndarray[Any, Any]) -> bool:
@@ -221,15 +221,15 @@ class InPlaceLoader:
 
     def fill_tensor(self, saved: Any, present: Any, newly_shared: bool) -> bool:
         """Copy `saved` into the tensor `present`. Return False if it has to be replaced."""
-        if not models.can_fill(present, saved):
+        if not objects.can_fill(present, saved):
             return False
-        if models.is_trainable(present):  # An optimizer may hold it, so it must be kept.
+        if objects.is_trainable(present):  # An optimizer may hold it, so it must be kept.
             if newly_shared and id(present) in self.filled_parameters:
                 return bool(present.equal(saved.to(present.device)))
             self.filled_parameters.add(id(present))
         elif newly_shared or saved.requires_grad or type(saved) is not type(present):
             return False
-        models.fill(present, saved)
+        objects.fill_tensor(present, saved)
         return True
 
     def replace(self, saved: Any, present: Any, path: trees.Path) -> Any:

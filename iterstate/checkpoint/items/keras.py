@@ -5,12 +5,15 @@ Variables are matched by their order, because Keras numbers the names of layers 
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ...errors import MismatchError, quoted, warn
+from .. import old_formats
+from .handler import Handler, Load, Saved, StateDictHandler
 
 _COMPILED_METRICS = "compiled metrics"
 
@@ -23,11 +26,24 @@ def is_keras(value: object) -> bool:
     return isinstance(value, kinds)
 
 
-class KerasItem:
+class KerasHandler(Handler):
     """Saves one Keras object. `peers` are all of the saver's, among which optimizers may work."""
 
-    def __init__(self, name: str, peers: dict[str, Any]) -> None:
-        self.name, self.peers, self.value = name, peers, peers[name]
+    def __init__(self, name: str, items: Mapping[str, Any], is_replicated: bool) -> None:
+        super().__init__(name, items, is_replicated)
+        self.peers = {name: item for name, item in items.items() if is_keras(item)}
+
+    @staticmethod
+    def kind_of(value: Any) -> str | None:
+        return "Keras" if is_keras(value) else None
+
+    def metrics_holder(self) -> Any:
+        return SimpleNamespace(peers=self.peers)  # Stored paths of metrics start with this name.
+
+    def prepare(self, saved: Saved) -> Load:
+        if old_formats.is_keras_module(saved.entries[0]) and not saved.is_resized:
+            return StateDictHandler(self.name, self.peers, self.is_replicated).prepare(saved)
+        return super().prepare(saved)
 
     def state(self) -> dict[str, Any]:
         places = {
@@ -54,13 +70,13 @@ class KerasItem:
         loop = {"custom_loop": custom_loop, "loss_variables": losses}
         return {"groups": groups, "optimizers": optimizers, **loop}
 
-    def prepare(self, state: dict[str, Any]) -> Callable[[], None]:
+    def loader(self, state: dict[str, Any], saved: Saved) -> Load:
         """Check that `state` fits, and return a function that loads it.
 
         An optimizer that is not built is built here, as only that shows which variables it has.
         """
         groups, optimizers = _groups(self.value), optimizers_of(self.value)
-        before = [*state["groups"], *(saved["class"] for saved in state["optimizers"])]
+        before = [*state["groups"], *(stored["class"] for stored in state["optimizers"])]
         now = [*groups, *(type(optimizer).__name__ for optimizer in optimizers)]
         if before != now:
             raise MismatchError(
@@ -73,16 +89,16 @@ class KerasItem:
                 values = list(map(np.zeros_like, _values(variables)))
             elif group == _COMPILED_METRICS and not variables:
                 if state["custom_loop"]:
-                    later = values[: len(values) - state.get("loss_variables", 0)]
+                    later = values[: len(values) - old_formats.keras_loss_variables(state)]
                     if len(later) < len(values):
                         _warn_of_zeros(f"the losses of the outputs of {quoted(self.name)}")
                 continue
             pairs += _match(group, variables, values)
-        for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
-            values = saved["values"]
-            if saved["built"] and not optimizer.built:
-                optimizer.build([self.trained_variable(place) for place in saved["trains"]])
-            elif optimizer.built and not saved["built"]:
+        for optimizer, stored in zip(optimizers, state["optimizers"], strict=True):
+            values = stored["values"]
+            if stored["built"] and not optimizer.built:
+                optimizer.build([self.trained_variable(place) for place in stored["trains"]])
+            elif optimizer.built and not stored["built"]:
                 values = _as_if_just_built(optimizer, values)
             pairs += _match("optimizer variables", optimizer.variables, values)
 

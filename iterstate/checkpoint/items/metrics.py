@@ -9,7 +9,8 @@ from typing import Any
 
 from ...errors import quoted, warn
 from ...store import frameworks, trees
-from .. import attributes, models
+from ...store.objects import is_a
+from . import objects
 
 # What some metrics change as they count, and do not declare as state.
 _UNDECLARED = ("_update_count", "_num_vals_seen", "min_val", "max_val", "orig_dtype")
@@ -61,8 +62,8 @@ def is_in(item: Any) -> bool:
     return next(_find(item), None) is not None
 
 
-def _is(value: Any, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torchmetrics"), kind, ()))
+def _is(value: Any, *kinds: str) -> bool:
+    return is_a(value, "torchmetrics", *kinds)
 
 
 def _find(item: Any) -> Iterator[tuple[str, Any]]:
@@ -75,10 +76,10 @@ def _find(item: Any) -> Iterator[tuple[str, Any]]:
         if id(value) in seen:
             return
         seen.add(id(value))
-        if any(_is(value, kind) for kind in ("Metric", "MetricCollection", "MetricTracker")):
+        if _is(value, "Metric", "MetricCollection", "MetricTracker"):
             yield path, value
         for key, part in _parts(value, is_item=value is item).items():
-            if models.is_module(part) or isinstance(part, dict | list | tuple):
+            if objects.is_module(part) or isinstance(part, dict | list | tuple):
                 yield from walk(part, f"{path}.{key}" if path else str(key))
 
     yield from walk(item, "")
@@ -86,11 +87,11 @@ def _find(item: Any) -> Iterator[tuple[str, Any]]:
 
 def _parts(value: Any, is_item: bool) -> dict[Any, Any]:
     """Return what may be or hold a metric. A module may keep some in an ordinary list or dict."""
-    if models.is_module(value):
+    if objects.is_module(value):
         own = {name: part for name, part in vars(value).items() if name not in _BOOKKEEPING}
         return dict(value._modules) | own
     if is_item:
-        return attributes.read(value)
+        return objects.attributes_of(value)
     return (trees.branches(value) or {}) if 0 < len(value) <= _MAX_ENTRIES else {}
 
 

@@ -8,7 +8,7 @@ the save, and not at a restore that could never succeed.
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -17,34 +17,63 @@ import numpy as np
 from ...errors import MismatchError, printable, quoted, warn
 from ...store import classes, codec, frameworks, generators, sparse, trees
 from ...store.decoder import CONTAINERS, SCALARS
-from .. import attributes, models
-from . import inplace
+from ...store.frames import Entry
+from . import inplace, objects
+from .handler import Capture, Handler, Load, Saved, unpack_on_cpu
 from .inplace import Aliases, InPlaceLoader, children
 
 Nested: TypeAlias = dict[trees.Path, str]  # The kind of each nested object, the outer ones first.
 _Branches: TypeAlias = dict[Any, "_Branches"]  # Paths as a tree of their keys.
 
-KINDS = ("dict", "list", "deque", "set", "bytearray", "array", "tensor", "attributes")
 
+class MutableHandler(Handler):
+    """The state is stored alone, or in a tuple with its aliases and its nested objects' kinds."""
 
-def kind_of(item: Any) -> str | None:
-    """Return which of `KINDS` the item is, or None if it cannot be restored in place."""
-    if isinstance(item, MutableMapping):
-        return "dict"
-    if type(item) in (list, deque, set, bytearray):
-        return type(item).__name__
-    if type(item) in (np.ndarray, np.memmap):
-        return "array" if inplace.is_writable(item) else None
-    if frameworks.is_tensor(item):
-        return "tensor" if models.can_fill(item, item) else None
-    return "attributes" if attributes.is_restorable(item) else None
+    exports = ("dict", "list", "deque", "set", "bytearray", "array", "tensor", "attributes")
+
+    def __init__(self, name: str, items: Mapping[str, Any], is_replicated: bool) -> None:
+        super().__init__(name, items, is_replicated)
+        self.nested_paths = _find_nested(self.value)
+
+    @staticmethod
+    def kind_of(value: Any) -> str | None:
+        if isinstance(value, MutableMapping):
+            return "dict"
+        if type(value) in (list, deque, set, bytearray):
+            return type(value).__name__
+        if type(value) in (np.ndarray, np.memmap):
+            return "array" if inplace.is_writable(value) else None
+        if frameworks.is_tensor(value):
+            return "tensor" if objects.can_fill(value, value) else None
+        return "attributes" if objects.is_restorable(value) else None
+
+    def capture(self, capture: Capture) -> Callable[[], Entry]:
+        state, nested = _state_of(self.value, self.nested_paths)
+        packed, aliases = self.pack(state, capture), capture.aliases[self.name]
+        extras = (aliases, nested) if nested else (aliases,) if aliases else ()
+        entry = Entry(self.kind, codec.in_tuple(packed, *extras) if extras else packed)
+        return lambda: entry
+
+    def decode(self, packed: codec.Packed) -> Any:
+        return unpack_on_cpu(packed) if self.kind == "tensor" else super().decode(packed)
+
+    def beside_present(self, stored: Any) -> tuple[Any, Any]:
+        state, _, nested = _split(stored)
+        return state, _state_of(self.value, list(nested))[0]
+
+    def loader(self, state: Any, saved: Saved) -> Load:
+        return _prepare(self.value, state, saved.aliases)
+
+    @classmethod
+    def export(cls, entries: list[Entry]) -> list[Any]:
+        return [_split(stored)[0] for stored in super().export(entries)]
 
 
 def _nested_kind(value: Any) -> str | None:
-    return "attributes" if attributes.is_restorable(value) else generators.kind_of(value)
+    return "attributes" if objects.is_restorable(value) else generators.kind_of(value)
 
 
-def find_nested(item: Any) -> list[trees.Path]:
+def _find_nested(item: Any) -> list[trees.Path]:
     """Return the paths of the item's nested objects, the outer ones first."""
     found: list[trees.Path] = []
 
@@ -88,12 +117,12 @@ def _with_parts(tree: Any, parts: dict[Any, Any]) -> Any:
 def _own_state(value: Any) -> Any:
     if generators.kind_of(value):
         return generators.state_of(value)
-    if attributes.is_restorable(value):
-        return attributes.read(value)
+    if objects.is_restorable(value):
+        return objects.attributes_of(value)
     return dict(value) if isinstance(value, MutableMapping) else value
 
 
-def state_of(item: Any, paths: list[trees.Path]) -> tuple[Any, Nested]:
+def _state_of(item: Any, paths: list[trees.Path]) -> tuple[Any, Nested]:
     """Return the item's state, with that of each nested object in its place, and their kinds."""
     wanted, nested = set(paths), Nested()
 
@@ -109,21 +138,16 @@ def state_of(item: Any, paths: list[trees.Path]) -> tuple[Any, Nested]:
     return capture(_own_state(item), (), _branches(paths)), nested
 
 
-def extras(aliases: Aliases | None, nested: Nested) -> tuple[Any, ...]:
-    """Return what is stored after the state, in one tuple with it."""
-    return (aliases or {}, nested) if nested else (aliases,) if aliases else ()
-
-
-def split(stored: Any) -> tuple[Any, Aliases, Nested]:
-    """Return the state and its `extras`."""
+def _split(stored: Any) -> tuple[Any, Aliases, Nested]:
+    """Return the state, its aliases and its nested objects."""
     if not isinstance(stored, tuple):
         return stored, {}, {}
     return stored[0], stored[1], stored[2] if len(stored) > 2 else {}
 
 
-def prepare(item: Any, stored: Any, aliases: Aliases) -> Callable[[], None]:
+def _prepare(item: Any, stored: Any, aliases: Aliases) -> Callable[[], None]:
     """Check that a saved state fits the item, and return a function that loads it."""
-    state, saved_aliases, nested = split(stored)
+    state, saved_aliases, nested = _split(stored)
     loader, loads = InPlaceLoader(saved_aliases, aliases), []
 
     def visit(saved: Any, present: Any, path: trees.Path, branches: _Branches) -> Any:
@@ -142,7 +166,7 @@ def prepare(item: Any, stored: Any, aliases: Aliases) -> Callable[[], None]:
             saved = _with_parts(saved, parts)
         if path and not kind:
             return saved
-        may_be_shared = isinstance(present, MutableMapping) or models.is_trainable(present)
+        may_be_shared = isinstance(present, MutableMapping) or objects.is_trainable(present)
         if loader.is_newly_shared(path) and not may_be_shared:
             other, *inside = aliases[path][0]
             raise MismatchError(
@@ -170,16 +194,16 @@ def _prepare_one(
 ) -> Callable[[], object]:
     if generators.kind_of(present):
         return generators.prepare(present, saved, where)
-    if attributes.is_restorable(present):
+    if objects.is_restorable(present):
         _check_attributes(saved, present, where)
-        old = attributes.read(present)
-        return lambda: attributes.write(present, loader.fill_parts(saved, old, path))
+        old = objects.attributes_of(present)
+        return lambda: objects.set_attributes(present, loader.fill_parts(saved, old, path))
     if isinstance(present, MutableMapping):
         return partial(loader.fill_mapping, saved, present)
     if (before := _layout(saved)) != (now := _layout(present)):
         raise MismatchError(f"it was saved with {before} and now has {now}. Put that back")
     if frameworks.is_tensor(present):
-        return partial(models.fill, present, saved)
+        return partial(objects.fill_tensor, present, saved)
     if isinstance(present, np.ndarray):
         return partial(np.copyto, present, saved)
     return partial(loader.fill, saved, present, path)
@@ -194,13 +218,13 @@ def _layout(value: Any) -> str:
 
 
 def _check_attributes(saved: dict[str, Any], present: Any, where: str) -> None:
-    if homeless := [name for name in saved if not attributes.can_hold(present, name)]:
+    if homeless := [name for name in saved if not objects.can_hold(present, name)]:
         raise MismatchError(f"{where} has no slots for the saved attributes {homeless}. Add them")
-    new = [name for name in attributes.read(present) if name not in saved]
+    new = [name for name in objects.attributes_of(present) if name not in saved]
     fields = dataclasses.fields(present) if dataclasses.is_dataclass(present) else ()
     if added := [field.name for field in fields if field.name in new and field.init]:
         raise MismatchError(
             f"{where} was saved without the fields {added}. Put the saved class back"
         )
-    if kept := [name for name in new if not attributes.has_default(present, name)]:
+    if kept := [name for name in new if not objects.has_default(present, name)]:
         warn(f"{where} was saved without the attributes {kept}, which keep their present values")

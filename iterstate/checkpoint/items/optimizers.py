@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from ...engine.resumable import Resumable
-from .keras import KerasItem, optimizers_of
+from .keras import is_keras, optimizers_of
 
 _MOST_DEPTH = 3  # How deep inside an item an optimizer is looked for,
 _MOST_PARTS = 64  # and among how many parts of each container or object.
@@ -53,7 +53,7 @@ class Optimizers:
         self.keras_steps = self.count_keras_steps()
 
     def count_keras_steps(self) -> list[int]:
-        models = [item.value for item in self.items.values() if isinstance(item, KerasItem)]
+        models = filter(is_keras, self.items.values())
         counts = (int(one.iterations.numpy()) for x in models for one in optimizers_of(x))
         return [count for count in counts if count]
 
@@ -63,6 +63,11 @@ class Optimizers:
     def have_stepped_after(self, moment: float) -> bool | None:
         """Answer for torch's optimizers alone, or return None if there are none."""
         return self.hook.last_run > moment if self.of_torch else None
+
+    @property
+    def is_step_owed(self) -> bool:
+        """Whether there are torch optimizers, and none has stepped in this step of the loop."""
+        return bool(self.of_torch) and not self.hook.has_run
 
     def begin_step(self) -> None:
         self.hook.has_run, self.earlier_weights, self.weights = False, self.weights, []

@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 
 from ...errors import Error, MismatchError, quoted
 from ...store import classes, codec, frameworks, trees
-from .. import models
+from . import objects
+from .handler import Capture, Handler, Load, Saved
 
 T = TypeVar("T")
 
@@ -64,6 +65,21 @@ class Ref(Generic[T]):
                 watched[:] = [entry for entry in watched if entry[0] is not get]
 
 
+class RefHandler(Handler):
+    @staticmethod
+    def kind_of(value: Any) -> str | None:
+        return "Ref" if isinstance(value, Ref) else None
+
+    def state(self) -> Any:
+        return plain_tree(self.value.value)
+
+    def loader(self, state: Any, saved: Saved) -> Load:
+        return partial(self.value._replace, restore_tree(state, self.value.value))
+
+    def check_savable(self, capture: Capture) -> None:
+        self.value._check_for_lost_changes(self.name, capture.is_saved)
+
+
 def _getter(value: Any) -> Callable[[], Any]:
     """Stand in for a weak reference, which lists and dicts cannot have."""
     return lambda: value
@@ -76,7 +92,7 @@ def _digest(value: Any) -> str | None:
 def _mutable_arrays(value: Any) -> Iterator[Any]:
     """Yield the arrays that can change in place, apart from parameters, which a restore fills."""
     for _, leaf in trees.leaves(plain_tree(value)):
-        if frameworks.memory_of(leaf) and not models.is_trainable(leaf):
+        if frameworks.memory_of(leaf) and not objects.is_trainable(leaf):
             yield leaf
 
 
@@ -92,7 +108,7 @@ def _containers(value: Any) -> Iterator[Any]:
 
 def _flatten_node(value: Any) -> tuple[dict[Any, Any] | None, Callable[[dict[Any, Any]], Any]]:
     """Return a value's children, or None for a leaf, and a function that rebuilds the value."""
-    return models.pytree_node(value) or (trees.branches(value), partial(trees.rebuild, value))
+    return objects.pytree_node(value) or (trees.branches(value), partial(trees.rebuild, value))
 
 
 def plain_tree(value: Any) -> Any:
@@ -123,16 +139,16 @@ def restore_tree(saved: Any, present: Any, path: trees.Path = ()) -> Any:
         weak = getattr(present, "weak_type", False)  # A weak JAX dtype may change in a step.
         if saved.shape != present.shape or (before != now and not weak):
             raise _structure_error(where, before, now)
-    return models.to_device_of(saved, present)
+    return objects.to_device_of(saved, present)
 
 
 def keep_parameters(new: Any, present: Any) -> Any:
     """Copy new values into the trainable tensors of `present`, and return `new` holding those."""
     parts, old = trees.branches(new), trees.branches(present)
     if parts is None or old is None:
-        if not (models.is_trainable(present) and models.can_fill(present, new)):
+        if not (objects.is_trainable(present) and objects.can_fill(present, new)):
             return new
-        models.fill(present, new)
+        objects.fill_tensor(present, new)
         return present
     kept = {key: keep_parameters(part, old.get(key)) for key, part in parts.items()}
     return new if all(kept[key] is parts[key] for key in parts) else trees.rebuild(new, kept)

@@ -4,8 +4,7 @@ import logging
 import time
 
 from ...errors import Error
-from ..coordinator import SaverContext
-from ..items.optimizers import Optimizers
+from ..coordinator import Coordinator
 from ..signals import Signals
 
 log = logging.getLogger("iterstate")
@@ -23,8 +22,9 @@ class Accumulation:
         step_began: When the present step was given, or None before the first.
     """
 
-    def __init__(self, context: SaverContext, optimizers: Optimizers, signals: Signals) -> None:
-        self.context, self.optimizers, self.signals = context, optimizers, signals
+    def __init__(self, coordinator: Coordinator, signals: Signals) -> None:
+        self.writer, self.ranks = coordinator.writer, coordinator.ranks
+        self.optimizers, self.signals = coordinator.optimizers, signals
         self.waits_since: int | None = None
         self.step_began: float | None = None
 
@@ -35,11 +35,11 @@ class Accumulation:
     def is_under_way(self) -> bool:
         """Say whether a save would now lose gradients on any rank."""
         own = self.step_began is not None and self.optimizers.are_accumulating()
-        return any(self.context.ranks.gather("loop accumulates", own))
+        return any(self.ranks.gather("loop accumulates", own))
 
     def put_off(self, step: int, is_due: bool) -> None:
         if is_due:
-            self.context.put_off.append(step)
+            self.writer.put_off.append(step)
         if self.waits_since is None:
             self.waits_since = step
 
@@ -58,7 +58,7 @@ class Accumulation:
         now, signals = time.monotonic(), self.signals
         ends_at = now + (now - (self.step_began or now))
         is_late = bool(signals.received) and ends_at > signals.received_at + _SECONDS_AFTER_SIGNAL
-        return not any(self.context.ranks.gather("loop is late", is_late))
+        return not any(self.ranks.gather("loop is late", is_late))
 
     def report_no_save(self) -> None:
         log.error(

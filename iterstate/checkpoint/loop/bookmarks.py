@@ -4,76 +4,69 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 from ...engine.resumable import LoopSource
 from ...errors import Error, quoted
 from ...store import codec
 from ...store.generators import GlobalRNG
 from ...store.objects import is_a
-from ..coordinator import SaverContext
-from ..items.collection import kind_of
+from ..items.collection import Items
+from ..items.generators import undo_draws
 from ..items.optimizers import Optimizers
-from ..stray_draws import take_back_draws
+from ..listener import Listener, Restored, SaveRequest
+from ..ranks import Ranks
 
 log = logging.getLogger("iterstate")
 
 _GO_ON = "To go on from where it stands, call saver.save(saver.step) before loop()"
 
 
-class Bookmarks:
+class Bookmarks(Listener):
     """Where a saver's sources stood at the last restore, save or loop.
 
     One of ours keeps its own bookmark. Of any other there is only a digest, as nothing tells
     whether a script has read from it or has loaded a state on purpose.
     """
 
-    def __init__(self, context: SaverContext) -> None:
-        self.context, self.optimizers = context, Optimizers(context.items)
-        self.digests: dict[str, object] = {}
+    def __init__(self, items: Items, ranks: Ranks, optimizers: Optimizers) -> None:
+        self.items, self.ranks, self.optimizers = items, ranks, optimizers
         self.broken_step: int | None = None  # The loop was left before this step had trained.
         self.generators: tuple[float, dict[str, Any]] | None = None  # When and as restored.
-        for name, item in context.items.items():
-            if _is_foreign_source(item) and not _starts_over(item):
-                self.digests[name] = _place_of(item)
+        self.finished: set[tuple[str, int | None]] = set()  # A loop has given all these epochs.
+        self.foreign = [name for name in items if _is_foreign_source(items[name], items.kind(name))]
+        self.digests = {n: _place_of(items[n]) for n in self.foreign if not _starts_over(items[n])}
+
+    def after_save(self, request: SaveRequest) -> None:
+        if request.phase is None:  # A loop does so when it is left.
+            self.set(self.items)
+
+    def after_restore(self, restored: Restored) -> None:
+        self.items.read_too_far -= restored.changes.keys()
+        self.set(restored.changes, is_restored=True)
+        if restored.has_generators:
+            self.generators = time.monotonic(), GlobalRNG().state_dict()
 
     def set(self, names: Iterable[str], is_restored: bool = False) -> None:
         """Take the present places of these items as the ones to go on from."""
         self.optimizers.look()
-        self.broken_step = None
-        self.generators = None
+        self.broken_step = self.generators = None
         for name in names:
-            if is_restored:
-                self.context.read_too_far.discard(name)
-            if isinstance(item := self.context.items[name], LoopSource):
+            if isinstance(item := self.items[name], LoopSource):
                 item._set_bookmark(is_restored)
-            elif _is_foreign_source(item):
+            elif name in self.foreign:
                 self.digests[name] = _place_of(item)
-
-    def note_generators(self) -> None:
-        """Take the global generators, which were just restored, as the ones to go on from."""
-        self.generators = time.monotonic(), GlobalRNG().state_dict()
 
     def clear(self, name: str) -> None:
         """Forget an item's bookmark, because the loop has read on."""
-        if isinstance(item := self.context.items[name], LoopSource):
+        if isinstance(item := self.items[name], LoopSource):
             item._clear_bookmark()
         self.digests.pop(name, None)
         self.generators = None
 
-    def lend(self, name: str, to: Literal["step", "on_epoch_end"] | None) -> None:
-        """Tell the loop's source which part of the script runs, and so may read from it."""
-        if isinstance(item := self.context.items[name], LoopSource):
-            item._lent_to = to
-
-    def note_left(self, step: int) -> None:
-        """Remember a step that was left with no save, unless it may have been complete."""
-        if self.optimizers.of_torch and not self.optimizers.hook.has_run:
-            self.broken_step = step
-
-    def take_back(self, name: str) -> None:
+    def rewind(self, name: str) -> None:
         """Put an item back at its bookmark. If that would be wrong on any rank, all raise."""
-        source, ranks = self.context.items[name], self.context.ranks
+        source, ranks = self.items[name], self.ranks
         answers = ranks.gather("loop takes back", [self.problem(name), self.broken_step])
         for rank, (problem, step) in enumerate(answers):
             if step is not None:
@@ -91,14 +84,14 @@ class Bookmarks:
             source._set_bookmark(bookmark.is_resumed)
             log.warning("%s was read before loop(), which takes those elements back", quoted(name))
         if self.generators and not self.optimizers.have_stepped_since(self.generators[0]):
-            take_back_draws(self.generators[1])
+            undo_draws(self.generators[1])
         self.optimizers.look()
 
     def problem(self, name: str) -> str | None:
         """Say why what was read from an item cannot be taken back."""
-        source = self.context.items[name]
+        source = self.items[name]
         stuck = f"and cannot take those elements back. Look at another copy of it. {_GO_ON}"
-        if name in self.context.read_too_far:
+        if name in self.items.read_too_far:
             return "by an earlier loop that failed and could not take that back. Call restore()"
         if not isinstance(source, LoopSource):
             has_moved = name in self.digests and self.digests[name] != _place_of(source)
@@ -118,10 +111,10 @@ class Bookmarks:
         return None if source._can_go_back() else stuck
 
 
-def _is_foreign_source(item: Any) -> bool:
+def _is_foreign_source(item: Any, kind: str) -> bool:
     if isinstance(item, LoopSource) or is_a(item, "torch.nn", "Module"):
         return False
-    return hasattr(item, "__next__") or (kind_of(item) == "object" and hasattr(item, "__iter__"))
+    return hasattr(item, "__next__") or (kind == "object" and hasattr(item, "__iter__"))
 
 
 def _starts_over(source: Any) -> bool:

@@ -1,9 +1,12 @@
 """Comparing the ranks' sources at the loop's first step, to see that they divide the data."""
 
 import contextlib
+import heapq
+import inspect
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -13,59 +16,50 @@ from ...engine.recipe import Recipe
 from ...engine.resumable import LoopSource
 from ...errors import MismatchError, quoted
 from ...store import codec, frameworks, trees
-from .. import coverage
+from ...store.objects import is_a
 from ..ranks import Ranks
 
 _MOST_COMPARED = 1 << 20  # A longer list is not searched for the same values in another order.
-_PEEKED = 8
+_MOST_RECORDS, _MOST_BYTES = 1 << 21, 1 << 28  # Larger data is not sketched.
+_PEEKED, _SKETCHED = 8, 64
 _SELECT_BY_VALUE = ("filter", "flat_map", "bucket")
+_KEEP_ALL = ("shuffle", "batch", "bucket", "pack", "unbatch", "repeat", "cache", "concat")
+_RESUME = "To go on from a checkpoint, restore the other items with only="
 
 
-def check_shards(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> None:
-    """Raise if the ranks take different shards of the same data, in different orders.
+def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> None:
+    """Raise if the ranks' pipelines would give some records twice, or others never.
 
     `is_ahead` says that this rank's loader has ended the epoch in which the others still are.
     """
-    own = [
-        shard
-        for recipe, epoch in _pipelines(source)
-        for shard in _shards(recipe, epoch and epoch - is_ahead)
-    ]
-    # A pipeline may read the same data several times, so each shard has a set of orders.
-    found: dict[str, dict[int, dict[str, tuple[int, list[str]]]]] = defaultdict(dict)
-    for rank, shards in enumerate(ranks.gather("loop compares shards", own)):
-        for data, index, order, words in shards:
-            found[data].setdefault(index, {}).setdefault(order, (rank, words))
-    for by_index in found.values():
-        first = max(by_index.values(), key=len)
-        for orders in by_index.values():
-            if strays := [orders[order] for order in orders if order not in first]:
-                missing = next(first[order] for order in first if order not in orders)
-                raise _order_error(name, missing, strays[0])
-
-
-def check_coverage(ranks: Ranks, name: str, source: Any) -> None:
-    """Raise if there are records that no rank reads, or if only seeds tell the ranks apart."""
-    recipes = [recipe for recipe, _ in _pipelines(source)]
-    shards, subsets = [], []
+    orders, indices, subsets = [], [], []
     seen: dict[int, tuple[Any, list[int]]] = {}  # Lanes may share a long list.
-    for stage in (one for recipe in recipes for one in recipe.walk(every_lane=True)):
-        if stage.plan.shard and stage.plan.shard[1] > 1 and not stage.plan.parallel_inputs:
-            before = list(stage.walk(every_lane=True))[:-1]
-            sources = [one for one in before if not one.inputs]
-            for one in (one for one in sources if id(one) not in seen):
-                seen[id(one)] = _contents(one), coverage.sketch_of(one)
-            earlier = [one.plan.shard for one in before if one.plan.shard]
-            data = _digest([seen[id(one)][0] for one in sources])
-            shards.append([data, earlier, *stage.plan.shard])
-            subsets += [[seen[id(one)][1], *stage.plan.shard] for one in sources]
-    outlines = list(map(coverage.without_seeds, recipes))
+    for stage, epoch in _stages(source):
+        if not stage.plan.shard or stage.plan.shard[1] == 1 or stage.plan.parallel_inputs:
+            continue
+        (index, count), before = stage.plan.shard, list(stage.walk(every_lane=True))[:-1]
+        sources = [one for one in before if not one.inputs]
+        for one in (one for one in sources if id(one) not in seen):
+            seen[id(one)] = _contents(one), _sketch_of(one)
+        data = _digest([seen[id(one)][0] for one in sources])
+        earlier = [one.plan.shard for one in before if one.plan.shard]
+        words = [f"{kind}({_listed(settings)})" for kind, settings in _ordering(stage) if settings]
+        if epoch is not None and stage.varies_by_epoch:
+            words.append(f"epoch {epoch and epoch - is_ahead}")
+        order = _digest([words, [one.data for one in sources]])
+        orders.append([_digest([data, earlier, count]), index, order, words])
+        indices.append([data, earlier, index, count])
+        subsets += [[seen[id(one)][1], index, count] for one in sources]
+    recipes = [recipe for recipe, _ in _pipelines(source)]
+    outlines = list(map(_without_seeds, recipes))
+    outline = _digest(outlines) if outlines and all(outlines) else ""
     seeds = [one.settings for recipe in recipes for one in recipe.walk() if one.plan.random]
-    own = [shards, subsets, _digest(outlines) if outlines and all(outlines) else "", _digest(seeds)]
-    answers = ranks.gather("loop compares coverage", own)
-    all_shards, all_subsets, digests, all_seeds = zip(*answers, strict=True)
-    coverage.check_indices(name, all_shards)
-    coverage.check_subsets(name, all_subsets)
+    own = [orders, indices, subsets, outline, _digest(seeds)]
+    answers = ranks.gather("loop compares shards", own)
+    all_orders, all_indices, all_subsets, digests, all_seeds = zip(*answers, strict=True)
+    _check_orders(name, all_orders)
+    _check_indices(name, all_indices)
+    _check_subsets(name, all_subsets)
     if digests[0] and len(set(digests)) == 1 and len(set(all_seeds)) > 1:
         raise MismatchError(
             f"the {ranks.size} ranks differ only by their seeds in {quoted(name)}, so each would "
@@ -84,8 +78,7 @@ def check_elements(
     """
     outline = [
         [stage.kind, stage.settings, stage.data]
-        for recipe, _ in _pipelines(source)
-        for stage in recipe.walk(every_lane=True)
+        for stage, _ in _stages(source)
         if not stage.plan.speed_only
     ]
     if len(set(ranks.gather("loop compares stages", _digest(outline)))) > 1:
@@ -104,26 +97,139 @@ def check_elements(
         )
 
 
+def _check_orders(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
+    """Raise if the ranks take different shards of the same data, in different orders.
+
+    Each rank has `[what it divides, index, digest of the order, words for it]` for each shard.
+    """
+    # A pipeline may read the same data several times, so each shard has a set of orders.
+    found: dict[str, dict[int, dict[str, tuple[int, list[str]]]]] = defaultdict(dict)
+    for rank, shards in enumerate(by_rank):
+        for data, index, order, words in shards:
+            found[data].setdefault(index, {}).setdefault(order, (rank, words))
+    for by_index in found.values():
+        first = max(by_index.values(), key=len)
+        for orders in by_index.values():
+            if strays := [orders[order] for order in orders if order not in first]:
+                missing = next(first[order] for order in first if order not in orders)
+                raise _order_error(name, missing, strays[0])
+
+
+def _check_indices(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
+    """Raise if the ranks divide some data among them, and leave out some of its shards.
+
+    Each rank has `[sources, earlier shards, index, count]` for each of its shards. A shard that
+    is the same on all ranks divides nothing among them: it is a sample or a fold.
+    """
+    of_rank: dict[Any, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    of_part: dict[Any, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for rank, shards in enumerate(by_rank):
+        for sources, earlier, index, count in shards:
+            of_rank[sources, len(earlier), count][rank].add(index)
+            of_part[sources, len(earlier), count][repr(earlier)].add(index)
+    for key, parts in of_part.items():
+        read, count = min(parts.values(), key=len), key[2]
+        if len(read) < count and len(set(map(frozenset, of_rank[key].values()))) > 1:
+            what, advice = "the data", f"Give shard the number of ranks, which is {len(by_rank)}"
+            if len(parts) > 1:
+                what = "what an earlier shard has divided already"
+                advice = "Shard either the files or their records, and not both"
+            raise MismatchError(
+                f"the ranks of {quoted(name)} read only {len(read)} of the {count} shards of "
+                f"{what}, so the other records would never come. {advice}. {_RESUME}"
+            )
+
+
+def _check_subsets(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
+    """Raise if the ranks shard selections of records that overlap, and are not the same.
+
+    Each rank has `[sketch, index, count]` for each of its shards.
+    """
+    indices: dict[tuple[int, tuple[int, ...]], set[int]] = defaultdict(set)
+    for sketch, index, count in (shard for shards in by_rank for shard in shards):
+        indices[count, tuple(sketch)].add(index)
+    partly_read = [(key, read) for key, read in indices.items() if len(read) < key[0]]
+    for ((count, one), ours), ((other_count, other), theirs) in combinations(partly_read, 2):
+        if count == other_count and ours != theirs and set(one) & set(other):
+            raise MismatchError(
+                f"the ranks of {quoted(name)} each shard their own selection of the same records, "
+                "so some would come twice, others never, and those that one rank holds out may be "
+                f"trained on by another. Make the split with one seed on all ranks. {_RESUME}"
+            )
+
+
+def _sketch_of(source: Recipe) -> list[int]:
+    """Return the least digests of a source's records, if those can be seen and all differ."""
+    data: Any = source.args[0] if source.kind in ("from_sequence", "from_arrays") else None
+    records: Any = ()
+    if is_a(data, "torch.utils.data", "Subset"):
+        size = len(data.dataset)
+        records = (f"{int(index)} of {size}".encode() for index in data.indices)
+    elif source.kind == "from_arrays" or isinstance(data, np.ndarray):
+        largest = max((x for _, x in trees.leaves(data)), key=lambda x: getattr(x, "nbytes", 0))
+        if getattr(largest, "nbytes", 0) <= _MOST_BYTES:
+            with contextlib.suppress(TypeError, RuntimeError):  # As for a tensor on a GPU.
+                array = np.asarray(largest)
+                records = () if array.dtype.hasobject else (np.asarray(x).tobytes() for x in array)
+    elif isinstance(data, list | tuple):
+        records = (ascii(x).encode() for x in data if isinstance(x, str | int))
+    if not records or source.length > _MOST_RECORDS:
+        return []
+    digests = {xxhash.xxh3_64_intdigest(record) >> 1 for record in records}
+    return heapq.nsmallest(_SKETCHED, digests) if len(digests) == source.length else []
+
+
+def _without_seeds(recipe: Recipe) -> list[Any] | None:
+    """Outline a pipeline that gives each record of its data in every epoch, or return None.
+
+    An endless one is a sampler. A range may only number the draws of a `random_map`, or the records
+    of a data set that is the rank's own.
+    """
+    stages = [one for one in recipe.walk(every_lane=True) if not one.plan.speed_only]
+    has_records = any(map(_has_known_records, stages)) or (
+        any(one.kind == "shuffle" for one in stages) and not any(map(_may_look_up, stages))
+    )
+    if recipe.endless or not has_records or not all(map(_gives_all, stages)):
+        return None
+    seeds = ("seed", "global_seed")
+    return [
+        [
+            one.kind,
+            {name: value for name, value in one.settings.items() if name not in seeds},
+            one.data,
+            repr(one.plan.options.get("paths")),
+            [[found.name, found.values] for found in one.functions.identities().values()],
+        ]
+        for one in stages
+    ]
+
+
+def _has_known_records(source: Recipe) -> bool:
+    is_list = source.kind == "from_sequence" and isinstance(source.args[0], list | tuple)
+    return is_list or source.kind == "from_arrays" or source.plan.inventory is not None
+
+
+def _may_look_up(stage: Recipe) -> bool:
+    functions = stage.functions.given.values()
+    return not all(map(inspect.isfunction, functions)) or any(
+        found.loose or found.values for found in stage.functions.identities().values()
+    )
+
+
+def _gives_all(stage: Recipe) -> bool:
+    if not stage.inputs:
+        return stage.kind == "range" or _has_known_records(stage)
+    return stage.one_to_one or stage.kind in _KEEP_ALL
+
+
 def _pipelines(source: Any) -> list[tuple[Recipe, int | None]]:
     return source._pipelines() if isinstance(source, LoopSource) else []
 
 
-def _shards(recipe: Recipe, epoch: int | None) -> Iterator[list[Any]]:
-    """For each shard, yield what it divides, its index, and a digest and words for the order."""
-    contents: dict[int, Any] = {}  # Lanes may share a long list.
-    for stage in recipe.walk(every_lane=True):
-        if stage.plan.shard and stage.plan.shard[1] > 1 and not stage.plan.parallel_inputs:
-            index, count = stage.plan.shard
-            before = list(stage.walk(every_lane=True))[:-1]
-            sources = [one for one in before if not one.inputs]
-            earlier = [one.plan.shard for one in before if one.plan.shard]
-            contents |= {id(one): _contents(one) for one in sources if id(one) not in contents}
-            data = [[contents[id(one)] for one in sources], earlier, count]
-            order = list(_ordering(stage))
-            words = [f"{kind}({_listed(settings)})" for kind, settings in order if settings]
-            if epoch is not None and stage.varies_by_epoch:
-                words.append(f"epoch {epoch}")
-            yield [_digest(data), index, _digest([words, [one.data for one in sources]]), words]
+def _stages(source: Any) -> Iterator[tuple[Recipe, int | None]]:
+    """Yield every stage of every lane, with the epoch of its pipeline."""
+    for recipe, epoch in _pipelines(source):
+        yield from ((stage, epoch) for stage in recipe.walk(every_lane=True))
 
 
 def _ordering(stage: Recipe, values_matter: bool = False) -> Iterator[tuple[str, Any]]:

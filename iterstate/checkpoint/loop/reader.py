@@ -1,6 +1,7 @@
 """Reading the elements of the loop's steps, so that all ranks get equally many."""
 
 import logging
+import pickle
 import time
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -9,19 +10,19 @@ from typing import Any
 from ...engine.resumable import LoopSource, Resumable
 from ...errors import MismatchError, quoted
 from ...store import generators
-from ..coordinator import SaverContext
-from ..items.collection import kind_of
+from ..coordinator import Coordinator
 from ..records.journal import Move
-from ..rewinding import Rewinder
 from ..signals import FetchInterrupted, Signals
 from . import rank_check, uneven
+from .settings import LoopSettings
 
 log = logging.getLogger("iterstate")
 
 _MOST_COUNTED = 64  # How many elements a rank counts before the ranks meet again.
+_MOST_BYTES = 1 << 16  # A larger state is too costly to copy before every step.
 
 
-class Feed:
+class StepReader:
     """The loop's source, as all ranks read it together.
 
     Attributes:
@@ -31,23 +32,21 @@ class Feed:
         has_dropped: Whether this rank has read on past the epoch's last step.
     """
 
-    def __init__(
-        self,
-        context: SaverContext,
-        signals: Signals,
-        name: str,
-        mode: str,
-        as_list: bool,
-        limits: dict[str, int | None],
-    ) -> None:
-        self.context, self.signals, self.name = context, signals, name
-        self.mode, self.as_list, self.limits = mode, as_list, limits
-        self.source, self.ranks, self.journal = context.items[name], context.ranks, context.journal
-        self.loader: Any = self.source if kind_of(self.source) == "Loader" else None
+    def __init__(self, coordinator: Coordinator, signals: Signals, settings: LoopSettings) -> None:
+        self.store, self.ranks, self.journal = (
+            coordinator.store,
+            coordinator.ranks,
+            coordinator.journal,
+        )
+        self.items, self.signals, self.name = coordinator.items, signals, settings.name
+        self.mode, self.as_list = settings.uneven, settings.accumulate is not None
+        self.limits = {name: getattr(settings, name) for name in ("until", "every_steps", "epochs")}
+        self.source = self.items[self.name]
+        self.loader: Any = self.source if self.items.kind(self.name) == "Loader" else None
         self.can_rewind = isinstance(self.source, Resumable)
-        self.rewinder = Rewinder(self.source)  # For a source that is not ours.
-        self.tracked = self.journal.name_of(self.source)  # It is None if replay cannot read it.
-        self.must_compare = self.ranks.size > 1 and name not in context.replicated
+        self.rewinder = _Rewinder(self.source)
+        self.tracked = self.name if self.name in self.journal.items else None  # For replay.
+        self.must_compare = self.ranks.size > 1 and self.name not in self.items.replicated
         self.elements: Iterator[Any] = iter(())
         self.epoch, self.wanted, self.log_level = 0, 1, logging.WARNING
         self.is_last = self.was_at_start = self.has_dropped = False
@@ -78,8 +77,7 @@ class Feed:
     def check_ranks(self, step: int, per_step: int | None) -> None:
         """Before the first step, raise if the ranks' sources cannot make a sound epoch."""
         if self.must_compare:
-            rank_check.check_shards(self.ranks, self.name, self.source, self.has_ended)
-            rank_check.check_coverage(self.ranks, self.name, self.source)
+            rank_check.check_pipelines(self.ranks, self.name, self.source, self.has_ended)
         if self.ranks.size > 1 and self.mode == "raise" and per_step:
             places = self.ranks.gather("loop compares lengths", self.progress(step))
             until = self.limits["until"]
@@ -124,7 +122,7 @@ class Feed:
         self.is_last, self.was_at_start = all(ended) and count == max(counts), not any(positions)
         if not signal and not count and any(counts):
             return [], self.run_out(step, len(fetched), progress, snapshots[:1])
-        self.context.read_too_far.discard(self.name)
+        self.items.read_too_far.discard(self.name)
         if snapshots and (signal or count < len(fetched)):
             self.rewind(snapshots[count])
         elif count < len(fetched):
@@ -180,7 +178,7 @@ class Feed:
                 next(self.elements)
         else:
             self.elements = chain(rest, self.elements)
-            self.context.read_too_far.add(self.name)
+            self.items.read_too_far.add(self.name)
 
     def keep_journal(
         self, step: int, count: int, counts: Sequence[int], moves: Sequence[list[Move]]
@@ -192,7 +190,7 @@ class Feed:
         source = {"item": item, "count": count, "as_list": self.as_list}
         self.journal.record(step, source | {"world_size": self.ranks.size}, moves)
         self.journal.set_limits(self.limits)
-        self.journal.keep_note(self.context.store, self.ranks)
+        self.journal.keep_note(self.store)
 
     def run_out(
         self, step: int, fetched: int, progress: tuple[int, float | None], before: list[Any]
@@ -207,7 +205,7 @@ class Feed:
         if self.drop_remainder(step, fetched, progress if fetched else (0, 0), before):
             if before and not self.loader:
                 self.rewind(before[0])
-            self.context.read_too_far.discard(self.name)
+            self.items.read_too_far.discard(self.name)
             return 0
         if signal := int(max(self.ranks.gather("loop is uneven", self.signals.received))):
             return signal
@@ -282,3 +280,26 @@ class Feed:
         if is_cut_short:
             self.journal.skip_rest_of_epoch(self.tracked, epoch)
         self.elements, self.has_dropped = self.loader._rest_of_epoch(), False
+
+
+class _Rewinder:
+    """Keeps another library's source's state from before the latest fetch, while that is cheap."""
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.is_cheap = source, hasattr(source, "load_state_dict")
+        self.state: bytes | None = None
+
+    def note_place(self, is_needed: bool) -> None:
+        self.state = None
+        if is_needed and self.is_cheap:
+            try:
+                self.state = pickle.dumps(self.source.state_dict())
+            except Exception:  # Some have no state before their first element.
+                return
+            self.is_cheap = len(self.state) <= _MOST_BYTES
+
+    def go_back(self) -> bool:
+        """Load the noted state. Return False if there is none."""
+        if self.state is not None:
+            self.source.load_state_dict(pickle.loads(self.state))
+        return self.state is not None

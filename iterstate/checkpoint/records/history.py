@@ -22,7 +22,8 @@ from typing import Any
 
 from ...errors import quoted
 from ...store.remote import redact
-from ..folder.manifest import Event, Manifest
+from ..folder.manifest import Event
+from ..listener import Listener, Restored, SaveRequest
 
 _MOST_EVENTS = 200
 _MOST_CHANGES = 20  # Of one item at one restore.
@@ -31,10 +32,11 @@ _MOST_CHARACTERS = 600
 _NAME_OR_NUMBER = re.compile(r"""("[^"]*"|'[^']*')|\d+""")
 
 
-class History:
+class History(Listener):
     """The events of a saver's run. Those of the latest restore are added at the next save."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: Iterable[str], world_size: int) -> None:
+        self.names, self.world_size = list(names), world_size
         self.events: list[Event] = []
         self.step = 0  # That of the latest restore.
         self.changes: dict[str, list[str]] = {}  # What each item has accepted on this rank.
@@ -42,42 +44,40 @@ class History:
         self.left_out: list[str] = []
         self.unsaved_from: str | None = None  # The restored checkpoint's folder, until a save.
 
-    def resume(
-        self,
-        manifest: Manifest,
-        source: str | None,
-        world_size: int,
-        changes: dict[str, list[str]],
-        left_out: list[str],
-    ) -> None:
-        """Go on from a checkpoint's history. `changes` has a list for each item that was loaded."""
+    def after_load(self, restored: Restored) -> None:
+        """Go on from a checkpoint's history."""
+        manifest, changes, world_size = restored.manifest, restored.changes, self.world_size
         if self.unsaved_from != manifest.folder:  # Several calls may each load some of the items.
             self.changes, self.in_step = {}, set()
         self.events, self.step = list(manifest.history), manifest.step
         self.changes, self.unsaved_from = self.changes | changes, manifest.folder
         self.in_step |= changes.keys()
-        self.left_out = [name for name in left_out if name not in self.in_step]
-        if source is not None:
-            self.add("branch", None, f"branched from {quoted(source)}", source=source)
+        self.left_out = [name for name in self.names if name not in self.in_step]
+        if restored.is_branch:
+            self.add("branch", None, f"branched from {quoted(restored.root)}", source=restored.root)
         if (before := manifest.world_size) != world_size:
             text = f"the world size was {before} and is now {world_size}"
             self.add("world size", None, text, before=before, after=world_size)
 
-    def own_changes(self) -> dict[str, list[str]]:
+    def begin_step(self, step: int) -> None:
+        self.in_step.clear()
+
+    def report(self, request: SaveRequest) -> dict[str, list[str]]:
         """Return the texts that this rank has yet to tell the others, by item."""
         return {name: list(dict.fromkeys(texts)) for name, texts in self.changes.items() if texts}
 
-    def settle(self, ranks: list[dict[str, list[str]]]) -> list[Event]:
-        """Add every rank's `own_changes`, and return the events for a manifest."""
+    def manifest_fields(self, request: SaveRequest, reports: list[Any]) -> dict[str, Any]:
         for name in self.left_out:
             self.add("left out", name, "was not restored, because only= left it out")
-        for name in dict.fromkeys(name for rank in ranks for name in rank):
-            for text, similar in _condensed(text for rank in ranks for text in rank.get(name, ())):
+        for name in dict.fromkeys(name for rank in reports for name in rank):
+            for text, similar in _condensed(
+                text for rank in reports for text in rank.get(name, ())
+            ):
                 self.add("change", name, text, similar=similar)
         for texts in self.changes.values():
             texts.clear()  # The lists are kept, as a Switch loads a pipeline once that is added.
         self.left_out, self.unsaved_from = [], None
-        return list(self.events)
+        return {"history": list(self.events)}
 
     def add(self, kind: str, item: str | None, text: str, **details: Any) -> None:
         text = redact(text)

@@ -27,15 +27,16 @@ manifest's journal has "unfinished" if `score` saved it in the middle of a step.
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ...engine.iterator import Iterator, PassInfo
-from ...errors import CorruptError, StorageError
+from ...errors import StorageError
 from ...store import frames
 from ...store.storage import Folder
-from ..folder.catalog import Catalog, new_folder_name, read_manifest, storage_errors
-from ..folder.manifest import Manifest, decode
+from ..folder.catalog import Catalog, intact_manifest, scratch_folder, storage_errors
+from ..folder.manifest import Manifest
+from ..listener import Listener, Restored, SaveRequest
 from ..ranks import Ranks
 
 log = logging.getLogger("iterstate")
@@ -62,7 +63,7 @@ def iterator_of(item: Any) -> Iterator[Any] | None:
     return inner if isinstance(inner, Iterator) else None
 
 
-class Journal:
+class Journal(Listener):
     """A saver's journal. All ranks keep the same entries, and rank 0 stores them.
 
     Attributes:
@@ -74,10 +75,10 @@ class Journal:
         moves: This rank's moves of each item that are in no entry yet.
         version: How often the entries or limits have changed in this attempt.
         noted_version: The version that the folder was last brought up to.
-        is_unfinished: Whether the latest save was made by `score` in the middle of a step.
     """
 
-    def __init__(self, items: Mapping[str, Any]) -> None:
+    def __init__(self, items: Mapping[str, Any], ranks: Ranks) -> None:
+        self.ranks = ranks
         self.items = {name: item for name, item in items.items() if iterator_of(item) is not None}
         self.begin_attempt(0, {}, None)
 
@@ -91,12 +92,11 @@ class Journal:
         self.moves: dict[str, list[Move]] = {}
         self.version = self.noted_version = 0
         self.notes_left = _MOST_NOTES
-        self.has_stepped = self.has_saved = self.has_note = self.is_unfinished = False
+        self.has_stepped = self.has_saved = self.has_note = False
 
-    def resume(
-        self, manifest: Manifest, changes: Mapping[str, Any], allow: Iterable[str], world_size: int
-    ) -> None:
-        """Go on from a checkpoint. `changes` has what each item that was loaded has accepted."""
+    def after_restore(self, restored: Restored) -> None:
+        """Go on from a checkpoint's journal."""
+        manifest, changes = restored.manifest, restored.changes
         marks, moves = self.marks, self.moves
         has_gone_on = self.has_stepped or self.has_saved or self.version
         is_same_restore = self.restored_from == manifest.folder and not has_gone_on
@@ -105,15 +105,15 @@ class Journal:
             self.marks, self.moves = marks, moves
         for name in changes.keys() & self.items.keys():
             self.marks[name] = self.mark_of(name)
-            differs = changes[name] or world_size != manifest.world_size
-            self.moves[name] = [["restore", sorted(allow)]] if differs else []
+            differs = changes[name] or self.ranks.size != manifest.world_size
+            self.moves[name] = [["restore", sorted(restored.allow)]] if differs else []
+
+    def begin_step(self, step: int) -> None:
+        self.step = step
 
     def mark_of(self, name: str) -> Mark:
         mark: Mark = self.items[name]._snapshot()[:2]
         return mark
-
-    def name_of(self, source: Any) -> str | None:
-        return next((name for name, item in self.items.items() if item is source), None)
 
     def find_moves(self, name: str | None) -> list[Move]:
         """Return how an item has moved on this rank, other than by the loop's own reads."""
@@ -169,15 +169,14 @@ class Journal:
         goes_on = step == self.step and self.source["item"] in self.items
         return self.source if goes_on else _NO_SOURCE
 
-    def moves_at_save(self, step: int) -> list[Move]:
-        return self.find_moves(self.source_at_save(step)["item"])
+    def report(self, request: SaveRequest) -> list[Move]:
+        return self.find_moves(self.source_at_save(request.step)["item"])
 
-    def settle(self, step: int, moves: Sequence[list[Move]]) -> dict[str, Any]:
-        """Add every rank's `moves_at_save`, and return the journal for a manifest."""
-        self.record(step, self.source_at_save(step), moves)
+    def manifest_fields(self, request: SaveRequest, reports: list[Any]) -> dict[str, Any]:
+        self.record(request.step, self.source_at_save(request.step), reports)
         self.marks = {name: self.mark_of(name) for name in self.items}
         self.moves, self.has_saved, self.notes_left = {}, True, _MOST_NOTES
-        return self.stored() | ({"unfinished": True} if self.is_unfinished else {})
+        return {"journal": self.stored() | ({"unfinished": True} if request.is_mid_step else {})}
 
     def stored(self) -> dict[str, Any]:
         names = "entries", "limits", "attempt", "version"
@@ -189,11 +188,11 @@ class Journal:
             self.limits = limits
             self.version += 1
 
-    def keep_note(self, store: Folder, ranks: Ranks) -> None:
+    def keep_note(self, store: Folder) -> None:
         """Before a step, bring the folder up to date if it is not. All ranks agree on that."""
         if self.has_stepped and not (self.notes_left and self.version > self.noted_version):
             return
-        was_written = ranks.run_on_rank_zero("loop notes", lambda: self.try_note(store))
+        was_written = self.ranks.run_on_rank_zero("loop notes", lambda: self.try_note(store))
         self.has_stepped = True
         self.has_note |= was_written is not False
         if was_written is None:
@@ -227,13 +226,8 @@ class Journal:
                 return False
             note = self.stored() | {"newest": newest, "restored_from": self.restored_from}
             note["known_until"] = self.step + 1 if self.notes_left == 1 else None
-            folder = new_folder_name(self.step + 1)  # A save that is under way does not prune it.
-            try:
-                store.make(folder)
+            with scratch_folder(store, self.step + 1) as folder:  # A pending save spares it.
                 store.publish(NOTE, frames.dumps("journal", note), via=folder, replace=True)
-            finally:
-                with contextlib.suppress(OSError):  # A later save clears it.
-                    store.remove_folder(folder)
         return True
 
     def remove_note(self, store: Folder) -> None:
@@ -255,7 +249,6 @@ def entries_of(manifest: Manifest) -> list[Entry]:
 def _newest(catalog: Catalog) -> tuple[str | None, str | None]:
     """Return the data folder and the attempt of the newest checkpoint whose manifest is intact."""
     for step in reversed(catalog.steps):
-        with contextlib.suppress(CorruptError):
-            manifest = decode(read_manifest(catalog.store, step) or b"", step)
+        if manifest := intact_manifest(catalog.store, step):
             return manifest.folder, manifest.journal.get("attempt")
     return None, None

@@ -6,12 +6,16 @@ They are empty, and their names say everything. So they appear atomically, and a
 import math
 import re
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple, Self
+
+from ..folder.catalog import Catalog
 
 SIGNS = {"lowest": 1, "highest": -1}
 _NUMBER = r"nan|-?inf|-?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?"
 _SCORE = re.compile(rf"([0-9]{{12,}})\.([0-9a-f]{{16}})\.([0-9]+)_({_NUMBER})\.score")
+_MARK = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.pruning")
 _RULE = re.compile(r"keep-best-(0|[1-9][0-9]*)-(lowest|highest)")
 
 
@@ -54,19 +58,32 @@ class Score(NamedTuple):
 
 
 class Scores:
-    """The scores and rules in a listing. They are kept in order, so that a save need not sort."""
+    """The scores and rules in one listing of the folder.
 
-    def __init__(self, previous: Self | None = None) -> None:
+    Given the `previous` ones, it parses only the names that changed. It keeps the scores in order,
+    so that a save need not sort.
+
+    Attributes:
+        marked: The steps that a save is about to prune, or was when it was killed.
+    """
+
+    def __init__(self, catalog: Catalog, previous: Self | None = None) -> None:
+        self.catalog = catalog
+        self.marked: set[int] = set(previous.marked) if previous else set()
         self.rules: set[Rule] = set(previous.rules) if previous else set()
         self.by_step: dict[int, frozenset[Score]] = dict(previous.by_step) if previous else {}
         self._ranked: dict[str, list[tuple[float, Score]]] = {
             best_is: list(previous._ranked[best_is]) if previous else [] for best_is in SIGNS
         }
+        for name in catalog.names ^ previous.catalog.names if previous else catalog.names:
+            self.toggle(name)
 
     def toggle(self, name: str) -> None:
         """Take note of a file that has appeared or gone. Other kinds of file are ignored."""
         if found := _RULE.fullmatch(name):
             self.rules ^= {Rule(int(found[1]), found[2])}
+        elif found := _MARK.fullmatch(name):
+            self.marked ^= {int(found[1])}
         elif found := _SCORE.fullmatch(name):
             score = Score(int(found[1]), found[2], int(found[3]), found[4])
             if scores := self.by_step.pop(score.step, frozenset()) ^ {score}:
@@ -78,14 +95,35 @@ class Scores:
                 else:
                     del ranked[bisect_left(ranked, row)]
 
-    def ranked(self, best_is: str) -> Iterator[Score]:
-        """Yield all scores but NaN, the best first. Of equal ones, the earlier step is better."""
-        return (score for _, score in self._ranked[best_is])
+    def listed_again(self) -> Self:
+        return type(self)(Catalog(self.catalog.store, self.catalog), self)
 
     def latest(self, step: int, digest: str | None) -> Score | None:
         return max((s for s in self.by_step.get(step, ()) if s.digest == digest), default=None)
 
-    def following(self, step: int, digest: str, value: float) -> Score:
-        """Return a score that takes the place of any that this checkpoint has."""
+    def of(self, step: int) -> Score | None:
+        is_scored = step in self.catalog.manifests and step in self.by_step
+        return self.latest(step, self.catalog.digest(step)) if is_scored else None
+
+    def best(self, rule: Rule) -> list[int]:
+        """Return the steps that a rule keeps, the best first. Only their manifests are read.
+
+        NaN is never the best. Of equal scores, the earlier step is better.
+        """
+        ranked = (score for _, score in self._ranked[rule.best_is])
+        return list(islice((s.step for s in ranked if s == self.of(s.step)), rule.keep))
+
+    def without_best(self, steps: Iterable[int]) -> list[int]:
+        best = {step for rule in self.rules for step in self.best(rule)}
+        return [step for step in steps if step not in best]
+
+    def write(self, step: int, digest: str, value: float) -> None:
+        """Write a score that takes the place of any that this checkpoint has."""
         latest = self.latest(step, digest)
-        return Score(step, digest, latest.number + 1 if latest else 1, repr(value))
+        self.catalog.touch(
+            Score(step, digest, latest.number + 1 if latest else 1, repr(value)).name
+        )
+
+
+def mark_name(step: int) -> str:
+    return f"{step:012}.pruning"

@@ -1,81 +1,97 @@
-"""Giving scores, as `Saver.score` does, and what a save does about them.
+"""Giving scores, as `Saver.score` does, and what a save and a restore do about them.
 
-`Catalog.prune` has the other half of the protocol with which a score beats pruning without a lock.
+A score beats pruning without a lock. Pruning writes a mark and then looks for scores. An evaluator
+writes a score and then looks for a mark. So at least one sees the other: the checkpoint is spared,
+or the evaluator warns.
 """
 
+import logging
 import math
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from ... import args
 from ...errors import quoted, warn
 from ...store.storage import Folder
-from ..folder.catalog import Catalog, storage_errors
+from ..coordinator import Coordinator
+from ..folder.catalog import Catalog, intact_manifest, storage_errors
+from ..folder.export import exported
 from ..folder.manifest import Manifest
-from ..items.collection import kind_of
+from ..items.collection import Items
+from ..listener import Listener, Phase, Restored, SaveRequest
 from ..ranks import Ranks
-from .files import DEFAULT_BEST_IS, Rule
+from .files import DEFAULT_BEST_IS, Rule, Scores, mark_name
 
-# The digest of each checkpoint that `load` has read in this process, by its folder and step.
-exported: dict[tuple[str, int], str] = {}
+log = logging.getLogger("iterstate")
+
+_BETWEEN_STEPS = ("loop", "on_epoch_end")
 
 
-@dataclass
-class Scoring:
-    """What one saver knows of scores."""
+class Scoring(Listener):
+    """What one saver knows of scores.
 
-    rule: Rule = field(default_factory=Rule)
-    loaded: dict[int, str] = field(default_factory=dict)  # The digests of the restored steps.
-    present: int | None = None  # The step of this folder whose state the items hold.
-    scored: int | None = None  # The present step, if this saver has scored it.
-    is_unfinished: bool = False  # The step may have gone on since it was scored and saved.
-    in_loop: bool = False  # The loop is running its own code or `on_epoch_end`, and not a step.
-    in_step: bool = False  # The program is in a step of the loop, or in its `on_epoch_end`.
-    has_saved: bool = False
-    places: dict[str, tuple[int, int]] = field(default_factory=dict)  # At the last save.
-    saved_at: float = math.inf  # The time of the last save, if no restore has followed it.
-    has_warned_of: set[str] = field(default_factory=set)
-    warnings: list[str] = field(default_factory=list)  # From a commit, for the caller's thread.
+    Attributes:
+        loaded: The digests of the steps that were restored since the last save.
+        present: The step of this folder whose state the items hold.
+        scored: The present step, if this saver has scored it.
+        places: Where the data stood at the last save, and `saved_at` when that was.
+        warnings: Those from a commit, for the caller's thread.
+    """
 
-    def note_restore(self, manifest: Manifest, is_own: bool) -> None:
-        self.present, self.scored = manifest.step if is_own else None, None
-        self.places, self.saved_at = {}, math.inf
-        if is_own:
-            self.loaded[manifest.step] = manifest.digest
+    def __init__(self, rule: Rule, store: Folder, items: Items) -> None:
+        self.rule, self.store, self.items = rule, store, items
+        self.loaded: dict[int, str] = {}
+        self.present: int | None = None
+        self.scored: int | None = None
+        self.places, self.saved_at, self.has_saved = dict[str, tuple[int, int]](), math.inf, False
+        self.warnings, self.has_warned_of = list[str](), set[str]()
+        # These pass from one event of a commit to the next.
+        self.listed: Scores | None = None
+        self.replaced: str | None = None  # The digest of the checkpoint that it replaces.
+        self.marked: set[int] = set()  # The steps whose marks it has to remove.
+        self.unprotected: list[int] = []  # The best step, if no rule keeps it.
 
-    def note_commit(self, step: int) -> None:
-        self.present, self.has_saved = step, True
-        self.loaded.clear()
+    def save(self, coordinator: Coordinator, step: int, wait: bool, value: Any) -> None:
+        """Save a step together with its score."""
+        step = args.whole("step", step)
+        with coordinator.lock:
+            coordinator.wait()
+            coordinator.save(step, wait, _agree_on_value(coordinator.ranks, step, value))
 
-    def note_save(self, items: Mapping[str, Any]) -> None:
-        self.is_unfinished, self.places = False, _places(items) if self.rule.keep else {}
-        self.saved_at = time.monotonic()
+    def score(self, coordinator: Coordinator, value: Any, step: int | None) -> None:
+        """Score a step, and save it if it is the present one and has no checkpoint."""
+        with coordinator.lock:
+            coordinator.wait()
+            step, own, ranks = args.whole_or_none("step", step), coordinator.step, coordinator.ranks
+            # A saver that has done nothing stands at step 0, and may be an evaluator of that step.
+            is_present = step is None or step == own > 0 or step == self.present == own
+            if step is None and self.present == own:
+                self.check_unmoved(coordinator)
+            step = own if step is None else step
+            number = _agree_on_value(ranks, step, value)
+            if is_present and self.present != step:
+                return self.save(coordinator, step, True, number)
+            phase = coordinator.phase
+            self.warnings += ranks.run_on_rank_zero("score", lambda: self.give(step, number, phase))
+            if is_present:
+                self.scored = coordinator.step_to_save_again = step
+            self.give_warnings()
 
-    def note_score(self, step: int) -> None:
-        """Take note that the present step has a score."""
-        self.scored, self.is_unfinished = step, True
-
-    def warn_once(self, topic: str, text: str) -> None:
-        if topic not in self.has_warned_of:
-            self.has_warned_of.add(topic)
-            self.warnings.append(text)
-
-    def check_unmoved(
-        self, step: int, items: Mapping[str, Any], ranks: Ranks, has_trained: bool | None
-    ) -> None:
+    def check_unmoved(self, coordinator: Coordinator) -> None:
         """Raise if a script that has no `loop` has trained on since the save that it scores.
 
-        `has_trained` is None where no optimizer tells. Data that has moved then only warns, as
-        the script may have evaluated on it.
+        Where no optimizer tells, data that has moved only warns, as the script may have evaluated
+        on it.
         """
+        step, ranks = coordinator.step, coordinator.ranks
+        has_trained = coordinator.optimizers.have_stepped_after(self.saved_at)
         advice = f"Call save(step, score=...) instead, or say score(..., step={step})"
-        if any(ranks.gather("score is late", bool(has_trained) and not self.in_step)):
+        if any(ranks.gather("score is late", bool(has_trained) and not coordinator.in_step)):
             raise ValueError(
                 f"the score would go to checkpoint {step}, but an optimizer has stepped since "
                 f"that was saved. {advice}"
             )
-        places = _places(items)
+        places = _places(self.items)
         has_moved = self.places and all(places[name] != at for name, at in self.places.items())
         if has_moved and has_trained is None:
             self.warn_once(
@@ -84,52 +100,163 @@ class Scoring:
                 f"saved. {advice}",
             )
 
-    def note_pruned(self, catalog: Catalog, best: list[int], pruned: list[int]) -> None:
-        if best and best[0] in pruned:
+    def give(self, step: int, value: float, phase: Phase) -> list[str]:
+        """Score a checkpoint that has been saved, and return any warnings."""
+        store = self.store
+        known = self.loaded.get(step, None if self.has_saved else exported.get((store.root, step)))
+        where = f"checkpoint {step} of {quoted(store.root)}"
+        advice = "Give the trainer a larger keep=, so that checkpoints last until they are scored"
+        with storage_errors(store, f"score step {step}"):
+            scores = Scores(catalog := Catalog(store))
+            digest = found = catalog.digest(step)
+            is_ahead = step > max(catalog.steps, default=-1) and not catalog.has_set_aside(step)
+            if not found and not known and is_ahead:
+                raise ValueError(f"there is no {where} to score. Call save({step}) first")
+            if digest and known in (None, digest):
+                scores.write(step, digest, value)
+                # The order matters: a mark is removed only after the manifest, if that goes too.
+                scores = scores.listed_again()
+                found = scores.catalog.digest(step)
+        if not found:
+            return [f"{where} is already pruned, set aside or damaged, and has no score. {advice}"]
+        if found != (known or digest):
+            return [f"{where} was saved again since it was read, so the score does not count"]
+        if step in scores.marked:
+            return [f"{where} is being pruned, and the score may come too late. {advice}"]
+        own = self.rule
+        is_kept = any(r.keep and r.best_is == own.best_is for r in scores.rules)
+        if own.keep and not is_kept and phase not in _BETWEEN_STEPS:
+            return [f"{where} is scored, but may be pruned: the trainer's saver lacks {own}"]
+        return []
+
+    def best(self) -> int | None:
+        with storage_errors(self.store, "read the scores"):
+            scores = Scores(Catalog(self.store))
+            while True:
+                recorded = {rule.best_is for rule in scores.rules}
+                follows_folder = self.rule.best_is is DEFAULT_BEST_IS and len(recorded) == 1
+                best = scores.best(Rule(1, recorded.pop() if follows_folder else self.rule.best_is))
+                # A running job may have changed the scores while the manifests were read.
+                earlier, scores = scores, scores.listed_again()
+                if earlier.by_step == scores.by_step:
+                    return best[0] if best else None
+
+    def steps_to_resume(self, catalog: Catalog, steps: list[int], is_partial: bool) -> list[int]:
+        """Leave out the newest checkpoints if `score` saved them in the middle of a step.
+
+        The loop saves again when that step is over. A run that went on from the first of the two
+        would miss the rest of the step.
+        """
+        steps, scored = list(steps), Scores(catalog).by_step
+        while steps and steps[-1] in scored and self.is_unfinished(steps[-1]):
+            if len(steps) == 1 and is_partial:  # An evaluator has nothing better.
+                break
+            step = steps.pop()
+            log.warning(
+                "checkpoint %d is passed over, as score() saved it in the middle of training. To "
+                "load it all the same, call restore(%d)",
+                *(step, step),
+            )
+        return steps
+
+    def is_unfinished(self, step: int) -> bool:
+        with storage_errors(self.store, f"read step {step}"):
+            manifest = intact_manifest(self.store, step)
+        return bool(manifest and manifest.journal.get("unfinished"))
+
+    def after_load(self, restored: Restored) -> None:
+        self.present, self.scored, self.places, self.saved_at = None, None, {}, math.inf
+        if not restored.is_branch:
+            self.present = restored.manifest.step
+            self.loaded[self.present] = restored.manifest.digest
+
+    def before_publishing(
+        self, request: SaveRequest, catalog: Catalog, manifest: Manifest, replaces: bool
+    ) -> None:
+        """Write the rule and the score first, so that no kill leaves a checkpoint without them."""
+        step, value, scores = request.step, request.score, self.scores_in(catalog)
+        self.replaced = catalog.digest(step) if replaces else None
+        if not self.has_saved:
+            self.record_rule(scores)
+        keeps_score = request.phase in _BETWEEN_STEPS and self.scored == step
+        if value is None and keeps_score and (earlier := scores.of(step)):
+            value = None if earlier.digest == manifest.digest else earlier.value
+        if value is not None:
+            scores.write(step, manifest.digest, value)
+
+    def after_publishing(self, step: int) -> None:
+        self.present, self.has_saved = step, True
+        self.loaded.clear()
+
+    def before_pruning(self, catalog: Catalog, manifest: Manifest, steps: list[int]) -> list[int]:
+        """Mark the steps that no rule keeps, and return those that still none does after that."""
+        scores = self.scores_in(catalog)
+        self.drop_replaced_scores(scores, manifest)
+        self.marked = set(scores.marked)
+        if not any(rule.keep for rule in scores.rules):
+            is_told = "pruned" in self.has_warned_of
+            self.unprotected = [] if is_told else scores.best(Rule(1, self.rule.best_is))
+            return steps
+        self.unprotected, steps = [], steps and scores.without_best(steps)
+        self.marked.update(steps)
+        for step in steps:
+            self.store.put(mark_name(step), [])
+        return steps and scores.listed_again().without_best(steps)
+
+    def after_pruning(self, catalog: Catalog, manifest: Manifest, steps: list[int]) -> None:
+        """Remove the marks, and the scores of checkpoints that are gone."""
+        for step in self.marked:
+            self.store.remove(mark_name(step))
+        by_step = self.scores_in(catalog).by_step
+        for step in by_step.keys() - catalog.manifests.difference(steps):
+            if step <= manifest.step and not catalog.has_set_aside(step):
+                for score in by_step[step]:
+                    self.store.remove(score.name)
+        for step in set(self.unprotected).intersection(steps):
             self.warn_once(
                 "pruned",
-                f"checkpoint {best[0]} of {quoted(catalog.store.root)} had the best score, and "
-                "was pruned. To keep the best, give the saver keep_best=",
+                f"checkpoint {step} of {quoted(self.store.root)} had the best score, and was "
+                "pruned. To keep the best, give the saver keep_best=",
             )
 
-    def unprotected_best(self, catalog: Catalog) -> list[int]:
-        """Return the best step, in a list, if no rule keeps it and nobody has been warned yet."""
-        is_safe = "pruned" in self.has_warned_of or any(r.keep for r in catalog.scores.rules)
-        return [] if is_safe else catalog.best(Rule(1, self.rule.best_is))
+    def after_save(self, request: SaveRequest) -> None:
+        self.places, self.saved_at = _places(self.items) if self.rule.keep else {}, time.monotonic()
+        if request.score is not None:
+            self.scored = request.step
 
-    def warn(self) -> None:
+    def give_warnings(self) -> None:
         while self.warnings:
             warn(self.warnings.pop(0))
 
-    def before_commit(
-        self, catalog: Catalog, manifest: Manifest, value: float | None, keeps_score: bool
-    ) -> None:
-        """Write the rule and the score first, so that no kill leaves a checkpoint without them."""
-        if not self.has_saved:
-            self.record_rule(catalog)
-        if value is None and keeps_score and (earlier := catalog.score_of(manifest.step)):
-            value = None if earlier.digest == manifest.digest else earlier.value
-        if value is not None:
-            catalog.touch(catalog.scores.following(manifest.step, manifest.digest, value).name)
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self.has_warned_of:
+            self.has_warned_of.add(topic)
+            self.warnings.append(text)
 
-    def record_rule(self, catalog: Catalog) -> None:
+    def scores_in(self, catalog: Catalog) -> Scores:
+        """Return the scores in a commit's listing, each worked out from those in the one before."""
+        if self.listed is None or self.listed.catalog is not catalog:
+            self.listed = Scores(catalog, self.listed)
+        return self.listed
+
+    def record_rule(self, scores: Scores) -> None:
         """Record this saver's rule. One that it forgets or reverses stays in force beside it."""
-        own, rules = self.rule, catalog.scores.rules
+        own, rules = self.rule, scores.rules
         if own != Rule() and own not in rules:
-            catalog.touch(own.name)
+            scores.catalog.touch(own.name)
         for rule in sorted(rules - {own}):
             if rule.keep and not (own.keep and own.best_is == rule.best_is):
                 self.warnings.append(
-                    f"{quoted(catalog.store.root)} was saved with {rule}, and this saver has "
+                    f"{quoted(self.store.root)} was saved with {rule}, and this saver has "
                     f"{own}. The best checkpoints by the earlier rule are still kept. To let them "
                     f"go, delete the file {rule.name} in that folder"
                 )
             elif own != Rule():
-                catalog.store.remove(rule.name)
+                self.store.remove(rule.name)
 
-    def after_replacing(self, catalog: Catalog, manifest: Manifest, replaced: str) -> None:
-        """Drop the scores of the digest `replaced`, and warn if that leaves the step with none."""
-        step, scores = manifest.step, catalog.scores
+    def drop_replaced_scores(self, scores: Scores, manifest: Manifest) -> None:
+        """Drop the scores of the replaced contents, and warn if that leaves the step with none."""
+        step, replaced = manifest.step, self.replaced
         if replaced == manifest.digest or not scores.latest(step, replaced):
             return
         if not scores.latest(step, manifest.digest):
@@ -139,58 +266,18 @@ class Scoring:
             )
         for score in scores.by_step[step]:
             if score.digest == replaced:
-                catalog.store.remove(score.name)
-
-    def give(self, store: Folder, step: int, value: float) -> list[str]:
-        """Score a checkpoint that has been saved, and return any warnings."""
-        known = self.loaded.get(step, None if self.has_saved else exported.get((store.root, step)))
-        where = f"checkpoint {step} of {quoted(store.root)}"
-        advice = "Give the trainer a larger keep=, so that checkpoints last until they are scored"
-        with storage_errors(store, f"score step {step}"):
-            catalog = Catalog(store)
-            digest = found = catalog.digest(step)
-            is_ahead = step > max(catalog.steps, default=-1) and not catalog.has_set_aside(step)
-            if not found and not known and is_ahead:
-                raise ValueError(f"there is no {where} to score. Call save({step}) first")
-            if digest and known in (None, digest):
-                catalog.touch(catalog.scores.following(step, digest, value).name)
-                # The order matters: a mark is removed only after the manifest, if that goes too.
-                catalog = Catalog(store, catalog)
-                found = catalog.digest(step)
-        if not found:
-            return [f"{where} is already pruned, set aside or damaged, and has no score. {advice}"]
-        if found != (known or digest):
-            return [f"{where} was saved again since it was read, so the score does not count"]
-        if step in catalog.marked:
-            return [f"{where} is being pruned, and the score may come too late. {advice}"]
-        own = self.rule
-        is_kept = any(r.keep and r.best_is == own.best_is for r in catalog.scores.rules)
-        if own.keep and not is_kept and not self.in_loop:
-            return [f"{where} is scored, but may be pruned: the trainer's saver lacks {own}"]
-        return []
-
-    def best(self, store: Folder) -> int | None:
-        with storage_errors(store, "read the scores"):
-            catalog = Catalog(store)
-            while True:
-                recorded = {rule.best_is for rule in catalog.scores.rules}
-                follows_folder = self.rule.best_is is DEFAULT_BEST_IS and len(recorded) == 1
-                best = catalog.best(
-                    Rule(1, recorded.pop() if follows_folder else self.rule.best_is)
-                )
-                # A running job may have changed the scores while the manifests were read.
-                scores, catalog = catalog.scores, Catalog(store, catalog)
-                if scores.by_step == catalog.scores.by_step:
-                    return best[0] if best else None
+                self.store.remove(score.name)
 
 
-def _places(items: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+def _places(items: Items) -> dict[str, tuple[int, int]]:
     """Return the epoch and the position of each iterator and loader."""
-    found = {name: item for name, item in items.items() if kind_of(item) in ("Iterator", "Loader")}
+    found = {
+        name: item for name, item in items.items() if items.kind(name) in ("Iterator", "Loader")
+    }
     return {name: (getattr(item, "epoch", 0), item.position) for name, item in found.items()}
 
 
-def agree_on_value(ranks: Ranks, step: int, value: Any) -> float:
+def _agree_on_value(ranks: Ranks, step: int, value: Any) -> float:
     """Return rank 0's score as a float. All ranks raise if one has given something else."""
     values: list[float] = ranks.run_on_all(f"score(step={step})", lambda: _as_float(value))
     first = values[0]

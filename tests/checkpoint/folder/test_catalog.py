@@ -12,7 +12,7 @@ from ..helpers import saved
 def test_pruning_spares_the_newest_and_the_multiples_of_keep_every(place):
     saver, _ = saved(place[0], range(1, 12), keep=2, keep_every=4, storage_options=place[1])
     assert saver.steps() == [4, 8, 10, 11]
-    assert len(saver._context.store.names()) == 8
+    assert len(saver._coordinator.store.names()) == 8
 
 
 def test_later_checkpoints_are_set_aside_and_can_be_brought_back(tmp_path):
@@ -127,9 +127,9 @@ def test_what_a_killed_first_save_left_is_no_obstacle_and_is_cleared(tmp_path):
 def test_a_late_save_is_kept_in_place_of_the_due_one_across_restarts(tmp_path):
     for step, due in [(12, [9, 10, 11]), (16, [13, 14]), (17, []), (18, [])]:
         saver, _ = saved(tmp_path, [], keep=1, keep_every=10)
-        saver._context.put_off += due
+        saver._coordinator.writer.put_off += due
         saver.save(step)
-        assert not saver._context.put_off
+        assert not saver._coordinator.writer.put_off
     assert saver.steps() == [12, 18]
     saved(tmp_path, [19], keep=1)
     assert len(list(tmp_path.iterdir())) == 2

@@ -94,8 +94,8 @@ def test_a_restore_gives_the_old_or_the_new_checkpoint(place, fault, start, step
         assert found["b"] == {"weights": weights, "label": found["a"]["label"]}
         saver, items = (fresh, found) if fault is Crash else (saver, items)
         save(saver, items, 5, "later"), save(saver, items, 6, "last")
-        aside = [name for name in saver._context.store.names() if name.endswith("set-aside")]
-        assert len(saver._context.store.names()) == 4 + 2 * len(aside)
+        aside = [name for name in saver._coordinator.store.names() if name.endswith("set-aside")]
+        assert len(saver._coordinator.store.names()) == 4 + 2 * len(aside)
 
 
 def test_a_kill_between_two_items_leaves_the_previous_checkpoint(tmp_path):
@@ -165,7 +165,7 @@ def test_transient_faults_are_retried_and_lasting_ones_are_named(s3, monkeypatch
     url, options, _ = s3
     monkeypatch.setattr(remote, "FIRST_PAUSE", 0)
     saver, lost = its.Saver(url, {"a": {}}, storage_options=options), []
-    fs = saver._context.store.fs
+    fs = saver._coordinator.store.fs
     pipe_file = fs.pipe_file
 
     def lose_reply(path, *args, **kwargs):
@@ -187,7 +187,7 @@ def test_transient_faults_are_retried_and_lasting_ones_are_named(s3, monkeypatch
 def test_the_memory_store_saves_prunes_and_restores():
     saver = its.Saver("memory://run", {"a": {"x": 1}}, keep=1)
     saver.save(1), saver.save(2)
-    assert (saver.restore(), len(saver._context.store.names())) == (2, 2)
+    assert (saver.restore(), len(saver._coordinator.store.names())) == (2, 2)
 
 
 def test_a_writer_that_another_has_overtaken_gets_an_error(place):

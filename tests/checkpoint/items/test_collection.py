@@ -82,7 +82,7 @@ def test_an_external_item_is_committed_checked_and_pruned(place):
     for step in (1, 2, 3):
         saver.save(step)
     saver.restore()
-    assert len(saver._context.store.names()) == 4
+    assert len(saver._coordinator.store.names()) == 4
     save(loaded[0][1])
     with pytest.warns(UserWarning, match="weights.* fails its checksum"):
         saver.restore()

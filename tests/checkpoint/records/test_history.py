@@ -136,9 +136,9 @@ def test_the_table_of_a_refusal_reaches_every_rank(tmp_path):
 
 
 def test_the_history_is_bounded_and_says_what_it_omits():
-    log = History()
+    log, texts = History([], 1), [f'"{n}.txt" {"x" * 9999}' for n in range(50)]
     for log.step in range(30):
-        events = log.settle([{"data": [f'"{n}.txt" {"x" * 9999}' for n in range(50)]}])
+        events = log.manifest_fields(None, [{"data": texts}])["history"]
     assert len(events) == 200 and max(len(event["text"]) for event in events) < 700
     assert [event["number"] for event in events] == list(range(431, 631))
     assert (events[0]["kind"], events[0]["step"]) == ("omitted", 20)
@@ -147,5 +147,5 @@ def test_the_history_is_bounded_and_says_what_it_omits():
 
 def test_the_history_holds_no_secret_of_a_url():
     url = "https://me:hunter2@example.invalid/a.txt?X-Amz-Signature=hunter2"
-    (event,) = History().settle([{"data": [f'lacks "{url}"']}])
+    (event,) = History([], 1).manifest_fields(None, [{"data": [f'lacks "{url}"']}])["history"]
     assert event["text"] == 'lacks "https://me@example.invalid/a.txt"'

@@ -24,7 +24,7 @@ def test_the_best_are_kept_and_nothing_is_left_of_the_others(place):
     scores = [math.nan, 5, -1e-30, 1e30, 2, 2, 7]
     saver, _ = scored(place[0], scores, keep_best=2, storage_options=place[1])
     assert (saver.best, saver.steps()) == (3, [3, 5, 7])
-    assert len(saver._context.store.names()) == 3 * 3 + 1
+    assert len(saver._coordinator.store.names()) == 3 * 3 + 1
 
 
 @pytest.mark.parametrize("best_is", ["lowest", "highest"])

@@ -28,7 +28,7 @@ class Actor:
     def __init__(self, saver, job, start):
         self.go, self.held = threading.Semaphore(0), threading.Semaphore(0)
         self.done = self.killed = self.started = False
-        self.error, self.inside, store = None, False, saver._context.store
+        self.error, self.inside, store = None, False, saver._coordinator.store
         for name in ("names", "get", "put", "publish", "remove", "remove_folder"):
             setattr(store, name, self.gated(getattr(store, name), name == start))
         threading.Thread(target=self.run, args=[job]).start()
@@ -87,7 +87,7 @@ def race(folder, options, moments, kill_at):
     assert trainer.done and evaluator.done and not trainer.error
     assert isinstance(evaluator.error, UserWarning | None)
     rerun, _ = saved(folder, [3], **settings)
-    names = rerun._context.store.names()
+    names = rerun._coordinator.store.names()
     assert len(names) == (6 if 1 in rerun.steps() else 3), names
     if not evaluator.error:
         assert (rerun.best, rerun.restore(1)) == (1, 1)

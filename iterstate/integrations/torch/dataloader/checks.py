@@ -10,7 +10,7 @@ import time
 import traceback
 from typing import Any
 
-from ....checkpoint import branching
+from ....checkpoint.items.pipeline import unsaved_loaders
 from ....errors import Error, MismatchError, warn
 from ....sources.memory.sample import sample_of, samples_differ
 from .orders import Shuffled
@@ -77,7 +77,7 @@ class Checks:
 
     def before_pass(self, loader: Any, site: Any) -> None:
         if isinstance(loader.sampler, Shuffled) or loader.generator or loader.persistent_workers:
-            branching.unsaved[loader._passes] = time.monotonic()
+            unsaved_loaders[loader._passes] = time.monotonic()
         self.may_cycle |= any("cycle" in code.co_names for code, *_ in (site or ())[-3:])
         if any("keras/src/trainers" in code.co_filename for code, *_ in site or ()):
             self.problem = "Keras's fit reads ahead. Use saver.loop and model.train_on_batch"

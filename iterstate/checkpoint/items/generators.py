@@ -1,21 +1,50 @@
-"""Taking back what was drawn from the global generators, while a seed that was set holds.
-
-Both change a generator's state. But only draws lead to a state that lies ahead in the same stream.
-"""
+"""Random generators as items, and undoing what was drawn from the global ones."""
 
 from typing import Any
 
 import numpy as np
 
-from ..store.generators import GlobalRNG
+from ...errors import quoted, warn
+from ...store import generators
+from ...store.generators import GlobalRNG
+from .handler import Handler, Load, Saved, StateDictHandler
 
 _CHUNK = 1 << 16
 _MOST_WORDS = 1 << 25  # How far ahead a stream is searched, which takes about 0.1 s.
 _WORDS = 624  # In the state of a Mersenne Twister.
 
 
-def take_back_draws(earlier: dict[str, Any]) -> None:
-    """Put each generator back to its earlier state, unless it has been seeded since."""
+class GeneratorHandler(Handler):
+    """A generator of Python, NumPy, torch or TensorFlow."""
+
+    @staticmethod
+    def kind_of(value: Any) -> str | None:
+        return generators.kind_of(value)
+
+    def state(self) -> Any:
+        return generators.state_of(self.value)
+
+    def loader(self, state: Any, saved: Saved) -> Load:
+        return generators.prepare(self.value, state)
+
+
+class GlobalRNGHandler(StateDictHandler):
+    load_order = 1
+
+    @staticmethod
+    def kind_of(value: Any) -> str | None:
+        return "GlobalRNG" if isinstance(value, GlobalRNG) else None
+
+    def prepare_resized(self, saved: Saved) -> Load:
+        text = f"{quoted(self.name)} is left as it is: the world size was {len(saved.entries)}"
+        return lambda: warn(text)
+
+
+def undo_draws(earlier: dict[str, Any]) -> None:
+    """Put each generator back to its earlier state, unless it has been seeded since.
+
+    Draws and seeds both change the state, but only draws lead to one that lies ahead in the stream.
+    """
     state = GlobalRNG().state_dict()
     if _leads_to(_of_python(earlier["python"]), _of_python(state["python"])):
         state["python"] = earlier["python"]

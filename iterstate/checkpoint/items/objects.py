@@ -1,14 +1,18 @@
-"""Plain objects, whose whole state is in their attributes. None of their own code is called."""
+"""What the saver knows of a program's objects: plain ones, torch's, and JAX's trees.
+
+A plain object has its whole state in its attributes. None of its own code is called.
+"""
 
 import contextlib
 import enum
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from ..store import frameworks
+from ...store import frameworks, sparse
+from ...store.frameworks import is_jax, is_plain_tensor, is_tensor, jax_parts
 
 _PYTHON_CLASS = 1 << 9  # This flag, Py_TPFLAGS_HEAPTYPE, is missing on most classes written in C.
 # The attributes of these libraries' objects are private, and may not be all of their state.
@@ -61,7 +65,7 @@ def _slots(cls: type) -> dict[str, Any]:
     }
 
 
-def read(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     """Return the attributes that are set on the instance."""
     found = dict(vars(value)) if type(value).__dictoffset__ else {}
     found.pop("__orig_class__", None)  # `Box[int]()` leaves its annotation here.
@@ -80,10 +84,10 @@ def has_default(value: Any, name: str) -> bool:
     return hasattr(type(value), name) and name not in _slots(type(value))
 
 
-def write(value: Any, new: dict[str, Any]) -> None:
+def set_attributes(value: Any, new: dict[str, Any]) -> None:
     """Set these attributes. Any other goes back to its class's default, if there is one."""
     slots = _slots(type(value))
-    for name in read(value).keys() - new.keys():
+    for name in attributes_of(value).keys() - new.keys():
         if has_default(value, name):
             del vars(value)[name]
     for name, part in new.items():
@@ -91,3 +95,59 @@ def write(value: Any, new: dict[str, Any]) -> None:
             slots[name].__set__(value, part)
         else:
             vars(value)[name] = part
+
+
+def is_module(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def is_trainable(value: Any) -> bool:
+    """Return whether `value` is a tensor that an optimizer may hold."""
+    return bool(is_tensor(value) and value.requires_grad and value.is_leaf)
+
+
+def can_fill(present: Any, saved: Any) -> bool:
+    """Whether the tensor `present` can take the values of `saved` in place."""
+    if not is_tensor(saved) or not (is_plain_tensor(present) or sparse.is_sparse(present)):
+        return False
+    if present.layout != saved.layout:
+        return False
+    strides = present.stride() if is_plain_tensor(present) else ()
+    expanded = any(n > 1 and not s for n, s in zip(present.shape, strides, strict=False))
+    writable = present.is_leaf and not expanded and not present.is_inference()
+    return bool(writable and (present.shape, present.dtype) == (saved.shape, saved.dtype))
+
+
+def fill_tensor(present: Any, saved: Any) -> None:
+    """Copy the values of `saved` into the tensor `present`."""
+    if not sparse.is_sparse(present):
+        present.detach().copy_(saved.detach())
+        return
+    with sys.modules["torch"].no_grad():  # A detached sparse tensor would take them for itself.
+        saved = saved.detach().to(present.device)
+        if not present.is_sparse:  # A compressed layout needs room for as many values.
+            present.resize_as_sparse_(saved)
+        present.copy_(saved)
+
+
+def to_device_of(value: Any, target: Any) -> Any:
+    """Move an array to the device, or the JAX sharding, of `target`."""
+    if is_tensor(value) and is_tensor(target):
+        return value.to(target.device)
+    if is_jax(value) and is_jax(target) and target.committed:
+        spreads = value.is_fully_addressable and not target.is_fully_addressable
+        source = jax_parts(value)[1] if spreads else value
+        return sys.modules["jax"].device_put(source, target.sharding)
+    return value
+
+
+def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]] | None:
+    """Return the children of a registered JAX pytree node, and a function that rebuilds it."""
+    jax = sys.modules.get("jax")
+    if jax is None or value is None or isinstance(value, dict | list | tuple):
+        return None
+    pairs, shape = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
+    children = {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}
+    if jax.tree_util.treedef_is_leaf(shape):
+        return None
+    return children, lambda parts: shape.unflatten(list(parts.values()))

@@ -1,13 +1,11 @@
 """The arguments of `Saver.loop`, and their checks."""
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, TypeAlias, TypedDict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self, TypeAlias, TypedDict
 
-from .. import args
-from ..engine.resumable import Gathered
-from .items.collection import check_source, kind_of
-from .loop.uneven import MODES
+from ... import args
+from .uneven import MODES
 
 Accumulate: TypeAlias = int | Callable[[int], int]
 
@@ -36,9 +34,9 @@ class LoopSettings(NamedTuple):
     accumulate: Accumulate | None
     uneven: str
 
-    def checked(self, source: Any) -> Self:
+    def checked(self, is_loader: bool) -> Self:
         """Return the settings with their defaults, or raise if one is not valid."""
-        is_loader, accumulate = kind_of(source) == "Loader", self.accumulate
+        accumulate = self.accumulate
         if not is_loader and (self.epochs is not None or self.on_epoch_end is not None):
             raise ValueError("epochs and on_epoch_end need an its.Loader as the source")
         if not isinstance(self.uneven, str) or self.uneven not in MODES:
@@ -55,13 +53,6 @@ class LoopSettings(NamedTuple):
             on_epoch_end=self.on_epoch_end and args.function("on_epoch_end", self.on_epoch_end),
             accumulate=accumulate,
         )
-
-
-def name_of_source(source: Any, items: Mapping[str, Any]) -> str:
-    """Return the source's name among the items. Raise unless its place is saved with them."""
-    source = source.item if isinstance(source, Gathered) else source
-    check_source(source, items)
-    return next(name for name, item in items.items() if item is source)
 
 
 def seconds(name: str, value: float | None) -> float | None:

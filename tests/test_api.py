@@ -109,6 +109,7 @@ API = {
             "best",
             "save(step, *, wait=True, score=None)",
             "restore(step=None, *, only=None, allow=(), source=None)",
+            "step",
             "steps()",
             "wait()",
             "close()",

@@ -12,11 +12,11 @@ from numpy.typing import DTypeLike, NDArray
 from ..errors import need
 from ..sources.files.listing import Paths
 from ..sources.files.paths import Files
+from ..sources.files.patterns import Options
 from ..sources.formats.reader import MAX_RECORD_BYTES
 from .pipeline import OnError, Pipeline, build
 
 T = TypeVar("T")
-Options: TypeAlias = dict[str, Any] | None
 Folder: TypeAlias = str | os.PathLike[str] | None
 
 

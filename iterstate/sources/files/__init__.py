@@ -6,4 +6,7 @@ of one source: it completes the source's plan, and opens each `File`. That reads
 
 `identity` is what a state records of a file set, and `source` compares that at a restore. `paths`
 is the stage behind `its.files`, and the smallest source of this kind.
+
+Format 1 has no digests in the state of `files`, and only `Listing.names_in_format_1` is there for
+its sake. For format 2 there is only `_TOKENS_IN_FORMAT_2` in `tokens.source`.
 """

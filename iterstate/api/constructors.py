@@ -13,6 +13,7 @@ from ..sources.memory.sequence import FromSequence, SeededSequence
 from ..stages.concat import Concat
 from ..stages.lanes import Lanes
 from ..stages.mix import Mix
+from ..stages.mix_sized import SizedMix
 from ..stages.zip import Zip
 from .pipeline import ExecutorChoice, Pipeline, build
 
@@ -225,7 +226,9 @@ def mix(
         >>> "".join(its.mix(sources, weights={"web": 1, "code": 0}, schedule=schedule).take(5))
         'wwwcc'
     """
-    return build(Mix, None, sources, weights, seed, stop, size, schedule)
+    if size is None:
+        return build(Mix, None, sources, weights, seed, stop, schedule)
+    return build(SizedMix, None, sources, weights, seed, stop, schedule, size=size)
 
 
 def lanes(

@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from ..engine.iterator import Iterator
+from ..engine.iterator import InlineIterator, Iterator
 from ..engine.recipe import Recipe
 from ..engine.resumable import LoopSource, RestoreOptions, Resumable
 from ..engine.saved import SavedStage, to_saved, unflatten
-from ..engine.side import SideIterator
 from ..errors import MismatchError, warn
 from ..replay.other_rank import as_saved
 from ..store import trees
@@ -280,7 +279,7 @@ def _caught_up(states: list[Any], recipe: Recipe) -> list[Any]:
 def _read_on(state: Any, recipe: Recipe, place: int) -> Any:
     source, (_, world_size) = state["source"], state["rank"]
     tickets, ticket = dict(state["open"]), state["next_ticket"]
-    with SideIterator[Any](as_saved(recipe, unflatten(source["stages"]))) as iterator:
+    with InlineIterator[Any](as_saved(recipe, unflatten(source["stages"]))) as iterator:
         iterator._prepare([source], RestoreOptions(frozenset(), is_own=False))()
         for tickets[ticket] in iterator:
             ticket += world_size
@@ -295,8 +294,8 @@ def _place(position: int, stage: SavedStage) -> int:
 
     The two differ for good once the ranks have passed over unequally many removed elements.
     """
-    while len(stage.inputs) == 1 and stage.kind != "lanes":
-        if stage.kind == "shard":
+    while len(stage.inputs) == 1 and not stage.role.has_lanes:
+        if stage.role.is_shard:
             return stage.inputs[0].position
         (stage,) = stage.inputs
     return position

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from .. import args
-from ..engine.iterator import Iterator, IteratorSnapshot
+from ..engine.iterator import InlineIterator, Iterator, IteratorSnapshot
 from ..engine.recipe import Recipe, recipe_of
 from ..engine.resumable import LoopSource, RestoreOptions
-from ..engine.side import SideIterator
 from ..errors import Error
 from ..store import frameworks, generators, trees
 from .pipeline import Pipeline
@@ -139,7 +138,7 @@ class Loader(LoopSource, Generic[T]):
             return length
         # Files changed during this epoch, so it has some of the old ones and some of the new.
         if self._counted is None or self._counted[0] is not snapshot[0]:
-            with SideIterator[T](self._pipeline._recipe) as rest:
+            with InlineIterator[T](self._pipeline._recipe) as rest:
                 rest._rewind(snapshot)
                 self._counted = snapshot[0], snapshot[1] + sum(iter(lambda: rest.skip(1 << 16), 0))
         return self._counted[1]

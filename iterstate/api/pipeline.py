@@ -26,7 +26,8 @@ from ..stages.repeat import Repeat
 from ..stages.scan import Scan
 from ..stages.shard import FilledShard, Shard
 from ..stages.shuffle import Shuffle
-from ..stages.shuffle_buffer import ShuffleBuffer
+from ..stages.shuffle_buffer import StoredBuffer
+from ..stages.shuffle_replay import ReplayedBuffer
 from ..stages.skip import Skip
 from ..stages.take import Take
 from ..stages.to_device import ToDevice
@@ -397,7 +398,8 @@ class Pipeline(HasRecipe, Generic[T]):
             (False, True)
         """
         if buffer is not None:
-            return self.apply(ShuffleBuffer, buffer, seed, reshuffle, save)
+            stage = ReplayedBuffer if save == "replay" else StoredBuffer
+            return self.apply(stage, buffer, seed, reshuffle, save)
         if save != "contents":
             raise ValueError(f"save={save!r} needs a buffer: a full shuffle stores no elements")
         return self.apply(Shuffle, seed, reshuffle)
@@ -748,4 +750,4 @@ def _last_of(recipes: list[Recipe]) -> Pipeline[Any]:
 
 def _is_for_training(recipe: Recipe) -> bool:
     """Say whether it shuffles or augments anew in each epoch. Data for validation is mixed too."""
-    return any(one.plan.varies_by_epoch and one.kind != "mix" for one in recipe.walk())
+    return any(one.plan.varies_by_epoch and not one.role.mixes for one in recipe.walk())

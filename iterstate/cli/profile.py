@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
 from ..engine.iterator import Iterator
+from ..engine.roles import role_of
 from ..engine.stats.counts import LANE, OPENED
 from ..engine.stats.table import Details, Figures, Path, keys_in
 from ..errors import printable, quoted
@@ -151,7 +152,7 @@ def _workers(path: Path, details: dict[Path, Details]) -> int:
     for at, (key, _) in enumerate(path):
         if key == LANE:
             lanes = details[path[:at]]
-            each_has_a_thread = any(kind == "prefetch" for _, kind in path[at:-1])
+            each_has_a_thread = any(role_of(kind, {}).prefetches for _, kind in path[at:-1])
             if side_by_side := lanes.inputs if each_has_a_thread else lanes.workers:
                 workers = max(workers, 1) * side_by_side
     return workers
@@ -161,7 +162,7 @@ def _slowest(measured: _Measured, path: Path, behavior: Any) -> Slowest:
     details, (elements, seconds, _) = measured.details, measured.stages[path]
     lanes = [details[path[:at]] for at, (key, _) in enumerate(path) if key == LANE]
     later = [path[:at] for at in range(1, len(path))]
-    feeds_full_shuffle = any(p[-1][1] == "shuffle" and details[p].is_indexed for p in later)
+    feeds_full_shuffle = any(role_of(p[-1][1], {}).shuffles for p in later if details[p].is_indexed)
     seconds_each = seconds / max(elements, 1)
     inner = lanes[-1] if lanes else None
     return Slowest(path[-1][1], details[path], seconds_each, behavior, inner, feeds_full_shuffle)

@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from ..engine.roles import role_of
 from ..engine.stats.table import Details
 from .profile_probe import Behavior
 
@@ -27,7 +28,8 @@ def cores() -> int:
 
 def advice_for(stage: Slowest) -> str:
     is_quick = stage.seconds_each < _LEAST_SECONDS_FOR_WORKERS
-    if stage.kind in ("prefetch", "lanes", "cache"):
+    role = role_of(stage.kind, {})
+    if role.prefetches or role.has_lanes or role.caches:
         return "Its time goes into handing elements over. Give it fewer: batch before it."
     if is_quick and stage.details.workers:
         return "Its function is too quick to gain from workers. Remove them, or batch before it."
@@ -36,7 +38,7 @@ def advice_for(stage: Slowest) -> str:
             "It ran too briefly, or only in its workers, to tell whether it holds the GIL. "
             "Give it more elements or more --seconds."
         )
-    if stage.kind in ("map", "random_map"):
+    if role.transforms:
         in_lane_workers = stage.lanes is not None and stage.lanes.workers > 0
         can_use_threads = stage.behavior == "waits" and not stage.details.needs_processes
         if not is_quick and (stage.details.workers or can_use_threads or not in_lane_workers):

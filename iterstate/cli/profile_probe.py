@@ -13,10 +13,9 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, NoReturn, TypeAlias
 
-from ..engine import Context, Node, Recipe, Stage
-from ..engine.blocks import Block
-from ..engine.context import Run
+from ..engine import Context, Node, Recipe
 from ..engine.stats.table import Path, Row
+from ..stages.read_ahead import Direct
 
 Behavior: TypeAlias = Literal["holds the GIL", "computes outside the GIL", "waits"]
 
@@ -26,19 +25,13 @@ _LEAST_GIL_SHARE = 0.5  # From here on, threads could at most double its speed.
 _LEAST_CPU_SHARE = 0.2  # It is low, as a busy machine gives even a busy thread only part of a core.
 
 
-class _PassThrough(Stage):
-    def read(self, n: int) -> Block:
-        return self.upstream.read(n)  # type: ignore[no-any-return]
-
-
-class _LocalNode(Node):
-    """Runs the same stream on the calling thread, and writes no cache."""
+class _UncachedNode(Node):
+    """Computes what a cache would give."""
 
     def __init__(self, recipe: Recipe, *more: Any) -> None:
-        if recipe.kind == "cache" or (recipe.plan.speed_only and recipe.plan.reads_ahead):
-            plan = recipe.plan._replace(reads_ahead=False)
-            recipe = recipe._replace(stage=_PassThrough, args=(), kwargs={}, plan=plan)
-        super().__init__(recipe.stage.for_tracing(recipe), *more)
+        if recipe.role.caches:
+            recipe = recipe._replace(plan=recipe.plan._replace(inline_stage=Direct))
+        super().__init__(recipe, *more)
 
 
 class _Sampler(threading.Thread):
@@ -74,8 +67,8 @@ class _Sampler(threading.Thread):
 
 def behavior_of(recipe: Recipe, path: Path, seconds: float) -> Behavior | None:
     """Return what the stage at `path` does with its time, or None if too little was seen of it."""
-    context = Context(Run(), {}, frozenset(), (0,))
-    node, interval = _LocalNode(recipe, context), sys.getswitchinterval()
+    context = Context.at_start(0, is_inline=True)
+    node, interval = _UncachedNode(recipe, context), sys.getswitchinterval()
     sampler = _Sampler(node, path)
     sys.setswitchinterval(_PERIOD)
     sampler.start()

@@ -7,7 +7,6 @@ from ..checkpoint.folder.catalog import read_manifest
 from ..checkpoint.folder.manifest import decode, read_part
 from ..engine import SavedStage
 from ..engine.saved import unflatten
-from ..engine.stats.counts import pass_number
 from ..errors import CorruptError, quoted
 from ..store import codec
 from ..store.frames import Entry
@@ -67,19 +66,8 @@ def _describe_stage(saved: SavedStage, label: Any = None) -> Row:
     shown = jsonable(saved.data | saved.settings)
     settings = {name: value for name, value in shown.items() if not name.startswith("_")}
     row = {"kind": saved.kind, "settings": settings, "position": saved.position}
-    state, labels = saved.state, [None] * len(saved.inputs)
-    if saved.kind == "shuffle" and isinstance(state, dict):
-        held = state["held"]
-        row["held"] = held if isinstance(held, int) else len(held)
-    elif saved.kind == "bucket":
-        row["held"] = sum(map(len, state["buckets"]))
-    elif saved.kind in ("mix", "lanes"):
-        labels = state["names"]
-    elif saved.kind == "repeat":
-        row["pass"] = pass_number(saved)
-    elif "files" in saved.data and saved.kind != "files":
-        row["file"] = state[0][1]
-    row["bytes"] = codec.pack(state).size
+    row |= saved.role.summary() | {"bytes": codec.pack(saved.state).size}
+    labels = saved.role.input_names or [None] * len(saved.inputs)
     inputs = zip(labels, saved.inputs, strict=True)
     row["inputs"] = [_describe_stage(part, label) for label, part in inputs]
     return row if label is None else row | {"name": label}

@@ -8,9 +8,10 @@ from .blocks import LazyBlock
 from .context import Context as Context
 from .node import Node as Node
 from .recipe import Plan, Recipe
+from .restore.matching import Change as Change
 from .restore.outcome import Edit as Edit
-from .restore.rules import Change as Change
 from .restore.rules import RestoreRules as RestoreRules
+from .roles import Role as Role
 from .saved import SavedStage as SavedStage
 from .saved import Snapshot as Snapshot
 from .stage import Stage as Stage

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import warn
+from .blocks import Block
 from .history import NO_HISTORY, History
+from .recipe import Recipe
+from .saved import Snapshot
 
 CLOSED = "the iterator was closed while it was being read"
 
@@ -67,12 +70,38 @@ class Context(NamedTuple):
     random_stage: str = ""  # The label of a random stage downstream, with no shard between.
     is_reread: bool = False  # Whether a stage downstream reads the past again after a restore.
     wants_items: bool = False  # See `Plan.make_elements`.
+    is_inline: bool = False  # See `Plan.inline_stage`.
 
     # These serve the passes that keep an older order of a source's files. See history.py.
     history: History = NO_HISTORY
     branch: tuple[Any, ...] = ()  # Like `path`, without lanes and the inputs of an interleave.
-    dealers: int = 0  # How many shards and full shuffles are downstream.
+    samplers: int = 0  # How many shards and full shuffles are downstream.
     finds_holes: bool = False  # Whether the reader only asks which elements are holes.
+
+    @classmethod
+    def at_start(cls, epoch: int, **fields: Any) -> Context:
+        """Return the context for a last stage that belongs to no iterator."""
+        return cls(Run(), {}, frozenset(), (epoch,), **fields)
 
     def within(self, key: str | int) -> Context:
         return self._replace(path=(*self.path, key))
+
+
+class RunningStage(Protocol):
+    """A `Node`, as the parts of the engine that it calls see it."""
+
+    recipe: Recipe
+    context: Context
+    stage: Any
+    position: int
+    cached_snapshot: Snapshot | None
+
+    @property
+    def inputs(self) -> Sequence[RunningStage]: ...
+    def walk(self) -> Iterator[RunningStage]: ...
+    def read(self, n: int) -> Block: ...
+    def read_selected(self, n: int) -> tuple[Block, int]: ...
+    def move(self, by: int, made: int = ..., unread: Iterator[Any] = ...) -> None: ...
+    def load(self, saved: Any, rules: Any = ...) -> Any: ...
+    def inline_copy(self) -> RunningStage: ...
+    def close(self) -> None: ...

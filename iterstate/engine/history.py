@@ -1,9 +1,8 @@
 """What an iterator remembers of its sources' files, so that the files may change during a run.
 
 A state has one inventory for each list of files. After a change it also has a history, which says
-that the passes before a certain one still use an older layout of the files. In such a layout the
-elements of a removed file are holes, so that all other elements keep their positions. The sources
-encode inventories and layouts, and the engine only carries them.
+that the passes before a certain one still use an older layout of the files. All of that is the work
+of sources/changes. The engine only carries the bytes, and calls three hooks.
 """
 
 from __future__ import annotations
@@ -28,21 +27,15 @@ HISTORY = "_history"
 DEPARTED = "departed "
 
 
-class Hole:
-    """Takes the place of a removed element, as far as the last shard or full shuffle that needs it.
+class _Hooks:
+    """The engine's calls into sources/changes, which sets them when it is imported."""
 
-    That stage passes over it. It is the one whose `Context.dealers` equals `stop`.
-    """
-
-    def __init__(self, stop: int) -> None:
-        self.stop = stop
+    recipe_for_pass: Callable[..., Any]  # What runs in a node, in a pass that a history covers.
+    check_aligned: Callable[..., None]  # Whether paired inputs have changed alike.
+    removal_test: Callable[..., Callable[[Any], bool]]  # Whether a held element is a removed file.
 
 
-BLANK = Hole(-1)  # Under `Context.finds_holes`, it stands for any element that is not removed.
-
-
-def is_hole(element: Any, stop: int) -> bool:
-    return type(element) is Hole and element.stop == stop
+hooks = _Hooks()
 
 
 class HistoryChanged(Exception):

@@ -21,8 +21,9 @@ from .history import NO_HISTORY, History, Past
 from .node import Node
 from .recipe import Recipe
 from .restore.explain import with_advice
-from .restore.load import NEW_STARTS
-from .restore.rules import OtherShardError, Report, RestoreRules, reshard
+from .restore.outcome import Outcome
+from .restore.restart import restarted
+from .restore.rules import OtherShardError, RestoreRules, reshard
 from .resumable import Action, LoopSource, RestoreOptions
 from .saved import SavedStage, Snapshot, flatten, forget_values, to_saved, unflatten
 from .stats import counts
@@ -61,15 +62,16 @@ class Runner:
         self.run = Run()
         self.seen_files: dict[str, Any] = {}
 
-    def start(self, recipe: Recipe, info: PassInfo) -> Node:
+    def start(self, owner: "Iterator[Any]", info: PassInfo) -> Node:
         """Replace the stages with new ones, which stand at the start of the pass."""
         self.discard()
         if self.run.closed:
             self.run.close()  # Ctrl-C may have cut the last call short.
             self.run = Run()
         context = Context(self.run, self.seen_files, info.skipped_failures, (info.epoch,))
-        context = context._replace(history=info.history)
-        self.node = node = Node(recipe, context, meter=Meter.for_last(recipe, self.stats))
+        context = context._replace(history=info.history, is_inline=owner._is_inline)
+        meter = Meter.for_last(owner._recipe, self.stats)
+        self.node = node = owner._node_class(owner._recipe, context, False, meter)
         self.clock = node.meter.clock
         return node
 
@@ -121,6 +123,8 @@ class Iterator(LoopSource, Generic[T]):
     _ready_elements: Any = ()  # The rest of its elements, if they are computed already.
     _dirty = False  # Whether the stages may stand elsewhere than the snapshot, as during a read.
     _uses_blocks = True
+    _is_inline = False
+    _node_class: type[Node] = Node
     _has_later_epochs = False  # Whether it will be moved on to them, with its history.
 
     def __init__(self, recipe: Recipe, epoch: int = 0, on_end: Action | None = None) -> None:
@@ -307,7 +311,8 @@ class Iterator(LoopSource, Generic[T]):
         """Move past `n` elements, or return None after recording the one that failed."""
         info, position, snapshot = self._last_snapshot
         # What has been read ahead stands in the way of skipping for free.
-        if self._recipe.has("reads_ahead") or self._dirty or self._runner.run.closed:
+        reads_ahead = self._recipe.has("reads_ahead") and not self._is_inline
+        if reads_ahead or self._dirty or self._runner.run.closed:
             self._runner.discard()
         self._dirty = True
         try:
@@ -340,16 +345,16 @@ class Iterator(LoopSource, Generic[T]):
         if after:
             info = info._replace(earlier_counts=self._counts_at(after))
         self._dirty, self._finished = True, False
-        self._leave_block((info, 0, self._runner.start(self._recipe, info).snapshot()))
+        self._leave_block((info, 0, self._runner.start(self, info).snapshot()))
         self._dirty = False
 
     def _rebuild(self) -> Node | None:
         if self._finished:
             return None
         info, _, snapshot = self._last_snapshot
-        node = self._runner.start(self._recipe, info)
+        node = self._runner.start(self, info)
         with self._runner.stats.paused():
-            node.load(to_saved(snapshot), RestoreRules(Report()))
+            node.load(to_saved(snapshot))
         return node
 
     def _finish(self) -> None:
@@ -422,15 +427,15 @@ class Iterator(LoopSource, Generic[T]):
 
         def load(tree: SavedStage, state: Any, past: Past) -> Action:
             def attempt() -> Action:
-                rules = RestoreRules(Report(), options.allow, state["epoch"], all_ranks, past=past)
+                rules = RestoreRules(Outcome(), options.allow, state["epoch"], all_ranks, past=past)
                 return self._load_aside(state, tree, rules, past, options.changes)
 
             return past.until_settled(attempt)
 
         past = Past(states, all_states)
-        rules = RestoreRules(Report(), options.allow, states[0]["epoch"], all_ranks, past=past)
+        rules = RestoreRules(Outcome(), options.allow, states[0]["epoch"], all_ranks, past=past)
         ranks = trees[:]
-        for start in filter(None, (find(self._recipe, ranks, rules) for find in NEW_STARTS)):
+        if start := restarted(self._recipe, ranks, rules):
             state = states[0] | {"position": 0, "altered": True, "excused": []}
             return self._load_aside(state, start, rules, Past([], all_states), options.changes)
         if (tree := past.until_settled(lambda: reshard(self._recipe, ranks, rules))) is not None:
@@ -483,27 +488,36 @@ class Iterator(LoopSource, Generic[T]):
                 self._leave_block(snapshot)
                 self._dirty = False
                 self._set_bookmark(is_restored=True)
-            warnings = rules.report.all_warnings()
+            warnings = rules.outcome.all_warnings()
             if changes is not None:
-                changes.extend(dict.fromkeys(warnings + rules.report.notes))
+                changes.extend(dict.fromkeys(warnings + rules.outcome.notes))
             for text in warnings:
                 warn(f"restored although {text}")
 
         close_if_unused = weakref.finalize(commit, runner.close)
         try:
-            node = runner.start(self._recipe, info)
+            node = runner.start(self, info)
             with runner.stats.paused():
                 node.load(tree, rules)
-            if rules.report.file_changes and not self._has_later_epochs:
+            if rules.outcome.file_changes and not self._has_later_epochs:
                 history.check_ends_with_epoch(info.history, info.epoch, self._recipe.shards)
         except BaseException:
             close_if_unused()
             raise
         info = info._replace(
-            altered=info.altered or rules.report.altered, unclaimed=past.unclaimed(node.snapshot())
+            altered=info.altered or rules.outcome.altered, unclaimed=past.unclaimed(node.snapshot())
         )
         snapshot = (info, state["position"], node.snapshot())
         return commit
+
+
+class InlineIterator(Iterator[T]):
+    """An iterator with the usual stream and states, which can run beside a live one.
+
+    It starts no threads or workers, and writes to no cache.
+    """
+
+    _is_inline, _uses_blocks = True, False
 
 
 _iterators: weakref.WeakSet[Iterator[Any]] = weakref.WeakSet()

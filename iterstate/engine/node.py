@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from ..store import trees
+from . import history
 from .blocks import Block, LazyBlock, Offsets, Pattern, Patterned, Positions, between
 from .context import Context
 from .draws import Key, make_key
-from .older_pass import Blanks, downstream_recipe
 from .recipe import Recipe, keyed, make_room
-from .restore import load as loading
+from .restore.load import load
 from .saved import Snapshot
-from .stage import Stage
 from .stats.counts import OPENED
 from .stats.meter import Meter
 from .stats.table import Stats
 
 CHUNK = 1024  # The most elements that are asked for where no reader has set the number.
 
-_CLOSED_STAGE = Stage(None)
+
+class _ClosedStage:
+    """Takes the place of a stage that has been closed, so that what it held can be freed."""
+
+    def close(self) -> None:
+        pass
+
+
+_CLOSED_STAGE = _ClosedStage()
 
 
 class Node:
@@ -31,7 +39,7 @@ class Node:
     starts nothing.
     """
 
-    stage = _CLOSED_STAGE
+    stage: Any = _CLOSED_STAGE
     recipe: Recipe
     context: Context
 
@@ -40,33 +48,27 @@ class Node:
     ) -> None:
         make_room(recipe.depth)  # The recipe may have been made in another process.
         self.meter = meter or Meter.for_last(recipe, Stats())
-        self.needs_care = self.meter.clock.is_on  # Whether it is being timed, or has ended.
+        self.clock = self.meter.clock
         if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.
             context = context._replace(random_stage=recipe.label)
-        if context.history:
-            recipe = recipe.stage.for_pass(recipe, context)
+        if context.is_inline and (inline := recipe.plan.inline_stage):
+            recipe = recipe._replace(stage=inline, plan=recipe.plan._replace(reads_ahead=False))
         self.block_types = (list, LazyBlock) if lazy else (list,)  # Those that its reader takes.
         self.position = 0  # How many elements it has given or passed.
         self.ended = False
         self.cached_snapshot: Snapshot | None = None  # It holds until the next read.
         self.rng_keys: dict[int, Key] = {}
 
-        cls, inputs = recipe.stage, {}
-        for key, one in keyed(recipe.upstream).items():
-            inner = cls.input_context(recipe, context, key)
-            if key is not None and not recipe.plan.parallel_inputs:
-                inner = inner._replace(branch=(*inner.branch, key))
-            meter = self.meter.for_input(recipe, one, key, inner.finds_holes)
-            inputs[key] = type(self)(one, inner, cls.takes_lazy_blocks, meter)
+        inputs = self._make_inputs(recipe, context)
         if context.history:
-            recipe = downstream_recipe(recipe, {k: n.recipe for k, n in inputs.items()}, context)
-            cls = Blanks if context.finds_holes and not recipe.holes else cls
+            planned = {key: node.recipe for key, node in inputs.items()}
+            recipe = history.hooks.recipe_for_pass(recipe, planned, context)
         self.recipe, self.context = recipe, context
         self.inputs: list[Node] = [*inputs.values()]  # The open ones, in the order of saving.
         upstream: Any = inputs if type(recipe.upstream) is dict else inputs.get(None)
         upstream = self.inputs[:] if type(recipe.upstream) is list else upstream
 
-        has_own_node, saves_upstream, has_available = _abilities(cls)
+        has_own_node, saves_upstream, has_available = _abilities(cls := recipe.stage)
         self.has_available: bool = has_available and all(node.has_available for node in self.inputs)
         self.plain_snapshots = not (saves_upstream or recipe.plan.speed_only)
         self.lone_input = self.plain_snapshots and inputs.get(None)  # It makes `snapshot` quicker.
@@ -81,13 +83,25 @@ class Node:
             self.recipe = recipe._replace(settings=trees.copy(settings) | recipe.settings)
         self.meter.open(self)
 
+    def _make_inputs(self, recipe: Recipe, context: Context) -> dict[Any, Node]:
+        inputs = {}
+        for key, one in keyed(recipe.upstream).items():
+            inner = recipe.stage.input_context(recipe, context, key)
+            if key is not None and not recipe.role.has_lanes:
+                inner = inner._replace(branch=(*inner.branch, key))
+            if context.history and recipe.role.is_sampler:
+                inner = inner._replace(samplers=inner.samplers + 1)
+            meter = self.meter.for_input(recipe, one, key, inner.finds_holes)
+            inputs[key] = type(self)(one, inner, recipe.stage.takes_lazy_blocks, meter)
+        return inputs
+
     # Reading
 
     # Each method times its own call, as a wrapper would add to the stack for every stage.
 
     def read(self, n: int) -> Block:
         """The next `n` elements, and fewer only at the end."""
-        if self.needs_care or n <= 0:
+        if self.clock.is_on or self.ended or n <= 0:
             if self.ended or n <= 0:
                 return []
             self.cached_snapshot, meter = None, self.meter
@@ -116,7 +130,7 @@ class Node:
         if self.ended or n <= 0:
             return [], 0
         self.cached_snapshot, meter = None, self.meter
-        if is_timed := self.needs_care:
+        if is_timed := self.clock.is_on:
             running = meter.clock.switch(meter.row)
         try:
             if (result := self.stage.read_selected(n, offsets)) is None:
@@ -145,10 +159,10 @@ class Node:
     def read_at(self, positions: Positions) -> Block:
         """The elements at `positions`, if the recipe is indexed."""
         meter = self.meter
-        if is_timed := self.needs_care:
+        if is_timed := self.clock.is_on:
             running = meter.clock.switch(meter.row)
         try:
-            block = self.stage.read_at(positions)
+            block: Block = self.stage.read_at(positions)
             meter.offset += len(positions)
             if is_timed or type(block) not in self.block_types:
                 return self._checked(block)
@@ -162,7 +176,7 @@ class Node:
     def read_available(self) -> LazyBlock | None:
         """The elements at hand. Here `save_after` gives the whole snapshot after a count."""
         meter = self.meter
-        if is_timed := self.needs_care:
+        if is_timed := self.clock.is_on:
             running = meter.clock.switch(meter.row)
         try:
             if self.ended or (block := self.stage.read_available()) is None:
@@ -179,7 +193,7 @@ class Node:
         """The block in a type that its reader takes, and timed if it is lazy."""
         if type(block) not in self.block_types:
             return self._as_list(block)
-        is_timed = self.needs_care and type(block) is LazyBlock
+        is_timed = self.clock.is_on and type(block) is LazyBlock
         return self.meter.timed_block(cast(LazyBlock, block)) if is_timed else block
 
     def _read_and_select(self, n: int, offsets: Offsets) -> tuple[Block, int]:
@@ -216,7 +230,15 @@ class Node:
         self.cached_snapshot = snapshot
         return snapshot
 
-    load = loading.load  # With no wrapper, as each stage of a deep pipeline adds to the stack.
+    def move(self, by: int, made: int = 0, unread: Iterator[Any] = Meter.unread) -> None:
+        """Move on, past `made` elements of the stage's own, of which `unread` are yet to come."""
+        meter = self.meter
+        meter.is_steady = False
+        self.position += by
+        meter.offset += made - by
+        meter.unread, meter.is_steady = unread, True
+
+    load = load  # With no wrapper, as each stage of a deep pipeline adds to the stack.
 
     def finish(self, all_stages: bool = False) -> None:
         """Free what a stage that will not be read again holds, but keep its snapshot.
@@ -225,7 +247,7 @@ class Node:
         function may still need what closing would free. `all_stages` closes those too.
         """
         self.snapshot()
-        self.ended = self.needs_care = True
+        self.ended = True
         if self.recipe.plan.kind or all_stages:
             stage, self.stage = self.stage, _CLOSED_STAGE
             stage.close()
@@ -235,8 +257,7 @@ class Node:
     def close(self) -> None:
         """Close this stage and everything upstream."""
         self.ended, stage, self.stage = True, self.stage, _CLOSED_STAGE
-        self.needs_care = True
-        self.meter.close(self)
+        self.meter.close()
         try:
             stage.close()
         finally:
@@ -261,6 +282,10 @@ class Node:
         self.inputs.remove(node)
         self.lone_input = False
         node.close()
+
+    def inline_copy(self) -> Node:
+        """This stage at the start of its pass, with no workers. The caller has to close it."""
+        return Node(self.recipe, self.context._replace(is_inline=True))
 
     def walk(self) -> Iterator[Node]:
         for node in self.inputs:
@@ -304,7 +329,14 @@ class Node:
             raise self.annotate(error, position)
 
 
+@contextlib.contextmanager
+def running(recipe: Recipe, context: Context, node_class: type[Node] = Node) -> Iterator[Node]:
+    """Run a pipeline outside any iterator. The context's `Run` is closed with it."""
+    with contextlib.closing(context.run), contextlib.closing(node_class(recipe, context)) as node:
+        yield node
+
+
 @functools.lru_cache(256)
-def _abilities(cls: type[Stage]) -> tuple[bool, bool, bool]:
+def _abilities(cls: Any) -> tuple[bool, bool, bool]:
     """The first is whether a user's class has put the name `node` to a use of its own."""
-    return hasattr(cls, "node"), cls.implements("save_upstream"), cls.implements("read_available")
+    return hasattr(cls, "node"), cls._implements("save_upstream"), cls._implements("read_available")

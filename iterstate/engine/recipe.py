@@ -9,13 +9,14 @@ from types import MethodType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .functions import NO_FUNCTIONS, Functions
+from .roles import Role, role_of
 
 ENDLESS = math.inf
 MAX_DEPTH = 256
 _SHALLOW = 64  # So many stages fit into Python's usual 1,000 stack frames.
 _FRAMES = 16  # No stage takes more, whether it is read, saved, restored or pickled.
 
-Flag: TypeAlias = Literal["reorders", "reads_ahead", "moves_to_device"]
+Flag: TypeAlias = Literal["reads_ahead", "moves_to_device"]
 _EMPTY: Mapping[str, Any] = {}
 
 
@@ -34,6 +35,8 @@ class Plan(NamedTuple):
         data: What identifies a source's data. A change needs `allow={"data"}`.
         arguments: What the constructor gets after `upstream`. The default is what `plan` got.
         stage: Another class to run in place of the one that was planned.
+        inline_stage: The class to run under `Context.is_inline`. It gives the same stream with no
+            threads or workers, and writes nothing.
         upstream: Other inputs to read in place of those that were given.
         length: The number of elements, `math.inf` if there is no end, or None if it is unknown.
             A `one_to_one` stage need not set this or `indexed`.
@@ -41,13 +44,10 @@ class Plan(NamedTuple):
             or else from the inputs.
         indexed: Whether `read_at` works.
         period: How many elements come before the same ones come again.
-        reorders: Whether data that is added at a source's end may come out before older data.
         random: Whether the stage draws. Each such stage of a chain gets another random key.
         random_base: The number from which random stages are counted from here on.
         varies_by_epoch: Whether each epoch gives another stream. The default is as upstream.
         shard: `(index, count)`, if the stage gives one rank's share of a stream.
-        keeps_shard: Whether the stage counts its positions in the stream of all ranks.
-        parallel_inputs: Whether the inputs are lanes, of which the first can stand for all.
         allows_resizing: Whether a batch size or a limit upstream may change at a restore.
         allows_resharding: Whether the world size may change at a restore. That is right only if
             the stage keeps nothing between reads, draws nothing, and may group the elements of a
@@ -59,12 +59,9 @@ class Plan(NamedTuple):
             has to set `length` and `indexed` itself.
         ignores_values: Whether the values of the elements have no bearing on which come out, and
             where. That is taken to hold for any stage that is one to one.
-        only_drops: Whether its function only chooses which elements pass, and changes none.
-        reshapes: Whether the elements certainly have another shape than those that it reads.
         keeps_elements: Whether the state holds elements, so that it matters where they live.
         speed_only: Whether the stage has no state at all, so that it may be added or removed.
         implicit: Whether another stage has put it there, so that `stats` counts it with that one.
-        opens_pipelines: Whether its function returns pipelines, which are compared in its place.
         reads_ahead: Whether the stage reads elements before they are asked for.
         moves_to_device: Whether the stage moves elements to an accelerator.
         needs_callers_thread: Whether the stage cannot run on a prefetch thread.
@@ -72,8 +69,9 @@ class Plan(NamedTuple):
             asks for those items (`Context.wants_items`), keeps them, and calls this as they leave.
         redacted: Elements that hold a secret, and what a state stores in their place.
         inventory: The list of files of a built-in source, which a state stores once.
-        passes_holes: Whether the stage hands on the `Hole` of a removed element as it is, holds
-            none, and puts no other element at another position because of it.
+        passes_holes: Whether files may be removed although the stage stands before a full shuffle
+            or a shard. Each removed element is then a placeholder, a hole, which the stage has to
+            hand on as it is, without holding it or moving other elements because of it.
 
     Example:
         >>> from iterstate.engine import Plan
@@ -87,21 +85,19 @@ class Plan(NamedTuple):
     data: Mapping[str, Any] = _EMPTY
     arguments: tuple[Any, ...] | None = None
     stage: type | None = None
+    inline_stage: type | None = None
     upstream: Any = None
 
     length: Any = None
     endless: bool | None = None
     indexed: bool = False
     period: float | None = None
-    reorders: bool = False
 
     random: bool = False
     random_base: int | None = None
     varies_by_epoch: bool | None = None
 
     shard: tuple[int, int] | None = None
-    keeps_shard: bool = False
-    parallel_inputs: bool = False
 
     allows_resizing: bool = False
     allows_resharding: bool = False
@@ -109,7 +105,6 @@ class Plan(NamedTuple):
     adopts_input: bool = False
     one_to_one: bool = False
     ignores_values: bool = False
-    reshapes: bool = False
     keeps_elements: bool = False
     speed_only: bool = False
     reads_ahead: bool = False
@@ -120,8 +115,6 @@ class Plan(NamedTuple):
     inventory: Any = None
     passes_holes: bool = False
     implicit: bool = False
-    opens_pipelines: bool = False
-    only_drops: bool = False
 
 
 DEFAULT_PLAN = Plan(keeps_elements=True)
@@ -175,6 +168,7 @@ class Recipe(NamedTuple):
     upstream: Any  # None, a Recipe, or a list or dict of them.
     inputs: tuple[Recipe, ...]
     kind: str
+    role: Role
     settings: dict[str, Any]
     data: dict[str, Any]
     length: Any
@@ -207,7 +201,7 @@ class Recipe(NamedTuple):
     def looks_at_values(self) -> bool:
         """Whether other values from upstream may put its elements at other positions."""
         plan = self.plan
-        only_orders = (plan.random or plan.parallel_inputs) and not self.functions.given
+        only_orders = (plan.random or self.role.has_lanes) and not self.functions.given
         return not (self.one_to_one or plan.ignores_values or (plan.kind and only_orders))
 
     def has(self, flag: Flag) -> bool:
@@ -216,14 +210,14 @@ class Recipe(NamedTuple):
 
     def walk(self, every_lane: bool = False) -> Iterator[Recipe]:
         """This stage and those upstream, the sources first. One lane stands for all by default."""
-        for recipe in self.inputs[: 1 if self.plan.parallel_inputs and not every_lane else None]:
+        for recipe in self.inputs[: 1 if self.role.has_lanes and not every_lane else None]:
             yield from recipe.walk(every_lane)
         yield self
 
     def __repr__(self) -> str:
         shown = {**self.data, **self.settings, **self.plan.options}
         words = [f"{name}={brief(value)}" for name, value in shown.items() if name[0] != "_"]
-        inputs = list(map(repr, self.inputs[: 1 if self.plan.parallel_inputs else None]))
+        inputs = list(map(repr, self.inputs[: 1 if self.role.has_lanes else None]))
         if len(inputs) == 1:
             return f"{inputs[0]}.{self.kind}({', '.join(words)})"
         return f"{self.kind}({', '.join(inputs + words)})"
@@ -239,14 +233,14 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         settings["inputs"] = len(upstream) if type(upstream) is list else list(upstream)
     upstream = upstream if plan.upstream is None else plan.upstream
     inputs = tuple(keyed(upstream).values())
-    only = inputs[0] if len(inputs) == 1 else None
+    only, role = inputs[0] if len(inputs) == 1 else None, role_of(plan.kind, settings)
 
     depth, random_index, shards = 1, 0, list[tuple[int, int]]()
     endless = varies = may_be_random = False
     for recipe in inputs:
         depth = max(depth, recipe.depth + 1)
         random_index = max(random_index, recipe.random_index)
-        shards += () if plan.parallel_inputs else recipe.shards
+        shards += () if role.has_lanes else recipe.shards
         endless, varies = endless or recipe.endless, varies or recipe.varies_by_epoch
         may_be_random |= recipe.may_be_random
     if depth > MAX_DEPTH:
@@ -259,28 +253,29 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         settings["after_to_device"] = True
     length, indexed = plan.length, plan.indexed
     if stage.one_to_one and only:
-        length, indexed = only.length, only.indexed and stage.implements("read_at")
+        length, indexed = only.length, only.indexed and stage._implements("read_at")
     elif plan is DEFAULT_PLAN:
         endless = False
     endless = endless if length is None else length == ENDLESS
-    keeps_shard = plan.keeps_shard or plan.speed_only
+    keeps_shard = role.transforms or plan.speed_only
     planned_with = (stage, args, kwargs) if indexed and inputs and plan.upstream is None else None
     functions: dict[Any, Any] = {} if plan.kind else dict(enumerate(args))
     functions |= plan.options if plan.kind else {**kwargs, **plan.options}
     held = NO_FUNCTIONS
     if any(map(callable, functions.values())):
-        held = Functions(functions, plan.opens_pipelines, plan.only_drops)
+        held = Functions(functions, role.opens_pipelines, role.only_drops)
     args, kwargs = (args, kwargs) if plan.arguments is None else (plan.arguments, {})
     given = plan.stage or stage, args, kwargs, plan, upstream, inputs
     return Recipe(
         *given,
         kind=plan.kind or stage.__name__,
+        role=role,
         settings=settings,
         data=dict(plan.data),
         length=length,
         endless=endless if plan.endless is None else plan.endless,
         indexed=indexed,
-        period=plan.period or (only.period if only and not plan.parallel_inputs else math.inf),
+        period=plan.period or (only.period if only and not role.has_lanes else math.inf),
         depth=depth,
         random_index=(plan.random_base or random_index) + plan.random,
         shards=(*shards, plan.shard) if plan.shard else tuple(shards),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import CorruptError
+from ..store import trees, urls
 from .recipe import Recipe
-from .restore.withheld import withhold
+from .roles import Role, role_of
 
 # (recipe, position, state, *the inputs' snapshots). It is a bare tuple because one is taken for
 # every element. The state may be a function that gives the state.
@@ -28,6 +30,10 @@ class SavedStage(NamedTuple):
     state: Any
     inputs: list[SavedStage]
     traits: dict[str, Any] | None = None  # See `traits_of`. Format 1 has none.
+
+    @property
+    def role(self) -> Role:
+        return role_of(self.kind, self.settings, self.state, self.inputs)
 
     def walk(self) -> Iterator[SavedStage]:
         for saved in self.inputs:
@@ -75,6 +81,36 @@ def to_saved(snapshot: Snapshot, secrets: dict[int, Any] | None = None) -> Saved
     return SavedStage(recipe.kind, recipe.settings, recipe.data, position, state, upstream, traits)
 
 
+class Mark(NamedTuple):
+    """A leaf that was stored without its secret. The fields are part of the stored format."""
+
+    number: int  # Among the leaves of the state.
+    check: int  # See `urls.check_of`.
+    is_listed: bool  # Whether a source upstream has it in `Plan.redacted`.
+    signed_hosts: list[str]
+
+
+def withhold(state: Any, listed: Mapping[str, str]) -> tuple[Any, list[list[Any]]]:
+    """Return a state without its secrets, and the marks from which `with_marks` restores them."""
+    is_signed = urls.has_signature(state)
+    if not is_signed and not urls.has_options(state):
+        return state, []
+    marks, numbers = list[list[Any]](), count()
+
+    def hide(leaf: Any) -> Any:
+        number = next(numbers)
+        if isinstance(leaf, str) and leaf in listed:
+            public, is_listed = listed[leaf], True
+        elif isinstance(leaf, urls.UrlWithOptions) or (is_signed and urls.is_signed(leaf)):
+            public, is_listed = urls.public_form(leaf), False
+        else:
+            return leaf
+        marks.append([*Mark(number, urls.check_of(leaf), is_listed, urls.signed_hosts_in(public))])
+        return public
+
+    return trees.map_leaves(hide, state), marks
+
+
 def traits_of(recipe: Recipe) -> dict[str, Any]:
     """Return what a restore may need to know of a stage that is no longer there.
 
@@ -88,7 +124,8 @@ def traits_of(recipe: Recipe) -> dict[str, Any]:
     if identities := recipe.functions.identities():
         traits["functions"] = {name: identity.stored() for name, identity in identities.items()}
     if plan.optional:
-        flags = {"optional": True, "one_to_one": recipe.one_to_one, "reshapes": plan.reshapes}
+        flags = {"optional": True, "one_to_one": recipe.one_to_one}
+        flags["reshapes"] = bool(recipe.role.gives_batches)
         flags["random"] = plan.random or not plan.kind
         traits |= {name: True for name, is_set in flags.items() if is_set}
     return traits

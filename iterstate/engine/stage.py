@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ..errors import MismatchError
 from ..store import codec, trees
-from . import draws
+from . import draws, history
 from .blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
 from .context import Context
+from .node import Node
 from .recipe import DEFAULT_PLAN, Plan, Recipe, keyed
+from .restore.matching import Change, changes
 from .restore.outcome import Edit
-from .restore.rules import Change, RankStates, RestoreRules, changes, reshard_upstream
+from .restore.rules import RankStates, RestoreRules, reshard_upstream
 from .saved import SavedStage, Snapshot
-from .tracers import Numbered, Tracer
-
-if TYPE_CHECKING:
-    from .node import Node
+from .tracers import Tracer
 
 
 class Stage:
@@ -134,22 +133,12 @@ class Stage:
         return context if key is None else context.within(str(key))._replace(aligned=True)
 
     @classmethod
-    def for_pass(cls, recipe: Recipe, context: Context) -> Recipe:
-        """Return what runs in this pass. The sources of files use it after a change to those."""
-        return recipe
-
-    @classmethod
-    def for_tracing(cls, recipe: Recipe) -> Recipe:
-        """Return what runs for `Saver.origins`: the same stream, with no workers and no writing."""
-        return recipe
-
-    @classmethod
     def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
         """Return this rank's state from those of all `ranks` at another world size, or None."""
         return reshard_upstream(recipe, ranks, rules) if recipe.plan.allows_resharding else None
 
     @classmethod
-    def implements(cls, hook: str) -> bool:
+    def _implements(cls, hook: str) -> bool:
         """Return whether this class overrides the method named `hook`."""
         return getattr(cls, hook) is not getattr(Stage, hook)
 
@@ -190,15 +179,14 @@ class Stage:
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Restore the inputs from `saved.inputs`, compare the data, and then call `restore`."""
         recipe, inputs = self._iterstate_node.recipe, self._iterstate_node.inputs
-        shifts, found, removals = rules.report.shifts, [], len(rules.report.removed_paths)
+        found = []
         for key, upstream, state in zip(keyed(recipe.upstream), inputs, saved.inputs, strict=True):
-            known = len(shifts)
             branch = key is not None and f"input {key!r} of {recipe.label}"
-            upstream.load(state, rules.within(branch) if branch else rules.upstream_of(recipe))
-            found.append(set(shifts[known:]))
-        if len(found) > 1 and any(found):
-            rules.check_shifted_alike(recipe, found)
-        if recipe.plan.keeps_elements and rules.removal_test(recipe, removals)(saved.state):
+            inner = rules.within(branch) if branch else rules.upstream_of(recipe)
+            found.append(upstream.load(state, inner))
+        if len(found) > 1 and rules.outcome.shifts:
+            history.hooks.check_aligned(recipe, found, rules)
+        if recipe.plan.keeps_elements and rules.removal_test(recipe, rules.outcome)(saved.state):
             raise MismatchError(
                 f"{rules.name(recipe)} holds the path of a removed file, and cannot drop it. Put "
                 "the file back to resume, and remove it at a later checkpoint"
@@ -251,8 +239,6 @@ class Stage:
 
 class IndexedSource(Stage):
     """A base for stages that do all their reading through `read_at`."""
-
-    tracer: ClassVar[type[Tracer] | None] = Numbered
 
     def read(self, n: int) -> Block:
         start = self.node.position

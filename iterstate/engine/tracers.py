@@ -1,23 +1,11 @@
-"""How a stage tells which of its inputs went into each element. Only tracing.py makes a tracer."""
+"""How a stage tells which of its inputs went into each element. Only replay/ makes a tracer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-# A Record, an Unknown, a tuple or list of origins, or a function that gives one when it is wanted.
+# A record, an Unknown, a tuple or list of origins, or a function that gives one when it is wanted.
 Origin: TypeAlias = Any
-
-
-class Record(NamedTuple):
-    file: str | None
-    number: int
-
-
-class WholeFile(Record):
-    """A path, which is one record until a stage takes the file apart."""
-
-    __slots__ = ()
 
 
 class Unknown(NamedTuple):
@@ -25,21 +13,7 @@ class Unknown(NamedTuple):
     file: str | None = None
 
 
-class Rows(tuple[Origin, ...]):
-    """The origins of a batch, where it is certain that each belongs to the row at its place."""
-
-    __slots__ = ()
-
-
 RESTORED = Unknown("a stage held it when the run was changed, resized or given another state")
-
-
-def leaves(origin: Origin) -> Iterator[Record | Unknown]:
-    if isinstance(origin, Record | Unknown):
-        yield origin
-    else:
-        for part in [origin()] if callable(origin) else origin:
-            yield from leaves(part)
 
 
 class Tracer:
@@ -105,31 +79,3 @@ class Tracer:
     def _take_at(self, position: int) -> Origin:
         """As `take`, after `read_at`."""
         return self.take(position)
-
-
-class Selected(Tracer):
-    """For a stage that hands on the input that it read last, or else an element of no record."""
-
-    last: Origin = ()
-
-    def add(self, element: Any, origin: Origin, upstream: Any) -> None:
-        self.last = origin
-
-    def take(self, position: int) -> Origin:
-        last, self.last = self.last, ()
-        return last
-
-
-class Mapped(Selected):
-    """For a stage that gives a function of the input that it read last."""
-
-    def take(self, position: int) -> Origin:
-        last = super().take(position)
-        return [last] if type(last) is Rows else last  # The function may have moved the rows.
-
-
-class Numbered(Tracer):
-    """For a source without files, whose records are numbered by their positions."""
-
-    def take(self, position: int) -> Origin:
-        return Record(None, position)

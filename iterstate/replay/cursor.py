@@ -4,9 +4,9 @@ from itertools import islice
 from typing import Any
 
 from ..checkpoint.records.journal import Move
+from ..engine.iterator import InlineIterator
 from ..engine.recipe import Recipe
 from ..engine.saved import CATCH_UP, to_saved
-from ..engine.side import SideIterator
 from ..store import codec
 
 _COMPARED = 3  # How many elements tell whether two states that look unlike give one stream.
@@ -23,7 +23,7 @@ class Cursor:
     """
 
     def __init__(
-        self, recipe: Recipe, has_epochs: bool, iterator_class: type[SideIterator[Any]]
+        self, recipe: Recipe, has_epochs: bool, iterator_class: type[InlineIterator[Any]]
     ) -> None:
         self.recipe, self.has_epochs = recipe, has_epochs
         self.iterator = iterator_class(recipe)

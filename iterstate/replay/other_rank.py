@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..engine.recipe import HasRecipe, Recipe, make_recipe
+from ..engine.roles import share_names
 from ..engine.saved import SavedStage
-
-# The names of the arguments in which a stage that divides among ranks takes its share.
-_NAMES = ("rank", "world_size"), ("index", "count")
 
 
 def as_saved(recipe: Recipe, saved: SavedStage) -> Recipe:
@@ -17,7 +15,7 @@ def as_saved(recipe: Recipe, saved: SavedStage) -> Recipe:
     Nothing is checked here. Loading the state into the result does that.
     """
     # For each kind of stage that divides among ranks, whether its inputs are lanes.
-    dividers = {one.kind: one.plan.parallel_inputs for one in recipe.walk() if one.plan.shard}
+    dividers = {one.kind: one.role.has_lanes for one in recipe.walk() if one.plan.shard}
     shards = list(_saved_shards(saved, dividers))
     if len(shards) != len(recipe.shards) and len(set(shards)) == 1:  # Some inputs were not open.
         shards = shards[:1] * len(recipe.shards)
@@ -31,12 +29,8 @@ def _saved_shards(saved: SavedStage, dividers: dict[str, bool]) -> Iterator[tupl
     """Yield the shards in the order of `Recipe.shards`, which leaves out those within lanes."""
     for upstream in () if dividers.get(saved.kind) else saved.inputs:
         yield from _saved_shards(upstream, dividers)
-    if saved.kind in dividers and (names := _names_in(saved.settings)):
-        yield saved.settings[names[0]], saved.settings[names[1]]
-
-
-def _names_in(values: Any) -> tuple[str, str] | None:
-    return next((names for names in _NAMES if all(name in values for name in names)), None)
+    if saved.kind in dividers and (share := saved.role.share):
+        yield share
 
 
 def _planned_again(value: Any, shards: dict[tuple[int, int], tuple[int, int]]) -> Any:
@@ -64,7 +58,7 @@ def _planned_again(value: Any, shards: dict[tuple[int, int], tuple[int, int]]) -
     if value.plan.shard:
         bound = inspect.signature(stage.plan).bind(upstream, *args, **kwargs)
         shard = shards.get(value.plan.shard, value.plan.shard)
-        bound.arguments.update(zip(_names_in(bound.arguments) or (), shard, strict=False))
+        bound.arguments.update(zip(share_names(bound.arguments) or (), shard, strict=False))
         args, kwargs = bound.args[1:], bound.kwargs
     return make_recipe(stage, upstream, *args, **kwargs)
 

@@ -14,9 +14,9 @@ from ..checkpoint.coordinator import Coordinator
 from ..checkpoint.folder.catalog import Catalog, storage_errors
 from ..checkpoint.folder.manifest import REPLICATED, Manifest, rank_part, read_part
 from ..checkpoint.records.journal import Move, iterator_of
+from ..engine.iterator import InlineIterator
 from ..engine.resumable import RestoreOptions, unpack_all
 from ..engine.saved import unflatten
-from ..engine.side import SideIterator
 from ..errors import CorruptError, MismatchError, quoted
 from ..store import codec, generators
 from .cursor import Cursor, OffTrack
@@ -164,7 +164,7 @@ class Replay:
     def load(
         self,
         manifest: Manifest | None,
-        iterator_class: type[SideIterator[Any]] = SideIterator,
+        iterator_class: type[InlineIterator[Any]] = InlineIterator,
         allow: list[str] | None = None,
     ) -> Cursor:
         """Return a cursor at a checkpoint. Without `allow`, refuse even the least difference."""
@@ -191,7 +191,7 @@ class Replay:
         return cursor
 
     def follow(
-        self, route: Route, iterator_class: type[SideIterator[Any]] = SideIterator
+        self, route: Route, iterator_class: type[InlineIterator[Any]] = InlineIterator
     ) -> Cursor:
         """Return a cursor that stands just before the step."""
         moves, allow = route.moves, None

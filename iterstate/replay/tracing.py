@@ -12,23 +12,23 @@ from typing import Any, TypeVar
 
 from ..engine.blocks import Block, Offsets, Positions
 from ..engine.context import Context
+from ..engine.iterator import InlineIterator
 from ..engine.node import Node
 from ..engine.recipe import Recipe
-from ..engine.restore.rules import Report, RestoreRules
 from ..engine.resumable import Action, RestoreOptions
 from ..engine.saved import to_saved
-from ..engine.side import SideIterator, SideNode
-from ..engine.tracers import RESTORED, Origin, Record, Tracer, Unknown, leaves
+from ..engine.tracers import RESTORED, Origin, Tracer
+from .tracers import Record, leaves, tracer_for
 
 T = TypeVar("T", covariant=True)
 
 
-class TracingNode(SideNode):
+class TracingNode(Node):
     """Reports the origin of each element that it gives to its `reader`."""
 
     reader: TracingNode | None = None
     tracer: Tracer | None = None  # It is made at the first read.
-    is_passing = False
+    is_passing = False  # Whether nobody wants the origins of the elements that are being read.
 
     def __init__(
         self, recipe: Recipe, context: Context, lazy: bool = False, meter: Any = None
@@ -36,9 +36,6 @@ class TracingNode(SideNode):
         self.early: list[tuple[Any, Origin, Node]] = []  # What arrived before the first read.
         self.unreported: list[tuple[Any, Origin, Node]] = []  # What it gave with no reader yet.
         super().__init__(recipe, context, meter=meter)
-        tracer = type(self.stage).tracer  # A user's stage may have put the name to another use.
-        is_known = isinstance(tracer, type) and issubclass(tracer, Tracer)
-        self.tracer_class: Any = tracer if is_known else _Untraceable
         for node in self.inputs:
             self.adopt(node)
 
@@ -53,12 +50,12 @@ class TracingNode(SideNode):
         return self.adopt(node)  # type: ignore[no-any-return]
 
     def start_tracer(self) -> Tracer:
-        self.tracer = tracer = self.tracer_class(self.stage)
+        self.tracer = tracer = tracer_for(self.stage)
         while self.early:
             early, self.early = self.early, []
             for arrival in early:
                 tracer.add(*arrival)
-        return tracer  # type: ignore[no-any-return]
+        return tracer
 
     def report(self, element: Any, origin: Origin) -> None:
         if (reader := self.reader) is None:
@@ -129,19 +126,8 @@ class TracingNode(SideNode):
         return None
 
 
-class _Untraceable(Tracer):
-    def __init__(self, stage: Any) -> None:
-        self.origin = Unknown(f"{stage._iterstate_node.recipe.label}, has no tracer")
-
-    def add(self, element: Any, origin: Origin, upstream: Any) -> None:
-        pass
-
-    def take(self, position: int) -> Origin:
-        return self.origin
-
-
-class TracingIterator(SideIterator[T]):
-    """A side iterator that knows the records of the element that it delivered last."""
+class TracingIterator(InlineIterator[T]):
+    """An inline iterator that knows the records of the element that it delivered last."""
 
     _node_class = TracingNode
     _origin: Origin = ()
@@ -167,8 +153,8 @@ class TracingIterator(SideIterator[T]):
     def __next__(self) -> T:
         with self._lock:
             element = super().__next__()
-            root: Any = self._runner.node
-            _, self._origin, _ = root.inputs[0].unreported.pop()
+            last: Any = self._runner.node
+            _, self._origin, _ = last.unreported.pop()
             return element
 
     def _begin(self, epoch: int, after: Any = None) -> None:
@@ -192,8 +178,8 @@ class TracingIterator(SideIterator[T]):
         missing = stages[1] - first[1]
         if not self._finished and info.epoch == first_info.epoch and missing > 0:
             with contextlib.suppress(Exception):  # It may compute what was skipped the first time.
-                node = self._runner.start(self._recipe, info)
-                node.load(to_saved(first), RestoreRules(Report()))
+                node = self._runner.start(self, info)
+                node.load(to_saved(first))
                 if node.read_selected(missing)[1] == missing:
                     return node
         return super()._rebuild()

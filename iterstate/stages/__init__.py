@@ -1,3 +1,5 @@
-"""One stage a file: a function that checks the arguments and plans the node, and the stage."""
+"""The built-in stages, one in each file. They are written as a user's own would be.
 
-from . import restart as restart  # It tells the engine when a pass has to start again.
+A file opens with how its stage reads and saves. The `plan`, which checks the arguments, and the
+optional hooks follow, and last the stage's `Role`. filter.py is the shortest example.
+"""

@@ -3,30 +3,15 @@
 from typing import Any
 
 from .. import args
-from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, grouped
 from ..engine.recipe import ENDLESS
 from ..errors import MismatchError
 from .collate import Collator
-from .tracers import BatchTracer
 
 
 class Batch(Stage):
-    tracer = BatchTracer
     takes_lazy_blocks = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, size: int, drop_remainder: Any, pad: Any, collate: Any) -> Plan:
-        size, length = args.whole("size", size, 1), upstream.length
-        if collate is not None and pad is not None:
-            raise ValueError("pad has no effect with your own collate. Give one of them")
-        if length not in (None, ENDLESS):
-            length = _count_batches(length, size, drop_remainder)
-        settings = {"size": size, "drop_remainder": bool(drop_remainder)}
-        collator = Collator(pad, collate)
-        plan = Plan("batch", settings, collator.options, arguments=(size, drop_remainder, collator))
-        plan = plan._replace(length=length, allows_resizing=True, allows_resharding=True)
-        return plan._replace(optional=True, ignores_values=True, reshapes=True)
 
     def __init__(self, upstream: Node, size: int, drop_remainder: bool, collator: Collator) -> None:
         self.upstream, self.collator = upstream, collator.watched_in(self.node.context)
@@ -43,6 +28,19 @@ class Batch(Stage):
             except Exception as error:
                 raise self.node.annotate(error, self.node.position + len(out))
         return out
+
+    @classmethod
+    def plan(cls, upstream: Recipe, size: int, drop_remainder: Any, pad: Any, collate: Any) -> Plan:
+        size, length = args.whole("size", size, 1), upstream.length
+        if collate is not None and pad is not None:
+            raise ValueError("pad has no effect with your own collate. Give one of them")
+        if length not in (None, ENDLESS):
+            length = _count_batches(length, size, drop_remainder)
+        settings = {"size": size, "drop_remainder": bool(drop_remainder)}
+        collator = Collator(pad, collate)
+        plan = Plan("batch", settings, collator.options, arguments=(size, drop_remainder, collator))
+        plan = plan._replace(length=length, allows_resizing=True, allows_resharding=True)
+        return plan._replace(optional=True, ignores_values=True)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         size, node = self.size, self.node
@@ -77,3 +75,7 @@ class Batch(Stage):
 
 def _count_batches(elements: int, size: int, drop_remainder: bool) -> int:
     return elements // size if drop_remainder else -(-elements // size)
+
+
+class _BatchRole(Role, kinds=["batch"]):
+    keeps_all = gives_batches = True

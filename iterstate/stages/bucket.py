@@ -8,33 +8,15 @@ from itertools import pairwise
 from typing import Any
 
 from .. import args
-from ..engine import Edit, Node, Plan, Recipe, Stage
+from ..engine import Edit, Node, Plan, Recipe, Role, Stage
 from ..engine.blocks import Block
 from ..store import trees
 from .collate import Collator
 from .measure import Measure
-from .tracers import BucketTracer
 
 
 class Bucket(Stage):
     """A bucket's list is only appended to, or replaced. So a snapshot is the lists and lengths."""
-
-    tracer = BucketTracer
-
-    @classmethod
-    def plan(cls, upstream: Recipe, length: Any, edges: Any, sizes: Any, *collating: Any) -> Plan:
-        edges = list(map(_boundary, edges))
-        sizes = [args.whole("each batch size", size, 1) for size in sizes]
-        if any(low >= high for low, high in pairwise(edges)):
-            raise ValueError(f"boundaries must rise, not {edges}")
-        if len(sizes) != len(edges) + 1:
-            raise ValueError(
-                f"{len(edges)} boundaries make {len(edges) + 1} buckets, "
-                f"but there are {len(sizes)} batch_sizes"
-            )
-        settings, collator = {"boundaries": edges, "batch_sizes": sizes}, Collator(*collating)
-        options = {"length": args.function("length", length), **collator.options}
-        return Plan("bucket", settings, options, arguments=(length, collator), keeps_elements=True)
 
     def __init__(self, upstream: Node, length: Callable[[Any], float], collator: Collator) -> None:
         self.upstream, self.length = upstream, Measure("length", length)
@@ -66,11 +48,33 @@ class Bucket(Stage):
     def restore(self, state: Any) -> None:
         self.buckets = state["buckets"]
 
+    @classmethod
+    def plan(cls, upstream: Recipe, length: Any, edges: Any, sizes: Any, *collating: Any) -> Plan:
+        edges = list(map(_boundary, edges))
+        sizes = [args.whole("each batch size", size, 1) for size in sizes]
+        if any(low >= high for low, high in pairwise(edges)):
+            raise ValueError(f"boundaries must rise, not {edges}")
+        if len(sizes) != len(edges) + 1:
+            raise ValueError(
+                f"{len(edges)} boundaries make {len(edges) + 1} buckets, "
+                f"but there are {len(sizes)} batch_sizes"
+            )
+        settings, collator = {"boundaries": edges, "batch_sizes": sizes}, Collator(*collating)
+        options = {"length": args.function("length", length), **collator.options}
+        return Plan("bucket", settings, options, arguments=(length, collator), keeps_elements=True)
+
     def count_held(self, edit: Edit) -> int:
         return sum(map(len, self.buckets))
 
     def data_fingerprint(self) -> Any:
         return self.collator.fingerprint
+
+
+class _BucketRole(Role, kinds=["bucket"]):
+    keeps_all = gives_batches = selects_by_value = True
+
+    def summary(self) -> dict[str, Any]:
+        return {"held": sum(map(len, self.state["buckets"]))}
 
 
 def _boundary(edge: Any) -> float:

@@ -11,11 +11,11 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..engine import Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
-from ..engine.blocks import Block
+from ..engine import Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
+from ..engine.blocks import Block, Offsets
 from ..engine.functions.values import is_path
 from ..engine.restore.function_edits import refusal
-from ..engine.restore.rules import Report
+from ..engine.roles import Counts
 from ..engine.saved import to_saved
 from ..engine.stats import counts
 from ..errors import UnstorableError, quoted, warn
@@ -71,26 +71,6 @@ class Cache(Stage):
     """Its state is its position, and the counts of any mix. `upstream` only says what is cached."""
 
     one_to_one = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, path: str | os.PathLike[str] | None, key: str) -> Plan:
-        if not isinstance(key, str):
-            raise TypeError(f"key must be a string, not {key!r}")
-        if upstream.endless:
-            warn("cache() follows an endless pipeline, so it grows for ever. Cache before repeat")
-        options = {"key": key} if path is None else {"path": os.fspath(path), "key": key}
-        store = _Memory() if path is None else open_store(path)
-        return Plan("cache", options=options, arguments=(store, key), varies_by_epoch=False)
-
-    @classmethod
-    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
-        return context._replace(passes=(0,), is_reread=True)
-
-    @classmethod
-    def for_tracing(cls, recipe: Recipe) -> Recipe:
-        from .cache_tracing import TracingCache
-
-        return recipe._replace(stage=TracingCache)
 
     def __init__(self, upstream: Node, store: _Memory | Folder, key: str) -> None:
         self.upstream, self.store, self.key = upstream, store, key
@@ -184,7 +164,7 @@ class Cache(Stage):
         self.piece, self.span = Piece([], None, False), (at, at)
         self.filler = filler = self.node.build(self.node.recipe.inputs[0], self.upstream.context)
         if after:
-            filler.load(to_saved(after), RestoreRules(Report()))
+            filler.load(to_saved(after))
         filler.read_selected(at - filler.position)
 
     def fill(self, filler: Node, n: int) -> Block:
@@ -243,12 +223,27 @@ class Cache(Stage):
             text = f"{rules.name(self.node.recipe)} follows a function that gives other results"
             if "functions" not in rules.allow:
                 raise refusal(text, f"Another element now stands at position {saved.position - 1}")
-            rules.report.warnings.append(text)
+            rules.outcome.warnings.append(text)
 
     def save(self) -> Any:
         if self.last and self.deciding:
             return _Place(self.counts, self.deciding, self.last[0])
         return self.restored or self.counts or None
+
+    @classmethod
+    def plan(cls, upstream: Recipe, path: str | os.PathLike[str] | None, key: str) -> Plan:
+        if not isinstance(key, str):
+            raise TypeError(f"key must be a string, not {key!r}")
+        if upstream.endless:
+            warn("cache() follows an endless pipeline, so it grows for ever. Cache before repeat")
+        options = {"key": key} if path is None else {"path": os.fspath(path), "key": key}
+        store = _Memory() if path is None else open_store(path)
+        plan = Plan("cache", options=options, arguments=(store, key), varies_by_epoch=False)
+        return plan._replace(inline_stage=ReadOnlyCache)
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        return context._replace(passes=(0,), is_reread=True)
 
     def close(self) -> None:
         filler, self.filler = self.filler, None
@@ -261,6 +256,53 @@ class Cache(Stage):
                 filler.close()
 
 
-counts.COUNTERS["cache"] = counts.Counter(
-    lambda state, _: counts.from_saved(_counts_in(state)), lambda *_: [None]
-)
+class ReadOnlyCache(Cache):
+    """Gives an element from the cache where that has it, as the run has done. It stores none."""
+
+    spans: list[Span] | None = None  # Those of the pieces to come, the next one last.
+
+    def read(self, n: int) -> Block:
+        out: list[Any] = []
+        while len(out) < n and (block := self.element_at(self.node.position + len(out))):
+            out += block
+        return out
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
+        length = self.node.recipe.length
+        if offsets or length is None:
+            return None
+        return [], max(0, min(n, length - self.node.position))
+
+    def element_at(self, at: int) -> Block:
+        return self.computed_at(at) if (stored := self.stored_at(at)) is None else stored
+
+    def computed_at(self, at: int) -> Block:
+        if not self.filler:
+            self.filler = self.node.build(self.node.recipe.inputs[0], self.upstream.context)
+        self.filler.read_selected(at - self.filler.position)
+        return self.filler.read(1)
+
+    def stored_at(self, at: int) -> list[Any] | None:
+        """Return a list of the stored element, an empty one at the end, or None if it is absent."""
+        start, stop = self.span
+        if at >= stop and not self.piece.last:
+            if self.spans is None:
+                self.spans = sorted(self.pieces, reverse=True)
+            while self.spans and self.spans[-1][0] <= at:
+                span = self.spans.pop()
+                if span[1] >= at and (piece := self.pieces.get(span)):
+                    self.piece, self.span = piece, span
+                    return self.stored_at(at)
+        if at < stop:
+            return trees.copy_each(self.piece.elements[at - start : at - start + 1])
+        return [] if self.piece.last else None
+
+    def flush(self) -> None:
+        pass
+
+
+class _CacheRole(Role, kinds=["cache"]):
+    caches = keeps_all = may_read_files = True
+
+    def counts(self) -> Counts:
+        return counts.from_saved(_counts_in(self.state))

@@ -5,27 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..engine import Context, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Context, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, gather, shifted
-from ..engine.tracers import Selected
 
 
 class Concat(Stage):
-    tracer = Selected
     takes_lazy_blocks = True
     current = 0  # The index of the input that is being read.
-
-    @classmethod
-    def plan(cls, upstream: list[Recipe]) -> Plan:
-        lengths = [recipe.length for recipe in upstream]
-        length = None if None in lengths else sum(lengths)
-        indexed = all(recipe.indexed for recipe in upstream)
-        plan = Plan("concat", length=length, indexed=indexed, reorders=True, ignores_values=True)
-        return plan._replace(passes_holes=True)
-
-    @classmethod
-    def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
-        return context.within(key)  # One input runs at a time, so they share their workers.
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
@@ -57,9 +43,29 @@ class Concat(Stage):
     def save(self) -> Any:
         return self.current
 
+    @classmethod
+    def plan(cls, upstream: list[Recipe]) -> Plan:
+        lengths = [recipe.length for recipe in upstream]
+        length = None if None in lengths else sum(lengths)
+        indexed = all(recipe.indexed for recipe in upstream)
+        return Plan(
+            "concat", length=length, indexed=indexed, ignores_values=True, passes_holes=True
+        )
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
+        return context.within(key)  # One input runs at a time, so they share their workers.
+
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         self.current = saved.state
         for key, (node, state) in enumerate(zip(self.upstream, saved.inputs, strict=True)):
             node.load(state, rules.within(f"input {key} of {self.node.recipe.label}"))
             if key < self.current:  # Checking its state may have opened a file.
                 node.finish()
+
+
+class _ConcatRole(Role, kinds=["concat"]):
+    concatenates = is_stateless = keeps_all = reorders = True
+
+    def has_finished(self, index: int) -> bool:
+        return bool(index < self.state)

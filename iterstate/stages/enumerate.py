@@ -1,20 +1,18 @@
 """Elements with their positions."""
 
-from ..engine import Plan, Recipe, Stage
+from ..engine import Plan, Recipe, Role, Stage
 from ..engine.blocks import Block, Offsets, Positions, scaled
-from ..engine.tracers import Mapped
 
 
 class Enumerate(Stage):
-    tracer = Mapped
     one_to_one = True
+
+    def read(self, n: int) -> Block:
+        return list(enumerate(self.upstream.read(n), self.node.position))
 
     @classmethod
     def plan(cls, upstream: Recipe) -> Plan:
         return Plan("enumerate")
-
-    def read(self, n: int) -> Block:
-        return list(enumerate(self.upstream.read(n), self.node.position))
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         block, passed = self.upstream.read_selected(n, offsets)
@@ -22,3 +20,7 @@ class Enumerate(Stage):
 
     def read_at(self, positions: Positions) -> Block:
         return list(zip(positions.tolist(), self.upstream.read_at(positions), strict=True))
+
+
+class _EnumerateRole(Role, kinds=["enumerate"]):
+    is_stateless = keeps_positions = True

@@ -4,20 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .. import args
-from ..engine import Node, Plan, Recipe, Stage
+from ..engine import Node, Plan, Recipe, Role, Stage
 from ..engine.blocks import Block, LazyBlock
-from ..engine.tracers import Selected
 from ..engine.watch import FOR_FILTERS, watch_for
 
 
 class Filter(Stage):
-    tracer = Selected
-
-    @classmethod
-    def plan(cls, upstream: Recipe, fn: Callable[[Any], object]) -> Plan:
-        options = {"fn": args.function("fn", fn)}
-        return Plan("filter", options=options, optional=True, only_drops=True)
-
     def __init__(self, upstream: Node, fn: Callable[[Any], object]) -> None:
         self.upstream, self.fn = upstream, fn
         self.watch = watch_for(self.node.context, fn, "the function of a filter", FOR_FILTERS)
@@ -36,6 +28,11 @@ class Filter(Stage):
                 raise self.node.annotate(error, position)
         return kept
 
+    @classmethod
+    def plan(cls, upstream: Recipe, fn: Callable[[Any], object]) -> Plan:
+        options = {"fn": args.function("fn", fn)}
+        return Plan("filter", options=options, optional=True)
+
     def read_available(self) -> LazyBlock | None:
         start, used = self.upstream.position, [0]  # How many inputs each count of outputs took.
 
@@ -53,3 +50,7 @@ class Filter(Stage):
             return None
         upstream_after = inputs.save_after
         return LazyBlock(inputs, keep, save_after=lambda n: (None, upstream_after(used[n])))
+
+
+class _FilterRole(Role, kinds=["filter"]):
+    is_stateless = only_drops = selects_by_value = True

@@ -6,24 +6,16 @@ from itertools import islice
 from typing import Any
 
 from .. import args
-from ..engine import Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.listing_scope import call_with, seen_files
 from ..errors import MismatchError, UnstorableError
 from ..store import trees
 from .collate import unstack
-from .tracers import FlatMapTracer, UnbatchTracer
 
 
 class FlatMap(Stage):
     """The state holds the element that is being expanded. A restore expands it again."""
-
-    tracer = FlatMapTracer
-
-    @classmethod
-    def plan(cls, upstream: Recipe, fn: Callable[[Any], Iterable[Any]]) -> Plan:
-        options = {"fn": args.function("fn", fn)}
-        return Plan("flat_map", options=options, keeps_elements=True)
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Iterable[Any]]) -> None:
         self.upstream, self.fn = upstream, fn
@@ -66,6 +58,11 @@ class FlatMap(Stage):
     def save(self) -> Any:
         return {"held": self.held, "used": self.used}
 
+    @classmethod
+    def plan(cls, upstream: Recipe, fn: Callable[[Any], Iterable[Any]]) -> Plan:
+        options = {"fn": args.function("fn", fn)}
+        return Plan("flat_map", options=options, keeps_elements=True)
+
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         is_removed = rules.load_upstream(self.upstream, saved.inputs[0], self.node.recipe)
         state = trees.copy(rules.relocate(saved.state))
@@ -81,8 +78,15 @@ class FlatMap(Stage):
 
 
 class Unbatch(FlatMap):
-    tracer = UnbatchTracer
-
     @classmethod
     def plan(cls, upstream: Recipe, *_: Any) -> Plan:
         return Plan("unbatch", arguments=(unstack,), keeps_elements=True)
+
+
+class _FlatMapRole(Role, kinds=["flat_map"]):
+    expands = selects_by_value = may_read_files = True
+    gives_batches = False
+
+
+class _UnbatchRole(Role, kinds=["unbatch"]):
+    keeps_all, gives_batches = True, False

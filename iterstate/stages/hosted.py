@@ -17,7 +17,7 @@ from ..engine.context import Run
 from ..engine.saved import to_saved
 from ..workers.hosting import Bundle
 from ..workers.transport.worker import Seat
-from .read_ahead import ShardReader, reopened
+from .read_ahead import Direct, ShardReader, reopened
 from .to_device import NOT_IN_A_WORKER
 
 if TYPE_CHECKING:
@@ -40,28 +40,6 @@ class Hosted(Stage):
     remote: RemotePipeline | None = None
     chunk: Chunk
     is_set_aside = False  # Whether the upstream's stages were closed after a restore.
-
-    @classmethod
-    def plan(cls, upstream: Recipe, hosting: Hosting) -> Plan:
-        executor = hosting.executor
-        on_threads = workers.runs_on_threads(executor)
-        if not on_threads and upstream.has("moves_to_device"):
-            raise ValueError(NOT_IN_A_WORKER)
-        if (on_threads or workers.is_dask_client(executor)) and needs_callers_thread(upstream):
-            raise ValueError(
-                "a map with global_seed cannot run on a thread that shares the global generators "
-                'with other work. Use executor="process", here or on that map'
-            )
-        options = {"n": hosting.ahead} if hosting.ahead else {"workers": hosting.workers}
-        plan = Plan("prefetch", {}, options | {"executor": executor}, speed_only=True)
-        plan = plan._replace(implicit=not hosting.ahead)  # A lane's is the work of `lanes`.
-        return plan._replace(reads_ahead=True, make_elements=upstream.plan.make_elements)
-
-    @classmethod
-    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
-        on_threads = workers.runs_on_threads(recipe.args[0].executor)
-        in_worker = context.in_worker_process or not on_threads
-        return context._replace(in_background=on_threads, in_worker_process=in_worker)
 
     def __init__(self, upstream: Node, hosting: Hosting) -> None:
         self.upstream, self.hosting = upstream, hosting
@@ -109,6 +87,29 @@ class Hosted(Stage):
             out.append(self.elements.pop())
             self.position += 1
         return out
+
+    @classmethod
+    def plan(cls, upstream: Recipe, hosting: Hosting) -> Plan:
+        executor = hosting.executor
+        on_threads = workers.runs_on_threads(executor)
+        if not on_threads and upstream.has("moves_to_device"):
+            raise ValueError(NOT_IN_A_WORKER)
+        if (on_threads or workers.is_dask_client(executor)) and needs_callers_thread(upstream):
+            raise ValueError(
+                "a map with global_seed cannot run on a thread that shares the global generators "
+                'with other work. Use executor="process", here or on that map'
+            )
+        options = {"n": hosting.ahead} if hosting.ahead else {"workers": hosting.workers}
+        plan = Plan("prefetch", {}, options | {"executor": executor}, speed_only=True)
+        plan = plan._replace(inline_stage=Direct)
+        plan = plan._replace(implicit=not hosting.ahead)  # A lane's is the work of `lanes`.
+        return plan._replace(reads_ahead=True, make_elements=upstream.plan.make_elements)
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        on_threads = workers.runs_on_threads(recipe.args[0].executor)
+        in_worker = context.in_worker_process or not on_threads
+        return context._replace(in_background=on_threads, in_worker_process=in_worker)
 
     def receive(self) -> bool:
         if not self.remote:

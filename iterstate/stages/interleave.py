@@ -6,16 +6,26 @@ from functools import cache, partial
 from typing import Any
 
 from .. import args
-from ..engine import Change, Context, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import (
+    Change,
+    Context,
+    Edit,
+    Node,
+    Plan,
+    Recipe,
+    RestoreRules,
+    Role,
+    SavedStage,
+    Stage,
+)
 from ..engine.blocks import Block
 from ..engine.context import Run
 from ..engine.functions import built_on_the_run
 from ..engine.listing_scope import call_with, seen_files
 from ..engine.recipe import ENDLESS, recipe_of
+from ..engine.roles import Counts
 from ..engine.saved import flatten, to_saved, unflatten
-from ..engine.side import SideNode
 from ..engine.stats import counts
-from ..engine.tracers import Selected
 from ..errors import DataError, MismatchError
 from ..store import trees
 
@@ -24,15 +34,6 @@ _MAX_EMPTY_INPUTS = 10_000
 
 class Interleave(Stage):
     """There are `cycle` slots, each with one open pipeline. They each give `block_size` in turn."""
-
-    tracer = Selected
-
-    @classmethod
-    def plan(cls, upstream: Recipe, fn: Callable[[Any], Any], cycle: int, block: int) -> Plan:
-        settings = {"cycle": args.whole("cycle", cycle, 1), "block": args.whole("block", block, 1)}
-        plan = Plan("interleave", settings, {"fn": args.function("fn", fn)}, keeps_elements=True)
-        # It counts as random, because the pipelines that it opens may draw and need their own keys.
-        return plan._replace(random=True, period=ENDLESS, opens_pipelines=True)
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> None:
         self.upstream, self.cycle, self.block_size = upstream, int(cycle), int(block)
@@ -85,10 +86,7 @@ class Interleave(Stage):
     def close_slot(self, slot: int) -> None:
         node = self.opened.pop(slot)
         if counts.may_have_counts(node.recipe):
-            found = counts.counts_in(node.snapshot())
-            found = {(counts.OPENED, *path): sources for path, sources in found.items()}
-            found = counts.summed(counts.from_saved(self.saved_counts), found)
-            self.saved_counts = counts.saved_form(found)
+            self.saved_counts = counts.kept(self.saved_counts, node.snapshot(), counts.OPENED)
         self.node.close_input(node)
 
     def warn_of_overlaps(self, inner: Recipe) -> None:
@@ -114,11 +112,17 @@ class Interleave(Stage):
             return partial(_with_sample, state, self.sample)
         return state | {"counts": self.saved_counts} if self.saved_counts else state
 
+    @classmethod
+    def plan(cls, upstream: Recipe, fn: Callable[[Any], Any], cycle: int, block: int) -> Plan:
+        settings = {"cycle": args.whole("cycle", cycle, 1), "block": args.whole("block", block, 1)}
+        plan = Plan("interleave", settings, {"fn": args.function("fn", fn)}, keeps_elements=True)
+        # It counts as random, because the pipelines that it opens may draw and need their own keys.
+        return plan._replace(random=True, period=ENDLESS)
+
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         upstream, *opened = saved.inputs
-        known = len(rules.report.removed_paths)
         is_removed = rules.load_upstream(self.upstream, upstream, self.node.recipe)
-        del rules.report.removed_paths[known:]  # What comes out of this stage has been read.
+        rules.outcome.removed_paths.clear()  # What comes out of this stage has been read.
         self.turn, self.taken = saved.state["turn"], min(saved.state["taken"], self.block_size - 1)
         if rules.past and (sample := saved.state.get("sample")):
             with _first_input(self.node.recipe, self.node.context, self.upstream.context) as first:
@@ -182,15 +186,15 @@ def _inner_context(recipe: Recipe, context: Context, position: int, element: Any
 
 @contextlib.contextmanager
 def _first_input(recipe: Recipe, context: Context, outer: Context) -> Iterator[Node | None]:
-    """Build the first pipeline on the side. `outer` is the context of the interleave's upstream."""
+    """Build a copy of the first pipeline. `outer` is the context of the interleave's upstream."""
     with contextlib.ExitStack() as stack:
         run, first = stack.enter_context(contextlib.closing(Run())), None
         with contextlib.suppress(Exception):  # It is raised where that pipeline is read.
-            upstream = SideNode(recipe.inputs[0], outer._replace(run=run))
+            upstream = Node(recipe.inputs[0], outer._replace(run=run, is_inline=True))
             stack.callback(upstream.close)
             (element,) = upstream.read(1)
-            inner = _inner_context(recipe, context._replace(run=run), 0, element)
-            first = SideNode(_build(recipe.args[0], context, element), inner)
+            inner = _inner_context(recipe, context._replace(run=run, is_inline=True), 0, element)
+            first = Node(_build(recipe.args[0], context, element), inner)
             stack.callback(first.close)
         yield first
 
@@ -205,8 +209,8 @@ def _with_sample(state: dict[str, Any], sample: Callable[[], Any]) -> dict[str, 
     return state | {"sample": sample()}
 
 
-counts.COUNTERS["interleave"] = counts.Counter(
-    lambda state, _: counts.from_saved(() if callable(state) else state.get("counts", ())),
-    lambda _, count: [None, *[counts.OPENED] * (count - 1)],
-    is_origin=True,
-)
+class _InterleaveRole(Role, kinds=["interleave"]):
+    opens_pipelines = may_read_files = True
+
+    def counts(self) -> Counts:
+        return counts.from_saved(() if callable(self.state) else self.state.get("counts", ()))

@@ -10,14 +10,13 @@ from functools import partial
 from typing import Any
 
 from .. import args
-from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block
-from ..engine.context import Run
 from ..engine.listing_scope import call_with, shared_listings
+from ..engine.node import running
 from ..engine.recipe import make_recipe, recipe_of
-from ..engine.restore.rules import RankStates, Report
-from ..engine.stats.counts import COUNTERS, LANE, Counter
-from ..engine.tracers import Selected
+from ..engine.restore.outcome import Outcome
+from ..engine.restore.rules import RankStates
 from ..errors import MismatchError
 from ..workers import MOST_AT_ONCE, count_workers, is_dask_client
 from ..workers.hosting import Bundle
@@ -48,7 +47,33 @@ class LaneRecipes(dict[int, Recipe]):
 
 
 class Lanes(Stage):
-    tracer = Selected
+    def __init__(self, upstream: dict[int, Node], recipes: LaneRecipes, count: int) -> None:
+        self.upstream, self.recipes, self.count = upstream, recipes, count
+        self.lanes = list(upstream)
+        self.slots = list(upstream)  # A heap of the next slot of each lane that has not ended.
+        # By how much a lane's position exceeds the count of its elements, as it does after the
+        # removal of a filter or batch at its end.
+        self.offsets: dict[int, int] = {}
+        self.needs_start = recipes.hosting is not None
+
+    def read(self, n: int) -> Block:
+        if self.needs_start:  # All at once, so that the lanes fill their buffers side by side.
+            self.needs_start = False
+            for node in self.upstream.values():
+                if isinstance(node.stage, Hosted):  # In an inline pipeline, no lane is.
+                    node.stage.start()
+        out: list[Any] = []
+        slots = self.slots
+        while len(out) < n and slots:
+            if block := self.upstream[slots[0] % self.count].read(1):
+                out += block
+                heapq.heapreplace(slots, slots[0] + self.count)
+            else:
+                heapq.heappop(slots)
+        return out
+
+    def save(self) -> Any:
+        return _state(self.lanes, self.offsets)
 
     @classmethod
     def plan(
@@ -81,40 +106,12 @@ class Lanes(Stage):
         length = None if None in lengths else sum(lengths)
         settings = {"count": count, "world_size": world_size, "rank": rank}
         plan = Plan("lanes", settings, arguments=(recipes, count), upstream=ours, length=length)
-        return plan._replace(shard=(rank, world_size), parallel_inputs=True, random_base=_BASE)
+        return plan._replace(shard=(rank, world_size), random_base=_BASE)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:
         counts = (*context.lane_counts, recipe.settings["count"])
         return context.within(key)._replace(lane=(*context.lane, key), lane_counts=counts)
-
-    def __init__(self, upstream: dict[int, Node], recipes: LaneRecipes, count: int) -> None:
-        self.upstream, self.recipes, self.count = upstream, recipes, count
-        self.lanes = list(upstream)
-        self.slots = list(upstream)  # A heap of the next slot of each lane that has not ended.
-        # By how much a lane's position exceeds the count of its elements, as it does after the
-        # removal of a filter or batch at its end.
-        self.offsets: dict[int, int] = {}
-        self.needs_start = recipes.hosting is not None
-
-    def read(self, n: int) -> Block:
-        if self.needs_start:  # All at once, so that the lanes fill their buffers side by side.
-            self.needs_start = False
-            for node in self.upstream.values():
-                if isinstance(node.stage, Hosted):  # While tracing, no lane is.
-                    node.stage.start()
-        out: list[Any] = []
-        slots = self.slots
-        while len(out) < n and slots:
-            if block := self.upstream[slots[0] % self.count].read(1):
-                out += block
-                heapq.heapreplace(slots, slots[0] + self.count)
-            else:
-                heapq.heappop(slots)
-        return out
-
-    def save(self) -> Any:
-        return _state(self.lanes, self.offsets)
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         refuse_other_shard(rules.name(self.node.recipe), change, "rank", "world_size")
@@ -149,7 +146,7 @@ class Lanes(Stage):
             states.update(zip(saved.state["names"], saved.inputs, strict=True))
             counts.update(_counts(saved))
         slots = sorted(given * count + lane for lane, given in counts.items())
-        # There are gaps between the slots if a lane has ended, or if the ranks stood apart.
+        # There are gaps between the slots if a lane has ended, or if one rank was ahead.
         gaps = len(ranks) > 1 and slots[-1] - slots[0] >= count
         lane = slots[0] % count  # The one that is furthest behind.
         if len(states) != count or (gaps and not _has_ended(recipe, lane, states[lane], rules)):
@@ -163,7 +160,12 @@ class Lanes(Stage):
         return ranks[0]._replace(settings=recipe.settings, state=state, inputs=inputs)
 
 
-COUNTERS["lanes"] = Counter(lambda *_: {}, lambda _, count: [LANE] * count)
+class _LanesRole(Role, kinds=["lanes"]):
+    has_lanes = True
+
+    @property
+    def input_names(self) -> list[Any]:
+        return list(self.state["names"])
 
 
 def _state(lanes: list[int], offsets: dict[int, int]) -> dict[str, Any]:
@@ -188,13 +190,8 @@ def _hosting(
 
 def _has_ended(recipe: Recipe, lane: int, saved: SavedStage, rules: RestoreRules) -> bool:
     history = dict(rules.past.history) if rules.past else {}
-    context = Context(Run(), {}, frozenset(), (rules.epoch,), history=history)
-    context = Lanes.input_context(recipe, context, lane)
+    context = Lanes.input_context(recipe, Context.at_start(rules.epoch, history=history), lane)
     recipes: LaneRecipes = recipe.args[0]
-    node = Node(recipes[lane].inputs[0] if recipes.hosting else recipes[lane], context)
-    try:
-        node.load(saved, rules._replace(report=Report()).within(f"lane {lane}", "the lanes"))
+    with running(recipes[lane].inputs[0] if recipes.hosting else recipes[lane], context) as node:
+        node.load(saved, rules._replace(outcome=Outcome()).within(f"lane {lane}", "the lanes"))
         return not node.read(1)
-    finally:
-        node.close()
-        context.run.close()

@@ -7,17 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .. import args
-from ..engine import Change, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Change, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, scaled
-from ..engine.draws import make_key
+from ..engine.draws import Key, make_key
 from ..engine.restore.rules import RankStates, reshard_upstream
 from ..engine.stats.failures import count_failure
-from ..engine.tracers import Mapped
 from ..engine.watch import FOR_MAPS, Watch, watch_for
 from ..workers import count_workers, is_dask_client, runs_on_threads
 from ..workers.pool.job import Job
 from ..workers.transport.worker import Failed
-from .holes import passing_holes
 
 log = logging.getLogger("iterstate")
 
@@ -34,7 +32,46 @@ class Map(Stage):
     position in the stream of all ranks, so that the draws do not depend on the world size.
     """
 
-    tracer = Mapped
+    def __init__(self, upstream: Node, job: Job) -> None:
+        self.upstream: Node = upstream
+        self.job, recipe = _checked(job, self.node), self.node.recipe
+        self.rank, self.stride = recipe.current_shard or (0, 1)
+        self.index = 0  # The index of the next input, less `rank`.
+        seed = recipe.settings.get("seed", recipe.settings.get("global_seed", 0))
+        self.key = self.node.random_key(seed, shared=recipe.current_shard is not None)
+        self.failures = Failures(self.node, self.key)
+        self.may_drop = self.failures.may_drop
+        self.plain = not (self.may_drop or job.takes_rng or job.seeds_globals or job.batch_size)
+
+    def read(self, n: int) -> Block:
+        out: list[Any] = []
+        if self.plain:
+            fn, block = self.job.function(), self.upstream.read(n)
+            try:
+                for element in block:
+                    out.append(fn(element))
+            except Exception as error:
+                self.failures.drop(Failed(error), self.indices(self.index, n)[len(out)])
+            self.index += len(out) * self.stride
+            return out
+        while len(out) < n and (block := self.upstream.read(n - len(out))):
+            out += self.compute(block, self.indices(self.index, len(block)))
+            self.index += len(block) * self.stride
+        return out
+
+    def save(self) -> Any:
+        return self.index
+
+    def restore(self, state: Any) -> None:
+        self.index = state
+        self.failures.restore(state // self.stride)
+
+    def indices(self, start: int, count: int) -> range:
+        return range(start + self.rank, start + self.rank + count * self.stride, self.stride)
+
+    def compute(self, block: Block, indices: Sequence[int]) -> list[Any]:
+        results = self.job.run(block, indices, self.key, not self.may_drop)
+        return self.failures.successes(results, indices)
 
     @classmethod
     def plan(
@@ -63,11 +100,11 @@ class Map(Stage):
         plan = Plan("map" if seed is None else "random_map", settings, options, arguments=(job,))
         return plan._replace(
             stage=cls if workers or batch_size else Map,
+            inline_stage=Map,
             length=upstream.length if keeps_all else None,
             indexed=upstream.indexed and keeps_all and not workers,
             random=random,
             varies_by_epoch=random or None,
-            keeps_shard=True,
             optional=True,
             passes_holes=keeps_all,
             one_to_one=keeps_all,
@@ -75,78 +112,6 @@ class Map(Stage):
             reads_ahead=bool(workers or batch_size),
             needs_callers_thread=global_seed is not None and not workers,
         )
-
-    @classmethod
-    def for_tracing(cls, recipe: Recipe) -> Recipe:
-        return recipe._replace(stage=Map)
-
-    def __init__(self, upstream: Node, job: Job) -> None:
-        self.upstream: Node = upstream
-        self.job, recipe, context = job, self.node.recipe, self.node.context
-        job.held = None  # The function may have made new generators since the last pass.
-        if not (job.watch or job.seeds_globals):
-            watch = watch_for(context, job.fn, "the function of a map", FOR_MAPS)
-            self.job = dataclasses.replace(job, watch=watch)
-        if recipe.holes:
-            self.job = passing_holes(self.job)
-        if recipe.plan.needs_callers_thread and context.in_background:
-            raise ValueError(_NEEDS_PROCESSES)
-        self.rank, self.stride = recipe.current_shard or (0, 1)
-        self.index = 0  # The index of the next input, less `rank`.
-        self.unanswered = 0  # How many of the inputs before that it has given nothing for.
-        seed = recipe.settings.get("seed", recipe.settings.get("global_seed", 0))
-        self.key = self.node.random_key(seed, shared=recipe.current_shard is not None)
-        self.skips = recipe.settings["on_error"] == "skip"
-        names = self.names() if context.skipped_failures else ()
-        self.skipped = {index for name, index in context.skipped_failures if name in names}
-        self.may_drop = self.skips or bool(self.skipped)
-        self.plain = not (self.may_drop or job.takes_rng or job.seeds_globals or job.batch_size)
-
-    def names(self) -> tuple[int, int]:
-        """What identifies this map among the failures that `skip` passed: now, and in format 1."""
-        old = self.key[0] ^ sum(not recipe.plan.speed_only for recipe in self.node.recipe.walk())
-        path = self.node.context.path
-        return make_key(old, path)[0] if path else old, old
-
-    def indices(self, start: int, count: int) -> range:
-        return range(start + self.rank, start + self.rank + count * self.stride, self.stride)
-
-    def compute(self, block: Block, indices: Sequence[int]) -> list[Any]:
-        return self.successes(self.job.run(block, indices, self.key, not self.may_drop), indices)
-
-    def successes(self, results: list[Any], indices: Sequence[int]) -> list[Any]:
-        pairs = zip(results, indices, strict=False)
-        return [x for x, index in pairs if type(x) is not Failed or not self.drop(x, index)]
-
-    def drop(self, failed: Failed, index: int) -> bool:
-        """Log a failure and return True if it may be left out. Raise any other."""
-        error, label = self.node.annotate(failed.error, index), self.node.recipe.label
-        if (self.skips and not failed.fatal) or index in self.skipped:
-            log.warning("%s, skipped the element at position %d: %r", label, index, error)
-            if index not in self.skipped:
-                has_given = (index - self.rank) // self.stride > self.unanswered
-                count_failure(self.node, Failed(error), has_given)
-                self.unanswered += 1
-            return True
-        if not self.node.context.aligned:  # Else leaving it out would shift later pairs or shards.
-            vars(error)["_iterstate_failure"] = (self.names()[0], index)  # For Iterator.skip.
-        raise error
-
-    def read(self, n: int) -> Block:
-        out: list[Any] = []
-        if self.plain:
-            fn, block = self.job.function(), self.upstream.read(n)
-            try:
-                for element in block:
-                    out.append(fn(element))
-            except Exception as error:
-                self.drop(Failed(error), self.indices(self.index, n)[len(out)])
-            self.index += len(out) * self.stride
-            return out
-        while len(out) < n and (block := self.upstream.read(n - len(out))):
-            out += self.compute(block, self.indices(self.index, len(block)))
-            self.index += len(block) * self.stride
-        return out
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
         if self.may_drop:  # Only running the function tells which elements count.
@@ -167,7 +132,7 @@ class Map(Stage):
                 try:
                     element = fn(element)
                 except Exception as error:
-                    self.drop(Failed(error), self.index + self.rank)
+                    self.failures.drop(Failed(error), self.index + self.rank)
                 self.index += stride
                 yield element
 
@@ -176,23 +141,14 @@ class Map(Stage):
         start, stride, after = self.index, self.stride, inputs.save_after
         return LazyBlock(inputs, apply, save_after=lambda n: (start + n * stride, after(n)))
 
-    def save(self) -> Any:
-        return self.index
-
-    def restore(self, state: Any) -> None:
-        self.index = state
-        if not self.node.position:
-            self.unanswered = state // self.stride
-        self.node.meter.row.has_given |= state // self.stride > self.unanswered
-
     def state_when_added(self, position: int, key: None, rules: RestoreRules) -> int:
-        self.unanswered = position
+        self.failures.dropped = position
         return position * self.stride
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         if change.name in ("seed", "global_seed") and change.present is not None:
             is_added = change.saved is None  # The random stages after it then get other keys.
-            rules.accept_edit(self.node.recipe, change, shifts=self.skips, rekeys=is_added)
+            rules.accept_edit(self.node.recipe, change, shifts=self.failures.skips, rekeys=is_added)
             return True
         return change.name == "on_error" and (change.present == "skip" or not rules.reread_by)
 
@@ -202,3 +158,65 @@ class Map(Stage):
         if skips or (recipe.plan.random and recipe.current_shard is None):
             return None
         return reshard_upstream(recipe, ranks, rules)
+
+
+def _checked(job: Job, node: Node) -> Job:
+    """Return the job with a watch for random draws. Raise if it cannot run on this thread."""
+    if node.recipe.plan.needs_callers_thread and node.context.in_background:
+        raise ValueError(_NEEDS_PROCESSES)
+    job.held = None  # The function may have made new generators since the last pass.
+    if not (job.watch or job.seeds_globals):
+        watch = watch_for(node.context, job.fn, "the function of a map", FOR_MAPS)
+        job = dataclasses.replace(job, watch=watch)
+    return job
+
+
+class Failures:
+    """Which failures of a map are left out: all under "skip", or those that `skip()` has passed."""
+
+    def __init__(self, node: Node, key: Key) -> None:
+        self.node, self.key = node, key
+        self.skips = node.recipe.settings["on_error"] == "skip"
+        passed = node.context.skipped_failures
+        names = self.names() if passed else ()
+        self.passed = {index for name, index in passed if name in names}
+        self.may_drop = self.skips or bool(self.passed)
+        self.dropped = 0  # For how many of its inputs so far the map has given nothing.
+
+    def successes(self, results: list[Any], indices: Sequence[int]) -> list[Any]:
+        pairs = zip(results, indices, strict=False)
+        return [x for x, index in pairs if type(x) is not Failed or not self.drop(x, index)]
+
+    def drop(self, failed: Failed, index: int) -> bool:
+        """Log a failure and return True if it may be left out. Raise any other."""
+        error, recipe = self.node.annotate(failed.error, index), self.node.recipe
+        if (self.skips and not failed.fatal) or index in self.passed:
+            log.warning("%s, skipped the element at position %d: %r", recipe.label, index, error)
+            if index not in self.passed:
+                rank, stride = recipe.current_shard or (0, 1)
+                count_failure(self.node, Failed(error), (index - rank) // stride > self.dropped)
+                self.dropped += 1
+            return True
+        if not self.node.context.aligned:  # Else leaving it out would shift later pairs or shards.
+            vars(error)["_iterstate_failure"] = (self.names()[0], index)  # For Iterator.skip.
+        raise error
+
+    def restore(self, inputs: int) -> None:
+        """Go on after a number of inputs."""
+        if not self.node.position:
+            self.dropped = inputs
+        self.node.meter.row.has_given |= inputs > self.dropped
+
+    def names(self) -> tuple[int, int]:
+        """What identifies this map among the failures that `skip` passed: now, and in format 1."""
+        old = self.key[0] ^ sum(not recipe.plan.speed_only for recipe in self.node.recipe.walk())
+        path = self.node.context.path
+        return make_key(old, path)[0] if path else old, old
+
+
+class _MapRole(Role, kinds=["map"]):
+    transforms = keeps_positions = is_stateless = may_read_files = takes_global_seed = True
+
+
+class _RandomMapRole(_MapRole, kinds=["random_map"]):
+    augments, takes_global_seed = True, False

@@ -4,68 +4,40 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 from .. import args
-from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Snapshot, Stage
+from ..engine import (
+    Change,
+    Context,
+    Node,
+    Plan,
+    Recipe,
+    RestoreRules,
+    Role,
+    SavedStage,
+    Snapshot,
+    Stage,
+)
 from ..engine.blocks import Block
 from ..engine.draws import Draws
 from ..engine.recipe import ENDLESS, recipe_of
-from ..engine.stats.counts import COUNTERS, Counter, Counts, position_of
+from ..engine.stats.counts import Counts, position_of
 from ..engine.stats.failures import raise_if_fruitless
-from ..engine.tracers import Selected, Tracer
 from ..errors import quoted
-from .measure import Measure
-from .mix_balance import Balance
 from .mix_schedule import Schedule, Shares, own_starts, to_schedule, to_shares
 from .split_checks import Cuts
-from .tracers import SizedMixTracer
 
 # The count of random stages is rounded up to a multiple of this at a mix. So the stages after it
 # keep their numbers, and with those their draws, when sources come and go.
 _RANDOM_STEP = 1 << 20
-_MAX_EMPTY_ELEMENTS = 10_000
 
 
 class Mix(Stage):
-    """Weighs elements. How many each source has given is the position in that source's state."""
+    """Draw number `i` picks, by their weights, the source that is read for the `i`-th time.
 
-    tracer: ClassVar[type[Tracer]] = Selected
-
-    @classmethod
-    def plan(
-        cls, _: None, sources: Any, weights: Any, seed: int, stop: str, size: Any, schedule: Any
-    ) -> Plan:
-        if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
-            raise TypeError('sources must be a dict of pipelines by name, as in {"web": pipeline}')
-        if not sources:
-            raise ValueError("mix needs at least one source")
-        names = sorted(sources)  # So that the order of the dict decides nothing.
-        inputs = {name: recipe_of(sources[name], f"source {quoted(name)}") for name in names}
-        shares = to_shares(names, dict.fromkeys(names, 1) if weights is None else weights)
-        schedule = [] if schedule is None else to_schedule(names, schedule)
-        seed, stop = args.whole("seed", seed, None), args.choice("stop", stop, "all", "first")
-        all_weights = [shares, *(entry[1] for entry in schedule)]
-        for name, recipe in inputs.items():
-            if any(w[name] for w in all_weights) and _is_repeated(recipe) and _is_empty(recipe):
-                raise _empty_source(name)
-        length, endless = _extent(inputs, all_weights, stop)
-        base = (max(r.random_index for r in inputs.values()) // _RANDOM_STEP + 1) * _RANDOM_STEP
-        settings: dict[str, Any] = {"weights": shares, "seed": seed, "stop": stop}
-        settings |= {"schedule": schedule} if schedule else {}
-        arguments = (shares, seed, stop, schedule, weights is not None or bool(schedule))
-        plan = Plan("mix", settings, arguments=arguments, upstream=inputs, random=True)
-        plan = plan._replace(stage=ScheduledMix if schedule else Mix, adopts_input=True)
-        plan = plan._replace(passes_holes=size is None)
-        if size is not None:
-            plan = plan._replace(settings=settings | {"size": True}, stage=SizedMix)
-            plan = plan._replace(options={"size": args.function("size", size)})
-        plan = plan._replace(options={**plan.options, "_cuts": Cuts()})
-        return plan._replace(length=length, endless=endless, random_base=base, varies_by_epoch=True)
-
-    @classmethod
-    def input_context(cls, recipe: Recipe, context: Context, key: str) -> Context:
-        return context.within(key)
+    How many elements each source has given is the position in that source's state.
+    """
 
     def __init__(
         self,
@@ -88,6 +60,24 @@ class Mix(Stage):
         self.offsets: dict[str, int] = {}
         self.set_ended([])
 
+    def read(self, n: int) -> Block:
+        """Return `n` elements by the present weights, or fewer if their sources end."""
+        out: list[Any] = []
+        while len(out) < n and self.live:
+            for fraction in self.draws.take(self.drawn, n - len(out)):
+                edges = self.edges
+                name = self.live[bisect_right(edges, fraction * edges[-1], 0, len(edges) - 1)]
+                self.drawn += 1
+                if not (block := self.upstream[name].read(1)):
+                    self.end_source(name)
+                    break
+                out += block
+        return out
+
+    def save(self) -> Any:
+        state = {"drawn": self.drawn, "ended": self.ended, "names": self.names}
+        return state | {"offsets": self.offsets} if self.offsets else state
+
     def set_ended(self, ended: list[str]) -> None:
         for name in filter(self.weights.get, ended):
             source = self.upstream[name]
@@ -109,23 +99,34 @@ class Mix(Stage):
                 'them, repeat() the sources, or give stop="first"'
             )
 
-    def read(self, n: int) -> Block:
-        """Return `n` elements by the present weights, or fewer if their sources end."""
-        out: list[Any] = []
-        while len(out) < n and self.live:
-            for fraction in self.draws.take(self.drawn, n - len(out)):
-                edges = self.edges
-                name = self.live[bisect_right(edges, fraction * edges[-1], 0, len(edges) - 1)]
-                self.drawn += 1
-                if not (block := self.upstream[name].read(1)):
-                    self.end_source(name)
-                    break
-                out += block
-        return out
+    @classmethod
+    def plan(cls, _: None, sources: Any, weights: Any, seed: int, stop: str, schedule: Any) -> Plan:
+        if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+            raise TypeError('sources must be a dict of pipelines by name, as in {"web": pipeline}')
+        if not sources:
+            raise ValueError("mix needs at least one source")
+        names = sorted(sources)  # So that the order of the dict decides nothing.
+        inputs = {name: recipe_of(sources[name], f"source {quoted(name)}") for name in names}
+        shares = to_shares(names, dict.fromkeys(names, 1) if weights is None else weights)
+        schedule = [] if schedule is None else to_schedule(names, schedule)
+        seed, stop = args.whole("seed", seed, None), args.choice("stop", stop, "all", "first")
+        all_weights = [shares, *(entry[1] for entry in schedule)]
+        for name, recipe in inputs.items():
+            if any(w[name] for w in all_weights) and _is_repeated(recipe) and _is_empty(recipe):
+                raise _empty_source(name)
+        length, endless = _extent(inputs, all_weights, stop)
+        base = (max(r.random_index for r in inputs.values()) // _RANDOM_STEP + 1) * _RANDOM_STEP
+        settings: dict[str, Any] = {"weights": shares, "seed": seed, "stop": stop}
+        settings |= {"schedule": schedule} if schedule else {}
+        arguments = (shares, seed, stop, schedule, weights is not None or bool(schedule))
+        plan = Plan("mix", settings, arguments=arguments, upstream=inputs, random=True)
+        plan = plan._replace(stage=ScheduledMix if schedule else Mix)
+        plan = plan._replace(options={"_cuts": Cuts()}, adopts_input=True, passes_holes=True)
+        return plan._replace(length=length, endless=endless, random_base=base, varies_by_epoch=True)
 
-    def save(self) -> Any:
-        state = {"drawn": self.drawn, "ended": self.ended, "names": self.names}
-        return state | {"offsets": self.offsets} if self.offsets else state
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: str) -> Context:
+        return context.within(key)
 
     def save_upstream(self) -> list[Snapshot]:
         return [
@@ -222,116 +223,27 @@ class ScheduledMix(Mix):
         return self.starts  # They depend on the count of lanes.
 
 
-class _Ahead(NamedTuple):
-    """What a source gives next: an element, an error, or with neither, its end."""
+class _MixRole(Role, kinds=["mix"]):
+    mixes = True
 
-    before: Snapshot
-    block: Block
-    size: float = 0
-    error: Exception | None = None
+    @property
+    def input_names(self) -> list[Any]:
+        return list(self.state["names"])
 
+    def has_finished(self, index: int) -> bool:
+        return self.state["names"][index] in self.state["ended"]
 
-class SizedMix(ScheduledMix):
-    """Weighs the summed size of the elements, and keeps that sum for each source.
-
-    It reads one element ahead in each source in use, as an element's turn depends on its size. The
-    state has the source as it was before that, so a restore reads the element again.
-    """
-
-    tracer = SizedMixTracer
-
-    def __init__(self, upstream: dict[str, Node], *settings: Any) -> None:
-        super().__init__(upstream, *settings)
-        size, self.balance = self.node.recipe.plan.options["size"], Balance()
-        self.measures = {name: Measure("size", size, quoted(name)) for name in upstream}
-        self.given: float = 0
-        self.sizes: dict[str, float] = dict.fromkeys(upstream, 0)
-        self.empty_in_a_row = 0
-        self.ahead: dict[str, _Ahead] = {}
-
-    def next_draw(self) -> float:
-        self.drawn += 1
-        return float(self.draws.take(self.drawn - 1, 1)[0])
-
-    def read(self, n: int) -> Block:
-        out: list[Any] = []
-        while len(out) < n:
-            if self.given >= self.until:
-                self.follow_schedule(self.given)
-                weights = {name: self.weights[name] for name in self.live}
-                self.balance.set_weights(weights, self.next_draw)
-            if not self.live:
-                break
-            name = self.balance.next_source(self.size_of_next)
-            _, block, size, error = self.ahead.pop(name)
-            if error is not None:
-                raise self.node.annotate(error, self.node.position + len(out))
-            if block:
-                self.node.call(self.node.position + len(out), self.count, name, size)
-                out += block
-            else:
-                self.end_source(name)
-                self.until = 0
-        return out
-
-    def size_of_next(self, name: str) -> float:
-        if name not in self.ahead:
-            source = self.upstream[name]
-            before = source.snapshot()
-            try:
-                block = source.read(1)
-                ahead = _Ahead(before, block, self.measures[name](block[0]) if block else 0)
-            except Exception as error:
-                # With size 0 it is due no later than the element, so a retry keeps the order.
-                ahead = _Ahead(before, [], error=error)
-            self.ahead[name] = ahead
-        return self.ahead[name].size
-
-    def count(self, name: str, size: float) -> None:
-        self.empty_in_a_row = 0 if size else self.empty_in_a_row + 1
-        if self.empty_in_a_row >= _MAX_EMPTY_ELEMENTS and self.upstream[name].recipe.endless:
-            raise ValueError(
-                f"{_MAX_EMPTY_ELEMENTS} elements in a row had size 0, so the endless source "
-                f"{quoted(name)} may never get to its share. Filter them out, or give them a size"
-            )
-        self.given += size
-        self.sizes[name] += size
-        self.balance.charge(name, size, self.next_draw())
-
-    def save(self) -> Any:
-        counts = {"given": self.given, "sizes": self.sizes.copy(), "balance": self.balance.save()}
-        return super().save() | counts
-
-    def save_upstream(self) -> list[Snapshot]:
-        ahead, sources = self.ahead, self.upstream.items()
-        return [
-            *[ahead[name].before if name in ahead else node.snapshot() for name, node in sources],
-            *self.dropped.values(),
-        ]
-
-    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        super().restore_from(saved, rules)
-        if saved.settings.get("size"):
-            self.given, self.balance = saved.state["given"], Balance(**saved.state["balance"])
-            self.sizes |= saved.state["sizes"]
-
-
-def _counts(state: Any, inputs: list[Snapshot]) -> Counts:
-    offsets, sources = state.get("offsets", {}), dict[str, dict[str, Any]]()
-    for name, snapshot in zip(state["names"], inputs, strict=True):
-        sources[name] = {"elements": position_of(snapshot) - offsets.get(name, 0)}
-        if "sizes" in state:
-            sources[name]["size"] = state["sizes"].get(name, 0)
-    return {(): sources}
-
-
-COUNTERS["mix"] = Counter(
-    _counts, lambda state, _: state["names"], has_sources=True, is_origin=True
-)
+    def counts(self) -> Counts:
+        offsets, sources = self.state.get("offsets", {}), dict[str, dict[str, Any]]()
+        for name, snapshot in zip(self.state["names"], self.inputs, strict=True):
+            sources[name] = {"elements": position_of(snapshot) - offsets.get(name, 0)}
+            if "sizes" in self.state:
+                sources[name]["size"] = self.state["sizes"].get(name, 0)
+        return {(): sources}
 
 
 def _is_repeated(recipe: Recipe) -> bool:
-    return any(r.kind == "repeat" and r.settings["count"] is None for r in recipe.walk())
+    return any(one.role.pass_count == ENDLESS for one in recipe.walk())
 
 
 def _is_empty(recipe: Recipe) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import args
-from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block
 from ..errors import MismatchError
 from ..store import frameworks
@@ -20,7 +20,6 @@ from .collate import (
     pad_for_dtypes,
     pad_of,
 )
-from .pack_tracing import BestFitTracer, PackTracer
 from .pack_window import Window
 
 log = logging.getLogger("iterstate")
@@ -32,28 +31,6 @@ _ADDED_KEYS = ("segment_ids", "positions")
 
 class Pack(Stage):
     """Fills rows in the order of the sequences."""
-
-    tracer = PackTracer
-
-    @classmethod
-    def plan(
-        cls, _: Recipe, length: int, split: bool, pad: Any, lookahead: int | None, too_long: str
-    ) -> Plan:
-        length, split = args.whole("length", length, 1), bool(split)
-        if pad is None:
-            raise TypeError("pad must be a number, or a dict of numbers by key, not None")
-        arguments = (length, split, pad := check_pad(pad), too_long)
-        # Settings that have their default are left out, as states and disk caches may lack them.
-        more: dict[str, Any] = {}
-        if lookahead is not None:
-            more["lookahead"] = args.whole("lookahead", lookahead, 1)
-        if args.choice("too_long", too_long, "raise", "truncate", "skip") != "raise":
-            more["too_long"] = too_long
-        if more and split:
-            raise ValueError(f"{next(iter(more))} is for whole sequences, so it needs split=False")
-        settings = {"length": length, "split": split} | more
-        plan = Plan("pack", settings, {"pad": pad}, arguments=arguments, keeps_elements=True)
-        return plan._replace(stage=BestFitPack if lookahead else Pack)
 
     def __init__(self, upstream: Node, length: int, split: bool, pad: Any, too_long: str) -> None:
         self.upstream, self.length, self.split, self.pad = upstream, length, split, pad
@@ -150,6 +127,26 @@ class Pack(Stage):
     def restore(self, state: Any) -> None:
         self.rest = state
 
+    @classmethod
+    def plan(
+        cls, _: Recipe, length: int, split: bool, pad: Any, lookahead: int | None, too_long: str
+    ) -> Plan:
+        length, split = args.whole("length", length, 1), bool(split)
+        if pad is None:
+            raise TypeError("pad must be a number, or a dict of numbers by key, not None")
+        arguments = (length, split, pad := check_pad(pad), too_long)
+        # Settings that have their default are left out, as states and disk caches may lack them.
+        more: dict[str, Any] = {}
+        if lookahead is not None:
+            more["lookahead"] = args.whole("lookahead", lookahead, 1)
+        if args.choice("too_long", too_long, "raise", "truncate", "skip") != "raise":
+            more["too_long"] = too_long
+        if more and split:
+            raise ValueError(f"{next(iter(more))} is for whole sequences, so it needs split=False")
+        settings = {"length": length, "split": split} | more
+        plan = Plan("pack", settings, {"pad": pad}, arguments=arguments, keeps_elements=True)
+        return plan._replace(stage=BestFitPack if lookahead else Pack)
+
     def held(self) -> list[Columns]:
         return [self.rest] if self.rest else []
 
@@ -195,8 +192,6 @@ class BestFitPack(Pack):
     Each row begins with the oldest one, so none waits for more rows than the window has places.
     """
 
-    tracer = BestFitTracer
-
     def __init__(self, upstream: Node, *settings: Any) -> None:
         super().__init__(upstream, *settings)
         self.lookahead, self.window = self.node.recipe.settings["lookahead"], Window()
@@ -238,6 +233,10 @@ class BestFitPack(Pack):
 
     def held(self) -> list[Columns]:
         return [columns for _, columns in self.window.held.values()]
+
+
+class _PackRole(Role, kinds=["pack"]):
+    keeps_all, gives_batches = True, False
 
 
 def _join(parts: list[Any], key: Any) -> Any:

@@ -20,7 +20,6 @@ class Window:
         self.added = 0
         self.arrived: list[tuple[int, Any]] = []
         self.taken: list[int] = []
-        self.traced: list[int] | None = None  # A tracer's own list of what has been taken.
 
     def add(self, size: int, sequence: Any) -> None:
         self.added = number = self.added + 1
@@ -38,8 +37,6 @@ class Window:
             del self.numbers[size], self.sizes[bisect_left(self.sizes, size)]
         _, sequence = self.held.pop(number)
         self.taken.append(number)
-        if self.traced is not None:
-            self.traced.append(number)
         if len(self.taken) > len(self.held):  # This bounds the memory, at a constant mean cost.
             self.arrived, self.taken = [(n, kept) for n, (_, kept) in self.held.items()], []
         return sequence

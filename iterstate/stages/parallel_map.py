@@ -94,7 +94,8 @@ class ParallelMap(Map):
         while len(out) < n:
             if self.results:
                 result, self.last_snapshot = self.results.popleft()
-                if type(result) is not Failed or not self.drop(result, self.index + self.rank):
+                is_failure = type(result) is Failed
+                if not (is_failure and self.failures.drop(result, self.index + self.rank)):
                     out.append(result)
                 self.index += self.stride
                 continue
@@ -137,7 +138,7 @@ class ParallelMap(Map):
         return [
             result
             for task, part in tasks
-            for result in self.successes(self.outcome_of(task)[0], part)
+            for result in self.failures.successes(self.outcome_of(task)[0], part)
         ]
 
     def save_upstream(self) -> list[Snapshot]:

@@ -4,7 +4,7 @@ from collections import deque
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
+from ..engine import Context, Node, Plan, Recipe, Role, Snapshot, Stage
 from ..engine.blocks import Block, Offsets, pattern_of
 from ..engine.context import CLOSED
 from ..engine.saved import to_saved
@@ -13,31 +13,13 @@ from ..workers.hosting import Bundle
 from ..workers.transport.thread import Thread, join
 from ..workers.transport.worker import Seat
 from .hosted import Hosted, Hosting, needs_callers_thread
-from .read_ahead import ShardReader, reopened
+from .read_ahead import Direct, ShardReader, reopened
 
 _FULL_QUEUE_SECONDS = 0.003
 
 
 class Prefetch(Stage):
     one_to_one = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, n: int, executor: Any = "thread") -> Plan:
-        if executor != "thread":
-            hosting = Hosting(executor, 1, Bundle({0: upstream}), Seat(0, 1, random_salt()), 0, n)
-            return Hosted.plan(upstream, hosting)._replace(stage=Hosted, arguments=(hosting,))
-        if needs_callers_thread(upstream):
-            raise ValueError(
-                "a map with global_seed cannot run on prefetch's thread, which shares the global "
-                'generators with the training loop. Give that map workers and executor="process"'
-            )
-        make = upstream.plan.make_elements
-        plan = Plan("prefetch", {}, {"n": n}, arguments=(n,), make_elements=make)
-        return plan._replace(speed_only=True, reads_ahead=True)
-
-    @classmethod
-    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
-        return context._replace(in_background=True)
 
     def __init__(self, upstream: Node, capacity: int) -> None:
         self.capacity = capacity
@@ -116,6 +98,24 @@ class Prefetch(Stage):
             out.append(self.elements.popleft())
         return out
 
+    @classmethod
+    def plan(cls, upstream: Recipe, n: int, executor: Any = "thread") -> Plan:
+        if executor != "thread":
+            hosting = Hosting(executor, 1, Bundle({0: upstream}), Seat(0, 1, random_salt()), 0, n)
+            return Hosted.plan(upstream, hosting)._replace(stage=Hosted, arguments=(hosting,))
+        if needs_callers_thread(upstream):
+            raise ValueError(
+                "a map with global_seed cannot run on prefetch's thread, which shares the global "
+                'generators with the training loop. Give that map workers and executor="process"'
+            )
+        make = upstream.plan.make_elements
+        plan = Plan("prefetch", {}, {"n": n}, arguments=(n,), make_elements=make)
+        return plan._replace(speed_only=True, reads_ahead=True, inline_stage=Direct)
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        return context._replace(in_background=True)
+
     def wait(self) -> None:
         """Being woken costs more than a quick element, so first wait briefly for a full queue."""
         try:
@@ -163,3 +163,7 @@ class Prefetch(Stage):
             if not self.thread.ident:  # It never started.
                 self.upstream.close()
             self.node.context.run.resources.pop(self, None)
+
+
+class _PrefetchRole(Role, kinds=["prefetch"]):
+    prefetches = True

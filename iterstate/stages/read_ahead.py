@@ -1,8 +1,9 @@
 """What the stages that read ahead share: making only the elements that a shard will select."""
 
-from ..engine import Node, RestoreRules, SavedStage
+from typing import Any
+
+from ..engine import Node, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Pattern
-from ..engine.restore.rules import Report
 
 NOT_OURS = object()  # Takes the place of an element that was not made. No reader ever gets it.
 
@@ -42,5 +43,20 @@ def reopened(node: Node, saved: SavedStage) -> Node:
         recipe.inputs[0], recipe.stage.input_context(recipe, node.context, None)
     )
     with node.meter.stats.paused():
-        upstream.load(saved, RestoreRules(Report()))
+        upstream.load(saved)
     return upstream
+
+
+class Direct(Stage):
+    """The `Plan.inline_stage` of a stage that does nothing but read ahead."""
+
+    one_to_one = True
+
+    def __init__(self, upstream: Node, *_: Any) -> None:
+        self.upstream: Node = upstream
+
+    def read(self, n: int) -> Block:
+        return self.upstream.read(n)
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        return self.upstream.read_selected(n, offsets)

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from .. import args
-from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, SavedStage, Stage
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
 from ..engine.recipe import ENDLESS
+from ..engine.roles import Counts
 from ..engine.stats import counts
-from ..engine.stats.counts import pass_number
-from ..engine.tracers import Selected
 
 _MAX_EMPTY_PASSES = 100  # A random upstream may be empty by chance, but not so often in a row.
 _MAX_EMPTY_OLDER_PASSES = 10_000  # All that such a pass had may have been removed.
@@ -18,30 +17,7 @@ _MAX_OPEN_PASSES = 16
 
 
 class Repeat(Stage):
-    tracer = Selected
     takes_lazy_blocks = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, count: int | None) -> Plan:
-        count, length = args.whole_or_none("count", count), upstream.length
-        if count == 0 or length == 0:
-            length = 0
-        elif length is not None:
-            length *= count or ENDLESS
-        endless = length != 0 and (count is None or upstream.endless)
-        period = min(upstream.period, (count != 1 and upstream.length) or ENDLESS)
-        plan = Plan("repeat", {"count": count}, arguments=(count,), length=length, endless=endless)
-        return plan._replace(
-            indexed=upstream.indexed,
-            period=period,
-            reorders=True,
-            ignores_values=True,
-            passes_holes=True,
-        )
-
-    @classmethod
-    def input_context(cls, recipe: Recipe, context: Context, key: int | None) -> Context:
-        return context._replace(passes=(*context.passes, key or 0))  # The key is the pass number.
 
     def __init__(self, upstream: Node, count: int | None) -> None:
         self.upstream: Node = upstream
@@ -77,9 +53,7 @@ class Repeat(Stage):
         if more := len(empty_passes) < limit and self.number + 1 < self.count:
             had_older_order = self.keeps_older_order
             if self.may_have_counts:
-                found = counts.counts_in(self.upstream.snapshot())
-                found = counts.summed(counts.from_saved(self.saved_counts), found)
-                self.saved_counts = counts.saved_form(found)
+                self.saved_counts = counts.kept(self.saved_counts, self.upstream.snapshot())
             self.go_to(self.number + 1)
             if had_older_order and not self.keeps_older_order:
                 empty_passes.clear()
@@ -135,11 +109,28 @@ class Repeat(Stage):
             return {"pass": self.number, "counts": self.saved_counts}
         return self.number
 
+    @classmethod
+    def plan(cls, upstream: Recipe, count: int | None) -> Plan:
+        count, length = args.whole_or_none("count", count), upstream.length
+        if count == 0 or length == 0:
+            length = 0
+        elif length is not None:
+            length *= count or ENDLESS
+        endless = length != 0 and (count is None or upstream.endless)
+        period = min(upstream.period, (count != 1 and upstream.length) or ENDLESS)
+        plan = Plan("repeat", {"count": count}, arguments=(count,), length=length, endless=endless)
+        plan = plan._replace(indexed=upstream.indexed, period=period)
+        return plan._replace(ignores_values=True, passes_holes=True)
+
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: int | None) -> Context:
+        return context._replace(passes=(*context.passes, key or 0))  # The key is the pass number.
+
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         return rules.resizing_is_safe
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        if number := pass_number(saved):
+        if number := saved.role.pass_number:
             self.go_to(number)
         self.saved_counts = _saved_counts(saved.state)
         super().restore_from(saved, rules)
@@ -153,6 +144,22 @@ def _saved_counts(state: Any) -> list[Any]:
     return state["counts"] if type(state) is dict else []
 
 
-counts.COUNTERS["repeat"] = counts.Counter(
-    lambda state, _: counts.from_saved(_saved_counts(state)), lambda *_: [None]
-)
+class _RepeatRole(Role, kinds=["repeat"]):
+    repeats = is_stateless = keeps_all = reorders = True
+
+    @property
+    def pass_count(self) -> float:
+        return ENDLESS if self.settings["count"] is None else int(self.settings["count"])
+
+    @property
+    def pass_number(self) -> int:
+        return int(self.state["pass"] if type(self.state) is dict else self.state)
+
+    def state_at_pass(self, number: int) -> Any:
+        return number
+
+    def counts(self) -> Counts:
+        return counts.from_saved(_saved_counts(self.state))
+
+    def summary(self) -> dict[str, Any]:
+        return {"pass": self.pass_number}

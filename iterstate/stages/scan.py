@@ -6,18 +6,11 @@ from typing import Any
 from .. import args
 from ..engine import Edit, Node, Plan, Recipe, Stage
 from ..engine.blocks import Block
-from ..engine.tracers import Mapped
 from ..store import codec, trees
 
 
 class Scan(Stage):
-    tracer = Mapped
     one_to_one = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, fn: Callable[[Any, Any], Any], initial: Any) -> Plan:
-        options, arguments = {"fn": args.function("fn", fn)}, (fn, trees.copy(initial))
-        return Plan("scan", options=options, arguments=arguments, keeps_elements=True)
 
     def __init__(self, upstream: Node, fn: Callable[[Any, Any], Any], initial: Any) -> None:
         self.upstream, self.fn, self.carry = upstream, fn, initial
@@ -44,6 +37,11 @@ class Scan(Stage):
 
     def restore(self, state: Any) -> None:
         self.carry = state["carry"]
+
+    @classmethod
+    def plan(cls, upstream: Recipe, fn: Callable[[Any, Any], Any], initial: Any) -> Plan:
+        options, arguments = {"fn": args.function("fn", fn)}, (fn, trees.copy(initial))
+        return Plan("scan", options=options, arguments=arguments, keeps_elements=True)
 
     def count_held(self, edit: Edit) -> int:
         return 0

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from .. import args
-from ..engine import Context, Edit, Node, Plan, Recipe, RestoreRules, SavedStage
-from ..engine.blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
+from ..engine import Context, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage
+from ..engine.blocks import Block, LazyBlock, Positions
 from ..engine.draws import Permutation, make_key
-from ..engine.history import is_hole
 from ..engine.recipe import ENDLESS
 from ..engine.stage import IndexedSource
-from ..engine.tracers import Selected
 from ..errors import DataError, MismatchError
 
 _WINDOW = 1 << 14  # Permuting this many positions costs little more than permuting a few.
@@ -21,33 +19,14 @@ _BLOCK_SIZE, _BLOCK_BYTES = 1024, 1 << 20
 
 
 class Shuffle(IndexedSource):
-    """The upstream stays at its start, and is only read by position."""
+    """Output `i` is the input at a keyed permutation of `i`, so no order is ever stored.
 
-    tracer = Selected
+    The upstream stays at its start, and is only read by position.
+    """
+
     takes_lazy_blocks = True
 
     one_to_one = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, seed: int, reshuffle: bool | None) -> Plan:
-        if not upstream.indexed:
-            culprit = next(recipe for recipe in upstream.walk() if not recipe.indexed)
-            raise ValueError(
-                f"a full shuffle fetches elements by position, which {culprit.label}, does not "
-                "allow. Give a buffer, as in shuffle(buffer=10_000), or shuffle earlier"
-            )
-        if upstream.length == ENDLESS:
-            raise ValueError("an endless pipeline has no full shuffle. Shuffle before the repeat")
-        if upstream.length >= 2**63:
-            raise ValueError(f"a full shuffle takes fewer than 2**63 elements: {upstream.length}")
-        varies, options = reshuffle is None or bool(reshuffle), {"_reshuffle": reshuffle}
-        settings = {"seed": args.whole("seed", seed, None), "reshuffle": varies}
-        plan = Plan("shuffle", settings, options, arguments=tuple(settings.values()), reorders=True)
-        return plan._replace(random=True, varies_by_epoch=varies or None, passes_holes=True)
-
-    @classmethod
-    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
-        return context._replace(aligned=True, dealers=context.dealers + 1)
 
     def __init__(self, upstream: Node, seed: int, reshuffle: bool) -> None:
         self.upstream: Node = upstream
@@ -60,13 +39,19 @@ class Shuffle(IndexedSource):
         self.last_read = 0
         self.is_lazy = False  # Whether the last block from the upstream was.
         self.block_size = 8 if upstream.has_available and not upstream.inputs else 0
-        # Where removed elements are passed over here, a second upstream tells which they are.
-        self.finder: Node | None = None
-        self.holes_passed = 0
-        self.kept = self.window  # The places in the window that are not holes.
-        if self.node.context.dealers in (upstream.recipe.holes or ()):
-            context = upstream.context._replace(finds_holes=True)
-            self.finder, self.block_size = self.node.build(self.node.recipe.inputs[0], context), 0
+
+    def read(self, n: int) -> Block:
+        start = self.node.position
+        if start < self.start or start + n > self.stop:
+            if start >= self.length:
+                return []
+            self.move_window(start, start + n)
+        block = self.upstream.read_at(self.window[start - self.start : start + n - self.start])
+        self.is_lazy = type(block) is LazyBlock
+        return block
+
+    def save(self) -> Any:
+        return self.span_ends
 
     def permuted(self, positions: Positions) -> Positions:
         starts = (0, *self.span_ends[:-1])
@@ -86,40 +71,26 @@ class Shuffle(IndexedSource):
         stop = min(max(stop, start + _WINDOW), self.length)
         self.start, self.stop, self.window = start, stop, self.permuted(np.arange(start, stop))
 
-    def pass_holes(self, finder: Node, n: int) -> Positions:
-        """Move past `n` elements that are not holes, and return their positions in the upstream."""
-        start, stop = self.node.position + self.holes_passed, self.node.context.dealers
-        at, missing, parts = start, n, [np.empty(0, np.int64)]
-        while missing and at < self.length:
-            if not self.start <= at < self.stop:
-                self.move_window(at, at + 1)
-                found = finder.read_at(self.window)
-                self.kept = np.flatnonzero([not is_hole(element, stop) for element in found])
-            places = self.kept[np.searchsorted(self.kept, at - self.start) :][:missing]
-            parts.append(self.window[places])
-            missing -= len(places)
-            at = self.stop if missing else self.start + int(places[-1]) + 1
-        self.holes_passed += at - start - (n - missing)
-        return np.concatenate(parts)
+    @classmethod
+    def plan(cls, upstream: Recipe, seed: int, reshuffle: bool | None) -> Plan:
+        if not upstream.indexed:
+            culprit = next(recipe for recipe in upstream.walk() if not recipe.indexed)
+            raise ValueError(
+                f"a full shuffle fetches elements by position, which {culprit.label}, does not "
+                "allow. Give a buffer, as in shuffle(buffer=10_000), or shuffle earlier"
+            )
+        if upstream.length == ENDLESS:
+            raise ValueError("an endless pipeline has no full shuffle. Shuffle before the repeat")
+        if upstream.length >= 2**63:
+            raise ValueError(f"a full shuffle takes fewer than 2**63 elements: {upstream.length}")
+        varies, options = reshuffle is None or bool(reshuffle), {"_reshuffle": reshuffle}
+        settings = {"seed": args.whole("seed", seed, None), "reshuffle": varies}
+        plan = Plan("shuffle", settings, options, arguments=tuple(settings.values()))
+        return plan._replace(random=True, varies_by_epoch=varies or None, passes_holes=True)
 
-    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
-        if not self.finder:
-            return super().read_selected(n, offsets)
-        positions = self.pass_holes(self.finder, n)
-        wanted = positions[as_positions(between(offsets, 0, len(positions)))]
-        return self.upstream.read_at(wanted) if len(wanted) else [], len(positions)
-
-    def read(self, n: int) -> Block:
-        if self.finder:
-            return self.read_selected(n, range(n))[0]
-        start = self.node.position
-        if start < self.start or start + n > self.stop:
-            if start >= self.length:
-                return []
-            self.move_window(start, start + n)
-        block = self.upstream.read_at(self.window[start - self.start : start + n - self.start])
-        self.is_lazy = type(block) is LazyBlock
-        return block
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        return context._replace(aligned=True)
 
     def read_available(self) -> LazyBlock | None:
         """Make several elements at once, if they come from a source whose reads are lazy."""
@@ -136,11 +107,6 @@ class Shuffle(IndexedSource):
         return LazyBlock(elements, list, save_after=lambda _: state)
 
     def read_at(self, positions: Positions) -> Block:
-        if self.finder:
-            raise MismatchError(
-                f"files were removed, and a stage after {self.node.recipe.label}, reads by "
-                "position, so it cannot go on without them. Put the files back and restore"
-            )
         few = positions.tolist() if len(positions) <= 8 else None
         first, last = (min(few), max(few)) if few else (int(positions.min()), int(positions.max()))
         step, self.last_read = first - self.last_read, last
@@ -151,15 +117,6 @@ class Shuffle(IndexedSource):
             self.move_window(first, last + 1)
         return self.upstream.read_at(self.window[positions - self.start])
 
-    def save(self) -> Any:
-        if self.holes_passed:
-            return {"spans": self.span_ends, "holes": self.holes_passed}
-        return self.span_ends
-
-    def close(self) -> None:
-        if self.finder:
-            self.finder.close()
-
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
         if saved.position and (edit.shifts or edit.rekeys):
             raise MismatchError(
@@ -168,13 +125,10 @@ class Shuffle(IndexedSource):
             )
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
-        recipe, shifts = self.node.recipe, rules.report.shifted_sources
-        self.upstream.load(saved.inputs[0], rules.upstream_of(recipe))
-        state = saved.state if isinstance(saved.state, dict) else {"spans": saved.state, "holes": 0}
-        spans, now = state["spans"], self.length
-        before = spans[-1]
-        shifted = now < before or (now > before and recipe.inputs[0].has("reorders"))
-        shifted |= rules.report.shifted_sources > shifts
+        recipe, spans, now = self.node.recipe, _span_ends(saved.state), self.length
+        outcome, before = self.upstream.load(saved.inputs[0], rules.upstream_of(recipe)), spans[-1]
+        reorders = any(one.role.reorders for one in recipe.inputs[0].walk(every_lane=True))
+        shifted = now < before or (now > before and reorders) or outcome.shifted_sources
         if saved.position and shifted:
             raise MismatchError(
                 f"{rules.name(recipe)} was part of the way through {before} elements, which are "
@@ -184,4 +138,16 @@ class Shuffle(IndexedSource):
             )
         if saved.position:
             self.span_ends = (*spans, now) if now > before else spans
-            self.holes_passed = state["holes"]
+
+
+def _span_ends(state: Any) -> tuple[int, ...]:
+    """The state is a dict in a pass from which files were removed."""
+    return state["spans"] if isinstance(state, dict) else state  # type: ignore[no-any-return]
+
+
+class _ShuffleRole(Role, kinds=["shuffle"]):
+    shuffles = is_sampler = is_stateless = keeps_all = reorders = True
+
+    @property
+    def order_length(self) -> int:
+        return _span_ends(self.state)[-1]

@@ -3,28 +3,11 @@
 from .. import args
 from ..engine import Node, Plan, Recipe, RestoreRules, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions
-from ..engine.tracers import Selected
 from . import split_checks
 
 
 class Skip(Stage):
-    tracer = Selected
     takes_lazy_blocks = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, n: int) -> Plan:
-        n = args.whole("n", n)
-        if n and (shuffle := _reshuffled_by_default(upstream)):
-            raise ValueError(
-                f"skip({n}) follows {shuffle.label}, which has a new order in each epoch. So it "
-                "would leave out other elements each time, and a split that is made with take and "
-                "skip would leak. For a split, give that shuffle reshuffle=False, and shuffle "
-                "again after the skip. To skip other elements each time, give it reshuffle=True"
-            )
-        split_checks.note_built("skip", upstream, n)
-        length = None if upstream.length is None else max(0, upstream.length - n)
-        plan = Plan("skip", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
-        return plan._replace(ignores_values=True, passes_holes=True)
 
     def __init__(self, upstream: Node, count: int) -> None:
         self.upstream: Node = upstream
@@ -44,6 +27,21 @@ class Skip(Stage):
         self.skip()
         return self.upstream.read(n)
 
+    @classmethod
+    def plan(cls, upstream: Recipe, n: int) -> Plan:
+        n = args.whole("n", n)
+        if n and (shuffle := _reshuffled_by_default(upstream)):
+            raise ValueError(
+                f"skip({n}) follows {shuffle.label}, which has a new order in each epoch. So it "
+                "would leave out other elements each time, and a split that is made with take and "
+                "skip would leak. For a split, give that shuffle reshuffle=False, and shuffle "
+                "again after the skip. To skip other elements each time, give it reshuffle=True"
+            )
+        split_checks.note_built("skip", upstream, n)
+        length = None if upstream.length is None else max(0, upstream.length - n)
+        plan = Plan("skip", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
+        return plan._replace(ignores_values=True, passes_holes=True)
+
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         self.skip()
         return self.upstream.read_selected(n, offsets)
@@ -62,5 +60,5 @@ def _reshuffled_by_default(recipe: Recipe) -> Recipe | None:
     """Return a shuffle upstream that has no `reshuffle`, and no repeat or cache after it."""
     if recipe.plan.options.get("_reshuffle", True) is None:
         return recipe
-    inputs = () if recipe.kind in ("repeat", "cache") else recipe.inputs
+    inputs = () if recipe.role.repeats or recipe.role.caches else recipe.inputs
     return next(filter(None, map(_reshuffled_by_default, inputs)), None)

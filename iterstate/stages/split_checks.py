@@ -6,13 +6,17 @@ Either half is sound alone, so each leaves a note by which the other finds it in
 from collections.abc import Iterator
 from typing import Any
 
-from ..engine import Node, Recipe, RestoreRules, SavedStage
+from ..engine import Node, Recipe, RestoreRules, Role, SavedStage
 from ..errors import Error, MismatchError
 from ..store import codec
 
 # For each shuffle with reshuffle=False: the order that each take and each skip of it has read.
 _orders: dict[str | None, dict[str, dict[Any, dict[int, Any]]]] = {}
 _OTHER = {"take": "skip", "skip": "take"}
+
+
+class _CutRole(Role, kinds=["take", "skip"]):
+    is_stateless = cuts = True
 
 
 class Cuts:
@@ -59,10 +63,10 @@ def check_halves(node: Node, n: int) -> None:
 
 def check_size(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
     """Raise if a skip leaves out other elements than it did, as the data has another size."""
-    now = [one for one in recipe.walk() if _is_fixed(one) and "buffer" not in one.settings]
-    before = [one for one in saved.walk() if _is_fixed(one) and "buffer" not in one.settings]
+    now = [one for one in recipe.walk() if _is_fixed(one) and one.role.is_sampler]
+    before = [one for one in saved.walk() if _is_fixed(one) and one.role.is_sampler]
     for shuffle, old in zip(now, before, strict=False) if rules.past else ():
-        size = (old.state["spans"] if isinstance(old.state, dict) else old.state)[-1]
+        size = old.role.order_length
         if size != shuffle.length and any(one is shuffle for one in _chain(recipe.inputs[0])):
             raise MismatchError(
                 f"{rules.name(recipe)} split {size} shuffled elements, and there are now "
@@ -74,22 +78,22 @@ def check_size(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
 
 def _chain(stage: Recipe) -> Iterator[Recipe]:
     """Yield the stages upstream, the nearest first, as far as a cut of them can be a split."""
-    while stage.kind not in ("take", "skip", "repeat", "cache"):
+    while not (stage.role.cuts or stage.role.repeats or stage.role.caches):
         yield stage
-        if len(stage.inputs) != 1 or stage.kind == "mix":
+        if len(stage.inputs) != 1 or stage.role.mixes:
             return
         stage = stage.inputs[0]
 
 
 def _is_fixed(stage: Recipe | SavedStage) -> bool:
-    return stage.kind == "shuffle" and stage.settings.get("reshuffle") is False
+    return stage.role.shuffles and stage.settings.get("reshuffle") is False
 
 
 def _identity(shuffle: Recipe) -> str | None:
     """Identify a shuffle by its seed and by what it reads, apart from the maps before it."""
     parts = []
     for one in shuffle.walk():
-        if one.kind not in ("map", "random_map") and not one.plan.speed_only:
+        if not one.role.transforms and not one.plan.speed_only:
             settings = {name: one.settings[name] for name in one.settings.keys() - {"global_seed"}}
             more = one.data, one.plan.options.get("paths"), one.functions.identities()
             parts.append([one.kind, sorted(settings.items()), *more])

@@ -4,24 +4,13 @@ from .. import args
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
 from ..engine.recipe import ENDLESS
-from ..engine.tracers import Selected
 from . import split_checks
 
 
 class Take(Stage):
     """Its whole state is its position, which its Node saves."""
 
-    tracer = Selected
     takes_lazy_blocks = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, n: int) -> Plan:
-        n = args.whole("n", n)
-        split_checks.note_built("take", upstream, n)
-        available = ENDLESS if upstream.endless else upstream.length
-        length = None if available is None else min(n, available)
-        plan = Plan("take", {"n": n}, arguments=(n,), length=length, endless=False)
-        return plan._replace(indexed=upstream.indexed, ignores_values=True, passes_holes=True)
 
     def __init__(self, upstream: Node, limit: int) -> None:
         self.upstream: Node = upstream
@@ -35,6 +24,15 @@ class Take(Stage):
     def read(self, n: int) -> Block:
         self.check()
         return self.upstream.read(min(n, self.limit - self.node.position))
+
+    @classmethod
+    def plan(cls, upstream: Recipe, n: int) -> Plan:
+        n = args.whole("n", n)
+        split_checks.note_built("take", upstream, n)
+        available = ENDLESS if upstream.endless else upstream.length
+        length = None if available is None else min(n, available)
+        plan = Plan("take", {"n": n}, arguments=(n,), length=length, endless=False)
+        return plan._replace(indexed=upstream.indexed, ignores_values=True, passes_holes=True)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         self.check()

@@ -7,8 +7,6 @@ import numpy as np
 
 from ..engine import Node, Plan, Recipe, Stage
 from ..engine.blocks import Block, Offsets, Positions
-from ..engine.history import Hole
-from ..engine.tracers import Mapped
 from ..store import frameworks, trees
 
 NOT_IN_A_WORKER = (
@@ -18,14 +16,7 @@ NOT_IN_A_WORKER = (
 
 
 class ToDevice(Stage):
-    tracer = Mapped
     one_to_one = True
-
-    @classmethod
-    def plan(cls, upstream: Recipe, device: Any) -> Plan:
-        move = device if callable(device) else Mover(device)
-        plan = Plan("to_device", options={"device": device}, arguments=(move,))
-        return plan._replace(speed_only=True, moves_to_device=True)
 
     def __init__(self, upstream: Node, move: Callable[[Any], Any]) -> None:
         if self.node.context.in_worker_process:
@@ -35,10 +26,16 @@ class ToDevice(Stage):
 
     def moved(self, block: Block) -> Block:
         numbered = enumerate(block, self.node.position)
-        return [x if type(x) is Hole else self.node.call(i, self.move, x) for i, x in numbered]
+        return [self.node.call(i, self.move, x) for i, x in numbered]
 
     def read(self, n: int) -> Block:
         return self.moved(self.upstream.read(n))
+
+    @classmethod
+    def plan(cls, upstream: Recipe, device: Any) -> Plan:
+        move = device if callable(device) else Mover(device)
+        plan = Plan("to_device", options={"device": device}, arguments=(move,))
+        return plan._replace(speed_only=True, moves_to_device=True)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         block, passed = self.upstream.read_selected(n, offsets)

@@ -1,16 +1,16 @@
 """Checks of one stage: every other way to read it must agree with reading one at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..api.pipeline import Pipeline
-from ..engine import Context, Node, Recipe, RestoreRules, SavedStage
+from ..engine import Context, Node, Recipe, SavedStage
 from ..engine.context import Run
-from ..engine.restore.rules import Report
+from ..engine.node import running
 from ..engine.saved import to_saved
 from .recorder import END, Results, digests_of, first_failure, is_users
 
@@ -42,9 +42,9 @@ class HookCheck:
             self.report("length", wrong and f"gives {self.count} elements, not {recipe.length}")
         for hook, step, applies in [
             ("read(n), where read(a) then read(b) must equal read(a + b)", self.read, True),
-            ("read_selected", self.read_selected, recipe.stage.implements("read_selected")),
+            ("read_selected", self.read_selected, recipe.stage._implements("read_selected")),
             ("read_at", self.read_at, recipe.indexed),
-            ("read_available", self.read_available, recipe.stage.implements("read_available")),
+            ("read_available", self.read_available, recipe.stage._implements("read_available")),
             (
                 "allows_resharding",
                 self.read_without_state,
@@ -58,11 +58,8 @@ class HookCheck:
         if failure:
             raise AssertionError(f"{self.name}, has a wrong {hook}: the stage {failure}")
 
-    @contextlib.contextmanager
-    def running(self, recipe: Recipe) -> Iterator[Node]:
-        node = Node(recipe, self.context._replace(run=Run()))
-        with contextlib.closing(node), contextlib.closing(node.context.run):
-            yield node
+    def running(self, recipe: Recipe) -> contextlib.AbstractContextManager[Node]:
+        return running(recipe, self.context._replace(run=Run()))
 
     def read_singly(self, recipe: Recipe, limit: int) -> list[str]:
         with self.running(recipe) as node:
@@ -77,7 +74,7 @@ class HookCheck:
 
     def after_restore(self, saved: SavedStage) -> Results:
         with self.running(self.recipe) as node:
-            node.load(saved, RestoreRules(Report()))
+            node.load(saved)
             for _ in range(min(2, len(self.expected) - node.position)):
                 yield from self.read(node, 1)
 

@@ -108,8 +108,8 @@ class _RecordedNode(Node):
     def snapshot(self) -> Any:
         return self.watched(super().snapshot)
 
-    def load(self, saved: SavedStage, rules: RestoreRules) -> None:
-        self.watched(super().load, saved, rules)
+    def load(self, saved: SavedStage, rules: RestoreRules | None = None) -> Any:
+        return self.watched(super().load, saved, rules)
 
 
 def _mutable_ids(value: Any) -> Iterator[int]:

@@ -113,11 +113,11 @@ def test_the_engine_names_no_kind_of_stage():
     kinds = {r.kind for make in frozen.PIPELINES.values() for r in make()._recipe.walk()}
     found = {
         (path.name, node.value)
-        for path in Path(its.engine.__file__).parent.glob("*.py")
+        for path in Path(its.engine.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in kinds
     }
-    assert found == {("state.py", "mix"), ("stats.py", "skip")}  # Values of `allow`, `on_error`.
+    assert found == {("resumable.py", "mix"), ("table.py", "skip")}  # Of `allow` and `on_error`.
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
     orders, indices, subsets = [], [], []
     seen: dict[int, tuple[Any, list[int]]] = {}  # Lanes may share a long list.
     for stage, epoch in _stages(source):
-        if not stage.plan.shard or stage.plan.shard[1] == 1 or stage.plan.parallel_inputs:
+        if not stage.plan.shard or stage.plan.shard[1] == 1 or stage.role.has_lanes:
             continue
         (index, count), before = stage.plan.shard, list(stage.walk(every_lane=True))[:-1]
         sources = [one for one in before if not one.inputs]
@@ -237,7 +237,7 @@ def _ordering(stage: Recipe, values_matter: bool = False) -> Iterator[tuple[str,
     values_matter = values_matter or stage.kind in _SELECT_BY_VALUE
     for one in stage.inputs:
         yield from _ordering(one, values_matter)
-        keeps_order = one.one_to_one and not one.plan.reorders and not one.plan.keeps_elements
+        keeps_order = one.one_to_one and not one.role.reorders and not one.plan.keeps_elements
         if values_matter or not keeps_order:
             yield one.kind, one.settings
 

@@ -1,9 +1,16 @@
-"""Finds the `allow` that a refused restore needs, by trying it."""
+"""What a refused restore says: the `allow` that it needs, and both pipelines side by side."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from __future__ import annotations
 
-from ...errors import MismatchError
+from collections.abc import Callable, Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import Any, NamedTuple, TypeVar
+
+from ...errors import MismatchError, printable
+from ..context import RunningStage
+from ..recipe import Recipe, brief
+from ..saved import CATCH_UP, SavedStage, functions_in, traits_of
+from .matching import changes
 
 T = TypeVar("T")
 
@@ -41,3 +48,99 @@ def _explain(
         return way_out(first, allow)
     reason: str = error.args[0]
     return reason if first.finding in reason else f"{first.finding}. No allow is enough: {reason}"
+
+
+class _Call(NamedTuple):
+    """One stage, as a line of the table."""
+
+    prefix: str
+    kind: str
+    shown: str  # Its function, or its paths.
+    values: dict[str, Any]
+
+    def text(self, differing: Sequence[str] = ()) -> str:
+        """Show the first argument, as a user would write it, and those that differ."""
+        names = [name for name in self.values if not name.startswith("_")]
+        names = [name for i, name in enumerate(names) if name in differing or not (i or self.shown)]
+        arguments = [f"{name}={brief(self.values[name])}" for name in names]
+        return printable(
+            f"{self.prefix}{self.kind}({', '.join(filter(None, [self.shown, *arguments]))})"
+        )
+
+
+_Pair = tuple[_Call | None, _Call | None]
+
+
+def side_by_side(saved: SavedStage, node: RunningStage) -> str:
+    """Return a table of both pipelines with their differences marked, or "" if there are none."""
+    # Lanes are alike, and the inputs that a stage has opened are not part of what the user wrote.
+    recipes = list(node.recipe.walk())
+    chains = {r.kind for r in recipes if r.role.has_lanes or type(r.upstream) is type(r)}
+    with_functions = {r.kind for r in recipes if _function(r)}  # An older state lacks their names.
+    keys: list[Callable[[_Call], Any]] = [
+        lambda call: (call.kind, repr(call.values), call.shown),
+        lambda call: (call.kind, repr(call.values)),
+        lambda call: call.kind,
+    ]
+    pairs = _align(
+        list(_saved_calls(saved, chains, with_functions, "")), list(_present_calls(node, "")), keys
+    )
+    rows = [_row(*pair) for pair in pairs]
+    if all(mark == " " for mark, _, _ in rows):
+        return ""
+    rows.insert(0, (" ", "saved", "present"))
+    width = max(len(left) for _, left, _ in rows)
+    return "\n".join(f"  {mark} {left:{width}}    {right}".rstrip() for mark, left, right in rows)
+
+
+def _row(old: _Call | None, new: _Call | None) -> tuple[str, str, str]:
+    if old and new:
+        differing = [change.name for change in changes(old.values, new.values)]
+        return "!" if differing else " ", old.text(differing), new.text(differing)
+    return "-" if old else "+", old.text() if old else "", new.text() if new else ""
+
+
+def _align(old: list[_Call], new: list[_Call], keys: list[Callable[[_Call], Any]]) -> list[_Pair]:
+    """Pair the lines that agree in the first key, and then those in between by the next."""
+    if not keys:
+        return [*((call, None) for call in old), *((None, call) for call in new)]
+    key, pairs = keys[0], list[_Pair]()
+    matcher = SequenceMatcher(None, list(map(key, old)), list(map(key, new)), autojunk=False)
+    for tag, a, b, c, d in matcher.get_opcodes():
+        equal = tag == "equal"
+        pairs += (
+            zip(old[a:b], new[c:d], strict=True) if equal else _align(old[a:b], new[c:d], keys[1:])
+        )
+    return pairs
+
+
+def _saved_calls(
+    saved: SavedStage, chains: set[str], with_functions: set[str], indent: str
+) -> Iterator[_Call]:
+    inputs = saved.inputs[:1] if saved.kind in chains else saved.inputs
+    for upstream in inputs:
+        yield from _saved_calls(upstream, chains, with_functions, indent + "  " * (len(inputs) > 1))
+    if saved.kind != CATCH_UP:
+        name = functions_in(saved).get("fn", ["..." if saved.kind in with_functions else ""])[0]
+        shown = (saved.traits or {}).get("paths", name)
+        yield _Call(
+            indent + "." * (len(inputs) == 1), saved.kind, shown, saved.settings | saved.data
+        )
+
+
+def _present_calls(node: RunningStage, indent: str) -> Iterator[_Call]:
+    recipe = node.recipe
+    inputs = node.inputs[: 1 if recipe.role.has_lanes else len(recipe.inputs)]
+    for upstream in inputs:
+        yield from _present_calls(upstream, indent + "  " * (len(inputs) > 1))
+    if not recipe.plan.speed_only:
+        shown = traits_of(recipe).get("paths") or _function(recipe)
+        yield _Call(
+            indent + "." * (len(inputs) == 1), recipe.kind, shown, recipe.settings | recipe.data
+        )
+
+
+def _function(recipe: Recipe) -> str:
+    if identity := recipe.functions.identities().get("fn"):
+        return identity.name
+    return "..." if "fn" in recipe.plan.options else ""

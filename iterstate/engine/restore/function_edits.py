@@ -20,7 +20,7 @@ def differences(
     before = functions_in(saved)
     for argument, present in recipe.functions.identities().items() if before else ():
         # The `fn` of a filter or a flat map decides which elements come. That of a map does not.
-        is_map = recipe.one_to_one or recipe.plan.keeps_shard
+        is_map = recipe.one_to_one or recipe.role.transforms
         decides = argument in ("size", "length", "key") or (argument == "fn" and not is_map)
         if argument in before and (
             found := present.difference(Identity(*before[argument]), decides or rules.values_shift)
@@ -37,14 +37,14 @@ def compare(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> list[Edit
         )
         only_stacks = argument == "collate"
         if not is_edit or "functions" in rules.allow:
-            rules.report.edits.append(Edit(text, summary, is_harmless=True))
+            rules.outcome.edits.append(Edit(text, summary, is_harmless=True))
         elif rules.reread_by:
             raise refusal(text, f"That matters, as {rules.reread_by} reads the past again")
         elif recipe.plan.optional or recipe.plan.adopts_input or only_stacks:
             edit = Edit(text, summary, shifts=not (recipe.one_to_one or only_stacks))
             edit.effect_on_held, edit.is_of_function = "came from the old one", True
             edits.append(edit)
-            rules.report.altered = True
+            rules.outcome.altered = True
         else:
             raise refusal(text, "Its saved place holds only for the results that it gave before")
     return edits

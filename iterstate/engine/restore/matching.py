@@ -8,14 +8,44 @@ with equal functions.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ...errors import MismatchError
+from ...store import codec
 from ..functions import Identity
 from ..recipe import Recipe, keyed
 from ..saved import CATCH_UP, SavedStage, functions_in, traits_of
 
 Score = tuple[int, int, int]
+
+
+class Change(NamedTuple):
+    """A setting that differs between the saved stage and the present one."""
+
+    name: str
+    saved: Any
+    present: Any
+
+    def __str__(self) -> str:
+        name = self.name.lstrip("_")
+        return f"was saved with {name}={self.saved!r} and now has {name}={self.present!r}"
+
+
+def changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> Iterator[Change]:
+    """The entries that differ. One that is absent counts as None."""
+    for name in {**saved, **present}:
+        if not _same(saved.get(name), present.get(name)):
+            yield Change(name, saved.get(name), present.get(name))
+
+
+def _same(old: Any, new: Any) -> bool:
+    try:
+        if old == new:
+            return True
+    except (ValueError, RuntimeError):  # Arrays have no one truth value.
+        pass
+    return codec.fingerprint(old) == codec.fingerprint(new)  # NaN equals itself here.
 
 
 class Step(NamedTuple):

@@ -1,8 +1,8 @@
-"""A change to the stages that a restore has accepted, and what it means further downstream."""
+"""What loading a part of a pipeline has found to differ, and has accepted."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,11 +56,46 @@ class Edit:
         self.shifts |= not (recipe.one_to_one or plan.ignores_values)
         self.shifts |= self.rekeys and draws_decide_order
         self.rekeys &= plan.random_base is None
-        if not plan.only_drops and recipe.functions.identities():  # A function picks the keys.
+        if not recipe.role.only_drops and recipe.functions.identities():  # It picks the keys.
             self.other_keys = False
 
 
-def describe(edits: Iterable[Edit]) -> list[str]:
+@dataclass(slots=True)
+class Outcome:
+    """What differs in one stage and in those upstream of it. `Node.load` returns it."""
+
+    # All stages of a restore share these two, as every lane finds the same.
+    moved_files: dict[str, str] = field(default_factory=dict)  # From the old path to the new.
+    # The warnings for added and removed files, of which the sources have checked all consequences.
+    file_changes: dict[str, None] = field(default_factory=dict)
+
+    warnings: list[str] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # The differences that need no `allow`.
+    altered: bool = False  # If so, the pipeline's length no longer says when this pass ends.
+    shifted_sources: int = 0  # How many sources have their old elements at new positions.
+    shifts: list[Any] = field(default_factory=list)  # For each such source, how its files moved.
+    # Each says whether a path is that of a removed file, or gives None if it does not know it.
+    removed_paths: list[Callable[[str], bool | None]] = field(default_factory=list)
+
+    def part(self) -> Outcome:
+        """Return an empty outcome for a part of the same restore."""
+        return Outcome(self.moved_files, self.file_changes)
+
+    def add(self, part: Outcome) -> None:
+        self.warnings += part.warnings
+        self.edits += part.edits
+        self.notes += part.notes
+        self.altered |= part.altered
+        self.shifted_sources += part.shifted_sources
+        self.shifts += part.shifts
+        self.removed_paths += part.removed_paths
+
+    def all_warnings(self) -> list[str]:
+        return [*_describe(self.edits), *self.file_changes, *self.warnings]
+
+
+def _describe(edits: Iterable[Edit]) -> list[str]:
     """Return one sentence for each edit, or for one that was made alike in many lanes."""
     groups: dict[str, list[Edit]] = {}
     for edit in edits:

@@ -1,4 +1,4 @@
-"""Keeping the secrets of URLs out of a state, and getting them back at a restore.
+"""Getting back the secrets of URLs, which `saved.withhold` has kept out of a state.
 
 A stage that holds such a URL is stored with its public form, and with a mark that says which leaf
 that is. The restore takes the URL as the pipeline gives it then, and so with a fresh signature.
@@ -9,45 +9,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Generator, Iterable, Mapping
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from ...errors import MismatchError, quoted
 from ...store import trees, urls
-
-if TYPE_CHECKING:
-    from ..node import Node
+from ..context import RunningStage
+from ..saved import Mark
 
 _BLOCK = 256
-
-
-class Mark(NamedTuple):
-    """A leaf that was stored without its secret. The fields are part of the stored format."""
-
-    number: int  # Among the leaves of the state.
-    check: int  # See `urls.check_of`.
-    is_listed: bool  # Whether a source upstream has it in `Plan.redacted`.
-    signed_hosts: list[str]
-
-
-def withhold(state: Any, listed: Mapping[str, str]) -> tuple[Any, list[list[Any]]]:
-    """Return a state without its secrets, and the marks from which `with_marks` restores them."""
-    is_signed = urls.has_signature(state)
-    if not is_signed and not urls.has_options(state):
-        return state, []
-    marks, numbers = list[list[Any]](), count()
-
-    def hide(leaf: Any) -> Any:
-        number = next(numbers)
-        if isinstance(leaf, str) and leaf in listed:
-            public, is_listed = listed[leaf], True
-        elif isinstance(leaf, urls.UrlWithOptions) or (is_signed and urls.is_signed(leaf)):
-            public, is_listed = urls.public_form(leaf), False
-        else:
-            return leaf
-        marks.append([*Mark(number, urls.check_of(leaf), is_listed, urls.signed_hosts_in(public))])
-        return public
-
-    return trees.map_leaves(hide, state), marks
 
 
 class Withheld(str):
@@ -71,7 +40,7 @@ class Withheld(str):
         )
 
 
-def with_marks(state: Any, marks: Iterable[list[Any]], node: Node) -> Any:
+def with_marks(state: Any, marks: Iterable[list[Any]], node: RunningStage) -> Any:
     """Return a saved state of `node` with a `Withheld` for each marked leaf."""
     by_number, numbers, search = {mark[0]: Mark(*mark) for mark in marks}, count(), _Search(node)
 
@@ -89,7 +58,7 @@ def with_marks(state: Any, marks: Iterable[list[Any]], node: Node) -> Any:
 class _Search:
     """Finds all the URLs of one stage. It prefers one with the very secret that was withheld."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: RunningStage) -> None:
         self.node, self.wanted = node, dict[str, list[Withheld]]()
         self.has_rivals = False  # Whether different URLs with one public form have been seen.
 
@@ -109,7 +78,7 @@ class _Search:
                 self.look_in(node, missing)
         self.wanted = {}
 
-    def look_in(self, node: Node, missing: list[Withheld]) -> None:
+    def look_in(self, node: RunningStage, missing: list[Withheld]) -> None:
         with contextlib.closing(_given_so_far(node)) as blocks:
             for block in blocks:
                 for _, leaf in trees.leaves(block):
@@ -126,10 +95,8 @@ class _Search:
                 one.found = url
 
 
-def _given_so_far(node: Node) -> Generator[list[Any], None, None]:
+def _given_so_far(node: RunningStage) -> Generator[list[Any], None, None]:
     """Yield the elements that a stage has given in this pass, from a copy of it."""
-    from ..side import SideNode  # That module builds on the loading of states.
-
-    with contextlib.closing(SideNode(node.recipe, node.context)) as copy:
+    with contextlib.closing(node.inline_copy()) as copy:
         while block := copy.read(min(_BLOCK, node.position - copy.position)):
             yield list(block)

@@ -11,11 +11,8 @@ import math
 import resource
 from collections import Counter, defaultdict
 from time import perf_counter
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ..node import Node
-    from .table import Row
+from .table import Row
 
 _BUDGET = 0.005  # The share of the time that may go into timing.
 _SWITCH_SECONDS = 0.5e-6  # About what one `switch` costs. A tick costs three times as much.
@@ -38,7 +35,6 @@ class Clock:
     """
 
     def __init__(self) -> None:
-        self.nodes: set[Node] = set()
         self.is_on, self.credit, self.due = True, _BURST_SECONDS, 0
         self.running: Row | None = None
         self.switched_at = self.ticked_at = 0.0
@@ -142,9 +138,7 @@ class Clock:
 
     def turn(self, on: bool) -> None:
         self.is_on = on
-        for node in list(self.nodes):
-            node.needs_care = on or node.ended
-        self.credit -= (8 + len(self.nodes) / 4) * _SWITCH_SECONDS
+        self.credit -= 8 * _SWITCH_SECONDS
 
     def estimate(self) -> None:
         """Charge for the elements that were not timed."""

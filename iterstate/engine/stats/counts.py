@@ -6,42 +6,21 @@ keeps that mix's last counts in its own state.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain, repeat
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from ..recipe import Recipe, keyed
+from ..roles import Counts as Counts
+from ..roles import role_of
 from ..saved import RemoteSnapshot, SavedStage, Snapshot
 
-# For each mix, by the keys of the inputs that lead to it: for each source, "elements" and "size".
-Counts: TypeAlias = dict[tuple[str, ...], dict[str, dict[str, Any]]]
 NO_COUNTS: Counts = {}
-
 LANE, OPENED = "<lane>", "<opened>"  # The key of any lane, and of any input opened on the way.
 
 
-class Counter(NamedTuple):
-    """How to read the state of a kind of stage that has counts."""
-
-    counts: Callable[[Any, list[Any]], Counts]  # From its state and its inputs' snapshots.
-    # From its state and the number of inputs, the key of each input whose counts are to be added.
-    keys: Callable[[Any, int], list[str | None]]
-    has_sources: bool = False  # Whether its row of the stats shows its counts.
-    is_origin: bool = False  # Whether it may have counts although no input of its recipe has.
-
-
-COUNTERS: dict[str, Counter] = {}  # By kind, as a saved stage has no class. The stages fill it.
-
-
 def may_have_counts(recipe: Recipe) -> bool:
-    kinds = (one.kind for one in recipe.walk(every_lane=True))
-    return any(kind in COUNTERS and COUNTERS[kind].is_origin for kind in kinds)
-
-
-def pass_number(saved: SavedStage) -> int:
-    """Return the pass of a saved repeat, whose state is only that unless it has counts."""
-    number: int = saved.state["pass"] if type(saved.state) is dict else saved.state
-    return number
+    return any(one.role.mixes or one.role.opens_pipelines for one in recipe.walk(every_lane=True))
 
 
 def position_of(snapshot: Snapshot) -> int:
@@ -60,21 +39,20 @@ def counts_in(snapshot: Snapshot) -> Counts:
                 continue
             recipe, stage = stage.recipe, stage.fetch(stage.position)
         if isinstance(stage, SavedStage):
-            kind, state, inputs = stage.kind, stage.state, stage.inputs
+            kind, role = stage.kind, stage.role
             while recipe and recipe.plan.speed_only:
                 recipe = recipe.inputs[0]
         else:
-            recipe, kind, state, inputs = stage[0], stage[0].kind, stage[2], [*stage[3:]]
+            recipe, kind = stage[0], stage[0].kind
+            role = role_of(stage[0].plan.kind, stage[0].settings, stage[2], stage[3:])
         planned = keyed(recipe.upstream) if recipe and recipe.kind == kind else {}
-        keys: Iterable[Any]
-        if counter := COUNTERS.get(kind):
-            found.append({path + at: x for at, x in counter.counts(state, inputs).items()})
-            keys = counter.keys(state, len(inputs))
-        else:
-            own = planned or _saved_keys(stage)
-            keys = chain((key if key is None else str(key) for key in own), repeat(OPENED))
+        if own := role.counts():
+            found.append({path + at: sources for at, sources in own.items()})
+        names = role.input_names or planned or _saved_keys(stage)
+        keys = chain((key if key is None else str(key) for key in names), repeat(OPENED))
         by_key = {key if key is None else str(key): one for key, one in planned.items()}
-        for key, upstream in zip(keys, inputs, strict=False):
+        for key, upstream in zip(keys, role.counted_inputs(), strict=False):
+            key = LANE if role.has_lanes else key
             inner = recipe.inputs[0] if key == LANE and recipe and planned else by_key.get(key)
             pending.append((path if key is None else (*path, key), upstream, inner))
     return summed(*found)
@@ -110,6 +88,12 @@ def saved_form(counts: Counts) -> list[Any]:
 
 def from_saved(rows: Iterable[Any]) -> Counts:
     return {tuple(path): sources for path, sources in rows}
+
+
+def kept(rows: Iterable[Any], ended: Snapshot, *prefix: str) -> list[Any]:
+    """Return stored counts with those of an input that has ended, which lay under `prefix`."""
+    found = {(*prefix, *path): sources for path, sources in counts_in(ended).items()}
+    return saved_form(summed(from_saved(rows), found))
 
 
 def resharded(own: Counts, ranks: list[Counts], shards: tuple[tuple[int, int], ...]) -> Counts:

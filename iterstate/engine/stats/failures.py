@@ -7,20 +7,12 @@ interleave each run their own copy of it, so the copies are judged together, by 
 from __future__ import annotations
 
 import traceback
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-if TYPE_CHECKING:
-    from ..node import Node
-    from .table import Path, Stats
+from ..node import Node
+from .table import Failure, Path, Stats
 
 MOST_FAILURES = 1000
-
-
-class Failure(NamedTuple):
-    """The first failure of a stage."""
-
-    failed: Any  # It has the exception as `error`, and can be pickled.
-    is_only_copy: bool  # If not, a copy that ended before a restore may have given elements.
 
 
 def count_failure(node: Node, failed: Any, has_given: bool) -> None:

@@ -6,16 +6,14 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress
 from operator import length_hint
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..blocks import LazyBlock
+from ..context import RunningStage
 from ..recipe import Recipe
 from .clock import Clock
 from .counts import LANE
 from .table import Details, Path, Stats
-
-if TYPE_CHECKING:
-    from ..node import Node
 
 _MANY = 1 << 29  # More than a block has, and within the range of Python's quickest integers.
 _END: Any = object()
@@ -25,6 +23,7 @@ class Meter:
     """Measures one node. Its count follows from the node's position, so a read pays nothing."""
 
     unread: Iterator[Any] = iter(())  # Its length is what `read_available` has not yet given.
+    node: RunningStage | None = None  # It is set while the node is open.
     is_steady = True  # It is False while the terms of `elements` are changed together.
 
     def __init__(self, stats: Stats, clock: Clock | None, path: Path, counts: bool = True) -> None:
@@ -42,37 +41,36 @@ class Meter:
         """Return the meter of an input. All lanes share their rows, and so do all passes."""
         if is_helper or not own.inputs:  # It is no stage of the user's.
             return Meter(self.stats, self.clock, self.path, counts=False)
-        key = LANE if own.plan.parallel_inputs else None if key is None else str(key)
+        key = LANE if own.role.has_lanes else None if key is None else str(key)
         runs_elsewhere = own.plan.speed_only and own.plan.reads_ahead
         path = (*self.path, (key, "" if recipe.plan.implicit else recipe.kind))
         return Meter(self.stats, None if runs_elsewhere else self.clock, path)
 
-    def elements(self, node: Node) -> int:
-        """Return how many the node has made."""
-        return self.offset + node.position - length_hint(self.unread) if self.is_steady else 0
+    @property
+    def position(self) -> int:
+        node = self.node
+        return node.position if node else 0
 
-    def open(self, node: Node) -> None:
+    def elements(self) -> int:
+        """Return how many the node has made, until it is closed."""
+        if (node := self.node) and self.counts and self.is_steady:
+            return self.offset + node.position - length_hint(self.unread)
+        return 0
+
+    def open(self, node: RunningStage) -> None:
         if self.counts and self.path not in self.stats.details:
             self.stats.details[self.path] = Details.of(node.recipe)
-        self.stats.nodes.add(node)
-        self.clock.nodes.add(node)
+        self.node = node
+        self.stats.gauges.add(self)
 
-    def close(self, node: Node) -> None:
-        if node in self.stats.nodes:
-            self.stats.nodes.discard(node)
-            self.clock.nodes.discard(node)
-            made = self.elements(node) if self.counts else 0
+    def close(self) -> None:
+        if self.node:
+            self.stats.gauges.discard(self)
+            made = self.elements()
             self.row.elements += made  # With no call in it, so that no other thread comes between.
-            self.unread = Meter.unread
+            self.node, self.unread = None, Meter.unread
             if self.owns_clock:
                 self.clock.estimate()
-
-    def move(self, node: Node, by: int, made: int = 0, unread: Iterator[Any] = unread) -> None:
-        """Move the node on, past `made` elements of its own, of which `unread` are yet to come."""
-        self.is_steady = False
-        node.position += by
-        self.offset += made - by
-        self.unread, self.is_steady = unread, True
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -93,17 +91,17 @@ class Meter:
             block.items, _Timed(self, block.make), block.stack and _Timed(self, block.stack)
         )
 
-    def counted(self, node: Node, elements: Iterable[Any]) -> tuple[Iterable[Any], Any]:
+    def counted(self, node: RunningStage, elements: Iterable[Any]) -> tuple[Iterable[Any], Any]:
         """Return the `items` and `make` of an available block that counts what is taken of it."""
         if type(elements) is list:
-            self.move(node, len(elements), len(elements), unread := iter(elements))
+            node.move(len(elements), len(elements), unread := iter(elements))
             return elements, lambda _: unread
         # `compress` counts the elements as they go by, at the speed of C.
         start, counter, rest = node.position, iter(range(1, _MANY + 1)), iter(elements)
-        self.move(node, 0, _MANY, counter)
+        node.move(0, _MANY, counter)
 
         def finish() -> Iterator[Any]:
-            self.move(node, count := _MANY - length_hint(counter), count - _MANY)
+            node.move(count := _MANY - length_hint(counter), count - _MANY)
             yield from ()
 
         rest = chain(self.while_timing(rest, start), rest) if self.clock.is_on else rest

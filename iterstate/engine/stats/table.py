@@ -7,14 +7,10 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ..recipe import Recipe
-from .counts import COUNTERS, Counts
-
-if TYPE_CHECKING:
-    from ..node import Node
-    from .failures import Failure
+from ..roles import Counts, role_of
 
 # Where a stage stands: for each stage from the last one to it, the key under which that is read,
 # and its kind. The key of a lone input is None, and the kind is empty if the plan is `implicit`.
@@ -31,6 +27,13 @@ class Figures(NamedTuple):
 
     def at_least(self, other: Figures) -> Figures:
         return Figures(*map(max, self, other))  # type: ignore[arg-type]
+
+
+class Failure(NamedTuple):
+    """The first failure of a stage."""
+
+    failed: Any  # It has the exception as `error`, and can be pickled.
+    is_only_copy: bool  # If not, a copy that ended before a restore may have given elements.
 
 
 class Details(NamedTuple):
@@ -57,7 +60,7 @@ class Details(NamedTuple):
         return cls(function, workers, executor, len(recipe.inputs), *flags)
 
 
-Update: TypeAlias = dict[Path, tuple[Figures, Details | None, "Failure | None"]]
+Update: TypeAlias = dict[Path, tuple[Figures, Details | None, Failure | None]]
 
 
 class Row:
@@ -72,6 +75,16 @@ class Row:
         self.has_given = False  # Whether it is known to have given an element in this run.
 
 
+class Gauge(Protocol):
+    """The meter of an open node, whose elements are not yet in its row."""
+
+    row: Row
+
+    @property
+    def position(self) -> int: ...
+    def elements(self) -> int: ...
+
+
 class Stats:
     """The rows of one iterator, or of one pipeline in a worker.
 
@@ -82,7 +95,7 @@ class Stats:
     def __init__(self) -> None:
         self.rows: dict[Path, Row] = {}
         self.details: dict[Path, Details] = {}
-        self.nodes: set[Node] = set()  # The open ones.
+        self.gauges: set[Gauge] = set()
         self.highest: dict[Path, Figures] = {}
         self.reported: dict[Path, Figures] = {}
         self.is_paused = False
@@ -101,9 +114,9 @@ class Stats:
     def _measure(self) -> dict[Path, Figures]:
         rows = self.rows.copy()
         elements = {row: row.elements for row in rows.values()}
-        for node in self.nodes.copy():
-            if (meter := node.meter).row in elements and meter.counts:
-                elements[meter.row] += meter.elements(node)
+        for gauge in self.gauges.copy():
+            if gauge.row in elements:
+                elements[gauge.row] += gauge.elements()
         return {
             path: Figures(elements[row], row.seconds, row.skipped) for path, row in rows.items()
         }
@@ -143,7 +156,7 @@ class Stats:
         self.began_midway |= is_new
         try:
             yield
-            self.began_midway &= was_midway or any(node.position for node in self.nodes.copy())
+            self.began_midway &= was_midway or any(one.position for one in self.gauges.copy())
         finally:
             for path, after in self._measure().items():
                 self._add(path, *before.get(path, Figures()).minus(after))
@@ -167,7 +180,7 @@ class Stats:
             report.append({"stage": kind, "elements": figures.elements, "seconds": figures.seconds})
             if figures.skipped or self.details.get(path, Details()).skips:
                 report[-1]["skipped"] = figures.skipped
-            if kind in COUNTERS and COUNTERS[kind].has_sources:
+            if role_of(kind, {}).mixes:
                 report[-1]["sources"] = counts().get(keys_in(path), {})
         return report
 

@@ -86,9 +86,8 @@ class EvaluatesPipelines(_Base):  # type: ignore[misc]
 
 
 def _is_batched(recipe: Recipe) -> bool:
-    if recipe.kind in ("batch", "bucket"):
-        return True
-    return recipe.kind not in ("flat_map", "pack") and any(map(_is_batched, recipe.inputs))
+    own = recipe.role.gives_batches
+    return any(map(_is_batched, recipe.inputs)) if own is None else own
 
 
 class _Stream(_data.IterableDataset):  # type: ignore[misc, name-defined]

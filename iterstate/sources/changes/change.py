@@ -92,7 +92,7 @@ def _decide(
         )
     identity = now.listing.named_as_in(saved.data, folder)
     if identity.digest_of_names(saved.data["files"]) != saved.data["_names"]:
-        rules.report.shifts.append((saved.data["files"], len(identity.names)))
+        rules.outcome.shifts.append((saved.data["files"], len(identity.names)))
         if old is None and places.all and not (places.are_alike() and places.can_go_on_by_name()):
             notes = identity.changes(saved.data)
             raise ChangedFileError(
@@ -175,7 +175,7 @@ class FileChange:
                 return True
         elif self.is_pending or self.floor or not (kept_places or (in_order and not places.all)):
             self.refuse(_NEEDS_ALL_RANKS if places.are_alike() else _CANNOT_FOLLOW)
-        self.rules.report.shifts += self.shifts
+        self.rules.outcome.shifts += self.shifts
         return False
 
     def keep_order(self) -> None:
@@ -185,7 +185,7 @@ class FileChange:
             self.refuse("That would misalign a zip downstream. Put the files back to resume")
         if not places.has_all_lanes() and not places.others:
             self.refuse(_NEEDS_ALL_RANKS)
-        if places.has("catch_up"):
+        if places.has_lost_worker():
             self.refuse(
                 "A worker was gone at the save, so its place is not known. Put the files back, "
                 "restore and save, and then make the change"
@@ -238,7 +238,7 @@ class FileChange:
             self.past.history[departed.departed_key(self.context)] = (*self.departed, era)
 
     def check_altered_files(self) -> None:
-        """Refuse other contents that would give shards which stood apart other turns.
+        """Refuse other contents that would give other turns to shards that are out of step.
 
         An indexed reader, and a reader's last file, are left to the shard, which knows enough.
         """
@@ -249,7 +249,7 @@ class FileChange:
         if is_reader and self.targets[self.altered].min() == last:
             return
         if not places.are_alike():  # Any shard then has to find all others at its own place.
-            self.rules.report.shifted_sources += is_reader
+            self.rules.outcome.shifted_sources += is_reader
         elif any(places.shards()) if is_reader else places.deal_by_contents():
             self.rules.require("data", self.text, ChangedFileError)
             if not places.has_all_shards():
@@ -276,8 +276,8 @@ class FileChange:
         How many records it had is not known, so those behind it would count differently from
         those that have passed it. Shards that all stand inside it each begin a round after it.
         """
-        apart, copies = self.places.apart(), self.places.all
-        if not apart or not (self.gone or self.altered):
+        uneven, copies = self.places.out_of_step(), self.places.all
+        if not uneven or not (self.gone or self.altered):
             return
         if len({place.passes() for place in copies}) == 1:
             layout = self.layout_in(copies[0].passes())
@@ -286,7 +286,7 @@ class FileChange:
             files = [self.files_read(place)[0] for place in copies]
             if not touched[min(files) : max(files) + 1].any():
                 return
-            (_, shards), *others = apart
+            (_, shards), *others = uneven
             is_direct = not others and all(at == 1 for _, at in shards)
             if is_direct and np.append(removed, False)[min(files) : max(files) + 1].all():
                 # Equal places have to have equal positions, for the checks of later restores.
@@ -326,9 +326,9 @@ class FileChange:
     # Going on
 
     def record(self, rules: RestoreRules) -> None:
-        rules.report.altered = True
-        rules.report.file_changes[self.warning] = None
-        rules.report.shifts += self.shifts
+        rules.outcome.altered = True
+        rules.outcome.file_changes[self.warning] = None
+        rules.outcome.shifts += self.shifts
 
     def layout_in(self, passes: Passes | None) -> Layout:
         """Return the order of a pass as it was before this change."""

@@ -1,17 +1,14 @@
 """Where all the copies of one source stood at a save, in every lane and on every rank."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ...engine import SavedStage
+from ...engine import Recipe, RestoreRules, Role, SavedStage
 from ...engine.history import Passes
-from ...engine.stats.counts import pass_number
+from ...engine.saved import CATCH_UP
+from ...errors import MismatchError
 from ..files.identity import key_of
-
-# These hold no elements, so they meet the end of their input only as their reader does.
-_STATELESS = {"map", "random_map", "filter", "enumerate", "repeat", "shard", "take", "skip"}
-_INDEPENDENT_INPUTS = {"mix", "concat", "lanes", "interleave"}
 
 
 class Place(NamedTuple):
@@ -27,21 +24,22 @@ class Place(NamedTuple):
         return self.chain[0]
 
     @property
-    def dealers(self) -> list[int]:
-        """The places in the chain of the stages that deal by position: shards and full shuffles."""
-        return [at for at, s in enumerate(self.chain) if s.kind == "shard" or _is_full_shuffle(s)]
+    def samplers(self) -> list[int]:
+        """The places in the chain of the shards and full shuffles."""
+        return [at for at, stage in enumerate(self.chain) if stage.role.is_sampler]
 
     @property
     def shuffles(self) -> list[int]:
-        return [at for at, stage in enumerate(self.chain) if _is_full_shuffle(stage)]
+        return [at for at in self.samplers if self.chain[at].role.shuffles]
 
     def passes(self, at: int = 0) -> Passes:
         """Return the `Context.passes` of a stage of the chain."""
-        return self.epoch, *(pass_number(s) for s in self.chain[:at:-1] if s.kind == "repeat")
+        later = (stage.role for stage in self.chain[:at:-1])
+        return self.epoch, *(role.pass_number for role in later if role.repeats)
 
-    def kinds_before(self, at: int) -> set[str]:
-        """Return the kinds of the stages between the source and a stage of the chain."""
-        return {"full shuffle" if _is_full_shuffle(s) else s.kind for s in self.chain[1:at]}
+    def roles_before(self, at: int) -> list[Role]:
+        """Return the roles of the stages between the source and a stage of the chain."""
+        return [stage.role for stage in self.chain[1:at]]
 
     def is_shuffling(self) -> bool:
         return any(self.chain[at].position for at in self.shuffles)
@@ -53,7 +51,7 @@ class Place(NamedTuple):
     def has_read(self, total: int) -> bool:
         """Return whether all of an indexed source's `total` elements may have been read."""
         at = min(self.shuffles, default=0)
-        is_whole = self.kinds_before(at) <= {"map", "random_map", "enumerate"}
+        is_whole = all(role.keeps_positions for role in self.roles_before(at))
         return self.chain[at].position >= total or not is_whole
 
     def first_new_pass(self) -> Passes:
@@ -71,9 +69,7 @@ class Places:
         found = [one for tree, state in ranks for one in _sources([tree], state["epoch"])]
         own = next((one for one in found if one.source.data is saved.data), None)
         self.all: list[Place] = []
-        self.others: list[
-            Place
-        ] = []  # Those with other data in its place, in other lanes or ranks.
+        self.others: list[Place] = []  # Those of other lanes or ranks that have other data.
         own_key = key_of(saved.data, saved.settings)
         for one in found:
             if own and one.branch == own.branch:
@@ -82,39 +78,38 @@ class Places:
 
     def are_alike(self) -> bool:
         """Return whether the same shards and full shuffles follow all copies."""
-        return len({tuple(p.chain[at].kind for at in p.dealers) for p in self.all}) == 1
+        return len({tuple(p.chain[at].kind for at in p.samplers) for p in self.all}) == 1
 
     def are_paired(self) -> bool:
         """Return whether a stage downstream pairs the elements with others, as a zip does."""
         stages = (stage for place in self.all for stage in place.chain)
-        return any(len(s.inputs) > 1 and s.kind not in _INDEPENDENT_INPUTS for s in stages)
+        return any(len(s.inputs) > 1 and s.role.pairs_inputs for s in stages)
 
-    def has(self, kind: str) -> bool:
-        return any(stage.kind == kind for place in self.all for stage in place.chain)
+    def has_lost_worker(self) -> bool:
+        return any(stage.kind == CATCH_UP for place in self.all for stage in place.chain)
 
     def has_all_lanes(self) -> bool:
-        return self.has_each("lanes", "rank", "world_size")
+        return _are_complete(self.shares(lambda role: role.has_lanes))
 
     def has_all_shards(self) -> bool:
-        if self.has_each("shard", "index", "count"):
+        if _are_complete(self.shares(lambda role: role.is_shard)):
             return True
         # After a new world size, each rank takes other lanes when it begins its next epoch.
-        ranks = {s.settings["rank"] for p in self.all for s in p.chain if s.kind == "lanes"}
+        ranks = {rank for row in self.shares(lambda role: role.has_lanes) for rank, _ in row}
         return len({p.epoch for p in self.all}) > 1 and len(ranks) > 1 and self.has_all_lanes()
 
-    def has_each(self, kind: str, index: str, count: str) -> bool:
-        """Return whether each `index` of the stages of one kind is among the copies."""
-        rows = [[s.settings for s in place.chain if s.kind == kind] for place in self.all]
-        needed = max(math.prod(settings[count] for settings in row) for row in rows)
-        return len({tuple(settings[index] for settings in row) for row in rows}) >= needed
+    def shares(self, which: Callable[[Role], bool]) -> list[list[tuple[int, int]]]:
+        """Return for each copy the index and the count of some of the stages that divide it."""
+        rows = ([stage.role for stage in place.chain] for place in self.all)
+        return [[role.share for role in row if which(role) and role.share] for row in rows]
 
     def shards(self) -> Iterator[tuple[int, list[tuple[Place, int]]]]:
-        """Yield each shard's number among the dealers, and its place in the chain of each copy."""
-        for number, at in enumerate(self.all[0].dealers):
+        """Yield each shard's number among the samplers, and its place in the chain of each copy."""
+        for number, at in enumerate(self.all[0].samplers):
             if self.all[0].chain[at].settings.get("count", 1) > 1:
-                yield number, [(place, place.dealers[number]) for place in self.all]
+                yield number, [(place, place.samplers[number]) for place in self.all]
 
-    def apart(self) -> list[tuple[int, list[tuple[Place, int]]]]:
+    def out_of_step(self) -> list[tuple[int, list[tuple[Place, int]]]]:
         """Return those of `shards` whose copies stood at different places in their stream."""
         return [
             (number, copies)
@@ -128,59 +123,81 @@ class Places:
 
         Holes go no further than they must, so that shards that stand together stay together.
         """
-        dealers = self.all[0].dealers
-        numbers = [number for number, _ in self.apart()]
-        numbers += map(dealers.index, self.all[0].shuffles)
-        return len(dealers) - 1 - max(numbers) if numbers else None
+        samplers = self.all[0].samplers
+        numbers = [number for number, _ in self.out_of_step()]
+        numbers += map(samplers.index, self.all[0].shuffles)
+        return len(samplers) - 1 - max(numbers) if numbers else None
 
     def deal_by_contents(self) -> bool:
         """Return whether a shard's turns may depend on what is in the files of a `files`."""
-        fixed = _STATELESS - {"filter"} | {"full shuffle", "concat", "zip"}
-        shards = self.apart() if self.has_all_shards() else self.shards()
-        return any(p.kinds_before(at) - fixed for _, copies in shards for p, at in copies)
+        shards = self.out_of_step() if self.has_all_shards() else self.shards()
+        roles = (role for _, copies in shards for p, at in copies for role in p.roles_before(at))
+        return any(role.selects_by_value or not role.is_stateless for role in roles)
 
     def can_go_on_by_name(self) -> bool:
-        return not self.apart() and not any(place.is_shuffling() for place in self.all)
+        return not self.out_of_step() and not any(place.is_shuffling() for place in self.all)
 
     def can_grow(self, saw_end: bool) -> bool:
         """Return whether files that come after all others can join the pass that is under way."""
         for place in self.all:
-            before = place.kinds_before(max(place.shuffles, default=0))
-            if place.is_shuffling() and before & {"repeat", "concat", "full shuffle"}:
+            before = place.roles_before(max(place.shuffles, default=0))
+            if place.is_shuffling() and any(role.reorders for role in before):
                 return False
-        for _, copies in self.apart():
-            footings = set()
+        for _, copies in self.out_of_step():
+            phases = set()
             for place, at in copies:
-                holds = place.kinds_before(at) - _STATELESS - {"full shuffle", "concat"}
+                before = place.roles_before(at)
+                holds = any(role.pairs_inputs or not role.is_stateless for role in before)
                 pairs = zip(place.chain[: at - 1], place.chain[1:at], strict=True)
-                leads = any(s.kind == "concat" and s.inputs[-1] is not up for up, s in pairs)
-                if leads or "mix" in holds or (holds and saw_end):
+                leads = any(s.role.concatenates and s.inputs[-1] is not up for up, s in pairs)
+                if leads or any(role.mixes for role in before) or (holds and saw_end):
                     return False
                 begun = [place.chain[one].position > 0 for one in place.shuffles if one < at]
                 in_round = place.chain[at - 1].position % place.chain[at].settings["count"]
-                footings.add((place.passes(), in_round, place.is_finished, *begun))
-            if len(footings) > 1:
+                phases.add((place.passes(), in_round, place.is_finished, *begun))
+            if len(phases) > 1:
                 return False
         return True
 
 
-def _is_full_shuffle(stage: SavedStage) -> bool:
-    return stage.kind == "shuffle" and "buffer" not in stage.settings
+def check_slices(
+    recipe: Recipe, saved: SavedStage, rules: RestoreRules, has_only_grown: Callable[[], bool]
+) -> None:
+    """Refuse an accepted change of data in memory that may have moved elements between slices.
+
+    Each rank or lane may have a slice of its own, as with `items[rank::count]`.
+    """
+    if rules.past is None:
+        return
+    places = Places(saved, rules.all_ranks(), rules.past.states())
+    everyone = places.all + places.others
+    at_start = len({p.passes() for p in everyone}) == 1 and not any(p.has_begun() for p in everyone)
+    if places.others and not at_start and not has_only_grown():
+        raise MismatchError(
+            f"{rules.name(recipe)} has other data, and each rank or lane has a slice of its own. "
+            "Elements may have gone from one slice to another, and would be lost or repeated. Put "
+            "the data back to resume. Then add only to its end, or change it where an epoch begins"
+        )
+
+
+def _are_complete(shares: list[list[tuple[int, int]]]) -> bool:
+    """Return whether every combination of indices is among the copies."""
+    needed = max(math.prod(count for _, count in row) for row in shares)
+    return len({tuple(index for index, _ in row) for row in shares}) >= needed
 
 
 def _sources(
     chain: list[SavedStage], epoch: int, branch: tuple[Any, ...] = (), finished: bool = False
 ) -> Iterator[Place]:
     """Yield the sources upstream of `chain[0]`, without those that an interleave has opened."""
-    stage = chain[0]
+    stage, role = chain[0], chain[0].role
     if not stage.inputs:
         yield Place(epoch, chain, branch, finished)
-    for index, upstream in enumerate(stage.inputs[: 1 if stage.kind == "interleave" else None]):
+    for index, upstream in enumerate(stage.inputs[: 1 if role.opens_pipelines else None]):
         key: tuple[Any, ...] = (index,) * (len(stage.inputs) > 1)
-        ended = stage.kind == "concat" and index < stage.state
-        if stage.kind == "mix":
-            key = (stage.state["names"][index],)
-            ended = key[0] in stage.state["ended"]
-        elif stage.kind in ("lanes", "interleave"):
+        if role.has_lanes or role.opens_pipelines:
             key = ()
-        yield from _sources([upstream, *chain], epoch, branch + key, finished or ended)
+        elif names := role.input_names:
+            key = (names[index],)
+        has_ended = finished or role.has_finished(index)
+        yield from _sources([upstream, *chain], epoch, branch + key, has_ended)

@@ -5,13 +5,11 @@ import functools
 import os
 from typing import Any
 
-from ...engine import Plan, RestoreRules, SavedStage
+from ...engine import Plan, RestoreRules, Role, SavedStage
 from ...engine.blocks import Block, Positions
 from ...engine.stage import IndexedSource
 from ...store import remote
 from ..changes.change import FileChange
-from ..changes.held_paths import removal_test
-from ..tracers import PathTracer
 from .file_set import FileSet, spaced
 from .listing import LISTED, Listing, Paths, list_files, path_key, working_folder
 from .source import DataCheck, FilePosition, FileSetSource
@@ -23,8 +21,6 @@ class Files(FileSetSource, IndexedSource):
     The folder is not compared: it lets stored paths follow a move. The digests are not in the
     plan's data, which is part of a disk cache's key.
     """
-
-    tracer = PathTracer
 
     @classmethod
     def plan(cls, _: None, paths: Paths, storage_options: dict[str, Any] | None) -> Plan:
@@ -74,10 +70,9 @@ class Files(FileSetSource, IndexedSource):
         return None if last is None else FilePosition(saved.position - 1, last, used=1)
 
     def follow_paths(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
-        listing, folder, report = self.listing, saved.state[0], rules.report
+        listing, folder, report = self.listing, saved.state[0], rules.outcome
         self.listed.update(listing.by_path)
         if change.gone and (absolute := self.saved_folder(saved.state) or change.old.folder):
-            report.removal_test = removal_test
             report.removed_paths.append(functools.partial(_is_gone, listing, absolute, change))
         if change.warning not in report.file_changes:  # Each lane would find the same.
             if folder is not None:
@@ -94,7 +89,7 @@ class Files(FileSetSource, IndexedSource):
         if not check.has_other_listing:
             check.compare_samples(names, digests, self.digests)
         self.listed.update(listing.by_path)
-        moved_files = check.rules.report.moved_files
+        moved_files = check.rules.outcome.moved_files
         if folder not in (self.folder, None):
             moves = zip(names, map(listing.as_given, listing.paths), strict=True)
             moved_files.update((folder + name, path) for name, path in moves)
@@ -108,3 +103,7 @@ def _absolute(listing: Listing, path: str) -> str:
 def _is_gone(listing: Listing, folder: str, change: FileChange, path: str) -> bool | None:
     path = path if remote.is_url(path) else _absolute(listing, path)
     return change.is_gone(path[len(folder) :]) if path.startswith(folder) else None
+
+
+class _FilesRole(Role, kinds=["files"]):
+    gives_paths = True

@@ -68,11 +68,11 @@ class DataCheck:
 
     def add_to_warning(self, sentence: str) -> None:
         """Say what follows from the difference that was accepted last."""
-        self.rules.report.warnings[-1] += f". {sentence}"
+        self.rules.outcome.warnings[-1] += f". {sentence}"
 
     def note_shift(self) -> None:
         """Tell the stages downstream that the old elements may be at new positions."""
-        self.rules.report.shifted_sources += 1
+        self.rules.outcome.shifted_sources += 1
 
 
 class FileSetSource(FileSource):

@@ -18,7 +18,6 @@ from ..files.file import LOCAL_GAP, File
 from ..files.file_set import FileSet, OpenFiles, spaced
 from ..files.listing import Listing, once_for_all_lanes
 from ..files.source import DataCheck
-from ..tracers import IndexedTracer
 from .index import (
     ENTRY,
     VERSION,
@@ -45,7 +44,6 @@ class IndexedReader(BaseReader):
     """Reads the records of any format that has `locate` and `decode` by their numbers."""
 
     files: "IndexedFiles"
-    tracer = IndexedTracer
 
     @classmethod
     def plan(cls, _: None, reader: type[Reader], index_dir: Any, *given: Any, **named: Any) -> Plan:

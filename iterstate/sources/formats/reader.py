@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from ... import args
-from ...engine import Change, Plan, RestoreRules, SavedStage
+from ...engine import Change, Plan, RestoreRules, Role, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, between
 from ...engine.stats.failures import count_failure
 from ...errors import DataError, quoted
@@ -22,7 +22,6 @@ from ..files.file_set import FileSet
 from ..files.listing import Paths, list_files
 from ..files.patterns import Options
 from ..files.source import DataCheck, FilePosition, FileSetSource
-from ..tracers import ReaderTracer
 
 log = logging.getLogger("iterstate")
 
@@ -125,7 +124,6 @@ class Reader(BaseReader):
     made outside any pipeline, and so is given its `settings`.
     """
 
-    tracer = ReaderTracer
     kind: ClassVar[str]
     unit: ClassVar[str] = "offset"  # What the numbers in `Page.places` are.
     file: File | None = None
@@ -133,6 +131,10 @@ class Reader(BaseReader):
     encoding = ""  # That of the present file, if it is text.
     has_skipped = has_parsed = False
     detect_compression = staticmethod(compression.detect)
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            _ReaderRole.register(cls.kind)
 
     @classmethod
     def plan(
@@ -343,3 +345,8 @@ class Reader(BaseReader):
         file, self.file, self.pages = self.file, None, None
         if file:
             file.close()
+
+
+class _ReaderRole(Role):
+    def summary(self) -> dict[str, Any]:
+        return {"file": self.state[0][1]}

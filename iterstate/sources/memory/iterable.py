@@ -17,7 +17,6 @@ import xxhash
 from ... import args
 from ...engine import Plan, RestoreRules, SavedStage, Stage
 from ...engine.blocks import Block
-from ...engine.tracers import Numbered
 from ...store import codec, trees, urls
 from ...store.objects import is_a, reachable
 from .content import content_of
@@ -58,8 +57,6 @@ class FromIterable(Stage):
     An anchor without a state is reached by reading from the start. Its "epoch" is the number for
     the iterable's `set_epoch`; older states have none, and their pass goes on without that call.
     """
-
-    tracer = Numbered
 
     @classmethod
     def plan(cls, _: None, make: Callable[[], Iterable[Any]]) -> Plan:

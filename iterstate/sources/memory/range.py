@@ -4,7 +4,7 @@ from ... import args
 from ...engine import Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Positions
 from ...engine.stage import IndexedSource
-from ..changes.slices import check_slices
+from ..changes.places import check_slices
 
 _AVAILABLE = 256
 

@@ -21,7 +21,7 @@ from ...engine.stage import IndexedSource
 from ...store import frameworks
 from ...store.objects import Walk, attributes, is_a, references
 from ...store.storage import common_prefix
-from ..changes.slices import check_slices
+from ..changes.places import check_slices
 
 _COUNT = 16  # How many items are sampled, and how many parts of each list or array in an item.
 _DEPTH = 4
@@ -139,11 +139,10 @@ class SampledSource(IndexedSource):
         unknown = ["_sample", *(name for name, value in saved.data.items() if value == "None")]
         data = {name: value for name, value in saved.data.items() if name not in unknown}
         data |= {name: recipe.data[name] for name in unknown if name in recipe.data}
-        known = len(rules.report.warnings)
         super().restore_from(saved._replace(data=data), rules)
         if data == recipe.data:  # Otherwise the difference has been reported already.
             check_sample(recipe, saved, rules)
-        if len(rules.report.warnings) > known:
+        if rules.outcome.warnings:
             check_slices(recipe, saved, rules, lambda: self.starts_with(saved.data))
 
     def starts_with(self, data: dict[str, Any]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ... import args
-from ...engine import Change, Plan, RestoreRules, draws
+from ...engine import Change, Plan, RestoreRules, Role, draws
 from ...engine.blocks import Block, LazyBlock, Positions
 from ...engine.recipe import HasRecipe
 from ...engine.watch import FOR_SEQUENCES, read_without_draws, seeding, watch_for
@@ -137,3 +137,7 @@ def _generators_of(seq: Any) -> dict[str, Any]:
     if is_container(seq) or by_position(seq) is not seq:
         return {}
     return generators.held_by(seq)
+
+
+class _SequenceRole(Role, kinds=["from_sequence"]):
+    takes_global_seed = True

@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
-from ...engine import Context, Node, Recipe, RestoreRules, SavedStage, Snapshot
+from ...engine import Context, Node, Recipe, SavedStage, Snapshot
 from ...engine.blocks import Block, Pattern
 from ...engine.context import Run
-from ...engine.restore.rules import Report
 from ...engine.saved import catch_up, to_saved
 from ...engine.stats.table import Update
 from ...errors import MissingFileError, WorkerError
@@ -156,7 +155,7 @@ class Host:
         node = Node(recipes[origin.number], context)
         try:
             with node.meter.stats.paused():
-                node.load(catch_up(decode(origin.anchor), position), RestoreRules(Report()))
+                node.load(catch_up(decode(origin.anchor), position))
         except BaseException:
             node.close()
             raise

@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..engine.context import Context, Run
-from ..engine.node import Node
-from ..engine.recipe import Recipe, keyed
-from ..engine.restore.load import NEW_STARTS
-from ..engine.restore.matching import required_part
-from ..engine.restore.rules import RestoreRules, changes
-from ..engine.saved import SavedStage, to_saved
-from ..engine.stats.counts import pass_number
+from ..context import Context
+from ..node import running
+from ..recipe import Recipe, keyed
+from ..saved import SavedStage, to_saved
+from .matching import changes, required_part
+from .rules import RestoreRules
 
 _AGAIN = "so the order is another, and the pass starts again"
 
@@ -49,13 +47,13 @@ def restarted(recipe: Recipe, given: list[SavedStage], rules: RestoreRules) -> S
     rules.require(
         "stages", f"{text}, {_AGAIN}" if "stages" in rules.allow else text, undo=undo or "Undo that"
     )
-    rules.report.warnings.append(f"{text}, {_AGAIN}")
+    rules.outcome.warnings.append(f"{text}, {_AGAIN}")
     for change in _changed_data(ranks[0]):
         rules.accept_if_allowed("data", change)
     passes: dict[Any, int] = {}
     for _, saved, path, _ in (pair for pairs in ranks for pair in pairs):
-        if saved and saved.kind == "repeat":
-            passes[path] = min(pass_number(saved), passes.get(path, pass_number(saved)))
+        if saved and (role := saved.role).repeats:
+            passes[path] = min(role.pass_number, passes.get(path, role.pass_number))
     return _at_start(recipe, passes, rules.epoch)
 
 
@@ -64,22 +62,20 @@ def _pairs(
 ) -> Iterator[_Pair]:
     """Walk both pipelines from their ends, as far as their required stages agree."""
     recipe, saved = required_part(recipe, saved)
-    deals = recipe.kind == "shard" and recipe.settings["count"] > 1
-    if deals and all(stage.kind not in ("shard", "lanes") for stage in saved.walk()):
+    divides = recipe.role.is_shard and recipe.settings["count"] > 1
+    if divides and not any(one.role.is_shard or one.role.has_lanes for one in saved.walk()):
         yield _Pair(recipe, None, path, is_shared)
         yield from _pairs(recipe.inputs[0], saved, (*path, None), True)
-    elif recipe.kind == saved.kind and ("buffer" in recipe.settings) == (
-        "buffer" in saved.settings
-    ):
+    elif recipe.kind == saved.kind and recipe.role.setting == saved.role.setting:
         yield _Pair(recipe, saved, path, is_shared)
         for key, upstream, state in _inputs(recipe, saved):
-            yield from _pairs(upstream, state, (*path, key), is_shared or deals)
+            yield from _pairs(upstream, state, (*path, key), is_shared or divides)
 
 
 def _inputs(recipe: Recipe, saved: SavedStage) -> Iterator[tuple[Any, Recipe, SavedStage]]:
     inputs = keyed(recipe.upstream)
-    is_named = recipe.kind in ("mix", "lanes") and bool(recipe.plan.kind)
-    for key, state in zip(saved.state["names"] if is_named else inputs, saved.inputs, strict=False):
+    names = recipe.plan.kind and saved.role.input_names  # A user's class may have any name.
+    for key, state in zip(names or inputs, saved.inputs, strict=False):
         if key in inputs:
             yield key, inputs[key], state
 
@@ -89,11 +85,11 @@ def _new_order(pairs: list[_Pair]) -> tuple[str, str] | None:
     for recipe, saved, _, _ in pairs:
         if saved is None:
             return f"{recipe.label}, was added", "Undo that"
-        if recipe.kind in ("shuffle", "mix"):
+        if recipe.role.shuffles or recipe.role.mixes:
             for change in changes(saved.settings, recipe.settings):
                 if change.name in ("seed", "reshuffle"):
                     return f"{recipe.label}, {change}", f"Set {change.name}={change.saved!r}"
-        if recipe.kind == "shuffle" and "buffer" not in recipe.settings and saved.position:
+        if saved.role.order_length is not None and saved.position:
             before, now = _global_seeds(saved), _global_seeds(recipe)
             if len(before) == len(now) and sum(before) < sum(now):
                 return f"{recipe.label}, has a new global_seed before it", "Undo that"
@@ -102,30 +98,19 @@ def _new_order(pairs: list[_Pair]) -> tuple[str, str] | None:
 
 def _global_seeds(stage: Any) -> list[bool]:
     """For each stage up to this one that can have a `global_seed`, say whether it has."""
-    kinds = "map", "from_sequence"
-    return ["global_seed" in one.settings for one in stage.walk() if one.kind in kinds]
+    return [one.role.augments for one in stage.walk() if one.role.takes_global_seed]
 
 
 def _is_other_shard(pair: _Pair) -> bool:
-    if not (pair.saved and (shard := pair.recipe.plan.shard) and "count" in pair.saved.settings):
-        return False
-    settings = pair.saved.settings
-    before = (
-        settings.get("rank", settings.get("index")),
-        settings.get("world_size", settings["count"]),
-    )
-    return before[1] == shard[1] and before[0] != shard[0]
+    now, before = pair.recipe.plan.shard, pair.saved and pair.saved.role.share
+    return bool(now and before and before[1] == now[1] and before[0] != now[0])
 
 
 def _read_one_shard(ranks: list[list[_Pair]]) -> bool:
     """Say whether several ranks were all saved with the first shard, as when `rank=` is missing."""
 
     def shards(pairs: list[_Pair]) -> list[tuple[int, int]]:
-        dealing = [p.saved.settings for p in pairs if p.saved and p.recipe.plan.shard]
-        return [
-            (s.get("rank", s.get("index", 0)), s.get("world_size", s.get("count", 1)))
-            for s in dealing
-        ]
+        return [p.saved.role.share or (0, 1) for p in pairs if p.saved and p.recipe.plan.shard]
 
     first, *others = [shards(pairs) for pairs in ranks] or [[]]
     is_divided = any(count > 1 for _, count in first)
@@ -138,13 +123,20 @@ def _changed_data(pairs: list[_Pair]) -> list[str]:
 
 
 def _realigned(recipe: Recipe, tree: SavedStage) -> str:
-    """Describe a saved `zip` whose inputs got different orders from one seed, if it was mended."""
-    present = [_orders(one) for one in recipe.walk() if one.kind == "zip"]
+    """Describe a saved `zip` whose inputs got different orders from one seed, if it was mended.
+
+    Only formats 1 and 2 can hold one.
+    """
+    present = [_orders(one) for one in recipe.walk() if _zips(one)]
     for saved in tree.walk() if present else ():
-        orders = _orders(saved) if saved.kind == "zip" else []
+        orders = _orders(saved) if _zips(saved) else []
         if orders not in present and len({seed for seed, _ in orders}) < len(set(orders)):
             return "a zip's inputs were shuffled differently with one seed, which is mended"
     return ""
+
+
+def _zips(stage: Recipe | SavedStage) -> bool:
+    return stage.role.pairs_inputs and stage.role.is_stateless
 
 
 def _orders(stage: Any) -> list[tuple[Any, int]]:
@@ -155,33 +147,22 @@ def _orders(stage: Any) -> list[tuple[Any, int]]:
         while chain[-1].inputs:
             chain.append(chain[-1].inputs[0])
         found += [
-            (one.settings["seed"], sum(map(_is_random_map, chain[at:])))
+            (one.settings["seed"], sum(earlier.role.augments for earlier in chain[at:]))
             for at, one in enumerate(chain)
-            if one.kind == "shuffle"
+            if one.role.shuffles
         ]
     return found
 
 
-def _is_random_map(stage: Any) -> bool:
-    return bool(stage.kind == "random_map" or "global_seed" in stage.settings)
-
-
 def _at_start(recipe: Recipe, passes: dict[Any, int], epoch: int) -> SavedStage:
     """Return the state of a new pipeline, with the last repeat of each branch in its saved pass."""
-    node = Node(recipe, Context(Run(), {}, frozenset(), (epoch,)))
-    try:
+    with running(recipe, Context.at_start(epoch)) as node:
         tree = to_saved(node.snapshot())
-    finally:
-        node.close()
-        node.context.run.close()
     numbers = {id(p.saved): passes.get(p.path, 0) for p in _pairs(recipe, tree)}
 
     def moved(saved: SavedStage) -> SavedStage:
-        if saved.kind == "repeat":
-            return saved._replace(state=numbers.get(id(saved), 0))
+        if saved.role.repeats:
+            return saved._replace(state=saved.role.state_at_pass(numbers.get(id(saved), 0)))
         return saved._replace(inputs=list(map(moved, saved.inputs)))
 
     return moved(tree)
-
-
-NEW_STARTS.append(restarted)

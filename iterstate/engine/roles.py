@@ -35,12 +35,13 @@ class Role:
     # What it does with elements.
     is_stateless = False  # It holds none, so it meets its input's end only as its reader does.
     keeps_positions = False  # Each output stands for the input at the same position.
-    keeps_all = False  # Each input comes out in some form.
+    keeps_all = False  # Each input, or each number of a range, comes out in some form.
     transforms = False  # It gives a user's function of each element.
     expands = False  # It gives all that a user's function makes of each element.
     only_drops = False  # Its function chooses which elements pass, and changes none.
     selects_by_value = False  # A user's function decides how many elements come, or in what order.
     gives_batches: ClassVar[bool | None] = None  # None means that it does if its input does.
+    wraps = ""  # What a source's first argument is, if that is its data: "sequence" or "arrays".
     gives_paths = False  # It is a source of the paths of files.
     may_read_files = False  # It may be given a path, and give what is in that file.
     prefetches = False
@@ -63,10 +64,6 @@ class Role:
     opens_pipelines = False  # Its function returns pipelines, which become its later inputs.
 
     def __init_subclass__(cls, kinds: Sequence[str] = ()) -> None:
-        cls.register(*kinds)
-
-    @classmethod
-    def register(cls, *kinds: str) -> None:
         for kind in kinds:
             _ROLES.setdefault(kind, []).append(cls)
             _ROLES[kind].sort(key=lambda role: not role.setting)

@@ -13,8 +13,8 @@ import numpy as np
 from ..engine.stage import IndexedSource
 from ..engine.tracers import Origin, Tracer, Unknown
 from ..sources.changes.older_pass import OlderOrder
-from ..sources.changes.source import FileSource
 from ..sources.files.paths import Files
+from ..sources.files.source import FileSource
 from ..sources.formats.indexed import IndexedReader
 from ..sources.formats.reader import Reader
 from ..sources.memory.iterable import FromIterable

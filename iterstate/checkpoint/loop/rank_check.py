@@ -22,8 +22,6 @@ from ..ranks import Ranks
 _MOST_COMPARED = 1 << 20  # A longer list is not searched for the same values in another order.
 _MOST_RECORDS, _MOST_BYTES = 1 << 21, 1 << 28  # Larger data is not sketched.
 _PEEKED, _SKETCHED = 8, 64
-_SELECT_BY_VALUE = ("filter", "flat_map", "bucket")
-_KEEP_ALL = ("shuffle", "batch", "bucket", "pack", "unbatch", "repeat", "cache", "concat")
 _RESUME = "To go on from a checkpoint, restore the other items with only="
 
 
@@ -160,12 +158,12 @@ def _check_subsets(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
 
 def _sketch_of(source: Recipe) -> list[int]:
     """Return the least digests of a source's records, if those can be seen and all differ."""
-    data: Any = source.args[0] if source.kind in ("from_sequence", "from_arrays") else None
+    data: Any = source.args[0] if source.role.wraps else None
     records: Any = ()
     if is_a(data, "torch.utils.data", "Subset"):
         size = len(data.dataset)
         records = (f"{int(index)} of {size}".encode() for index in data.indices)
-    elif source.kind == "from_arrays" or isinstance(data, np.ndarray):
+    elif source.role.wraps == "arrays" or isinstance(data, np.ndarray):
         largest = max((x for _, x in trees.leaves(data)), key=lambda x: getattr(x, "nbytes", 0))
         if getattr(largest, "nbytes", 0) <= _MOST_BYTES:
             with contextlib.suppress(TypeError, RuntimeError):  # As for a tensor on a GPU.
@@ -187,7 +185,7 @@ def _without_seeds(recipe: Recipe) -> list[Any] | None:
     """
     stages = [one for one in recipe.walk(every_lane=True) if not one.plan.speed_only]
     has_records = any(map(_has_known_records, stages)) or (
-        any(one.kind == "shuffle" for one in stages) and not any(map(_may_look_up, stages))
+        any(one.role.shuffles for one in stages) and not any(map(_may_look_up, stages))
     )
     if recipe.endless or not has_records or not all(map(_gives_all, stages)):
         return None
@@ -205,8 +203,8 @@ def _without_seeds(recipe: Recipe) -> list[Any] | None:
 
 
 def _has_known_records(source: Recipe) -> bool:
-    is_list = source.kind == "from_sequence" and isinstance(source.args[0], list | tuple)
-    return is_list or source.kind == "from_arrays" or source.plan.inventory is not None
+    is_list = source.role.wraps == "sequence" and isinstance(source.args[0], list | tuple)
+    return is_list or source.role.wraps == "arrays" or source.plan.inventory is not None
 
 
 def _may_look_up(stage: Recipe) -> bool:
@@ -218,8 +216,8 @@ def _may_look_up(stage: Recipe) -> bool:
 
 def _gives_all(stage: Recipe) -> bool:
     if not stage.inputs:
-        return stage.kind == "range" or _has_known_records(stage)
-    return stage.one_to_one or stage.kind in _KEEP_ALL
+        return stage.role.keeps_all or _has_known_records(stage)
+    return stage.one_to_one or stage.role.keeps_all
 
 
 def _pipelines(source: Any) -> list[tuple[Recipe, int | None]]:
@@ -234,7 +232,7 @@ def _stages(source: Any) -> Iterator[tuple[Recipe, int | None]]:
 
 def _ordering(stage: Recipe, values_matter: bool = False) -> Iterator[tuple[str, Any]]:
     """Yield the kind and settings of each stage upstream that decides which element comes when."""
-    values_matter = values_matter or stage.kind in _SELECT_BY_VALUE
+    values_matter = values_matter or stage.role.selects_by_value
     for one in stage.inputs:
         yield from _ordering(one, values_matter)
         keeps_order = one.one_to_one and not one.role.reorders and not one.plan.keeps_elements

@@ -12,10 +12,10 @@ from ...store import remote
 from ..changes.change import FileChange
 from .file_set import FileSet, spaced
 from .listing import LISTED, Listing, Paths, list_files, path_key, working_folder
-from .source import DataCheck, FilePosition, FileSetSource
+from .source import DataCheck, FilePosition, FileSource
 
 
-class Files(FileSetSource, IndexedSource):
+class Files(FileSource, IndexedSource):
     """The state is the common folder, the last name given, and digests of a few local files.
 
     The folder is not compared: it lets stored paths follow a move. The digests are not in the

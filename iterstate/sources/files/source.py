@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...engine import Recipe, RestoreRules, SavedStage
+from ...engine import Recipe, RestoreRules, SavedStage, Stage
 from ...engine.history import HISTORY
 from ...errors import ChangedFileError, quoted
 from ...store import remote
-from ..changes.change import FileChange
-from ..changes.source import FileSource
+from ..changes.change import FileChange, find_change
 from .file_set import FileSet, spaced
 from .listing import Listing
 
@@ -75,7 +74,7 @@ class DataCheck:
         self.rules.outcome.shifted_sources += 1
 
 
-class FileSetSource(FileSource):
+class FileSource(Stage):
     """A source whose plan `FileSet.complete` has made.
 
     A restore compares the listing, finds the saved file by its name, and compares the contents.
@@ -84,6 +83,22 @@ class FileSetSource(FileSource):
 
     def __init__(self, files: FileSet) -> None:
         self.files, self.listing = files, files.listing
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        if change := find_change(self.node, self, saved, rules):
+            self.follow_paths(change, saved, rules)
+            self.go_on(change, saved, rules)
+            change.record(rules)
+        else:
+            self.restore_place(saved, rules)
+
+    def saved_folder(self, state: Any) -> str | None:
+        """Return the common folder of the files, if the state has it."""
+        return None
+
+    def saved_samples(self, saved: SavedStage) -> dict[Any, str]:
+        """Return the state's results of `File.sample`, by the name or the index of the file."""
+        return {}
 
     def saved_position(self, saved: SavedStage) -> FilePosition | None:
         """Return where a state stood, or None if it had not begun or names no file."""
@@ -100,6 +115,7 @@ class FileSetSource(FileSource):
         raise NotImplementedError
 
     def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
+        """Compare the data and restore, where `find_change` has left that to the source."""
         check = DataCheck(self.node.recipe, self.listing, saved, rules)
         if HISTORY not in saved.data:  # An older order was compared when it entered the history.
             check.compare_listing(self.saved_folder(saved.state))
@@ -109,5 +125,9 @@ class FileSetSource(FileSource):
         self.compare_contents(saved, check)
 
     def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+        """Restore after files were added or removed."""
         name = at.name if (at := self.saved_position(saved)) else None
         self.node.position = change.new_position(saved.position, self.node.context.passes, name)
+
+    def follow_paths(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+        """Tell the stages downstream what became of the paths that they hold."""

@@ -3,6 +3,7 @@
 To add a format, follow `TfRecords` in `tfrecord`, or `Lines` in `text` for a format of lines.
 
 1. Subclass `Reader`, and set `kind` to the name of the public function. States store that name.
+   Add it to `_FORMATS` in `reader`, so that `iterstate show` can say in which file a state stands.
 2. Write `scan(file, cursor)`, which yields the file's raw records in pages. Each page has a cursor,
    a storable value from which `scan` gives that page and the rest again; None is the file's start.
    If a byte offset will do, yield `(offset, record)` pairs from `file.stream(cursor or 0)`, and

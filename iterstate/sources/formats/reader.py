@@ -21,7 +21,7 @@ from ..files.file import Damage, File
 from ..files.file_set import FileSet
 from ..files.listing import Paths, list_files
 from ..files.patterns import Options
-from ..files.source import DataCheck, FilePosition, FileSetSource
+from ..files.source import DataCheck, FilePosition, FileSource
 
 log = logging.getLogger("iterstate")
 
@@ -73,7 +73,7 @@ def discard(stream: Any, size: int) -> bool:
     return not size
 
 
-class BaseReader(FileSetSource):
+class BaseReader(FileSource):
     """What `Reader` and `IndexedReader` share. Each loads the other's state.
 
     A state is `((file, name, sample, cursor, before, *folder), used)`, as in `FilePosition`.
@@ -131,10 +131,6 @@ class Reader(BaseReader):
     encoding = ""  # That of the present file, if it is text.
     has_skipped = has_parsed = False
     detect_compression = staticmethod(compression.detect)
-
-    def __init_subclass__(cls) -> None:
-        if "kind" in vars(cls):
-            _ReaderRole.register(cls.kind)
 
     @classmethod
     def plan(
@@ -347,6 +343,9 @@ class Reader(BaseReader):
             file.close()
 
 
-class _ReaderRole(Role):
+_FORMATS = "csv files jsonl lines parquet records tfrecord webdataset"  # They are imported late.
+
+
+class _ReaderRole(Role, kinds=[f"read_{name}" for name in _FORMATS.split()]):
     def summary(self) -> dict[str, Any]:
         return {"file": self.state[0][1]}

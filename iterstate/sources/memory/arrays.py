@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...engine import Plan
+from ...engine import Plan, Role
 from ...engine.blocks import Block, LazyBlock, Positions
 from ...store import codec, frameworks, trees, urls
 from ...store.objects import is_a
@@ -125,3 +125,7 @@ def _sample(array: Any, count: int) -> str | None:
     parts = [array[row : row + 1].reshape(-1)[:: 1 + width // 8192] for row in rows.tolist()]
     textual = isinstance(array, np.ndarray) and array.dtype.hasobject
     return codec.fingerprint([part.tolist() if textual else part for part in parts])
+
+
+class _ArraysRole(Role, kinds=["from_arrays"]):
+    wraps = "arrays"

@@ -1,7 +1,7 @@
 """Python ints."""
 
 from ... import args
-from ...engine import Plan, RestoreRules, SavedStage
+from ...engine import Plan, RestoreRules, Role, SavedStage
 from ...engine.blocks import Block, LazyBlock, Positions
 from ...engine.stage import IndexedSource
 from ..changes.places import check_slices
@@ -43,3 +43,7 @@ class Range(IndexedSource):
 
     def read_available(self) -> LazyBlock:
         return LazyBlock(self.read(_AVAILABLE), list, save_after=lambda _: (None,))
+
+
+class _RangeRole(Role, kinds=["range"]):
+    keeps_all = True

@@ -140,4 +140,4 @@ def _generators_of(seq: Any) -> dict[str, Any]:
 
 
 class _SequenceRole(Role, kinds=["from_sequence"]):
-    takes_global_seed = True
+    wraps, takes_global_seed = "sequence", True

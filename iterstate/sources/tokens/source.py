@@ -28,7 +28,7 @@ from ..files.listing import (
     working_folder,
 )
 from ..files.patterns import Options
-from ..files.source import DataCheck, FileSetSource
+from ..files.source import DataCheck, FileSource
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, Windows, view_of
 from .layouts import Column, Layout, find_token_files, layout_of
 
@@ -122,7 +122,7 @@ class TokenFiles(FileSet):
             return summary_of([*self.digests[:last], digest_of(files, self.layouts[last], lengths)])
 
 
-class Tokens(FileSetSource, IndexedSource):
+class Tokens(FileSource, IndexedSource):
     """The position is all of the state."""
 
     files: TokenFiles

@@ -37,7 +37,8 @@ class Coordinator:
     def __init__(self, writer: Writer, items: Items) -> None:
         self.writer, self.store, self.ranks, self.items = writer, writer.store, writer.ranks, items
         self.optimizers = Optimizers(items)
-        self.history, self.journal = History(items, self.ranks.size), Journal(items, self.ranks)
+        self.history = History(items, self.ranks.size)
+        self.journal = Journal(items, self.store, self.ranks)
         self.listeners: list[Listener] = [self.history, self.journal]
         self.lock = threading.RLock()
         self.step = self.restore_count = 0

@@ -104,6 +104,7 @@ class Catalog:
         folders: The data folders of each step, including those that failed saves left behind.
         set_aside: The data folders of checkpoints that were abandoned by restoring an earlier step.
         stand_ins: The names of the files that say for which due step a late save stands.
+        others: The names that mean nothing to the catalog, such as those of scores.
     """
 
     def __init__(self, store: Folder, previous: Self | None = None) -> None:
@@ -114,6 +115,7 @@ class Catalog:
         self.set_aside: set[str] = set(previous.set_aside) if previous else set()
         self.folders: dict[int, frozenset[str]] = dict(previous.folders) if previous else {}
         self.stand_ins: set[str] = set(previous.stand_ins) if previous else set()
+        self.others: set[str] = set(previous.others) if previous else set()
         self._read: dict[int, Manifest | None] = {}
         added_or_removed = self.names ^ previous.names if previous else self.names
         for name in added_or_removed:
@@ -127,6 +129,8 @@ class Catalog:
                     self.folders[step] = folders
             elif _STAND_IN.fullmatch(name):
                 self.stand_ins ^= {name}
+            else:
+                self.others ^= {name}
         same_branches = previous and previous.set_aside == self.set_aside
         self._current: set[int] = previous._current if previous and same_branches else set()
         with storage_errors(store, "list the checkpoints"):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -104,11 +105,13 @@ class Search:
         raise NotImplementedError
 
 
+@dataclass
 class _Prepared:
     """A checkpoint that fits the items: the function that loads each, and what each accepts."""
 
-    def __init__(self, extras: Extras) -> None:
-        self.extras, self.loads, self.changes = extras, dict[str, Load](), dict[str, list[str]]()
+    extras: Extras
+    loads: dict[str, Load] = field(default_factory=dict)
+    changes: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Restore(Search):
@@ -135,9 +138,8 @@ class Restore(Search):
         self.is_branch, self.choosers = is_branch, choosers
         self.of_source = f" of {quoted(store.root)}" if is_branch else ""
         self.names = [name for name in items if only is None or name in only]
-        self.file_items = {
-            n: h for n, h in items.handled_by(FileHandler).items() if n in self.names
-        }
+        of_files = items.handled_by(FileHandler)
+        self.file_items = {name: of_files[name] for name in self.names if name in of_files}
         self.read_part = read_part if only is None else read_items
         self.loads_generators = False
         self.restored: Restored | None = None
@@ -199,29 +201,25 @@ class Restore(Search):
             warn(f"{text} Restoring checkpoint {step} instead.")
         interrupted, items.is_partly_loaded = items.is_partly_loaded, True
         try:
-            has_generators = self.ranks.run_on_all("load", lambda: self.load(found))[
-                self.ranks.rank
-            ]
+            self.ranks.run_on_all("load", lambda: self.load(found))
         except Exception:
             items.is_partly_loaded = interrupted
             if manifest.external and self.manifest_bytes(step) != data:
                 return False  # It was pruned while an item was reading its own files.
             raise
-        origin = manifest, self.store.root, self.is_branch
+        has_item = any(items.kind(name) == "GlobalRNG" for name in self.names)
+        outcome = found.changes, self.allow, has_item or found.extras.has_generators
         self.loaded = data
-        self.restored = Restored(*origin, found.changes, self.allow, has_generators)
+        self.restored = Restored(manifest, self.store.root, self.is_branch, *outcome)
         return True
 
-    def load(self, prepared: _Prepared) -> bool:
-        """Load all in their order, and return whether that included the global generators."""
-        order = {name: self.items.handlers[name].load_order for name in self.names}
-        for name in self.names:
-            if not order[name]:
-                prepared.loads[name]()
-        has_generators = prepared.extras.load(is_resuming=self.loads_generators)
-        for name in sorted(filter(order.get, self.names), key=order.__getitem__):
-            prepared.loads[name]()
-        return has_generators or any(self.items.kind(name) == "GlobalRNG" for name in self.names)
+    def load(self, prepared: _Prepared) -> None:
+        """Load the items by their `load_order`, and the extras after the ordinary ones."""
+        handlers = self.items.handlers
+        loads = [(handlers[name].load_order, prepared.loads[name]) for name in self.names]
+        loads.append((0, partial(prepared.extras.load, is_resuming=self.loads_generators)))
+        for _, load in sorted(loads, key=lambda pair: pair[0]):
+            load()
 
     def prepare(self, manifest: Manifest, prepared: _Prepared) -> dict[str, Any]:
         """Read and check every item but those that read their own files.
@@ -258,9 +256,8 @@ class Restore(Search):
             files = {path.partition("/")[2] for path in manifest.files_of(name)}
             where = Destination(self.store, f"{manifest.folder}/{manifest.items[name]}", self.ranks)
             with self.naming_mismatch(manifest, name), self.storage_errors(manifest):
-                prepared.loads[name] = partial(
-                    _load_item, name, handler.prepare_files(where, files)
-                )
+                load = handler.prepare_files(where, files)
+            prepared.loads[name] = partial(_load_item, name, load)
 
     @contextlib.contextmanager
     def naming_mismatch(self, manifest: Manifest, name: str) -> Iterator[None]:

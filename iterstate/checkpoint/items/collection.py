@@ -176,8 +176,11 @@ class Extras:
             found = read_part(store, manifest, part, wanted)
             self.states = {n: unpack_on_cpu(found[n].packed) for n in wanted if n in found}
 
-    def load(self, is_resuming: bool) -> bool:
-        """Load what was read, and return whether that included the generators."""
+    @property
+    def has_generators(self) -> bool:
+        return _GENERATORS in self.states
+
+    def load(self, is_resuming: bool) -> None:
         for name, holder in self.holders.items():
             counts = self.states.get(_counts_name(name), {})
             if not self.is_resized:
@@ -187,9 +190,8 @@ class Extras:
                     f"the metrics in {quoted(name)} are left as they are, because each rank had "
                     "its own counts and the world size has changed"
                 )
-        if generators := self.states.get(_GENERATORS):
-            GlobalRNG().load_state_dict(generators)
-        return bool(generators)
+        if self.has_generators:
+            GlobalRNG().load_state_dict(self.states[_GENERATORS])
 
 
 def _counts_name(item: str) -> str:

@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import Any
 
 from ... import args
@@ -56,7 +57,7 @@ class Loop:
     def __init__(
         self, coordinator: Coordinator, bookmarks: Bookmarks, settings: LoopSettings
     ) -> None:
-        self.coordinator, self.ranks = coordinator, coordinator.ranks
+        self.coordinator, self.ranks, self.items = coordinator, coordinator.ranks, coordinator.items
         self.bookmarks, self.settings = bookmarks, settings
         self.signals = Signals(coordinator.store, coordinator.finish_writing)
         self.accumulation = Accumulation(coordinator, self.signals)
@@ -79,9 +80,7 @@ class Loop:
             try:
                 signal = yield from self.steps()
             except UnevenError as error:
-                is_lossy = self.ranks.gather(
-                    "loop fails", bool(self.coordinator.items.read_too_far)
-                )
+                is_lossy = self.ranks.gather("loop fails", bool(self.items.read_too_far))
                 if self.step >= self.first_step and not any(is_lossy):
                     self.finish()
                     error.add_note(f"Step {self.step} is saved, and a rerun goes on there.")
@@ -110,7 +109,7 @@ class Loop:
                 "this loop() made no step: it ends when the whole run has had its epochs, one by "
                 "default, and it has. For more, call it once, on an its.Loader, with epochs="
             )
-            if self.coordinator.items.kind(settings.name) in ("Iterator", "Loader"):
+            if self.items.kind(settings.name) in ("Iterator", "Loader"):
                 raise Error(text)
             warn(text)  # The rerun of a finished job may have selected another pipeline, say.
         finished.add((settings.name, settings.epochs))
@@ -124,7 +123,7 @@ class Loop:
             self.coordinator.save(self.step)
         self.coordinator.wait()
         if self.may_save and self.ranks.rank == 0:
-            self.coordinator.journal.remove_note(self.coordinator.store)
+            self.coordinator.journal.remove_note()
 
     def set_phase(self, phase: Phase) -> None:
         """Say which code runs. The source is told too, as the script may read from it."""
@@ -144,7 +143,7 @@ class Loop:
         try:
             if phase and not sys.is_finalizing():
                 self.set_phase(None)
-                self.bookmarks.set(self.coordinator.items)
+                self.bookmarks.set(self.items)
         finally:
             self.signals.uninstall()
         if phase == "step":
@@ -174,10 +173,8 @@ class Loop:
         """Continue from the saver's step. This runs at the start, and after a step restores."""
         # The ranks also meet here so that a slow start does not count as a stall.
         self.stopping = self.coordinator.agree_on_stop("loop begins")
-        self.saved_step, self.restore_count = (
-            self.coordinator.writer.last_step,
-            self.coordinator.restore_count,
-        )
+        self.saved_step = self.coordinator.writer.last_step
+        self.restore_count = self.coordinator.restore_count
         self.accumulation.waits_since = self.accumulation.step_began = None
         self.reader.seek()
         if self.reader.loader and self.coordinator.finishing_epoch is not None:
@@ -240,18 +237,12 @@ class Loop:
         """End the epoch and start a save if they are due. Return a signal to end on, or 0."""
         coordinator, reader, settings = self.coordinator, self.reader, self.settings
         if self.step == self.first_step:  # It uses the next step, whose folder is not pruned yet.
-            dry_run = coordinator.writer.dry_run
-            self.ranks.run_on_all("rehearse", lambda: dry_run(coordinator.items, self.step + 1))
+            dry_run = partial(coordinator.writer.dry_run, self.items, self.step + 1)
+            self.ranks.run_on_all("rehearse", dry_run)
         elapsed = time.monotonic() - self.saved_at
         due = settings.every_seconds is not None and elapsed >= settings.every_seconds
-        status = [
-            self.signals.received,
-            due,
-            coordinator.is_idle,
-            reader.has_ended,
-            coordinator.stopped,
-        ]
-        answers = self.ranks.gather("loop steps", status)
+        status = [self.signals.received, due, coordinator.is_idle, reader.has_ended]
+        answers = self.ranks.gather("loop steps", [*status, coordinator.stopped])
         signals, dues, idle, ended, stopped = zip(*answers, strict=True)
         if any(stopped):
             self.stopping = self.coordinator.stopped = True

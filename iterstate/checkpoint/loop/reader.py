@@ -33,11 +33,7 @@ class StepReader:
     """
 
     def __init__(self, coordinator: Coordinator, signals: Signals, settings: LoopSettings) -> None:
-        self.store, self.ranks, self.journal = (
-            coordinator.store,
-            coordinator.ranks,
-            coordinator.journal,
-        )
+        self.ranks, self.journal = coordinator.ranks, coordinator.journal
         self.items, self.signals, self.name = coordinator.items, signals, settings.name
         self.mode, self.as_list = settings.uneven, settings.accumulate is not None
         self.limits = {name: getattr(settings, name) for name in ("until", "every_steps", "epochs")}
@@ -190,7 +186,7 @@ class StepReader:
         source = {"item": item, "count": count, "as_list": self.as_list}
         self.journal.record(step, source | {"world_size": self.ranks.size}, moves)
         self.journal.set_limits(self.limits)
-        self.journal.keep_note(self.store)
+        self.journal.keep_note()
 
     def run_out(
         self, step: int, fetched: int, progress: tuple[int, float | None], before: list[Any]

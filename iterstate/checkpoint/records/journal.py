@@ -77,8 +77,8 @@ class Journal(Listener):
         noted_version: The version that the folder was last brought up to.
     """
 
-    def __init__(self, items: Mapping[str, Any], ranks: Ranks) -> None:
-        self.ranks = ranks
+    def __init__(self, items: Mapping[str, Any], store: Folder, ranks: Ranks) -> None:
+        self.store, self.ranks = store, ranks
         self.items = {name: item for name, item in items.items() if iterator_of(item) is not None}
         self.begin_attempt(0, {}, None)
 
@@ -188,11 +188,11 @@ class Journal(Listener):
             self.limits = limits
             self.version += 1
 
-    def keep_note(self, store: Folder) -> None:
+    def keep_note(self) -> None:
         """Before a step, bring the folder up to date if it is not. All ranks agree on that."""
         if self.has_stepped and not (self.notes_left and self.version > self.noted_version):
             return
-        was_written = self.ranks.run_on_rank_zero("loop notes", lambda: self.try_note(store))
+        was_written = self.ranks.run_on_rank_zero("loop notes", self.try_note)
         self.has_stepped = True
         self.has_note |= was_written is not False
         if was_written is None:
@@ -201,40 +201,40 @@ class Journal(Listener):
             self.noted_version = self.version
             self.notes_left -= was_written
 
-    def try_note(self, store: Folder) -> bool | None:
+    def try_note(self) -> bool | None:
         """Call `update_note`, or return None if it fails. Only `replay` needs the note."""
         try:
-            return self.update_note(store)
+            return self.update_note()
         except StorageError as error:
             log.warning("the loop goes on, but other processes cannot replay its steps: %s", error)
             with contextlib.suppress(OSError):
-                store.remove(NOTE)
-                store.put(NOTE, [])  # It needs no space, and makes `replay` refuse.
+                self.store.remove(NOTE)
+                self.store.put(NOTE, [])  # It needs no space, and makes `replay` refuse.
             return None
 
-    def update_note(self, store: Folder) -> bool:
+    def update_note(self) -> bool:
         """On rank 0, make the folder agree with the journal. Return whether a note was written."""
-        with storage_errors(store, "write the journal"):
-            catalog = Catalog(store)
+        with storage_errors(self.store, "write the journal"):
+            catalog = Catalog(self.store)
             newest, attempt = _newest(catalog)
             # After a rollback, the newest checkpoint is from the run that was left behind.
             went_back = newest != self.restored_from and attempt != self.attempt
             is_needed = went_back or self.version > self.noted_version
             if not is_needed or not (catalog.steps or self.has_saved):
                 if NOTE in catalog.names:  # It tells of steps that are now made again.
-                    store.remove(NOTE)
+                    self.store.remove(NOTE)
                 return False
             note = self.stored() | {"newest": newest, "restored_from": self.restored_from}
             note["known_until"] = self.step + 1 if self.notes_left == 1 else None
-            with scratch_folder(store, self.step + 1) as folder:  # A pending save spares it.
-                store.publish(NOTE, frames.dumps("journal", note), via=folder, replace=True)
+            with scratch_folder(self.store, self.step + 1) as folder:  # A pending save spares it.
+                self.store.publish(NOTE, frames.dumps("journal", note), via=folder, replace=True)
         return True
 
-    def remove_note(self, store: Folder) -> None:
+    def remove_note(self) -> None:
         """Tidy up, once the last step is in a committed checkpoint."""
         if self.has_note:
             with contextlib.suppress(OSError):  # A note that a checkpoint has passed is ignored.
-                store.remove(NOTE)
+                self.store.remove(NOTE)
             self.has_note = False
 
 

@@ -75,7 +75,7 @@ class Scores:
         self._ranked: dict[str, list[tuple[float, Score]]] = {
             best_is: list(previous._ranked[best_is]) if previous else [] for best_is in SIGNS
         }
-        for name in catalog.names ^ previous.catalog.names if previous else catalog.names:
+        for name in catalog.others ^ previous.catalog.others if previous else catalog.others:
             self.toggle(name)
 
     def toggle(self, name: str) -> None:

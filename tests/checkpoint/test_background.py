@@ -1,12 +1,17 @@
-"""A program that ends while a background save is under way."""
+"""A background save whose wait is interrupted, or whose program ends."""
 
 import json
+import os
+import signal
+import threading
 
 import pytest
 
 import iterstate as its
+from iterstate.store.storage import Folder
 
 from ..support import python
+from .helpers import saved
 
 
 def test_a_background_save_completes_when_the_program_exits(place):
@@ -100,3 +105,34 @@ def test_ranks_commit_without_their_group_or_else_fail(tmp_path, fate, result):
         print(ranks[0].exitcode, its.Saver(sys.argv[1], {}).steps())
     """
     assert python(code, tmp_path, fate) == result + "\n"
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupted_wait_does_not_let_a_second_save_begin(tmp_path, monkeypatch, kind):
+    (saver, box), go, put, writers = saved(tmp_path, [1], keep=1), threading.Event(), Folder.put, []
+
+    def slow_put(*args):
+        go.wait()
+        writers.append(threading.current_thread().name)
+        put(*args)
+
+    def interrupt(*_):
+        raise kind
+
+    monkeypatch.setattr(Folder, "put", slow_put)
+    box["step"] = 2
+    saver.save(2, wait=False)
+    earlier = signal.signal(signal.SIGUSR2, interrupt)
+    timers = [threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGUSR2])]
+    timers += [threading.Timer(0.05, go.set)]
+    try:
+        with pytest.raises(kind):
+            timers[0].start()
+            saver.wait()
+    finally:
+        signal.signal(signal.SIGUSR2, earlier)
+        timers[1].start()
+    saver.save(2)
+    files = len(writers) // 2
+    assert files and writers == ["iterstate-save"] * files + ["MainThread"] * files
+    assert (saved(tmp_path, [])[1], saver.steps()) == ({"step": 2}, [2])

@@ -20,7 +20,7 @@ import numpy as np
 import xxhash
 
 from ..errors import CorruptError, Error, UnstorableError
-from . import arrow, classes, frameworks, sparse, trees, urls
+from . import classes, frameworks, trees, urls
 from .decoder import BIG_INT_CODE, CONTAINERS, FACTORIES, SCALARS, TAG_CODE, Decoder, Opaque
 
 MAX_DEPTH = 200
@@ -232,10 +232,10 @@ class _Encoder:
         if isinstance(value, np.generic):
             return _tagged("numpy scalar", self.array(np.asarray(value), self.copy))
         if frameworks.is_tensor(value):
-            if not sparse.is_sparse(value):
+            if not frameworks.is_sparse(value):
                 return _tagged("tensor", self.tensor(value))
             self.is_comparable = False
-            description, parts = sparse.take_apart(value)
+            description, parts = frameworks.sparse_parts(value)
             return _tagged("sparse tensor", [description, *map(self.tensor, parts)])
         if frameworks.is_jax(value):
             description, values = frameworks.jax_parts(value)
@@ -251,9 +251,9 @@ class _Encoder:
 
         if found := scalars.take_apart(value):
             return _tagged(found[0], self.encode(found[1], 0))
-        if name := arrow.kind_of(value):
+        if name := frameworks.arrow_kind(value):
             self.is_comparable = False
-            return _tagged("arrow", [name, self.data(arrow.to_bytes(name, value))])
+            return _tagged("arrow", [name, self.data(frameworks.arrow_bytes(name, value))])
         advice = "Convert it to plain containers, numbers, strings, bytes or arrays"
         is_keras = any(str(base.__module__).startswith("keras.") for base in kind.__mro__)
         if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import MismatchError, need, quoted
-from . import arrow, classes, frameworks, sparse
+from . import classes, frameworks
 
 TAG_CODE, BIG_INT_CODE = 0, 1  # The two msgpack extensions.
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -84,7 +84,7 @@ class Decoder:
 
     def sparse_tensor(self, description: list[Any], *parts: Any) -> Any:
         dense = [self.tensor_parts(*part) for part in parts]
-        return self.make_array(sparse.make, description, dense)
+        return self.make_array(frameworks.make_sparse, description, dense)
 
     def tensor_parts(self, description: list[Any], data: bytes | int) -> tuple[list[Any], Any]:
         flat, (name, shape, *_) = self.data(data), description
@@ -133,7 +133,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "numpy text": lambda _, text: np.str_(text) if isinstance(text, str) else np.bytes_(text),
     "tensor": Decoder.tensor,
     "sparse tensor": Decoder.sparse_tensor,
-    "arrow": lambda self, kind, data: arrow.from_bytes(kind, self.data(data)),
+    "arrow": lambda self, kind, data: frameworks.make_arrow(kind, self.data(data)),
     "jax": lambda self, description, *parts: self.make_array(
         frameworks.make_jax, description, self.array(*parts)
     ),

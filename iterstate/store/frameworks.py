@@ -1,4 +1,4 @@
-"""The array operations that differ between NumPy, torch and JAX.
+"""The operations and stored forms that differ between the arrays of NumPy, torch, JAX and Arrow.
 
 Nothing here imports torch or JAX merely to test a value. If the program has not imported a
 framework, it cannot hold one of its arrays.
@@ -6,12 +6,27 @@ framework, it cannot hold one of its arrays.
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import MismatchError, UnstorableError, need, quoted
+from ..errors import CorruptError, MismatchError, UnstorableError, need, quoted
+from .objects import is_a
+
+# For each sparse layout, the methods that give its indices and values. Those of COO do not coalesce
+# it, which would change the order of later sums, and so their last bits.
+_BY_ROWS = ("crow_indices", "col_indices", "values")
+_BY_COLUMNS = ("ccol_indices", "row_indices", "values")
+_SPARSE_PARTS = {
+    "sparse_coo": ("_indices", "_values"),
+    "sparse_csr": _BY_ROWS,
+    "sparse_bsr": _BY_ROWS,
+    "sparse_csc": _BY_COLUMNS,
+    "sparse_bsc": _BY_COLUMNS,
+}
+_ARROW_KINDS = ("Table", "RecordBatch", "ChunkedArray", "Array", "Scalar", "Schema")
 
 
 def is_tensor(value: object) -> bool:
@@ -25,6 +40,13 @@ def is_plain_tensor(value: Any) -> bool:
         return False
     special = value.is_quantized or value.is_meta or value.is_nested
     return bool(value.layout == torch.strided and not special)
+
+
+def is_sparse(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return dtype_name(value.layout) in _SPARSE_PARTS and not value.is_meta
 
 
 def is_jax(value: object) -> bool:
@@ -140,6 +162,38 @@ def make_tensor(description: Sequence[Any], data: Any, place: Any = True) -> Any
     return tensor.requires_grad_(requires_grad)
 
 
+def sparse_parts(tensor: Any) -> tuple[list[Any], list[Any]]:
+    """Return a sparse tensor's description, and the dense tensors of its indices and values."""
+    layout = dtype_name(tensor.layout)
+    is_parameter = type(tensor) is sys.modules["torch"].nn.Parameter
+    flags = tensor.is_sparse and tensor.is_coalesced(), tensor.requires_grad, is_parameter
+    parts = [getattr(tensor.detach(), method)() for method in _SPARSE_PARTS[layout]]
+    return [layout, list(tensor.shape), *flags], parts
+
+
+def make_sparse(description: Sequence[Any], parts: Sequence[Any], place: Any = True) -> Any:
+    """Rebuild a sparse tensor. `parts` and `place` hold the arguments of `make_tensor`."""
+    torch = need("torch", "torch")
+    layout, shape, is_coalesced, requires_grad, is_parameter = description
+    dense = [make_tensor(about, data, place) for about, data in parts]
+    options = {"size": shape, "device": dense[-1].device, "check_invariants": True}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse .*(beta state|invariant checks)")
+            if layout == "sparse_coo":
+                tensor = torch.sparse_coo_tensor(*dense, is_coalesced=is_coalesced, **options)
+            else:
+                options["layout"] = getattr(torch, layout)
+                tensor = torch.sparse_compressed_tensor(*dense, **options)
+    except RuntimeError as error:
+        if "memory" in str(error):
+            raise
+        raise CorruptError(f"a sparse tensor is not valid: {error}") from error
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
 def jax_parts(array: Any) -> tuple[list[Any], Any]:
     """Return a JAX array's description and its values as a NumPy array."""
     jax = sys.modules["jax"]
@@ -197,6 +251,49 @@ def _saved_sharding(placement: list[Any] | None) -> Any:
     grid = np.vectorize(devices.get, otypes=[object])(placement[0])[()]
     mesh = jax.sharding.Mesh(grid, tuple(placement[1]), axis_types=kinds)
     return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*placement[3]))
+
+
+def arrow_kind(value: Any) -> str | None:
+    """Return the name of the Arrow class that `value` belongs to, or None."""
+    return next((kind for kind in _ARROW_KINDS if is_a(value, "pyarrow", kind)), None)
+
+
+def arrow_bytes(kind: str, value: Any) -> Any:
+    """Return a stream in Arrow's IPC format, as an array. Of a slice, it has only those rows."""
+    arrow = sys.modules["pyarrow"]
+    if kind == "Scalar":
+        value = arrow.repeat(value, 1)
+    if kind in ("Scalar", "Array"):
+        value = arrow.record_batch([value], [""])
+    elif kind == "ChunkedArray":
+        value = arrow.table([value], [""])
+    sink = arrow.BufferOutputStream()
+    with arrow.ipc.new_stream(sink, value if kind == "Schema" else value.schema) as writer:
+        if kind != "Schema":
+            writer.write(value)
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def make_arrow(kind: str, data: Any) -> Any:
+    arrow = need("pyarrow", "parquet")
+    try:
+        reader = arrow.ipc.open_stream(arrow.py_buffer(data))
+        batches = list(reader)
+        for batch in batches:
+            batch.validate(full=True)
+    except (OSError, NotImplementedError) as error:  # Arrow's other errors are ValueErrors.
+        raise ValueError(f"bad Arrow data: {error}") from error
+    match kind:
+        case "Schema":
+            return reader.schema
+        case "RecordBatch":
+            return batches[0]
+        case "Array":
+            return batches[0].column(0)
+        case "Scalar":
+            return batches[0].column(0)[0]
+    table = arrow.Table.from_batches(batches, reader.schema)
+    return table if kind == "Table" else table.column(0)
 
 
 # Devices

@@ -1,7 +1,7 @@
 import pytest
 
 import iterstate as its
-from iterstate.store import arrow, codec
+from iterstate.store import codec, frameworks
 
 from ..support import assert_exact
 from .helpers import round_trip
@@ -36,7 +36,7 @@ def test_tables_in_a_buffer_and_in_flat_map_resume():
 
 
 def test_a_stream_that_is_cut_short_is_damage(monkeypatch):
-    whole = arrow.to_bytes
-    monkeypatch.setattr(arrow, "to_bytes", lambda *arguments: whole(*arguments)[:-20])
+    whole = frameworks.arrow_bytes
+    monkeypatch.setattr(frameworks, "arrow_bytes", lambda *arguments: whole(*arguments)[:-20])
     with pytest.raises(its.CorruptError):
         round_trip(table(0))

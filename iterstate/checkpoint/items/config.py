@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ...errors import printable, warn
-from ...store import arrow, codec, frameworks, generators, remote, trees
+from ...store import codec, frameworks, generators, remote, trees
 from ...store.objects import is_a
 from .. import old_formats
 from . import objects
@@ -207,7 +207,7 @@ def _inside(value: Any) -> Any:
         return [value.tolist()]
     if frameworks.is_tensor(value):
         return [value.to_dense()] if value.layout != sys.modules["torch"].strided else None
-    if arrow.kind_of(value) and hasattr(value, "to_pylist"):
+    if frameworks.arrow_kind(value) and hasattr(value, "to_pylist"):
         return value.to_pylist()
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     runs = isinstance(value, Iterator) or hasattr(kind, "state_dict") or generators.kind_of(value)

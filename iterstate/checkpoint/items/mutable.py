@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...errors import MismatchError, printable, quoted, warn
-from ...store import classes, codec, frameworks, generators, sparse, trees
+from ...store import classes, codec, frameworks, generators, trees
 from ...store.decoder import CONTAINERS, SCALARS
 from ...store.frames import Entry
 from . import inplace, objects
@@ -212,7 +212,7 @@ def _prepare_one(
 def _layout(value: Any) -> str:
     """Describe what cannot change in place."""
     if frameworks.is_array(value):
-        layout = f" in {value.layout}" if sparse.is_sparse(value) else ""
+        layout = f" in {value.layout}" if frameworks.is_sparse(value) else ""
         return f"{value.dtype}{list(value.shape)}{layout}"
     return f"maxlen={getattr(value, 'maxlen', None)}"
 

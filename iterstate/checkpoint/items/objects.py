@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from ...store import frameworks, sparse
+from ...store import frameworks
 from ...store.frameworks import is_jax, is_plain_tensor, is_tensor, jax_parts
 
 _PYTHON_CLASS = 1 << 9  # This flag, Py_TPFLAGS_HEAPTYPE, is missing on most classes written in C.
@@ -108,7 +108,7 @@ def is_trainable(value: Any) -> bool:
 
 def can_fill(present: Any, saved: Any) -> bool:
     """Whether the tensor `present` can take the values of `saved` in place."""
-    if not is_tensor(saved) or not (is_plain_tensor(present) or sparse.is_sparse(present)):
+    if not is_tensor(saved) or not (is_plain_tensor(present) or frameworks.is_sparse(present)):
         return False
     if present.layout != saved.layout:
         return False
@@ -120,7 +120,7 @@ def can_fill(present: Any, saved: Any) -> bool:
 
 def fill_tensor(present: Any, saved: Any) -> None:
     """Copy the values of `saved` into the tensor `present`."""
-    if not sparse.is_sparse(present):
+    if not frameworks.is_sparse(present):
         present.detach().copy_(saved.detach())
         return
     with sys.modules["torch"].no_grad():  # A detached sparse tensor would take them for itself.

@@ -10,7 +10,7 @@ from ..engine.recipe import Recipe
 from ..engine.resumable import LoopSource, RestoreOptions, Resumable
 from ..engine.saved import SavedStage, to_saved, unflatten
 from ..errors import MismatchError, warn
-from ..replay.other_rank import as_saved
+from ..replay.replan import as_saved
 from ..store import trees
 
 T = TypeVar("T")

@@ -466,9 +466,9 @@ class Saver:
             >>> saver.origins(3, "data")
             [{'file': None, 'record': 4}, {'file': None, 'record': 5}]
         """
-        from ..replay import origins, replay
+        from ..replay import replay
 
-        return replay.run(self._coordinator, step, item, rank, origins.trace)
+        return replay.run(self._coordinator, step, item, rank, replay.Replay.origins)
 
     def stop(self) -> None:
         """End `loop` after the present step, on all ranks, as for early stopping.

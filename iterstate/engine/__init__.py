@@ -15,6 +15,6 @@ from .roles import Role as Role
 from .saved import SavedStage as SavedStage
 from .saved import Snapshot as Snapshot
 from .stage import Stage as Stage
-from .tracers import Tracer
+from .stage import Tracer
 
 __all__ = ["LazyBlock", "Plan", "Recipe", "Tracer"]

@@ -28,7 +28,6 @@ from .resumable import Action, LoopSource, RestoreOptions
 from .saved import SavedStage, Snapshot, flatten, forget_values, to_saved, unflatten
 from .stats import counts
 from .stats.clock import Clock
-from .stats.failures import end_epoch
 from .stats.meter import Meter
 from .stats.table import Stats
 
@@ -180,7 +179,7 @@ class Iterator(LoopSource, Generic[T]):
                         self.close()
                     return element
                 if node:
-                    end_epoch(runner.stats)
+                    runner.stats.end_epoch()
                 self._dirty = False
                 self._finish()
         except BaseException as error:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Self, TypeVar
 
 from .. import args
@@ -20,8 +20,9 @@ from ..engine.saved import unflatten
 from ..errors import CorruptError, MismatchError, quoted
 from ..store import codec, generators
 from .cursor import Cursor, OffTrack
-from .other_rank import as_saved
+from .replan import as_saved
 from .route import ReplayError, Route, Timeline
+from .tracing import TracingIterator
 
 T = TypeVar("T")
 
@@ -213,6 +214,53 @@ class Replay:
         self.check(cursor)
         return elements if self.timeline.entry["as_list"] else elements[0]
 
+    def origins(self) -> list[dict[str, Any]]:
+        """Return the records of the step. What no start can explain stays unknown.
+
+        The step is traced from ever earlier starts, until its records come into view.
+        """
+        elements, cursor = self.read()
+        outline, place = cursor.outline(), cursor.place
+        digests = list(map(codec.fingerprint, elements))
+        from_start = Route(None, [["seek", place[0], place[1] - len(elements)]], True)
+        routes = chain(self.longer_routes(), [] if cursor.is_altered else [from_start])
+        self.check(cursor)
+        records = None
+        for route in routes:
+            try:
+                tracing = self.follow(route, TracingIterator)
+                found, origins, are_partial = zip(*tracing.take(self.count, _traced), strict=True)
+                # Elements that cannot be stored, or that hold random draws, are known by the state.
+                is_alike = None not in digests and list(found) == digests
+                if tracing.place != place or not (is_alike or tracing.outline() == outline):
+                    raise OffTrack("it gives another element when it is traced")
+            except (MismatchError, OffTrack):  # The run had other stages or functions back then.
+                if records is None:
+                    raise
+                continue
+            tracing.close()
+            records = list(chain.from_iterable(origins))
+            if not any(are_partial):
+                break
+        return records or []
+
+    def longer_routes(self) -> Iterator[Route]:
+        """Yield the nearest route, and then ever longer ones.
+
+        It goes back twice as far each time, so that all tries together cost a few times the last.
+        """
+        yield self.route
+        stride = 1
+        while bases := list(islice(self.bases, stride)):
+            for base in reversed(bases):
+                with contextlib.suppress(ReplayError):
+                    if (route := self.timeline.route(base, self.rank)).base:
+                        break
+            else:
+                return
+            yield route
+            stride *= 2
+
     def read(self) -> tuple[list[Any], Cursor]:
         """Return the elements of the step, and a cursor that stands after them."""
         if self.witness and not self.route.keeps_pipeline:
@@ -234,6 +282,11 @@ class Replay:
             cursor.make(move)
         if not cursor.agrees_with(self.load(later)):
             raise OffTrack(f"it does not arrive at the state of checkpoint {later.step}")
+
+
+def _traced(iterator: TracingIterator[Any], element: Any) -> tuple[str | None, list[Any], bool]:
+    """Return what tracing has found out about one element."""
+    return codec.fingerprint(element), iterator.origins, iterator.needs_earlier_start
 
 
 def _in_pieces(move: Move) -> Iterator[Move]:

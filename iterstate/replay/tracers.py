@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..engine.stage import IndexedSource
-from ..engine.tracers import Origin, Tracer, Unknown
+from ..engine.stage import IndexedSource, Origin, Tracer, Unknown
 from ..sources.changes.older_pass import OlderOrder
 from ..sources.files.paths import Files
 from ..sources.files.source import FileSource

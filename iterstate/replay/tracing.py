@@ -17,7 +17,7 @@ from ..engine.node import Node
 from ..engine.recipe import Recipe
 from ..engine.resumable import Action, RestoreOptions
 from ..engine.saved import to_saved
-from ..engine.tracers import RESTORED, Origin, Tracer
+from ..engine.stage import RESTORED, Origin, Tracer
 from .tracers import Record, leaves, tracer_for
 
 T = TypeVar("T", covariant=True)

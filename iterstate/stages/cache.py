@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..engine import Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets
 from ..engine.functions.values import is_path
-from ..engine.restore.function_edits import refusal
+from ..engine.restore.explain import needs_allow
 from ..engine.roles import Counts
 from ..engine.saved import to_saved
 from ..engine.stats import counts
@@ -222,7 +222,8 @@ class Cache(Stage):
         if [*map(_digest, block)] != [saved.state["last"]]:
             text = f"{rules.name(self.node.recipe)} follows a function that gives other results"
             if "functions" not in rules.allow:
-                raise refusal(text, f"Another element now stands at position {saved.position - 1}")
+                reason = f"Another element now stands at position {saved.position - 1}"
+                raise needs_allow("functions", f"{text}. {reason}")
             rules.outcome.warnings.append(text)
 
     def save(self) -> Any:

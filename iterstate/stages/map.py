@@ -11,7 +11,6 @@ from ..engine import Change, Node, Plan, Recipe, RestoreRules, Role, SavedStage,
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, scaled
 from ..engine.draws import Key, make_key
 from ..engine.restore.rules import RankStates, reshard_upstream
-from ..engine.stats.failures import count_failure
 from ..engine.watch import FOR_MAPS, Watch, watch_for
 from ..workers import count_workers, is_dask_client, runs_on_threads
 from ..workers.pool.job import Job
@@ -194,7 +193,8 @@ class Failures:
             log.warning("%s, skipped the element at position %d: %r", recipe.label, index, error)
             if index not in self.passed:
                 rank, stride = recipe.current_shard or (0, 1)
-                count_failure(self.node, Failed(error), (index - rank) // stride > self.dropped)
+                has_given = (index - rank) // stride > self.dropped
+                self.node.meter.count_failure(Failed(error), has_given)
                 self.dropped += 1
             return True
         if not self.node.context.aligned:  # Else leaving it out would shift later pairs or shards.

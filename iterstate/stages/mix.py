@@ -23,7 +23,6 @@ from ..engine.blocks import Block
 from ..engine.draws import Draws
 from ..engine.recipe import ENDLESS, recipe_of
 from ..engine.stats.counts import Counts, position_of
-from ..engine.stats.failures import raise_if_fruitless
 from ..errors import quoted
 from .mix_schedule import Schedule, Shares, own_starts, to_schedule, to_shares
 from .split_checks import Cuts
@@ -82,7 +81,7 @@ class Mix(Stage):
         for name in filter(self.weights.get, ended):
             source = self.upstream[name]
             if not source.position and _is_repeated(source.recipe):
-                raise_if_fruitless(source.meter.stats, source.meter.path)
+                source.meter.stats.raise_if_all_failed(source.meter.path)
                 raise _empty_source(name)
         self.ended = ended
         self.live = [name for name, weight in self.weights.items() if weight and name not in ended]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,10 +15,19 @@ from .matching import changes
 T = TypeVar("T")
 
 
-def way_out(error: MismatchError, allow: frozenset[str]) -> str:
+def needs_allow(
+    allowance: str, finding: str, undo: str = "Undo that", error_class: Any = MismatchError
+) -> MismatchError:
+    """Return the error for a difference that only `allow={allowance}` gets past."""
+    error: MismatchError = error_class(_advice(finding, undo, {allowance}))
+    error.allowance, error.finding, error.undo = allowance, finding, undo
+    return error
+
+
+def _advice(finding: str, undo: str, allow: Iterable[str]) -> str:
     names = ", ".join(f'"{name}"' for name in sorted(allow))
-    way = f"{error.finding}. {error.undo} to resume, or accept that with allow={{{names}}}"
-    return way + ", but only if the functions give the same results" * ("functions" in allow)
+    text = f"{finding}. {undo} to resume, or accept that with allow={{{names}}}"
+    return text + ", but only if the functions give the same results" * ("functions" in allow)
 
 
 def with_advice(prepare: Callable[[frozenset[str]], T], allow: frozenset[str]) -> T:
@@ -31,9 +40,7 @@ def with_advice(prepare: Callable[[frozenset[str]], T], allow: frozenset[str]) -
         raise
 
 
-def _explain(
-    first: MismatchError, prepare: Callable[[frozenset[str]], T], allow: frozenset[str]
-) -> str:
+def _explain(first: MismatchError, prepare: Callable[[Any], Any], allow: frozenset[str]) -> str:
     # Only what is needed is named. But "stages" stays, as it decides how stages are matched.
     error, allow = first, allow & {"stages"}
     while error.allowance and error.allowance not in allow:
@@ -45,7 +52,7 @@ def _explain(
             continue
         except Exception:  # The restore that has the allowance will raise it.
             pass
-        return way_out(first, allow)
+        return _advice(first.finding, first.undo, allow)
     reason: str = error.args[0]
     return reason if first.finding in reason else f"{first.finding}. No allow is enough: {reason}"
 

@@ -6,16 +6,18 @@ from typing import Any
 
 from ...errors import MismatchError, printable
 from ..context import RunningStage
-from ..saved import CATCH_UP, SavedStage, traits_of
-from . import function_edits
-from .explain import side_by_side
-from .matching import changes, last_step
+from ..functions import Identity
+from ..recipe import Recipe
+from ..saved import CATCH_UP, SavedStage, functions_in, traits_of
+from .explain import needs_allow, side_by_side
+from .matching import changes, last_step, lone_difference
 from .outcome import Edit, Outcome
 from .rules import RestoreRules
 from .withheld import with_marks
 
 _ON_DEVICE = "after_to_device"  # The setting of a stage that keeps elements after a `to_device`.
 _SKIPS_IT, _PASSED_IT = "will not pass through it", "passed through it already"
+_FORMAT_1 = "This state is in format 1, so save it once more before you remove a stage"
 
 
 def load(node: RunningStage, saved: SavedStage, rules: RestoreRules | None = None) -> Outcome:
@@ -54,9 +56,10 @@ def load(node: RunningStage, saved: SavedStage, rules: RestoreRules | None = Non
 
 def _load_kept(node: RunningStage, saved: SavedStage, rules: RestoreRules) -> None:
     recipe = node.recipe
-    rules.check_kind(recipe, saved)
+    if saved.kind != recipe.kind:
+        raise _other_kind(recipe, saved, rules)
     _compare_settings(node, saved, rules)
-    edited = function_edits.compare(recipe, saved, rules)
+    edited = _compare_functions(recipe, saved, rules)
     node.move(saved.position - node.position)
     if marks := (saved.traits or {}).get("withheld"):
         saved = saved._replace(state=with_marks(saved.state, marks, node))
@@ -75,6 +78,20 @@ def _load_kept(node: RunningStage, saved: SavedStage, rules: RestoreRules) -> No
     rules.outcome.edits += edited
 
 
+def _other_kind(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> MismatchError:
+    advice = "Put the saved stages back to resume"
+    if any(stage.kind == CATCH_UP for stage in saved.walk()):
+        advice += ". A worker was gone at the save, so save once more before you change them"
+    elif saved.traits is None:
+        advice += f". {_FORMAT_1}"
+    text = f"{rules.name(recipe)} stands where {saved.kind} was saved"
+    if isinstance(lone := lone_difference(recipe, saved), Recipe):
+        text = f"{rules.name(lone)} was added"
+    elif lone:
+        text = f"{rules.name(recipe)} stands where {lone.kind} was saved, which was removed"
+    return MismatchError(f"{text}, and no allow adds or removes such a stage. {advice}")
+
+
 def _compare_settings(node: RunningStage, saved: SavedStage, rules: RestoreRules) -> None:
     for change in changes(saved.settings, node.recipe.settings):
         rules.outcome.altered = True
@@ -85,6 +102,35 @@ def _compare_settings(node: RunningStage, saved: SavedStage, rules: RestoreRules
             if not (found.warnings or found.edits):
                 found.notes.append(f"{rules.general_name(node.recipe)} {change}")
             rules.outcome.add(found)
+
+
+def _compare_functions(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> list[Edit]:
+    """Return the edits that the stages downstream have to accept, and report the rest."""
+    edits, before = [], functions_in(saved)
+    present = recipe.functions.identities() if before and rules.past else {}
+    for argument in (name for name in present if name in before):
+        # The `fn` of a filter or a flat map decides which elements come. That of a map does not.
+        is_map = recipe.one_to_one or recipe.role.transforms
+        decides = argument in ("size", "length", "key") or (argument == "fn" and not is_map)
+        old = Identity(*before[argument])
+        if not (difference := present[argument].difference(old, decides or rules.values_shift)):
+            continue
+        text, summary = rules.describe(recipe, printable(difference.text))
+        only_stacks = argument == "collate"
+        if not difference.is_edit or "functions" in rules.allow:
+            rules.outcome.edits.append(Edit(text, summary, is_harmless=True))
+        elif rules.reread_by:
+            reason = f"That matters, as {rules.reread_by} reads the past again"
+            raise needs_allow("functions", f"{text}. {reason}")
+        elif recipe.plan.optional or recipe.plan.adopts_input or only_stacks:
+            edit = Edit(text, summary, shifts=not (recipe.one_to_one or only_stacks))
+            edit.effect_on_held, edit.is_of_function = "came from the old one", True
+            edits.append(edit)
+            rules.outcome.altered = True
+        else:
+            reason = "Its saved place holds only for the results that it gave before"
+            raise needs_allow("functions", f"{text}. {reason}")
+    return edits
 
 
 def _compare_devices(node: RunningStage, saved: SavedStage, rules: RestoreRules) -> None:
@@ -102,9 +148,11 @@ def _pass_through(node: RunningStage, edit: Edit, saved: SavedStage, rules: Rest
         if edit.via:
             node.stage.accept_edit(edit, saved, rules)
     except MismatchError as error:
-        raise (
-            function_edits.from_downstream(edit, error) if edit.is_of_function else error
-        ) from None
+        if not edit.is_of_function:
+            raise
+        # For an edited function there is another remedy, so only the stage's reason is kept.
+        reason = error.args[0].removeprefix(f"{edit.text}. ").partition(". Put it back")[0]
+        raise needs_allow("functions", f"{edit.text}. {reason}") from None
     edit.count(node, node.stage.count_held(edit))
     edit.pass_through(node.recipe)
 
@@ -125,7 +173,8 @@ def _load_as_added(node: RunningStage, saved: SavedStage, key: Any, rules: Resto
 
 def _load_without_last(node: RunningStage, saved: SavedStage, rules: RestoreRules) -> None:
     if saved.traits is None:
-        raise rules.unknown_removal(node.recipe, saved)
+        text = f"{rules.name(node.recipe)} was followed by a {saved.kind}, which was removed"
+        raise MismatchError(f"{text}. Put it back to resume. {_FORMAT_1}")
     load(node, saved.inputs[0], rules)
     _accept(node, saved, "removed", rules)
 

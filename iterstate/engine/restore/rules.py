@@ -11,9 +11,9 @@ from ...store import trees, urls
 from ..history import Past, hooks
 from ..recipe import Recipe
 from ..roles import Role
-from ..saved import CATCH_UP, SavedStage
-from .explain import way_out
-from .matching import Change, last_step, lone_difference
+from ..saved import SavedStage
+from .explain import needs_allow
+from .matching import Change, last_step
 from .outcome import Edit, Outcome
 from .withheld import Withheld
 
@@ -23,7 +23,6 @@ USE_LANES = (
     "The world size can change only where shard() or its.lanes() is followed by nothing but map, "
     "batch, prefetch and to_device, with no skipping. Put the other stages inside its.lanes()"
 )
-_FORMAT_1 = "This state is in format 1, so save it once more before you remove a stage"
 
 
 class OtherShardError(MismatchError):
@@ -64,6 +63,10 @@ class RestoreRules(NamedTuple):
     def general_name(self, recipe: Recipe) -> str:
         return f"{recipe.label}{self.general_branch},"
 
+    def describe(self, recipe: Recipe, what: str | Change) -> tuple[str, str]:
+        """Return the `text` and the `summary` of an `Edit`."""
+        return f"{self.name(recipe)} {what}", f"{self.general_name(recipe)} {what}"
+
     def require(
         self, allowance: str, text: str, error: Any = MismatchError, undo: str = "Put it back"
     ) -> None:
@@ -71,10 +74,7 @@ class RestoreRules(NamedTuple):
         if self.reread_by:
             raise error(f"{text}. Put it back to resume: {self.reread_by} has to read it again")
         if allowance not in self.allow:
-            refusal = error()
-            refusal.allowance, refusal.finding, refusal.undo = allowance, text, undo
-            refusal.args = (way_out(refusal, frozenset([allowance])),)
-            raise refusal
+            raise needs_allow(allowance, text, undo, error)
         self.outcome.altered = True
 
     def accept_if_allowed(self, allowance: str, text: str, error: Any = MismatchError) -> None:
@@ -84,29 +84,10 @@ class RestoreRules(NamedTuple):
 
     def accept_edit(self, recipe: Recipe, what: str | Change, **effects: Any) -> None:
         """The same for a change to the stage of `recipe`. `effects` are the fields of an `Edit`."""
-        text, summary = (f"{name(recipe)} {what}" for name in (self.name, self.general_name))
+        text, summary = self.describe(recipe, what)
         undo = "Undo that" if isinstance(what, str) else f"Set {what.name}={what.saved!r}"
         self.require("stages", text, undo=undo)
         self.outcome.edits.append(Edit(text, summary, **effects))
-
-    def check_kind(self, recipe: Recipe, saved: SavedStage) -> None:
-        if saved.kind == recipe.kind:
-            return
-        advice = "Put the saved stages back to resume"
-        if any(stage.kind == CATCH_UP for stage in saved.walk()):
-            advice += ". A worker was gone at the save, so save once more before you change them"
-        elif saved.traits is None:
-            advice += f". {_FORMAT_1}"
-        text = f"{self.name(recipe)} stands where {saved.kind} was saved"
-        if isinstance(lone := lone_difference(recipe, saved), Recipe):
-            text = f"{self.name(lone)} was added"
-        elif lone:
-            text = f"{self.name(recipe)} stands where {lone.kind} was saved, which was removed"
-        raise MismatchError(f"{text}, and no allow adds or removes such a stage. {advice}")
-
-    def unknown_removal(self, recipe: Recipe, saved: SavedStage) -> MismatchError:
-        text = f"{self.name(recipe)} was followed by a {saved.kind}, which was removed"
-        return MismatchError(f"{text}. Put it back to resume. {_FORMAT_1}")
 
     def refusal(self, recipe: Recipe, change: Change) -> MismatchError:
         advice = f"Set {change.name}={change.saved!r} to resume"
@@ -146,7 +127,7 @@ def reshard(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStag
     if step.action == "added" and step.key is None:  # The load that follows will add the stage.
         return reshard(recipe.inputs[0], ranks, rules)
     if step.action == "removed" and len({saved.kind for saved in ranks}) == 1:
-        return _furthest(ranks, reshard(recipe, [saved.inputs[0] for saved in ranks], rules))
+        return _reshard_input(recipe, ranks, rules)
     if any(saved.kind != recipe.kind for saved in ranks):
         return None
     found: SavedStage | None = recipe.stage.reshard(recipe, ranks, rules)
@@ -155,9 +136,9 @@ def reshard(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStag
 
 def reshard_upstream(recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
     """`reshard` for a stage that goes on from where the furthest rank stood."""
-    upstream = reshard(recipe.inputs[0], [saved.inputs[0] for saved in ranks], rules)
-    return _furthest(ranks, upstream)
+    return _reshard_input(recipe.inputs[0], ranks, rules)
 
 
-def _furthest(ranks: RankStates, upstream: SavedStage | None) -> SavedStage | None:
-    return upstream and max(ranks, key=lambda saved: saved.position)._replace(inputs=[upstream])
+def _reshard_input(upstream: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
+    found = reshard(upstream, [saved.inputs[0] for saved in ranks], rules)
+    return found and max(ranks, key=lambda saved: saved.position)._replace(inputs=[found])

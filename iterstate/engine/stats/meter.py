@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress
 from operator import length_hint
@@ -13,9 +14,10 @@ from ..context import RunningStage
 from ..recipe import Recipe
 from .clock import Clock
 from .counts import LANE
-from .table import Details, Path, Stats
+from .table import Details, Failure, Path, Stats
 
 _MANY = 1 << 29  # More than a block has, and within the range of Python's quickest integers.
+_MOST_FAILURES = 1000
 _END: Any = object()
 
 
@@ -71,6 +73,29 @@ class Meter:
             self.node, self.unread = None, Meter.unread
             if self.owns_clock:
                 self.clock.estimate()
+
+    def count_failure(self, failed: Any, has_given: bool) -> None:
+        """Count a skipped element. `has_given` is whether this copy of the stage has given any."""
+        row, node = self.row, self.node
+        row.skipped += 1
+        row.has_given |= has_given
+        if row.has_given or node is None:
+            return
+        context, error = node.context, failed.error
+        if row.failure is None:
+            # Its frames lead to the iterator, which could then never be freed.
+            if error.__traceback__:
+                error.add_note("".join(traceback.format_exception(error)).rstrip())
+            error.__traceback__ = error.__cause__ = error.__context__ = None
+            error.add_note(
+                'on_error="skip" does not skip this, the first failure, because the stage has '
+                "failed on every element so far. Check its function or its files"
+            )
+            has_copies = any(context.passes[1:]) or context.opened_as or context.lane_counts
+            row.failure = Failure(failed, not has_copies)
+        # A later pass may run in a process that has not seen the first. If it can end, wait for it.
+        if row.skipped >= _MOST_FAILURES and (node.recipe.endless or not any(context.passes)):
+            self.stats.raise_if_all_failed(self.path, exactly=True)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:

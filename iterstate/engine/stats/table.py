@@ -71,7 +71,7 @@ class Row:
     def __init__(self, distance: int) -> None:
         self.distance = distance  # From the end of the pipeline, in stages.
         self.elements, self.seconds, self.skipped = 0, 0.0, 0
-        self.failure: Failure | None = None  # See failures.py.
+        self.failure: Failure | None = None  # See `Stats.raise_if_all_failed`.
         self.has_given = False  # Whether it is known to have given an element in this run.
 
 
@@ -161,6 +161,26 @@ class Stats:
             for path, after in self._measure().items():
                 self._add(path, *before.get(path, Figures()).minus(after))
             self.is_paused = False
+
+    def raise_if_all_failed(self, below: Path = (), exactly: bool = False) -> None:
+        """Raise the first failure of a stage at or before `below` that has never given an element.
+
+        A stage that skips failures, but fails on everything, has a bug and not bad data. Lanes,
+        passes and the inputs of an interleave each run their own copy of it, so the copies are
+        judged together, by their row.
+        """
+        for path, row in self.rows.copy().items():
+            is_meant = below == (path if exactly else path[: len(below)])
+            if row.failure and not row.has_given and is_meant:
+                row.has_given = self.figures()[path].elements > 0
+                if not row.has_given and (row.failure.is_only_copy or not self.began_midway):
+                    raise row.failure.failed.error.with_traceback(None)
+
+    def end_epoch(self) -> None:
+        self.raise_if_all_failed()
+        self.began_midway = False
+        for row in self.rows.copy().values():
+            row.failure = None
 
     def stages(self) -> dict[Path, Figures]:
         """Return the figures of the stages that the user wrote, upstream first."""

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple
 from ... import args
 from ...engine import Change, Plan, RestoreRules, Role, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, between
-from ...engine.stats.failures import count_failure
 from ...errors import DataError, quoted
 from ...workers.transport.worker import Failed
 from ..changes.change import FileChange
@@ -87,7 +86,7 @@ class BaseReader(FileSource):
     def count_skipped(self, error: Exception, has_given: bool) -> None:
         # Under `flat_map` each file is a run of its own, and the others may be good.
         has_given |= self.listing.is_nested and not self.node.context.opened_as
-        count_failure(self.node, Failed(error), has_given)
+        self.node.meter.count_failure(Failed(error), has_given)
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         # The limit is a setting only while the reader skips, so it comes and goes with on_error.

@@ -28,8 +28,7 @@ from ..stages.shard import FilledShard, Shard
 from ..stages.shuffle import Shuffle
 from ..stages.shuffle_buffer import StoredBuffer
 from ..stages.shuffle_replay import ReplayedBuffer
-from ..stages.skip import Skip
-from ..stages.take import Take
+from ..stages.take_skip import Skip, Take
 from ..stages.to_device import ToDevice
 from ..workers import count_workers
 from .spec import spec_of

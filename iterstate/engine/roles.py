@@ -111,9 +111,9 @@ class Role:
         """Return whether it has found the end of an input, and gone on with others."""
         return False
 
-    def counts(self) -> Counts:
-        """Return the counts of mixes that the state holds. See stats/counts.py."""
-        return {}
+    def counts(self) -> list[Any]:
+        """Return the counts of mixes that the state holds, as `saved_form` in stats/counts.py."""
+        return []
 
     def counted_inputs(self) -> Sequence[Any]:
         """Return the inputs whose counts are to be added to its own."""

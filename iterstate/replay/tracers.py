@@ -37,8 +37,7 @@ from ..stages.shard import Shard
 from ..stages.shuffle import Shuffle
 from ..stages.shuffle_buffer import StoredBuffer, drain, swap
 from ..stages.shuffle_replay import ReplayedBuffer
-from ..stages.skip import Skip
-from ..stages.take import Take
+from ..stages.take_skip import Skip, Take
 from ..stages.to_device import ToDevice
 from ..stages.zip import Zip
 from ..store import codec

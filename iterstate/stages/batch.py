@@ -7,14 +7,14 @@ from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, Saved
 from ..engine.blocks import Block, Offsets, grouped
 from ..engine.recipe import ENDLESS
 from ..errors import MismatchError
-from .collate import Collator
+from .collate import Collator, collate_options
 
 
 class Batch(Stage):
     takes_lazy_blocks = True
 
-    def __init__(self, upstream: Node, size: int, drop_remainder: bool, collator: Collator) -> None:
-        self.upstream, self.collator = upstream, collator.watched_in(self.node.context)
+    def __init__(self, upstream: Node, size: int, drop_remainder: bool) -> None:
+        self.upstream, self.collator = upstream, Collator(self.node)
         self.size, self.drop_remainder = size, drop_remainder
 
     def read(self, n: int) -> Block:
@@ -37,9 +37,9 @@ class Batch(Stage):
         if length not in (None, ENDLESS):
             length = _count_batches(length, size, drop_remainder)
         settings = {"size": size, "drop_remainder": bool(drop_remainder)}
-        collator = Collator(pad, collate)
-        plan = Plan("batch", settings, collator.options, arguments=(size, drop_remainder, collator))
-        plan = plan._replace(length=length, allows_resizing=True, allows_resharding=True)
+        options = collate_options(pad, collate)
+        plan = Plan("batch", settings, options, arguments=(size, drop_remainder), length=length)
+        plan = plan._replace(allows_resizing=True, allows_resharding=True)
         return plan._replace(optional=True, ignores_values=True)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
@@ -56,13 +56,13 @@ class Batch(Stage):
         return change.name == "size"
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
-        if edit.other_keys and edit.held and "collate" not in self.collator.options:
+        if edit.other_keys and edit.held and self.collator.function is None:
             raise MismatchError(
                 f"{edit.text}. The elements that are held after it have the old keys, so "
                 f"{rules.name(self.node.recipe)} could not stack them with new ones. Add a map "
                 "before the stage that holds them, and let it give the old keys"
             )
-        if edit.reshapes and edit.held and not self.collator.options:
+        if edit.reshapes and edit.held and not self.node.recipe.plan.options:
             raise MismatchError(
                 f"{edit.text}. The elements that are held after it have the old shape, so "
                 f"{rules.name(self.node.recipe)} could not stack them with new ones. Put it back "

@@ -11,16 +11,16 @@ from .. import args
 from ..engine import Edit, Node, Plan, Recipe, Role, Stage
 from ..engine.blocks import Block
 from ..store import trees
-from .collate import Collator
+from .collate import Collator, collate_options
 from .measure import Measure
 
 
 class Bucket(Stage):
     """A bucket's list is only appended to, or replaced. So a snapshot is the lists and lengths."""
 
-    def __init__(self, upstream: Node, length: Callable[[Any], float], collator: Collator) -> None:
+    def __init__(self, upstream: Node, length: Callable[[Any], float]) -> None:
         self.upstream, self.length = upstream, Measure("length", length)
-        self.collator = collator.watched_in(self.node.context)
+        self.collator = Collator(self.node)
         self.boundaries, self.batch_sizes = self.node.recipe.plan.settings.values()
         self.buckets: list[list[Any]] = [[] for _ in self.batch_sizes]
 
@@ -59,9 +59,9 @@ class Bucket(Stage):
                 f"{len(edges)} boundaries make {len(edges) + 1} buckets, "
                 f"but there are {len(sizes)} batch_sizes"
             )
-        settings, collator = {"boundaries": edges, "batch_sizes": sizes}, Collator(*collating)
-        options = {"length": args.function("length", length), **collator.options}
-        return Plan("bucket", settings, options, arguments=(length, collator), keeps_elements=True)
+        settings, shown = {"boundaries": edges, "batch_sizes": sizes}, collate_options(*collating)
+        options = {"length": args.function("length", length), **shown}
+        return Plan("bucket", settings, options, arguments=(length,), keeps_elements=True)
 
     def count_held(self, edit: Edit) -> int:
         return sum(map(len, self.buckets))

@@ -8,63 +8,36 @@ import contextlib
 import functools
 import logging
 import os
+import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ..engine import Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets
 from ..engine.functions.values import is_path
 from ..engine.restore.explain import needs_allow
-from ..engine.roles import Counts
-from ..engine.saved import to_saved
+from ..engine.saved import flatten, to_saved, unflatten
 from ..engine.stats import counts
-from ..errors import UnstorableError, quoted, warn
-from ..store import codec, trees
+from ..errors import CorruptError, UnstorableError, quoted, warn
+from ..store import codec, frames, trees, urls
 from ..store.storage import Folder, open_store
-from .cache_pieces import OnDisk, Piece, Span
 
 log = logging.getLogger("iterstate")
 
 _LEAST_ELEMENTS = 64
 _MOST_BYTES = 32 << 20
+_PIECE_NAME = re.compile(r"(\d+)-(\d+)\.piece")
+_REQUIRED = "elements", "after", "last"
 
 
-class _Memory(dict[str, dict[Span, Piece]]):
-    """The pieces of a cache without a path, for each lane. Pickling leaves them behind."""
-
-    def __reduce__(self) -> Any:
-        return _Memory, ()
-
-
-class _Place(NamedTuple):
-    """The state of a disk cache after a function that decides which elements come."""
-
-    counts: list[Any]
-    functions: str  # A digest of those functions.
-    last: Any  # The last element that was given.
-
-    def __call__(self) -> dict[str, Any]:
-        return {"counts": self.counts, "functions": self.functions, "last": _digest(self.last)}
+class Piece(NamedTuple):
+    elements: list[Any]
+    after: Any  # The upstream's snapshot or SavedStage after them; None if it could not be stored.
+    last: bool
+    counts: Any = None  # For each element, those of the mixes upstream after it, if it has any.
 
 
-def _digest(element: Any) -> str:
-    """Paths are left out, as data may move and each run may have its own folder."""
-    return str(codec.fingerprint([x for _, x in trees.leaves(element) if not is_path(x)]))
-
-
-def _counts_in(state: Any) -> list[Any]:
-    if isinstance(state, _Place):
-        return state.counts
-    return (state["counts"] if type(state) is dict else state) or []
-
-
-def _deciding(recipe: Recipe, is_looked_at: bool = False) -> Iterator[Recipe]:
-    """Yield the stages whose functions bear on the positions of the elements."""
-    is_looked_at |= recipe.looks_at_values
-    for upstream in recipe.inputs:
-        yield from _deciding(upstream, is_looked_at)
-    if is_looked_at and recipe.functions.given:
-        yield recipe
+Span: TypeAlias = tuple[int, int]  # The positions at which a piece starts and stops.
 
 
 class Cache(Stage):
@@ -72,7 +45,7 @@ class Cache(Stage):
 
     one_to_one = True
 
-    def __init__(self, upstream: Node, store: _Memory | Folder, key: str) -> None:
+    def __init__(self, upstream: Node, store: "_Memory | Folder", key: str) -> None:
         self.upstream, self.store, self.key = upstream, store, key
         self.filler: Node | None = None  # A second upstream, which runs where there is no piece.
         self.piece, self.span = Piece([], None, False), (0, 0)  # The one being read or filled.
@@ -95,7 +68,7 @@ class Cache(Stage):
         return [found for one in recipes if (found := one.functions.for_cache())]
 
     @functools.cached_property
-    def pieces(self) -> dict[Span, Piece] | OnDisk:
+    def pieces(self) -> "dict[Span, Piece] | _OnDisk":
         recipe, context = self.node.recipe, self.node.context
         opened_as = context.opened_as if recipe.may_be_random else ()
         identity = [context.lane, opened_as, sorted(context.skipped_failures)]
@@ -117,7 +90,7 @@ class Cache(Stage):
         outline += self.functions
         everything = [identity, outline, prints, recipe.has("moves_to_device"), self.key]
         codec.pack(everything, "the settings before the cache")  # It raises if that cannot be done.
-        return OnDisk(self.store, str(codec.fingerprint(everything)))
+        return _OnDisk(self.store, str(codec.fingerprint(everything)))
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
@@ -145,11 +118,6 @@ class Cache(Stage):
         elif self.may_have_counts and position == stop and piece.after:  # It is an old piece.
             self.counts = counts.saved_form(counts.counts_in(piece.after))
 
-    def note_counts(self, filler: Node, is_last: bool) -> None:
-        """Asking a worker process after each element would be slow, so it is asked seldom."""
-        if is_last or not self.node.context.run.has_remote_state or not filler.position % 1024:
-            self.counts = counts.saved_form(counts.counts_in(filler.snapshot()))
-
     def seek(self, at: int) -> None:
         """Take the piece that holds `at`, or else run the upstream from the nearest one before."""
         spans = sorted((span for span in list(self.pieces) if span[0] <= at), key=lambda s: s[::-1])
@@ -170,7 +138,7 @@ class Cache(Stage):
     def fill(self, filler: Node, n: int) -> Block:
         block = filler.read(n)
         (start, stop), elements = self.span, self.piece.elements
-        if block and isinstance(self.pieces, OnDisk):
+        if block and isinstance(self.pieces, _OnDisk):
             if len(elements) < 8 or stop // 32 != (stop + len(block)) // 32:  # A sample will do.
                 self.element_bytes = codec.pack(block[0], "element").size
             self.piece_bytes += self.element_bytes * len(block)
@@ -180,7 +148,9 @@ class Cache(Stage):
         last = len(block) < n or self.span[1] == self.node.recipe.length
         marks = self.piece.counts or []
         if self.may_have_counts:
-            self.note_counts(filler, last)
+            # Asking a worker process after each element would be slow, so it is asked seldom.
+            if last or not self.node.context.run.has_remote_state or not filler.position % 1024:
+                self.counts = counts.saved_form(counts.counts_in(filler.snapshot()))
             if block and self.counts:  # Before an interleave opens its first mix, there are none.
                 marks += [[]] * (len(elements) - len(marks) - 1) + [self.counts]
         self.piece = Piece(elements, filler.snapshot(), last, marks)
@@ -200,7 +170,7 @@ class Cache(Stage):
 
     def may_write(self) -> bool:
         """Say whether the functions still have the values that the cache is named after."""
-        is_on_disk = isinstance(self.pieces, OnDisk)
+        is_on_disk = isinstance(self.pieces, _OnDisk)
         if self.is_writable and is_on_disk and self.identify_functions() != self.functions:
             log.warning("the cache keeps no more of this pass, as a function's values have changed")
             self.is_writable = False
@@ -212,7 +182,7 @@ class Cache(Stage):
             self.restored = saved.state
             if rules.past and saved.state["functions"] != self.deciding:
                 self.check_past(saved, rules)
-        self.counts = _counts_in(saved.state)
+        self.counts = saved.role.counts()
 
     def check_past(self, saved: SavedStage, rules: RestoreRules) -> None:
         """The functions may differ in something idle, such as a run's name, so an element tells."""
@@ -264,7 +234,10 @@ class ReadOnlyCache(Cache):
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
-        while len(out) < n and (block := self.element_at(self.node.position + len(out))):
+        for at in range(self.node.position, self.node.position + n):
+            stored = self.stored_at(at)
+            if not (block := self.computed_at(at) if stored is None else stored):
+                break
             out += block
         return out
 
@@ -273,9 +246,6 @@ class ReadOnlyCache(Cache):
         if offsets or length is None:
             return None
         return [], max(0, min(n, length - self.node.position))
-
-    def element_at(self, at: int) -> Block:
-        return self.computed_at(at) if (stored := self.stored_at(at)) is None else stored
 
     def computed_at(self, at: int) -> Block:
         if not self.filler:
@@ -302,8 +272,90 @@ class ReadOnlyCache(Cache):
         pass
 
 
+class _OnDisk:
+    """Pieces by their span, as in a dict. A cache only saves time, so a piece that cannot be read
+    or written is logged, and computed instead."""
+
+    def __init__(self, store: Folder, name: str) -> None:
+        self.store, self.name, self.bad = store, name, set[Span]()
+
+    def file(self, span: Span) -> str:
+        return f"{self.name}/{span[0]}-{span[1]}.piece"
+
+    def __iter__(self) -> Iterator[Span]:
+        matches = map(_PIECE_NAME.fullmatch, self.store.names(self.name))
+        return iter({(int(match[1]), int(match[2])) for match in matches if match} - self.bad)
+
+    def get(self, span: Span) -> Piece | None:
+        try:
+            data = self.store.get(self.file(span))
+            entries = frames.read([data], len(data))
+            elements, after, last = (codec.unpack(entries[name].packed) for name in _REQUIRED)
+            if len(elements) != span[1] - span[0]:
+                raise CorruptError(f"it has {len(elements)} elements")
+            counts = codec.unpack(entries["counts"].packed) if "counts" in entries else None
+            return Piece(elements, after and unflatten(after), last, counts)
+        except (OSError, CorruptError, KeyError) as error:
+            log.warning("the cache does without %r: %r", self.store.locate(self.file(span)), error)
+            self.bad.add(span)
+            return None
+
+    def __setitem__(self, span: Span, piece: Piece) -> None:
+        if urls.has_signature(piece.elements):
+            log.warning("the cache in %r keeps no signed URLs", self.store.locate(self.name))
+            return
+        try:
+            after = codec.pack(flatten(to_saved(piece.after)))
+        except UnstorableError:
+            after = codec.pack(None)
+        values = codec.pack(piece.elements, "the cache's elements"), after, codec.pack(piece.last)
+        entries = {n: frames.Entry("cache", v) for n, v in zip(_REQUIRED, values, strict=True)}
+        if piece.counts:
+            entries["counts"] = frames.Entry("cache", codec.pack(piece.counts))
+        data = b"".join(part for frame in frames.write(entries) for part in frame)
+        try:
+            self.store.make(self.name)
+            self.store.publish(self.file(span), data, via=self.name, replace=True)
+        except OSError as error:
+            log.warning("the cache could not write %r: %r", self.store.locate(self.name), error)
+
+
+class _Memory(dict[str, dict[Span, Piece]]):
+    """The pieces of a cache without a path, for each lane. Pickling leaves them behind."""
+
+    def __reduce__(self) -> Any:
+        return _Memory, ()
+
+
+class _Place(NamedTuple):
+    """The state of a disk cache after a function that decides which elements come."""
+
+    counts: list[Any]
+    functions: str  # A digest of those functions.
+    last: Any  # The last element that was given.
+
+    def __call__(self) -> dict[str, Any]:
+        return {"counts": self.counts, "functions": self.functions, "last": _digest(self.last)}
+
+
+def _digest(element: Any) -> str:
+    """Paths are left out, as data may move and each run may have its own folder."""
+    return str(codec.fingerprint([x for _, x in trees.leaves(element) if not is_path(x)]))
+
+
+def _deciding(recipe: Recipe, is_looked_at: bool = False) -> Iterator[Recipe]:
+    """Yield the stages whose functions bear on the positions of the elements."""
+    is_looked_at |= recipe.looks_at_values
+    for upstream in recipe.inputs:
+        yield from _deciding(upstream, is_looked_at)
+    if is_looked_at and recipe.functions.given:
+        yield recipe
+
+
 class _CacheRole(Role, kinds=["cache"]):
     caches = keeps_all = may_read_files = True
 
-    def counts(self) -> Counts:
-        return counts.from_saved(_counts_in(self.state))
+    def counts(self) -> list[Any]:
+        if isinstance(self.state, _Place):
+            return self.state.counts
+        return (self.state["counts"] if type(self.state) is dict else self.state) or []

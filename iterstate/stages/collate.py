@@ -1,6 +1,5 @@
 """Turning a list of elements into one batch, and back."""
 
-import copy
 import dataclasses
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +9,7 @@ import numpy as np
 
 from .. import args
 from ..engine.blocks import Block, LazyBlock
-from ..engine.context import Context
+from ..engine.node import Node
 from ..engine.watch import FOR_COLLATE, watch_for
 from ..store import frameworks, trees
 from ..store.trees import Path
@@ -26,23 +25,22 @@ class _LabelPad(NamedTuple):
     otherwise: Any
 
 
+def collate_options(pad: Any, collate: Callable[[list[Any]], Any] | None) -> dict[str, Any]:
+    """Check these arguments, and return the `Plan.options` from which a `Collator` is made."""
+    if collate is not None:
+        return {"collate": args.function("collate", collate)}
+    return {} if pad is None else {"pad": check_pad(pad)}
+
+
 class Collator:
     """Makes one batch of a block, with the user's `collate` function or else by stacking."""
 
-    def __init__(self, pad: Any, collate: Callable[[list[Any]], Any] | None) -> None:
-        self.function = None if collate is None else args.function("collate", collate)
-        self.pad = check_pad(pad) if collate is None else None
-        self.options = {k: v for k, v in [("pad", self.pad), ("collate", collate)] if v is not None}
+    def __init__(self, node: Node) -> None:
+        self.pad, self.function = map(node.recipe.plan.options.get, ("pad", "collate"))
         self.fingerprint = () if self.pad is None else pad_fingerprint(self.pad)
-
-    def watched_in(self, context: Context) -> "Collator":
-        """Return a collator for one running stage, which refuses draws that cannot be resumed."""
-        if self.function is None:
-            return self
-        watched = copy.copy(self)
-        watch = watch_for(context, self.function, "collate", FOR_COLLATE)
-        watched.function = watch.around(self.function)
-        return watched
+        if self.function is not None:  # The watch refuses draws that cannot be resumed.
+            watch = watch_for(node.context, self.function, "collate", FOR_COLLATE)
+            self.function = watch.around(self.function)
 
     def collate(self, block: Block) -> Any:
         if self.function is not None:
@@ -146,10 +144,9 @@ def _mappings(rows: Sequence[Any], pad: Any, path: Path) -> dict[Any, Any]:
     # A key of the pad that the element lacks may be a misspelt "labels", so that gets no default.
     unknown = isinstance(pad, dict) and pad.keys() - columns.keys()
     for key, column in columns.items():
+        own_pad = pad.get(key) if unknown else pad_of(pad, key)
         try:
-            columns[key] = stack(
-                column, pad.get(key) if unknown else pad_of(pad, key), (*path, key)
-            )
+            columns[key] = stack(column, own_pad, (*path, key))
         except ValueError as error:
             if unknown:
                 error.add_note(f"pad has the keys {list(unknown)}, which the element does not")

@@ -47,10 +47,8 @@ class Concat(Stage):
     def plan(cls, upstream: list[Recipe]) -> Plan:
         lengths = [recipe.length for recipe in upstream]
         length = None if None in lengths else sum(lengths)
-        indexed = all(recipe.indexed for recipe in upstream)
-        return Plan(
-            "concat", length=length, indexed=indexed, ignores_values=True, passes_holes=True
-        )
+        plan = Plan("concat", length=length, indexed=all(recipe.indexed for recipe in upstream))
+        return plan._replace(ignores_values=True, passes_holes=True)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: int) -> Context:

@@ -30,8 +30,7 @@ class Filter(Stage):
 
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], object]) -> Plan:
-        options = {"fn": args.function("fn", fn)}
-        return Plan("filter", options=options, optional=True)
+        return Plan("filter", options={"fn": args.function("fn", fn)}, optional=True)
 
     def read_available(self) -> LazyBlock | None:
         start, used = self.upstream.position, [0]  # How many inputs each count of outputs took.

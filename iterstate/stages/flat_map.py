@@ -60,8 +60,7 @@ class FlatMap(Stage):
 
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], Iterable[Any]]) -> Plan:
-        options = {"fn": args.function("fn", fn)}
-        return Plan("flat_map", options=options, keeps_elements=True)
+        return Plan("flat_map", options={"fn": args.function("fn", fn)}, keeps_elements=True)
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         is_removed = rules.load_upstream(self.upstream, saved.inputs[0], self.node.recipe)

@@ -11,13 +11,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import workers
-from ..engine import Context, Node, Plan, Recipe, Snapshot, Stage
-from ..engine.blocks import Block, pattern_of
+from ..engine import Context, Node, Plan, Recipe, Snapshot
+from ..engine.blocks import Block, Offsets
 from ..engine.context import Run
-from ..engine.saved import to_saved
 from ..workers.hosting import Bundle
 from ..workers.transport.worker import Seat
-from .read_ahead import Direct, ShardReader, reopened
+from .read_ahead import ReadAhead, plan_prefetch
 from .to_device import NOT_IN_A_WORKER
 
 if TYPE_CHECKING:
@@ -35,17 +34,19 @@ class Hosting(NamedTuple):
     ahead: int = 0  # The most elements to read ahead, or 0 to leave that open.
 
 
-class Hosted(Stage):
+class Hosted(ReadAhead):
     one_to_one = True
-    remote: RemotePipeline | None = None
     chunk: Chunk
-    is_set_aside = False  # Whether the upstream's stages were closed after a restore.
+    position: int  # The upstream's, after the last element that was given.
 
     def __init__(self, upstream: Node, hosting: Hosting) -> None:
         self.upstream, self.hosting = upstream, hosting
-        self.shard: ShardReader | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self.remote: RemotePipeline | None = None
+        self.is_set_aside = False  # Whether the upstream's stages were closed after a restore.
         self.elements: list[Any] = []  # The rest of the present chunk, the last one first.
-        self.position = 0  # The upstream's, after the last element that was given.
 
     def restore(self, state: None) -> None:
         """The upstream has been loaded. Close its stages, and keep their snapshot."""
@@ -67,21 +68,18 @@ class Hosted(Stage):
         context = upstream.context._replace(run=Run(), seen_files={})
         source = Source(dispatcher, bundle, hosting.seat, context, hosting.ahead)
         add_stats = partial(node.meter.stats.add, below=node.meter.path)
-        self.position = upstream.position
+        self.position, snapshot = upstream.position, upstream.snapshot()
         selected = self.shard.selected if self.shard else None
-        self.remote = RemotePipeline(
-            source, upstream.position, upstream.snapshot(), selected, add_stats
-        )
+        self.remote = RemotePipeline(source, self.position, snapshot, selected, add_stats)
         self.chunk = self.remote.first_chunk()
         node.close_input(upstream)
         node.cached_snapshot = None
-        self.is_set_aside = False
         del self.upstream  # Its buffers belong in the worker alone.
         dispatcher.add(self.remote)
 
     def read(self, n: int) -> Block:
         if self.shard and self.shard.lacks(n):
-            self.make_all()
+            self.rewind()
         out: list[Any] = []
         while len(out) < n and (self.elements or self.receive()):
             out.append(self.elements.pop())
@@ -100,10 +98,8 @@ class Hosted(Stage):
                 'with other work. Use executor="process", here or on that map'
             )
         options = {"n": hosting.ahead} if hosting.ahead else {"workers": hosting.workers}
-        plan = Plan("prefetch", {}, options | {"executor": executor}, speed_only=True)
-        plan = plan._replace(inline_stage=Direct)
-        plan = plan._replace(implicit=not hosting.ahead)  # A lane's is the work of `lanes`.
-        return plan._replace(reads_ahead=True, make_elements=upstream.plan.make_elements)
+        is_lane = not hosting.ahead  # Then `stats` counts its work as that of `lanes`.
+        return plan_prefetch(upstream, options | {"executor": executor}, implicit=is_lane)
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
@@ -120,28 +116,17 @@ class Hosted(Stage):
         self.elements.reverse()
         return bool(self.elements)
 
-    def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
-        """As in `Prefetch`, a shard's first request says which elements the worker has to make."""
-        if not self.remote:
-            if offsets and (pattern := pattern_of(offsets)):
-                self.shard = ShardReader(self.node, self.upstream, pattern)
-            elif not offsets and not self.node.context.in_background:
-                if self.is_set_aside:  # Here, unlike in a worker, a skip need not make elements.
-                    saved, self.is_set_aside = to_saved(self.upstream.snapshot()), False
-                    self.node.close_input(self.upstream)
-                    self.upstream = reopened(self.node, saved)
-                with self.node.meter.waiting():  # The upstream has a clock of its own.
-                    return self.upstream.read_selected(n)  # type: ignore[no-any-return]
-        if self.shard:
-            self.shard.check(n, offsets)
-        return None
+    def may_select(self) -> bool:
+        return not self.remote
 
-    def make_all(self) -> None:
-        """Drop what was read ahead for one shard, and go back to the last element given."""
-        saved = to_saved(self.chunk.snapshot(self.position))
-        self.close()
-        self.remote, self.shard, self.elements = None, None, []
-        self.upstream = reopened(self.node, saved)
+    def read_directly(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
+        """Here, unlike in a worker, a skip need not make the elements."""
+        if offsets or self.node.context.in_background:
+            return None
+        if self.is_set_aside:
+            self.rewind()
+        with self.node.meter.waiting():  # The upstream has a clock of its own.
+            return self.upstream.read_selected(n)
 
     def save_upstream(self) -> list[Snapshot]:
         return [self.chunk.snapshot(self.position) if self.remote else self.upstream.snapshot()]

@@ -6,24 +6,12 @@ from functools import cache, partial
 from typing import Any
 
 from .. import args
-from ..engine import (
-    Change,
-    Context,
-    Edit,
-    Node,
-    Plan,
-    Recipe,
-    RestoreRules,
-    Role,
-    SavedStage,
-    Stage,
-)
+from ..engine import Change, Context, Edit, Node, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block
 from ..engine.context import Run
 from ..engine.functions import built_on_the_run
 from ..engine.listing_scope import call_with, seen_files
-from ..engine.recipe import ENDLESS, recipe_of
-from ..engine.roles import Counts
+from ..engine.recipe import ENDLESS, Plan, Recipe, recipe_of
 from ..engine.saved import flatten, to_saved, unflatten
 from ..engine.stats import counts
 from ..errors import DataError, MismatchError
@@ -66,7 +54,6 @@ class Interleave(Stage):
                         "filtered out?"
                     )
                 if len(block) < asked:
-                    self.slots = {slot: held for slot, held in self.slots.items() if slot != turn}
                     self.close_slot(turn)
                 elif self.taken < self.block_size:
                     continue
@@ -85,6 +72,7 @@ class Interleave(Stage):
 
     def close_slot(self, slot: int) -> None:
         node = self.opened.pop(slot)
+        self.slots = {other: held for other, held in self.slots.items() if other != slot}
         if counts.may_have_counts(node.recipe):
             self.saved_counts = counts.kept(self.saved_counts, node.snapshot(), counts.OPENED)
         self.node.close_input(node)
@@ -121,16 +109,15 @@ class Interleave(Stage):
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         upstream, *opened = saved.inputs
+        inputs = f"the inputs of {self.node.recipe.label}"
         is_removed = rules.load_upstream(self.upstream, upstream, self.node.recipe)
         rules.outcome.removed_paths.clear()  # What comes out of this stage has been read.
         self.turn, self.taken = saved.state["turn"], min(saved.state["taken"], self.block_size - 1)
         if rules.past and (sample := saved.state.get("sample")):
             with _first_input(self.node.recipe, self.node.context, self.upstream.context) as first:
                 if first:
-                    first.load(
-                        unflatten(sample), rules.within(f"the inputs of {self.node.recipe.label}")
-                    )
-        self.saved_counts = saved.state.get("counts", [])
+                    first.load(unflatten(sample), rules.within(inputs))
+        self.saved_counts = saved.role.counts()
         # Slots and inputs are both in the order in which they were opened.
         slots = rules.relocate(saved.state["slots"]).items()
         for (slot, (position, element)), state in zip(slots, opened, strict=True):
@@ -143,7 +130,7 @@ class Interleave(Stage):
             except FileNotFoundError as error:
                 rules.accept_if_allowed("data", f"{branch}, was open and is gone: {error}")
             else:
-                node.load(state, rules.within(branch, f"the inputs of {self.node.recipe.label}"))
+                node.load(state, rules.within(branch, inputs))
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         if change.name in ("cycle", "block"):
@@ -212,5 +199,5 @@ def _with_sample(state: dict[str, Any], sample: Callable[[], Any]) -> dict[str, 
 class _InterleaveRole(Role, kinds=["interleave"]):
     opens_pipelines = may_read_files = True
 
-    def counts(self) -> Counts:
-        return counts.from_saved(() if callable(self.state) else self.state.get("counts", ()))
+    def counts(self) -> list[Any]:
+        return [] if callable(self.state) else self.state.get("counts", [])

@@ -5,8 +5,6 @@ elements of its lanes in the order of their slots.
 """
 
 import heapq
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from .. import args
@@ -32,29 +30,34 @@ _BASE = 1 << 40
 class LaneRecipes(dict[int, Recipe]):
     """Makes each lane when it is first needed. The lanes share their listings of files."""
 
-    def __init__(self, make_lane: Callable[[int], Any]) -> None:
+    def __init__(self, make_lane: Any, count: int, world_size: int, workers: int, executor: Any):
         self.make_lane, self.listings = make_lane, dict[Any, Any]()
-        self.hosting: Callable[[int], Hosting] | None = None  # Says where a lane is to run.
+        self.count, self.world_size = count, world_size
+        self.workers, self.executor = workers, executor
+        # On a cluster any lane may run anywhere. Elsewhere a worker needs only its own.
+        self.bundles = [Bundle({}) for _ in range(1 if is_dask_client(executor) else workers)]
 
     def __missing__(self, lane: int) -> Recipe:
         pipeline = call_with(shared_listings, self.listings, self.make_lane, lane)
         recipe = recipe_of(pipeline, "what make_lane returns")
-        if self.hosting:
-            hosting = self.hosting(lane)
-            hosting.bundle.recipes[lane] = recipe
+        if self.workers:
+            number = lane // self.world_size
+            bundle = self.bundles[number % len(self.bundles)]
+            bundle.recipes[lane] = recipe
+            hosting = Hosting(self.executor, self.workers, bundle, Seat(lane, self.count), number)
             recipe = make_recipe(Hosted, recipe, hosting)
         return self.setdefault(lane, recipe)
 
 
 class Lanes(Stage):
-    def __init__(self, upstream: dict[int, Node], recipes: LaneRecipes, count: int) -> None:
-        self.upstream, self.recipes, self.count = upstream, recipes, count
+    def __init__(self, upstream: dict[int, Node], recipes: LaneRecipes) -> None:
+        self.upstream, self.recipes, self.count = upstream, recipes, recipes.count
         self.lanes = list(upstream)
         self.slots = list(upstream)  # A heap of the next slot of each lane that has not ended.
         # By how much a lane's position exceeds the count of its elements, as it does after the
         # removal of a filter or batch at its end.
         self.offsets: dict[int, int] = {}
-        self.needs_start = recipes.hosting is not None
+        self.needs_start = recipes.workers > 0
 
     def read(self, n: int) -> Block:
         if self.needs_start:  # All at once, so that the lanes fill their buffers side by side.
@@ -86,8 +89,7 @@ class Lanes(Stage):
         workers: int,
         executor: Any,
     ) -> Plan:
-        recipes = LaneRecipes(args.function("make_lane", make_lane))
-        count = args.whole("count", count, 1)
+        make_lane, count = args.function("make_lane", make_lane), args.whole("count", count, 1)
         rank, world_size = args.member("rank", rank, "world_size", world_size)
         if count % world_size:
             raise ValueError(f"world_size={world_size} must divide the count of lanes, {count}")
@@ -97,15 +99,13 @@ class Lanes(Stage):
                 f"{MOST_AT_ONCE:,}. Each lane is a whole pipeline with its own buffers. "
                 "The largest number of ranks that you expect, times the workers of each, is enough"
             )
-        if workers := min(count_workers(workers, executor, count), count // world_size):
-            # On a cluster any lane may run anywhere. Elsewhere a worker needs only its own.
-            bundles = [Bundle({}) for _ in range(1 if is_dask_client(executor) else workers)]
-            recipes.hosting = partial(_hosting, executor, workers, bundles, count, world_size)
+        workers = min(count_workers(workers, executor, count), count // world_size)
+        recipes = LaneRecipes(make_lane, count, world_size, workers, executor)
         ours = {lane: recipes[lane] for lane in range(rank, count, world_size)}
         lengths = [recipe.length for recipe in ours.values()]
         length = None if None in lengths else sum(lengths)
         settings = {"count": count, "world_size": world_size, "rank": rank}
-        plan = Plan("lanes", settings, arguments=(recipes, count), upstream=ours, length=length)
+        plan = Plan("lanes", settings, arguments=(recipes,), upstream=ours, length=length)
         return plan._replace(shard=(rank, world_size), random_base=_BASE)
 
     @classmethod
@@ -174,24 +174,15 @@ def _state(lanes: list[int], offsets: dict[int, int]) -> dict[str, Any]:
 
 def _counts(saved: SavedStage) -> dict[int, int]:
     """Return how many elements each lane of a saved state has given."""
-    lanes, offsets = (
-        zip(saved.state["names"], saved.inputs, strict=True),
-        saved.state.get("offsets", {}),
-    )
+    lanes = zip(saved.state["names"], saved.inputs, strict=True)
+    offsets = saved.state.get("offsets", {})
     return {lane: state.position - offsets.get(lane, 0) for lane, state in lanes}
-
-
-def _hosting(
-    executor: Any, workers: int, bundles: list[Bundle], count: int, world_size: int, lane: int
-) -> Hosting:
-    number = lane // world_size
-    return Hosting(executor, workers, bundles[number % len(bundles)], Seat(lane, count), number)
 
 
 def _has_ended(recipe: Recipe, lane: int, saved: SavedStage, rules: RestoreRules) -> bool:
     history = dict(rules.past.history) if rules.past else {}
     context = Lanes.input_context(recipe, Context.at_start(rules.epoch, history=history), lane)
     recipes: LaneRecipes = recipe.args[0]
-    with running(recipes[lane].inputs[0] if recipes.hosting else recipes[lane], context) as node:
+    with running(recipes[lane].inputs[0] if recipes.workers else recipes[lane], context) as node:
         node.load(saved, rules._replace(outcome=Outcome()).within(f"lane {lane}", "the lanes"))
         return not node.read(1)

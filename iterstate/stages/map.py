@@ -44,7 +44,7 @@ class Map(Stage):
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
-        if self.plain:
+        if self.plain:  # It calls `fn(element)` and drops nothing, which is the usual case.
             fn, block = self.job.function(), self.upstream.read(n)
             try:
                 for element in block:
@@ -94,11 +94,12 @@ class Map(Stage):
         options |= {"batch_size": batch_size} if batch_size else {}
         random, keeps_all = seed is not None or global_seed is not None, on_error == "raise"
         job = Job(fn, seed is not None, global_seed is not None, batch_size)
-        if (workers or batch_size) and global_seed is None:
+        reads_ahead = bool(workers or batch_size)
+        if reads_ahead and global_seed is None:
             job.watch = Watch("the function of a map", FOR_MAPS, is_ahead=True)
         plan = Plan("map" if seed is None else "random_map", settings, options, arguments=(job,))
         return plan._replace(
-            stage=cls if workers or batch_size else Map,
+            stage=cls if reads_ahead else Map,
             inline_stage=Map,
             length=upstream.length if keeps_all else None,
             indexed=upstream.indexed and keeps_all and not workers,
@@ -108,7 +109,7 @@ class Map(Stage):
             passes_holes=keeps_all,
             one_to_one=keeps_all,
             allows_resizing=seed is None,
-            reads_ahead=bool(workers or batch_size),
+            reads_ahead=reads_ahead,
             needs_callers_thread=global_seed is not None and not workers,
         )
 

@@ -7,24 +7,13 @@ from itertools import accumulate
 from typing import Any
 
 from .. import args
-from ..engine import (
-    Change,
-    Context,
-    Node,
-    Plan,
-    Recipe,
-    RestoreRules,
-    Role,
-    SavedStage,
-    Snapshot,
-    Stage,
-)
+from ..engine import Change, Context, Node, RestoreRules, Role, SavedStage, Snapshot, Stage
 from ..engine.blocks import Block
 from ..engine.draws import Draws
-from ..engine.recipe import ENDLESS, recipe_of
-from ..engine.stats.counts import Counts, position_of
+from ..engine.recipe import Plan, Recipe, recipe_of
+from ..engine.stats.counts import position_of
 from ..errors import quoted
-from .mix_schedule import Schedule, Shares, own_starts, to_schedule, to_shares
+from .mix_weights import empty_source, extent, is_repeated, own_starts, to_schedule, to_shares
 from .split_checks import Cuts
 
 # The count of random stages is rounded up to a multiple of this at a mix. So the stages after it
@@ -38,21 +27,13 @@ class Mix(Stage):
     How many elements each source has given is the position in that source's state.
     """
 
-    def __init__(
-        self,
-        upstream: dict[str, Node],
-        weights: Shares,
-        seed: int,
-        stop: str,
-        schedule: Schedule,
-        is_weighted: bool,
-    ) -> None:
-        self.upstream, self.weights, self.stop, self.names = upstream, weights, stop, list(upstream)
+    def __init__(self, upstream: dict[str, Node], is_weighted: bool) -> None:
+        self.upstream, self.names, settings = upstream, list(upstream), self.node.recipe.settings
+        self.weights, self.stop = settings["weights"], settings["stop"]
         self.is_weighted = is_weighted  # Whether the user has asked for any shares.
-        self.draws, self.drawn = Draws(self.node.random_key(seed)), 0
+        self.draws, self.drawn = Draws(self.node.random_key(settings["seed"])), 0
         self.dropped: dict[str, SavedStage] = {}  # Their states are kept in case they return.
-        self.schedule, self.starts = schedule, own_starts(schedule, self.node.context)
-        self.all_weights = [weights, *(shares for _, shares in schedule)]
+        self.schedule = settings.get("schedule", [])
         self.reached = 0  # How many entries of the schedule have taken over.
         # By how much a source's position exceeds the count of its elements, as it does after the
         # removal of a filter or batch at its end.
@@ -80,9 +61,9 @@ class Mix(Stage):
     def set_ended(self, ended: list[str]) -> None:
         for name in filter(self.weights.get, ended):
             source = self.upstream[name]
-            if not source.position and _is_repeated(source.recipe):
+            if not source.position and is_repeated(source.recipe):
                 source.meter.stats.raise_if_all_failed(source.meter.path)
-                raise _empty_source(name)
+                raise empty_source(name)
         self.ended = ended
         self.live = [name for name, weight in self.weights.items() if weight and name not in ended]
         if self.stop == "first" and any(map(self.weights.get, ended)):
@@ -109,18 +90,14 @@ class Mix(Stage):
         shares = to_shares(names, dict.fromkeys(names, 1) if weights is None else weights)
         schedule = [] if schedule is None else to_schedule(names, schedule)
         seed, stop = args.whole("seed", seed, None), args.choice("stop", stop, "all", "first")
-        all_weights = [shares, *(entry[1] for entry in schedule)]
-        for name, recipe in inputs.items():
-            if any(w[name] for w in all_weights) and _is_repeated(recipe) and _is_empty(recipe):
-                raise _empty_source(name)
-        length, endless = _extent(inputs, all_weights, stop)
+        length, endless = extent(inputs, [shares, *(entry[1] for entry in schedule)], stop)
         base = (max(r.random_index for r in inputs.values()) // _RANDOM_STEP + 1) * _RANDOM_STEP
         settings: dict[str, Any] = {"weights": shares, "seed": seed, "stop": stop}
         settings |= {"schedule": schedule} if schedule else {}
-        arguments = (shares, seed, stop, schedule, weights is not None or bool(schedule))
-        plan = Plan("mix", settings, arguments=arguments, upstream=inputs, random=True)
-        plan = plan._replace(stage=ScheduledMix if schedule else Mix)
-        plan = plan._replace(options={"_cuts": Cuts()}, adopts_input=True, passes_holes=True)
+        is_weighted = weights is not None or bool(schedule)
+        stage = ScheduledMix if schedule else Mix
+        plan = Plan("mix", settings, {"_cuts": Cuts()}, arguments=(is_weighted,), upstream=inputs)
+        plan = plan._replace(stage=stage, random=True, adopts_input=True, passes_holes=True)
         return plan._replace(length=length, endless=endless, random_base=base, varies_by_epoch=True)
 
     @classmethod
@@ -128,10 +105,8 @@ class Mix(Stage):
         return context.within(key)
 
     def save_upstream(self) -> list[Snapshot]:
-        return [
-            *[n.cached_snapshot or n.snapshot() for n in self.node.inputs],
-            *self.dropped.values(),
-        ]
+        sources = [node.cached_snapshot or node.snapshot() for node in self.node.inputs]
+        return [*sources, *self.dropped.values()]
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         name = rules.name(self.node.recipe)
@@ -183,7 +158,11 @@ class Mix(Stage):
 class ScheduledMix(Mix):
     """Changes its weights as it goes. Until it does, its draws are those of a plain mix."""
 
-    until: float = 0  # The count at which `follow_schedule` has to be called again.
+    def __init__(self, upstream: dict[str, Node], is_weighted: bool) -> None:
+        super().__init__(upstream, is_weighted)
+        self.starts = own_starts(self.schedule, self.node.context)
+        self.all_weights = [self.weights, *(shares for _, shares in self.schedule)]
+        self.until: float = 0  # The count at which `follow_schedule` has to be called again.
 
     def follow_schedule(self, given: float) -> None:
         """Take up the weights that hold after `given`, or later ones if those sources ended."""
@@ -232,42 +211,10 @@ class _MixRole(Role, kinds=["mix"]):
     def has_finished(self, index: int) -> bool:
         return self.state["names"][index] in self.state["ended"]
 
-    def counts(self) -> Counts:
+    def counts(self) -> list[Any]:
         offsets, sources = self.state.get("offsets", {}), dict[str, dict[str, Any]]()
         for name, snapshot in zip(self.state["names"], self.inputs, strict=True):
             sources[name] = {"elements": position_of(snapshot) - offsets.get(name, 0)}
             if "sizes" in self.state:
                 sources[name]["size"] = self.state["sizes"].get(name, 0)
-        return {(): sources}
-
-
-def _is_repeated(recipe: Recipe) -> bool:
-    return any(one.role.pass_count == ENDLESS for one in recipe.walk())
-
-
-def _is_empty(recipe: Recipe) -> bool:
-    """Return whether a pipeline is known to give nothing. A user's stage may add elements."""
-    is_built_in = recipe.stage.__module__.startswith(f"{__package__}.")
-    follows_inputs = is_built_in and recipe.length is None and bool(recipe.inputs)
-    return all(map(_is_empty, recipe.inputs)) if follows_inputs else recipe.length == 0
-
-
-def _empty_source(name: str) -> ValueError:
-    return ValueError(
-        f"source {quoted(name)} of a mix is repeated and has a weight, but it is empty, so it "
-        "cannot get its share. If it has fewer files than there are lanes or ranks, shard its "
-        "records and not its files. If it is meant to be empty, give it the weight 0"
-    )
-
-
-def _extent(inputs: dict[str, Recipe], all_weights: list[Shares], stop: str) -> tuple[Any, bool]:
-    """Return the length of a mix, or None if that is unknown, and whether it is endless."""
-    used = [inputs[name] for name in inputs if any(shares[name] for shares in all_weights)]
-    if stop == "first":
-        length = ENDLESS if all(recipe.length == ENDLESS for recipe in used) else None
-        return length, all(recipe.endless for recipe in used)
-    # Only the sources of the last weights are sure to be read to their ends.
-    last = [inputs[name] for name in inputs if all_weights[-1][name]]
-    lengths = [recipe.length for recipe in last]
-    known = None not in lengths and (len(last) == len(used) or ENDLESS in lengths)
-    return sum(lengths) if known else None, any(recipe.endless for recipe in last)
+        return [[[], sources]]

@@ -31,8 +31,8 @@ class SizedMix(ScheduledMix):
     state has the source as it was before that, so a restore reads the element again.
     """
 
-    def __init__(self, upstream: dict[str, Node], *settings: Any) -> None:
-        super().__init__(upstream, *settings)
+    def __init__(self, upstream: dict[str, Node], is_weighted: bool) -> None:
+        super().__init__(upstream, is_weighted)
         size, self.balance = self.node.recipe.plan.options["size"], Balance()
         self.measures = {name: Measure("size", size, quoted(name)) for name in upstream}
         self.given: float = 0
@@ -102,10 +102,8 @@ class SizedMix(ScheduledMix):
 
     def save_upstream(self) -> list[Snapshot]:
         ahead, sources = self.ahead, self.upstream.items()
-        return [
-            *[ahead[name].before if name in ahead else node.snapshot() for name, node in sources],
-            *self.dropped.values(),
-        ]
+        before = [ahead[name].before if name in ahead else one.snapshot() for name, one in sources]
+        return [*before, *self.dropped.values()]
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         super().restore_from(saved, rules)

@@ -1,7 +1,9 @@
 """Sequences laid end to end in rows of one length."""
 
 import logging
-from collections.abc import Mapping
+from bisect import bisect_left, bisect_right, insort
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,16 +13,7 @@ from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, Saved
 from ..engine.blocks import Block
 from ..errors import MismatchError
 from ..store import frameworks
-from .collate import (
-    check_pad,
-    common_dtype,
-    exact_array,
-    fill_value,
-    pad_fingerprint,
-    pad_for_dtypes,
-    pad_of,
-)
-from .pack_window import Window
+from . import collate
 
 log = logging.getLogger("iterstate")
 
@@ -71,15 +64,13 @@ class Pack(Stage):
         """Do as `too_long` says with the sequence that was read last. Size 0 means to skip it."""
         if self.too_long == "truncate":
             return {key: part[: self.length].copy() for key, part in columns.items()}, self.length
-        position = self.upstream.position - 1
+        position, label = self.upstream.position - 1, self.node.recipe.label
         text = f"a sequence of {size} does not fit in a row of {self.length}"
         if self.too_long == "raise":
             error = ValueError(f'{text}. Use split=True, or too_long="truncate" or "skip"')
             raise self.node.annotate(error, position)
         self.node.meter.row.skipped += 1
-        log.warning(
-            "%s, skipped the element at position %d: %s", self.node.recipe.label, position, text
-        )
+        log.warning("%s, skipped the element at position %d: %s", label, position, text)
         return {}, 0
 
     def next_segments(self) -> tuple[list[Columns], list[int]]:
@@ -116,8 +107,9 @@ class Pack(Stage):
         row["positions"] = np.concatenate([steps[:size] for size in sizes])
         if gap := self.length - sum(sizes):
             for key, column in row.items():
-                fill = pad_for_dtypes(pad_of(pad, key, 0), [column.dtype]) if key in keys else 0
-                fill = fill_value(fill, column.dtype, (key,))
+                fill = collate.pad_of(pad, key, 0) if key in keys else 0
+                fill = collate.pad_for_dtypes(fill, [column.dtype])
+                fill = collate.fill_value(fill, column.dtype, (key,))
                 row[key] = np.concatenate([column, np.full(gap, fill, column.dtype)])
         return row
 
@@ -134,7 +126,7 @@ class Pack(Stage):
         length, split = args.whole("length", length, 1), bool(split)
         if pad is None:
             raise TypeError("pad must be a number, or a dict of numbers by key, not None")
-        arguments = (length, split, pad := check_pad(pad), too_long)
+        arguments = (length, split, pad := collate.check_pad(pad), too_long)
         # Settings that have their default are left out, as states and disk caches may lack them.
         more: dict[str, Any] = {}
         if lookahead is not None:
@@ -170,12 +162,8 @@ class Pack(Stage):
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         """Besides the length, `too_long` may change, for a run that stopped at a long sequence."""
         if change.name == "length":
-            effects = {
-                "shifts": True,
-                "reshapes": True,
-                "effect_on_held": "will keep the old length",
-            }
-            rules.accept_edit(self.node.recipe, change, **effects)
+            recipe, held = self.node.recipe, "will keep the old length"
+            rules.accept_edit(recipe, change, shifts=True, reshapes=True, effect_on_held=held)
             return True
         # Under "raise" that sequence ends the row before it, and under "skip" it does not.
         alters_a_row = change.present == "skip" and type(self) is Pack
@@ -183,7 +171,7 @@ class Pack(Stage):
         return change[:2] == ("too_long", None) and not (alters_a_row and is_shared)
 
     def data_fingerprint(self) -> Any:
-        return pad_fingerprint(self.pad)
+        return collate.pad_fingerprint(self.pad)
 
 
 class BestFitPack(Pack):
@@ -235,6 +223,74 @@ class BestFitPack(Pack):
         return [columns for _, columns in self.window.held.values()]
 
 
+class Window:
+    """Waiting sequences, found by age or by size. The choices depend only on what it holds.
+
+    For snapshots it also lists what has arrived and what has been taken. Those lists are only
+    appended to, or replaced, so a snapshot is the lists and their lengths.
+    """
+
+    def __init__(self) -> None:
+        self.held: OrderedDict[int, tuple[int, Any]] = OrderedDict()  # With sizes, by number.
+        self.numbers: dict[int, deque[int]] = {}  # For each size, the oldest first.
+        self.sizes: list[int] = []  # The keys of `numbers`, ascending.
+        self.added = 0
+        self.arrived: list[tuple[int, Any]] = []
+        self.taken: list[int] = []
+
+    def add(self, size: int, sequence: Any) -> None:
+        self.added = number = self.added + 1
+        self.held[number] = size, sequence
+        self.arrived.append((number, sequence))
+        if size not in self.numbers:
+            self.numbers[size] = deque()
+            insort(self.sizes, size)
+        self.numbers[size].append(number)
+
+    def take(self, size: int) -> Any:
+        """Remove and return the oldest sequence of this size."""
+        number = self.numbers[size].popleft()
+        if not self.numbers[size]:
+            del self.numbers[size], self.sizes[bisect_left(self.sizes, size)]
+        _, sequence = self.held.pop(number)
+        self.taken.append(number)
+        if len(self.taken) > len(self.held):  # This bounds the memory, at a constant mean cost.
+            self.arrived, self.taken = [(n, kept) for n, (_, kept) in self.held.items()], []
+        return sequence
+
+    def oldest_size(self) -> int:
+        """Return the size of the sequence that has waited longest, or 0 if there is none."""
+        return next(iter(self.held.values()))[0] if self.held else 0
+
+    def best_size(self, free: int, slack: int) -> int:
+        """Return the size to put into `free` places next, or 0 if none fits.
+
+        It is the largest that fits. But if that leaves more than `slack` places, and two sequences
+        together leave none, it is the larger of those two.
+        """
+        sizes, numbers = self.sizes, self.numbers
+        if not (fitting := bisect_right(sizes, free)):
+            return 0
+        if free - (largest := sizes[fitting - 1]) <= slack:
+            return largest
+        for index in reversed(range(bisect_left(sizes, free / 2), fitting)):
+            size = sizes[index]
+            if free - size in numbers and (2 * size != free or len(numbers[size]) > 1):
+                return size
+        return largest
+
+    def snapshot(self) -> Callable[[], Any]:
+        """Return a function that gives the present sequences, the oldest first."""
+        arrived, taken = self.arrived, self.taken
+        arrived_count, taken_count = len(arrived), len(taken)
+
+        def state() -> Any:
+            gone = set(taken[:taken_count])
+            return {"held": [kept for n, kept in arrived[:arrived_count] if n not in gone]}
+
+        return state
+
+
 class _PackRole(Role, kinds=["pack"]):
     keeps_all, gives_batches = True, False
 
@@ -242,7 +298,7 @@ class _PackRole(Role, kinds=["pack"]):
 def _join(parts: list[Any], key: Any) -> Any:
     joined = np.concatenate(parts)
     if joined.dtype.kind == "f":
-        return np.concatenate(parts, dtype=common_dtype(parts, (key,)), casting="unsafe")
+        return np.concatenate(parts, dtype=collate.common_dtype(parts, (key,)), casting="unsafe")
     return joined
 
 
@@ -266,8 +322,9 @@ def _column(name: str, value: Any) -> Any:
     if isinstance(value, (bytes, bytearray)):
         return np.frombuffer(value, np.uint8)
     if type(column := value) is not np.ndarray:
-        array = value.cpu() if frameworks.is_tensor(value) else value
-        column = exact_array(value, ()) if isinstance(value, list | tuple) else np.asarray(array)
+        value_on_cpu = value.cpu() if frameworks.is_tensor(value) else value
+        is_list = isinstance(value, list | tuple)
+        column = collate.exact_array(value, ()) if is_list else np.asarray(value_on_cpu)
     if column.ndim != 1 or column.dtype.kind not in "biuf":
         found = f"{type(value).__name__} of {column.dtype} and shape {column.shape}"
         raise TypeError(f"{name} must be one-dimensional and hold numbers, but is a {found}")

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..engine import Node, Snapshot, Stage
-from ..engine.blocks import Block, pattern_of
+from ..engine.blocks import Block, Offsets
 from ..engine.node import CHUNK
-from ..engine.saved import to_saved
 from ..workers import submitter, task_sizer
 from ..workers.pool.job import Job, without_frames
 from ..workers.transport.worker import Failed
 from .map import Map
-from .read_ahead import NOT_OURS, ShardReader, reopened
+from .read_ahead import NOT_OURS, ReadAhead
 
 _TASKS_PER_WORKER = 3
 
 
-class ParallelMap(Map):
+class ParallelMap(ReadAhead, Map):
     """Sends inputs off in tasks, and keeps for each input the upstream's snapshot after it.
 
     Its plan falls back on the plain Map where there are no workers and no `batch_size`.
@@ -34,11 +33,9 @@ class ParallelMap(Map):
         self.reset()
 
     def reset(self) -> None:
-        self.shard: ShardReader | None = None
         # Each task has the snapshots of its inputs, and the offsets of other shards' among those.
         self.tasks: deque[tuple[Any, list[Snapshot], list[int]]] = deque()
         self.results: deque[tuple[Any, Snapshot]] = deque()
-        self.last_snapshot: Snapshot = ()  # The upstream's, after the last input that was used.
         self.next_index = self.in_flight = 0
         self.end: Snapshot | Exception | None = None  # How the upstream ended, once it has.
 
@@ -87,7 +84,7 @@ class ParallelMap(Map):
 
     def read(self, n: int) -> Block:
         if self.shard and self.shard.lacks(n):
-            self.make_all()
+            self.rewind()
         if not self.last_snapshot:
             self.last_snapshot, self.next_index = self.upstream.snapshot(), self.index
         out: list[Any] = []
@@ -113,36 +110,21 @@ class ParallelMap(Map):
                 break
         return out
 
-    def read_selected(self, n: int, offsets: Any) -> tuple[Block, int] | None:
-        if not (self.last_snapshot or self.may_drop):
-            if not (offsets and (pattern := pattern_of(offsets))):
-                return super().read_selected(n, offsets)
-            self.shard = ShardReader(self.node, self.upstream, pattern)
-        if self.shard:
-            self.shard.check(n, offsets)
-        return None
+    def may_select(self) -> bool:
+        return not (self.last_snapshot or self.may_drop)
 
-    def make_all(self) -> None:
-        """Drop what was read ahead for one shard, and go back to the last input that was used."""
-        self.close()
-        saved = to_saved(self.last_snapshot)
-        self.node.close_input(self.upstream)
-        self.upstream = reopened(self.node, saved)
-        self.reset()
+    def read_directly(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
+        return Map.read_selected(self, n, offsets)
 
     def compute(self, block: Block, indices: Sequence[int]) -> list[Any]:
         """For `read_selected` and `read_at`, which know all their inputs at once."""
         size = self.job.batch_size or self.sizer.size_within(len(block), self.workers)
         spans = [slice(start, start + size) for start in range(0, len(block), size)]
         tasks = [(self.submit(block[span], indices[span]), indices[span]) for span in spans]
-        return [
-            result
-            for task, part in tasks
-            for result in self.failures.successes(self.outcome_of(task)[0], part)
-        ]
-
-    def save_upstream(self) -> list[Snapshot]:
-        return [self.last_snapshot or self.upstream.snapshot()]
+        out: list[Any] = []
+        for task, part in tasks:
+            out += self.failures.successes(self.outcome_of(task)[0], part)
+        return out
 
     def close(self) -> None:
         for task, *_ in self.tasks:

@@ -4,32 +4,28 @@ from collections import deque
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ..engine import Context, Node, Plan, Recipe, Role, Snapshot, Stage
-from ..engine.blocks import Block, Offsets, pattern_of
+from ..engine import Context, Node, Plan, Recipe, Role, Snapshot
+from ..engine.blocks import Block, Offsets
 from ..engine.context import CLOSED
-from ..engine.saved import to_saved
 from ..workers import random_salt
 from ..workers.hosting import Bundle
 from ..workers.transport.thread import Thread, join
 from ..workers.transport.worker import Seat
 from .hosted import Hosted, Hosting, needs_callers_thread
-from .read_ahead import Direct, ShardReader, reopened
+from .read_ahead import ReadAhead, plan_prefetch
 
 _FULL_QUEUE_SECONDS = 0.003
 
 
-class Prefetch(Stage):
+class Prefetch(ReadAhead):
     one_to_one = True
 
     def __init__(self, upstream: Node, capacity: int) -> None:
-        self.capacity = capacity
-        self.reset(upstream)
+        self.upstream, self.capacity = upstream, capacity
+        self.reset()
 
-    def reset(self, upstream: Node) -> None:
-        self.upstream = upstream
-        self.shard: ShardReader | None = None
+    def reset(self) -> None:
         self.thread: Thread | None = None
-        self.last_snapshot: Snapshot = ()  # The upstream's snapshot after the last element given.
         self.elements: deque[Any] = deque()
         # The snapshot after each of those, and then that of the end, or an error. One queue of
         # pairs would give the garbage collector one more object to track for each element.
@@ -80,7 +76,7 @@ class Prefetch(Stage):
 
     def read(self, n: int) -> Block:
         if self.shard and self.shard.lacks(n):
-            self.make_all()
+            self.rewind()
         out: list[Any] = []
         while len(out) < n:
             self.free_slots.put(None)  # The element that is asked for no longer counts as ahead.
@@ -108,9 +104,7 @@ class Prefetch(Stage):
                 "a map with global_seed cannot run on prefetch's thread, which shares the global "
                 'generators with the training loop. Give that map workers and executor="process"'
             )
-        make = upstream.plan.make_elements
-        plan = Plan("prefetch", {}, {"n": n}, arguments=(n,), make_elements=make)
-        return plan._replace(speed_only=True, reads_ahead=True, inline_stage=Direct)
+        return plan_prefetch(upstream, {"n": n}, arguments=(n,))
 
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
@@ -127,30 +121,12 @@ class Prefetch(Stage):
                 self.wake_consumer.get()
             self.consumer_starves = False
 
-    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
-        """Before the thread starts, a shard's first request says which elements it has to make.
-
-        Those of a `skip`, and of a buffer that reads its past again, go straight upstream. For any
-        other, None makes the engine select from `read`.
-        """
-        if self.thread is None:
-            if offsets and (pattern := pattern_of(offsets)):
-                self.shard = ShardReader(self.node, self.upstream, pattern)
-            elif not offsets or self.node.context.is_reread:
-                with self.node.meter.waiting():  # The upstream has a clock of its own.
-                    return self.upstream.read_selected(n, offsets)  # type: ignore[no-any-return]
-        if self.shard:
-            self.shard.check(n, offsets)
-        return None
-
-    def make_all(self) -> None:
-        """Drop what was read ahead for one shard, and go back to the last element given."""
-        saved = to_saved(self.last_snapshot)
-        self.close()
-        self.reset(reopened(self.node, saved))
-
-    def save_upstream(self) -> list[Snapshot]:
-        return [self.last_snapshot or self.upstream.snapshot()]
+    def read_directly(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
+        """The requests of a `skip`, and of a buffer that reads its past again, go upstream."""
+        if offsets and not self.node.context.is_reread:
+            return None
+        with self.node.meter.waiting():  # The upstream has a clock of its own.
+            return self.upstream.read_selected(n, offsets)
 
     def close(self) -> None:
         """Stop the thread. The iterator's Run may call this too, from any thread."""

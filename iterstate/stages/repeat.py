@@ -8,7 +8,6 @@ from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
 from ..engine.recipe import ENDLESS
-from ..engine.roles import Counts
 from ..engine.stats import counts
 
 _MAX_EMPTY_PASSES = 100  # A random upstream may be empty by chance, but not so often in a row.
@@ -50,14 +49,15 @@ class Repeat(Stage):
         empty_passes[:] = [] if self.upstream.position else [*empty_passes, self.number]
         limit = _MAX_EMPTY_PASSES if self.inner.may_be_random else 1
         limit = _MAX_EMPTY_OLDER_PASSES if self.keeps_older_order else limit
-        if more := len(empty_passes) < limit and self.number + 1 < self.count:
-            had_older_order = self.keeps_older_order
-            if self.may_have_counts:
-                self.saved_counts = counts.kept(self.saved_counts, self.upstream.snapshot())
-            self.go_to(self.number + 1)
-            if had_older_order and not self.keeps_older_order:
-                empty_passes.clear()
-        return more
+        if len(empty_passes) >= limit or self.number + 1 >= self.count:
+            return False
+        had_older_order = self.keeps_older_order
+        if self.may_have_counts:
+            self.saved_counts = counts.kept(self.saved_counts, self.upstream.snapshot())
+        self.go_to(self.number + 1)
+        if had_older_order and not self.keeps_older_order:
+            empty_passes.clear()
+        return True
 
     def read(self, n: int) -> Block:
         if self.number >= self.count:
@@ -132,16 +132,12 @@ class Repeat(Stage):
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         if number := saved.role.pass_number:
             self.go_to(number)
-        self.saved_counts = _saved_counts(saved.state)
+        self.saved_counts = saved.role.counts()
         super().restore_from(saved, rules)
 
     def close(self) -> None:
         for node in self.indexed_passes.values():
             node.close()
-
-
-def _saved_counts(state: Any) -> list[Any]:
-    return state["counts"] if type(state) is dict else []
 
 
 class _RepeatRole(Role, kinds=["repeat"]):
@@ -158,8 +154,8 @@ class _RepeatRole(Role, kinds=["repeat"]):
     def state_at_pass(self, number: int) -> Any:
         return number
 
-    def counts(self) -> Counts:
-        return counts.from_saved(_saved_counts(self.state))
+    def counts(self) -> list[Any]:
+        return self.state["counts"] if type(self.state) is dict else []
 
     def summary(self) -> dict[str, Any]:
         return {"pass": self.pass_number}

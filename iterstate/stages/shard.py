@@ -8,20 +8,9 @@ import copy
 from typing import Any
 
 from .. import args
-from ..engine import (
-    Change,
-    Context,
-    Edit,
-    Node,
-    Plan,
-    Recipe,
-    RestoreRules,
-    Role,
-    SavedStage,
-    Stage,
-)
+from ..engine import Change, Context, Edit, Node, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, gather, scaled
-from ..engine.recipe import ENDLESS
+from ..engine.recipe import ENDLESS, Plan, Recipe
 from ..engine.restore.rules import USE_LANES, OtherShardError, RankStates
 from ..errors import MismatchError
 from ..store import codec
@@ -111,6 +100,19 @@ class Shard(Stage):
 class FilledShard(Shard):
     """A shard that gives `fill` where the last round has no element for it."""
 
+    def __init__(self, upstream: Node, index: int, count: int, fill: Any) -> None:
+        super().__init__(upstream, index, count, False)
+        self.fill = fill
+
+    def deal(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        start = self.upstream.position
+        block, passed = super().deal(n, offsets)
+        if self.upstream.position - start <= passed * self.count:
+            return block, passed
+        if between(offsets, passed, passed + 1):
+            block = [*block, fresh_fill(self.fill)]
+        return block, passed + 1
+
     @classmethod
     def plan(
         cls, upstream: Recipe, index: int, count: int, drop_remainder: bool, fill: Any = None
@@ -126,25 +128,11 @@ class FilledShard(Shard):
         arguments = index, count, fresh_fill(fill)
         return plan._replace(settings=settings, arguments=arguments, length=length)
 
-    def __init__(self, upstream: Node, index: int, count: int, fill: Any) -> None:
-        super().__init__(upstream, index, count, False)
-        self.fill = fill
-
-    def deal(self, n: int, offsets: Offsets) -> tuple[Block, int]:
-        start = self.upstream.position
-        block, passed = super().deal(n, offsets)
-        if self.upstream.position - start <= passed * self.count:
-            return block, passed
-        if between(offsets, passed, passed + 1):
-            block = [*block, fresh_fill(self.fill)]
-        return block, passed + 1
-
     def read_at(self, positions: Positions) -> Block:
         def read(is_fill: int, part: Any) -> Block:
-            wanted = positions[part]
-            return (
-                [fresh_fill(self.fill) for _ in wanted] if is_fill else Shard.read_at(self, wanted)
-            )
+            if is_fill:
+                return [fresh_fill(self.fill) for _ in positions[part]]
+            return Shard.read_at(self, positions[part])
 
         return gather(positions * self.count + self.index >= self.upstream.recipe.length, read)
 

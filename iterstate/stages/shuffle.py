@@ -25,7 +25,6 @@ class Shuffle(IndexedSource):
     """
 
     takes_lazy_blocks = True
-
     one_to_one = True
 
     def __init__(self, upstream: Node, seed: int, reshuffle: bool) -> None:

@@ -13,24 +13,11 @@ from operator import itemgetter
 from typing import Any
 
 from .. import args
-from ..engine import (
-    Change,
-    Context,
-    Edit,
-    Node,
-    Plan,
-    Recipe,
-    RestoreRules,
-    Role,
-    SavedStage,
-    Stage,
-    draws,
-)
+from ..engine import Change, Context, Edit, Node, RestoreRules, Role, SavedStage, Stage, draws
 from ..engine.blocks import Block
 from ..engine.node import CHUNK
-from ..engine.roles import Counts
+from ..engine.recipe import Plan, Recipe
 from ..engine.saved import CATCH_UP
-from ..engine.stats import counts
 from ..errors import MismatchError
 from ..store import trees
 
@@ -248,14 +235,11 @@ class _BufferRole(Role, kinds=["shuffle"]):
         held = self.state["held"]  # A replayed buffer has only their number.
         return {"held": held if isinstance(held, int) else len(held)}
 
-    def counts(self) -> Counts:
-        return counts.from_saved(self.saved_counts())
-
-    def counted_inputs(self) -> Sequence[Any]:
-        return [] if self.saved_counts() else self.inputs
-
-    def saved_counts(self) -> Any:
+    def counts(self) -> list[Any]:
         """A replayed buffer keeps the counts of the mixes, as its saved upstream is older."""
         if self.settings["save"] != "replay":
-            return ()
-        return (self.state() if callable(self.state) else self.state).get("counts", ())
+            return []
+        return list((self.state() if callable(self.state) else self.state).get("counts", ()))
+
+    def counted_inputs(self) -> Sequence[Any]:
+        return [] if self.counts() else self.inputs

@@ -6,17 +6,13 @@ Either half is sound alone, so each leaves a note by which the other finds it in
 from collections.abc import Iterator
 from typing import Any
 
-from ..engine import Node, Recipe, RestoreRules, Role, SavedStage
+from ..engine import Node, Recipe, RestoreRules, SavedStage
 from ..errors import Error, MismatchError
 from ..store import codec
 
 # For each shuffle with reshuffle=False: the order that each take and each skip of it has read.
 _orders: dict[str | None, dict[str, dict[Any, dict[int, Any]]]] = {}
 _OTHER = {"take": "skip", "skip": "take"}
-
-
-class _CutRole(Role, kinds=["take", "skip"]):
-    is_stateless = cuts = True
 
 
 class Cuts:

@@ -25,8 +25,7 @@ class ToDevice(Stage):
         self.node.context.run.moves_to_device = True
 
     def moved(self, block: Block) -> Block:
-        numbered = enumerate(block, self.node.position)
-        return [self.node.call(i, self.move, x) for i, x in numbered]
+        return [self.node.call(i, self.move, x) for i, x in enumerate(block, self.node.position)]
 
     def read(self, n: int) -> Block:
         return self.moved(self.upstream.read(n))

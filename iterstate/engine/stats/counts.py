@@ -47,7 +47,7 @@ def counts_in(snapshot: Snapshot) -> Counts:
             role = role_of(stage[0].plan.kind, stage[0].settings, stage[2], stage[3:])
         planned = keyed(recipe.upstream) if recipe and recipe.kind == kind else {}
         if own := role.counts():
-            found.append({path + at: sources for at, sources in own.items()})
+            found.append({(*path, *at): sources for at, sources in own})
         names = role.input_names or planned or _saved_keys(stage)
         keys = chain((key if key is None else str(key) for key in names), repeat(OPENED))
         by_key = {key if key is None else str(key): one for key, one in planned.items()}

@@ -11,13 +11,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...engine import Node, RestoreRules, SavedStage
-from ...engine.history import HISTORY, Era, HistoryChanged, Passes, Past
+from ...engine.history import HISTORY, HistoryChanged, Passes, Past
 from ...errors import ChangedFileError, quoted
 from ...store import remote
 from ..files.file_set import FileSet
 from ..files.identity import SavedFiles, folder_in, key_of
-from . import departed
-from .layout import Layout, eras_from, history_key
+from .eras import Layout, departed_key, encode_departed, eras_from, history_key, returned_files
 from .matching import Matching, consequences, differences, has_moved, match, present_name
 from .places import Place, Places
 
@@ -78,11 +77,11 @@ def _decide(
     if old and (old.counts is not None) == now.has_counts:
         found = match(old, now)
         is_elsewhere = old.folder not in (None, found.folder)
-        if is_elsewhere and not has_moved(source, now, old, found, places.all):
+        if is_elsewhere and not has_moved(source, found, places.all):
             found = match(old, now, may_have_moved=False)
         elif key_of(saved.data, saved.settings) == now.key:
             return None
-        change = FileChange(node, source, old, found, places, rules, past)
+        change = FileChange(node, source, found, places, rules)
         return change if change.decide() else None
     text = f"{rules.general_name(node.recipe)} has other data"
     if any(HISTORY in place.source.data for place in places.all):
@@ -107,38 +106,31 @@ class FileChange:
     """One change to the files of a source, which all its lanes share."""
 
     def __init__(
-        self,
-        node: Node,
-        source: Any,
-        old: SavedFiles,
-        found: Matching,
-        places: Places,
-        rules: RestoreRules,
-        past: Past,
+        self, node: Node, source: Any, found: Matching, places: Places, rules: RestoreRules
     ) -> None:
-        self.now: FileSet = node.recipe.plan.inventory
-        self.old, self.places, self.rules, self.past = old, places, rules, past
+        assert rules.past
         self.source, self.context, self.found = source, node.context, found
-        self.folder, self.targets, self.gone, self.altered, self.added, _ = self.found
-        notes = remote.redact(differences(old, self.now, self.found))
+        self.places, self.rules, self.past = places, rules, rules.past
+        self.old, self.now, self.folder = found.old, found.now, found.folder
+        self.targets, self.gone = found.targets, found.gone
+        self.altered, self.added = found.altered, found.added
+        notes = remote.redact(differences(found))
         self.text = f"{rules.general_name(node.recipe)} has other data: {notes}"
-        self.old_counts = np.ones(len(old.labels), np.int64) if old.counts is None else old.counts
+        counts = self.old.counts
+        self.old_counts = np.ones(len(self.targets), np.int64) if counts is None else counts
         markers = {place.source.data.get(HISTORY) for place in places.all} - {None}
         self.is_pending = bool(markers)  # Whether any copy is still in an older layout.
-        self.eras = next((past.history.get(str(key), ()) for key in markers), ())
+        self.eras = next((self.past.history.get(str(key), ()) for key in markers), ())
         self.joins: Passes = ()  # If the old order is kept, the first pass that has the new one.
         self.stop: int | None = None  # That of the holes, if there are any.
         self.position_at_join: int | None = None  # See `check_records_stay_dealt`.
-        earliest = min((place.passes() for place in places.all), default=())
-        self.departed = eras_from(
-            past.history.get(departed.departed_key(self.context), ()), earliest
-        )
+        self.earliest = min((place.passes() for place in places.all), default=())
+        departed = self.past.history.get(departed_key(self.context), ())
+        self.departed = eras_from(departed, self.earliest)
         paths = self.now.listing.public_locations
         self.new_paths = {index: paths[self.now.places[index]] for index in self.added}
         # This pass must not come to a file before this one, as it had begun the last of them.
-        self.floor = 1 + max(
-            departed.returned(self.departed, self.new_paths, self.folder), default=-1
-        )
+        self.floor = 1 + max(returned_files(self.departed, self.new_paths, self.folder), default=-1)
         self.shifts: list[Any] = []
         self.warning = ""
 
@@ -154,7 +146,7 @@ class FileChange:
             return False
         self.rules.require("data", self.text, ChangedFileError)
         if self.found.unclear:
-            name = present_name(self.now, self.folder, self.found.unclear[0])
+            name = present_name(self.found, self.found.unclear[0])
             self.refuse(f"The state cannot tell {name} from another file. Rename the new one")
         self.check_other_lanes()
         if not kept_places:
@@ -170,8 +162,7 @@ class FileChange:
             else:
                 self.note_departed()
             if self.joins or self.floor or not (self.altered and self.now.has_counts):
-                sentences = [self.text, *consequences(self.found, self.joins)]
-                self.warning = ". ".join(sentences)
+                self.warning = ". ".join([self.text, *consequences(self.found, self.joins)])
                 return True
         elif self.is_pending or self.floor or not (kept_places or (in_order and not places.all)):
             self.refuse(_NEEDS_ALL_RANKS if places.are_alike() else _CANNOT_FOLLOW)
@@ -204,14 +195,12 @@ class FileChange:
         self.joins = max(place.first_new_pass() for place in places.all)
         if self.floor:
             self.joins = max(self.joins, self.departed[-1][0])
-        eras = eras_from(self.eras, min(place.passes() for place in places.all))
+        eras = eras_from(self.eras, self.earliest)
         layouts = [(end, Layout.decode(encoded, self.old_counts)) for end, encoded in eras]
         if not eras or eras[-1][0] < self.joins:
             layouts.append((self.joins, self.layout_in(None)))
         self.joins = layouts[-1][0]
-        revised: list[Era] = [
-            (end, one.after(self.targets, self.stop).encode()) for end, one in layouts
-        ]
+        revised = [(end, one.after(self.targets, self.stop).encode()) for end, one in layouts]
         past.history[key] = tuple(revised)
         self.shifts.append(("kept", self.joins, *self.added))
 
@@ -233,9 +222,9 @@ class FileChange:
         """Record that this pass has changed, and which of the files that it had begun are gone."""
         if copies := [place for place in self.places.all if place.has_begun()]:
             begun = max(self.files_read(place)[1] for place in copies)
-            gone = departed.encode(self.old, self.folder, [i for i in self.gone if i < begun])
+            gone = encode_departed(self.old, self.folder, [i for i in self.gone if i < begun])
             era = max(place.first_new_pass() for place in copies), gone
-            self.past.history[departed.departed_key(self.context)] = (*self.departed, era)
+            self.past.history[departed_key(self.context)] = (*self.departed, era)
 
     def check_altered_files(self) -> None:
         """Refuse other contents that would give other turns to shards that are out of step.
@@ -307,12 +296,9 @@ class FileChange:
             identity = key_of(other.data, other.settings), self.source.saved_folder(other.state)
             if identity not in seen and (old := _saved_files(other, identity[1], self.past)):
                 seen.add(identity)
-                if (old.folder or self.folder, old.labels) == (
-                    self.old.folder or self.folder,
-                    self.old.labels,
-                ):
-                    continue
                 folder, labels = old.folder or self.folder, set(old.labels)
+                if folder == (self.old.folder or self.folder) and old.labels == self.old.labels:
+                    continue
                 for path in added:
                     if path.startswith(folder) and old.label(path[len(folder) :]) in labels:
                         self.refuse(

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ _MOST_NAMES = 5
 class Matching(NamedTuple):
     """Which of the present files each saved one is."""
 
+    old: SavedFiles
+    now: FileSet
     folder: str  # The present place of the saved folder.
     targets: Positions  # The present index of each saved file, or -1 if it is gone.
     gone: list[int]  # The saved files that are not listed any more.
@@ -58,7 +61,8 @@ def match(saved: SavedFiles, now: FileSet, may_have_moved: bool = True) -> Match
     _pair(saved.labels, labels, targets, added)
     altered = [index for index in unmatched if targets[index] >= 0]
     gone = [index for index in unmatched if targets[index] < 0]
-    return Matching(folder, np.array(targets, np.int64), gone, altered, sorted(added), unclear)
+    indices = np.array(targets, np.int64)
+    return Matching(saved, now, folder, indices, gone, altered, sorted(added), unclear)
 
 
 def _pair(old: list[Any], new: list[Any], targets: list[int], free: set[int]) -> None:
@@ -89,16 +93,14 @@ def _last_part(folder: str) -> str:
     return folder[folder.rfind("/", 0, -1) :]
 
 
-def has_moved(
-    source: Any, now: FileSet, old: SavedFiles, found: Matching, copies: list[Place]
-) -> bool:
+def has_moved(source: Any, found: Matching, copies: list[Place]) -> bool:
     """Return whether the files that match the saved ones in another folder are the same files.
 
     Other files may have their names, as a new month's do. So their contents decide, as far as the
     states have samples of them. Without any, a pattern that covers both folders has matched other
     files.
     """
-    matched = int((found.targets >= 0).sum())
+    old, now, matched = found.old, found.now, int((found.targets >= 0).sum())
     if 2 * len(found.altered) > matched > 1:
         return False
     if now.digests and len(found.altered) < matched:  # The match has compared those.
@@ -112,15 +114,12 @@ def has_moved(
                 if 0 <= index < len(old.labels) and found.targets[index] >= 0:
                     samples[index] = digest
     # A file of another size may have grown. A short list has the old sizes, which can show that.
-    sizes = {
-        i: size for p in copies[:1] for i, (_, size) in enumerate(p.source.data.get("_sizes", ()))
-    }
+    listed = copies[0].source.data.get("_sizes", ()) if copies else ()
+    sizes = {index: size for index, (_, size) in enumerate(listed)}
     if usable := sorted(i for i in samples if i in sizes or i not in found.altered):
-        chosen = spaced(usable, _MOST_SAMPLES)
-        same = sum(
-            now.sample(now.places[found.targets[i]], sizes.get(i)) == samples[i] for i in chosen
-        )
-        return 2 * same >= len(chosen)
+        places = {i: now.places[found.targets[i]] for i in spaced(usable, _MOST_SAMPLES)}
+        same = sum(now.sample(place, sizes.get(i)) == samples[i] for i, place in places.items())
+        return 2 * same >= len(places)
     if len(found.altered) == matched:
         return False
     return not (any(place.has_begun() for place in copies) and _covers(now.listing, old.folder))
@@ -132,12 +131,9 @@ def _covers(listing: Listing, folder: str | None) -> bool:
         fixed, *rest = _WILDCARD.split(pattern, 1)
         if rest and folder:
             root = fixed[: fixed.rfind("/") + 1]
-            root = os.path.normpath(
-                remote.redact(root) if remote.is_url(root) else os.path.abspath(root)
-            )
-            if all(
-                os.path.normpath(one).startswith(f"{root}/") for one in (folder, listing.folder)
-            ):
+            root = remote.redact(root) if remote.is_url(root) else os.path.abspath(root)
+            prefix = f"{os.path.normpath(root)}/"
+            if all(os.path.normpath(one).startswith(prefix) for one in (folder, listing.folder)):
                 return True
     return False
 
@@ -145,21 +141,19 @@ def _covers(listing: Listing, folder: str | None) -> bool:
 # Messages
 
 
-def present_name(now: FileSet, folder: str, index: int) -> str:
-    """Name a present file as the saved state would, if it is inside the saved `folder`."""
-    path = now.listing.public_locations[now.places[index]]
-    inside = path.startswith(folder)
-    return quoted(path[len(folder) :] if inside else now.listing.names[now.places[index]])
+def present_name(found: Matching, index: int) -> str:
+    """Name a present file as the saved state would, if it is inside the saved folder."""
+    listing, place = found.now.listing, found.now.places[index]
+    path, folder = listing.public_locations[place], found.folder
+    return quoted(path[len(folder) :] if path.startswith(folder) else listing.names[place])
 
 
-def differences(old: SavedFiles, now: FileSet, found: Matching) -> str:
-    def names(indices: Iterable[int]) -> Iterable[str]:
-        return (present_name(now, found.folder, index) for index in indices)
-
+def differences(found: Matching) -> str:
+    name, old = partial(present_name, found), found.old
     gone = [] if old.hash_bytes else (quoted(old.labels[index]) for index in found.gone)
     notes = _notes(gone, len(found.gone), "gone")
-    notes += _notes(names(found.targets[found.altered]), len(found.altered), "altered")
-    notes += _notes(names(found.added), len(found.added), "new")
+    notes += _notes(map(name, found.targets[found.altered]), len(found.altered), "altered")
+    notes += _notes(map(name, found.added), len(found.added), "new")
     return "; ".join(notes) or "the same files are listed in another order, or have other contents"
 
 

@@ -12,8 +12,8 @@ from ...engine.stage import IndexedSource
 from ...errors import MismatchError
 from ..files.file_set import FileSet
 from .change import find_change
+from .eras import Layout, eras_from, history_key
 from .holes import BLANK, Blanks, Hole, stage_for_holes
-from .layout import Layout, eras_from, history_key
 
 
 def recipe_for_pass(recipe: Recipe, inputs: dict[Any, Recipe], context: Context) -> Recipe:

@@ -78,7 +78,7 @@ class Places:
 
     def are_alike(self) -> bool:
         """Return whether the same shards and full shuffles follow all copies."""
-        return len({tuple(p.chain[at].kind for at in p.samplers) for p in self.all}) == 1
+        return len({tuple(p.chain[at].role.shuffles for at in p.samplers) for p in self.all}) == 1
 
     def are_paired(self) -> bool:
         """Return whether a stage downstream pairs the elements with others, as a zip does."""
@@ -111,12 +111,7 @@ class Places:
 
     def out_of_step(self) -> list[tuple[int, list[tuple[Place, int]]]]:
         """Return those of `shards` whose copies stood at different places in their stream."""
-        return [
-            (number, copies)
-            for number, copies in self.shards()
-            if len({(p.passes(at), p.chain[at - 1].position, p.is_finished) for p, at in copies})
-            > 1
-        ]
+        return [(number, copies) for number, copies in self.shards() if _differ(copies)]
 
     def stop_of_holes(self) -> int | None:
         """Return the `Hole.stop` for removed elements, or None if they need no holes.
@@ -178,6 +173,10 @@ def check_slices(
             "Elements may have gone from one slice to another, and would be lost or repeated. Put "
             "the data back to resume. Then add only to its end, or change it where an epoch begins"
         )
+
+
+def _differ(shards: list[tuple[Place, int]]) -> bool:
+    return len({(p.passes(at), p.chain[at - 1].position, p.is_finished) for p, at in shards}) > 1
 
 
 def _are_complete(shares: list[list[tuple[int, int]]]) -> bool:

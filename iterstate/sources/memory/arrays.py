@@ -25,7 +25,7 @@ class FromArrays(SampledSource):
         data: dict[str, Any] = {}
         for name, array in arrays.items():
             data[name] = f"{frameworks.dtype_name(array.dtype)}{list(array.shape)}"
-            data[f"_sample of {name}"] = str(digest := _sample(array, 16))
+            data[f"_sample of {name}"] = str(digest := _sample(array))
             if digest is None:  # It holds objects that have no stored form.
                 data.setdefault("_sample", {}).update(sample_of(array, name))
         length = max(lengths.values())
@@ -48,7 +48,7 @@ class FromArrays(SampledSource):
         names = [name for name in self.node.recipe.data if not name.startswith("_sample")]
         for name, array in zip(names, self.arrays, strict=True):
             rows = re.search(r"\[(\d+)[^[]*$", data.get(name, ""))
-            digest = rows and _sample(array[: int(rows[1])], 16)
+            digest = rows and _sample(array[: int(rows[1])])
             if not digest or digest != data[f"_sample of {name}"]:
                 return False
         return True
@@ -118,9 +118,9 @@ def _exact_array(values: list[Any]) -> Any:
     return array if exact else np.array(values, object)
 
 
-def _sample(array: Any, count: int) -> str | None:
-    """A digest of evenly spaced rows, of about a megabyte for each 16."""
-    rows = np.unique(np.linspace(0, len(array) - 1, min(count, len(array))).astype(np.int64))
+def _sample(array: Any) -> str | None:
+    """A digest of 16 evenly spaced rows, and of about a megabyte in all."""
+    rows = np.unique(np.linspace(0, len(array) - 1, min(16, len(array))).astype(np.int64))
     width = int(np.prod(array.shape[1:]))
     parts = [array[row : row + 1].reshape(-1)[:: 1 + width // 8192] for row in rows.tolist()]
     textual = isinstance(array, np.ndarray) and array.dtype.hasobject

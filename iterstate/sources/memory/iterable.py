@@ -139,8 +139,7 @@ class FromIterable(Stage):
         if not at:
             urls.note_signed_hosts(block)
         if block:
-            digest = _digest(block[0])
-            self.anchor = self.anchor | {"at": at, "state": state, "digest": digest}
+            self.anchor = self.anchor | {"at": at, "state": state, "digest": _digest(block[0])}
         return block
 
     def take_state(self) -> Any:

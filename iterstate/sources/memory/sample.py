@@ -192,8 +192,7 @@ def digest_of_rows(rows: list[Any]) -> str:
     for field, values in sorted(fields.items()):
         # The folder that a field's paths share is left out, so that the files may move.
         texts = [value for value in values if type(value) is str and value]
-        shared = common_prefix(texts)
-        start = shared.rfind("/") + 1
+        start = common_prefix(texts).rfind("/") + 1
         digest.update(ascii([field, [v[start:] if type(v) is str else v for v in values]]).encode())
     return digest.hexdigest()
 

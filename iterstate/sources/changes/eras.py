@@ -1,20 +1,28 @@
-"""An older order of a source's files, expressed against the present ones."""
+"""What the eras of a history hold: an older order of a source's files, or the departed ones.
+
+A file has departed if it was removed after a pass had begun it, and must not come twice in that
+pass. A source that goes on by name has no older layout that would remember such files. They are
+kept in the history under a key of their own, in eras that each end with the pass of a removal.
+"""
 
 from typing import NamedTuple
 
 import msgpack
 import numpy as np
 import xxhash
+import zstandard
 from numpy.typing import NDArray
 
 from ...engine import Context
 from ...engine.blocks import Positions
-from ...engine.history import Era, Passes
+from ...engine.history import DEPARTED, Era, Passes
 from ..files.file_set import FileSet
-from ..files.identity import pack_numbers, unpack_numbers
+from ..files.identity import SavedFiles, pack_numbers, unpack_numbers
 
 
 class Layout(NamedTuple):
+    """An older order of a source's files, expressed against the present ones."""
+
     files: Positions  # Each is a present file's index, or `-1 - Hole.stop` for a removed one.
     counts: Positions  # How many elements each has.
 
@@ -22,11 +30,9 @@ class Layout(NamedTuple):
     def decode(cls, encoded: bytes, counts: Positions) -> "Layout":
         """Read a layout, given the count of each file of the list that it refers to."""
         places, stops, removed_counts, steps = map(unpack_numbers, msgpack.unpackb(encoded))
-        kept = np.cumsum(_signed(steps))
-        places = np.cumsum(places)
-        return cls(
-            np.insert(kept, places, -1 - stops), np.insert(counts[kept], places, removed_counts)
-        )
+        kept, places = np.cumsum(_signed(steps)), np.cumsum(places)
+        files = np.insert(kept, places, -1 - stops)
+        return cls(files, np.insert(counts[kept], places, removed_counts))
 
     def encode(self) -> bytes:
         """Store where the holes are, with their stops and counts, and then the other files."""
@@ -57,6 +63,29 @@ def history_key(inventory: FileSet, context: Context) -> str:
 def eras_from(eras: tuple[Era, ...], passes: Passes) -> tuple[Era, ...]:
     """Return the era of a pass and those after it, or none if the pass has the present files."""
     return tuple(era for era in eras if passes[: len(era[0])] < era[0])
+
+
+def departed_key(context: Context) -> str:
+    return DEPARTED + xxhash.xxh3_64_hexdigest(ascii(context.branch).encode())
+
+
+def encode_departed(old: SavedFiles, folder: str, indices: list[int]) -> bytes:
+    record = folder, old.hash_bytes, [old.labels[index] for index in indices]
+    return zstandard.compress(msgpack.packb(record, unicode_errors="surrogateescape"))
+
+
+def returned_files(eras: tuple[Era, ...], paths: dict[int, str], folder: str) -> list[int]:
+    """Return the keys of the `paths` that had departed. They may have moved to `folder` since."""
+    found = set[int]()
+    for _, encoded in eras:
+        record = msgpack.unpackb(zstandard.decompress(encoded), unicode_errors="surrogateescape")
+        then, hash_bytes, labels = record
+        gone, known = SavedFiles(then, labels, hash_bytes, [], 0, None), set(labels)
+        for index, path in paths.items():
+            names = (path[len(one) :] for one in (then, folder) if path.startswith(one))
+            if not known.isdisjoint(map(gone.label, names)):
+                found.add(index)
+    return sorted(found)
 
 
 def _unsigned(steps: Positions) -> Positions:

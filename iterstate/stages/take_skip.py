@@ -1,12 +1,17 @@
-"""All but the first elements."""
+"""The first elements, or all but those."""
+
+from typing import Any
 
 from .. import args
-from ..engine import Node, Plan, Recipe, RestoreRules, SavedStage, Stage
-from ..engine.blocks import Block, Offsets, Positions
+from ..engine import Change, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
+from ..engine.blocks import Block, Offsets, Positions, between
+from ..engine.recipe import ENDLESS
 from . import split_checks
 
 
-class Skip(Stage):
+class _Cut(Stage):
+    """Cuts its input at `count`. Its whole state is its position, which its Node saves."""
+
     takes_lazy_blocks = True
 
     def __init__(self, upstream: Node, count: int) -> None:
@@ -18,6 +23,32 @@ class Skip(Stage):
             split_checks.check_halves(self.node, self.count)
             self.is_checked = True
 
+
+class Take(_Cut):
+    def read(self, n: int) -> Block:
+        self.check()
+        return self.upstream.read(min(n, self.count - self.node.position))
+
+    @classmethod
+    def plan(cls, upstream: Recipe, n: int) -> Plan:
+        n, available = args.whole("n", n), ENDLESS if upstream.endless else upstream.length
+        length = None if available is None else min(n, available)
+        return _plan("take", upstream, n, length=length, endless=False)
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        self.check()
+        n = min(n, self.count - self.node.position)
+        return self.upstream.read_selected(n, between(offsets, 0, n))
+
+    def read_at(self, positions: Positions) -> Block:
+        self.check()
+        return self.upstream.read_at(positions)
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        return rules.resizing_is_safe
+
+
+class Skip(_Cut):
     def skip(self) -> None:
         self.check()
         if not self.node.position:  # Later, removing a file may lower the upstream's position.
@@ -37,10 +68,8 @@ class Skip(Stage):
                 "skip would leak. For a split, give that shuffle reshuffle=False, and shuffle "
                 "again after the skip. To skip other elements each time, give it reshuffle=True"
             )
-        split_checks.note_built("skip", upstream, n)
         length = None if upstream.length is None else max(0, upstream.length - n)
-        plan = Plan("skip", {"n": n}, arguments=(n,), length=length, indexed=upstream.indexed)
-        return plan._replace(ignores_values=True, passes_holes=True)
+        return _plan("skip", upstream, n, length=length)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         self.skip()
@@ -56,9 +85,19 @@ class Skip(Stage):
         super().restore_from(saved, rules)
 
 
+def _plan(kind: str, upstream: Recipe, n: int, **more: Any) -> Plan:
+    split_checks.note_built(kind, upstream, n)
+    plan = Plan(kind, {"n": n}, arguments=(n,), indexed=upstream.indexed, **more)
+    return plan._replace(ignores_values=True, passes_holes=True)
+
+
 def _reshuffled_by_default(recipe: Recipe) -> Recipe | None:
     """Return a shuffle upstream that has no `reshuffle`, and no repeat or cache after it."""
     if recipe.plan.options.get("_reshuffle", True) is None:
         return recipe
     inputs = () if recipe.role.repeats or recipe.role.caches else recipe.inputs
     return next(filter(None, map(_reshuffled_by_default, inputs)), None)
+
+
+class _CutRole(Role, kinds=["take", "skip"]):
+    is_stateless = cuts = True

@@ -1,4 +1,4 @@
-"""The weights of a mix, and the schedule by which they change."""
+"""The weights of a mix, the schedule by which they change, and the length that follows."""
 
 import math
 import numbers
@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 from .. import args
-from ..engine import Context
+from ..engine import Context, Recipe
+from ..engine.recipe import ENDLESS
 from ..errors import quoted
 
 Shares: TypeAlias = dict[str, float]  # Weights that add up to 1.
@@ -55,3 +56,38 @@ def own_starts(schedule: Schedule, context: Context) -> list[int]:
     for lane, count in zip(context.lane, counts, strict=True):
         starts = [(start + count - 1 - lane) // count for start in starts]
     return starts
+
+
+def is_repeated(recipe: Recipe) -> bool:
+    return any(one.role.pass_count == ENDLESS for one in recipe.walk())
+
+
+def _is_empty(recipe: Recipe) -> bool:
+    """Return whether a pipeline is known to give nothing. A user's stage may add elements."""
+    is_built_in = recipe.stage.__module__.startswith(f"{__package__}.")
+    follows_inputs = is_built_in and recipe.length is None and bool(recipe.inputs)
+    return all(map(_is_empty, recipe.inputs)) if follows_inputs else recipe.length == 0
+
+
+def empty_source(name: str) -> ValueError:
+    return ValueError(
+        f"source {quoted(name)} of a mix is repeated and has a weight, but it is empty, so it "
+        "cannot get its share. If it has fewer files than there are lanes or ranks, shard its "
+        "records and not its files. If it is meant to be empty, give it the weight 0"
+    )
+
+
+def extent(inputs: dict[str, Recipe], all_weights: list[Shares], stop: str) -> tuple[Any, bool]:
+    """Return the length of a mix, or None if that is unknown, and whether it is endless."""
+    used = {name: one for name, one in inputs.items() if any(w[name] for w in all_weights)}
+    for name, recipe in used.items():
+        if is_repeated(recipe) and _is_empty(recipe):
+            raise empty_source(name)
+    if stop == "first":
+        length = ENDLESS if all(recipe.length == ENDLESS for recipe in used.values()) else None
+        return length, all(recipe.endless for recipe in used.values())
+    # Only the sources of the last weights are sure to be read to their ends.
+    last = [inputs[name] for name in inputs if all_weights[-1][name]]
+    lengths = [recipe.length for recipe in last]
+    known = None not in lengths and (len(last) == len(used) or ENDLESS in lengths)
+    return sum(lengths) if known else None, any(recipe.endless for recipe in last)

@@ -2,10 +2,10 @@ import pytest
 
 import iterstate as its
 
-from ..support import (
-    read,
-)
+from ..support import read
 from .helpers import TEN
+
+ENDLESS = its.from_sequence([[1, 2, 3]]).repeat()
 
 
 def test_skipping_an_indexed_pipeline_is_free():
@@ -28,3 +28,16 @@ def test_a_split_that_would_leak_is_refused(buffer):
     explicit, default = data.shuffle(buffer=buffer, reshuffle=True), data.shuffle(buffer=buffer)
     assert list(explicit.skip(10).iterate(1)) == list(default.iterate(1))[10:]
     assert len(default.repeat(2).skip(10)) == 190
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [ENDLESS.pack(8), ENDLESS.flat_map(list).skip(2), ENDLESS.filter(len).shard(1, 2).batch(2)],
+)
+def test_a_take_of_an_endless_pipeline_has_a_length(endless):
+    assert len(endless.take(100)) == len(read(endless.take(100))) == 100
+
+
+def test_a_take_of_a_pipeline_that_may_end_has_no_length():
+    with pytest.raises(TypeError, match="unknown length"):
+        len(ENDLESS.take(5).pack(8).take(100))

@@ -138,9 +138,8 @@ def read_jsonl(
     from ..sources.formats import jsonl, text
 
     common = paths, on_error, max_record_bytes, storage_options
-    return _read(
-        jsonl.JsonLines, indexed, index_dir, *common, encoding=text.check_encoding(encoding)
-    )
+    encoding = text.check_encoding(encoding)
+    return _read(jsonl.JsonLines, indexed, index_dir, *common, encoding=encoding)
 
 
 def read_csv(

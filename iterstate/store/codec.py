@@ -224,13 +224,13 @@ class _Encoder:
                 raise UnstorableError(f"it holds itself, or is nested beyond {MAX_DEPTH} levels")
             return self.container(value, depth + 1)
         if kind is np.ndarray or kind is np.memmap:
-            return _tagged("array", self.array(value, self.copy))
+            return _tagged("array", self.array(value))
         if kind is urls.UrlWithOptions:
             return str(value)
         if kind is np.str_ or kind is np.bytes_:
             return _tagged("numpy text", [value[:]])
         if isinstance(value, np.generic):
-            return _tagged("numpy scalar", self.array(np.asarray(value), self.copy))
+            return _tagged("numpy scalar", self.array(np.asarray(value)))
         if frameworks.is_tensor(value):
             if not frameworks.is_sparse(value):
                 return _tagged("tensor", self.tensor(value))
@@ -240,7 +240,7 @@ class _Encoder:
         if frameworks.is_jax(value):
             description, values = frameworks.jax_parts(value)
             # A JAX array is immutable, but is still copied, because donating it reuses its memory.
-            return _tagged("jax", [self.encode(description, 0), *self.array(values, self.copy)])
+            return _tagged("jax", [self.encode(description, 0), *self.array(values)])
         if isinstance(value, enum.Enum):
             return _tagged("enum", classes.enum_parts(value))
         if isinstance(value, np.dtype):
@@ -324,12 +324,12 @@ class _Encoder:
         data = self.shared_bytes(tensor, lambda: frameworks.tensor_bytes(tensor, self.copy))
         return [description, self.data(data)]
 
-    def array(self, array: Any, copy: bool) -> list[Any]:
+    def array(self, array: Any) -> list[Any]:
         if array.dtype.hasobject:
             raise UnstorableError(f"an array of dtype {array.dtype} cannot be stored. Use tolist()")
 
         def flatten() -> Any:
-            dense = np.array(array, order="C") if copy else np.ascontiguousarray(array)
+            dense = np.array(array, order="C") if self.copy else np.ascontiguousarray(array)
             return dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
 
         dtype, shape = self.dtype(array.dtype), list(array.shape)

@@ -16,7 +16,8 @@ import numpy as np
 from ..errors import MismatchError, need
 from .objects import Walk
 
-_KERAS_KEY = "global_seed_generator"  # Where Keras keeps it, among its global attributes.
+# The module that holds Keras 3's global state, and the attribute in it that is the generator.
+_KERAS_GLOBALS, _KERAS_KEY = "keras.src.backend.common.global_state", "global_seed_generator"
 
 
 # One generator
@@ -82,9 +83,8 @@ def seed(generator: Any, word: int) -> None:
         case "torch.Generator":
             generator.manual_seed(word)
         case "RandomState":
-            generator.set_state(
-                type(generator._bit_generator)(word).state | {"has_gauss": 0, "gauss": 0.0}
-            )
+            state = type(generator._bit_generator)(word).state
+            generator.set_state(state | {"has_gauss": 0, "gauss": 0.0})
         case _:
             bits = getattr(generator, "bit_generator", generator)
             bits.state = type(bits)(word).state
@@ -113,8 +113,8 @@ def _tensor(data: bytes) -> Any:
 
 def held_by(holder: Any, name: str = "dataset") -> dict[str, Any]:
     """Return the generators that a function or a data set keeps for itself, by their paths."""
-    torch_s = getattr(sys.modules.get("torch"), "default_generator", None)
-    shared = set(map(id, (*_python_and_numpy().values(), torch_s)))
+    torch_default = getattr(sys.modules.get("torch"), "default_generator", None)
+    shared = set(map(id, (*_python_and_numpy().values(), torch_default)))
     held, walk = {}, Walk({name: holder})
     for path, value, _ in walk:
         if kind_of(value) not in (None, "tf.Generator") and id(value) not in shared:
@@ -318,21 +318,16 @@ def _set_torch_state(states: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(_tensor(states["cuda"]), torch.cuda.current_device())
 
 
-def _keras_globals() -> Any:
-    """Return the module that holds Keras 3's global state, or None if that is not imported."""
-    return sys.modules.get("keras.src.backend.common.global_state")
-
-
 def _keras_state() -> dict[str, Any]:
     """Keras makes its generator at the first draw that has no seed. Until then it is None."""
-    if not (keras_globals := _keras_globals()):
+    if not (keras_globals := sys.modules.get(_KERAS_GLOBALS)):
         return {}
     generator = keras_globals.get_global_attribute(_KERAS_KEY)
     return {"keras": generator and np.asarray(generator.state.numpy()).tolist()}
 
 
 def _set_keras_state(words: list[int] | None) -> None:
-    if not (keras_globals := _keras_globals()):
+    if not (keras_globals := sys.modules.get(_KERAS_GLOBALS)):
         return
     generator = None
     if words is not None:

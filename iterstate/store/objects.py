@@ -77,15 +77,8 @@ def attributes(value: Any) -> dict[str, Any]:
 def closure(function: types.FunctionType) -> dict[str, Any]:
     """Return the cells of a function's enclosing variables by name, if they have a value yet."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell for name, cell in cells if _is_filled(cell)}
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
+    empty = types.CellType()  # Comparing a cell with this one does not look at its value.
+    return {name: cell for name, cell in cells if cell != empty}
 
 
 def references(value: Any) -> Iterator[tuple[str, Any]]:

@@ -86,7 +86,9 @@ class Connection:
             try:
                 return action()
             except Exception as error:
-                if _is_disconnected(self.fs) or _is_dropped_ssh(error):
+                # paramiko may raise this a moment before it marks its session as ended.
+                is_ssh = type(error).__name__ == "SSHException"
+                if _is_disconnected(self.fs) or (is_ssh and "connection dropped" in str(error)):
                     self.fs.client.close()
                     raise ConnectionError(f"the SSH connection was lost ({error!r})") from error
                 raise
@@ -131,12 +133,6 @@ def look_up_each(function: Callable[[Any], T], items: Iterable[Any], on_threads:
 
     with ThreadPoolExecutor(_PARALLEL_LOOKUPS, "iterstate-lookup") as pool:
         return list(pool.map(function, items))
-
-
-def raise_unless_missing(error: OSError) -> None:
-    """Handle an error of `os.walk`, which by default skips a folder that it cannot list."""
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
-        raise error
 
 
 def hides_listing_errors(fs: Any) -> bool:
@@ -250,8 +246,3 @@ def _is_disconnected(fs: Any) -> bool:
         return False
     transport = fs.client.get_transport()
     return transport is None or not transport.is_active()
-
-
-def _is_dropped_ssh(error: Exception) -> bool:
-    """paramiko may raise this a moment before it marks its session as ended."""
-    return type(error).__name__ == "SSHException" and "connection dropped" in str(error)

@@ -56,7 +56,7 @@ class Folder:
         """Return the size of every file below `folder`, by its name relative to the root."""
 
         def walk() -> dict[str, int]:
-            levels = os.walk(self.locate(folder), onerror=remote.raise_unless_missing)
+            levels = os.walk(self.locate(folder), onerror=_raise_unless_missing)
             paths = [f"{top}/{file}" for top, _, files in levels for file in files]
             return {path[len(self.root) + 1 :]: os.path.getsize(path) for path in paths}
 
@@ -259,6 +259,12 @@ def open_store(where: str | os.PathLike[str], options: dict[str, Any] | None = N
     if remote.is_url(path):
         return Bucket(path.rstrip("/"), options)
     return Folder(os.path.abspath(local_path(path)))
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    """Handle an error of `os.walk`, which by default skips a folder that it cannot list."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
 
 def _link(source: str, target: str) -> bool:

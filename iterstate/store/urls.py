@@ -17,7 +17,6 @@ from . import remote, trees
 Text: TypeAlias = str | bytes | np.ndarray
 
 _URL = re.compile(r":\\?/\\?/(?:[^/\s'\"]*@)?([\w.:\[\]-]+)[^\s'\"]*")  # JSON may escape a slash.
-_SEQUENCES = frozenset({list, tuple})
 _WITHOUT_TEXT = frozenset({int, float, bool, type(None)})
 
 _signed_hosts: frozenset[str] = frozenset()
@@ -127,7 +126,7 @@ def _texts_in(value: Any, wanted: Any = Text) -> list[Any]:
             parts: list[Any] = [part for part in level if type(part) is kind]
             if issubclass(kind, wanted):
                 found += parts
-            elif kind in _SEQUENCES:
+            elif kind in (list, tuple):
                 below += chain.from_iterable(parts)
             elif kind is dict:
                 below += chain.from_iterable(map(dict.values, parts))

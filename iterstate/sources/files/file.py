@@ -7,7 +7,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
-from typing import Any, Self
+from typing import Any
 
 import xxhash
 
@@ -29,7 +29,7 @@ class Damage(Exception):
     """The rest of a file cannot be read. The message starts with the line or offset."""
 
 
-class File:
+class File(contextlib.AbstractContextManager["File"]):
     """One file of a listing, which raises a `DataError` if it changes while it is in use.
 
     `seen` maps locations to the stamps (size and version) that their files had earlier in this run.
@@ -56,9 +56,6 @@ class File:
                 raise
         except FileNotFoundError:
             raise MissingFileError(f"{quoted(self.path)} is gone") from None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -45,7 +45,7 @@ class Identity:
         if len(entries) <= _MAX_SAVED_NAMES:
             return record | {"_sizes": list(map(list, zip(self.names, self.sizes, strict=True)))}
         record["_digest"] = xxhash.xxh3_64_digest(b"\n".join(entries))
-        return record | {"_xor": _to_bytes(functools.reduce(operator.xor, map(_to_int, entries)))}
+        return record | {"_xor": _xor(entries)}
 
     def digest_of_names(self, count: int) -> bytes:
         return xxhash.xxh3_64_digest(os.fsencode("\0".join(self.names[:count])))
@@ -86,10 +86,10 @@ class Identity:
         The entries of unchanged files cancel out of the XOR. What is left is the old entry of the
         changed file xor with its new one, so each present file is tried as the changed one.
         """
-        entries = {name: _to_int(_entry(name, size)) for name, size in sizes.items()}
-        difference = functools.reduce(operator.xor, entries.values(), _to_int(saved["_xor"]))
-        for name, entry in [(None, 0), *entries.items()]:
-            if (old := _parse_entry(_to_bytes(difference ^ entry))) is not None:
+        entries = {name: _entry(name, size) for name, size in sizes.items()}
+        difference = _xor([saved["_xor"], *entries.values()])
+        for name, entry in [(None, b""), *entries.items()]:
+            if (old := _parse_entry(_xor([difference, entry]))) is not None:
                 before = {key: size for key, size in sizes.items() if key != name} | old
                 if (len(before), sum(before.values())) == (saved["files"], saved["bytes"]):
                     return before
@@ -130,10 +130,8 @@ class SavedFiles(NamedTuple):
         else:
             labels = list(map(os.fsdecode, zstandard.decompress(record["names"]).split(b"\0")))
         counts = unpack_numbers(record["counts"]) if "counts" in record else None
-        checks = unpack_numbers(record["checks"]).tolist()
-        return cls(
-            os.fsdecode(record["folder"]), labels, size, checks, record["check_bytes"], counts
-        )
+        folder, checks = os.fsdecode(record["folder"]), unpack_numbers(record["checks"]).tolist()
+        return cls(folder, labels, size, checks, record["check_bytes"], counts)
 
     @classmethod
     def from_sizes(cls, sizes: list[Any], folder: str | None) -> "SavedFiles":
@@ -193,9 +191,6 @@ def _parse_entry(entry: bytes) -> dict[str, int] | None:
     return {name: int(size)}
 
 
-def _to_int(entry: bytes) -> int:
-    return int.from_bytes(entry, "little")
-
-
-def _to_bytes(number: int) -> bytes:
+def _xor(entries: list[bytes]) -> bytes:
+    number: int = functools.reduce(operator.xor, (int.from_bytes(one, "little") for one in entries))
     return number.to_bytes((number.bit_length() + 7) // 8, "little")

@@ -17,21 +17,21 @@ from .patterns import Options, find, find_bookkeeping
 T = TypeVar("T")
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-# Under this key, `Context.files` maps each path that `files` delivers to its listing and index.
+# Under this key, `Context.seen_files` has the listing and index of each path that `files` delivers.
 LISTED = "listed"
 
 
 def list_files(paths: Paths, options: Options) -> "Listing":
     """List the files. Within one call of `lanes`, the same patterns are listed only once."""
     patterns, options = patterns_and_options(paths, options)
-    folder = None if all(map(os.path.isabs, patterns)) else working_folder()
-    return once_for_all_lanes((folder, *patterns), options, lambda: Listing(patterns, options))
+    return once_for_all_lanes(tuple(patterns), options, lambda: Listing(patterns, options))
 
 
 def once_for_all_lanes(key: tuple[Any, ...], options: Options, make: Callable[[], T]) -> T:
     """Return `make()`, or what it gave another lane of the same `lanes` for an equal key."""
-    shared = shared_listings.get()
-    earlier: list[tuple[Options, T]] = [] if shared is None else shared.setdefault(key, [])
+    if (shared := shared_listings.get()) is None:
+        return make()
+    earlier: list[tuple[Options, T]] = shared.setdefault((working_folder(), *key), [])
     for known, made in earlier:  # The options need not be hashable.
         if known == options:
             return made
@@ -41,7 +41,14 @@ def once_for_all_lanes(key: tuple[Any, ...], options: Options, make: Callable[[]
 
 def patterns_and_options(paths: Paths, options: Options) -> tuple[list[str], Options]:
     """Check `paths`. Without `options`, a URL from `files` has those that it was listed with."""
-    patterns = _patterns(paths)
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    patterns: list[Any] = list(paths) if several else [paths]  # type: ignore[arg-type]
+    if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
+        shown = remote.redact(repr(paths))
+        raise TypeError(f"paths must be a path, URL or pattern, or a list of them: {shown}")
+    if not patterns:
+        raise ValueError("paths is empty")
+    patterns = list(map(os.fsdecode, patterns))
     if options is None:
         listed = (seen_files.get() or {}).get(LISTED, {})
         found = [url.options for url in patterns if isinstance(url, urls.UrlWithOptions)]
@@ -171,17 +178,6 @@ def path_key(path: str) -> str:
     return path if remote.is_url(path) else os.path.normpath(path)
 
 
-def _patterns(paths: Paths) -> list[str]:
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    patterns: list[Any] = list(paths) if several else [paths]  # type: ignore[arg-type]
-    if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
-        shown = remote.redact(repr(paths))
-        raise TypeError(f"paths must be a path, URL or pattern, or a list of them: {shown}")
-    if not patterns:
-        raise ValueError("paths is empty")
-    return list(map(os.fsdecode, patterns))
-
-
 def listed_among(paths: list[str]) -> list[tuple[str, Listing, int]]:
     """Return the paths that a running `files` stage gave, each with its listing and index."""
     listed = (seen_files.get() or {}).get(LISTED)
@@ -191,11 +187,10 @@ def listed_among(paths: list[str]) -> list[tuple[str, Listing, int]]:
 
 def _already_listed(patterns: list[str], options: Options) -> list[tuple[str, str, int]]:
     """Return each file's path, location and size if an earlier `files` stage listed them all."""
-    listed, found = (seen_files.get() or {}).get(LISTED, {}), []
-    for path in patterns:
-        if path_key(path) not in listed:
-            return []
-        listing, index = listed[path_key(path)]
+    listed, found = listed_among(patterns), []
+    if len(listed) < len(patterns):
+        return []
+    for path, listing, index in listed:
         location, size = listing.locations[index], listing.sizes[index]
         if not remote.is_url(location):
             ((_, size),) = find([location], None)

@@ -275,13 +275,10 @@ def find_bookkeeping(paths: list[str], patterns: list[str]) -> tuple[set[str], s
     takes_all = bool(wildcards) and all(pattern.endswith("*") for pattern in wildcards)
     for path in suspects:
         for name in path.partition("::")[0].split("/"):
-            if name.startswith("_") and not any(_fits(name, part) for part in asked_for):
+            fits = (name == part or fnmatch.fnmatchcase(name, part) for part in asked_for)
+            if name.startswith("_") and not any(fits):
                 if _BOOKKEEPING.fullmatch(name):
                     known.add(path)
-                if _BOOKKEEPING.fullmatch(name) or (takes_all and "=" not in name):
+                elif takes_all and "=" not in name:
                     outside_table.add(path)
-    return known, outside_table
-
-
-def _fits(name: str, part: str) -> bool:
-    return name == part or fnmatch.fnmatchcase(name, part)
+    return known, known | outside_table

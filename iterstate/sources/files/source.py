@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...engine import Recipe, RestoreRules, SavedStage, Stage
+from ...engine import RestoreRules, SavedStage, Stage
 from ...engine.history import HISTORY
 from ...errors import ChangedFileError, quoted
 from ...store import remote
 from ..changes.change import FileChange, find_change
 from .file_set import FileSet, spaced
-from .listing import Listing
 
 
 class FilePosition(NamedTuple):
@@ -29,12 +28,10 @@ class DataCheck:
     Each difference is refused, unless `allow` has "data". Then it becomes a warning.
     """
 
-    def __init__(
-        self, recipe: Recipe, listing: Listing, saved: SavedStage, rules: RestoreRules
-    ) -> None:
-        self.listing, self.saved, self.rules = listing, saved, rules
-        self.source_name = rules.name(recipe)
-        self.identity = listing.identity  # After `compare_listing`, it has the state's names.
+    def __init__(self, source: "FileSource", saved: SavedStage, rules: RestoreRules) -> None:
+        self.listing, self.saved, self.rules = source.listing, saved, rules
+        self.source_name = rules.name(source.node.recipe)
+        self.identity = self.listing.identity  # After `compare_listing`, it has the state's names.
         self.has_other_listing = False  # Whether any name or size differs.
         self.has_other_order = False  # Whether the saved names are not the first ones.
         self.has_other_contents = False
@@ -87,7 +84,7 @@ class FileSource(Stage):
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         if change := find_change(self.node, self, saved, rules):
             self.follow_paths(change, saved, rules)
-            self.go_on(change, saved, rules)
+            self.restore_after(change, saved, rules)
             change.record(rules)
         else:
             self.restore_place(saved, rules)
@@ -116,7 +113,7 @@ class FileSource(Stage):
 
     def restore_place(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Compare the data and restore, where `find_change` has left that to the source."""
-        check = DataCheck(self.node.recipe, self.listing, saved, rules)
+        check = DataCheck(self, saved, rules)
         if HISTORY not in saved.data:  # An older order was compared when it entered the history.
             check.compare_listing(self.saved_folder(saved.state))
         if at := self.saved_position(saved):
@@ -124,7 +121,7 @@ class FileSource(Stage):
             self.seek(index, at if is_there else None, check)
         self.compare_contents(saved, check)
 
-    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+    def restore_after(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         """Restore after files were added or removed."""
         name = at.name if (at := self.saved_position(saved)) else None
         self.node.position = change.new_position(saved.position, self.node.context.passes, name)

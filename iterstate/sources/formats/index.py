@@ -20,17 +20,59 @@ import msgspec
 import numpy as np
 import xxhash
 
-from ...errors import StorageError, quoted
-from ..files.file import Damage, File
-from .reader import Bad, Reader
+from ...errors import DataError, StorageError, quoted
+from ..files.file import LOCAL_GAP, Damage, File
+from .reader import Reader
 
 VERSION = 1
 ENTRY = struct.Struct("<3Q")
 _HEADER_BYTES = 512
 _SUMMED_ENTRIES = 1 << 16
-
-hash_record = xxhash.xxh3_64_intdigest
 _CHECKED_BYTES = 4 << 20  # About so much of a file is compared with its index at a time.
+
+_hash_record = xxhash.xxh3_64_intdigest
+
+
+class Signature(NamedTuple):
+    """Three digests of a data file, which tell whether an index still belongs to it.
+
+    A file's change time shows an edit even if the modification time was set back. But `chmod`,
+    `chown` and a new link move it too, and those must not cost a new index.
+    """
+
+    exact: str  # Of what `content` has, and the change time.
+    content: str = ""  # Of the size, the modification time and samples.
+    access: str = ""  # Of the permissions, the owner and the count of links.
+
+
+def signature_of(file: File) -> Signature:
+    """Return the signature of a file, which has to be one that can be indexed."""
+    size, version, sample = file.size, str(file.stamp.version), file.sample()
+    if kind := file.compression():
+        raise DataError(
+            f"{quoted(file.path)} is compressed with {kind}, so its records cannot be read by "
+            "position. Unpack it, or leave out indexed=True and use shuffle(buffer=...)"
+        )
+    if file.remote:
+        return Signature(_digest(size, version, None, sample))
+    status = os.stat(file.location)
+    return Signature(
+        _digest(size, version, status.st_ctime_ns, sample),
+        _digest(size, version, sample),
+        _digest(status.st_mode, status.st_uid, status.st_gid, status.st_nlink),
+    )
+
+
+def folder_for(index_dir: str | None, *key: Any) -> Path:
+    """Return the folder for the index that `key` identifies, by default in the user's cache."""
+    import platformdirs
+
+    root = index_dir or os.path.join(platformdirs.user_cache_dir("iterstate"), "indexes")
+    return Path(root, _digest(VERSION, *key))
+
+
+def _digest(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
 
 class Header(NamedTuple):
@@ -46,6 +88,7 @@ class Header(NamedTuple):
 class Index(NamedTuple):
     """An open index."""
 
+    folder: Path
     file: io.FileIO
     header: Header
 
@@ -66,6 +109,59 @@ class Index(NamedTuple):
         packed = (self.entries(at, min(at + _SUMMED_ENTRIES, stop)) for at in parts)
         return sum(int(np.frombuffer(part, "<u8")[2::3].sum()) for part in packed) % 2**64
 
+    def digest_of_first(self, count: int) -> int | None:
+        """Return the digest of the first records, or None if the entries are damaged."""
+        first, rest = self.digest(0, count), self.digest(count, self.header.records)
+        return first if (first + rest) % 2**64 == self.header.digest else None
+
+    def fetch(self, file: File, numbers: Sequence[int], most_bytes: int = 0) -> list[bytes] | None:
+        """Return the stored bytes of records, or None if they do not agree with their entries."""
+        first, last, largest = min(numbers), max(numbers), self.header.largest
+        if first == last:  # The usual case under a full shuffle, in the fewest steps.
+            offset, size, expected = ENTRY.unpack(self.entries(first, first + 1))
+            if size > largest or offset > file.size:
+                return None
+            data = file.read(offset, size)
+            return [data] * len(numbers) if _hash_record(data, first) == expected else None
+        if (last - first) * ENTRY.size <= len(numbers) * LOCAL_GAP:
+            packed = self.entries(first, last + 1)
+            entries = [ENTRY.unpack_from(packed, (n - first) * ENTRY.size) for n in numbers]
+        else:
+            entries = self.entries_at(numbers)
+        if most_bytes:
+            end = entries[0][0] + most_bytes
+            del entries[max(1, sum(offset + size <= end for offset, size, _ in entries)) :]
+        offsets, sizes, hashes = zip(*entries, strict=True)
+        if max(sizes) > largest or max(offsets) > file.size:
+            return None
+        stored = file.read_ranges(offsets, sizes)
+        return stored if tuple(map(_hash_record, stored, numbers)) == hashes else None
+
+    def is_current(self, file: File, now: Signature) -> bool:
+        """Say whether this is the index of `file`. A new signature that passes is noted with it."""
+        known, note = Signature(*self.header.signature.split(":")), self.folder / "checked"
+        if (original := known.exact) == now.exact:
+            return True
+        if not now.content or known.content != now.content:
+            return False
+        with contextlib.suppress(OSError, ValueError):
+            noted_for, exact, access = note.read_text().split(":")
+            if noted_for == original:
+                known = known._replace(exact=exact, access=access)
+        if known.exact == now.exact:
+            return True
+        if known.access == now.access and not self.has_same_records(file):
+            return False
+        with contextlib.suppress(OSError):  # The note only saves work.
+            note.write_text(f"{original}:{now.exact}:{now.access}")
+        return True
+
+    def has_same_records(self, file: File) -> bool:
+        numbers = range(self.header.records)
+        step = 1 + _CHECKED_BYTES * len(numbers) // max(1, file.size)
+        all_agree = all(self.fetch(file, numbers[at : at + step]) for at in numbers[::step])
+        return all_agree and not self.header.skipped  # What was left out may have been mended.
+
 
 def open_index(folder: Path, fits: Callable[[Index], bool]) -> Index | None:
     """Open the index in a folder, if it is there, is complete, and `fits`."""
@@ -73,7 +169,7 @@ def open_index(folder: Path, fits: Callable[[Index], bool]) -> Index | None:
         file = stack.enter_context(io.FileIO(os.path.join(folder, "index")))
         head = file.read(_HEADER_BYTES)
         if xxhash.xxh3_64_digest(head[8:]) == head[:8]:
-            index = Index(file, Header(*msgspec.json.decode(head[8:])))
+            index = Index(folder, file, Header(*msgspec.json.decode(head[8:])))
             size = _HEADER_BYTES + index.header.records * ENTRY.size
             if os.fstat(file.fileno()).st_size == size and fits(index):
                 stack.pop_all()
@@ -103,7 +199,7 @@ def locked(folder: Path, wait: bool) -> Iterator[bool]:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
 
-def build(folder: Path, reader: Reader, file: File, signature: str, bar: Any) -> Index:
+def build(folder: Path, reader: Reader, file: File, signature: Signature, bar: Any) -> Index:
     """Write the index of `file` and return it. It appears under its name only when it is whole."""
     temporary, start = folder / f"{uuid.uuid4().hex}.tmp", bar.n
     records = digest = largest = 0
@@ -115,14 +211,14 @@ def build(folder: Path, reader: Reader, file: File, signature: str, bar: Any) ->
             stack.callback(temporary.unlink, missing_ok=True)
             out.seek(_HEADER_BYTES)
         for offsets, stored in _good_records(reader, file):
-            hashes = list(map(hash_record, stored, range(records, records + len(stored))))
+            hashes = list(map(_hash_record, stored, range(records, records + len(stored))))
             sizes = list(map(len, stored))
             records, digest = records + len(stored), (digest + sum(hashes)) % 2**64
             largest = max(largest, *sizes)
             _write(folder, out, np.array([offsets, sizes, hashes], "<u8").T.tobytes())
             bar.update(start + offsets[-1] - bar.n)
-        skipped, sample = reader.has_skipped, file.sample()
-        header = Header(signature, sample, reader.encoding, records, digest, largest, skipped)
+        of_file = ":".join(signature), file.sample(), reader.encoding
+        header = Header(*of_file, records, digest, largest, reader.has_skipped)
         text = msgspec.json.encode(header).ljust(_HEADER_BYTES - 8)
         out.seek(0)
         _write(folder, out, xxhash.xxh3_64_digest(text) + text)
@@ -130,7 +226,7 @@ def build(folder: Path, reader: Reader, file: File, signature: str, bar: Any) ->
         with _writing(folder), contextlib.suppress(FileNotFoundError):
             temporary.replace(folder / "index")
         stack.pop_all()
-    return Index(out, header)
+    return Index(folder, out, header)
 
 
 def _good_records(reader: Reader, file: File) -> Iterator[tuple[Sequence[int], list[bytes]]]:
@@ -141,23 +237,11 @@ def _good_records(reader: Reader, file: File) -> Iterator[tuple[Sequence[int], l
             records = page.records
             kept: Sequence[int] = range(len(records))
             if len(reader.elements(kept, records)) < len(records):
-                kept = [i for i in kept if type(records[i]) is not Bad]
-                kept = [i for i in kept if type(reader.parse_one(records[i])) is not Bad]
+                kept = [i for i in kept if not reader.is_bad(records[i])]
             if kept:
                 yield reader.locate(file, page, kept)
     except Damage as damage:
         reader.raise_or_log(str(damage), "the rest of the file")
-
-
-def find_gaps(reader: Reader, file: File) -> list[int]:
-    """Return for each record that an index leaves out how many it has before that one."""
-    gaps: list[int] = []
-    with contextlib.suppress(Damage):  # No good record follows that.
-        records = (record for page in reader.scan(file, None) for record in page.records)
-        for number, record in enumerate(records):
-            if type(record) is Bad or type(reader.parse_one(record)) is Bad:
-                gaps.append(number - len(gaps))
-    return gaps
 
 
 def _write(folder: Path, out: io.FileIO, data: bytes) -> None:
@@ -175,67 +259,3 @@ def _writing(folder: Path) -> Iterator[None]:
         failure = StorageError(f"{text}. Name another folder with index_dir=")
         failure.errno = error.errno
         raise failure from error
-
-
-class Signature(NamedTuple):
-    """Three digests of a data file, which tell whether an index still belongs to it.
-
-    A file's change time shows an edit even if the modification time was set back. But `chmod`,
-    `chown` and a new link move it too, and those must not cost a new index.
-    """
-
-    exact: str  # Of what `content` has, and the change time.
-    content: str = ""  # Of the size, the modification time and samples.
-    access: str = ""  # Of the permissions, the owner and the count of links.
-
-    def __str__(self) -> str:
-        return ":".join(self)
-
-
-def digest(*values: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(values).encode())
-
-
-def signature_of(file: File) -> Signature:
-    size, version, sample = file.size, str(file.stamp.version), file.sample()
-    if file.remote:
-        return Signature(digest(size, version, None, sample))
-    status = os.stat(file.location)
-    return Signature(
-        digest(size, version, status.st_ctime_ns, sample),
-        digest(size, version, sample),
-        digest(status.st_mode, status.st_uid, status.st_gid, status.st_nlink),
-    )
-
-
-def is_current(index: Index, folder: Path, file: File, now: Signature) -> bool:
-    """Say whether an index is that of `file`. A new signature that passes is noted beside it."""
-    known, note = Signature(*index.header.signature.split(":")), folder / "checked"
-    if known.exact == now.exact:
-        return True
-    if not now.content or known.content != now.content:
-        return False
-    with contextlib.suppress(OSError, ValueError):
-        original, exact, access = note.read_text().split(":")
-        if original == known.exact:
-            known = known._replace(exact=exact, access=access)
-    if known.exact == now.exact:
-        return True
-    if known.access == now.access and not _has_same_records(index, file):
-        return False
-    with contextlib.suppress(OSError):  # The note only saves work.
-        note.write_text(f"{index.header.signature.partition(':')[0]}:{now.exact}:{now.access}")
-    return True
-
-
-def _has_same_records(index: Index, file: File) -> bool:
-    header = index.header
-    step = 1 + _CHECKED_BYTES * header.records // max(1, file.size)
-    for first in range(0, header.records, step):
-        entries = list(ENTRY.iter_unpack(index.entries(first, min(first + step, header.records))))
-        start, stop = entries[0][0], sum(entries[-1][:2])
-        data = memoryview(file.read(start, stop - start))
-        for number, (offset, size, expected) in enumerate(entries, first):
-            if hash_record(data[offset - start : offset - start + size], number) != expected:
-                return False
-    return not header.skipped  # A record that was left out may have been mended.

@@ -1,5 +1,7 @@
 """A reader with `indexed=True`: finding or building its indexes, and fetching records by number."""
 
+import contextlib
+import functools
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
@@ -14,25 +16,11 @@ from ...engine.blocks import Block, LazyBlock, Offsets, Positions, between
 from ...errors import DataError, MismatchError, quoted
 from ...progress import progress_bar
 from ...store import remote, storage
-from ..files.file import LOCAL_GAP, File
+from ..files.file import Damage, File
 from ..files.file_set import FileSet, OpenFiles, spaced
 from ..files.listing import Listing, once_for_all_lanes
 from ..files.source import DataCheck
-from .index import (
-    ENTRY,
-    VERSION,
-    Header,
-    Index,
-    Signature,
-    build,
-    digest,
-    find_gaps,
-    hash_record,
-    is_current,
-    locked,
-    open_index,
-    signature_of,
-)
+from .index import Header, Index, build, folder_for, locked, open_index, signature_of
 from .reader import BaseReader, Reader, log
 
 # Reading in order fetches records ahead, up to this many bytes of the file and this many records.
@@ -56,10 +44,9 @@ class IndexedReader(BaseReader):
 
         def with_indexes() -> Plan:
             files = IndexedFiles(reader, unindexed.listing, limit, dict(settings), index_dir)
-            digests = [header.digest for header in files.headers]
-            data = {"records": files.starts[-1], "_digest_of_records": _digest(digests)}
+            data = {"records": files.starts[-1], "_digest_of_records": _digest(files.digests)}
             data["_digest_of_counts"] = _digest(files.starts[:-1])
-            data["_file_digests"] = [f"{one:016x}" for one in spaced(digests)]
+            data["_file_digests"] = [f"{one:016x}" for one in spaced(files.digests)]
             return files.complete(plan, data=data)
 
         key = reader, unindexed.listing, limit, index_dir, *settings.items()
@@ -177,9 +164,9 @@ class IndexedReader(BaseReader):
         count = saved["records"] - self.starts[last]
         if count > headers[last].records:
             return False
-        digests = [header.digest for header in headers[: last + 1]]
+        digests = self.files.digests[: last + 1]
         if count < headers[last].records:
-            digests[last] = self.pool.use(last, OpenFile.digest_of_first, count)
+            digests[last] = self.pool.use(last, OpenFile.checked, Index.digest_of_first, count)
         return bool(_digest(digests) == saved["_digest_of_records"])
 
     def close(self) -> None:
@@ -209,17 +196,13 @@ class IndexedFiles(FileSet):
     """
 
     starts: list[int]
+    digests: list[int]
 
     def __init__(
-        self,
-        reader: type[Reader],
-        listing: Listing,
-        limit: int,
-        settings: dict[str, Any],
-        index_dir: str | None,
+        self, reader: type[Reader], listing: Listing, limit: int, config: Any, index_dir: str | None
     ) -> None:
         super().__init__(listing)
-        self.reader, self.limit, self.config, self.index_dir = reader, limit, settings, index_dir
+        self.reader, self.limit, self.config, self.index_dir = reader, limit, config, index_dir
         self.pools: dict[int, Pool] = {}
         self.known_gaps: dict[int, list[int]] = {}
         self.headers = self.find_or_build()
@@ -252,30 +235,16 @@ class IndexedFiles(FileSet):
 
     def folder(self, number: int) -> Path:
         """Return the folder of a file's index. A new version of the file takes over that folder."""
-        import platformdirs
-
         location, settings = self.listing.public_locations[number], sorted(self.config.items())
         if self.listing.paths[number] in self.listing.bookkeeping:
             settings.append(("bookkeeping", True))  # Its index is empty, unless the file is named.
-        key = digest(VERSION, self.reader.kind, location, self.limit, settings)
-        root = self.index_dir or os.path.join(platformdirs.user_cache_dir("iterstate"), "indexes")
-        return Path(root, key)
-
-    def signature(self, file: File) -> Signature:
-        """Return the signature of a file, which has to be one that can be indexed."""
-        signature = signature_of(file)
-        if kind := file.compression():
-            raise DataError(
-                f"{quoted(file.path)} is compressed with {kind}, so its records cannot be read by "
-                "position. Unpack it, or leave out indexed=True and use shuffle(buffer=...)"
-            )
-        return signature
+        return folder_for(self.index_dir, self.reader.kind, location, self.limit, settings)
 
     def find_or_build(self) -> list[Header]:
         def find(number: int) -> Header | None:
             with self.open(number) as file:
-                folder, now = self.folder(number), self.signature(file)
-                return _header(open_index(folder, lambda one: is_current(one, folder, file, now)))
+                folder, now = self.folder(number), signature_of(file)
+                return _header(open_index(folder, lambda one: one.is_current(file, now)))
 
         numbers = range(len(self.listing.paths))
         found = remote.look_up_each(find, numbers, remote.is_url(self.listing.locations[0]))
@@ -293,27 +262,31 @@ class IndexedFiles(FileSet):
         self, number: int, file: File, bar: Any, wait: bool = True, damaged: Index | None = None
     ) -> Index | None:
         """Build an index, unless another process has. Without `wait`, None says one is at it."""
-        folder, signature, start = self.folder(number), self.signature(file), bar.n
+        folder, signature, start = self.folder(number), signature_of(file), bar.n
 
         def fits(index: Index) -> bool:
             known_bad = damaged and os.path.sameopenfile(index.file.fileno(), damaged.file.fileno())
-            return not known_bad and is_current(index, folder, file, signature)
+            return not known_bad and index.is_current(file, signature)
 
         with locked(folder, wait) as free:
             if not free:
                 return None
             if not (index := open_index(folder, fits)):
-                index = build(folder, self.reader_at(number), file, str(signature), bar)
+                index = build(folder, self.reader_at(number), file, signature, bar)
         bar.update(start + file.size - bar.n)
         return index
 
     def gaps(self, number: int) -> list[int]:
         """Return for each bad record of a file how many good ones precede it. It reads the file."""
         if number not in self.known_gaps:
-            reader = self.reader_at(number)
-            with self.open(number) as file:
+            reader, gaps = self.reader_at(number), list[int]()
+            with self.open(number) as file, contextlib.suppress(Damage):  # No record follows that.
                 reader.prepare(file)
-                self.known_gaps[number] = find_gaps(reader, file)
+                records = (record for page in reader.scan(file, None) for record in page.records)
+                for place, record in enumerate(records):
+                    if reader.is_bad(record):
+                        gaps.append(place - len(gaps))
+            self.known_gaps[number] = gaps
         return self.known_gaps[number]
 
 
@@ -343,50 +316,20 @@ class OpenFile:
         return index
 
     def checked(self, attempt: Callable[..., Any], *args: Any) -> Any:
-        """Return `attempt(*args)`. That gives None if the index is wrong, which is then rebuilt."""
-        # The first new index may be one that another process left, and may be damaged as well.
-        for _ in range(2):
-            if (result := attempt(*args)) is not None:
-                return result
+        """Return `attempt(index, *args)`. If that gives None, the index is wrong and is rebuilt."""
+        rebuilds = 0
+        while (result := attempt(self.index, *args)) is None:
+            # The first new index may be one that another process left, and may be damaged as well.
+            if rebuilds == 2:
+                raise self.file.changed_error(self.file.size, None)
             damaged, self.index = self.index, self.rebuilt(self.index)
             damaged.file.close()
-        if (result := attempt(*args)) is None:
-            raise self.file.changed_error(self.file.size, None)
+            rebuilds += 1
         return result
 
     def fetch(self, numbers: Sequence[int], most_bytes: int = 0) -> Any:
         """Return the stored bytes of records. With `most_bytes`, stop where they span more."""
-        return self.checked(self.try_to_fetch, numbers, most_bytes)
-
-    def try_to_fetch(self, numbers: Sequence[int], most_bytes: int) -> list[bytes] | None:
-        index, file, largest = self.index, self.file, self.header.largest
-        first, last = min(numbers), max(numbers)
-        if first == last:  # The usual case under a full shuffle, in the fewest steps.
-            offset, size, expected = ENTRY.unpack(index.entries(first, first + 1))
-            if size > largest or offset > file.size:
-                return None
-            data = file.read(offset, size)
-            return [data] * len(numbers) if hash_record(data, first) == expected else None
-        if (last - first) * ENTRY.size <= len(numbers) * LOCAL_GAP:
-            packed = index.entries(first, last + 1)
-            entries = [ENTRY.unpack_from(packed, (n - first) * ENTRY.size) for n in numbers]
-        else:
-            entries = index.entries_at(numbers)
-        if most_bytes:
-            end = entries[0][0] + most_bytes
-            del entries[max(1, sum(offset + size <= end for offset, size, _ in entries)) :]
-        offsets, sizes, hashes = zip(*entries, strict=True)
-        if max(sizes) > largest or max(offsets) > file.size:
-            return None
-        stored = file.read_ranges(offsets, sizes)
-        return stored if tuple(map(hash_record, stored, numbers)) == hashes else None
-
-    def digest_of_first(self, count: int) -> Any:
-        def attempt() -> int | None:
-            first, rest = self.index.digest(0, count), self.index.digest(count, self.header.records)
-            return first if (first + rest) % 2**64 == self.header.digest else None
-
-        return self.checked(attempt)
+        return self.checked(Index.fetch, self.file, numbers, most_bytes)
 
     def close(self) -> None:
         self.index.file.close()
@@ -397,19 +340,18 @@ class Pool(OpenFiles[OpenFile]):
     """The open files of all the stages that read one file set. The last to leave closes them."""
 
     def __init__(self, files: IndexedFiles) -> None:
-        super().__init__(self.open_with_index, keeps=lambda _: self.users)
-        self.files, self.users = files, set[int]()
-        self.folders, self.seen = dict[int, Path](), dict[str, Any]()
-
-    def open_with_index(self, number: int) -> OpenFile:
-        if number not in self.folders:
-            self.folders[number] = self.files.folder(number)
-        return OpenFile(self.files, number, self.folders[number], self.seen)
+        self.users, self.seen = set[int](), dict[str, Any]()
+        self.folder = functools.cache(files.folder)
+        super().__init__(
+            lambda number: OpenFile(files, number, self.folder(number), self.seen),
+            keeps=lambda _: self.users,
+        )
 
     def leave(self, user: int) -> None:
         self.users.discard(user)
         if not self.users:
-            self.seen, self.folders = {}, {}
+            self.seen = {}
+            self.folder.cache_clear()
             self.close()
 
 

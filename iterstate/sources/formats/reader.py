@@ -161,6 +161,9 @@ class Reader(BaseReader):
         """An element, or Bad."""
         return self.parse([record])[0]
 
+    def is_bad(self, record: Any) -> bool:
+        return type(record) is Bad or type(self.parse_one(record)) is Bad
+
     def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:
         """The offsets of some good records of a page, and the bytes that the file has there."""
         raise NotImplementedError
@@ -310,12 +313,12 @@ class Reader(BaseReader):
     def data_fingerprint(self) -> Any:
         return self.files.samples(256)
 
-    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+    def restore_after(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
         at = self.position_in(saved.state)
         self.node.position = change.position_at_join or saved.position
         if saved.position or change.floor:
             index, is_there = change.new_file(at.file, self.node.context.passes, at.name)
-            check = DataCheck(self.node.recipe, self.listing, saved, rules)
+            check = DataCheck(self, saved, rules)
             self.seek(index, at if is_there else None, check)
 
     def seek(self, index: int, at: FilePosition | None, check: DataCheck) -> None:

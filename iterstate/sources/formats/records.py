@@ -96,8 +96,8 @@ class IndexedRecords(Records):
         indices = spaced(range(saved.data["files"]))
         return dict(zip(indices, saved.data.get("_samples", ()), strict=False))
 
-    def go_on(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
-        super().go_on(change, saved, rules)
+    def restore_after(self, change: FileChange, saved: SavedStage, rules: RestoreRules) -> None:
+        super().restore_after(change, saved, rules)
         self.node.position = self.starts[self.index] + self.before + self.used
 
     def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:

@@ -26,9 +26,9 @@ class WebDataset(Reader):
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         offset, self.ends = cursor or 0, dict[int, int]()
         ends = self.ends if self.builds_index else None
-        return paged(self.unsplit(_samples(file.stream(offset), offset, self.limit, ends)))
+        return paged(self.refuse_splits(_samples(file.stream(offset), offset, self.limit, ends)))
 
-    def unsplit(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    def refuse_splits(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         """Raise at a key that comes back with other extensions, as its members were apart.
 
         This is never skipped: the first part has been given out, and a restore forgets the keys.
@@ -60,7 +60,7 @@ def _samples(
     stream: Any, offset: int, limit: int, ends: dict[int, int] | None = None
 ) -> Iterator[tuple[int, Any]]:
     """Each sample, with its offset. `ends` gets the offset at which it ends, under that one."""
-    key, start, weight = None, offset, 0
+    key, start, size = None, offset, 0
     sample: dict[str, Any] | None = None  # None once it has been refused.
     for offset, info in _members(stream, offset):  # noqa: B020
         folder, slash, base = info.name.rpartition("/")
@@ -70,11 +70,11 @@ def _samples(
         if wanted and folder + slash + stem != key:
             if sample:
                 yield start, sample
-            key, start, weight = folder + slash + stem, offset, 0
+            key, start, size = folder + slash + stem, offset, 0
             sample = {"__key__": key}
         if wanted and sample:
-            weight += info.size
-            if fault := _fault(info, extension in sample, weight, limit):
+            size += info.size
+            if fault := _fault(info, extension in sample, size, limit):
                 sample = None
                 yield start, fault
             else:
@@ -88,12 +88,12 @@ def _samples(
         yield start, sample
 
 
-def _fault(info: tarfile.TarInfo, repeated: bool, weight: int, limit: int) -> Bad | None:
+def _fault(info: tarfile.TarInfo, repeated: bool, size: int, limit: int) -> Bad | None:
     if info.type not in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE):
         return Bad(f"{quoted(info.name)} is a link or a special file, and holds no data")
     if repeated:
         return Bad(f"{quoted(info.name)} is there twice")
-    return too_large(limit) if weight > limit else None
+    return too_large(limit) if size > limit else None
 
 
 def _members(stream: Any, offset: int) -> Iterator[tuple[int, tarfile.TarInfo]]:

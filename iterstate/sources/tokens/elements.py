@@ -8,7 +8,7 @@ import mmap
 import os
 import struct
 import weakref
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from ...errors import DataError, MissingFileError, quoted
 from ..files.access import Stamp
 from ..files.file import File
 from .layouts import Column, Layout
-
-# The view of the tokens, and then that of the index if it is needed.
-Views: TypeAlias = list["MappedView | RangedView"]
 
 # Each map holds a descriptor, so all the stages of a process share a few. A file that gets none is
 # opened for each read, which in a full shuffle is quicker than to map the files in turn.
@@ -31,10 +28,54 @@ _MAX_PAGES = 32
 _NEAR_BYTES = 1 << 16
 
 
+class View:
+    """The arrays in one file. `memory` is its map, or None if it is read by ranges.
+
+    The map ends when the last array that refers to it is freed, so none may be handed out.
+    """
+
+    def __init__(self, file: File) -> None:
+        key = file.location, file.stamp
+        memory = None if file.remote else _maps.get(key)
+        if memory is None and not file.remote and len(_maps) < MAX_MAPS:
+            # An empty file cannot be mapped, nor can any on some file systems. If the cause is that
+            # the file has changed, the first ranged read reports it.
+            with contextlib.suppress(OSError, ValueError), open(file.location, "rb", 0) as opened:
+                memory = _maps[key] = mmap.mmap(opened.fileno(), file.size, access=mmap.ACCESS_READ)
+        self.file, self.memory = file, memory
+        if memory is not None:
+            file.close()
+
+    def check(self) -> None:
+        """Raise if the file has changed. To touch a page that was cut off would be a SIGBUS."""
+        if self.memory is None:  # `File` checks each ranged read.
+            return
+        try:
+            status = os.stat(self.file.location)
+        except FileNotFoundError:
+            raise MissingFileError(f"{quoted(self.file.path)} is gone") from None
+        if (stamp := (status.st_size, status.st_mtime_ns)) != self.file.stamp:
+            self.file.check(Stamp(*stamp))
+
+    def tokens(self, layout: Layout) -> Any:
+        if self.memory is None:
+            return _RangedTokens(self.file, layout)
+        return np.frombuffer(self.memory, layout.dtype, layout.tokens, layout.header_bytes)
+
+    def column(self, column: Column) -> Any:
+        if self.memory is None:
+            return _RangedColumn(self.file, column)
+        stop = column.offset + column.length * struct.calcsize(column.code)
+        memory: Any = memoryview(self.memory)
+        return memory[column.offset : stop].cast(column.code)
+
+
 class Elements:
-    def __init__(self, views: Views, layout: Layout) -> None:
+    """One open token file. `views` has that of the tokens, and then that of any index it needs."""
+
+    def __init__(self, views: list[View], layout: Layout) -> None:
         self.views, self.layout, self.tokens = views, layout, views[0].tokens(layout)
-        self.is_ranged = any(type(view) is RangedView for view in views)
+        self.is_ranged = any(view.memory is None for view in views)
         # A local file that is not mapped holds a descriptor of its own until it is closed.
         self.may_stay_open = views[0].file.remote or not self.is_ranged
 
@@ -56,7 +97,7 @@ class Elements:
 
 
 class Windows(Elements):
-    def __init__(self, views: Views, layout: Layout, length: int, stride: int) -> None:
+    def __init__(self, views: list[View], layout: Layout, length: int, stride: int) -> None:
         super().__init__(views, layout)
         self.length, self.stride = length, stride
         self.rows: Any = None
@@ -76,7 +117,7 @@ class Windows(Elements):
 
 
 class DatatroveDocuments(Elements):
-    def __init__(self, views: Views, layout: Layout) -> None:
+    def __init__(self, views: list[View], layout: Layout) -> None:
         super().__init__(views, layout)
         self.ends = views[1].column(layout.columns[0])
 
@@ -95,7 +136,7 @@ class DatatroveDocuments(Elements):
 class MegatronDocuments(Elements):
     """A document is a run of sequences. Each has a length in tokens, and a pointer in bytes."""
 
-    def __init__(self, views: Views, layout: Layout) -> None:
+    def __init__(self, views: list[View], layout: Layout) -> None:
         super().__init__(views, layout)
         self.columns = tuple(map(views[1].column, layout.columns))
         self.sizes = layout.columns[0].length, layout.dtype.itemsize, views[0].file.size
@@ -139,56 +180,6 @@ class MegatronDocuments(Elements):
             start //= width
             out.append(tokens[start : start + length].copy())
         return out
-
-
-def view_of(file: File) -> "MappedView | RangedView":
-    key = file.location, file.stamp
-    memory = None if file.remote else _maps.get(key)
-    if memory is None and not file.remote and len(_maps) < MAX_MAPS:
-        # An empty file cannot be mapped, nor can any on some file systems. If the cause is that
-        # the file has changed, the first ranged read reports it.
-        with contextlib.suppress(OSError, ValueError), open(file.location, "rb", 0) as opened:
-            memory = _maps[key] = mmap.mmap(opened.fileno(), file.size, access=mmap.ACCESS_READ)
-    return RangedView(file) if memory is None else MappedView(file, memory)
-
-
-class MappedView:
-    """The map ends when the last array that refers to it is freed, so none may be handed out."""
-
-    def __init__(self, file: File, memory: mmap.mmap) -> None:
-        self.file, self.memory = file, memory
-        file.close()
-
-    def check(self) -> None:
-        """Raise if the file has changed. To touch a page that was cut off would be a SIGBUS."""
-        try:
-            status = os.stat(self.file.location)
-        except FileNotFoundError:
-            raise MissingFileError(f"{quoted(self.file.path)} is gone") from None
-        if (stamp := (status.st_size, status.st_mtime_ns)) != self.file.stamp:
-            self.file.check(Stamp(*stamp))
-
-    def tokens(self, layout: Layout) -> Any:
-        return np.frombuffer(self.memory, layout.dtype, layout.tokens, layout.header_bytes)
-
-    def column(self, column: Column) -> Any:
-        stop = column.offset + column.length * struct.calcsize(column.code)
-        memory: Any = memoryview(self.memory)
-        return memory[column.offset : stop].cast(column.code)
-
-
-class RangedView:
-    def __init__(self, file: File) -> None:
-        self.file = file
-
-    def check(self) -> None:
-        """There is nothing to do, because `File` checks each read."""
-
-    def tokens(self, layout: Layout) -> Any:
-        return _RangedTokens(self.file, layout)
-
-    def column(self, column: Column) -> Any:
-        return _RangedColumn(self.file, column)
 
 
 class _RangedTokens:

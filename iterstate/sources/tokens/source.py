@@ -19,17 +19,10 @@ from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
 from ..files.file import File
 from ..files.file_set import FileSet, OpenFiles
-from ..files.listing import (
-    Listing,
-    Paths,
-    listed_among,
-    once_for_all_lanes,
-    patterns_and_options,
-    working_folder,
-)
+from ..files.listing import Listing, Paths, listed_among, once_for_all_lanes, patterns_and_options
 from ..files.patterns import Options
 from ..files.source import DataCheck, FileSource
-from .elements import DatatroveDocuments, Elements, MegatronDocuments, Windows, view_of
+from .elements import DatatroveDocuments, Elements, MegatronDocuments, View, Windows
 from .layouts import Column, Layout, find_token_files, layout_of
 
 _OPEN_REMOTE_FILES = 16
@@ -97,11 +90,11 @@ class TokenFiles(FileSet):
 
     def open_elements(self, index: int, seen: dict[str, Any]) -> Elements:
         place, layout = self.places[index], self.layouts[index]
-        views = [view_of(self.open(place, seen))]
+        views = [View(self.open(place, seen))]
         if self.length:
             return Windows(views, layout, self.length, self.stride)
         try:
-            views.append(view_of(self.open(place + 1, seen)))
+            views.append(View(self.open(place + 1, seen)))
         except BaseException:
             views[0].file.close()
             raise
@@ -146,7 +139,7 @@ class Tokens(FileSource, IndexedSource):
             data = {"_samples": files.samples(), "_tokens": [len(files.layouts), lengths, summary]}
             return files.complete(Plan("read_tokens", settings), data=data)
 
-        key = "read_tokens", working_folder(), length, stride, str(dtype), *patterns
+        key = "read_tokens", length, stride, str(dtype), *patterns
         return once_for_all_lanes(key, options, read_headers)
 
     def __init__(self, _: None, files: TokenFiles) -> None:

@@ -104,9 +104,8 @@ def scaled(offsets: Offsets, factor: int, shift: int) -> Offsets:
     if type(offsets) is not Patterned:
         return moved
     start, width, period = offsets.pattern
-    return Patterned(
-        moved, Pattern(start * factor + shift, (width - 1) * factor + 1, period * factor)
-    )
+    pattern = Pattern(start * factor + shift, (width - 1) * factor + 1, period * factor)
+    return Patterned(moved, pattern)
 
 
 def shifted(offsets: Offsets, start: int, stop: int) -> Offsets:

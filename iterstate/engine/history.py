@@ -5,8 +5,6 @@ that the passes before a certain one still use an older layout of the files. All
 of sources/changes. The engine only carries the bytes, and calls three hooks.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -64,14 +62,10 @@ class Past:
 
     def inventory(self, key: str) -> bytes | None:
         """Return a saved inventory. Other ranks' states are read only if they are needed."""
-        if own := self.own_inventory(key):
-            return own
-        found = (state.get("inventories", {}).get(key) for state in self.states())
-        return next(filter(None, found), None)
+        return self.own_inventory(key) or _inventory_in(self.states(), key)
 
     def own_inventory(self, key: str) -> bytes | None:
-        found = (state.get("inventories", {}).get(key) for state in self.own)
-        return next(filter(None, found), None)
+        return _inventory_in(self.own, key)
 
     def unclaimed(self, loaded: Snapshot) -> dict[str, bytes]:
         """Return the inventories of sources that are not running, as one that a mix has dropped."""
@@ -79,6 +73,10 @@ class Past:
             return {}  # Any that are left belong to lanes that are now on other ranks.
         stored = (item for state in self.own for item in state.get("inventories", {}).items())
         return {key: encoded for key, encoded in stored if key not in self.claimed}
+
+
+def _inventory_in(states: list[Any], key: str) -> bytes | None:
+    return next(filter(None, (state.get("inventories", {}).get(key) for state in states)), None)
 
 
 def from_epoch(history: History, epoch: int) -> History:
@@ -118,8 +116,7 @@ def _recipes(snapshot: Snapshot) -> Iterator[Any]:
     if isinstance(snapshot, SavedStage):
         yield None
     elif isinstance(snapshot, RemoteSnapshot):
-        recipes: Iterable[Any] = snapshot.recipe.walk(every_lane=True)
-        yield from (*recipes, None)
+        yield from (*snapshot.recipe.walk(every_lane=True), None)
     else:
         yield snapshot[0]
         for one in snapshot[3:]:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
+from functools import cache
 from itertools import islice
 from operator import length_hint
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
@@ -409,35 +410,32 @@ class Iterator(LoopSource, Generic[T]):
 
     def _fit(self, states: list[Any], options: RestoreOptions) -> Action:
         """Given several ranks' states, reshard them into one, or else pick the one that fits."""
-        trees = [unflatten(state["stages"]) for state in states]
-
+        given = [unflatten(state["stages"]) for state in states]
         if not options.is_own:
-            trees = list(map(forget_values, trees))
-        known = states[:]
+            given = list(map(forget_values, given))
 
+        @cache
         def all_states() -> list[Any]:
-            if options.all_states and len(known) == 1:
-                known.extend(options.all_states())
-            return known
+            others = options.all_states() if options.all_states and len(states) == 1 else []
+            return [*states, *others]
 
+        @cache
         def all_ranks() -> list[SavedStage]:
-            trees.extend(unflatten(state["stages"]) for state in all_states()[len(trees) :])
-            return trees
+            return given + [unflatten(state["stages"]) for state in all_states()[len(given) :]]
 
         def load(tree: SavedStage, state: Any, past: Past) -> Action:
             def attempt() -> Action:
                 rules = RestoreRules(Outcome(), options.allow, state["epoch"], all_ranks, past=past)
-                return self._load_aside(state, tree, rules, past, options.changes)
+                return self._load_tree(state, tree, rules, past, options)
 
             return past.until_settled(attempt)
 
         past = Past(states, all_states)
         rules = RestoreRules(Outcome(), options.allow, states[0]["epoch"], all_ranks, past=past)
-        ranks = trees[:]
-        if start := restarted(self._recipe, ranks, rules):
+        if start := restarted(self._recipe, given, rules):
             state = states[0] | {"position": 0, "altered": True, "excused": []}
-            return self._load_aside(state, start, rules, Past([], all_states), options.changes)
-        if (tree := past.until_settled(lambda: reshard(self._recipe, ranks, rules))) is not None:
+            return self._load_tree(state, start, rules, Past([], all_states), options)
+        if (tree := past.until_settled(lambda: reshard(self._recipe, given, rules))) is not None:
             if len({state["epoch"] for state in states}) > 1 or any(s["excused"] for s in states):
                 raise MismatchError(
                     "its ranks were saved in different epochs, or after skipping failures. "
@@ -445,10 +443,10 @@ class Iterator(LoopSource, Generic[T]):
                 )
             state = max(states, key=lambda state: state["position"])
             own, *earlier = (counts.from_saved(s.get("counts", ())) for s in [state, *states])
-            dealt = counts.saved_form(counts.resharded(own, earlier, self._recipe.shards))
-            return load(forget_values(tree), state | {"altered": True, "counts": dealt}, past)
+            own_counts = counts.saved_form(counts.resharded(own, earlier, self._recipe.shards))
+            return load(forget_values(tree), state | {"altered": True, "counts": own_counts}, past)
         fitting, refusals = [], []
-        for state, tree in zip(states, trees, strict=False):
+        for state, tree in zip(states, given, strict=True):
             try:
                 commit = load(tree, state, Past([state], all_states))
                 fitting.append((commit, state["epoch"], state["position"]))
@@ -463,13 +461,8 @@ class Iterator(LoopSource, Generic[T]):
             )
         return fitting[0][0]
 
-    def _load_aside(
-        self,
-        state: Any,
-        tree: SavedStage,
-        rules: RestoreRules,
-        past: Past,
-        changes: list[str] | None,
+    def _load_tree(
+        self, state: Any, tree: SavedStage, rules: RestoreRules, past: Past, options: RestoreOptions
     ) -> Action:
         """Load into new stages, and return the function that swaps them in."""
         runner = Runner()
@@ -488,8 +481,8 @@ class Iterator(LoopSource, Generic[T]):
                 self._dirty = False
                 self._set_bookmark(is_restored=True)
             warnings = rules.outcome.all_warnings()
-            if changes is not None:
-                changes.extend(dict.fromkeys(warnings + rules.outcome.notes))
+            if options.changes is not None:
+                options.changes.extend(dict.fromkeys(warnings + rules.outcome.notes))
             for text in warnings:
                 warn(f"restored although {text}")
 
@@ -503,9 +496,8 @@ class Iterator(LoopSource, Generic[T]):
         except BaseException:
             close_if_unused()
             raise
-        info = info._replace(
-            altered=info.altered or rules.outcome.altered, unclaimed=past.unclaimed(node.snapshot())
-        )
+        altered, unclaimed = info.altered or rules.outcome.altered, past.unclaimed(node.snapshot())
+        info = info._replace(altered=altered, unclaimed=unclaimed)
         snapshot = (info, state["position"], node.snapshot())
         return commit
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, cast
 
 from ..store import trees
@@ -21,15 +22,8 @@ from .stats.table import Stats
 
 CHUNK = 1024  # The most elements that are asked for where no reader has set the number.
 
-
-class _ClosedStage:
-    """Takes the place of a stage that has been closed, so that what it held can be freed."""
-
-    def close(self) -> None:
-        pass
-
-
-_CLOSED_STAGE = _ClosedStage()
+# It takes the place of a stage that has been closed, so that what that held can be freed.
+_CLOSED_STAGE = SimpleNamespace(close=lambda: None)
 
 
 class Node:
@@ -338,5 +332,5 @@ def running(recipe: Recipe, context: Context, node_class: type[Node] = Node) -> 
 
 @functools.lru_cache(256)
 def _abilities(cls: Any) -> tuple[bool, bool, bool]:
-    """The first is whether a user's class has put the name `node` to a use of its own."""
+    """Whether a class has a `node` of its own, a `save_upstream`, and a `read_available`."""
     return hasattr(cls, "node"), cls._implements("save_upstream"), cls._implements("read_available")

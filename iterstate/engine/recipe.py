@@ -17,7 +17,6 @@ _SHALLOW = 64  # So many stages fit into Python's usual 1,000 stack frames.
 _FRAMES = 16  # No stage takes more, whether it is read, saved, restored or pickled.
 
 Flag: TypeAlias = Literal["reads_ahead", "moves_to_device"]
-_EMPTY: Mapping[str, Any] = {}
 
 
 class Plan(NamedTuple):
@@ -80,9 +79,9 @@ class Plan(NamedTuple):
     """
 
     kind: str = ""
-    settings: Mapping[str, Any] = _EMPTY
-    options: Mapping[str, Any] = _EMPTY
-    data: Mapping[str, Any] = _EMPTY
+    settings: Mapping[str, Any] = {}
+    options: Mapping[str, Any] = {}
+    data: Mapping[str, Any] = {}
     arguments: tuple[Any, ...] | None = None
     stage: type | None = None
     inline_stage: type | None = None

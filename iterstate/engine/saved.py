@@ -17,7 +17,7 @@ from .roles import Role, role_of
 Snapshot: TypeAlias = tuple[Any, ...]
 
 CATCH_UP = "catch_up"  # The stored kind of what `catch_up` makes.
-_MAX_PATHS = 48  # The most characters that a state keeps of them.
+_MAX_PATHS = 48  # The most characters that a state keeps of a source's paths.
 
 
 class SavedStage(NamedTuple):

@@ -52,7 +52,7 @@ class Watch:
 
     Args:
         name: What to call the function in an error.
-        advice: The way out.
+        advice: What the error tells the user to do.
         is_ahead: Whether it runs ahead of the steps, or again at a restore.
         seeks_own: Whether to look for generators of its own.
     """
@@ -63,7 +63,7 @@ class Watch:
         self.sees_globals, self.is_over = is_ahead, False
         self.calls = self.trials = self.suspected_until = 0
         self.drawn_from: str | None = None  # The generator that it was found to draw from.
-        self.is_kept = False  # Whether a saver was found to store that one.
+        self.is_saved = False  # Whether a saver was found to store that one.
 
     def __reduce__(self) -> Any:
         return Watch, (self.name, self.advice, self.is_ahead, self.seeks_own)
@@ -96,7 +96,7 @@ class Watch:
             self.suspected_until = count + _WINDOW
         else:
             self.suspected_until, self.trials = 0, self.trials + 1
-            self.drawn_from = self.drawn_from or self.judge(fn, spare, moved)
+            self.drawn_from = self.drawn_from or self.trial(fn, spare, moved)
         if self.drawn_from and self.is_ahead:
             raise self.refusal()
         is_clear = count > 1 and not (self.held or self.sees_globals)
@@ -112,9 +112,9 @@ class Watch:
     def moved_since(self, before: dict[str, Any]) -> list[str]:
         return [path for path, mark in self.marks().items() if before.get(path, mark) != mark]
 
-    def judge(self, fn: Callable[..., Any], args: tuple[Any, ...], moved: list[str]) -> str | None:
+    def trial(self, fn: Callable[..., Any], args: tuple[Any, ...], moved: list[str]) -> str | None:
         """Return the generator that decides the results, if one of those that moved does."""
-        if not self.is_ahead and all(_is_kept(self.held[path]) for path in moved):
+        if not self.is_ahead and all(_is_saved(self.held[path]) for path in moved):
             return moved[0]  # More calls might change an item.
         results, own = set(), {} if self.is_ahead else self.held
         with generators.own_preserved(own), contextlib.suppress(Exception):
@@ -128,26 +128,23 @@ class Watch:
                     return None
                 results.add(digest(result))
                 if len(results) > 1 and count >= _FEWEST_REPEATS:
-                    unsaved = (p for p in moved if p in self.held and not _is_kept(self.held[p]))
+                    unsaved = (p for p in moved if p in self.held and not _is_saved(self.held[p]))
                     return next(unsaved, moved[0])
         return None
 
     def check_save(self, looks_ahead: bool) -> None:
         """Raise if it draws from a generator of its own, which a restore would not put back."""
         if self.drawn_from and not self.is_ahead:
-            self.is_kept = self.is_kept or _is_kept(self.held[self.drawn_from])
-            if looks_ahead or not self.is_kept:
+            self.is_saved = self.is_saved or _is_saved(self.held[self.drawn_from])
+            if looks_ahead or not self.is_saved:
                 raise self.refusal()
 
     def refusal(self) -> DrawsError:
+        cause = f"{printable(self.drawn_from or '')}, a random generator that is not saved with it"
         if self.drawn_from == _GLOBALS:
             cause = (
                 f"{_GLOBALS}, and runs ahead of the loop or again at a restore (as with prefetch, "
                 "workers, batch_size or cache)"
-            )
-        else:
-            cause = (
-                f"{printable(self.drawn_from or '')}, a random generator that is not saved with it"
             )
         return DrawsError(
             f"{self.name} draws from {cause}, so a resumed run would get other draws. {self.advice}"
@@ -159,11 +156,9 @@ def watch_for(context: Context, fn: Any, name: str, advice: str, seeks_own: bool
     is_ahead = context.in_background or context.in_worker_process or context.is_reread
     # An interleave may make a new function for each of very many inputs.
     which = getattr(fn, "__code__", type(fn)) if context.opened_as else id(fn)
-    watches, key = context.run.watches, (which, name, is_ahead)
-    found: Watch = watches.get(key) or watches.setdefault(
-        key, Watch(name, advice, is_ahead, seeks_own)
-    )
-    return found
+    watches: dict[Any, Watch] = context.run.watches
+    key = which, name, is_ahead
+    return watches.get(key) or watches.setdefault(key, Watch(name, advice, is_ahead, seeks_own))
 
 
 def read_without_draws(
@@ -209,7 +204,7 @@ def seeding(held: dict[str, Any]) -> Iterator[Callable[[int], None]]:
         yield seed
 
 
-def _is_kept(generator: Any) -> bool:
+def _is_saved(generator: Any) -> bool:
     items = [item for named in list(items_of_savers.values()) for item in named.values()]
     held = (generators.held_by(item).values() for item in items if not isinstance(item, Resumable))
     return any(found is generator for some in held for found in some)

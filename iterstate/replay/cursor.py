@@ -1,5 +1,6 @@
 """A private iterator that makes the moves which a loop's source once made."""
 
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -8,11 +9,12 @@ from ..engine.iterator import InlineIterator
 from ..engine.recipe import Recipe
 from ..engine.saved import CATCH_UP, to_saved
 from ..store import codec
+from .tracing import TracingIterator
 
 _COMPARED = 3  # How many elements tell whether two states that look unlike give one stream.
 
 
-class OffTrack(Exception):
+class Diverged(Exception):
     """The pipeline does not do what the journal says that it did."""
 
 
@@ -22,11 +24,9 @@ class Cursor:
     A Loader enters the next epoch as it gives the last element. A cursor does so at its next read.
     """
 
-    def __init__(
-        self, recipe: Recipe, has_epochs: bool, iterator_class: type[InlineIterator[Any]]
-    ) -> None:
+    def __init__(self, recipe: Recipe, has_epochs: bool, traces: bool) -> None:
         self.recipe, self.has_epochs = recipe, has_epochs
-        self.iterator = iterator_class(recipe)
+        self.iterator: InlineIterator[Any] = (TracingIterator if traces else InlineIterator)(recipe)
 
     @property
     def place(self) -> tuple[int, int]:
@@ -56,13 +56,13 @@ class Cursor:
             self.iterator._begin(epoch)
         missing = position - self.place[1]
         if epoch != self.place[0] or missing < 0 or self.skip(missing) < missing:
-            raise OffTrack(f"it does not come to position {position} of epoch {epoch}")
+            raise Diverged(f"it does not come to position {position} of epoch {epoch}")
 
     def skip(self, n: int) -> int:
         failures = self.iterator._snapshot()[0].skipped_failures
         passed = int(self.iterator.skip(n)) if n else 0
         if self.iterator._snapshot()[0].skipped_failures != failures:
-            raise OffTrack("a map fails on an element that it did not fail on in the run")
+            raise Diverged("a map fails on an element that it did not fail on in the run")
         return passed
 
     def pass_steps(self, steps: int, count: int) -> None:
@@ -77,7 +77,7 @@ class Cursor:
     def next_epoch(self) -> None:
         epoch, position = self.place
         if not self.has_epochs or not position:
-            raise OffTrack("its data ends earlier")
+            raise Diverged("its data ends earlier")
         self.iterator._begin(epoch + 1)
 
     def take(self, count: int, look: Any = None) -> list[Any]:
@@ -96,11 +96,9 @@ class Cursor:
     def peek(self) -> list[str | None]:
         """Read the next few elements, and return their digests."""
         found = list[str | None]()
-        try:
+        with suppress(Exception):  # If the data ends or a stage fails, the list is shorter.
             while len(found) < _COMPARED:
                 found.append(codec.fingerprint(self.take(1)))
-        except Exception:  # The data has ended or a stage has failed, and the list is shorter.
-            pass
         return found
 
     def agrees_with(self, other: "Cursor") -> bool:

@@ -35,20 +35,12 @@ def _saved_shards(saved: SavedStage, dividers: dict[str, bool]) -> Iterator[tupl
 
 def _planned_again(value: Any, shards: dict[tuple[int, int], tuple[int, int]]) -> Any:
     """Return a recipe with its shards replaced. Other values are searched for pipelines."""
-    if type(value) in (list, tuple):
-        return (
-            type(value)(_planned_again(one, shards) for one in value)
-            if _has_shard(value)
-            else value
-        )
-    if type(value) is dict:
-        return (
-            {k: _planned_again(one, shards) for k, one in value.items()}
-            if _has_shard(value)
-            else value
-        )
     if not _has_shard(value):
         return value
+    if type(value) in (list, tuple):
+        return type(value)(_planned_again(one, shards) for one in value)
+    if type(value) is dict:
+        return {key: _planned_again(one, shards) for key, one in value.items()}
     if not isinstance(value, Recipe):
         return type(value)(_planned_again(value._recipe, shards))
     if not value.call:  # It was pickled.

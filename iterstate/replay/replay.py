@@ -1,4 +1,4 @@
-"""`Saver.replay` and `Saver.origins`: reading one of the loop's steps again, on the side."""
+"""`Saver.replay` and `Saver.origins`: reading one of the loop's steps again, beside the run."""
 
 import contextlib
 import threading
@@ -14,12 +14,11 @@ from ..checkpoint.coordinator import Coordinator
 from ..checkpoint.folder.catalog import Catalog, storage_errors
 from ..checkpoint.folder.manifest import REPLICATED, Manifest, rank_part, read_part
 from ..checkpoint.records.journal import Move, iterator_of
-from ..engine.iterator import InlineIterator
 from ..engine.resumable import RestoreOptions, unpack_all
 from ..engine.saved import unflatten
 from ..errors import CorruptError, MismatchError, quoted
 from ..store import codec, generators
-from .cursor import Cursor, OffTrack
+from .cursor import Cursor, Diverged
 from .replan import as_saved
 from .route import ReplayError, Route, Timeline
 from .tracing import TracingIterator
@@ -39,7 +38,8 @@ def run(
         raise TypeError(f"item must be the name of one of the saver's items, not {name!r}")
     args.names("item", [name], saver.items)
     unreadable, retries = set[str](), _RETRIES
-    with _keeping_generators():
+    before = generators.capture(cuda=False)
+    try:
         while True:
             steps = Catalog(saver.store).steps
             try:
@@ -51,6 +51,10 @@ def run(
                 if not retries or Catalog(saver.store).steps == steps:
                     raise
                 retries -= 1
+    finally:
+        # Undo what the pipeline's functions draw, unless that would undo the trainer's draws too.
+        if threading.current_thread() is threading.main_thread():
+            generators.put_back(before)
 
 
 class _Unreadable(Exception):
@@ -77,7 +81,7 @@ class Replay:
                 f"only an Iterator or an its.Loader can be replayed, and {quoted(name)} is a "
                 f"{type(item).__name__}. Restore a checkpoint into a copy of it, and read on."
             )
-        self.store, self.name, self.unreadable = saver.store, name, unreadable
+        self.store, self.name = saver.store, name
         self.recipe, self.has_epochs = iterator._recipe, iterator is not item
         self.cursors: list[Cursor] = []
         with storage_errors(self.store, f"replay step {step}"):
@@ -98,9 +102,9 @@ class Replay:
                 "differs. Ask on that rank"
             )
         self.route = self.first_route(base)
-        self.onward = timeline.onward(self.rank)
-        if timeline.later and timeline.later.folder in unreadable:
-            self.onward = None
+        self.onward: list[Move] | None = None
+        if timeline.later and timeline.later.folder not in unreadable:
+            self.onward = timeline.onward(timeline.later.step, self.rank)
         self.witness = base if self.route.keeps_pipeline else None
         self.witness = self.witness or (None if self.onward is None else timeline.later)
         made_it_itself = timeline.is_own and self.rank == saver.ranks.rank
@@ -119,7 +123,7 @@ class Replay:
     def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
         for cursor in self.cursors:
             cursor.close()
-        if isinstance(error, OffTrack):
+        if isinstance(error, Diverged):
             raise self.timeline.refusal(
                 f"the pipeline does not do what it did in the run, as {error}. Its functions and "
                 "data must be the same, and give the same each time"
@@ -163,13 +167,10 @@ class Replay:
         return unpack_all(entries)
 
     def load(
-        self,
-        manifest: Manifest | None,
-        iterator_class: type[InlineIterator[Any]] = InlineIterator,
-        allow: list[str] | None = None,
+        self, manifest: Manifest | None, allow: list[str] | None = None, traces: bool = False
     ) -> Cursor:
         """Return a cursor at a checkpoint. Without `allow`, refuse even the least difference."""
-        self.cursors.append(cursor := Cursor(self.recipe, self.has_epochs, iterator_class))
+        self.cursors.append(cursor := Cursor(self.recipe, self.has_epochs, traces))
         if manifest is None:
             return cursor
         resized = allow is not None and manifest.world_size != self.world_size
@@ -191,14 +192,12 @@ class Replay:
             raise
         return cursor
 
-    def follow(
-        self, route: Route, iterator_class: type[InlineIterator[Any]] = InlineIterator
-    ) -> Cursor:
+    def follow(self, route: Route, traces: bool = False) -> Cursor:
         """Return a cursor that stands just before the step."""
         moves, allow = route.moves, None
         if moves and moves[0][0] == "restore":
             (_, allow), *moves = moves
-        cursor = self.load(route.base, iterator_class, allow)
+        cursor = self.load(route.base, allow, traces)
         for move in moves:
             cursor.make(move)
         return cursor
@@ -210,7 +209,7 @@ class Replay:
         if (after := _generators()) != before or time.monotonic() < start + _CHECK_SECONDS:
             is_same = codec.fingerprint(self.read()[0]) == codec.fingerprint(elements)
             if not is_same or before != after != _generators():
-                raise OffTrack("a function draws at random, or gives other results each time")
+                raise Diverged("a function draws at random, or gives other results each time")
         self.check(cursor)
         return elements if self.timeline.entry["as_list"] else elements[0]
 
@@ -228,13 +227,13 @@ class Replay:
         records = None
         for route in routes:
             try:
-                tracing = self.follow(route, TracingIterator)
+                tracing = self.follow(route, traces=True)
                 found, origins, are_partial = zip(*tracing.take(self.count, _traced), strict=True)
                 # Elements that cannot be stored, or that hold random draws, are known by the state.
                 is_alike = None not in digests and list(found) == digests
                 if tracing.place != place or not (is_alike or tracing.outline() == outline):
-                    raise OffTrack("it gives another element when it is traced")
-            except (MismatchError, OffTrack):  # The run had other stages or functions back then.
+                    raise Diverged("it gives another element when it is traced")
+            except (MismatchError, Diverged):  # The run had other stages or functions back then.
                 if records is None:
                     raise
                 continue
@@ -281,7 +280,7 @@ class Replay:
                 return
             cursor.make(move)
         if not cursor.agrees_with(self.load(later)):
-            raise OffTrack(f"it does not arrive at the state of checkpoint {later.step}")
+            raise Diverged(f"it does not arrive at the state of checkpoint {later.step}")
 
 
 def _traced(iterator: TracingIterator[Any], element: Any) -> tuple[str | None, list[Any], bool]:
@@ -305,14 +304,3 @@ def _generators() -> str | None:
     """Return a digest of the global generators, unless the trainer may be drawing from them."""
     is_main = threading.current_thread() is threading.main_thread()
     return codec.fingerprint(generators.capture(cuda=False)) if is_main else None
-
-
-@contextlib.contextmanager
-def _keeping_generators() -> Iterator[None]:
-    """Undo what the pipeline's functions draw, unless that would undo the trainer's draws too."""
-    before = generators.capture(cuda=False)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            generators.put_back(before)

@@ -169,19 +169,15 @@ class Timeline:
                 raise self.refusal(_WHY_LOST[kind])
         return Route(base, moves, keeps_pipeline)
 
-    def onward(self, rank: int) -> list[Move] | None:
-        """Return the moves from the step to `later`, or None if the pipeline may differ there."""
-        if not self.later:
-            return None
+    def onward(self, last: int, rank: int) -> list[Move] | None:
+        """Return the moves from the step to `last`, or None if the pipeline may differ there."""
         rest = [entry for entry in self.entries if entry["number"] > self.entry["number"]]
-        moves = self.between(self.step, self.entry, rest, self.later.step, rank)
+        moves = self.between(self.step, self.entry, rest, last, rank)
         return None if any(move[0] in _NEW_PIPELINE for move in moves) else moves
 
     def is_unchanged_since(self, rank: int) -> bool:
         """Say whether the step's pipeline is the one that the journal ends with."""
-        rest = [entry for entry in self.entries if entry["number"] > self.entry["number"]]
-        moves = self.between(self.step, self.entry, rest, self.entries[-1]["step"] + 1, rank)
-        return not any(move[0] in _NEW_PIPELINE for move in moves)
+        return self.onward(self.entries[-1]["step"] + 1, rank) is not None
 
     def between(
         self, step: int, entry: Entry | None, rest: list[Entry], last: int, rank: int

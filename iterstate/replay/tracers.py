@@ -142,15 +142,11 @@ class IndexedTracer(FileTracer):
     """An index leaves out bad records. They are counted all the same, as a reader counts them."""
 
     def take(self, position: int) -> Origin:
-        index, record = self.record_at(position)
+        index, (file, number) = self.record_at(position)
         files = self.stage.files
         if not files.headers[index].skipped:
-            return record
-        return partial(_counting_bad_records, files, index, record)
-
-
-def _counting_bad_records(files: Any, index: int, record: Record) -> Record:
-    return record._replace(number=record.number + bisect_right(files.gaps(index), record.number))
+            return Record(file, number)
+        return lambda: Record(file, number + bisect_right(files.gaps(index), number))
 
 
 class BatchTracer(Tracer):

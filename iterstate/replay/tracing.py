@@ -46,8 +46,7 @@ class TracingNode(Node):
         return node
 
     def build(self, recipe: Recipe, context: Context) -> Node:
-        node = super().build(recipe, context)
-        return self.adopt(node)  # type: ignore[no-any-return]
+        return self.adopt(super().build(recipe, context))  # type: ignore[no-any-return]
 
     def start_tracer(self) -> Tracer:
         self.tracer = tracer = tracer_for(self.stage)

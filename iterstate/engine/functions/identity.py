@@ -10,16 +10,7 @@ import re
 import sysconfig
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet
-from types import (
-    BuiltinMethodType,
-    CodeType,
-    FunctionType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    MethodWrapperType,
-    ModuleType,
-)
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ...store import objects
@@ -37,7 +28,7 @@ _PARAMETER = re.compile(r"<(\d+) (\w+)>")
 
 
 class Difference(NamedTuple):
-    """How a function differs from the saved one. `is_edit` is False if it need only be told."""
+    """How a function differs from the saved one. `is_edit` is False if it is only reported."""
 
     text: str
     is_edit: bool
@@ -78,8 +69,7 @@ class Identity(NamedTuple):
         shown = "function" if self.name == "<lambda>" else f"function, {self.name},"
         for label, code in self.code.items():
             if label in saved.code and _is_edited(saved.code[label], code):
-                what = f"calls {self.shown[label]}, which" if label else "that"
-                what = f"that {what}" if label else what
+                what = f"that calls {self.shown[label]}, which" if label else "that"
                 return Difference(f"has a {shown} {what} was edited", True)
         changed = [name for name, now in self.values.items() if saved.values.get(name, now) != now]
         if not changed:
@@ -141,7 +131,7 @@ class _Walk:
         self.code: dict[str, tuple[str, str]] = {}
         self.used: list[tuple[_Found, bool]] = []  # Each with whether to look into any object.
         self.written: set[Any] = set()  # What the functions change is a counter, and is left out.
-        self.holders: set[Any] = set()  # The ways to those.
+        self.holders: set[Any] = set()  # The variables and objects through which those are reached.
         self.tested: list[_Found] = []
         self.shown: dict[str, str] = {}
         self.seen: dict[Any, Any] = {}
@@ -219,15 +209,14 @@ class _Walk:
 
         def go_on(inner: Any, first: list[_Found], named: dict[str, _Found]) -> None:
             given = {k + len(first) if type(k) is int else k: v for k, v in arguments.items()}
-            self.follow(
-                found._replace(value=inner), dict(enumerate(first)) | named | given, is_root
-            )
+            bound = dict(enumerate(first)) | named | given
+            self.follow(found._replace(value=inner), bound, is_root)
 
         if isinstance(fn, functools.partial):
             prefix = f"{label}: " if label else ""
             first = [_Found(f"{prefix}argument {i + 1}", x) for i, x in enumerate(fn.args)]
             return go_on(fn.func, first, {k: _Found(prefix + k, x) for k, x in fn.keywords.items()})
-        is_method = isinstance(fn, MethodType | BuiltinMethodType | MethodWrapperType)
+        is_method = inspect.ismethod(fn) or inspect.isbuiltin(fn) or inspect.ismethodwrapper(fn)
         owner = getattr(fn, "__self__", None) if is_method else fn
         this = _Found(label.rpartition(".")[0] or label if is_method else label, owner, found.route)
         if isinstance(fn, MethodType) and is_own_code(_unwrapped(fn.__func__)):
@@ -260,7 +249,8 @@ class _Walk:
 
     def read(self, label: str, fn: FunctionType, arguments: Mapping[Any, _Found]) -> None:
         code, is_users = fn.__code__, is_own_code(fn)
-        if code.co_filename.startswith((_ITERSTATE, "<frozen")) or _is_standard(code.co_filename):
+        is_standard = code.co_filename.startswith(_PYTHON) and not _is_installed(code.co_filename)
+        if is_standard or code.co_filename.startswith((_ITERSTATE, "<frozen")):
             reading, digests = None, (values.short_digest(fn.__name__), "")
         else:
             compiled, written = bytecode.read(code), source.read(code, code.co_filename)
@@ -402,10 +392,8 @@ def _look_up(owner: Any, step: Any) -> Any:
     """Return an attribute or item. A property is not run, as it may open or load something."""
     try:
         if isinstance(step, Key):
-            is_there = isinstance(owner, list | tuple) or (
-                isinstance(owner, Mapping) and step.value in owner
-            )
-            return owner[step.value] if is_there else _MISSING
+            has_key = isinstance(owner, Mapping) and step.value in owner
+            return owner[step.value] if has_key or isinstance(owner, list | tuple) else _MISSING
         if isinstance(owner, super):
             return _inherited(owner, step)
         found = inspect.getattr_static(owner, step, _MISSING)
@@ -413,13 +401,10 @@ def _look_up(owner: Any, step: Any) -> Any:
             return MethodType(getattr(found, "fget", None) or found.func, owner)  # type: ignore[union-attr]
         if found is _MISSING:  # Objects that hold settings often look them up themselves.
             return _MISSING if isinstance(owner, ModuleType) else getattr(owner, step)
-        is_field = isinstance(found, MemberDescriptorType) or isinstance(owner, tuple)
+        is_field = inspect.ismemberdescriptor(found) or isinstance(owner, tuple)
         is_bound = callable(found) or isinstance(found, classmethod)
-        return (
-            getattr(owner, step)
-            if is_field or is_bound or not hasattr(type(found), "__get__")
-            else _MISSING
-        )
+        is_descriptor = hasattr(type(found), "__get__")
+        return getattr(owner, step) if is_field or is_bound or not is_descriptor else _MISSING
     except Exception:
         return _MISSING
 
@@ -469,12 +454,9 @@ def _unwrapped(fn: Any) -> Any:
 def is_own_code(value: Any) -> bool:
     """Say whether a function or module is in the user's own files, and so may be edited."""
     if isinstance(value, ModuleType):
-        path = vars(value).get("__file__") or ("" if value.__name__ == "__main__" else "<frozen")
-    elif isinstance(value, FunctionType):
-        path = value.__code__.co_filename
-    else:
-        return False
-    return _is_own_file(path)
+        path = vars(value).get("__file__")
+        return _is_own_file(path) if path else value.__name__ == "__main__"
+    return isinstance(value, FunctionType) and _is_own_file(value.__code__.co_filename)
 
 
 def _is_own_file(path: str) -> bool:
@@ -483,10 +465,6 @@ def _is_own_file(path: str) -> bool:
 
 def _is_installed(path: str) -> bool:
     return "site-packages" in path or "dist-packages" in path
-
-
-def _is_standard(path: str) -> bool:
-    return path.startswith(_PYTHON) and not _is_installed(path)
 
 
 def _only_reads(method: str) -> bool:

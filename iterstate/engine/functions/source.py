@@ -31,15 +31,10 @@ os.register_at_fork(
 _NOT_CODE = {"annotation", "returns", "ctx", "kind", "type_comment", "type_params"}
 _LEAVES = (ast.Return, ast.Yield, ast.YieldFrom, ast.Raise, ast.Assert, ast.Break, ast.Continue)
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
-_PRINTS = {
-    *("print", "pprint", "log", "debug", "info", "warn", "warning", "error", "exception"),
-    "critical",
-}
-_REPORTS = {
-    *_PRINTS,
-    *("write", "writelines", "writerow", "write_text", "write_bytes", "dump", "flush"),
-    *("makedirs", "mkdir", "touch", "sleep"),
-}
+_LOGS = {"log", "debug", "info", "warn", "warning", "error", "exception", "critical"}
+_WRITES = {"write", "writelines", "writerow", "write_text", "write_bytes", "dump", "flush"}
+_PRINTS = {*_LOGS, "print", "pprint"}
+_REPORTS = {*_PRINTS, *_WRITES, "makedirs", "mkdir", "touch", "sleep"}
 
 
 @functools.lru_cache(4096)
@@ -77,10 +72,10 @@ def _definitions(text: str, flags: int) -> dict[tuple[int, str], list[tuple[Code
     for code in codes:  # The list grows as inner functions are found.
         codes += bytecode.nested(code)
         key = code.co_firstlineno, code.co_name
-        rivals = nodes.get(key, [])
-        if len(rivals) > 1:  # Of the lambdas on one line, it is the innermost around its code.
-            rivals = [node for node in rivals if _encloses(node, code)][-1:]
-        found.setdefault(key, []).extend((code, node) for node in rivals)
+        candidates = nodes.get(key, [])
+        if len(candidates) > 1:  # Of the lambdas on one line, take the innermost around its code.
+            candidates = [node for node in candidates if _encloses(node, code)][-1:]
+        found.setdefault(key, []).extend((code, node) for node in candidates)
     return found
 
 
@@ -120,10 +115,8 @@ class _Spelling:
                 return ["except", self.of(kind), self.of(body)]
             case ast.AST():
                 fields = [(n, self.of(v)) for n, v in ast.iter_fields(node) if n not in _NOT_CODE]
-                return [
-                    type(node).__name__,
-                    *(pair for pair in fields if pair[1] not in (None, [])),
-                ]
+                present = (pair for pair in fields if pair[1] not in (None, []))
+                return [type(node).__name__, *present]
         return node
 
     def is_idle(self, node: Any) -> bool:

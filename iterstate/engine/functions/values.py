@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ _vocabularies = weakref.WeakKeyDictionary[Any, tuple[int, str | None]]()
 
 
 class _NotPlain(Exception):
-    pass
+    """A value holds something that `plain_digest` does not cover."""
 
 
 def short_digest(spelled: Any) -> str:
@@ -116,7 +116,7 @@ def _array(array: Any, limit: int) -> Any:
 
 
 class _Enough(Exception):
-    pass
+    """The limit of an object's parts has been reached."""
 
 
 def object_digest(value: Any, limit: int, describe: Callable[[Any], Any]) -> str | None:
@@ -125,10 +125,6 @@ def object_digest(value: Any, limit: int, describe: Callable[[Any], Any]) -> str
     There is none for what cannot be pickled, such as a client, a file or a progress bar.
     """
     digest, budget = xxhash.xxh3_64(), iter(range(limit))
-
-    class Sink:
-        def write(self, data: Any) -> None:
-            digest.update(data)
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Any) -> Any:
@@ -148,7 +144,7 @@ def object_digest(value: Any, limit: int, describe: Callable[[Any], Any]) -> str
                 return plain_digest(part, limit) or ""
             return _wrapped_tokenizer(part) if hasattr(type(part), "padding_side") else None
 
-    pickler = Pickler(Sink(), 5)
+    pickler = Pickler(SimpleNamespace(write=digest.update), 5)
     pickler.fast = True  # Otherwise equal values would differ by which of their parts are shared.
     try:
         pickler.dump(value)

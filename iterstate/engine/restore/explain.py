@@ -1,7 +1,5 @@
 """What a refused restore says: the `allow` that it needs, and both pipelines side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple, TypeVar
@@ -70,9 +68,8 @@ class _Call(NamedTuple):
         names = [name for name in self.values if not name.startswith("_")]
         names = [name for i, name in enumerate(names) if name in differing or not (i or self.shown)]
         arguments = [f"{name}={brief(self.values[name])}" for name in names]
-        return printable(
-            f"{self.prefix}{self.kind}({', '.join(filter(None, [self.shown, *arguments]))})"
-        )
+        listed = ", ".join(filter(None, [self.shown, *arguments]))
+        return printable(f"{self.prefix}{self.kind}({listed})")
 
 
 _Pair = tuple[_Call | None, _Call | None]
@@ -89,10 +86,8 @@ def side_by_side(saved: SavedStage, node: RunningStage) -> str:
         lambda call: (call.kind, repr(call.values)),
         lambda call: call.kind,
     ]
-    pairs = _align(
-        list(_saved_calls(saved, chains, with_functions, "")), list(_present_calls(node, "")), keys
-    )
-    rows = [_row(*pair) for pair in pairs]
+    old, new = list(_saved_calls(saved, chains, with_functions, "")), list(_present_calls(node, ""))
+    rows = [_row(*pair) for pair in _align(old, new, keys)]
     if all(mark == " " for mark, _, _ in rows):
         return ""
     rows.insert(0, (" ", "saved", "present"))
@@ -114,10 +109,10 @@ def _align(old: list[_Call], new: list[_Call], keys: list[Callable[[_Call], Any]
     key, pairs = keys[0], list[_Pair]()
     matcher = SequenceMatcher(None, list(map(key, old)), list(map(key, new)), autojunk=False)
     for tag, a, b, c, d in matcher.get_opcodes():
-        equal = tag == "equal"
-        pairs += (
-            zip(old[a:b], new[c:d], strict=True) if equal else _align(old[a:b], new[c:d], keys[1:])
-        )
+        if tag == "equal":
+            pairs += zip(old[a:b], new[c:d], strict=True)
+        else:
+            pairs += _align(old[a:b], new[c:d], keys[1:])
     return pairs
 
 
@@ -130,9 +125,8 @@ def _saved_calls(
     if saved.kind != CATCH_UP:
         name = functions_in(saved).get("fn", ["..." if saved.kind in with_functions else ""])[0]
         shown = (saved.traits or {}).get("paths", name)
-        yield _Call(
-            indent + "." * (len(inputs) == 1), saved.kind, shown, saved.settings | saved.data
-        )
+        prefix = indent + "." * (len(inputs) == 1)
+        yield _Call(prefix, saved.kind, shown, saved.settings | saved.data)
 
 
 def _present_calls(node: RunningStage, indent: str) -> Iterator[_Call]:
@@ -142,9 +136,8 @@ def _present_calls(node: RunningStage, indent: str) -> Iterator[_Call]:
         yield from _present_calls(upstream, indent + "  " * (len(inputs) > 1))
     if not recipe.plan.speed_only:
         shown = traits_of(recipe).get("paths") or _function(recipe)
-        yield _Call(
-            indent + "." * (len(inputs) == 1), recipe.kind, shown, recipe.settings | recipe.data
-        )
+        prefix = indent + "." * (len(inputs) == 1)
+        yield _Call(prefix, recipe.kind, shown, recipe.settings | recipe.data)
 
 
 def _function(recipe: Recipe) -> str:

@@ -1,7 +1,5 @@
 """Loading a saved stage into a running one: matching, comparing, and passing edits downstream."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...errors import MismatchError, printable
@@ -144,6 +142,7 @@ def _compare_devices(node: RunningStage, saved: SavedStage, rules: RestoreRules)
 
 
 def _pass_through(node: RunningStage, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+    """Ask a stage to accept an edit from upstream, and add what that stage makes of it."""
     try:
         if edit.via:
             node.stage.accept_edit(edit, saved, rules)
@@ -153,8 +152,18 @@ def _pass_through(node: RunningStage, edit: Edit, saved: SavedStage, rules: Rest
         # For an edited function there is another remedy, so only the stage's reason is kept.
         reason = error.args[0].removeprefix(f"{edit.text}. ").partition(". Put it back")[0]
         raise needs_allow("functions", f"{edit.text}. {reason}") from None
-    edit.count(node, node.stage.count_held(edit))
-    edit.pass_through(node.recipe)
+    recipe, plan = node.recipe, node.recipe.plan
+    if (held := node.stage.count_held(edit)) is None:
+        edit.uncounted.append(recipe.kind)
+    elif held:
+        edit.held[node] = held
+    # This stage may turn other values or other draws into other positions.
+    draws_decide_order = (plan.random or not plan.kind) and not plan.optional
+    edit.shifts |= not (recipe.one_to_one or plan.ignores_values)
+    edit.shifts |= edit.rekeys and draws_decide_order
+    edit.rekeys &= plan.random_base is None
+    if not recipe.role.only_drops and recipe.functions.identities():  # It picks the keys.
+        edit.other_keys = False
 
 
 def _load_as_added(node: RunningStage, saved: SavedStage, key: Any, rules: RestoreRules) -> None:

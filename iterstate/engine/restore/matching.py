@@ -6,8 +6,6 @@ matching pairs the most stages of one kind, then the most with equal settings, a
 with equal functions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -177,10 +175,10 @@ def _adopt(upper: list[Recipe], adopter: Recipe, saved: SavedStage, name: str) -
     if not found:
         return None
     fit, matching = max(found.values(), key=lambda pair: pair[0])
-    rivals = [key for key in found if found[key][0] == fit or not any(fit[:2])]
-    if len(rivals) > 1:
+    tied = [key for key in found if found[key][0] == fit or not any(fit[:2])]
+    if len(tied) > 1:
         raise MismatchError(
-            f"the saved stages could be any of the inputs {rivals} of the new {adopter.kind} up to "
+            f"the saved stages could be any of the inputs {tied} of the new {adopter.kind} up to "
             f"{name} so the restore cannot tell which goes on. Make the change in two steps, with "
             f"a save in between: first a {adopter.kind} of the old pipeline alone, then the rest"
         )

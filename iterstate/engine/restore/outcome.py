@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..recipe import Recipe
-
 
 @dataclass
 class Edit:
@@ -42,22 +40,6 @@ class Edit:
     held: dict[Any, int] = field(default_factory=dict)
     uncounted: list[str] = field(default_factory=list)
     via: Any = None
-
-    def count(self, node: Any, held: int | None) -> None:
-        if held is None:
-            self.uncounted.append(node.recipe.kind)
-        elif held:
-            self.held[node] = held
-
-    def pass_through(self, recipe: Recipe) -> None:
-        """Note whether the stage of `recipe` turns other values or draws into other positions."""
-        plan = recipe.plan
-        draws_decide_order = (plan.random or not plan.kind) and not plan.optional
-        self.shifts |= not (recipe.one_to_one or plan.ignores_values)
-        self.shifts |= self.rekeys and draws_decide_order
-        self.rekeys &= plan.random_base is None
-        if not recipe.role.only_drops and recipe.functions.identities():  # It picks the keys.
-            self.other_keys = False
 
 
 @dataclass(slots=True)

@@ -1,10 +1,8 @@
-"""Starting a pass again, after a mend that changes its order, such as a corrected seed.
+"""Starting a pass again, after a change that gives it another order, such as a corrected seed.
 
 No place in the new order matches the saved one. So with `allow={"stages"}` the pipeline goes back
 to the start of its epoch, and each `repeat` to the start of its pass.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,8 +13,6 @@ from ..recipe import Recipe, keyed
 from ..saved import SavedStage, to_saved
 from .matching import changes, required_part
 from .rules import RestoreRules
-
-_AGAIN = "so the order is another, and the pass starts again"
 
 
 class _Pair(NamedTuple):
@@ -32,7 +28,7 @@ def restarted(recipe: Recipe, given: list[SavedStage], rules: RestoreRules) -> S
     """Return the state to load in place of those `given`, if the order of the pass has changed."""
     ranks = [list(_pairs(recipe, tree)) for tree in given]
     found = [_new_order(pairs) for pairs in ranks if not any(map(_is_other_shard, pairs))]
-    text, undo = found[0] if found and all(found) else ("", "")  # type: ignore[misc]
+    text, undo = found[0] if found and all(found) else ("", "Undo that")  # type: ignore[misc]
     text = text or _realigned(recipe, given[0])
     if "stages" in rules.allow and recipe.shards:  # A rank whose own seed stays has to follow.
         ranks = [list(_pairs(recipe, tree)) for tree in rules.all_ranks()]
@@ -44,10 +40,8 @@ def restarted(recipe: Recipe, given: list[SavedStage], rules: RestoreRules) -> S
             text = "all ranks had read the same shard"
     if not text:
         return None
-    rules.require(
-        "stages", f"{text}, {_AGAIN}" if "stages" in rules.allow else text, undo=undo or "Undo that"
-    )
-    rules.outcome.warnings.append(f"{text}, {_AGAIN}")
+    rules.require("stages", text, undo=undo)
+    rules.outcome.warnings.append(f"{text}, so the order is another, and the pass starts again")
     for change in _changed_data(ranks[0]):
         rules.accept_if_allowed("data", change)
     passes: dict[Any, int] = {}

@@ -109,7 +109,7 @@ class RestoreRules(NamedTuple):
 
         def move(leaf: Any) -> Any:
             if type(leaf) is Withheld:
-                return leaf.whole(moves)
+                return leaf.with_secret(moves)
             if not isinstance(leaf, str | PathLike) or str(leaf) not in moves:
                 return leaf
             kind: Any = type(leaf)

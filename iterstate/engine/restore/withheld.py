@@ -7,7 +7,7 @@ that is. The restore takes the URL as the pipeline gives it then, and so with a 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -20,13 +20,13 @@ _BLOCK = 256
 
 
 class Withheld(str):
-    """The public form of a URL in a state that is being loaded. `RestoreRules.relocate` ends it."""
+    """The public form of a URL in a state that is being loaded, until `RestoreRules.relocate`."""
 
     mark: Mark
     search: _Search
     found: Any = None
 
-    def whole(self, moves: Mapping[str, str]) -> Any:
+    def with_secret(self, moves: Mapping[str, str]) -> Any:
         """Return the URL with its secret. The stage's upstream must have been loaded."""
         self.search.run(moves)
         if self.found is not None:
@@ -60,7 +60,7 @@ class _Search:
 
     def __init__(self, node: RunningStage) -> None:
         self.node, self.wanted = node, dict[str, list[Withheld]]()
-        self.has_rivals = False  # Whether different URLs with one public form have been seen.
+        self.is_ambiguous = False  # Whether different URLs with one public form have been seen.
 
     def run(self, moves: Mapping[str, str]) -> None:
         if not self.wanted:
@@ -72,31 +72,25 @@ class _Search:
         # A source that listed a URL may be one that this very stage is about to open for it.
         wanted = (one for some in self.wanted.values() for one in some)
         missing = [x for x in wanted if not (x.mark.is_listed and (x.found or x in moves))]
-        self.has_rivals = False
+        self.is_ambiguous = False
         for node in upstream:  # The sources come first, as they are the cheapest to read again.
             if any(one.found is None for one in missing):
                 self.look_in(node, missing)
         self.wanted = {}
 
     def look_in(self, node: RunningStage, missing: list[Withheld]) -> None:
-        with contextlib.closing(_given_so_far(node)) as blocks:
-            for block in blocks:
+        """Search the elements that a stage has given in this pass, by reading a copy of it."""
+        with contextlib.closing(node.inline_copy()) as copy:
+            while block := copy.read(min(_BLOCK, node.position - copy.position)):
                 for _, leaf in trees.leaves(block):
                     if isinstance(leaf, urls.UrlWithOptions) or urls.is_signed(leaf):
                         self.offer(leaf, urls.public_form(leaf))
-                if not self.has_rivals and all(one.found is not None for one in missing):
+                if not self.is_ambiguous and all(one.found is not None for one in missing):
                     return
 
     def offer(self, url: Any, public: str) -> None:
         for one in self.wanted.get(public, ()):
             check = urls.check_of(url)
-            self.has_rivals |= one.found is not None and check != urls.check_of(one.found)
+            self.is_ambiguous |= one.found is not None and check != urls.check_of(one.found)
             if one.found is None or check == one.mark.check:
                 one.found = url
-
-
-def _given_so_far(node: RunningStage) -> Generator[list[Any], None, None]:
-    """Yield the elements that a stage has given in this pass, from a copy of it."""
-    with contextlib.closing(node.inline_copy()) as copy:
-        while block := copy.read(min(_BLOCK, node.position - copy.position)):
-            yield list(block)

@@ -5,8 +5,6 @@ it on timing, and is off while it has none. That times every call of a slow pipe
 a quick one. The elements between two bursts are charged at the rates of the second.
 """
 
-from __future__ import annotations
-
 import math
 import resource
 from collections import Counter, defaultdict

@@ -4,8 +4,6 @@ A running mix's counts follow from its own state. Whatever drops a mix, as the e
 keeps that mix's last counts in its own state.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import chain, repeat
 from typing import Any

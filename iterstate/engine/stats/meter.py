@@ -48,11 +48,6 @@ class Meter:
         path = (*self.path, (key, "" if recipe.plan.implicit else recipe.kind))
         return Meter(self.stats, None if runs_elsewhere else self.clock, path)
 
-    @property
-    def position(self) -> int:
-        node = self.node
-        return node.position if node else 0
-
     def elements(self) -> int:
         """Return how many the node has made, until it is closed."""
         if (node := self.node) and self.counts and self.is_steady:
@@ -112,9 +107,8 @@ class Meter:
         """Charge this stage for making the elements, unless the block is from further upstream."""
         if type(block.make) is _Timed:
             return block
-        return LazyBlock(
-            block.items, _Timed(self, block.make), block.stack and _Timed(self, block.stack)
-        )
+        stack = block.stack and _Timed(self, block.stack)
+        return LazyBlock(block.items, _Timed(self, block.make), stack)
 
     def counted(self, node: RunningStage, elements: Iterable[Any]) -> tuple[Iterable[Any], Any]:
         """Return the `items` and `make` of an available block that counts what is taken of it."""

@@ -79,9 +79,8 @@ class Gauge(Protocol):
     """The meter of an open node, whose elements are not yet in its row."""
 
     row: Row
+    node: Any  # It is None once the node is closed.
 
-    @property
-    def position(self) -> int: ...
     def elements(self) -> int: ...
 
 
@@ -117,9 +116,7 @@ class Stats:
         for gauge in self.gauges.copy():
             if gauge.row in elements:
                 elements[gauge.row] += gauge.elements()
-        return {
-            path: Figures(elements[row], row.seconds, row.skipped) for path, row in rows.items()
-        }
+        return {at: Figures(elements[row], row.seconds, row.skipped) for at, row in rows.items()}
 
     def next_update(self) -> Update:
         """Return what each stage has done since the last call, and the details of a new one."""
@@ -156,7 +153,8 @@ class Stats:
         self.began_midway |= is_new
         try:
             yield
-            self.began_midway &= was_midway or any(one.position for one in self.gauges.copy())
+            nodes = (gauge.node for gauge in self.gauges.copy())
+            self.began_midway &= was_midway or any(node and node.position for node in nodes)
         finally:
             for path, after in self._measure().items():
                 self._add(path, *before.get(path, Figures()).minus(after))

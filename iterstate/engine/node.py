@@ -324,9 +324,9 @@ class Node:
 
 
 @contextlib.contextmanager
-def running(recipe: Recipe, context: Context, node_class: type[Node] = Node) -> Iterator[Node]:
+def running(recipe: Recipe, context: Context) -> Iterator[Node]:
     """Run a pipeline outside any iterator. The context's `Run` is closed with it."""
-    with contextlib.closing(context.run), contextlib.closing(node_class(recipe, context)) as node:
+    with contextlib.closing(context.run), contextlib.closing(Node(recipe, context)) as node:
         yield node
 
 

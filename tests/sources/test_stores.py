@@ -101,6 +101,14 @@ def test_a_remote_file_that_is_replaced_is_never_spliced(store):
     assert_replacement_is_noticed(f"{url}/f", options, functools.partial(write, "f"))
 
 
+def test_a_remote_file_that_is_rewritten_at_its_size_is_indexed_anew(proxied_s3, cache):
+    url, options, _, fs = proxied_s3
+    text = "".join(f"{n}\n" for n in range(40_000))
+    for content, length in (text, 40_000), (text.replace("\n10000\n", "\n10\n11\n"), 40_001):
+        fs.pipe(f"{url}/a", content.encode())
+        assert len(its.read_jsonl(f"{url}/a", indexed=True, storage_options=options)) == length
+
+
 def test_a_remote_file_that_shrinks_is_a_data_error(store):
     url, options, _, write = store
     write("f", text(lines(4500)))

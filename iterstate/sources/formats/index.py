@@ -47,7 +47,8 @@ class Signature(NamedTuple):
 
 def signature_of(file: File) -> Signature:
     """Return the signature of a file, which has to be one that can be indexed."""
-    size, version, sample = file.size, str(file.stamp.version), file.sample()
+    sample = file.sample()  # First, as a remote file's version comes with its first bytes.
+    size, version = file.size, str(file.stamp.version)
     if kind := file.compression():
         raise DataError(
             f"{quoted(file.path)} is compressed with {kind}, so its records cannot be read by "

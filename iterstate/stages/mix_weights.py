@@ -78,7 +78,10 @@ def empty_source(name: str) -> ValueError:
 
 
 def extent(inputs: dict[str, Recipe], all_weights: list[Shares], stop: str) -> tuple[Any, bool]:
-    """Return the length of a mix, or None if that is unknown, and whether it is endless."""
+    """Return the length of a mix, or None if that is unknown, and whether it is endless.
+
+    Raise if a repeated source is known to be empty, and so cannot get its share.
+    """
     used = {name: one for name, one in inputs.items() if any(w[name] for w in all_weights)}
     for name, recipe in used.items():
         if is_repeated(recipe) and _is_empty(recipe):

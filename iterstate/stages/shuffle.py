@@ -53,6 +53,7 @@ class Shuffle(IndexedSource):
         return self.span_ends
 
     def permuted(self, positions: Positions) -> Positions:
+        """Return the upstream's position for each of the output's."""
         starts = (0, *self.span_ends[:-1])
         if not self.permutations:
             key = self.node.random_key(self.seed, per_epoch=self.reshuffle)

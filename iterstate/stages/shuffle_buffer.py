@@ -31,7 +31,7 @@ class ShuffleBuffer(Stage):
         self.upstream: Node = upstream
         self.size, self.key = size, self.node.random_key(seed, per_epoch=reshuffle)
         self.slots, self.fractions = draws.Draws(self.key, size), draws.Draws(self.key)
-        self.held: list[Any] = []
+        self.held: list[Any] = []  # The buffer. With an arrival, it makes `size` candidates.
         self.read_upstream: Callable[[int], Block] = upstream.read
         self.hand_out: Callable[[list[Any]], list[Any]] = list
 

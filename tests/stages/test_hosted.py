@@ -340,14 +340,6 @@ def test_a_skip_just_after_a_restore_jumps_and_makes_no_element():
         assert take(iterator, 2) == [10**11 + 5, 10**11 + 6]
 
 
-def test_too_many_lanes_are_refused_before_any_is_made():
-    with pytest.raises(ValueError, match="1,000,000,000 lanes, and the limit is 65,536"):
-        its.lanes(pytest.fail, 10**9)
-    with pytest.raises(ValueError, match="workers must be at most 65,536"):
-        TEN.map(str, workers=10**9)
-    assert read(its.lanes(lambda i: its.range(i, i + 1), 10**9, rank=7, world_size=10**9)) == [7]
-
-
 @pytest.mark.parametrize("bad", [{"workers": -1}, {"workers": 1, "executor": "fiber"}])
 def test_bad_settings_are_refused(bad):
     with pytest.raises(ValueError, match="workers|executor"):

@@ -230,9 +230,7 @@ class Ledger(LoopSource, Generic[T]):
         if not own and isinstance(self._wrapped, Iterator):
             with contextlib.suppress(MismatchError):  # The load below explains that better.
                 states = _caught_up(states, self._wrapped._recipe)
-        next_ticket, held = (
-            (own[0]["next_ticket"], dict(own[0]["open"])) if own else self._share_of(states)
-        )
+        next_ticket, held = self._tickets_from(own, states)
         all_states = options.all_states
         inner = options._replace(changes=[] if options.changes is None else options.changes)
         inner = inner._replace(all_states=all_states and (lambda: _sources(all_states())))
@@ -251,8 +249,10 @@ class Ledger(LoopSource, Generic[T]):
 
         return commit
 
-    def _share_of(self, states: list[Any]) -> tuple[int, dict[int, T]]:
-        """Deal out all ranks' open tickets at another world size."""
+    def _tickets_from(self, own: list[Any], states: list[Any]) -> tuple[int, dict[int, T]]:
+        """Take this rank's own tickets, or deal out all ranks' open ones at another world size."""
+        if own:
+            return own[0]["next_ticket"], dict(own[0]["open"])
         held = {ticket: x for state in states for ticket, x in state["open"].items()}
         ours = sorted(held)[self._index :: self._count]
         return max(s["next_ticket"] for s in states) + self._index, {t: held[t] for t in ours}

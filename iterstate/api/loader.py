@@ -177,10 +177,8 @@ class Loader(LoopSource, Generic[T]):
         self._iterator._runner.run.looks_ahead = True
         before, has_more = generators.capture(), self._look_ahead()
         if generators.drawn_since(before):
-            self._to_watch, after = (
-                float("inf"),
-                (info._replace(generators=before), position, stages),
-            )
+            self._to_watch = float("inf")
+            after = info._replace(generators=before), position, stages
         self._to_watch, self._watch_at = self._to_watch - 1, time.monotonic() + _WATCH_SECONDS
         return after if has_more else None
 

@@ -5,6 +5,7 @@ and `verify`, and `common.py` what several need.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -67,7 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = vars(_parser().parse_args(argv))
         run, as_json = options.pop("run"), options.pop("json", False)
-        report: Report = run(**options)
+        # Keep the prints of the user's code out of the report. The demo has prints of its own.
+        with contextlib.redirect_stdout(sys.stdout if run is demo.run else sys.stderr):
+            report: Report = run(**options)
         lines = [json.dumps(report.data, indent=2)] if as_json else map(printable, report.lines)
         encoding = sys.stdout.encoding or "utf-8"
         for line in lines:

@@ -44,7 +44,8 @@ def ls(directory: str) -> Report:
     for row in rows:
         if row["ok"]:
             names = ", ".join(row["items"][:8]) + ", ..." * (len(row["items"]) > 8)
-            names = f"{_score_text(row):>12}  " * scored + names
+            score = f"{float(row['score']):.6g}" if "score" in row else "-"
+            names = f"{score:>12}  " * scored + names
             names += "".join(f"  <- best ({order})" for order in row.get("best", ()))
             details = f"{row['time'][:19].replace('T', ' ')}  {row['world_size']:>5}"
             lines.append(f"{row['step']:>10}  {details}  {size_text(row['bytes']):>10}  {names}")
@@ -54,10 +55,6 @@ def ls(directory: str) -> Report:
     lines += [f"set aside: {folder}" for folder in sorted(catalog.set_aside)]
     data = {"checkpoints": rows, "set_aside": sorted(catalog.set_aside)}
     return Report(all(row["ok"] for row in rows), data, lines)
-
-
-def _score_text(row: Row) -> str:
-    return f"{float(row['score']):.6g}" if "score" in row else "-"
 
 
 class _WithProgress:

@@ -2,11 +2,10 @@
 
 import contextlib
 import math
-import sys
 import textwrap
 import threading
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -27,33 +26,6 @@ _GRACE_SECONDS = 1.0  # How long a read may go on after the time is up.
 _LEAST_EXPLAINED = 0.5  # The stages of a pipeline with no overhead explain all its time, or more.
 
 
-class _Progress:
-    """How far the run has come. Another thread draws it, so that a long read does not stop that."""
-
-    def __init__(self) -> None:
-        self.start, self.elements = perf_counter(), 0
-        self.first_seconds: float | None = None
-
-    @contextlib.contextmanager
-    def shown(self, seconds: float) -> Generator[None, None, None]:
-        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-        done = threading.Event()
-
-        def draw() -> None:
-            while not done.wait(0.2):
-                bar.n = min(perf_counter() - self.start, seconds)
-                bar.set_postfix_str(f"{self.elements:,} elements")
-
-        with progress_bar("Profiling", seconds, bar_format=layout) as bar:
-            (thread := threading.Thread(target=draw, daemon=True)).start()
-            self.start = perf_counter()
-            try:
-                yield
-            finally:
-                done.set()
-                thread.join()
-
-
 class _Measured(NamedTuple):
     elements: int
     seconds: float
@@ -67,17 +39,16 @@ def run(target: str, seconds: float, elements: int | None) -> Report:
         raise UsageError(f"--seconds must be a number above 0, not {seconds}")
     if elements is not None and elements < 1:
         raise UsageError(f"--elements must be at least 1, not {elements}")
-    with contextlib.redirect_stdout(sys.stderr):  # Keep the user's prints out of the report.
-        iterator = _iterator_of(target)
-        try:
-            measured = _measure(iterator, seconds, elements or math.inf)
-        except (Exception, SystemExit) as error:
-            return failure(f"{target} {raised(error)}")
-        if not measured.elements and measured.seconds < seconds:
-            return failure(f"{target} gave no elements, so there is nothing to profile")
-        rows = _rows(measured)
-        path = max(rows, key=lambda path: rows[path]["share"])
-        behavior = behavior_of(iterator._recipe, path, max(seconds, _GRACE_SECONDS))
+    iterator = _iterator_of(target)
+    try:
+        measured = _measure(iterator, seconds, elements or math.inf)
+    except (Exception, SystemExit) as error:
+        return failure(f"{target} {raised(error)}")
+    if not measured.elements and measured.seconds < seconds:
+        return failure(f"{target} gave no elements, so there is nothing to profile")
+    rows = _rows(measured)
+    path = max(rows, key=lambda path: rows[path]["share"])
+    behavior = behavior_of(iterator._recipe, path, max(seconds, _GRACE_SECONDS))
     data = {
         "ok": measured.elements > 0,
         "elements": measured.elements,
@@ -106,16 +77,16 @@ def _iterator_of(target: str) -> Iterator[Any]:
 
 
 def _measure(iterator: Iterator[Any], seconds: float, elements: float) -> _Measured:
-    stats, progress = iterator._runner.stats, _Progress()
+    stats, count, first_seconds = iterator._runner.stats, 0, None
     before = stats.stages()  # The function may have read from it.
     with iterator:
-        with progress.shown(seconds), time_limit(seconds + _GRACE_SECONDS):
+        with _progress_shown(seconds, lambda: count), time_limit(seconds + _GRACE_SECONDS):
             start = perf_counter()
             for _ in iterator:
-                progress.elements += 1
+                count += 1
                 elapsed = perf_counter() - start
-                progress.first_seconds = progress.first_seconds or elapsed
-                if elapsed >= seconds or progress.elements >= elements:
+                first_seconds = first_seconds or elapsed
+                if elapsed >= seconds or count >= elements:
                     break
         elapsed = perf_counter() - start
     stages = {path: now.minus(before.get(path, Figures())) for path, now in stats.stages().items()}
@@ -123,7 +94,27 @@ def _measure(iterator: Iterator[Any], seconds: float, elements: float) -> _Measu
     for path, host in stats.details.items():
         if not path[-1][1]:  # The workers of `lanes` belong to an implicit stage around each lane.
             details[path[:-1]] = host._replace(inputs=stats.details[path[:-1]].inputs)
-    return _Measured(progress.elements, elapsed, progress.first_seconds, stages, details)
+    return _Measured(count, elapsed, first_seconds, stages, details)
+
+
+@contextlib.contextmanager
+def _progress_shown(seconds: float, count: Callable[[], int]) -> Generator[None, None, None]:
+    """Show how far the run has come. Another thread draws it, so a long read does not stop that."""
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    done = threading.Event()
+
+    def draw(start: float) -> None:
+        while not done.wait(0.2):
+            bar.n = min(perf_counter() - start, seconds)
+            bar.set_postfix_str(f"{count():,} elements")
+
+    with progress_bar("Profiling", seconds, bar_format=layout) as bar:
+        (thread := threading.Thread(target=draw, args=[perf_counter()], daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
 
 def _rows(measured: _Measured) -> dict[Path, Row]:

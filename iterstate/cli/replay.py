@@ -1,7 +1,6 @@
 """`iterstate replay`: print the element that a run was given at a step, or its records."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
@@ -31,20 +30,19 @@ def run(
     name = _source_at(manifest, step) if item is None else item
     if name not in manifest.items:
         raise UsageError(f"the run has no item {quoted(name)}, only {list(manifest.items)}")
-    with contextlib.redirect_stdout(sys.stderr):  # Keep the user's prints out of the report.
-        _, made = call_target(target)
-        if isinstance(made, Pipeline):
-            made = Loader(made) if kinds.get(name) == "Loader" else iter(made)
-        if iterator_of(made) is None:
-            found = type(made).__name__
-            raise UsageError(f"{quoted(target)} must return a Pipeline or its.Loader, not {found}")
-        saver = Saver(directory, {name: made})
-        try:
-            result = (saver.origins if origins else saver.replay)(step, name, rank=rank)
-        except (Exception, SystemExit) as error:
-            if isinstance(error, Error | ValueError):
-                raise
-            raise UsageError(f"{quoted(target)} raises {error!r}") from error
+    _, made = call_target(target)
+    if isinstance(made, Pipeline):
+        made = Loader(made) if kinds.get(name) == "Loader" else iter(made)
+    if iterator_of(made) is None:
+        found = type(made).__name__
+        raise UsageError(f"{quoted(target)} must return a Pipeline or its.Loader, not {found}")
+    saver = Saver(directory, {name: made})
+    try:
+        result = (saver.origins if origins else saver.replay)(step, name, rank=rank)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Error | ValueError):
+            raise
+        raise UsageError(f"{quoted(target)} raises {error!r}") from error
     data: Row = {"step": step, "item": name, "saved": step <= catalog.steps[-1]}
     data |= {"origins": result} if origins else {"element": jsonable(result)}
     lines = _records(result) if origins else list(_describe(result, "", ""))

@@ -1,5 +1,6 @@
 """What the integrations share: a trainer's batches, a file for each rank, and a version check."""
 
+import contextlib
 import copy
 import json
 import re
@@ -12,7 +13,6 @@ import numpy as np
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
 from ..engine.recipe import recipe_of
-from ..engine.resumable import Resumable, merge_states
 from ..errors import CorruptError, MismatchError, need, quoted
 from ..stages.to_device import move_all
 from ..store import frameworks, generators
@@ -142,12 +142,15 @@ def read_rank_files(folder: Any, rank: int, world_size: int) -> tuple[list[Any],
     return states, size != world_size
 
 
-def load_rank_files(
-    item: Resumable, folder: Any, rank: int, world_size: int, allow: frozenset[str]
-) -> None:
-    """Load this rank's state, or the states of all ranks if the world size has changed."""
-    states, resized = read_rank_files(folder, rank, world_size)
-    item._load(merge_states(states), allow, resized=resized)
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value during a block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def need_supported(name: str) -> Any:

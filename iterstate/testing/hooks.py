@@ -40,16 +40,13 @@ class HookCheck:
         if recipe.length is not None:
             wrong = self.count != min(recipe.length, self.limit)
             self.report("length", wrong and f"gives {self.count} elements, not {recipe.length}")
+        allows_resharding = recipe.plan.allows_resharding and is_users(recipe)
         for hook, step, applies in [
             ("read(n), where read(a) then read(b) must equal read(a + b)", self.read, True),
             ("read_selected", self.read_selected, recipe.stage._implements("read_selected")),
             ("read_at", self.read_at, recipe.indexed),
             ("read_available", self.read_available, recipe.stage._implements("read_available")),
-            (
-                "allows_resharding",
-                self.read_without_state,
-                recipe.plan.allows_resharding and is_users(recipe),
-            ),
+            ("allows_resharding", self.read_without_state, allows_resharding),
         ]:
             for size in (2, 7, self.limit) if applies else ():
                 self.report(hook, first_failure(self.in_steps(step, size), self.expected))

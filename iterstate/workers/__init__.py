@@ -18,7 +18,7 @@ from .pool.sizing import ClusterTaskSizer, TaskSizer
 from .transport.worker import Seat, Worker
 
 if TYPE_CHECKING:
-    from .hosting.dispatcher import Dispatcher
+    from .hosting.remote_pipeline import Dispatcher
 
 MOST_AT_ONCE = 1 << 16  # The most workers of one stage, and the most lanes of one rank.
 
@@ -97,7 +97,7 @@ def dispatcher_for(
 
     A thread or process has a dispatcher of its own. An executor or a cluster has one for all.
     """
-    from .hosting.dispatcher import Dispatcher
+    from .hosting.remote_pipeline import Dispatcher
 
     which, size = (number % workers, 1) if isinstance(executor, str) else (0, workers)
     key = which, *_key(context, workers, executor, depth)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.resumable import Resumable, allowances
+from ...engine.resumable import Resumable, allowances, merge_states
 from ...errors import need
 from ...store import frames
-from ..common import load_rank_files, write_rank_file
+from ..common import read_rank_files, write_rank_file
 from .sharded import Sharded
 
 jax = need("jax", "jax")
@@ -59,8 +59,7 @@ class Group:
         sizes = gather(np.int32(len(data))).tolist()
         # JAX compiles the exchange for each new shape, so the length is padded to a power of two.
         rows = gather(np.frombuffer(data.ljust(1 << max(sizes).bit_length(), b"\0"), np.uint8))
-        documents = (row[:size].tobytes() for row, size in zip(rows, sizes, strict=True))
-        return [frames.loads(document) for document in documents]
+        return [frames.loads(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)]
 
 
 class Checkpointable:
@@ -135,6 +134,7 @@ class Checkpointable:
 
         async def read() -> None:
             group = Group()
-            load_rank_files(self.item, directory, group.rank, group.world_size, self._allow)
+            states, resized = read_rank_files(directory, group.rank, group.world_size)
+            self.item._load(merge_states(states), self._allow, resized=resized)
 
         return read()

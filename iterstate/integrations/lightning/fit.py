@@ -6,14 +6,12 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from ...engine.resumable import merge_states
-from ...errors import need, warn
+from ...errors import warn
 from ...store import frames, generators
 from ..torch import Group
 from . import format_2, gradients, logged, shared
-from .hooks import Hooks, Wrappers
-from .requeue import Requeue
-
-_torch = need("torch", "torch")
+from .hooks import Hooks, Requeue, Wrappers
+from .shared import Method, torch
 
 
 class Fit(Wrappers):
@@ -69,7 +67,7 @@ class Fit(Wrappers):
 
     # Going on from a checkpoint
 
-    def load_counters(self, original: Callable[..., None], state: dict[str, Any]) -> None:
+    def load_counters(self, original: Method, state: dict[str, Any]) -> None:
         if self.saved:
             _mend_counters(state, self.saved)
         original(state)
@@ -87,7 +85,8 @@ class Fit(Wrappers):
         if not saved:
             return
         if len(saved["generators"]) == self.group.world_size:
-            shared.set_generators(self.saved_generators(saved)[0])
+            if encoded := self.saved_generators(saved)[0]:
+                generators.put_back(frames.loads(encoded))
             self.load_metrics(saved)
         else:
             warn("the world size has changed, so the generators and metrics are left as they are")
@@ -117,7 +116,7 @@ class Fit(Wrappers):
             self.trainer.callback_metrics.update(format_2.latest_metrics(saved))
         elif sums := logged.load(self.trainer, frames.loads(saved["metrics"][self.group.rank])):
             log = functools.partial(logged.log_onto, self.steps._results, sums)
-            self.wrap(self.steps._results, "log", _torch.compiler.disable(log))
+            self.wrap(self.steps._results, "log", torch.compiler.disable(log))
 
     def load_position(self) -> None:
         """Give the loader its saved position, if that has not been done yet."""
@@ -149,8 +148,7 @@ class Fit(Wrappers):
         self, batches: shared.TrainingBatches, fetcher: Any, for_read_ahead: bytes | None
     ) -> None:
         batches.is_due = True
-        with generators.preserved() if for_read_ahead else contextlib.nullcontext():
-            shared.set_generators(for_read_ahead)
+        with shared.drawing_from(for_read_ahead):
             iter(fetcher)  # If the length is unknown, this reads a batch.
         fetcher.fetched += batches.progress.current.ready
 
@@ -163,13 +161,11 @@ class Fit(Wrappers):
         if self.can_save():
             self.requeue.between_steps()
 
-    def backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def backward(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self.after_backward = True
         return original(*args, **kwargs)
 
-    def optimizer_step(
-        self, original: Callable[..., Any], optimizer: Any, *a: Any, **k: Any
-    ) -> Any:
+    def optimizer_step(self, original: Method, optimizer: Any, *a: Any, **k: Any) -> Any:
         self.stepped.append(optimizer)
         return original(optimizer, *a, **k)
 

@@ -8,10 +8,8 @@ def add_what_was_due(
 ) -> None:
     """Work out from Lightning's counters what was still due, which formats 1 and 2 do not say."""
     total, plateaus = batches["total"], saved.get("plateaus") or {"due": ()}
-    is_ending, in_step = (
-        epochs["processed"] == epochs["started"],
-        total["ready"] > total["processed"],
-    )
+    is_ending = epochs["processed"] == epochs["started"]
+    in_step = total["ready"] > total["processed"]
     saved.setdefault("epoch", epochs["started"] - 1)
     saved.setdefault("finished", is_ending or (batches["is_last_batch"] and not in_step))
     due = "schedulers" if saved.get("validating") else None

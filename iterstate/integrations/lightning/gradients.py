@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ...errors import need, warn
+from ...errors import warn
 from ..torch import Group
-from .shared import lightning
+from .shared import lightning, torch
 
-_torch = need("torch", "torch")
 _MOST_BYTES = 2**30  # Beyond this in all, the ranks' gradients are stored as their mean.
 ADVICE = (
     "Save with every_n_train_steps, or make val_check_interval a multiple of "
@@ -25,19 +24,16 @@ def gather(module: Any, optimizers: list[Any], group: Group) -> list[dict[str, A
     """Return each rank's gradients for these optimizers, by name. Every rank must call this."""
     ids = {id(p) for each in optimizers for part in each.param_groups for p in part["params"]}
     weights = {name: p for name, p in module.named_parameters() if id(p) in ids}
-    if group.world_size == 1 or group.world_size * _bytes(weights) <= _MOST_BYTES:
+    sizes = (p.nbytes for p in weights.values() if p.requires_grad)
+    if group.world_size == 1 or group.world_size * sum(sizes) <= _MOST_BYTES:
         own = {name: p.grad for name, p in weights.items() if p.grad is not None}
         return group.all_gather({name: g.detach().to("cpu", copy=True) for name, g in own.items()})
     names = group.all_gather([name for name, p in weights.items() if p.grad is not None])
     return [{name: _mean(module, weights[name]) for name in sorted(set().union(*names))}]
 
 
-def _bytes(weights: dict[str, Any]) -> int:
-    return sum(p.nbytes for p in weights.values() if p.requires_grad)
-
-
 def _mean(module: Any, weight: Any) -> Any:
-    own = _torch.zeros_like(weight) if weight.grad is None else weight.grad.detach().clone()
+    own = torch.zeros_like(weight) if weight.grad is None else weight.grad.detach().clone()
     return module.trainer.strategy.reduce(own, reduce_op="mean").cpu()
 
 

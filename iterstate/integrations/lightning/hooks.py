@@ -1,22 +1,27 @@
-"""Runs the hooks that end a batch, a validation and an epoch so that no checkpoint misses one."""
+"""Runs the hooks that end a batch, a validation and an epoch so that no checkpoint misses one.
+
+`Requeue` likewise chooses the moment for the handler of Slurm's signal, which saves a checkpoint.
+"""
 
 import collections
 import contextlib
 import functools
 import random
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from ...errors import need, warn
+from ...errors import warn
 from ...store import generators
-from .shared import lightning
+from ..common import replaced
+from .shared import Method, lightning, torch
 
-_torch = need("torch", "torch")
 _MODULE = "LightningModule"  # Its name among those of the callbacks.
 _MONITORS = lightning.callbacks.Checkpoint, lightning.callbacks.EarlyStopping
+_Handlers = lightning.trainer.connectors.signal_connector._HandlersCompose
 
 
 class Wrappers:
@@ -62,15 +67,14 @@ class Hooks(Wrappers):
             self.wrap(callback, "on_train_batch_end", self.postpone)
             self.wrap(callback, "on_validation_end", self.postpone)
 
-    def postpone(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def postpone(self, original: Method, *args: Any, **kwargs: Any) -> None:
         self.postponed.append(functools.partial(original, *args, **kwargs))
 
     def run_postponed(self, hook: str) -> None:
         module, calls, self.postponed = self.trainer.lightning_module, self.postponed, []
-        before, module._current_fx_name = module._current_fx_name, hook  # `self.log` needs it.
-        for call in calls:
-            call()
-        module._current_fx_name = before
+        with replaced(module, "_current_fx_name", hook):  # `self.log` needs it.
+            for call in calls:
+                call()
 
     @contextlib.contextmanager
     def isolating_draws(self, name: str | None = None) -> Iterator[None]:
@@ -102,7 +106,7 @@ class Hooks(Wrappers):
             original()
         self.ended, self.makes_up = [], False
 
-    def ends(self, name: str, monitors: bool, original: Callable[..., None], *args: Any) -> None:
+    def ends(self, name: str, monitors: bool, original: Method, *args: Any) -> None:
         if name in self.ended:
             return
         self.ended.append(name)
@@ -137,6 +141,50 @@ class Hooks(Wrappers):
         return sorted({*self.ended, *[_MODULE] * reached_module})
 
 
+class Requeue:
+    """Keeps the checkpoint that Lightning saves at Slurm's signal out of the middle of a step.
+
+    Lightning saves inside the signal's handler, when the optimizer may have changed half the
+    weights. This calls that handler, which saves and requeues the job, once the batch is done.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.handler: Any = None  # Lightning's, until it has been called.
+        self.is_asked = self.is_safe = False
+
+    def attach(self) -> None:
+        """Take the handler's place, if there is one. Lightning puts back the one before its own."""
+        cluster = self.trainer._accelerator_connector.cluster_environment
+        number = getattr(cluster, "requeue_signal", None)
+        if number and isinstance(handler := signal.getsignal(number), _Handlers):
+            self.handler = functools.partial(handler, number, None)
+            signal.signal(number, self.on_signal)
+
+    def on_signal(self, *_: Any) -> None:
+        self.is_asked = True
+        if self.is_safe:
+            self.run()
+
+    def between_steps(self) -> None:
+        """Run the handler if any rank has had the signal. Every rank must call this."""
+        if self.handler and self.trainer.strategy.reduce_boolean_decision(self.is_asked, all=False):
+            self.run()
+
+    @contextlib.contextmanager
+    def at_once(self, is_safe: bool) -> Iterator[None]:
+        """Do not let the signal wait during validation, which may outlast the job."""
+        with replaced(self, "is_safe", is_safe):
+            if is_safe and self.is_asked:
+                self.run()
+            yield
+
+    def run(self) -> None:
+        handler, self.handler = self.handler, None
+        if handler:
+            handler()
+
+
 def _seed_anew(text: str) -> None:
     """Seed each global generator from `text` and from itself, so its own seed still decides."""
 
@@ -145,6 +193,6 @@ def _seed_anew(text: str) -> None:
 
     random.seed(word(random.random()))
     np.random.seed(word(np.random.random()) >> 32)
-    _torch.default_generator.manual_seed(word(_torch.randint(2**62, (), device="cpu").item()))
-    if _torch.cuda.is_initialized():
-        _torch.cuda.manual_seed(word(_torch.cuda.initial_seed()))
+    torch.default_generator.manual_seed(word(torch.randint(2**62, (), device="cpu").item()))
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(word(torch.cuda.initial_seed()))

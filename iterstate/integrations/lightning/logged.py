@@ -3,14 +3,11 @@
 `ReduceLROnPlateau`, `EarlyStopping` and `ModelCheckpoint` act on these.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from ...checkpoint.items import metrics
-from ...errors import need
-from .shared import lightning
+from .shared import Method, lightning, torch
 
-_torch = need("torch", "torch")
 _result = lightning.trainer.connectors.logger_connector.result
 _OPTIONS = "fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute"
 _SUMS = "value", "cumulated_batch_size"
@@ -63,13 +60,7 @@ def load(trainer: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def log_onto(
-    results: Any,
-    added: dict[str, Any],
-    log: Callable[..., None],
-    fx: str,
-    name: str,
-    *a: Any,
-    **k: Any,
+    results: Any, added: dict[str, Any], log: Method, fx: str, name: str, *a: Any, **k: Any
 ) -> None:
     """Log a value, and add it to the restored sum of that name.
 
@@ -78,13 +69,14 @@ def log_onto(
     """
     key = f"{fx}.{name}"
     if (old := added.pop(key, None)) is None:
-        return log(fx, name, *a, **k)
+        log(fx, name, *a, **k)
+        return
     del results[key]
     log(fx, name, *a, **k)
     new = results[key]
     goes_on = old.is_tensor and new.is_tensor and new.meta.on_epoch and not old.has_reset
     if goes_on and new.meta.reduce_fx is old.meta.reduce_fx:
         is_extreme = new.meta.is_max_reduction or new.meta.is_min_reduction
-        join = new.meta.reduce_fx if is_extreme else _torch.add
+        join = new.meta.reduce_fx if is_extreme else torch.add
         for part in vars(new).keys() & _SUMS:
             vars(new)[part] = join(vars(old)[part].to(new.value.device), vars(new)[part])

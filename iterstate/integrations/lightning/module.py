@@ -8,26 +8,16 @@ from ... import args
 from ...api.loader import Loader
 from ...api.pipeline import Pipeline
 from ...engine.resumable import allowances
-from ...errors import MismatchError, need
-from ..common import (
-    Batches,
-    PerRank,
-    endless,
-    extra_pass,
-    for_torch,
-    for_trainer,
-    refusal,
-    with_tensors,
-)
+from ...errors import MismatchError
+from .. import common
+from ..common import Batches, PerRank
 from ..torch import Group
 from . import shared
 from .fit import Fit
-from .shared import lightning as _lightning
-
-_torch = need("torch", "torch")
+from .shared import lightning, torch
 
 
-class DataModule(_lightning.LightningDataModule):  # type: ignore[misc]
+class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
     """Feeds Lightning from a pipeline, and saves its position in Lightning's checkpoints.
 
     Each checkpoint holds every rank's position after the last finished batch, and all else that
@@ -89,9 +79,6 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc]
         """All ranks of the job. It is made on first use, when Lightning has started them."""
         return Group()
 
-    def _data_parallel(self) -> Any:
-        return shared.data_parallel(self.trainer, self._group)
-
     def train_dataloader(self) -> Any:
         """Return this rank's training batches, from the restored position if there is one.
 
@@ -102,16 +89,17 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc]
                 the pipeline.
         """
         if self._loader is None:
-            shard = self._data_parallel()
-            loader = Loader(for_torch(self._train, "train", shard.rank, shard.world_size))
+            shard = shared.data_parallel(self.trainer, self._group)
+            loader = Loader(common.for_torch(self._train, "train", shard.rank, shard.world_size))
             if self._state is not None:
                 try:
                     loader._load(self._state["pipelines"], self._allow, shard)
                 except MismatchError as error:
-                    raise refusal(for_trainer(error, "DataModule"), error.comparison) from None
+                    text = common.for_trainer(error, "DataModule")
+                    raise common.refusal(text, error.comparison) from None
             self._loader = loader
         if self.trainer.state.status != "running" or self.trainer.state.fn != "fit":
-            return Batches(self._loader, functools.partial(extra_pass, self._loader))
+            return Batches(self._loader, functools.partial(common.extra_pass, self._loader))
         fit = self._fit = Fit.of(self.trainer)
         if fit.batches is None or fit.batches.loader is not self._loader:
             fit.batches = _PipelineBatches(self._loader, self.trainer)
@@ -145,21 +133,21 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc]
 
     def _for_validation(self, val: Any, sharded: bool) -> Any:
         if callable(val) and not isinstance(val, Iterable):
-            shard = self._data_parallel()
+            shard = shared.data_parallel(self.trainer, self._group)
             return self._for_validation(val(shard.rank, shard.world_size), sharded=True)
         if isinstance(val, dict):
             return {name: self._for_validation(part, sharded) for name, part in val.items()}
         if isinstance(val, list | tuple) and val and all(map(_is_loader, val)):
             return [self._for_validation(part, sharded) for part in val]
         if isinstance(val, Pipeline):
-            val = with_tensors(val)
+            val = common.with_tensors(val)
         elif not isinstance(val, Iterable) or isinstance(val, Iterator | str):
             raise TypeError(
                 "val must be a pipeline, a loader or a list of batches, or a function that "
                 f"returns one, not a {type(val).__name__}"
             )
         elif not sharded:  # Lightning adds its DistributedSampler only to a loader that it can see.
-            stage = _lightning.trainer.states.RunningStage.VALIDATING
+            stage = lightning.trainer.states.RunningStage.VALIDATING
             val = self.trainer._data_connector._prepare_dataloader(val, shuffle=False, mode=stage)
         return Batches(val, functools.partial(self._validation_pass, val))
 
@@ -182,7 +170,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[misc]
 
 
 def _is_loader(value: Any) -> bool:
-    return callable(value) or isinstance(value, Pipeline | Loader | _torch.utils.data.DataLoader)
+    return callable(value) or isinstance(value, Pipeline | Loader | torch.utils.data.DataLoader)
 
 
 class _PipelineBatches(shared.TrainingBatches):
@@ -192,7 +180,7 @@ class _PipelineBatches(shared.TrainingBatches):
         self.rewind_to_trained()
 
     def rest_of_epoch(self) -> Iterator[Any]:
-        return endless(self.loader) if self.is_sized() else iter(self.loader)
+        return common.endless(self.loader) if self.is_sized() else iter(self.loader)
 
     def is_sized(self) -> bool:
         return isinstance(self.loader._pipeline._recipe.length, int)

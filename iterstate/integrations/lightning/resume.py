@@ -8,13 +8,12 @@ from ...api.loader import Loader
 from ...engine.resumable import allowances
 from ...errors import MismatchError, warn
 from ...store import generators
-from ..common import for_trainer, refusal
+from ..common import for_trainer, refusal, replaced
 from . import shared
 from .fit import Fit
-from .shared import lightning as _lightning
 
 
-class Resume(_lightning.Callback):  # type: ignore[misc]
+class Resume(shared.lightning.Callback):  # type: ignore[misc]
     """Makes `fit(ckpt_path=...)` go on exactly as the saved run would have.
 
     The training loader must be one `iterstate.integrations.torch.DataLoader` or `its.Loader`. It
@@ -120,10 +119,10 @@ class _Fit(Fit):
         before, saved = self.batches, self.loaded
         with contextlib.ExitStack() as stack:
             if saved and before is None:
-                stack.enter_context(shared.in_epoch(self.trainer, saved["loaded_in"]))
-                if encoded := self.saved_generators(saved)[2]:
-                    stack.enter_context(generators.preserved())
-                    shared.set_generators(encoded)
+                counts = self.loop.epoch_progress.current  # Set `trainer.current_epoch` back.
+                stack.enter_context(replaced(counts, "processed", saved["loaded_in"]))
+                stack.enter_context(replaced(counts, "completed", saved["loaded_in"]))
+                stack.enter_context(shared.drawing_from(self.saved_generators(saved)[2]))
             state = generators.capture()
             original()
         if self.batches is not None and self.batches is not before:

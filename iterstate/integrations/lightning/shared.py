@@ -3,15 +3,18 @@
 import contextlib
 import types
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 from ...api.loader import Loader
+from ...errors import need
 from ...store import frames, generators
 from ..common import Batches, extra_pass, need_supported
 from ..torch import Group
 
 lightning = need_supported("lightning").pytorch
+torch = need("torch", "torch")
+Method: TypeAlias = Callable[..., Any]  # A method of Lightning's that we have wrapped.
 
 
 class TrainingBatches(Batches):
@@ -98,23 +101,11 @@ def data_parallel(trainer: Any, group: Group) -> Any:
     return group
 
 
-@contextlib.contextmanager
-def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
-    """Make `trainer.current_epoch` an earlier epoch, for something that happened in that one."""
-    counts = trainer.fit_loop.epoch_progress.current
-    before = counts.processed, counts.completed
-    counts.processed = counts.completed = epoch
-    try:
-        yield
-    finally:
-        counts.processed, counts.completed = before
-
-
 def encode(value: Any, kind: str = "GlobalRNG") -> bytes:
     """Return bytes, which Lightning can load with `weights_only`, unlike NumPy's arrays."""
     return frames.dumps(kind, value)
 
 
-def set_generators(encoded: bytes | None) -> None:
-    if encoded:
-        generators.put_back(frames.loads(encoded))
+def drawing_from(encoded: bytes | None) -> contextlib.AbstractContextManager[None]:
+    """Give the global generators a saved state during a block, if there is one."""
+    return generators.preserved(frames.loads(encoded)) if encoded else contextlib.nullcontext()

@@ -11,7 +11,7 @@ may for a buffer, also stores its own under the path ("ranks", "RANK-of-SIZE", .
 import io
 import pickle
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import xxhash
 
@@ -24,12 +24,15 @@ from ...store.storage import Bucket
 
 torch = need("torch", "torch")
 
+# Values by their path in a state dict, such as ("optimizer", "state", "0.weight", "exp_avg").
+State: TypeAlias = dict[tuple[str, ...], Any]
+
 _INDEX, _RANKS = ".metadata", "ranks"
 # torch's own flattening drops empty dicts and turns keys into strings.
 _AS_GIVEN = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
 
-def start_save(state: dict[tuple[str, ...], Any], where: Destination, copy: bool) -> PendingFiles:
+def start_save(state: State, where: Destination, copy: bool) -> PendingFiles:
     """Divide the values among the ranks, and capture this rank's share. Keys are paths."""
     ranks, state = where.ranks, state | _own_values(state, where.ranks)
     paths = {".".join(path): path for path in state}
@@ -78,7 +81,7 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, need("torch.distributed.tensor", "torch").DTensor)
 
 
-def _own_values(state: dict[tuple[str, ...], Any], ranks: Ranks) -> dict[tuple[str, ...], Any]:
+def _own_values(state: State, ranks: Ranks) -> State:
     """Return the unsharded values in which this rank differs from rank 0, under their own paths."""
     if ranks.size == 1:
         return {}
@@ -149,14 +152,14 @@ class Reader:
         }
         size = f"-of-{where.ranks.size}"
         self.left_behind = {p[2:] for p in names if p[0] == _RANKS and not p[1].endswith(size)}
-        self.tensors: dict[tuple[str, ...], Any] = {}
+        self.tensors: State = {}
         for path, name in self._names.items():
             entry, like = self._index.state_dict_metadata[name], None
             if isinstance(entry, _dcp().TensorStorageMetadata):
                 like = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
             self.tensors[path] = like
 
-    def read(self, targets: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
+    def read(self, targets: State) -> State:
         """Return the values at these paths. The tensors among the targets are filled in place."""
         values = {self._names[path]: target for path, target in targets.items()}
 

@@ -1,20 +1,16 @@
 """A saver item for a model and optimizer whose tensors are spread over the ranks."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from ...checkpoint.items.external import Destination, FileItem, PendingFiles
 from ...checkpoint.ranks import Ranks
 from ...errors import MismatchError, UnstorableError, need, quoted, warn
 from ...store import trees
 from ...store.storage import Folder
-from . import shard_files
-from .shard_files import is_dtensor
+from .shard_files import Reader, State, is_dtensor, start_save
 
 torch = need("torch", "torch")
-
-# Values by their path in a state dict, such as ("optimizer", "state", "0.weight", "exp_avg").
-State: TypeAlias = dict[tuple[str, ...], Any]
 
 _CLASS, _GROUPS = ("optimizer", "class"), ("optimizer", "param_groups")
 
@@ -76,12 +72,12 @@ class Sharded(FileItem):
                 )
 
     def _start_save(self, where: Destination, background: bool) -> PendingFiles:
-        return shard_files.start_save(self._state(), where, background)
+        return start_save(self._state(), where, background)
 
     def _prepare_load(self, where: Destination, files: set[str]) -> Callable[[], object]:
         weights = self._weights()
         devices = [w.device for w in weights.values() if torch.is_tensor(w) and not w.is_cpu]
-        saved = shard_files.Reader(where, files, devices[0] if devices else torch.device("cpu"))
+        saved = Reader(where, files, devices[0] if devices else torch.device("cpu"))
         _check_weights(saved.tensors, weights)
         # Extra state may be anything, so it is read into new values and not in place.
         targets = {p: w for p, w in weights.items() if not p[-1].endswith("_extra_state")}
@@ -97,7 +93,8 @@ class Sharded(FileItem):
             _state_dicts().set_model_state_dict(self.model, state)
             if self.optimizer:
                 self._load_optimizer(saved, optimizer_paths)
-            if lost := self._parameters_among(saved.left_behind):
+            names = self._parameter_names().values() if saved.left_behind else ()
+            if lost := [name for name in names if ("model", name) in saved.left_behind]:
                 warn(
                     f"the parameter {quoted(min(lost))} is not sharded, and differed between the "
                     "ranks that saved it. At this world size, all ranks get rank 0's"
@@ -105,10 +102,10 @@ class Sharded(FileItem):
 
         return load
 
-    def _parameters_among(self, paths: set[tuple[str, ...]]) -> set[str]:
-        names = (name for name, _ in self.model.named_parameters()) if paths else ()
-        plain = {min(_state_dicts()._get_fqns(self.model, name)) for name in names}
-        return {name for name in plain if ("model", name) in paths}
+    def _parameter_names(self) -> dict[Any, str]:
+        """Return the name of each of the model's parameters, without those of its wrappers."""
+        named = self.model.named_parameters()
+        return {value: min(_state_dicts()._get_fqns(self.model, name)) for name, value in named}
 
     def _weights(self) -> State:
         """Return the model's state. This also makes FSDP put its sharded parameters back."""
@@ -120,10 +117,7 @@ class Sharded(FileItem):
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         """Return the parameters of each optimizer group, by their names without wrappers."""
-        names = {
-            parameter: min(_state_dicts()._get_fqns(self.model, name))
-            for name, parameter in self.model.named_parameters()
-        }
+        names = self._parameter_names()
         groups = [group["params"] for group in self.optimizer.param_groups]
         if not all(parameter in names for group in groups for parameter in group):
             raise ValueError(
@@ -147,7 +141,7 @@ class Sharded(FileItem):
                 state |= {("optimizer", "state", names[index], k): v for k, v in values.items()}
         return state
 
-    def _check_optimizer(self, saved: "shard_files.Reader") -> list[tuple[str, ...]]:
+    def _check_optimizer(self, saved: Reader) -> list[tuple[str, ...]]:
         """Check the optimizer's class and parameters, and return the paths of its saved state."""
         if _CLASS not in saved.tensors:
             raise MismatchError("it was saved without an optimizer. Use Sharded(model) to load it")
@@ -164,13 +158,11 @@ class Sharded(FileItem):
         for number, (names, group) in enumerate(zip(old, new, strict=True)):
             if changed := names ^ group.keys():
                 name = min(changed)
-                problem = f"{quoted(name)} {'has left' if name in names else 'is new in'}"
-                raise MismatchError(
-                    f"{problem} parameter group {number}. Put the saved groups back"
-                )
+                problem = f"{'has left' if name in names else 'is new in'} parameter group {number}"
+                raise MismatchError(f"{quoted(name)} {problem}. Put the saved groups back")
         return [path for path in saved.tensors if path[:2] == ("optimizer", "state")]
 
-    def _load_optimizer(self, saved: "shard_files.Reader", paths: list[tuple[str, ...]]) -> None:
+    def _load_optimizer(self, saved: Reader, paths: list[tuple[str, ...]]) -> None:
         groups = self._parameter_groups()
         parameters = {name: parameter for group in groups for name, parameter in group.items()}
         indices = {name: index for index, name in enumerate(parameters)}
@@ -224,11 +216,8 @@ def _put_back(loaded: Any, present: Any, filled: set[int]) -> Any:
     So it stays on this rank's device, and a schedule or a CUDA graph that refers to it still works.
     `filled` has the ids of those that are done, since several groups may share one.
     """
-    if (
-        type(loaded) in (tuple, list)
-        and type(present) is type(loaded)
-        and len(loaded) == len(present)
-    ):
+    is_same_container = type(loaded) in (tuple, list) and type(present) is type(loaded)
+    if is_same_container and len(loaded) == len(present):
         return type(loaded)(_put_back(*pair, filled) for pair in zip(loaded, present, strict=True))
     if not (torch.is_tensor(loaded) and torch.is_tensor(present)):
         return loaded

@@ -1,24 +1,19 @@
 """Evaluating and predicting on pipelines."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...api.pipeline import Pipeline
 from ...engine import Recipe
 from ...errors import need
 from .. import common
-from .packing import divisible_by_rows
+from .packing import KnowsPackedBatches, divisible_by_rows
 
 _data = need("torch", "torch").utils.data
 _utils = need("transformers.trainer_pt_utils", "transformers")
 
-if TYPE_CHECKING:
-    from transformers import Trainer as _Base
-else:
-    _Base = object
 
-
-class EvaluatesPipelines(_Base):  # type: ignore[misc]
+class EvaluatesPipelines(KnowsPackedBatches):
     """A mixin for trainers, which lets them take a pipeline wherever they take evaluation data."""
 
     _reads_pipeline = False
@@ -45,11 +40,9 @@ class EvaluatesPipelines(_Base):  # type: ignore[misc]
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate as the base class does, with each row of a pipeline's batches counting once."""
-        self._reads_pipeline = isinstance(getattr(dataloader, "dataset", None), _Stream)
-        try:
+        reads_pipeline = isinstance(getattr(dataloader, "dataset", None), _Stream)
+        with common.replaced(self, "_reads_pipeline", reads_pipeline):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        finally:
-            self._reads_pipeline = False
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Return the base class's loss, logits and labels for one batch."""

@@ -4,7 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +14,11 @@ from ..common import need_supported
 
 need_supported("transformers")  # The package imports this module first.
 _torch = need("torch", "torch")
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Base
-else:
-    _Base = object
+_Base: Any = object  # The mixins' real base is the trainer's class, which `resumable` adds.
 
 _ADDED_BY_PACK = ("segment_ids", "positions")
 _LOSS_MASKS = ("completion_mask", "assistant_masks")  # As TRL names them.
-_OF_THE_WHOLE_BATCH = (
-    "use_cache",
-    "cu_seq_lens_q",
-    "cu_seq_lens_k",
-    "max_length_q",
-    "max_length_k",
-)
+_OF_THE_WHOLE_BATCH = "use_cache", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 _MARK = "iterstate_packed"  # It stands in for those while accelerate divides a batch by rows.
 _ON_PURPOSE = 'If they are meant to, give the model only "input_ids" and "labels"'
 _UNREAD = (

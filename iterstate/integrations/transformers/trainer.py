@@ -14,12 +14,11 @@ from .. import common
 from ..torch import DataLoader
 from . import checkpoints, dataset, rounds
 from .evaluation import EvaluatesPipelines
-from .packing import KnowsPackedBatches
 
 _transformers = need("transformers", "transformers")
 
 
-class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
+class _Resumes(EvaluatesPipelines):
     """The mixin that `resumable` puts in front of a trainer class."""
 
     def __init__(
@@ -131,10 +130,8 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
             self._load_rng_state(self._resume_from)
         elif event == "on_epoch_begin" and self._only_ends_epoch:
             self._load_rng_state(self._resume_from)
-            self._only_ends_epoch, control.should_training_stop = (
-                False,
-                step >= self.state.max_steps,
-            )
+            self._only_ends_epoch = False
+            control.should_training_stop = step >= self.state.max_steps
         elif event in ("on_epoch_begin", "on_epoch_end"):
             self._epoch_event = {step: event}
         return control
@@ -152,12 +149,9 @@ class _Resumes(EvaluatesPipelines, KnowsPackedBatches):
         rank, size = self._rank_and_size()
         if self._train_pipeline:
             return Loader(common.for_torch(self._train_pipeline, "train_pipeline", rank, size))
-        collator: Any = self.data_collator  # type: ignore[has-type]
-        self.data_collator = dataset.without_own_seed(collator)
-        try:
+        collator = self.data_collator
+        with common.replaced(self, "data_collator", dataset.without_own_seed(collator)):
             prepared = super().get_train_dataloader()
-        finally:
-            self.data_collator = collator
         seed = self._data_seed() + (collator.seed if dataset.has_own_seed(collator) else 0)
         return dataset.loader_like(prepared, seed, rank, size)
 

@@ -2,27 +2,45 @@
 
 Its elements come in chunks. Now and then a chunk brings an anchor: the pipeline's encoded state at
 one position. A pipeline whose worker is lost is rebuilt from the latest anchor and a count.
+The threads of a `Dispatcher` fetch the chunks.
 """
 
 from __future__ import annotations
 
+import itertools
+import os
+import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable
-from queue import SimpleQueue
+from dataclasses import dataclass
+from operator import attrgetter
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeAlias
 
 from ...engine import Context, SavedStage, Snapshot
 from ...engine.blocks import Pattern
+from ...engine.context import CLOSED
 from ...engine.saved import RemoteSnapshot, catch_up
 from ...errors import WorkerError
 from ..transport import pickling
-from ..transport.worker import ATTEMPTS, MOST_ELEMENTS, MOST_LOSSES, Seat, Worker, WorkerLost
+from ..transport.thread import Thread, join
+from ..transport.worker import (
+    ATTEMPTS,
+    MOST_ELEMENTS,
+    MOST_LOSSES,
+    LargeAnswer,
+    Seat,
+    Worker,
+    WorkerLost,
+)
 from . import Bundle, host
-from .dispatcher import Dispatcher
 from .host import Origin, Reply, Request
 
 _CHUNKS_AHEAD = 8  # For all the pipelines of one dispatcher, but each gets at least two.
 _ANSWER_SECONDS = 5.0  # A worker that takes longer to begin encoding a state counts as gone.
 _ANCHORS_PER_ANSWER = 10  # The encoding may take as long as this many of its anchors did.
+_SLOWEST_RATE = 1 << 20  # In bytes a second. An answer that arrives more slowly counts as lost.
 
 
 class Source(NamedTuple):
@@ -42,20 +60,15 @@ class Source(NamedTuple):
         return Origin(bundle_id, recipes, self.seat.number, self.context, anchor)
 
 
+@dataclass(eq=False)
 class Chunk:
     """Gives the states within a chunk. Its worker keeps their snapshots while this object lives."""
 
-    def __init__(self, source: Source, earlier_anchor: Any, worker: Worker | None = None) -> None:
-        self.source, self.earlier_anchor, self.worker = source, earlier_anchor, worker
-        self.anchors: dict[int, Any] = {}
-        self.anchor_seconds = 0.0
-
-    @classmethod
-    def at(cls, source: Source, position: int, anchor: Any) -> Chunk:
-        """Make a chunk that has just one state."""
-        chunk = cls(source, anchor)
-        chunk.anchors[position] = anchor
-        return chunk
+    source: Source
+    earlier_anchor: Any
+    anchors: dict[int, Any]
+    worker: Worker | None = None
+    anchor_seconds: float = 0.0
 
     def snapshot(self, position: int) -> Snapshot:
         if (source := self.source).dispatcher.worker.shares_memory:
@@ -92,8 +105,7 @@ class RemotePipeline:
         selected: Pattern | None,
         add_stats: Callable[[Any], None],
     ) -> None:
-        self.source, self.seat = source, source.seat
-        self.selected, self.add_stats = selected, add_stats
+        self.source, self.selected, self.add_stats = source, selected, add_stats
         try:
             shares_memory = source.dispatcher.worker.shares_memory
             self.anchor = snapshot if shares_memory else host.encode(snapshot)
@@ -110,7 +122,7 @@ class RemotePipeline:
         self.suspect_until = 0  # Before this position, each element is fetched alone.
 
     def first_chunk(self) -> Chunk:
-        return Chunk.at(self.source, self.fetched, self.anchor)
+        return Chunk(self.source, self.anchor, {self.fetched: self.anchor})
 
     def receive(self, position: int) -> Delivery:
         """Wait for the elements from `position` on."""
@@ -142,7 +154,7 @@ class RemotePipeline:
     def fetch(self, worker: Worker) -> None:
         """Have `worker` read the next chunk. After a failure that may pass, it stays due."""
         is_suspect = self.fetched < self.suspect_until
-        size, chunk = 1 if is_suspect else self.size, Chunk(self.source, self.anchor, worker)
+        size, chunk = 1 if is_suspect else self.size, Chunk(self.source, self.anchor, {}, worker)
         has_started = worker.has_started(self.source.dispatcher.host)
         try:
             reply, seconds = self.request(worker, chunk, size, with_recipes=not worker.is_sticky)
@@ -209,9 +221,10 @@ class RemotePipeline:
         if reply.failure:
             self.fail(reply.failure.error)
         elif reply.ended:
-            end = reply.end_anchor and Chunk.at(self.source, self.fetched, reply.end_anchor)
+            if end := reply.end_anchor:
+                chunk = Chunk(self.source, end, {self.fetched: end})
             self.is_over = True
-            self.deliveries.put(([], end or chunk))
+            self.deliveries.put(([], chunk))
 
     def chunk_seconds(self) -> float:
         worker = self.source.dispatcher.worker
@@ -230,3 +243,148 @@ class RemotePipeline:
 
 class _Instance:
     """Stands for the running pipeline in one worker, which keeps it while this object lives."""
+
+
+class Dispatcher:
+    """The threads of the trainer's process that keep hosted pipelines read ahead.
+
+    They give the chunks of some pipelines to `worker`, or to those that it places them on. The
+    trainer's own thread only puts to queues and gets from them. It takes no lock, because Ctrl-C
+    could leave one held.
+
+    Args:
+        worker: One thread or process, an executor or a cluster.
+        size: How many chunks may be in flight at once.
+    """
+
+    def __init__(self, worker: Worker, size: int) -> None:
+        self.worker, self.host = worker, host.Host(is_remote=not worker.shares_memory)
+        self.pipelines: set[RemotePipeline] = set()  # The open ones.
+        # A pipeline that may be due, and the worker that has just fetched for it, if one has.
+        self.events: SimpleQueue[tuple[RemotePipeline, Worker | None] | None] = SimpleQueue()
+        self.choosing = threading.Lock()  # It guards the next three.
+        self.waiting: set[RemotePipeline] = set()
+        self.fetching: set[RemotePipeline] = set()
+        self.load = Counter[Worker]()
+
+        self.questions: SimpleQueue[tuple[Worker, Any, SimpleQueue[Any]] | None] = SimpleQueue()
+        self.overdue: SimpleQueue[Any] | None = None  # For an answer that did not come in time.
+        self.answered: SimpleQueue[Any] | None = None  # For the latest one that is complete.
+        self.ids: dict[weakref.ref[Any], int] = {}
+        self.counter = itertools.count()
+
+        self.threads = [Thread(self.fetch_chunks, "iterstate-worker") for _ in range(size)]
+        if not worker.shares_memory:
+            self.threads.append(Thread(self.ask_workers, "iterstate-state"))
+        self.pid, self.started, self.closed = os.getpid(), False, False
+
+    def id_of(self, value: Any) -> int:
+        """Return a number under which workers may keep something for as long as `value` lives."""
+        return self.ids.setdefault(weakref.ref(value, self.ids.pop), next(self.counter))
+
+    def live_ids(self) -> list[int]:
+        return list(self.ids.copy().values())
+
+    def add(self, pipeline: RemotePipeline) -> None:
+        self.pipelines.add(pipeline)
+        if self.closed:
+            raise RuntimeError(CLOSED)
+        self.wake(pipeline)
+        if not self.started:
+            for thread in self.threads:
+                thread.start()
+            self.started = True
+
+    def wake(self, pipeline: RemotePipeline) -> None:
+        self.events.put((pipeline, None))
+
+    def fetch_chunks(self) -> None:
+        try:
+            while chosen := self.choose():
+                try:
+                    chosen[0].fetch(chosen[1])
+                except BaseException as error:
+                    chosen[0].fail(error)
+                self.events.put(chosen)
+                del chosen
+        finally:
+            self.events.put(None)  # For the next thread.
+            self.worker.close()
+            self.host.close()
+
+    def choose(self) -> tuple[RemotePipeline, Worker] | None:
+        """Wait for a pipeline that is due and whose worker is free. Return None once closed."""
+        with self.choosing:
+            while not self.closed:
+                if self.events.empty() and (chosen := self.most_urgent()):
+                    self.waiting.remove(chosen[0])
+                    self.fetching.add(chosen[0])
+                    self.load[chosen[1]] += 1
+                    return chosen
+                self.handle(self.events.get())
+        return None
+
+    def handle(self, event: tuple[RemotePipeline, Worker | None] | None) -> None:
+        if event:
+            pipeline, worker = event
+            if worker:
+                self.fetching.remove(pipeline)
+                self.load -= Counter([worker])
+            if pipeline not in self.fetching and pipeline.is_due():
+                self.waiting.add(pipeline)
+
+    def most_urgent(self) -> tuple[RemotePipeline, Worker] | None:
+        """Lanes are read in turn, so the one that is furthest behind is needed first."""
+        for pipeline in sorted(self.waiting, key=attrgetter("fetched")):
+            try:
+                if pipeline.is_over:
+                    self.waiting.remove(pipeline)
+                    continue
+                worker = self.worker.place(pipeline.source.seat)
+            except Exception as error:
+                pipeline.fail(error)
+                continue
+            if self.load[worker] < worker.capacity:
+                return pipeline, worker
+        return None
+
+    def ask(self, worker: Worker, question: Any, seconds: float) -> Any:
+        """Return the answer of the host in `worker`, or None if it is not ready within `seconds`.
+
+        The time that a large answer takes to cross the network comes on top of that.
+        """
+        is_stuck = self.overdue is not None and self.overdue is not self.answered
+        if self.closed or is_stuck or os.getpid() != self.pid:
+            return None
+        answer = SimpleQueue[Any]()
+        self.questions.put((worker, question, answer))
+        try:
+            if isinstance(found := answer.get(timeout=seconds), LargeAnswer):
+                return answer.get(timeout=seconds + found.size / _SLOWEST_RATE)
+            return found
+        except Empty:
+            self.overdue = answer
+            return None
+
+    def ask_workers(self) -> None:
+        while asked := self.questions.get():
+            worker, question, answer = asked
+            try:
+                if isinstance(found := worker.ask(self.host, *question), LargeAnswer):
+                    answer.put(found)
+                    found = found.fetch()
+            except Exception:  # The asker can do without, whatever went wrong.
+                found = None
+            self.answered = answer
+            answer.put(found)
+            del asked, worker, question, answer, found
+
+    def close(self) -> None:
+        self.closed = True
+        self.events.put(None)
+        self.questions.put(None)
+        for pipeline in self.pipelines.copy():
+            pipeline.fail(RuntimeError(CLOSED))
+        self.worker.interrupt()
+        self.host.shared.close()
+        join(self.threads)

@@ -79,13 +79,12 @@ class Cluster(RemoteWorker):
         with self.connection() as client:
             return asyncio.run_coroutine_threadsafe(call(), client.loop.asyncio_loop)
 
-    def wait(self, pending: futures.Future[Any], check: Callable[[], None] | None = None) -> Any:
+    def wait(self, pending: futures.Future[Any], check: Callable[[], None] = lambda: None) -> Any:
         """Return a call's result, however long it takes. Meanwhile, `check` may raise."""
         while not futures.wait([pending], _POLL_SECONDS).done:
             with self.connection():
                 pass
-            if check:
-                check()
+            check()
         with self.connection():
             return pending.result()
 
@@ -207,10 +206,8 @@ class ClusterWorker(RemoteWorker):
         with self.lock:
             if job not in self.jobs:
                 name = uuid.uuid4().hex
-                self.jobs[job] = (
-                    name,
-                    self.submit("RemoteJob", name, pickling.dumps(job, self.module_values)),
-                )
+                code = pickling.dumps(job, self.module_values)
+                self.jobs[job] = name, self.submit("RemoteJob", name, code)
             remote = self.jobs[job][1]
         data, start = pickling.dumps_task(task), time.monotonic()
         future = self.submit("RemoteJob.run", remote, data)
@@ -231,8 +228,7 @@ class ClusterWorker(RemoteWorker):
     def check(self, future: Any, since: float) -> None:
         """Raise if a task will not end here. A paused worker ends those that it has begun."""
         cluster = self.cluster
-        if not cluster.has(self.address):
-            raise self.loss(future)
+        self.check_present(future)
         if self.address in cluster.running or future.done():
             return
         if not cluster.running:
@@ -240,13 +236,15 @@ class ClusterWorker(RemoteWorker):
         elif not self.is_at_work(future) and not future.done():
             raise WorkerLost(f"the Dask worker at {self.address} was paused", died=False)
 
-    def is_at_work(self, future: Any) -> bool:
-        def check() -> None:
-            if not self.cluster.has(self.address):
-                raise self.loss(future)
+    def check_present(self, future: Any = None) -> None:
+        """Raise if the worker is gone. `future` stands for a task that may have killed it."""
+        if not self.cluster.has(self.address):
+            left = WorkerLost(f"the Dask worker at {self.address} left", died=False)
+            raise left if future is None else self.loss(future)
 
+    def is_at_work(self, future: Any) -> bool:
         pending = self.cluster.begin(functools.partial(_is_executing, future))
-        return bool(self.cluster.wait(pending, check))
+        return bool(self.cluster.wait(pending, functools.partial(self.check_present, future)))
 
     def failure(self, future: Any, error: BaseException) -> WorkerError:
         if isinstance(error, sys.modules["distributed"].KilledWorker):
@@ -279,12 +277,8 @@ class ClusterWorker(RemoteWorker):
             client, workers = self.cluster.client, [self.address]
             return (await client.run(_CALL_ASIDE, _version(), *call, workers=workers))[self.address]
 
-        def check() -> None:
-            if not self.cluster.has(self.address):
-                raise WorkerLost(f"the Dask worker at {self.address} left", died=False)
-
-        check()
-        return self.cluster.wait(self.cluster.begin(run), check)
+        self.check_present()
+        return self.cluster.wait(self.cluster.begin(run), self.check_present)
 
 
 async def _receive(future: Any) -> tuple[BaseException | None, bytes, float]:

@@ -1,6 +1,7 @@
 """Warnings and log records of a worker, passed on to the trainer's process."""
 
 import contextlib
+import functools
 import logging
 import threading
 import warnings
@@ -17,19 +18,19 @@ _already_shown: dict[Any, Any] = {}
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[Notice]]:
-    """Collect what this thread warns of or logs. The process may have other work, left as it is."""
-    _install_hooks()
+def collecting(all_threads: bool = False) -> Iterator[list[Notice]]:
+    """Collect what this thread warns of or logs. The process may have other work, left as it is.
+
+    In a process of our own, `all_threads` collects from the other threads too.
+    """
+    log.addFilter(_filter_record)
+    if getattr(warnings.showwarning, "func", None) is not _show_warning:
+        warnings.showwarning = functools.partial(_show_warning, warnings.showwarning)
+    thread = None if all_threads else threading.get_ident()
     try:
-        yield _collected.setdefault(threading.get_ident(), [])
+        yield _collected.setdefault(thread, [])
     finally:
-        del _collected[threading.get_ident()]
-
-
-def collect_for_ever() -> list[Notice]:
-    """Return a list that gets what any thread of this process warns of or logs from now on."""
-    _install_hooks()
-    return _collected.setdefault(None, [])
+        del _collected[thread]
 
 
 def emit(notices: list[Notice]) -> None:
@@ -52,16 +53,6 @@ def _filter_record(record: logging.LogRecord) -> bool:
     return not _take(vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None})
 
 
-class _ShowWarning:
-    def __init__(self) -> None:
-        self.original = warnings.showwarning
-
-    def __call__(self, message: Any, category: Any, file: str, line: int, *rest: Any) -> None:
-        if not _take((str(message), category, file, line)):
-            self.original(message, category, file, line, *rest)
-
-
-def _install_hooks() -> None:
-    log.addFilter(_filter_record)
-    if not isinstance(warnings.showwarning, _ShowWarning):
-        warnings.showwarning = _ShowWarning()  # type: ignore[assignment]
+def _show_warning(show: Any, message: Any, category: Any, file: str, line: int, *rest: Any) -> None:
+    if not _take((str(message), category, file, line)):
+        show(message, category, file, line, *rest)

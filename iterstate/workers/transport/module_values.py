@@ -98,9 +98,8 @@ class Search:
 def default_dtype() -> Any:
     """Return torch's default dtype if the script has changed it, and else None."""
     torch = sys.modules.get("torch")
-    return (
-        torch.get_default_dtype() if torch and torch.get_default_dtype() != torch.float32 else None
-    )
+    dtype = torch and torch.get_default_dtype()
+    return dtype if torch and dtype != torch.float32 else None
 
 
 def assign(values: list[tuple[Any, str, Any]], dtype: Any) -> None:

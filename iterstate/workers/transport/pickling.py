@@ -146,7 +146,8 @@ def by_column(values: list[Any]) -> Any:
             return Call(list, np.array(values, first.dtype))
     elif kinds in ({dict}, {tuple}) and first and _has_arrays(first):
         if kinds == {tuple} and len(set(map(len, values))) == 1:
-            return Call(_tuples, *(by_column(list(part)) for part in zip(*values, strict=True)))
+            parts = [by_column(list(part)) for part in zip(*values, strict=True)]
+            return Call(list, Call(zip, *parts))
         keys = tuple(first)
         if kinds == {dict} and all(tuple(value) == keys for value in values):
             parts = [by_column([value[key] for value in values]) for key in keys]
@@ -156,10 +157,6 @@ def by_column(values: list[Any]) -> Any:
 
 def _has_arrays(element: Any) -> bool:
     return np.ndarray in map(type, element.values() if type(element) is dict else element)
-
-
-def _tuples(*columns: list[Any]) -> list[Any]:
-    return list(zip(*columns, strict=True))
 
 
 def _dicts(keys: tuple[str, ...], *columns: list[Any]) -> list[Any]:

@@ -36,6 +36,7 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
 _PR_SET_PDEATHSIG = 1
+_HUNG_UP = EOFError, ConnectionError
 
 
 class ProcessWorker(RemoteWorker):
@@ -122,8 +123,7 @@ def serve(socket: int, questions: int, memory: int, parent: int) -> None:
         os.set_inheritable(descriptor, False)
     channel, jobs = Channel(socket, memory), dict[int, Any]()
     threading.Thread(target=_answer, args=[Connection(questions), jobs], daemon=True).start()
-    notices = forwarding.collect_for_ever()
-    try:
+    with forwarding.collecting(all_threads=True) as notices, contextlib.suppress(*_HUNG_UP):
         while True:
             message = channel.connection.recv_bytes()
             try:
@@ -140,13 +140,12 @@ def serve(socket: int, questions: int, memory: int, parent: int) -> None:
                 reply = channel.encode((Failed(error), []))
             sys.stdout.flush()
             channel.connection.send_bytes(reply)
-    except (EOFError, ConnectionError):
-        os._exit(0)
+    os._exit(0)
 
 
 def _answer(connection: Connection, jobs: dict[int, Any]) -> None:
     """Serve requests for states. This has its own thread, so that no stalled task holds it up."""
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(*_HUNG_UP):
         while True:
             (number, question), answer = connection.recv(), None
             with contextlib.suppress(Exception):  # The trainer can do without an answer.

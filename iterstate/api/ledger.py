@@ -67,7 +67,7 @@ class Ledger(LoopSource, Generic[T]):
             )
         self._wrapped: Any = iterator
         # Each rank takes every `count`-th number, so that a ticket can move to another rank.
-        self._index, self._count = _rank_of(iterator._shards())
+        self._index, self._count = next((own[-1] for own in iterator._shards() if own), (0, 1))
         self._cursor = _Cursor(self._index)
         self._open: dict[int, T] = {}  # Nobody else refers to these elements.
         self._due: dict[int, None] = {}  # The open tickets that are to be delivered, in order.
@@ -303,7 +303,3 @@ def _place(position: int, stage: SavedStage) -> int:
 
 def _sources(states: list[Any]) -> list[Any]:
     return [state["source"] for state in states]
-
-
-def _rank_of(shards: list[tuple[tuple[int, int], ...]]) -> tuple[int, int]:
-    return next((found[-1] for found in shards if found), (0, 1))

@@ -106,11 +106,9 @@ class RemotePipeline:
         add_stats: Callable[[Any], None],
     ) -> None:
         self.source, self.selected, self.add_stats = source, selected, add_stats
-        try:
+        with pickling.sending():
             shares_memory = source.dispatcher.worker.shares_memory
             self.anchor = snapshot if shares_memory else host.encode(snapshot)
-        except Exception as error:
-            raise pickling.cannot_send(error) from error
         self.deliveries: SimpleQueue[Delivery | BaseException] = SimpleQueue()
         self.wanted = position  # The start of the chunk that the consumer waits for or has.
         self.fetched = position

@@ -7,7 +7,7 @@ import io
 import pickle
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
@@ -36,17 +36,20 @@ class DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def cannot_send(error: Exception) -> TypeError:
-    text = f"a function, its data or an element cannot be sent to a worker process: {error}"
-    return TypeError(f'{text}. Use executor="thread"')
+@contextlib.contextmanager
+def sending() -> Iterator[None]:
+    """Turn any failure to pickle something for a worker into one error, with advice."""
+    try:
+        yield
+    except Exception as error:
+        text = f"a function, its data or an element cannot be sent to a worker process: {error}"
+        raise TypeError(f'{text}. Use executor="thread"') from error
 
 
 def dumps(code: Any, values: ModuleValues = "leave") -> bytes:
     """Pickle a value that holds users' functions."""
-    try:
+    with sending():
         return pickle.dumps(Portable(code, values))
-    except Exception as error:
-        raise cannot_send(error) from error
 
 
 def dumps_data(value: Any) -> bytes:
@@ -55,10 +58,8 @@ def dumps_data(value: Any) -> bytes:
 
 
 def dumps_task(task: Task) -> bytes:
-    try:
+    with sending():
         return dumps_data(task)
-    except Exception as error:
-        raise cannot_send(error) from error
 
 
 def load_reply(reply: bytes) -> Outcome:

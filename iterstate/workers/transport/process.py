@@ -75,10 +75,8 @@ class ProcessWorker(RemoteWorker):
             raise WorkerError("the iterator was closed")
         code = None if job in self.known else pickling.dumps(job, self.module_values)
         number = self.known[job] if code is None else next(self.numbers)
-        try:
+        with pickling.sending():
             message = self.channel.encode((number, code, list(self.known.values()), task))
-        except Exception as error:
-            raise pickling.cannot_send(error) from error
         try:
             self.channel.connection.send_bytes(message)
             reply = self.channel.connection.recv_bytes()

@@ -3,6 +3,7 @@
 Each takes the argument's name, for the message, and returns the checked value.
 """
 
+import numbers
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -22,6 +23,14 @@ def whole(name: str, value: Any, least: int | None = 0) -> int:
 
 def whole_or_none(name: str, value: Any, least: int | None = 0) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def seconds(name: str, value: float | None) -> float | None:
+    if value is not None and not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if value is not None and not value >= 0:
+        raise ValueError(f"{name} must be at least 0, not {value}")
+    return value
 
 
 def member(name: str, index: Any, count_name: str, count: Any) -> tuple[int, int]:

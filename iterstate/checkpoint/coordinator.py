@@ -5,25 +5,25 @@ import threading
 import time
 from collections.abc import Iterator, Set
 
-from .. import args
 from ..errors import CorruptError, quoted, warn
 from ..store.storage import Folder
-from . import background, branching
 from .folder.read import Restore
-from .folder.write import Save, Writer, check_not_before
+from .folder.write import Save, Writer, check_not_before, unfinished
 from .items.collection import Items
 from .items.optimizers import Optimizers
 from .items.pipeline import warn_of_unsaved_loaders
 from .listener import Listener, Phase, Restored, SaveRequest
 from .records.history import History
 from .records.journal import Journal
+from .shutdown import finish_saves_at_exit
 
 
 class Coordinator:
     """Runs one saver's saves and restores, for the `Saver`, its loop and its scores.
 
     Attributes:
-        lock: It allows one save or restore at a time, from whichever thread.
+        lock: It allows one save or restore at a time, from whichever thread. The caller of
+            `save` or `restore` holds it, and has called `wait`.
         step: The step that was last restored, saved or given by the loop.
         phase: Which code of a loop is running, or None outside a loop.
         finishing_epoch: It is set from an epoch's last step until its `on_epoch_end`.
@@ -46,6 +46,7 @@ class Coordinator:
         self.finishing_epoch: int | None = None
         self.step_to_save_again: int | None = None
         self.stopped = self.stop_is_saved = self.saved_mid_step = self.found_only_step_zero = False
+        self.warnings: list[str] = []  # What a commit has found, for `give_warnings`.
         self._pending: Save | None = None
 
     @property
@@ -74,39 +75,40 @@ class Coordinator:
             self.stopped = True
         return stopped
 
-    def save(self, step: int, wait: bool = True, score: float | None = None) -> None:
-        step, writer = args.whole("step", step), self.writer
-        with self.lock:
-            self.wait()
-            check_not_before(step, max(self.step, writer.last_step or 0))
-            in_background = not wait and background.finish_saves_at_exit()
-            stopped = self.agree_on_stop(f"save({step})")
-            self.saved_mid_step = score is not None and step != writer.last_step and self.in_step
-            place = self.phase, self.saved_mid_step, self.finishing_epoch, self.stopped
-            request = SaveRequest(step, in_background, score, *place)
-            save = Save(writer, self.items, self.listeners, request)
-            if in_background:
-                self.step, self._pending = step, save
-                background.unfinished.add(save)
-                save.task.start()
-            else:  # The items are not copied, so an interrupted save must not be continued.
-                while not save.advance():
-                    pass
-                self.step = step
-            self.stop_is_saved = stopped
-            self.step_to_save_again = None if score is None else step
-            branching.remember(self.items.values(), self.store.root, step)
-            self.optimizers.look()
-            for listener in self.listeners:
-                listener.after_save(request)
-            warn_of_unsaved_loaders(self.items.made_at)
-            self._give_warnings()
+    def save(self, step: int, wait: bool, score: float | None) -> None:
+        check_not_before(step, max(self.step, self.writer.last_step or 0))
+        background = not wait and finish_saves_at_exit()
+        stopped = self.agree_on_stop(f"save({step})")
+        self.saved_mid_step = score is not None and step != self.writer.last_step and self.in_step
+        place = self.phase, self.saved_mid_step, self.finishing_epoch, self.stopped
+        request = SaveRequest(step, background, score, *place)
+        save = Save(self.writer, self.items, self.listeners, request)
+        if background:
+            self.step, self._pending = step, save
+            unfinished.add(save)
+            save.task.start()
+        else:  # The items are not copied, so an interrupted save must not be continued.
+            while not save.advance():
+                pass
+            self.step = step
+        self.stop_is_saved = stopped
+        self.step_to_save_again = None if score is None else step
+        self.optimizers.look()
+        for listener in self.listeners:
+            listener.after_save(request)
+        warn_of_unsaved_loaders(self.items.made_at)
+        self.give_warnings()
 
     def wait(self) -> None:
         with self.lock:
             while self._pending:
                 self.advance()
-            self._give_warnings()
+            self.give_warnings()
+
+    def give_warnings(self) -> None:
+        """Warn of what a commit has found, now that the caller's thread is here."""
+        while self.warnings:
+            warn(self.warnings.pop(0))
 
     def advance(self) -> None:
         """Wait for the current phase of the background save, and start its next phase."""
@@ -133,27 +135,23 @@ class Coordinator:
     ) -> int | None:
         choosers = self.listeners if step is None else ()
         restore = Restore(self.store, self.ranks, self.items, only, allow, choosers=choosers)
-        with self.lock:
-            self.wait()
-            if source is None:
-                restore.run(step)
-            elif self._keeps_step_zero(source):
-                return 0
-            else:
-                restore = branching.restore_from(source, step, restore)
-            found = restore.restored.manifest.step if restore.restored else None
-            self.writer.go_on_from(None if restore.is_branch else found, is_restored=True)
-            self.restore_count += 1
-            self.found_only_step_zero = step is None and source is None and found == 0
-            if restored := restore.restored:
-                self._take_over(restored, only)
-                self.stop_is_saved, self.saved_mid_step = self.stopped, False
-                loaded = [self.items[name] for name in restore.names]
-                branching.remember(loaded, restored.root, self.step)
-                for listener in self.listeners:
-                    listener.after_restore(restored)
-                self.items.is_partly_loaded = False
-            return found
+        if source is None:
+            restore.run(step)
+        elif self._keeps_step_zero(source):
+            return 0
+        else:
+            restore = restore.run_from(source, step)
+        found = restore.restored.manifest.step if restore.restored else None
+        self.writer.go_on_from(None if restore.is_branch else found, is_restored=True)
+        self.restore_count += 1
+        self.found_only_step_zero = step is None and source is None and found == 0
+        if restored := restore.restored:
+            self._take_over(restored, only)
+            self.stop_is_saved, self.saved_mid_step = self.stopped, False
+            for listener in self.listeners:
+                listener.after_restore(restored)
+            self.items.is_partly_loaded = False
+        return found
 
     def follow(self, only: Set[str] | None, timeout: float | None) -> Iterator[int]:
         """Restore each new checkpoint and yield its step, until none has come for `timeout`."""
@@ -199,7 +197,7 @@ class Coordinator:
         if self.step or not (self.writer.just_restored and self.found_only_step_zero):
             return False
         self.found_only_step_zero = False
-        if not self.history.has_branched_from(source.root):
+        if not any(event.get("source") == source.root for event in self.history.events):
             warn(
                 "the run goes on from its own checkpoint 0, which restore() has just loaded, and "
                 f"not from {quoted(source.root)}. To start from there, use a new folder or leave "
@@ -208,9 +206,5 @@ class Coordinator:
         return True
 
     def _forget(self, save: Save) -> None:
-        background.unfinished.discard(save)
+        unfinished.discard(save)
         self._pending = None
-
-    def _give_warnings(self) -> None:
-        for listener in self.listeners:
-            listener.give_warnings()

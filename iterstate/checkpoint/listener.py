@@ -1,5 +1,6 @@
 """The events of a saver, by which the history, the journal and the scores take part in it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .folder.catalog import Catalog
@@ -67,15 +68,11 @@ class Listener:
     def after_publishing(self, step: int) -> None:
         """The checkpoint exists. This comes on every rank, and may come twice."""
 
-    def before_pruning(self, catalog: Catalog, manifest: Manifest, steps: list[int]) -> list[int]:
-        """In the commit: return those of the old `steps` that may be removed."""
-        return steps
-
-    def after_pruning(self, catalog: Catalog, manifest: Manifest, steps: list[int]) -> None:
-        """In the commit: the manifests of these steps are gone."""
+    def pruning(
+        self, catalog: Catalog, manifest: Manifest, steps: list[int]
+    ) -> AbstractContextManager[list[int]]:
+        """In the commit: give those of the old `steps` that may be removed, as the block does."""
+        return nullcontext(steps)
 
     def after_save(self, request: SaveRequest) -> None:
         """`save` is about to return. A background save may not have reached its commit."""
-
-    def give_warnings(self) -> None:
-        """Warn of what a commit has found, now that the caller's thread is here."""

@@ -9,17 +9,16 @@ from .. import args
 from ..engine.resumable import Group, allowances
 from ..engine.watch import items_of_savers
 from ..store.storage import open_store
-from . import branching
 from .coordinator import Coordinator
 from .folder.catalog import Catalog
+from .folder.read import open_source
 from .folder.write import Writer
 from .items.collection import Items
 from .loop.bookmarks import Bookmarks
-from .loop.loop import Loop, StepIterator
-from .loop.settings import Accumulate, LoopOptions, LoopSettings, seconds
+from .loop.loop import Accumulate, Loop, LoopOptions, StepIterator
 from .ranks import Ranks
 from .scores.files import DEFAULT_BEST_IS, SIGNS, Rule
-from .scores.scoring import Scoring
+from .scores.scoring import Scoring, agree_on_score
 
 T = TypeVar("T")
 Names: TypeAlias = Iterable[str]
@@ -87,12 +86,13 @@ class Saver:
         keep_every = args.whole_or_none("keep_every", keep_every, 1)
         if not isinstance(best_is, str) or best_is not in SIGNS:
             raise ValueError(f'best_is must be "lowest" or "highest", not {best_is!r}')
-        self._scoring = Scoring(Rule(args.whole("keep_best", keep_best), best_is), store, items)
+        rule = Rule(args.whole("keep_best", keep_best), best_is)
         self._coordinator = Coordinator(Writer(store, ranks, keep, keep_every), items)
-        self._bookmarks = Bookmarks(items, ranks, self._coordinator.optimizers)
+        self._bookmarks = Bookmarks(self._coordinator)
+        self._scoring = Scoring(rule, self._coordinator)
         self._coordinator.listeners += self._bookmarks, self._scoring
         self._storage_options = storage_options
-        self._loop: weakref.ref[Loop] | None = None  # The latest one.
+        self._loop: weakref.ref[Loop] | None = None  # The latest one. It refers to this saver.
         items_of_savers[self._coordinator] = items
 
     @property
@@ -135,10 +135,11 @@ class Saver:
             >>> saver.step
             100
         """
-        if score is None:
-            self._coordinator.save(step, wait)
-        else:
-            self._scoring.save(self._coordinator, step, wait, score)
+        step, ranks = args.whole("step", step), self._coordinator.ranks
+        with self._coordinator.lock:
+            self.wait()
+            number = None if score is None else agree_on_score(ranks, step, score)
+            self._coordinator.save(step, wait, number)
 
     def score(self, value: SupportsFloat, *, step: int | None = None) -> None:
         """Give a checkpoint a score, such as its validation loss, for `keep_best` and `best`.
@@ -167,7 +168,10 @@ class Saver:
             >>> saver.best, saver.steps()
             (2, [2, 4])
         """
-        self._scoring.score(self._coordinator, value, step)
+        with self._coordinator.lock:
+            self.wait()
+            step = args.whole_or_none("step", step)
+            self._scoring.score(self._coordinator, self.save, value, step)
 
     @property
     def best(self) -> int | None:
@@ -297,8 +301,10 @@ class Saver:
         step = args.whole_or_none("step", step)
         only, allow, store = self._item_names(only), allowances(allow), None
         if source is not None:
-            store = branching.open_source(source, self._coordinator.store, self._storage_options)
-        return self._coordinator.restore(step, only, allow, store)
+            store = open_source(source, self._coordinator.store, self._storage_options)
+        with self._coordinator.lock:
+            self.wait()
+            return self._coordinator.restore(step, only, allow, store)
 
     def follow(self, *, only: Names | None = None, timeout: float | None = None) -> Iterator[int]:
         """Watch the folder and restore each new checkpoint, as an evaluation job does.
@@ -324,7 +330,7 @@ class Saver:
             ...     print(step, model)
             100 {'w': 3}
         """
-        return self._coordinator.follow(self._item_names(only), seconds("timeout", timeout))
+        return self._coordinator.follow(self._item_names(only), args.seconds("timeout", timeout))
 
     @overload
     def loop(
@@ -397,15 +403,15 @@ class Saver:
         items, writer = self._coordinator.items, self._coordinator.writer
         name = items.name_of_source(source)
         options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate, uneven
-        settings = LoopSettings(name, *options).checked(is_loader=items.kind(name) == "Loader")
+        loop = Loop(self._coordinator, self._bookmarks, self.save, name, *options)
         allow = allowances(allow)
         self.close()
         if items.is_partly_loaded or (writer.last_step is None and not writer.just_restored):
             self.restore(allow=allow)
         if writer.last_step is None and not self.step:
-            branching.warn_if_branching(items[name])
+            self._bookmarks.warn_if_branching(name)
         self._bookmarks.rewind(name)
-        self._loop = weakref.ref(loop := Loop(self._coordinator, self._bookmarks, settings))
+        self._loop = weakref.ref(loop)
         return StepIterator(loop)
 
     def replay(self, step: int, item: str, *, rank: int | None = None) -> Any:

@@ -107,3 +107,21 @@ def test_a_dropped_saver_frees_its_items_without_the_garbage_collector(tmp_path,
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_subclass_that_overrides_save_sees_every_save(tmp_path):
+    seen = []
+
+    class Watched(its.Saver):
+        def save(self, step, *, wait=True, score=None):
+            seen.append((step, score))
+            super().save(step, wait=wait, score=score)
+
+    data = iter(its.range(9))
+    saver = Watched(tmp_path, {"data": data})
+    for step, _ in saver.loop(data, every_steps=2):
+        if step == 3:
+            saver.score(0.5)  # It saves in the middle of the step, and the loop again after it.
+        if step == 5:
+            saver.stop()
+    assert seen == [(2, None), (3, 0.5), (3, None), (4, None), (5, None)]

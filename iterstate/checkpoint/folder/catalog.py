@@ -8,24 +8,18 @@ removes it after the commit. Pruning puts it back first, and deletes only folder
 """
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from typing import Self
 
 from ...errors import CorruptError, Error, StorageError, quoted
 from ...store.storage import Folder
-from .manifest import FOLDER, Manifest, decode
+from .manifest import FOLDER, Manifest, decode, new_folder_name
 
 _MANIFEST = re.compile(r"([0-9]{12}|[1-9][0-9]{12,})\.manifest")
 _STAND_IN = re.compile(r"([0-9]{12,})\.for-([0-9]+)")
 _SET_ASIDE = ".set-aside"
-_DISPOSABLE = "disposable"
-
-
-def new_folder_name(step: int) -> str:
-    """Return a name for a checkpoint's data folder, with a random suffix."""
-    return f"{step:012}-{os.urandom(6).hex()}"
+DISPOSABLE = "disposable"
 
 
 def manifest_name(step: int) -> str:
@@ -49,8 +43,8 @@ def read_manifest(store: Folder, step: int) -> bytes | None:
 
 def intact_manifest(store: Folder, step: int) -> Manifest | None:
     """Return a step's manifest, or None if it is gone or damaged."""
-    with contextlib.suppress(CorruptError):
-        return decode(read_manifest(store, step) or b"", step)
+    with contextlib.suppress(CorruptError, FileNotFoundError):
+        return decode(store.get(manifest_name(step)), step)
     return None
 
 
@@ -77,19 +71,6 @@ def scratch_folder(store: Folder, step: int) -> Iterator[str]:
     finally:
         with contextlib.suppress(OSError):  # A later save clears it.
             store.remove_folder(folder)
-
-
-def make_data_folder(store: Folder, folder: str) -> None:
-    store.make(folder)
-    store.put(f"{folder}/{_DISPOSABLE}", [])
-
-
-def keep_data_folder(store: Folder, folder: str) -> None:
-    store.remove(f"{folder}/{_DISPOSABLE}")
-
-
-def remove_data_folder(store: Folder, folder: str) -> None:
-    store.remove_folder(folder, last=_DISPOSABLE)
 
 
 class Catalog:
@@ -167,12 +148,9 @@ class Catalog:
     def awaiting_manifests(self) -> list[str]:
         """Return the data folders after the newest checkpoint that no killed save left behind."""
         newest = max(self.manifests, default=-1)
-        later = [f for step, folders in self.folders.items() if step > newest for f in folders]
-        found = [
-            folder
-            for folder in sorted(set(later) - self.set_aside)
-            if _step_of(folder) not in self.abandoned and not self.is_disposable(folder)
-        ]
+        steps = [step for step in self.folders if step > newest and step not in self.abandoned]
+        later = {folder for step in steps for folder in self.folders[step]} - self.set_aside
+        found = [folder for folder in sorted(later) if not self.is_disposable(folder)]
         # A running job may have committed one of them since the listing.
         names = self.store.names() if found else []
         return [f for f in found if f in names and manifest_name(_step_of(f)) not in names]
@@ -188,10 +166,7 @@ class Catalog:
     def manifest(self, step: int) -> Manifest | None:
         """Read a step's manifest, or return None if it is gone or damaged."""
         if step not in self._read:
-            try:
-                self._read[step] = decode(self.store.get(manifest_name(step)), step)
-            except (CorruptError, FileNotFoundError):
-                self._read[step] = None
+            self._read[step] = intact_manifest(self.store, step)
         return self._read[step]
 
     def digest(self, step: int) -> str | None:
@@ -200,7 +175,7 @@ class Catalog:
     def mark_disposable(self, folder: str) -> None:
         """Give up a checkpoint's data, before its manifest is removed or replaced."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            self.store.put(f"{folder}/{_DISPOSABLE}", [])
+            self.store.put(f"{folder}/{DISPOSABLE}", [])
 
     def is_disposable(self, folder: str) -> bool:
         """Return whether the folder has the mark, or holds nothing but temporary files."""
@@ -208,7 +183,7 @@ class Catalog:
             names = self.store.names(folder)
         except NotADirectoryError:
             return False
-        return _DISPOSABLE in names or all(name.endswith(".draft") for name in names)
+        return DISPOSABLE in names or all(name.endswith(".draft") for name in names)
 
     def publish(
         self, manifest: Manifest, last_step: int | None, after_restore: bool, before_save: Self
@@ -282,9 +257,8 @@ class Catalog:
     def folders_of(self, step: int) -> frozenset[str]:
         """Return a checkpoint's data folder, or every candidate if its manifest is damaged."""
         folders = self.folders.get(step, frozenset()) - self.set_aside
-        if len(folders) > 1:
-            with contextlib.suppress(CorruptError, FileNotFoundError):
-                return frozenset({decode(self.store.get(manifest_name(step)), step).folder})
+        if len(folders) > 1 and (manifest := intact_manifest(self.store, step)):
+            return frozenset({manifest.folder})
         return folders
 
     def expired(self, step: int, keep: int | None, keep_every: int | None) -> list[int]:
@@ -326,4 +300,4 @@ class Catalog:
                 listed = before_save.folders.get(other, frozenset())
                 for folder in (folders & listed) - used - self.set_aside:
                     if folder in given_up or self.is_disposable(folder):
-                        remove_data_folder(self.store, folder)
+                        self.store.remove_folder(folder, last=DISPOSABLE)

@@ -6,6 +6,7 @@ large part is split into numbered files.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -24,13 +25,7 @@ _EXTRAS = re.compile(r"extras-[0-9]+")
 _FILE_BYTES = 64 << 20  # This fits in one request, so S3 never keeps a partial upload.
 
 Event: TypeAlias = dict[str, Any]  # records/history.py describes it.
-_EVENT_TYPES: dict[str, Any] = {
-    "number": int,
-    "step": int,
-    "kind": str,
-    "item": str | None,
-    "text": str,
-}
+_EVENT_TYPES = dict[str, Any](number=int, step=int, kind=str, item=str | None, text=str)
 
 
 class Manifest(NamedTuple):
@@ -99,6 +94,11 @@ def decode(data: bytes, step: int) -> Manifest:
     except (TypeError, ValueError, AttributeError, CorruptError) as error:
         raise CorruptError(f"its manifest is bad: {error}") from error
     return manifest
+
+
+def new_folder_name(step: int) -> str:
+    """Return a name for a checkpoint's data folder, with a random suffix."""
+    return f"{step:012}-{os.urandom(6).hex()}"
 
 
 def rank_part(rank: int) -> str:

@@ -1,6 +1,7 @@
 """One restore: find a checkpoint that is intact on every rank, check all items, then load them."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,11 +10,11 @@ from typing import Any
 from ...engine.resumable import RestoreOptions, unpack_all
 from ...errors import CorruptError, Error, MismatchError, quoted, warn
 from ...store.frames import Entry, naming_memory
-from ...store.storage import Folder
+from ...store.storage import Bucket, Folder, open_store
 from ..items.collection import Extras, Items
 from ..items.external import Destination, FileHandler
 from ..items.handler import Load, Saved
-from ..items.pipeline import shards_of
+from ..items.pipeline import PipelineHandler, shards_of
 from ..listener import Listener, Restored
 from ..ranks import Ranks
 from .catalog import Catalog, read_manifest, storage_errors
@@ -29,23 +30,24 @@ from .manifest import (
 )
 
 
+@dataclass
 class Search:
     """Finds an intact checkpoint, while a running job may prune them. A subclass reads it."""
 
-    def __init__(self, store: Folder, ranks: Ranks) -> None:
-        self.store, self.ranks = store, ranks
-        self.listing: Catalog | None = None
-        self.of_source = ""  # For messages, it names the folder if that is another run's.
+    store: Folder
+    ranks: Ranks
+    listing: Catalog | None = field(default=None, init=False)
+    of_source = ""  # For messages, it names the folder if that is another run's.
 
     def steps(self) -> list[int]:
-        return self.ranks.run_on_rank_zero("list", lambda: self.choose(self.list_again()))
+        def choose() -> list[int]:
+            self.listing = Catalog(self.store, self.listing)
+            return self.choose(self.listing)
+
+        return self.ranks.run_on_rank_zero("list", choose)
 
     def choose(self, catalog: Catalog) -> list[int]:
         return catalog.steps
-
-    def list_again(self) -> Catalog:
-        self.listing = Catalog(self.store, self.listing)
-        return self.listing
 
     def manifest_bytes(self, step: int) -> bytes | None:
         read = storage_errors(self.store, f"read step {step}")(read_manifest)
@@ -114,6 +116,7 @@ class _Prepared:
     changes: dict[str, list[str]] = field(default_factory=dict)
 
 
+@dataclass
 class Restore(Search):
     """Reads checkpoints into a saver's items. All ranks call the same methods together.
 
@@ -123,24 +126,18 @@ class Restore(Search):
         restored: What was last loaded. `loaded` has the bytes of its manifest.
     """
 
-    def __init__(
-        self,
-        store: Folder,
-        ranks: Ranks,
-        items: Items,
-        only: Set[str] | None,
-        allow: frozenset[str] = frozenset(),
-        is_branch: bool = False,
-        choosers: Sequence[Listener] = (),
-    ) -> None:
-        super().__init__(store, ranks)
-        self.items, self.only, self.allow = items, only, allow
-        self.is_branch, self.choosers = is_branch, choosers
-        self.of_source = f" of {quoted(store.root)}" if is_branch else ""
-        self.names = [name for name in items if only is None or name in only]
-        of_files = items.handled_by(FileHandler)
-        self.file_items = {name: of_files[name] for name in self.names if name in of_files}
-        self.read_part = read_part if only is None else read_items
+    items: Items
+    only: Set[str] | None
+    allow: frozenset[str] = frozenset()
+    is_branch: bool = False
+    choosers: Sequence[Listener] = ()
+
+    def __post_init__(self) -> None:
+        self.of_source = f" of {quoted(self.store.root)}" if self.is_branch else ""
+        self.names = [name for name in self.items if self.only is None or name in self.only]
+        self.file_items = [name for name in self.items.values_of(FileHandler) if name in self.names]
+        self.pipelines = [n for n in self.items.values_of(PipelineHandler) if n in self.names]
+        self.read_part = read_part if self.only is None else read_items
         self.loads_generators = False
         self.restored: Restored | None = None
         self.loaded: bytes | None = None
@@ -162,12 +159,32 @@ class Restore(Search):
             self.check_manifests_have_come(found)
         return found
 
+    def run_from(self, source: Folder, step: int | None) -> "Restore":
+        """Restore as `run` would, but from `source`. Return the restore that did so."""
+        if self.ranks.run_on_rank_zero("find the source", lambda: _is_same(source, self.store)):
+            restore, abandoned = self, []
+        else:
+            restore = Restore(source, self.ranks, self.items, self.only, self.allow, is_branch=True)
+            abandoned = self.steps()
+        if not restore.steps() or restore.run(step) is None:
+            raise NoSuchStepError(
+                f"the source {quoted(source.root)} does not exist, or holds no checkpoint. Give "
+                "the folder that the other run's Saver was given"
+            )
+        if abandoned:
+            warn(
+                f"{quoted(self.store.root)} already holds checkpoints, up to step {abandoned[-1]}, "
+                "and the next save sets them all aside. To go on from those when there are any, "
+                "write saver.restore() or saver.restore(..., source=...)"
+            )
+        return restore
+
     def check_manifests_have_come(self, found: int | None) -> None:
         """Keep a copy of a run that is still under way from looking like a new or a shorter run."""
 
         def find() -> list[str]:
             with storage_errors(self.store, "list the checkpoints"):
-                return (self.listing or self.list_again()).awaiting_manifests()
+                return (self.listing or Catalog(self.store)).awaiting_manifests()
 
         if not (folders := self.ranks.run_on_rank_zero("find data without manifests", find)):
             return
@@ -243,7 +260,7 @@ class Restore(Search):
             size = sum(entry.packed.size for entry in saved.entries)
             with self.naming_mismatch(manifest, name), naming_memory(name, size):
                 load = handler.prepare(saved)
-            if not handler.is_pipeline:
+            if name not in self.pipelines:
                 load = partial(_load_item, name, naming_memory(name, size)(load))
             elif name in resized:
                 shards[name] = shards_of(handler.value)
@@ -252,11 +269,11 @@ class Restore(Search):
 
     def prepare_files(self, manifest: Manifest, prepared: _Prepared) -> None:
         """Check the items that read their own files."""
-        for name, handler in self.file_items.items():
+        for name in self.file_items:
             files = {path.partition("/")[2] for path in manifest.files_of(name)}
             where = Destination(self.store, f"{manifest.folder}/{manifest.items[name]}", self.ranks)
             with self.naming_mismatch(manifest, name), self.storage_errors(manifest):
-                load = handler.prepare_files(where, files)
+                load = self.items[name]._prepare_load(where, files)
             prepared.loads[name] = partial(_load_item, name, load)
 
     @contextlib.contextmanager
@@ -271,10 +288,8 @@ class Restore(Search):
         """Return every rank's saved state of one pipeline."""
         ranks = range(manifest.world_size if manifest.items[name] == PER_RANK else 0)
         with self.storage_errors(manifest):
-            parts = (
-                self.read_part(self.store, manifest, rank_part(rank), [name]) for rank in ranks
-            )
-            return unpack_all(part[name] for part in parts)
+            parts = map(rank_part, ranks)
+            return unpack_all(self.read_part(self.store, manifest, p, [name])[name] for p in parts)
 
     def mismatch_message(self, manifest: Manifest, name: str, why: str) -> str:
         others = [other for other in self.names if other != name]
@@ -317,11 +332,10 @@ class Restore(Search):
         elif per_rank:
             parts.append(rank_part(self.ranks.rank if same_size else 0))
         entries: dict[str, list[Entry]] = {name: [] for name in locations}
-        pipelines = [name for name in locations if self.items.handlers[name].is_pipeline]
         for part in parts:
             other_rank = bool(resized) and part not in (REPLICATED, rank_part(0))
             # Only another rank's pipelines can be used, and its other items may be large.
-            wanted = pipelines if other_rank else list(locations)
+            wanted = self.pipelines if other_rank else self.names
             for name, entry in self.read_part(self.store, manifest, part, wanted).items():
                 if name in locations and (name in resized or not other_rank):
                     entries[name].append(entry)
@@ -348,6 +362,24 @@ class Restore(Search):
 
 class NoSuchStepError(Error, ValueError):
     """The step that was asked for has no checkpoint."""
+
+
+def open_source(source: str | os.PathLike[str], own: Folder, options: Any) -> Folder:
+    """Open the source, with the saver's storage options unless those are for another protocol."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be a folder or a URL, not {source!r}")
+    if not (path := os.fspath(source)):
+        raise ValueError("source is an empty string")
+    is_foreign = isinstance(own, Bucket) and own.url.partition("://")[0] != path.partition("://")[0]
+    return open_store(path, None if is_foreign else options)
+
+
+def _is_same(one: Folder, other: Folder) -> bool:
+    if isinstance(one, Bucket) and isinstance(other, Bucket):
+        return one.root == other.root or (one.path == other.path and one.fs == other.fs)
+    with contextlib.suppress(OSError):
+        return os.path.samefile(one.root, other.root)
+    return one.root == other.root
 
 
 def _load_item(name: str, load: Load) -> None:

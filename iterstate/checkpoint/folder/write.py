@@ -4,10 +4,13 @@ In a background save, a thread does the storage work, but the ranks communicate 
 thread. A single rank needs no communication, so its thread also commits.
 """
 
+import _thread
+import contextlib
 import logging
 import os
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,26 +18,89 @@ from typing import Any
 from ...errors import Error, MismatchError, quoted
 from ...store import frames
 from ...store.storage import Folder
-from ..background import Task, unfinished
 from ..items.collection import Items
-from ..items.external import Destination, FileHandler, PendingFiles
+from ..items.external import Destination, FileHandler, PendingFiles, naming_item
 from ..listener import Listener, SaveRequest
 from ..ranks import Ranks
-from .catalog import (
-    Catalog,
-    intact_manifest,
-    keep_data_folder,
-    make_data_folder,
-    new_folder_name,
-    remove_data_folder,
-    scratch_folder,
-    storage_errors,
-)
-from .manifest import Manifest, file_checksum, write_part
+from .catalog import DISPOSABLE, Catalog, intact_manifest, scratch_folder, storage_errors
+from .manifest import Manifest, file_checksum, new_folder_name, write_part
 
 log = logging.getLogger("iterstate")
 
 _EXIT_SECONDS = 20.0  # How long rank 0 waits at the program's end for the other ranks' parts.
+
+# Background saves that are not committed, and whose failure no call has raised.
+unfinished: set["Save"] = set()
+
+
+class Task:
+    """Runs `work` once: on a thread if `background`, and otherwise inside `start`.
+
+    A KeyboardInterrupt inside `Thread.start` or `Thread.join` leaves the thread's own flags wrong,
+    so only `done` says whether the work is over. Any method may be called again after one.
+    """
+
+    def __init__(self, work: Callable[[], Any], background: bool) -> None:
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.done = False
+        self._work, self._background, self._started = work, background, False
+        self._thread: threading.Thread | None = None
+        self._claim, self._running = threading.Lock(), threading.Lock()
+        self._running.acquire()
+
+    def start(self) -> None:
+        if self._started or self.done:
+            return
+        if self._background:
+            try:
+                _thread.start_new_thread(self._launch, ())  # Ctrl-C cannot split this call.
+            except RuntimeError:  # No thread can be started, so do the work here.
+                self._launch()
+        else:
+            try:
+                self.value = self._work()
+            except Exception as error:
+                self.error = error
+            self._finish()
+        self._started = True
+
+    def join(self) -> None:
+        self.start()
+        while not self.done:
+            self._running.acquire(timeout=0.1)
+        if self._thread:
+            self._thread.join()
+
+    def result(self) -> Any:
+        self.join()
+        if self.error:
+            raise self.error
+        return self.value
+
+    def _launch(self) -> None:
+        """Start the worker thread, unless an earlier, interrupted `start` has done so."""
+        if self._claim.acquire(blocking=False):
+            try:
+                self._thread = threading.Thread(None, self._run, "iterstate-save", daemon=False)
+                self._thread.start()
+            except RuntimeError:
+                self._thread = None
+                self._run()
+
+    def _run(self) -> None:
+        try:
+            self.value = self._work()
+        except BaseException as error:
+            self.error = error
+            log.error("a background save failed: %s", error)  # It may be hours until it is raised.
+        finally:
+            self._finish()
+            self._running.release()
+
+    def _finish(self) -> None:
+        """Let go of the work. It refers to our owner, and that cycle would keep the items alive."""
+        self.done, self._work = True, lambda: None
 
 
 @dataclass
@@ -75,7 +141,7 @@ class Save:
     ) -> None:
         self.writer, self.items, self.listeners, self.request = writer, items, listeners, request
         self.store, self.ranks, self.step = writer.store, writer.ranks, request.step
-        self.file_items = items.handled_by(FileHandler)
+        self.file_items = items.values_of(FileHandler)
         self.pending_files: dict[str, PendingFiles] = {}
         self.before_save, writer.catalog = writer.catalog, None
         self.pid, self.exit_error, self.may_be_published = os.getpid(), "", False
@@ -118,7 +184,8 @@ class Save:
         self.is_started = self.ranks.size > 1 or bool(self.file_items)
         if self.is_started and self.ranks.rank == 0:
             with self.storage_errors():
-                make_data_folder(self.store, folder)
+                self.store.make(folder)
+                self.store.put(f"{folder}/{DISPOSABLE}", [])
         reports = [listener.report(self.request) for listener in self.listeners]
         return [folder, repr(self.items.locations), *reports]
 
@@ -136,29 +203,28 @@ class Save:
 
     def start_file_items(self) -> None:
         """Give each item that writes its own files a folder, and let it capture its state."""
-        for name, handler in self.file_items.items():
+        for name, item in self.file_items.items():
             folder = f"{self.folder}/{self.items.locations[name]}"
-            with handler.naming_errors():
+            with naming_item(name):
                 make = self.storage_errors()(self.store.make)
                 self.ranks.run_on_rank_zero("make a folder", partial(make, folder))
                 where = Destination(self.store, folder, self.ranks)
-                self.pending_files[name] = handler.start_save(where, self.request.background)
+                self.pending_files[name] = item._start_save(where, self.request.background)
 
     def write(self) -> list[Any]:
         """Write this rank's parts and its share of the other items' files, and describe them."""
         store, own_files, reports = self.store, list[str](), {}
         for name, pending in self.pending_files.items():
-            with self.file_items[name].naming_errors(), self.storage_errors():
+            with naming_item(name), self.storage_errors():
                 files, reports[name] = pending.write()
             own_files += files
         parts, self.parts = self.parts, {}
         with self.storage_errors():
             if self.ranks.rank == 0:
                 self.before_save = self.before_save or Catalog(store)
-            if self.is_started:
-                store.make(self.folder)
-            else:
-                make_data_folder(store, self.folder)
+            store.make(self.folder)
+            if not self.is_started:
+                store.put(f"{self.folder}/{DISPOSABLE}", [])
         # Encoding holds the GIL, so it comes after storage calls, during which `save` can return.
         entries = {part: {name: get() for name, get in own.items()} for part, own in parts.items()}
         with self.storage_errors():
@@ -181,7 +247,7 @@ class Save:
         """Let the items complete their folders, and return the record of all files in them."""
         external = {name: file for _, files, _ in written for name, file in files.items()}
         for name, pending in self.pending_files.items():
-            with self.file_items[name].naming_errors(), self.storage_errors():
+            with naming_item(name), self.storage_errors():
                 pending.finish([reports[name] for _, _, reports in written])
                 paths = self.store.sizes(f"{self.folder}/{self.items.locations[name]}")
                 rest = [path for path in paths if path.partition("/")[2] not in external]
@@ -209,15 +275,14 @@ class Save:
         with self.storage_errors():
             catalog = Catalog(self.store, before_save)
             catalog.stand_in(self.step, self.stands_for, writer.keep_every)
+            replaces = self.step == writer.last_step
             for listener in self.listeners:
-                listener.before_publishing(
-                    request, catalog, manifest, self.step == writer.last_step
-                )
+                listener.before_publishing(request, catalog, manifest, replaces)
             self.may_be_published, writer.unconfirmed_commit = True, (self.step, self.folder)
             catalog.publish(manifest, writer.last_step, writer.just_restored, before_save)
         self.record_commit()
         try:
-            keep_data_folder(self.store, self.folder)
+            self.store.remove(f"{self.folder}/{DISPOSABLE}")
             self.prune(Catalog(self.store, catalog), manifest, before_save)
         except OSError as error:
             log.warning("step %d is saved, but pruning has to wait: %s", self.step, error)
@@ -226,11 +291,10 @@ class Save:
     def prune(self, catalog: Catalog, manifest: Manifest, before_save: Catalog) -> None:
         keep = None if self.request.is_mid_step else self.writer.keep
         steps = catalog.expired(self.step, keep, self.writer.keep_every)
-        for listener in self.listeners:
-            steps = listener.before_pruning(catalog, manifest, steps)
-        given_up = catalog.remove_manifests(steps)
-        for listener in self.listeners:
-            listener.after_pruning(catalog, manifest, steps)
+        with contextlib.ExitStack() as stack:
+            for listener in self.listeners:
+                steps = stack.enter_context(listener.pruning(catalog, manifest, steps))
+            given_up = catalog.remove_manifests(steps)
         catalog.remove_unused(self.step, steps, given_up, before_save)
         self.writer.catalog = catalog
 
@@ -252,7 +316,7 @@ class Save:
             self.record_commit()
             self.writer.put_off = [s for s in self.writer.put_off if s not in self.stands_for]
             return True
-        work = (lambda: self.commit(results)) if ranks.rank == 0 else lambda: None
+        work = partial(self.commit, results) if ranks.rank == 0 else lambda: None
         self.committing = Task(work, self.request.background and ranks.rank == 0)
         self.committing.start()
         return False
@@ -261,7 +325,7 @@ class Save:
         """Remove the files of a failed save at once, because the disk may be full."""
         try:
             if self.ranks.rank == 0:
-                remove_data_folder(self.store, self.folder)
+                self.store.remove_folder(self.folder, last=DISPOSABLE)
         except OSError as error:
             log.warning("a later save will clear what this one left: %s", error)
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import is_dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ...engine.recipe import HasRecipe
 from ...engine.resumable import Gathered
@@ -24,8 +24,6 @@ from .keras import KerasHandler
 from .mutable import MutableHandler
 from .pipeline import PipelineHandler, check_none_is_wrapped
 from .ref import RefHandler
-
-H = TypeVar("H", bound=Handler)
 
 # An item gets the first handler that knows its kind, so the general ones come last.
 HANDLERS: tuple[type[Handler], ...] = (
@@ -58,7 +56,7 @@ class Items(dict[str, Any]):
         self.replicated, self.made_at = replicated, time.monotonic()
         self.handlers = {name: self.new_handler(name) for name in self}
         self.locations = {name: REPLICATED if name in replicated else PER_RANK for name in self}
-        for name in self.handled_by(FileHandler):
+        for name in self.values_of(FileHandler):
             self.locations[name] = f"external-{list(self).index(name)}"
         self.is_partly_loaded, self.read_too_far = False, set[str]()
 
@@ -69,9 +67,6 @@ class Items(dict[str, Any]):
             if handler.kind_of(self[name]):
                 return handler(name, self, name in self.replicated)
         raise _unsavable_error(name, self[name])
-
-    def handled_by(self, cls: type[H]) -> dict[str, H]:
-        return {name: one for name, one in self.handlers.items() if isinstance(one, cls)}
 
     def values_of(self, *classes: type[Handler]) -> dict[str, Any]:
         return {name: self[name] for name, one in self.handlers.items() if isinstance(one, classes)}
@@ -88,7 +83,7 @@ class Items(dict[str, Any]):
                 "loader or iterator itself. For a progress bar, write tqdm(saver.loop(loader)); in "
                 "place of itertools.cycle or an endless generator, give until= or epochs="
             )
-        is_container = name in self.handled_by(MutableHandler) and self.kind(name) != "dict"
+        is_container = name in self.values_of(MutableHandler) and self.kind(name) != "dict"
         if is_container and not hasattr(source, "__next__"):
             raise ValueError(
                 f"a {type(source).__name__} does not keep its place, so a rerun would read it from "
@@ -156,7 +151,7 @@ class Extras:
     def capture(self, copy: bool) -> dict[str, Callable[[], Entry]]:
         """Capture this rank's extras, and return a function for each that gives its entry."""
         states: dict[str, tuple[str, Any]] = {}
-        if not self.items.handled_by(GlobalRNGHandler):
+        if not self.items.values_of(GlobalRNGHandler):
             states[_GENERATORS] = "GlobalRNG", GlobalRNG().state_dict()
         for name, holder in self.holders.items():
             states[_counts_name(name)] = "metrics", metrics.counts_of(holder)

@@ -15,7 +15,7 @@ from ... import args
 from ...errors import quoted
 from ...store.storage import Folder
 from ..ranks import Ranks
-from .handler import Capture, Handler, Load
+from .handler import Capture, Handler
 
 
 class Destination(NamedTuple):
@@ -71,31 +71,24 @@ class FileItem(ABC):
 
 
 class FileHandler(Handler):
-    """A `FileItem` has no entry in any part, so a save and a restore call these methods instead."""
-
-    value: FileItem
+    """A `FileItem` has no entry in any part, so a save and a restore call its methods instead."""
 
     @staticmethod
     def kind_of(value: Any) -> str | None:
         return "files" if isinstance(value, FileItem) else None
 
     def check_savable(self, capture: Capture) -> None:
-        with self.naming_errors():
+        with naming_item(self.name):
             self.value._check_savable(capture.store, capture.ranks)
 
-    def start_save(self, where: Destination, background: bool) -> PendingFiles:
-        return self.value._start_save(where, background)
 
-    def prepare_files(self, where: Destination, files: set[str]) -> Load:
-        return self.value._prepare_load(where, files)
-
-    @contextlib.contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            error.add_note(f"while saving the item {quoted(self.name)}")
-            raise
+@contextlib.contextmanager
+def naming_item(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"while saving the item {quoted(name)}")
+        raise
 
 
 @dataclass

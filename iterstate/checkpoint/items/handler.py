@@ -42,7 +42,6 @@ class Handler:
 
     # Generators are loaded after what may draw, and pipelines after what may raise.
     load_order: ClassVar[int] = 0
-    is_pipeline: ClassVar[bool] = False  # A pipeline can be loaded from the states of all ranks.
     exports: ClassVar[tuple[str, ...]] = ()  # The kinds for which `iterstate.load` uses `export`.
 
     def __init__(self, name: str, items: Mapping[str, Any], is_replicated: bool) -> None:

@@ -15,11 +15,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...store import classes, codec, frameworks, generators, trees
+from ...store.decoder import SCALARS
 from . import objects
 
 Aliases: TypeAlias = dict[trees.Path, tuple[Any, ...]]
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LONG = 1024
 
 
@@ -78,13 +78,13 @@ def _are_flat_records(value: Any) -> bool:
     if not isinstance(value, list | deque) or len(value) <= _LONG:
         return False
     contents = chain.from_iterable(map(dict.values, value))
-    return trees.all_are(dict, value) and _SCALARS.issuperset(map(type, contents))
+    return trees.all_are(dict, value) and SCALARS.issuperset(map(type, contents))
 
 
 def children(value: Any) -> dict[Any, Any]:
     """Return the values inside `value` that a restore may fill, by key, index or attribute."""
     if isinstance(value, list | tuple | deque):
-        is_flat = len(value) > _LONG and _SCALARS.issuperset(map(type, value))
+        is_flat = len(value) > _LONG and SCALARS.issuperset(map(type, value))
         return {} if is_flat else dict(enumerate(value))
     if _is_nested_object(value):
         return objects.attributes_of(value)
@@ -116,22 +116,21 @@ def _walk(
         yield from (((*path, index), record) for index, record in enumerate(value))
         return
     if seen is None:
-        parts = (
-            children(value) if isinstance(value, list | tuple | deque) else trees.branches(value)
-        )
-        parts = vars(value) if objects.is_module(value) else parts or {}
+        is_sequence = isinstance(value, list | tuple | deque)
+        parts = children(value) if is_sequence else trees.branches(value) or {}
+        parts = vars(value) if objects.is_module(value) else parts
     elif id(value) in seen:
         return
     else:
         parts = children(value)
         if _is_nested_object(value):
             seen.add(id(value))
-    if not _SCALARS.issuperset(map(type, parts.values())):
+    if not SCALARS.issuperset(map(type, parts.values())):
         inner = ancestors | {id(value)}
         for key, child in parts.items():
             if type(child) is np.ndarray:  # There may be very many.
                 yield (*path, key), child
-            elif type(child) not in _SCALARS:
+            elif type(child) not in SCALARS:
                 yield from _walk(child, (*path, key), inner, seen, is_quick)
 
 
@@ -179,7 +178,7 @@ class InPlaceLoader:
 
     def fill(self, saved: Any, present: Any, path: trees.Path) -> Any:
         """Fill `present` from `saved` and return it, or return `saved` if that is impossible."""
-        if type(present) in _SCALARS or saved is present:
+        if type(present) in SCALARS or saved is present:
             return saved
         newly_shared = self.is_newly_shared(path)
         if frameworks.is_tensor(present):

@@ -52,9 +52,7 @@ def load_counts(item: Any, counts: dict[str, Any]) -> None:
 
 def has_counted(counts: dict[str, Any]) -> bool:
     """Return whether any metric in a result of `counts_of` was updated since its last reset."""
-    return any(
-        saved.get("shapes") and saved["values"]["_update_count"] for saved in counts.values()
-    )
+    return any(one.get("shapes") and one["values"]["_update_count"] for one in counts.values())
 
 
 def is_in(item: Any) -> bool:
@@ -68,21 +66,18 @@ def _is(value: Any, *kinds: str) -> bool:
 
 def _find(item: Any) -> Iterator[tuple[str, Any]]:
     """Yield the metrics, collections and trackers in an item, each before those that it holds."""
-    if "torchmetrics" not in sys.modules:
-        return
     seen = set[int]()
 
     def walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-        if id(value) in seen:
-            return
         seen.add(id(value))
         if _is(value, "Metric", "MetricCollection", "MetricTracker"):
             yield path, value
         for key, part in _parts(value, is_item=value is item).items():
-            if objects.is_module(part) or isinstance(part, dict | list | tuple):
+            may_hold = objects.is_module(part) or isinstance(part, dict | list | tuple)
+            if may_hold and id(part) not in seen:
                 yield from walk(part, f"{path}.{key}" if path else str(key))
 
-    yield from walk(item, "")
+    return walk(item, "") if "torchmetrics" in sys.modules else iter(())
 
 
 def _parts(value: Any, is_item: bool) -> dict[Any, Any]:
@@ -110,9 +105,8 @@ def _state(module: Any) -> dict[str, Any]:
     if _is(module, "MetricCollection"):
         return {"values": {name: vars(module)[name] for name in _GROUPING}}
     own = vars(module) | (module._cache if module._is_synced else {})  # This rank's, and no sum.
-    return {
-        "values": {name: own[name] for name in (*module._defaults, *_UNDECLARED) if name in own}
-    }
+    names = *module._defaults, *_UNDECLARED
+    return {"values": {name: own[name] for name in names if name in own}}
 
 
 def _copy_to(value: Any, device: Any) -> Any:

@@ -145,7 +145,7 @@ def _split(stored: Any) -> tuple[Any, Aliases, Nested]:
     return stored[0], stored[1], stored[2] if len(stored) > 2 else {}
 
 
-def _prepare(item: Any, stored: Any, aliases: Aliases) -> Callable[[], None]:
+def _prepare(item: Any, stored: Any, aliases: Aliases) -> Load:
     """Check that a saved state fits the item, and return a function that loads it."""
     state, saved_aliases, nested = _split(stored)
     loader, loads = InPlaceLoader(saved_aliases, aliases), []
@@ -191,7 +191,7 @@ def _spell(path: trees.Path, root: str) -> str:
 
 def _prepare_one(
     saved: Any, present: Any, path: trees.Path, where: str, loader: InPlaceLoader
-) -> Callable[[], object]:
+) -> Load:
     if generators.kind_of(present):
         return generators.prepare(present, saved, where)
     if objects.is_restorable(present):

@@ -1,4 +1,4 @@
-"""What the saver knows of a program's objects: plain ones, torch's, and JAX's trees.
+"""What the saver knows of a program's objects: plain ones, torch's, and JAX's arrays.
 
 A plain object has its whole state in its attributes. None of its own code is called.
 """
@@ -7,7 +7,7 @@ import contextlib
 import enum
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -139,15 +139,3 @@ def to_device_of(value: Any, target: Any) -> Any:
         source = jax_parts(value)[1] if spreads else value
         return sys.modules["jax"].device_put(source, target.sharding)
     return value
-
-
-def pytree_node(value: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]] | None:
-    """Return the children of a registered JAX pytree node, and a function that rebuilds it."""
-    jax = sys.modules.get("jax")
-    if jax is None or value is None or isinstance(value, dict | list | tuple):
-        return None
-    pairs, shape = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
-    children = {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}
-    if jax.tree_util.treedef_is_leaf(shape):
-        return None
-    return children, lambda parts: shape.unflatten(list(parts.values()))

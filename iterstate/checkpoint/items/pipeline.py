@@ -16,7 +16,7 @@ unsaved_loaders: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictio
 
 
 class PipelineHandler(Handler):
-    load_order, is_pipeline = 2, True
+    load_order = 2
     exports = ("Iterator", "Loader", "Switch", "Ledger")
 
     def __init__(self, name: str, items: Mapping[str, Any], is_replicated: bool) -> None:

@@ -1,5 +1,6 @@
 """A box for an immutable tree, such as JAX's parameters and optax's state."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
 from functools import partial
@@ -108,7 +109,13 @@ def _containers(value: Any) -> Iterator[Any]:
 
 def _flatten_node(value: Any) -> tuple[dict[Any, Any] | None, Callable[[dict[Any, Any]], Any]]:
     """Return a value's children, or None for a leaf, and a function that rebuilds the value."""
-    return objects.pytree_node(value) or (trees.branches(value), partial(trees.rebuild, value))
+    jax = sys.modules.get("jax")
+    if jax and not isinstance(value, dict | list | tuple | None):  # It may be a registered node.
+        pairs, shape = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
+        if not jax.tree_util.treedef_is_leaf(shape):
+            children = {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}
+            return children, lambda parts: shape.unflatten(list(parts.values()))
+    return trees.branches(value), partial(trees.rebuild, value)
 
 
 def plain_tree(value: Any) -> Any:

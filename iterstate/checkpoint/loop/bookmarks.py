@@ -3,23 +3,26 @@
 import contextlib
 import logging
 import time
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from ...engine.resumable import LoopSource
-from ...errors import Error, quoted
+from ...errors import Error, quoted, warn
 from ...store import codec
 from ...store.generators import GlobalRNG
 from ...store.objects import is_a
-from ..items.collection import Items
+from ..coordinator import Coordinator
 from ..items.generators import undo_draws
-from ..items.optimizers import Optimizers
 from ..listener import Listener, Restored, SaveRequest
-from ..ranks import Ranks
 
 log = logging.getLogger("iterstate")
 
 _GO_ON = "To go on from where it stands, call saver.save(saver.step) before loop()"
+
+# For each item, the folder and step at which some saver last saved or restored it. The key is its
+# id, because an item's own == may give an array, or take another item for this one.
+_last_seen: dict[int, tuple[str, int]] = {}
 
 
 class Bookmarks(Listener):
@@ -29,8 +32,10 @@ class Bookmarks(Listener):
     whether a script has read from it or has loaded a state on purpose.
     """
 
-    def __init__(self, items: Items, ranks: Ranks, optimizers: Optimizers) -> None:
-        self.items, self.ranks, self.optimizers = items, ranks, optimizers
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.items = items = coordinator.items
+        self.ranks, self.optimizers = coordinator.ranks, coordinator.optimizers
+        self.root = coordinator.store.root
         self.broken_step: int | None = None  # The loop was left before this step had trained.
         self.generators: tuple[float, dict[str, Any]] | None = None  # When and as restored.
         self.finished: set[tuple[str, int | None]] = set()  # A loop has given all these epochs.
@@ -38,14 +43,35 @@ class Bookmarks(Listener):
         self.digests = {n: _place_of(items[n]) for n in self.foreign if not _starts_over(items[n])}
 
     def after_save(self, request: SaveRequest) -> None:
+        self.remember(self.items, self.root, request.step)
         if request.phase is None:  # A loop does so when it is left.
             self.set(self.items)
 
     def after_restore(self, restored: Restored) -> None:
+        self.remember(restored.changes, restored.root, restored.manifest.step)
         self.items.read_too_far -= restored.changes.keys()
         self.set(restored.changes, is_restored=True)
         if restored.has_generators:
             self.generators = time.monotonic(), GlobalRNG().state_dict()
+
+    def remember(self, names: Iterable[str], root: str, step: int) -> None:
+        """Note where these items were saved or restored, for `warn_if_branching`."""
+        for item in map(self.items.get, names):
+            with contextlib.suppress(TypeError):  # Not everything has weak references.
+                if id(item) not in _last_seen:
+                    weakref.finalize(item, _last_seen.pop, id(item), None)
+                _last_seen[id(item)] = root, step
+
+    def warn_if_branching(self, name: str) -> None:
+        """Warn if the source is part-way through another folder's run, but steps start at 1."""
+        root, step = _last_seen.get(id(self.items[name]), ("", 0))
+        if step:
+            warn(
+                f"the source stands at step {step} of {quoted(root)}, but this saver has no "
+                "checkpoint, so its steps count from 1 while the data goes on. To branch from "
+                f"there, call restore({step}, source=...) or save({step}) on this saver before "
+                "loop()"
+            )
 
     def set(self, names: Iterable[str], is_restored: bool = False) -> None:
         """Take the present places of these items as the ones to go on from."""

@@ -248,9 +248,8 @@ def _contents(source: Recipe) -> Any:
     if isinstance(values, np.ndarray) and values.ndim == 1 and len(values) <= _MOST_COMPARED:
         values = values.tolist()
     if isinstance(values, list | tuple) and len(values) <= _MOST_COMPARED:
-        digests = (_digest_of_plain(value) for value in values)
         with contextlib.suppress(TypeError):
-            return source.kind, sum(digests) % 2**63
+            return source.kind, sum(map(_digest_of_plain, values)) % 2**63
     return source.kind, source.data
 
 

@@ -1,6 +1,8 @@
 """Reading the elements of the loop's steps, so that all ranks get equally many."""
 
+import contextlib
 import logging
+import math
 import pickle
 import time
 from collections.abc import Iterator, Sequence
@@ -8,18 +10,22 @@ from itertools import chain, islice
 from typing import Any
 
 from ...engine.resumable import LoopSource, Resumable
-from ...errors import MismatchError, quoted
+from ...errors import Error, MismatchError, quoted
 from ...store import generators
 from ..coordinator import Coordinator
 from ..records.journal import Move
-from ..signals import FetchInterrupted, Signals
-from . import rank_check, uneven
-from .settings import LoopSettings
+from ..shutdown import FetchInterrupted, Signals
+from . import rank_check
 
 log = logging.getLogger("iterstate")
 
+_PERCENT = 5  # How much of an epoch the other ranks may leave unread when one runs out of data.
 _MOST_COUNTED = 64  # How many elements a rank counts before the ranks meet again.
 _MOST_BYTES = 1 << 16  # A larger state is too costly to copy before every step.
+
+
+class UnevenError(Error):
+    """A rank has run out of data, or will, and the others have too much left to drop it."""
 
 
 class StepReader:
@@ -32,15 +38,18 @@ class StepReader:
         has_dropped: Whether this rank has read on past the epoch's last step.
     """
 
-    def __init__(self, coordinator: Coordinator, signals: Signals, settings: LoopSettings) -> None:
+    def __init__(
+        self, coordinator: Coordinator, signals: Signals, name: str, mode: str, as_list: bool
+    ) -> None:
         self.ranks, self.journal = coordinator.ranks, coordinator.journal
-        self.items, self.signals, self.name = coordinator.items, signals, settings.name
-        self.mode, self.as_list = settings.uneven, settings.accumulate is not None
-        self.limits = {name: getattr(settings, name) for name in ("until", "every_steps", "epochs")}
+        self.items, self.signals, self.name = coordinator.items, signals, name
+        self.mode, self.as_list = mode, as_list
+        self.limits: dict[str, int | None] = {}  # What bounds the loop, for the journal.
         self.source = self.items[self.name]
         self.loader: Any = self.source if self.items.kind(self.name) == "Loader" else None
         self.can_rewind = isinstance(self.source, Resumable)
-        self.rewinder = _Rewinder(self.source)
+        self.is_cheap_to_copy = not self.can_rewind and hasattr(self.source, "load_state_dict")
+        self.state_before_fetch: bytes | None = None
         self.tracked = self.name if self.name in self.journal.items else None  # For replay.
         self.must_compare = self.ranks.size > 1 and self.name not in self.items.replicated
         self.elements: Iterator[Any] = iter(())
@@ -75,10 +84,20 @@ class StepReader:
         if self.must_compare:
             rank_check.check_pipelines(self.ranks, self.name, self.source, self.has_ended)
         if self.ranks.size > 1 and self.mode == "raise" and per_step:
-            places = self.ranks.gather("loop compares lengths", self.progress(step))
-            until = self.limits["until"]
-            steps = float("inf") if until is None else until - step
-            uneven.check_lengths(self.name, places, per_step, steps)
+            self.check_lengths(step, per_step)
+
+    def check_lengths(self, step: int, per_step: int) -> None:
+        """Raise if each rank's position and length show that too much is left before `until`."""
+        places = self.ranks.gather("loop compares lengths", self.progress(step))
+        steps = math.inf if (until := self.limits["until"]) is None else until - step
+        ahead = [length - position for position, length in places if length is not None]
+        if len(ahead) < len(places) or (least := min(ahead)) > (steps - 1) * per_step:
+            return
+        left = [count - least for count in ahead] if least < math.inf else [0]
+        if not _may_drop(left, max(position for position, _ in places) + least, per_step):
+            short, long = ahead.index(least), ahead.index(max(ahead))
+            finding = f"rank {short} has {least} elements to come, and rank {long} has {max(ahead)}"
+            raise _uneven_error(self.name, finding)
 
     def fetch(self, step: int, wanted: int) -> tuple[list[Any], int]:
         """Return `(elements, 0)` for the step after `step`, or `([], signal)`.
@@ -90,7 +109,7 @@ class StepReader:
         # Only a pipeline can be rewound. It has a snapshot here for each count of elements.
         snapshots = [self.source._snapshot()] if self.can_rewind else []
         may_give_back = wanted > 1 or (self.ranks.size > 1 and self.mode == "raise")
-        self.rewinder.note_place(not self.can_rewind and (may_give_back or self.must_compare))
+        self.copy_state(is_needed=may_give_back or self.must_compare)
         moved, progress = self.journal.find_moves(self.tracked), self.progress(step)
         try:
             self.signals.fetching_since = time.monotonic()
@@ -163,12 +182,21 @@ class StepReader:
         if self.loader:  # Its iterator may have given the last element, and would give no more.
             self.elements = iter(()) if self.has_ended else self.loader._rest_of_epoch()
 
+    def copy_state(self, is_needed: bool) -> None:
+        """Keep another library's source's state from before a fetch, while that is cheap."""
+        self.state_before_fetch = None
+        if is_needed and self.is_cheap_to_copy:
+            with contextlib.suppress(Exception):  # Some have no state before their first element.
+                self.state_before_fetch = pickle.dumps(self.source.state_dict())
+                self.is_cheap_to_copy = len(self.state_before_fetch) <= _MOST_BYTES
+
     def give_back(self, keep: int = 0, rest: Sequence[Any] = ()) -> None:
         """Return the latest fetch, but for `keep` elements, to a source that is not ours.
 
         If it cannot take them, nothing is saved until the loop has used or dropped the `rest`.
         """
-        if self.rewinder.go_back():
+        if self.state_before_fetch is not None:
+            self.source.load_state_dict(pickle.loads(self.state_before_fetch))
             self.elements = iter(self.source)
             for _ in range(keep):
                 next(self.elements)
@@ -205,7 +233,7 @@ class StepReader:
             return 0
         if signal := int(max(self.ranks.gather("loop is uneven", self.signals.received))):
             return signal
-        raise uneven.error(self.name, f"a rank ran out of data after step {step}")
+        raise _uneven_error(self.name, f"a rank ran out of data after step {step}")
 
     def ends_epoch(self, step: int) -> bool:
         """Say whether the epoch ends with a step in which only some ranks' loaders have ended."""
@@ -234,9 +262,9 @@ class StepReader:
         if self.has_dropped:
             self.journal.accept_reads(self.tracked)
         if self.ranks.rank == 0:
-            what = (
-                "what the others have left" if left is None else f"{left} of the others' elements"
-            )
+            what = "what the others have left"
+            if left is not None:
+                what = f"{left} of the others' elements"
             text = "a rank ran out of %s after step %d, so the loop drops %s"
             log.log(self.log_level, text, quoted(self.name), step, what)
             self.log_level = logging.INFO  # The same will happen in each epoch.
@@ -260,7 +288,7 @@ class StepReader:
         while True:
             answers = self.ranks.run_on_all("loop counts", count)
             counts, counted, positions, signals = zip(*answers, strict=True)
-            if not uneven.may_drop(counts, max(positions), self.wanted):
+            if not _may_drop(counts, max(positions), self.wanted):
                 return None
             if all(counted):
                 return int(sum(counts))
@@ -278,24 +306,16 @@ class StepReader:
         self.elements, self.has_dropped = self.loader._rest_of_epoch(), False
 
 
-class _Rewinder:
-    """Keeps another library's source's state from before the latest fetch, while that is cheap."""
+def _may_drop(left: Sequence[float], position: float, per_step: int) -> bool:
+    """Say whether a remainder is small, if every rank has given `position` elements before it."""
+    epoch = position * len(left) + sum(left)
+    return max(left) <= per_step or (epoch < math.inf and 100 * sum(left) <= _PERCENT * epoch)
 
-    def __init__(self, source: Any) -> None:
-        self.source, self.is_cheap = source, hasattr(source, "load_state_dict")
-        self.state: bytes | None = None
 
-    def note_place(self, is_needed: bool) -> None:
-        self.state = None
-        if is_needed and self.is_cheap:
-            try:
-                self.state = pickle.dumps(self.source.state_dict())
-            except Exception:  # Some have no state before their first element.
-                return
-            self.is_cheap = len(self.state) <= _MOST_BYTES
-
-    def go_back(self) -> bool:
-        """Load the noted state. Return False if there is none."""
-        if self.state is not None:
-            self.source.load_state_dict(pickle.loads(self.state))
-        return self.state is not None
+def _uneven_error(name: str, finding: str) -> UnevenError:
+    return UnevenError(
+        f"{finding}, so over {_PERCENT}% of the epoch of {quoted(name)} would never be read. Give "
+        'loop() uneven="pad" to go on until all ranks have ended, with None as the element of '
+        'those that have, or uneven="drop" to leave the rest out. Or make the ranks equally long: '
+        "shard the records and not the files, or repeat() the data and give until="
+    )

@@ -70,9 +70,8 @@ class History(Listener):
         for name in self.left_out:
             self.add("left out", name, "was not restored, because only= left it out")
         for name in dict.fromkeys(name for rank in reports for name in rank):
-            for text, similar in _condensed(
-                text for rank in reports for text in rank.get(name, ())
-            ):
+            texts = [text for rank in reports for text in rank.get(name, ())]
+            for text, similar in _condensed(texts):
                 self.add("change", name, text, similar=similar)
         for texts in self.changes.values():
             texts.clear()  # The lists are kept, as a Switch loads a pipeline once that is added.
@@ -91,9 +90,6 @@ class History(Listener):
             text = f"the first {last['number']} events, up to this step, are not kept"
             omitted = {"kind": "omitted", "item": None, "text": text}
             self.events = [{"number": last["number"], "step": last["step"]} | omitted, *kept]
-
-    def has_branched_from(self, source: str) -> bool:
-        return any(event.get("source") == source for event in self.events)
 
 
 def _condensed(texts: Iterable[str]) -> Iterator[tuple[str, int]]:

@@ -34,7 +34,7 @@ from ...engine.iterator import Iterator, PassInfo
 from ...errors import StorageError
 from ...store import frames
 from ...store.storage import Folder
-from ..folder.catalog import Catalog, intact_manifest, scratch_folder, storage_errors
+from ..folder.catalog import Catalog, scratch_folder, storage_errors
 from ..folder.manifest import Manifest
 from ..listener import Listener, Restored, SaveRequest
 from ..ranks import Ranks
@@ -185,7 +185,7 @@ class Journal(Listener):
     def set_limits(self, limits: dict[str, int | None]) -> None:
         """Record what bounds the loop, by which `replay` refuses steps that it cannot have made."""
         if limits != self.limits and self.source["item"] is not None:
-            self.limits = limits
+            self.limits = dict(limits)
             self.version += 1
 
     def keep_note(self) -> None:
@@ -216,7 +216,9 @@ class Journal(Listener):
         """On rank 0, make the folder agree with the journal. Return whether a note was written."""
         with storage_errors(self.store, "write the journal"):
             catalog = Catalog(self.store)
-            newest, attempt = _newest(catalog)
+            intact = next(filter(None, map(catalog.manifest, reversed(catalog.steps))), None)
+            newest = intact.folder if intact else None
+            attempt = intact.journal.get("attempt") if intact else None
             # After a rollback, the newest checkpoint is from the run that was left behind.
             went_back = newest != self.restored_from and attempt != self.attempt
             is_needed = went_back or self.version > self.noted_version
@@ -244,11 +246,3 @@ def last_number(entries: list[Entry]) -> int:
 
 def entries_of(manifest: Manifest) -> list[Entry]:
     return list(manifest.journal.get("entries", ()))
-
-
-def _newest(catalog: Catalog) -> tuple[str | None, str | None]:
-    """Return the data folder and the attempt of the newest checkpoint whose manifest is intact."""
-    for step in reversed(catalog.steps):
-        if manifest := intact_manifest(catalog.store, step):
-            return manifest.folder, manifest.journal.get("attempt")
-    return None, None

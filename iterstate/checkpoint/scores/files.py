@@ -119,10 +119,8 @@ class Scores:
 
     def write(self, step: int, digest: str, value: float) -> None:
         """Write a score that takes the place of any that this checkpoint has."""
-        latest = self.latest(step, digest)
-        self.catalog.touch(
-            Score(step, digest, latest.number + 1 if latest else 1, repr(value)).name
-        )
+        number = latest.number + 1 if (latest := self.latest(step, digest)) else 1
+        self.catalog.touch(Score(step, digest, number, repr(value)).name)
 
 
 def mark_name(step: int) -> str:

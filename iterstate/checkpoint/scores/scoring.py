@@ -5,16 +5,16 @@ writes a score and then looks for a mark. So at least one sees the other: the ch
 or the evaluator warns.
 """
 
+import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ... import args
 from ...errors import quoted, warn
-from ...store.storage import Folder
 from ..coordinator import Coordinator
-from ..folder.catalog import Catalog, intact_manifest, storage_errors
+from ..folder.catalog import Catalog, storage_errors
 from ..folder.export import exported
 from ..folder.manifest import Manifest
 from ..items.collection import Items
@@ -35,47 +35,37 @@ class Scoring(Listener):
         present: The step of this folder whose state the items hold.
         scored: The present step, if this saver has scored it.
         places: Where the data stood at the last save, and `saved_at` when that was.
-        warnings: Those from a commit, for the caller's thread.
+        warnings: The coordinator's list, by which those from a commit reach the caller's thread.
     """
 
-    def __init__(self, rule: Rule, store: Folder, items: Items) -> None:
-        self.rule, self.store, self.items = rule, store, items
+    def __init__(self, rule: Rule, coordinator: Coordinator) -> None:
+        self.rule, self.store, self.items = rule, coordinator.store, coordinator.items
         self.loaded: dict[int, str] = {}
         self.present: int | None = None
         self.scored: int | None = None
         self.places, self.saved_at, self.has_saved = dict[str, tuple[int, int]](), math.inf, False
-        self.warnings, self.has_warned_of = list[str](), set[str]()
+        self.warnings, self.has_warned_of = coordinator.warnings, set[str]()
         # These pass from one event of a commit to the next.
         self.listed: Scores | None = None
         self.replaced: str | None = None  # The digest of the checkpoint that it replaces.
-        self.marked: set[int] = set()  # The steps whose marks it has to remove.
-        self.unprotected: list[int] = []  # The best step, if no rule keeps it.
 
-    def save(self, coordinator: Coordinator, step: int, wait: bool, value: Any) -> None:
-        """Save a step together with its score."""
-        step = args.whole("step", step)
-        with coordinator.lock:
-            coordinator.wait()
-            coordinator.save(step, wait, _agree_on_value(coordinator.ranks, step, value))
-
-    def score(self, coordinator: Coordinator, value: Any, step: int | None) -> None:
-        """Score a step, and save it if it is the present one and has no checkpoint."""
-        with coordinator.lock:
-            coordinator.wait()
-            step, own, ranks = args.whole_or_none("step", step), coordinator.step, coordinator.ranks
-            # A saver that has done nothing stands at step 0, and may be an evaluator of that step.
-            is_present = step is None or step == own > 0 or step == self.present == own
-            if step is None and self.present == own:
-                self.check_unmoved(coordinator)
-            step = own if step is None else step
-            number = _agree_on_value(ranks, step, value)
-            if is_present and self.present != step:
-                return self.save(coordinator, step, True, number)
-            phase = coordinator.phase
-            self.warnings += ranks.run_on_rank_zero("score", lambda: self.give(step, number, phase))
-            if is_present:
-                self.scored = coordinator.step_to_save_again = step
-            self.give_warnings()
+    def score(
+        self, coordinator: Coordinator, save: Callable[..., None], value: Any, step: int | None
+    ) -> None:
+        """Score a step, and `save` it if it is the present one and has no checkpoint."""
+        own, ranks, phase = coordinator.step, coordinator.ranks, coordinator.phase
+        # A saver that has done nothing stands at step 0, and may be an evaluator of that step.
+        is_present = step is None or step == own > 0 or step == self.present == own
+        if step is None and self.present == own:
+            self.check_unmoved(coordinator)
+        step = own if step is None else step
+        number = agree_on_score(ranks, step, value)
+        if is_present and self.present != step:
+            return save(step, score=number)
+        self.warnings += ranks.run_on_rank_zero("score", lambda: self.give(step, number, phase))
+        if is_present:
+            self.scored = coordinator.step_to_save_again = step
+        coordinator.give_warnings()
 
     def check_unmoved(self, coordinator: Coordinator) -> None:
         """Raise if a script that has no `loop` has trained on since the save that it scores.
@@ -148,7 +138,7 @@ class Scoring(Listener):
         would miss the rest of the step.
         """
         steps, scored = list(steps), Scores(catalog).by_step
-        while steps and steps[-1] in scored and self.is_unfinished(steps[-1]):
+        while steps and steps[-1] in scored and _is_mid_step(catalog, steps[-1]):
             if len(steps) == 1 and is_partial:  # An evaluator has nothing better.
                 break
             step = steps.pop()
@@ -158,11 +148,6 @@ class Scoring(Listener):
                 *(step, step),
             )
         return steps
-
-    def is_unfinished(self, step: int) -> bool:
-        with storage_errors(self.store, f"read step {step}"):
-            manifest = intact_manifest(self.store, step)
-        return bool(manifest and manifest.journal.get("unfinished"))
 
     def after_load(self, restored: Restored) -> None:
         self.present, self.scored, self.places, self.saved_at = None, None, {}, math.inf
@@ -188,31 +173,31 @@ class Scoring(Listener):
         self.present, self.has_saved = step, True
         self.loaded.clear()
 
-    def before_pruning(self, catalog: Catalog, manifest: Manifest, steps: list[int]) -> list[int]:
-        """Mark the steps that no rule keeps, and return those that still none does after that."""
+    @contextlib.contextmanager
+    def pruning(
+        self, catalog: Catalog, manifest: Manifest, steps: list[int]
+    ) -> Iterator[list[int]]:
+        """Mark the steps that no rule keeps, and yield those that still none does after that."""
         scores = self.scores_in(catalog)
         self.drop_replaced_scores(scores, manifest)
-        self.marked = set(scores.marked)
-        if not any(rule.keep for rule in scores.rules):
-            is_told = "pruned" in self.has_warned_of
-            self.unprotected = [] if is_told else scores.best(Rule(1, self.rule.best_is))
-            return steps
-        self.unprotected, steps = [], steps and scores.without_best(steps)
-        self.marked.update(steps)
-        for step in steps:
-            self.store.put(mark_name(step), [])
-        return steps and scores.listed_again().without_best(steps)
-
-    def after_pruning(self, catalog: Catalog, manifest: Manifest, steps: list[int]) -> None:
-        """Remove the marks, and the scores of checkpoints that are gone."""
-        for step in self.marked:
+        marked, unprotected = set(scores.marked), []
+        if any(rule.keep for rule in scores.rules):
+            steps = steps and scores.without_best(steps)
+            marked.update(steps)
+            for step in steps:
+                self.store.put(mark_name(step), [])
+            steps = steps and scores.listed_again().without_best(steps)
+        elif "pruned" not in self.has_warned_of:
+            unprotected = scores.best(Rule(1, self.rule.best_is))
+        yield steps
+        # Remove the marks, and the scores of checkpoints that are gone.
+        for step in marked:
             self.store.remove(mark_name(step))
-        by_step = self.scores_in(catalog).by_step
-        for step in by_step.keys() - catalog.manifests.difference(steps):
+        for step in scores.by_step.keys() - catalog.manifests.difference(steps):
             if step <= manifest.step and not catalog.has_set_aside(step):
-                for score in by_step[step]:
+                for score in scores.by_step[step]:
                     self.store.remove(score.name)
-        for step in set(self.unprotected).intersection(steps):
+        for step in set(unprotected).intersection(steps):
             self.warn_once(
                 "pruned",
                 f"checkpoint {step} of {quoted(self.store.root)} had the best score, and was "
@@ -223,10 +208,6 @@ class Scoring(Listener):
         self.places, self.saved_at = _places(self.items) if self.rule.keep else {}, time.monotonic()
         if request.score is not None:
             self.scored = request.step
-
-    def give_warnings(self) -> None:
-        while self.warnings:
-            warn(self.warnings.pop(0))
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self.has_warned_of:
@@ -269,15 +250,19 @@ class Scoring(Listener):
                 self.store.remove(score.name)
 
 
+def _is_mid_step(catalog: Catalog, step: int) -> bool:
+    with storage_errors(catalog.store, f"read step {step}"):
+        manifest = catalog.manifest(step)
+    return bool(manifest and manifest.journal.get("unfinished"))
+
+
 def _places(items: Items) -> dict[str, tuple[int, int]]:
     """Return the epoch and the position of each iterator and loader."""
-    found = {
-        name: item for name, item in items.items() if items.kind(name) in ("Iterator", "Loader")
-    }
-    return {name: (getattr(item, "epoch", 0), item.position) for name, item in found.items()}
+    names = [name for name in items if items.kind(name) in ("Iterator", "Loader")]
+    return {name: (getattr(items[name], "epoch", 0), items[name].position) for name in names}
 
 
-def _agree_on_value(ranks: Ranks, step: int, value: Any) -> float:
+def agree_on_score(ranks: Ranks, step: int, value: Any) -> float:
     """Return rank 0's score as a float. All ranks raise if one has given something else."""
     values: list[float] = ranks.run_on_all(f"score(step={step})", lambda: _as_float(value))
     first = values[0]

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import iterstate as its
-from iterstate.checkpoint.loop import accumulation
+from iterstate.checkpoint.loop import loop as loop_module
 
 from ...support import on_ranks
 
@@ -87,7 +87,7 @@ def test_a_save_that_waits_for_64_steps_is_an_error(tmp_path):
 
 @pytest.mark.parametrize(("seconds", "last_step"), [(0, 3), (1000, 67)])
 def test_a_signal_does_not_wait_for_ever(tmp_path, monkeypatch, caplog, seconds, last_step):
-    monkeypatch.setattr(accumulation, "_SECONDS_AFTER_SIGNAL", seconds)
+    monkeypatch.setattr(loop_module, "_SECONDS_AFTER_SIGNAL", seconds)
     _, saver = train(tmp_path, 99, events={3: preempt}, until=99)
     assert (saver.step, saver.steps()) == (last_step, [])
     assert "without a new checkpoint" in caplog.text

@@ -124,8 +124,8 @@ def test_a_loop_that_is_left_and_entered_again_still_saves_on_a_signal(tmp_path)
 def test_ranks_save_or_give_up_when_one_source_stalls(tmp_path, signalled):
     code = """
         import multiprocessing, threading
-        from iterstate.checkpoint import signals
-        signals._GIVE_UP_SECONDS = 20 if sys.argv[2] == "all" else 1
+        from iterstate.checkpoint import shutdown
+        shutdown._GIVE_UP_SECONDS = 20 if sys.argv[2] == "all" else 1
         context = multiprocessing.get_context("fork")
         pipes, stalled = context.Pipe(), context.Event()
 
@@ -161,9 +161,9 @@ def test_ranks_save_or_give_up_when_one_source_stalls(tmp_path, signalled):
 SLOW_STORE = """
         import fsspec, logging, threading, time
         from fsspec.implementations.memory import MemoryFileSystem
-        from iterstate.checkpoint import signals
+        from iterstate.checkpoint import shutdown
         logging.basicConfig(stream=sys.stdout, format="%(message)s")
-        signals._GIVE_UP_SECONDS = 1
+        shutdown._GIVE_UP_SECONDS = 1
 
         class Slow(MemoryFileSystem):
             def pipe_file(self, path, data, **options):

@@ -20,8 +20,8 @@ class Trackable(tf.train.experimental.PythonState):  # type: ignore[misc,name-de
     Args:
         item: The `Iterator`, `Loader` or `Switch` whose position is saved, or a `Gathered` of one.
         allow: The changes to accept at a restore, with a warning: "data" for changed input data,
-            "mix" for changed sources or weights of a mix, and "stages" for stages that were added,
-            removed or resized.
+            "mix" for changed sources or weights of a mix, "stages" for added, removed or resized
+            stages, and "functions" for edited functions that give the same results.
 
     Raises:
         TypeError: If `item` is none of these. For a pipeline, pass `iter(pipeline)`.

@@ -69,9 +69,9 @@ class Checkpointable:
 
     Args:
         item: The `Iterator`, `Loader` or `Switch` whose position is saved.
-        allow: The changes to accept when it is loaded, with a warning: "data" for changed input
-            data, "mix" for changed sources or weights of a mix, and "stages" for stages that were
-            added, removed or resized.
+        allow: The changes to accept at a restore, with a warning: "data" for changed input data,
+            "mix" for changed sources or weights of a mix, "stages" for added, removed or resized
+            stages, and "functions" for edited functions that give the same results.
 
     Raises:
         TypeError: If `item` is none of these. For a pipeline, pass `iter(pipeline)`.

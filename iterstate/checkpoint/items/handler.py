@@ -58,7 +58,11 @@ class Handler:
         raise NotImplementedError
 
     def loader(self, state: Any, saved: Saved) -> Load:
-        """Raise MismatchError unless `state` fits. Only the returned function changes the item."""
+        """Raise MismatchError unless `state` fits. Only the returned function changes the item.
+
+        Also raise here if the item cannot be loaded now. Other items may have been loaded by the
+        time that the function is called, and they are not put back if it raises.
+        """
         raise NotImplementedError
 
     def check_savable(self, capture: Capture) -> None:

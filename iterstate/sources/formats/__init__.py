@@ -12,11 +12,13 @@ To add a format, follow `TfRecords` in `tfrecord`, or `Lines` in `text` for a fo
    if the rest of the file cannot be read. The base raises or skips, as `on_error` says.
 4. If a raw record is not yet an element, write `parse`, which raises ValueError for a bad one, and
    `parse_one`, which returns a `Bad` for it.
-5. For `indexed=True`, write `locate`, and `decode` unless the stored bytes are the element.
+5. For `indexed=True`, write `locate`, and `decode` unless the stored bytes are the element. An
+   indexed read calls `decode` in place of `parse`, and has no `self.config`. The two must agree.
 6. Add a function to `api/readers.py`, and export it from `iterstate`. Check the format's own
    arguments there, and pass them by keyword. They become settings, which a restore compares, and
    the reader finds them in `self.config`.
 7. Add the format to `READERS` in `tests/sources/sample_files.py`, for the tests of all readers.
+   As for a stage, also add it to `tests/test_api.py` and `tests/frozen.py`, and to docs/readers.md.
 
 The base does all the rest: going from file to file, saving, restoring, and changed files.
 """

@@ -345,7 +345,8 @@ class Reader(BaseReader):
             file.close()
 
 
-_FORMATS = "csv files jsonl lines parquet records tfrecord webdataset"  # They are imported late.
+# They are listed here because a saved state needs its role before its format has been imported.
+_FORMATS = "csv files jsonl lines parquet records tfrecord webdataset"
 
 
 class _ReaderRole(Role, kinds=[f"read_{name}" for name in _FORMATS.split()]):

@@ -5,6 +5,7 @@ import json
 import pickle
 import zlib
 from functools import partial
+from inspect import signature
 
 import pytest
 
@@ -17,7 +18,7 @@ from ..sample_files import READERS, halve, payloads, rewrite
 
 pytestmark = pytest.mark.usefixtures("cache")
 jsonl = partial(its.read_jsonl, indexed=True)
-KINDS = ["lines", "jsonl", "tfrecord", "webdataset"]
+KINDS = [kind for kind, row in READERS.items() if "indexed" in signature(row[0]).parameters]
 
 
 def numbers(start, stop):

@@ -28,14 +28,10 @@ _OPTIONS = (
 def install(our_class: type) -> None:
     """Wrap accelerate's functions, once. `our_class` is the DataLoader."""
     module = need("accelerate.accelerator", "transformers")
-    wrappers: dict[str, Any] = {
-        "prepare_data_loader": functools.partial(_prepare, our_class),
-        "save_accelerator_state": _save,
-        "load_accelerator_state": _load,
-        "skip_first_batches": _skip,
-    }
-    for name, wrapper in wrappers.items():
-        setattr(module, name, functools.partial(wrapper, getattr(module, name)))
+    module.prepare_data_loader = functools.partial(_prepare, our_class, module.prepare_data_loader)
+    module.save_accelerator_state = functools.partial(_save, module.save_accelerator_state)
+    module.load_accelerator_state = functools.partial(_load, module.load_accelerator_state)
+    module.skip_first_batches = functools.partial(_skip, module.skip_first_batches)
 
 
 def _prepare(our_class: Any, original: Any, loader: Any, *args: Any, **options: Any) -> Any:
@@ -91,9 +87,9 @@ class _Prepared:
     base_dataloader: Any
     end_of_dataloader: bool
     iteration: int
-    their_loop: Any
+    changes_for_loop: Any  # Gives the attributes that are replaced while the loop runs.
     _is_accelerate_prepared = True
-    batches_per_step = 1
+    dispatched_to: int | None = None  # How many batches rank 0 reads for a step, if it reads all.
     told_after: int | None = None  # The loader's count of moves when the script last set the epoch.
 
     @property
@@ -147,10 +143,13 @@ class _Prepared:
             return reads[0]
 
         vars(base)["__iter__"] = start  # accelerate calls this method by its name.
+        changes = self.changes_for_loop(resumes)
+        before = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
         try:
-            for batch in self.their_loop(resumes):
+            for batch in super().__iter__():  # type: ignore[misc]
                 is_last = self.end_of_dataloader
-                reads[0].give(self.batches_per_step)
+                reads[0].give(self.dispatched_to or 1)
                 news = {"at_last_batch": is_last, "iteration": self.iteration + is_last}
                 passes.notes = passes.notes | news
                 yield batch
@@ -158,7 +157,7 @@ class _Prepared:
             self.iteration = max(self.iteration, saved + resumes)
             passes.notes = {"iteration": self.iteration}
         finally:
-            self.told_after = None
+            vars(self).update(before, told_after=None)
             vars(base).pop("__iter__", None)
 
     def _rest_of_epoch(self) -> Iterator[Any]:
@@ -170,25 +169,18 @@ class _Prepared:
 
 
 class _OurShard(_Prepared, _Shard):  # type: ignore[misc]
-    rng_types: Any
-
-    def their_loop(self, resumes: bool) -> Iterator[Any]:
-        rng_types = self.rng_types
-        self.rng_types = None if resumes else rng_types  # They were synchronized before the save.
-        try:
-            yield from _Shard.__iter__(self)
-        finally:
-            self.rng_types = rng_types
+    def changes_for_loop(self, resumes: bool) -> dict[str, Any]:
+        return {"rng_types": None} if resumes else {}  # They were synchronized before the save.
 
 
 class _OurDispatcher(_Prepared, _Dispatcher):  # type: ignore[misc]
     slice_fn: Any
 
     @property
-    def batches_per_step(self) -> int:  # type: ignore[override]
+    def dispatched_to(self) -> int:  # type: ignore[override]
         return 1 if self.split_batches or self.submesh_tp else int(self.state.num_processes)
 
-    def their_loop(self, resumes: bool) -> Iterator[Any]:
+    def changes_for_loop(self, resumes: bool) -> dict[str, Any]:
         """Keep the epoch's first rows in the state: accelerate fills the last batch with them."""
         passes, cut = self.base_dataloader._passes, self.slice_fn
 
@@ -200,11 +192,7 @@ class _OurDispatcher(_Prepared, _Dispatcher):  # type: ignore[misc]
                 passes.notes = passes.notes | {"first_rows": rows}
             return _loaders.send_to_device(passes.notes["first_rows"], self.state.device)
 
-        self.slice_fn = cut if self._drop_last else first_rows
-        try:
-            yield from _Dispatcher.__iter__(self)
-        finally:
-            self.slice_fn = cut
+        return {} if self._drop_last else {"slice_fn": first_rows}
 
 
 def _files(folder: Any, loaders: list[Any], rank: int) -> Iterator[tuple[Any, Path, Path]]:
@@ -215,17 +203,12 @@ def _files(folder: Any, loaders: list[Any], rank: int) -> Iterator[tuple[Any, Pa
             yield loader, own, first
 
 
-def _ranks(loader: Any) -> int | None:
-    return int(loader.batches_per_step) if type(loader) is _OurDispatcher else None
-
-
 def _save(original: Any, folder: Any, *args: Any, **options: Any) -> Any:
     """Write our files first, so that a save that was cut short is not whole without them."""
     for loader, own, first in _files(folder, args[3], args[4]):
         if own == first or type(loader) is _OurShard:
-            own.write_text(
-                json.dumps({"dispatched_to": _ranks(loader), "state": loader.state_dict()})
-            )
+            saved = {"dispatched_to": loader.dispatched_to, "state": loader.state_dict()}
+            own.write_text(json.dumps(saved))
     return original(folder, *args, **options)
 
 
@@ -241,7 +224,7 @@ def _load(original: Any, folder: Any, *args: Any, allow: Iterable[str] = (), **o
             warn(f"{text} starts afresh")
             continue
         saved = json.loads(path.read_text())
-        if saved["dispatched_to"] != _ranks(loader):
+        if saved["dispatched_to"] != loader.dispatched_to:
             raise MismatchError(
                 f"{quoted(path)} was saved with another world size, dispatch_batches or "
                 "split_batches. Resume with the saved ones"

@@ -13,7 +13,7 @@ from typing import Any
 from ....checkpoint.items.pipeline import unsaved_loaders
 from ....errors import Error, MismatchError, warn
 from ....sources.memory.sample import sample_of, samples_differ
-from .orders import Shuffled
+from .seeded import Shuffled
 
 _FOLDER = os.path.dirname(__file__)
 _SECOND = "Make a second DataLoader for the other loop"
@@ -22,6 +22,10 @@ _TWO_LOOPS = (
     f"script's epoch. {_SECOND}, or call loader.set_epoch after it, or count the epochs yourself"
 )
 _OWN_EPOCHS = "it cuts them from one endless pass. Use a plain one with persistent_workers=True"
+UNFINISHED_PASS = (
+    "this DataLoader was saved after its loop was left in epoch {}, and goes on with the rest of "
+    "that epoch. To end it, call loader.set_epoch(loader.epoch + 1) first"
+)
 EMPTY_PASS = (
     "the state was saved at the end of a pass, so this one is empty. Peek before you load it, and "
     "after a fixed count of steps, call loader.set_epoch(loader.epoch + 1)"
@@ -60,7 +64,11 @@ def _share_a_loop(first: Any, second: Any, if_equal: bool = False) -> bool:
 
 
 class Checks:
-    """What one loader's checks remember."""
+    """What one loader's checks remember.
+
+    `site` tells of two passes in each epoch. `reader` tells of one pass before the training, which
+    `site` cannot: a single loop may well call `iter` once before it starts, and again in its body.
+    """
 
     site: Any = None  # Where the last pass that counts as an epoch began.
     outer: Any = None  # A pass whose iterator the script still had when another began.
@@ -125,12 +133,6 @@ class Checks:
             )
         is_changed &= memory.has_changed_data or samples_differ(now, self.left_data)
         passes.memory, self.awaits_data = memory._replace(has_changed_data=is_changed), False
-
-    def warn_of_unfinished_pass(self, epoch: int) -> None:
-        warn(
-            f"this DataLoader was saved after its loop was left in epoch {epoch}, and goes on with "
-            "the rest of that epoch. To end it, call loader.set_epoch(loader.epoch + 1) first"
-        )
 
     def note_pass(self, site: Any, memory: Any) -> Any:
         before, self.site = self.site, site or self.site

@@ -20,16 +20,16 @@ from ....engine import resumable as state
 from ....engine.recipe import Recipe
 from ....errors import Error, need, warn
 from ....store import generators
-from . import checks, orders
-from .cursor import END, Failure
+from . import checks, seeded
 from .owned import GLOBALS
 from .passes import Passes
+from .sampled import END, Failure
 
 T = TypeVar("T", covariant=True)
 _data = need("torch.utils.data", "torch")
 _TorchLoader: Any = _data.DataLoader
 _numbers, _NOTHING = itertools.count(), contextlib.nullcontext()
-_waiting: "weakref.WeakValueDictionary[int, PassIterator]" = weakref.WeakValueDictionary()
+_waiting: "weakref.WeakValueDictionary[Passes, PassIterator]" = weakref.WeakValueDictionary()
 _TORCHDATA = "torchdata.stateful_dataloader"
 
 
@@ -114,7 +114,7 @@ class DataLoader(Loader[T], _TorchLoader):  # type: ignore[misc]
         if is_plain and not hasattr(dataset, "__len__"):
             raise TypeError("the data set has no len(). Use a sampler, or see its.from_iterable")
         inner = getattr(batch_sampler, "sampler", sampler)  # A trainer may be making it again.
-        if group and not is_plain and not isinstance(inner, orders.SeededSampler):
+        if group and not is_plain and not isinstance(inner, seeded.SeededSampler):
             raise ValueError(
                 "group= divides the loader's own order, so it excludes a sampler, a generator and "
                 "an iterable data set. Use a DistributedSampler, or leave those out"
@@ -122,11 +122,11 @@ class DataLoader(Loader[T], _TorchLoader):  # type: ignore[misc]
         self.seed, self.group = None if seed is None else int(args.whole("seed", seed, None)), group
         every = args.whole_or_none("snapshot_every_n_steps", snapshot_every_n_steps)
         options = dataset, batch_size, bool(shuffle), bool(drop_last), self.seed or 0, group
-        self._own_order: Any = is_plain and functools.partial(orders.SeededOrder, *options)
+        self._own_order: Any = is_plain and functools.partial(seeded.SeededOrder, *options)
         self.snapshot_every_n_steps = every
         if self._own_order and (seed is not None or group):
-            kind: Any = orders.Shuffled if shuffle else orders.InOrder
-            kind = kind if group is None else orders.Divided
+            kind: Any = seeded.Shuffled if shuffle else seeded.InOrder
+            kind = kind if group is None else seeded.Divided
             sampler, shuffle = kind(self._own_order()), None
             drop_last = bool(drop_last and batch_size)
         order = dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn
@@ -141,7 +141,7 @@ class DataLoader(Loader[T], _TorchLoader):  # type: ignore[misc]
         order = self.sampler.order if self._own_order and hasattr(self.sampler, "order") else None
         self._passes = Passes(self, order)
         if order:
-            self.sampler.passes = weakref.ref(self._passes)
+            order.passes = weakref.ref(self._passes)
         for name in ("state_dict", "load_state_dict"):  # Fabric's wrapper copies only attributes.
             if isinstance(getattr(type(self), name), property):
                 self.__dict__[name] = getattr(self._passes, name)
@@ -222,8 +222,7 @@ class DataLoader(Loader[T], _TorchLoader):  # type: ignore[misc]
             _wrap_accelerate()
         return False
 
-    def __len__(self) -> int:
-        return int(_TorchLoader.__len__(self))
+    __len__ = _TorchLoader.__len__
 
     def __iter__(self) -> Iterator[T]:
         return PassIterator(self)
@@ -246,14 +245,14 @@ class DataLoader(Loader[T], _TorchLoader):  # type: ignore[misc]
         now, position = passes.current, passes.where()[1]
         if passes.is_seeded:
             return position, None if now and now.indices.at[0].altered else len(self)
-        is_torch_s = type(passes.order.source.iterable).__module__.startswith("torch.")
+        is_torch_s = type(passes.order.iterable).__module__.startswith("torch.")
         return position, len(self) if is_torch_s and passes.reader else None
 
     def _pipelines(self) -> list[tuple[Recipe, int | None]]:
         order = self._passes.order
         if self._passes.is_seeded:
             return order.next_pass._pipelines()  # type: ignore[no-any-return]
-        if type(sampler := order.source.iterable) is not _data.DistributedSampler:
+        if type(sampler := order.iterable) is not _data.DistributedSampler:
             return []
         indices = constructors.range(len(sampler.dataset))  # This stands for the sampler's order.
         indices = indices.shuffle(seed=sampler.seed) if sampler.shuffle else indices
@@ -294,13 +293,12 @@ class PassIterator(Iterator[Any]):
         self.claimed_length, self.count = loader._IterableDataset_len_called, 0
         self.made_with = PassIterator.unread
         self.made_with.add(self)
-        for earlier in [it for it in _waiting.values() if it.passes is self.passes]:
-            del _waiting[earlier.number]
+        _waiting.pop(self.passes, None)
         if not is_for_loop and (self.passes.may_be_over or _waiting):
             self.passes.undo_peek()
             self.may_be_over, self.passes.may_be_over = self.passes.may_be_over, False
             self.draws = generators.read(GLOBALS)
-            _waiting[self.number] = self
+            _waiting[self.passes] = self
         elif not is_for_loop:
             self.start(goes_on=False)
 
@@ -312,7 +310,8 @@ class PassIterator(Iterator[Any]):
         self.moves, self.has_ended = passes.moves, self.now is None
         self.is_resumed = bool(passes.trial and passes.trial.is_open)
         if self.now:
-            self.now.iterator = weakref.ref(self)
+            self.now.iterator, self.now.is_dropped = weakref.ref(self), False
+            self.now.is_for_loop = self.is_for_loop
         if self.is_extra:
             self.now.open()
         elif passes.checks.awaits_data:
@@ -320,14 +319,14 @@ class PassIterator(Iterator[Any]):
 
     def start_waiting(self) -> None:
         """Before a pass draws its order, start those that `iter()` was called for with it."""
-        waiting = [it for number, it in sorted(_waiting.items()) if number >= self.number]
+        waiting = [it for it in _waiting.values() if it.number >= self.number]
         if waiting and waiting[0].draws != generators.read(GLOBALS):
             raise Error(
                 "this DataLoader was saved where its loop usually stops, and cannot tell in time "
                 "whether that loop was over. Call loader.set_epoch(loader.epoch + 1) after the loop"
             )
         for iterator in waiting:
-            _waiting.pop(iterator.number).start(goes_on=False)
+            _waiting.pop(iterator.passes).start(goes_on=False)
             iterator.passes.may_be_over = iterator.may_be_over  # This may be only a peek.
 
     def __len__(self) -> int:
@@ -364,7 +363,7 @@ class PassIterator(Iterator[Any]):
             PassIterator.unread = weakref.WeakSet()
         if type(batch) is Failure:
             _raise(batch.error)
-        if type(batch) is str and batch == END:
+        if batch is END:
             hints = [checks.EMPTY_PASS] if passes.trial and not self.count else []
             if not self.is_wrapped:
                 self.end()
@@ -401,9 +400,10 @@ class PassIterator(Iterator[Any]):
                 other.passes.confirm(other.now)
 
     def __del__(self) -> None:
-        is_last = self.now and self.now.iterator() in (None, self)
-        if is_last and (self.is_extra or not self.now.is_persistent):
-            self.now.close()
+        if (now := self.now) and now.iterator() in (None, self):
+            now.is_dropped = not now.is_for_loop
+            if self.is_extra or not now.is_persistent:
+                now.close()
 
 
 def _raise(error: Any) -> None:

@@ -73,11 +73,10 @@ class Owned:
             for path, holder in (self.objects if of_all or self.borrowed else self.own).items()
             for name, value in (() if is_hugging_face(holder) else list(vars(holder).items()))
             if name[:2] != "__" and value is not self.leave_out and _is_plain(value)
-            if of_all or (path, name) in self.borrowed or self.is_own(path, value)
+            if of_all
+            or (path, name) in self.borrowed
+            or (path in self.own and type(value) is not dict)
         }
-
-    def is_own(self, path: str, value: Any) -> bool:
-        return path in self.own and type(value) is not dict
 
     def marks(self, of_all: bool = False) -> dict[Key, Any]:
         """Return a value for each attribute that is quick to take, and changes with it."""

@@ -10,15 +10,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ....engine.resumable import Bookmark, LoopSource, RestoreOptions
+from ....engine.resumable import Bookmark, LoopSource
 from ....errors import need, warn
 from ....store import generators
 from . import saved
-from .checks import Checks, sample_of_data
-from .orders import SampledOrder
+from .checks import UNFINISHED_PASS, Checks, sample_of_data
 from .owned import GLOBALS, Owned, copy_of
 from .readers import MapReader
 from .reading import Memory, Pass, Progress
+from .sampled import SampledOrder
 from .saved import Place
 
 torch = need("torch", "torch")
@@ -38,10 +38,12 @@ class Passes(LoopSource):
     """A loader's state, which its iterators move."""
 
     _kind = "Loader"
+    _saved_form, _prepare = saved.stored, saved.prepare  # type: ignore[assignment]
     current: Pass | None = None  # The pass that is under way.
     workers: Any = None  # Persistent ones between two passes, and the data set as they saw it.
     dataset_marks: Any = None
-    moves = marked = 0  # How often it was moved, which its iterators follow, and given a bookmark.
+    moves = 0  # How often it was put in another place. Its iterators then go on from there.
+    bookmarks = 0  # How many have been set.
     is_placed = False  # Whether it was ever saved, loaded or given an epoch.
     is_resuming = False  # Whether the next `iter()` goes on from a loaded place.
     trial: Place | None = None  # That place, once a pass has begun from it.
@@ -82,9 +84,9 @@ class Passes(LoopSource):
             self.checks.note_outer(self.current)
             self.leave()
             now = self.begin()
-        elif now.was_dropped:
-            self.checks.warn_of_unfinished_pass(now.epoch)
-        now.site, now.is_for_loop, now.was_dropped = site, False, None
+        elif now.is_dropped:
+            warn(UNFINISHED_PASS.format(now.epoch))
+        now.site = site
         self.note_left()
         return now
 
@@ -95,9 +97,8 @@ class Passes(LoopSource):
         told = [epoch if was_set and self.is_resuming else None for was_set, epoch in found]
         now = self.current or self.begin()
         if not is_for_loop:  # An endless pass goes on in the epoch that the script has set.
-            now.indices.catch_up()
+            now.indices = now.indices.caught_up()
             self.order.owned.set_epochs(told)
-        now.is_for_loop, now.was_dropped = is_for_loop, None
         self.confirm(now)
         return now
 
@@ -147,7 +148,7 @@ class Passes(LoopSource):
         """End the present pass. A peek does not count as an epoch."""
         if not (now := self.current):
             return
-        now.indices.catch_up(digest=None)
+        now.indices = now.indices.caught_up(digest=None)
         self.progress, self.memory = now.leave(), self.memory_after(now)
         if is_finished or now.is_for_loop or self.is_renumbered:
             self.memory = self.memory._replace(left=0, left_at=0)
@@ -256,16 +257,16 @@ class Passes(LoopSource):
         before = generators.read(GLOBALS)
         yield
         if after := {k: now for k, now in generators.read(GLOBALS).items() if now != before[k]}:
-            _calls.append((weakref.ref(self), self.marked, {k: before[k] for k in after}, after))
+            _calls.append((weakref.ref(self), self.bookmarks, {k: before[k] for k in after}, after))
 
     def note_left(self) -> None:
         """Record how a pass leaves the sampler or stream, to tell the script's changes later."""
         owned = self.order.owned
-        self.left = owned.marks(), owned.epochs(), owned.read(owned.used - GLOBALS.keys())
+        self.as_left = owned.marks(), owned.epochs(), owned.read(owned.used - GLOBALS.keys())
 
     def go_back(self, place: Place) -> None:
         """Undo the passes since `place`, and keep what the script has set after them."""
-        owned, (marks, epochs, draws) = self.order.owned, self.left
+        owned, (marks, epochs, draws) = self.order.owned, self.as_left
         changed = {key for key, mark in owned.marks().items() if marks.get(key, mark) != mark}
         values = {k: copy_of(v) for k, v in owned.attributes().items() if k in changed}
         told = [None if a == b else a for a, b in zip(owned.epochs(), epochs, strict=False)]
@@ -283,10 +284,9 @@ class Passes(LoopSource):
         self.current = self.trial = self.checks.site = self.checks.outer = None
         self.notes, self.moves, self.is_renumbered = place.notes, self.moves + 1, False
         if place.is_open:
-            now = self.current = Pass(
-                self, self.order.resume_later(place.order), self.memory, place[1]
-            )
-            now.progress, now.counts, now.was_dropped = place.progress, True, place.is_dropped
+            now = self.current = Pass(self, self.order.resume_later(place.order), place.memory)
+            now.position, now.counts = place.position, True
+            now.progress, now.is_dropped = place.progress, place.is_dropped
         else:
             self.order.load_between_passes(place.order)
         self.order.owned.used |= place.draws.keys()
@@ -342,28 +342,14 @@ class Passes(LoopSource):
         _undo_draws(lambda passes: passes is self and not snapshot.is_open)
         self.move_to(snapshot)
 
-    def _saved_form(self, snapshot: Place) -> Any:
-        return saved.stored(self, snapshot)
-
     def _shards(self) -> Any:
         split = self.identity.get("split")
         return self.order.next_pass._shards() if self.is_seeded else [(split,) if split else ()]
 
-    def _prepare(self, states: list[Any], options: RestoreOptions) -> Callable[[], None]:
-        make_place, problem = saved.prepare(self, states, options)
-
-        def commit() -> None:
-            self.load(make_place())
-            self.checks.awaits_data &= "data" not in options.allow
-            if problem:
-                warn(f"restored although {problem}")
-
-        return commit
-
     def _set_bookmark(self, is_restored: bool = False) -> None:
         """Its snapshot is taken at the first read, as most bookmarks are never needed."""
         self._bookmark = Bookmark(None, is_restored and self.where()[1] > 0)
-        self.bookmark_epoch, self.marked = self.epoch, self.marked + 1
+        self.bookmark_epoch, self.bookmarks = self.epoch, self.bookmarks + 1
 
     def note_read(self) -> None:
         if self._bookmark and self._bookmark.snapshot is None:
@@ -373,7 +359,7 @@ class Passes(LoopSource):
         return self._bookmark if self._bookmark and self._bookmark.snapshot else None
 
     def _can_go_back(self) -> bool:
-        return self.is_seeded or not self.order.source.keeps_iterator()
+        return self.is_seeded or not self.order.keeps_iterator()
 
     def _go_back(self, bookmark: Bookmark) -> None:
         _undo_draws(lambda p: p is self or (p.trial and p._snapshot().is_dropped))
@@ -387,8 +373,8 @@ def _undo_draws(is_undone: Callable[[Any], Any]) -> None:
     It goes back through calls since their loaders' bookmarks, while `is_undone` holds for those.
     """
     while _calls and (passes := _calls[-1][0]()) and is_undone(passes):
-        _, marked, before, after = _calls[-1]
-        if marked != passes.marked or generators.read({k: GLOBALS[k] for k in after}) != after:
+        _, count, before, after = _calls[-1]
+        if count != passes.bookmarks or generators.read({k: GLOBALS[k] for k in after}) != after:
             return
         generators.write(GLOBALS, before)
         _calls.pop()

@@ -5,10 +5,10 @@ from typing import Any
 
 from ....engine import draws
 from ....errors import need
-from ....sources.memory.sample import by_position, digest_of_rows
+from ....sources.memory.sample import by_position
 from ....store import frameworks, generators
-from .cursor import END, Cursor, Failure, Source
 from .owned import GLOBALS, Owned, has_state
+from .sampled import END, Cursor, Failure, SampledOrder
 
 torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
 
@@ -90,38 +90,32 @@ class MapReader:
         return get_many(indices) if get_many else [self.rows[index] for index in indices]
 
 
-class Stream(Source):
-    """An iterable data set's batches. It is also the reader of a worker's copy."""
+class StreamReader:
+    """Reads a worker's copy of a stream. To its order, it looks like a loader without workers."""
+
+    num_workers, generator, _index_sampler = 0, None, None
 
     def __init__(self, loader: Any) -> None:
-        self.dataset, self.collate = loader.dataset, loader.collate_fn
-        self.size, self.drop_last = loader.batch_size, loader.drop_last
-        self.every = loader.snapshot_every_n_steps or 1
-
-    def look(self, **others: Any) -> "Stream":
-        """Find the data set's parts, in the process that reads it."""
-        owned = Owned(self.dataset, collate_fn=self.collate, **others)
-        super().__init__(self.dataset, owned, self.every)
-        self.first_epochs = owned.epochs()
-        return self
-
-    def finish(self, items: Any) -> tuple[Any, str]:
-        return (batch := self.collate(items)), digest_of_rows([batch])
+        self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
+        self.batch_size, self.drop_last = loader.batch_size, loader.drop_last
+        self.snapshot_every_n_steps = loader.snapshot_every_n_steps
 
     def open(self, saved: Any, is_new_pass: bool) -> None:
-        owned = self.owned if hasattr(self, "owned") else self.look().owned
+        if not hasattr(self, "order"):  # The stream's parts are found in the process that reads it.
+            self.order = SampledOrder(self)
+            self.order.owned.used.clear()  # The trainer draws the base seed.
+            self.first_epochs = self.order.owned.epochs()
         if saved:
             # An epoch that the script has set since may be in memory that all workers share.
             was_set = is_new_pass and saved.get("first_epochs") != self.first_epochs
+            owned = self.order.owned
             owned.keeps_epochs = was_set
-            self.cursor = self.resume(saved | ({"digest": None} if is_new_pass else {}))
+            self.cursor = self.order.resume(saved | ({"digest": None} if is_new_pass else {}))
             owned.used, owned.keeps_epochs = owned.used | saved["draws"].keys(), False
             owned.write(saved["draws"])
             owned.set_epochs(self.first_epochs if was_set else [])
         if is_new_pass:
-            owned.find()
-            self.cursor = Cursor(self, self.state_between_passes(), iter_calls=1)
-            self.cursor.draw()
+            self.cursor, _ = self.order.begin(self, base_seed=0)
 
     def read(self, task: Any) -> Any:
         """Return a batch, a Failure or END."""
@@ -130,10 +124,10 @@ class Stream(Source):
         if self.cursor.pending:
             return self.cursor.deliver()
         if self.cursor.steps:  # No restore need read this pass again.
-            self.cursor = Cursor(self, self.state_between_passes(), 0)
+            self.cursor = Cursor(self.order, self.order.state_between_passes(), 0)
             self.cursor.has_ended = True
         return END
 
     def state(self) -> Any:
-        drawn = self.owned.read(self.owned.used)
+        drawn = self.order.owned.read(self.order.owned.used)
         return self.cursor.state() | {"draws": drawn, "first_epochs": self.first_epochs}

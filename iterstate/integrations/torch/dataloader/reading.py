@@ -3,6 +3,7 @@
 The readers run in this process, or in torch's own worker processes.
 """
 
+import atexit
 import functools
 import math
 import multiprocessing
@@ -24,14 +25,14 @@ import numpy as np
 
 from ....errors import WorkerError, need, warn
 from ....workers.transport.pickling import Call, Portable, dumps_data
-from .cursor import END, Failure
-from .readers import MapReader, Stream
+from .readers import MapReader, StreamReader
+from .sampled import END, Failure
 
 _MOST_DEATHS = 3
 torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
-_Base: Any = _data.DataLoader
-_BaseIterator: Any = _data.dataloader._MultiProcessingDataLoaderIter
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1
+_running: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+atexit.register(lambda: list(map(Workers.close, _running)))
 
 
 class Memory(NamedTuple):
@@ -64,9 +65,8 @@ class Progress(NamedTuple):
     def after(self, state: bytes | None, is_end: bool, count: int) -> "Progress":
         states, opened, ended, turn = self
         states = states | {turn: state} if state else states
-        return Progress(
-            states, opened | {turn}, ended | {turn} if is_end else ended, (turn + 1) % count
-        )
+        ended = ended | {turn} if is_end else ended
+        return Progress(states, opened | {turn}, ended, (turn + 1) % count)
 
 
 class Pass:
@@ -80,29 +80,23 @@ class Pass:
     site: Any = None  # Where in the script it began. Only checks read it.
     counts = False  # Whether it is more than a peek.
     is_for_loop = False  # Whether a saver or a trainer reads it.
-    was_dropped: bool | None = None  # What a state says of it, until it has an iterator again.
+    is_dropped = True  # Whether the script holds no iterator of it, as after a `break`.
     workers: "Workers | None" = None
     answers: Any = None
 
-    def __init__(self, passes: Any, indices: Any, memory: Memory, position: int = 0) -> None:
+    def __init__(self, passes: Any, indices: Any, memory: Memory) -> None:
         self.loader, self.reader, self.epoch = passes.loader, passes.reader, passes.epoch
-        self.indices, self.memory, self.position = indices, memory, position
+        self.indices, self.memory, self.position = indices, memory, 0
         self.progress, self.num_workers = Progress({}), self.loader.num_workers
         self.uncounted: deque[tuple[Progress, int, Any]] = deque()
         self.is_persistent, self.is_seeded = self.loader.persistent_workers, passes.is_seeded
-
-    @property
-    def is_dropped(self) -> bool:
-        """Whether the script has let go of its iterator, as after a `break`."""
-        is_gone = not self.is_for_loop and self.iterator() is None
-        return is_gone if self.was_dropped is None else self.was_dropped
 
     def open(self) -> None:
         if self.workers and self.workers.pid != os.getpid():
             self.close()
         if self.answers is not None:
             return
-        self.indices.catch_up()
+        self.indices = self.indices.caught_up()
         loader, tasks = self.loader, self.indices.tasks(self.memory, self.epoch)
         states, opened, _, turn = self.progress
         first = self.position % (self.num_workers or 1) if self.reader else turn
@@ -113,12 +107,14 @@ class Pass:
         if not self.num_workers:
             self.answers = _read_here(self.reader, tasks, loader.pin_memory and _can_pin())
             return
-        if not self.workers:
-            reader = MapReader(loader, self.is_seeded) if self.reader else Stream(loader)
-            self.workers = Workers(loader, reader, self.memory.base_seed or 0)
         openings = [(states.get(n), n not in opened) for n in range(self.num_workers)]
         tasks = _addressed(tasks, first, openings, self.limit)
-        self.answers = filter(None, self.workers.run(tasks))
+        if self.workers:
+            self.workers.restart(tasks)
+        else:
+            reader = MapReader(loader, self.is_seeded) if self.reader else StreamReader(loader)
+            self.workers = Workers(loader, reader, self.memory.base_seed or 0, tasks)
+        self.answers = filter(None, self.workers)
 
     def read(self, reader_state: Any = None) -> Any:
         """Return the next batch, a Failure or END. `reader_state` is kept until that is counted."""
@@ -139,7 +135,7 @@ class Pass:
                 return END
             except BaseException as error:
                 self.close()
-                if not isinstance(cause := error, _WorkerDied):
+                if not isinstance(cause := error, ChildProcessError):
                     raise
         raise WorkerError(
             f"workers died {_MOST_DEATHS} times at or just after batch {self.position} of epoch "
@@ -150,7 +146,7 @@ class Pass:
         for _ in range(min(most, len(self.uncounted))):
             self.progress, answered, _ = self.uncounted.popleft()
             for _ in range(answered - self.counted):
-                self.indices.advance()
+                self.indices.deliver()
             self.position, self.counted = self.position + 1, answered
 
     def leave(self) -> Progress:
@@ -190,30 +186,67 @@ def _addressed(tasks: Any, first: int, openings: list[Any], limit: list[float]) 
             return
 
 
-class _WorkerDied(Exception):
-    """A worker process has ended, and its batches must be made again."""
+class _TaskLoader(_data.DataLoader):  # type: ignore[misc, name-defined]
+    check_worker_number_rationality = staticmethod(lambda: None)
 
 
-class _Answers(_BaseIterator):  # type: ignore[misc]
-    """torch's iterator, which raises for a dead worker only while it waits for a batch.
+class Workers(_data.dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc, name-defined]
+    """torch's iterator, whose indices are tasks. Task `i` goes to worker `i % num_workers`.
 
-    torch's SIGCHLD handler would raise anywhere in the script, so it is told of the workers only
-    during that wait.
+    It raises for a dead worker only while it waits for a batch. torch's SIGCHLD handler would
+    raise anywhere in the script, so it is told of the workers only during that wait.
     """
 
-    _worker_pids_set: bool
+    _shutdown, _worker_pids_set = True, False  # Until torch starts the workers.
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, reader: Any, base_seed: int, tasks: Iterator[Any]) -> None:
+        self.pid, context = os.getpid(), loader.multiprocessing_context
+        start = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+        # Such workers do not import the script, so it needs no guard and may use lambdas.
+        by_value = context is None and start != "fork" and isinstance(reader, MapReader)
+        served = _Served(reader, base_seed, loader.worker_init_fn)
+        self.loader = _TaskLoader(
+            Portable(served) if by_value else served,
+            batch_size=None,
+            sampler=tasks,
+            num_workers=loader.num_workers,
+            collate_fn=functools.partial(_for_sending, by_value),
+            pin_memory=loader.pin_memory and _can_pin(),
+            timeout=loader.timeout,
+            worker_init_fn=_start_worker,
+            multiprocessing_context="spawn" if by_value else context,
+            generator=torch.Generator(),  # The base seed has been drawn already.
+            prefetch_factor=loader.prefetch_factor,
+        )
+        main = sys.modules["__main__"]
+        sys.modules["__main__"] = types.ModuleType("__main__") if by_value else main
         try:
-            super().__init__(loader)
+            super().__init__(self.loader)
         finally:
-            if getattr(self, "_worker_pids_set", False):
+            sys.modules["__main__"] = main
+            if self._worker_pids_set:
                 torch._C._remove_worker_pids(id(self))
             # Had torch been told that they persist, some versions would hold them until the exit.
             self._worker_pids_set, self._persistent_workers = False, True
             for worker in getattr(self, "_workers", ()):  # They ignore SIGTERM.
                 popen = worker._popen
                 popen.terminate = functools.partial(type(popen).kill, weakref.proxy(popen))
+        _running.add(self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def restart(self, tasks: Iterator[Any]) -> None:
+        """Drop the earlier tasks, and answer these."""
+        self._index_sampler = tasks
+        self._reset(self.loader)
+
+    def close(self) -> None:
+        """Stop the workers. That also happens when this object is dropped, and at the exit."""
+        if self.pid == os.getpid():  # After a fork they are the parent's.
+            self._shutdown_workers()
+
+    __del__ = close
 
     def _try_get_data(self, timeout: float = 0.2) -> Any:
         torch._C._set_worker_pids(id(self), tuple(worker.pid for worker in self._workers))
@@ -233,66 +266,7 @@ class _Answers(_BaseIterator):  # type: ignore[misc]
             dead.join()
             for worker in self._workers:  # They may wait for a lock that the dead one holds.
                 worker.kill()
-            raise _WorkerDied(f"the last with exit code {dead.exitcode}") from error
-
-
-class Workers:
-    """torch's workers, whose indices are tasks. Task `i` goes to worker `i % num_workers`."""
-
-    def __init__(self, loader: Any, reader: Any, base_seed: int) -> None:
-        context = loader.multiprocessing_context
-        default = (
-            multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-        )
-        # Such workers do not import the script, so it needs no guard and may use lambdas.
-        self.by_value = context is None and default != "fork" and not isinstance(reader, Stream)
-        served = _Served(reader, base_seed, loader.worker_init_fn, self.by_value)
-        self.loader = _TaskLoader(
-            Portable(served) if self.by_value else served,
-            batch_size=None,
-            sampler=(),
-            num_workers=loader.num_workers,
-            collate_fn=_unchanged,
-            pin_memory=loader.pin_memory and _can_pin(),
-            timeout=loader.timeout,
-            worker_init_fn=_start_worker,
-            multiprocessing_context="spawn" if self.by_value else context,
-            generator=torch.Generator(),  # The base seed has been drawn already.
-            prefetch_factor=loader.prefetch_factor,
-        )
-        self.answers: Any = None
-        self.pid = os.getpid()
-
-    def run(self, tasks: Iterator[Any]) -> Any:
-        """Drop the earlier tasks, and return an iterator over the answers to these."""
-        self.loader.tasks = tasks
-        if self.answers is not None:
-            self.answers._index_sampler = tasks
-            self.answers._reset(self.loader)
-            return self.answers
-        main = sys.modules["__main__"]
-        sys.modules["__main__"] = types.ModuleType("__main__") if self.by_value else main
-        try:
-            self.answers = _Answers(self.loader)
-        finally:
-            sys.modules["__main__"] = main
-        self.close = weakref.finalize(self, _stop, self.answers, self.pid)  # type: ignore[method-assign]
-        return self.answers
-
-    def close(self) -> None:
-        """Stop the workers. That also happens when this object is dropped, and at the exit."""
-
-
-def _stop(answers: Any, pid: int) -> None:
-    if pid == os.getpid():
-        answers._shutdown_workers()
-    else:  # After a fork they are the parent's.
-        answers._shutdown = True
-
-
-class _TaskLoader(_Base):  # type: ignore[misc]
-    check_worker_number_rationality = staticmethod(lambda: None)
-    _index_sampler = property(lambda self: self.tasks)
+            raise ChildProcessError(f"the last with exit code {dead.exitcode}") from error
 
 
 def _can_pin() -> bool:
@@ -305,9 +279,8 @@ def _can_pin() -> bool:
 class _Served:
     """A reader in the shape of a data set. The task None passes the turn to the next worker."""
 
-    def __init__(self, reader: Any, base_seed: int, init: Any, by_value: bool) -> None:
-        self.reader, self.base_seed, self.init = reader, base_seed, init
-        self.by_value, self.is_new = by_value, True
+    def __init__(self, reader: Any, base_seed: int, init: Any) -> None:
+        self.reader, self.base_seed, self.init, self.is_new = reader, base_seed, init, True
 
     def __getitem__(self, task: Any) -> Any:
         if task is None:
@@ -322,13 +295,12 @@ class _Served:
             where = f"in DataLoader worker process {_data.get_worker_info().id}"
             error = type(batch.error), batch.error, batch.error.__traceback__
             batch = Failure(torch._utils.ExceptionWrapper(error, where))
-        answer = batch, state and pickle.dumps(state)  # Tensors in it then need no descriptors.
-        # It may hold objects of the script's classes, which torch's pickling could not name here.
-        return Call(pickle.loads, dumps_data(answer)) if self.by_value else answer
+        return batch, state and pickle.dumps(state)  # Tensors in it then need no descriptors.
 
 
-def _unchanged(value: Any) -> Any:
-    return value
+def _for_sending(by_value: bool, answer: Any) -> Any:
+    """It may hold objects of the script's classes, which torch's pickling could not name here."""
+    return Call(pickle.loads, dumps_data(answer)) if by_value else answer
 
 
 def _start_worker(number: int) -> None:

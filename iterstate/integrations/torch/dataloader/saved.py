@@ -5,12 +5,13 @@ With our own order it is the state of a Loader, and with torch's it has the same
 """
 
 import contextlib
+import functools
 import pickle
 import types
 from typing import Any, NamedTuple
 
 from ....api.loader import Loader
-from ....engine.resumable import RestoreOptions
+from ....engine.resumable import Action, RestoreOptions
 from ....engine.saved import SavedStage, flatten
 from ....errors import MismatchError, need, warn
 from ....sources.memory.iterable import OTHER_SHARDS, shards_of
@@ -64,36 +65,42 @@ def stored(passes: Any, place: Place) -> dict[str, Any]:
     if passes.is_seeded:
         number, at = place.order if place.is_open else (place.order[0].epoch, place.order)
         return {**passes.order.next_pass._saved_form(at), "place": rest | {"order": number}}
-    rest["draws_late"] = passes.order.source.draws_late
+    rest["draws_late"] = passes.order.draws_late
     stage = SavedStage("DataLoader", passes.identity["settings"], {}, place.position, None, [])
     shown = {"epoch": place.epoch, "position": place.position, "stages": flatten(stage)}
     return {**passes.identity, **shown, "altered": False, "excused": [], "place": rest}
 
 
-def prepare(passes: Any, states: list[Any], options: RestoreOptions) -> tuple[Any, str]:
-    """Return a function that gives the place to load, and the change that `allow` has accepted."""
+def prepare(passes: Any, states: list[Any], options: RestoreOptions) -> Action:
+    """Check the states, and return a function that loads this rank's."""
     is_seeded = "split" not in states[0]
     if "stages" in options.allow and (problem := _new_division(passes, states, options)):
-        if options.changes is not None:
-            options.changes.append(problem)
         start = passes._snapshot()._replace(epoch=states[0]["epoch"], position=0, is_open=False)
         order = passes.order.state_between_passes() | {"epochs": [start.epoch]}
-        return lambda: start._replace(order=order), problem
-    if is_seeded != passes.is_seeded and not (is_seeded and passes.loader._own_order):
+        make_place = functools.partial(start._replace, order=order)
+    elif is_seeded != passes.is_seeded and not (is_seeded and passes.loader._own_order):
         orders = ["torch's", "that of seed= or group="][:: -1 if is_seeded else 1]
         raise MismatchError("its order was {}, and is now {}. Make it as it was".format(*orders))
-    make_place, problem = (_seeded if is_seeded else _sampled)(passes, states, options)
-    if problem and "data" not in options.allow:
-        problem = problem.removesuffix(_AGAIN)
-        raise MismatchError(f'{problem}. Put that right, or go on with allow={{"data"}}')
+    else:
+        make_place, problem = (_seeded if is_seeded else _sampled)(passes, states, options)
+        if problem and "data" not in options.allow:
+            problem = problem.removesuffix(_AGAIN)
+            raise MismatchError(f'{problem}. Put that right, or go on with allow={{"data"}}')
     if problem and options.changes is not None:
         options.changes.append(problem)
-    return make_place, problem
+
+    def commit() -> None:
+        passes.load(make_place())
+        passes.checks.awaits_data &= "data" not in options.allow
+        if problem:
+            warn(f"restored although {problem}")
+
+    return commit
 
 
 def _new_division(passes: Any, states: list[Any], options: RestoreOptions) -> str:
     """Describe a DistributedSampler that is new, or whose seed was mended on any rank."""
-    sampler: Any = None if passes.is_seeded else passes.order.source.iterable
+    sampler: Any = None if passes.is_seeded else passes.order.iterable
     if type(sampler) is not _data.DistributedSampler or sampler.num_replicas == 1:
         return ""
     if not states[0].get("split"):
@@ -162,7 +169,7 @@ def _sampled(passes: Any, states: list[Any], options: RestoreOptions) -> tuple[A
             saved |= {"is_open": False, "position": 0, "order": start, "is_dropped": False}
 
     def make_place() -> Place:
-        passes.seed, passes.order.source.draws_late = saved["seed"], saved["draws_late"]
+        passes.seed, passes.order.draws_late = saved["seed"], saved["draws_late"]
         return _place(saved, **extra)
 
     return make_place, problem
@@ -188,7 +195,7 @@ def _own_state(passes: Any, states: list[Any]) -> tuple[Any, bool]:
     if len(own := [state for state in states if state["split"] == split]) > 1:
         raise MismatchError("it holds the states of several ranks. Load this rank's own")
     # A DistributedSampler is at the same epoch and position on every rank.
-    if not own and not isinstance(passes.order.source.iterable, _data.DistributedSampler):
+    if not own and not isinstance(passes.order.iterable, _data.DistributedSampler):
         text = f"it was saved on rank {first}, and this is rank {rank}"
         raise MismatchError(f"{text}. Save each rank's state, as its.Gathered and Saver do")
     return (own or states)[0], bool(own)
@@ -206,19 +213,19 @@ def _data_problem(before: dict[str, Any], now: dict[str, Any]) -> tuple[str, boo
 
 def _replays(passes: Any, cursor: dict[str, Any]) -> bool:
     """Try a sampler's replay, and put it back. One that cannot go back is checked when read."""
-    source = passes.order.source
-    if cursor["anchor"][0] or cursor["start"]["before"] or source.owned.iterators():
+    order = passes.order
+    if cursor["anchor"][0] or cursor["start"]["before"] or order.owned.iterators():
         return True
-    before = source.state_between_passes()
+    before = order.state_between_passes()
     try:
-        return bool(source.resume(cursor))
+        return bool(order.resume(cursor))
     except MismatchError:
         return False
     finally:
-        source.load_between_passes(before)
-        if passes.current and passes.current.indices.cursor:  # It may share what has changed.
+        order.load_between_passes(before)
+        if passes.current:  # It may share what has changed.
             passes.current.close()
-            passes.current.indices.cursor.is_broken = True
+            passes.current.indices.is_broken = True
 
 
 def _check_workers(passes: Any, saved: dict[str, Any]) -> None:

@@ -132,6 +132,16 @@ def test_the_global_batches_are_the_same_at_another_world_size(drop_last):
             assert joined(loaders(3)) == joined(loaders(1))[:-1]
 
 
+def test_a_group_s_loader_that_a_trainer_has_made_again_refuses_another_world_size():
+    def remade(world_size):
+        group = types.SimpleNamespace(rank=0, world_size=world_size)
+        batches = DataLoader(range(12), 2, True, group=group).batch_sampler
+        return DataLoader(range(12), batch_sampler=batches, group=group)
+
+    with pytest.raises(its.MismatchError, match="world size 2, and now at 3"):
+        remade(3).load_state_dict(remade(2).state_dict())
+
+
 def test_what_it_cannot_honour_is_an_error(monkeypatch):
     with pytest.raises(ValueError, match="needs num_workers > 0"):
         DataLoader([1], persistent_workers=True)

@@ -1,17 +1,9 @@
-"""The two orders of a loader: torch's, from a sampler or a stream, and that of `seed=` or `group=`.
+"""Our own order, which `seed=` or `group=` selects: a pipeline of indices."""
 
-They have the same methods. `begin` starts a pass, and `resume_later` makes one at a saved place,
-which it reaches in `catch_up`. A pass yields `tasks` ahead of the loop, and `advance` counts one as
-delivered.
-"""
-
-import contextlib
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice, repeat
+from itertools import islice
 from typing import Any
-
-import xxhash
 
 from .... import args
 from ....api import constructors
@@ -21,115 +13,9 @@ from ....engine.blocks import Block
 from ....errors import DataError, need, warn
 from ....sources.memory.sample import check_sample, sample_of
 from ....stages.shard import Shard
-from .cursor import Cursor, Failure, Source
 from .owned import Owned
-from .readers import Stream
 
-torch, _data = need("torch", "torch"), need("torch.utils.data", "torch")
-
-# Watching the generators takes time, and these draw all their indices with the first.
-_DRAW_AT_FIRST = _data.DistributedSampler, _data.SequentialSampler, _data.WeightedRandomSampler
-
-
-class SampledOrder:
-    """Makes the calls on a sampler, or on a stream that has no workers, when torch would."""
-
-    def __init__(self, loader: Any) -> None:
-        self.sampler, every = loader._index_sampler, loader.snapshot_every_n_steps
-        self.is_stream = isinstance(loader.dataset, _data.IterableDataset)
-        self.is_plain_batches = type(self.sampler) is _data.BatchSampler and not self.is_stream
-        if self.is_stream and not loader.num_workers:
-            self.source: Source = Stream(loader).look(generator=loader.generator)
-        elif self.is_stream:  # The tasks are endless. The workers start from this data set.
-            owned = Owned(loader.dataset, generator=loader.generator)
-            self.source = Source(repeat(True), owned, every)
-            self.source.draws_at_first = True
-        else:
-            owned = Owned(self.sampler, loader.dataset, generator=loader.generator)
-            self.source = Source(self.sampler, owned, every)
-        self.owned, base = self.source.owned, loader.generator or torch.default_generator
-        self.owned.used |= {name for name, one in self.owned.generators.items() if one is base}
-        self.look_at_sampler()
-
-    def look_at_sampler(self) -> None:
-        source, batches = self.source, self.sampler
-        if self.is_plain_batches:  # This gives access to the state methods of the inner sampler.
-            source.iterable, source.size = batches.sampler, batches.batch_size
-            source.drop_last = batches.drop_last
-        is_random = type(inner := source.iterable) is _data.RandomSampler
-        is_one_draw = is_random and not (
-            inner.generator and (inner.replacement or inner._num_samples)
-        )
-        source.draws_at_first |= is_one_draw or type(inner) in _DRAW_AT_FIRST
-
-    def begin(self, loader: Any, base_seed: int | None) -> tuple["SampledPass", int]:
-        """Start a pass. Return it and its base seed, which is drawn unless one is given."""
-        self.look_at_sampler()
-        self.owned.find()
-        # With new workers, torch calls iter() on the sampler a second time.
-        calls = 0 if self.is_plain_batches else 1 + bool(loader.num_workers and base_seed is None)
-        cursor = Cursor(self.source, self.state_between_passes(), calls)
-        if calls and not self.is_stream:
-            cursor.draw()
-        if base_seed is None:
-            base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-        while cursor.steps < calls:
-            cursor.draw()
-        return SampledPass(self, cursor), base_seed
-
-    def resume_later(self, state: Any) -> "SampledPass":
-        self.owned.set_epochs(state["start"]["epochs"])
-        return SampledPass(self, None, state)
-
-    def state_between_passes(self) -> Any:
-        return self.source.state_between_passes()
-
-    def load_between_passes(self, state: Any) -> None:
-        self.source.load_between_passes(state)
-
-    def go_to(self, epoch: int, after: Any = None) -> None:
-        """This order does not follow from a number."""
-
-
-class SampledPass:
-    """The tasks of one pass. A restored one keeps its `saved` state until they are needed."""
-
-    def __init__(self, order: SampledOrder, cursor: Any, saved: Any = None) -> None:
-        self.order, self.cursor, self.saved = order, cursor, saved
-
-    def catch_up(self, **changes: Any) -> None:
-        if not self.cursor or self.cursor.is_broken:
-            self.cursor, self.saved = self.order.source.resume(self.state() | changes), None
-
-    def tasks(self, memory: Any, epoch: int) -> Iterator[Any]:
-        key = memory.fixed_seeds and draws.make_key("DataLoader", *memory.fixed_seeds, epoch)
-        cursor, text = self.cursor, f"{memory.base_seed} {memory.seed_age}".encode()
-        number = cursor.delivered
-        while number - cursor.delivered < len(cursor.pending) or not cursor.has_ended:
-            if number - cursor.delivered == len(cursor.pending):
-                cursor.draw()
-                continue
-            batch, digest = cursor.pending[number - cursor.delivered]
-            number, is_ready = number + 1, self.order.is_stream or type(batch) is Failure
-            seed = key or xxhash.xxh3_64_intdigest(text, digest) >> 1  # It fits in an int64.
-            yield batch if is_ready else (batch, seed, digest)
-
-    def advance(self) -> None:
-        self.cursor.deliver()
-
-    def is_at_end(self) -> bool:
-        """Say whether the last batch is delivered. A sampler is asked only at its `len()`."""
-        cursor, length = self.cursor, None
-        if self.order.is_stream or cursor.pending:
-            return False
-        with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
-            length = len(self.order.sampler)
-        if not cursor.has_ended and cursor.delivered == length:
-            cursor.draw()
-        return bool(cursor.has_ended and not cursor.pending)
-
-    def state(self) -> Any:
-        return self.saved or self.cursor.state()
+_data = need("torch.utils.data", "torch")
 
 
 class SeededOrder:
@@ -139,6 +25,7 @@ class SeededOrder:
     """
 
     is_stream = False
+    passes: Any = None  # A weak reference to the Passes that use it.
 
     def __init__(
         self, dataset: Any, size: Any, shuffle: bool, drop_last: bool, seed: int, group: Any
@@ -161,6 +48,8 @@ class SeededOrder:
         # Stored states have a map as their last stage.
         self.pipeline = batches.apply(_WithEpochKey, seed, dataset).map(tuple)
         self.next_pass, self.owned = Loader(self.pipeline), Owned(None)
+        self.state_between_passes = self.next_pass._snapshot
+        self.load_between_passes = self.next_pass._rewind
 
     def __reduce__(self) -> Any:
         return SeededOrder, self.arguments
@@ -172,20 +61,13 @@ class SeededOrder:
                 "new DataLoader and call set_epoch on it, or leave out seed= and group="
             )
         self.go_to(number := self.next_pass.epoch)
-        seed = int(draws.words(draws.make_key("workers", self.seed), [number])[0]) >> 2
-        return SeededPass(
-            self, number, self.state_between_passes()
-        ), seed if base_seed is None else base_seed
+        if base_seed is None:
+            base_seed = int(draws.words(draws.make_key("workers", self.seed), [number])[0]) >> 2
+        return SeededPass(self, number, self.state_between_passes()), base_seed
 
     def resume_later(self, state: Any) -> "SeededPass":
         self.load_between_passes(state[1])
         return SeededPass(self, *state)
-
-    def state_between_passes(self) -> Any:
-        return self.next_pass._snapshot()
-
-    def load_between_passes(self, state: Any) -> None:
-        self.next_pass._rewind(state)
 
     def go_to(self, epoch: int, after: Any = None) -> None:
         """Go to the start of the order of an epoch, or of the one after a pass."""
@@ -202,8 +84,8 @@ class SeededPass:
     def __init__(self, order: SeededOrder, number: int, at: Any) -> None:
         self.order, self.number, self.at, self.pending = order, number, at, deque[Any]()
 
-    def catch_up(self, **changes: Any) -> None:
-        """The pipeline seeks when it is read."""
+    def caught_up(self, **changes: Any) -> "SeededPass":
+        return self  # The pipeline seeks when it is read.
 
     def tasks(self, memory: Any, epoch: int) -> Iterator[Any]:
         self.pending.clear()
@@ -219,7 +101,7 @@ class SeededPass:
                     return
                 yield from tasks
 
-    def advance(self) -> None:
+    def deliver(self) -> None:
         self.at = self.pending.popleft()
 
     def is_at_end(self) -> bool:
@@ -232,8 +114,6 @@ class SeededPass:
 class SeededSampler:
     """What `loader.sampler` is for this order. Trainers go by its subclasses' other bases."""
 
-    passes: Any = None  # The loader's Passes.
-
     def __init__(self, order: SeededOrder) -> None:
         self.order, self.data_source, self.dataset = order, order.dataset, order.dataset
         self.replacement, self._num_samples = False, None
@@ -245,13 +125,10 @@ class SeededSampler:
         return len(self.order.indices)
 
     def set_epoch(self, epoch: int) -> None:
-        if passes := self.passes and self.passes():
+        if passes := self.order.passes and self.order.passes():
             passes.follow_script(args.whole("epoch", epoch))
         else:
             self.order.go_to(epoch)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"passes": None}
 
 
 class Shuffled(SeededSampler, _data.RandomSampler):  # type: ignore[misc, name-defined]

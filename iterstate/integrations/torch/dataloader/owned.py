@@ -45,7 +45,7 @@ class Owned:
         self.roots, self.leave_out = {"": root} | others, leave_out
         self.first: dict[Key, Any] = {}  # A state holds only the attributes that differ from these.
         self.borrowed: set[Key] = set()  # Those that are not its own, and that it has changed.
-        self.used: set[str] = set()  # The generators that it has drawn from.
+        self.used: set[str] = set()  # The generators that a state keeps, such as those drawn from.
         self.find()
 
     def find(self) -> None:

@@ -66,6 +66,9 @@ class SampledOrder:
             owned = Owned(dataset, collate_fn=self.collate, generator=generator)
         self.owned, base = owned, generator or torch.default_generator
         owned.used |= {name for name, one in owned.generators.items() if one is base}
+        # Its own generators are saved before their first draw too, as their seeds may be random.
+        held = owned.generators.keys() - GLOBALS
+        owned.used |= {name for name in held if name.rpartition(".")[0] in owned.own}
         owned.first = {key: copy_of(value) for key, value in owned.attributes().items()}
         self.first_iterators = [] if has_state(self.iterable) else owned.iterators()
         self.look_at_sampler()

@@ -231,6 +231,15 @@ def test_a_state_from_before_the_first_batch_has_the_stream_s_own():
     assert list(loader) == [2, 3, 4, 5]
 
 
+def test_a_state_from_before_the_first_pass_has_the_sampler_s_generator():
+    def make(seed):
+        sampler = data.RandomSampler(Rows(), generator=torch.Generator().manual_seed(seed))
+        return DataLoader(Rows(), None, sampler=sampler)
+
+    (other := make(2)).load_state_dict((loader := make(1)).state_dict())
+    assert list(other) == list(loader)
+
+
 def test_a_subclass_may_make_its_batch_sampler_endless():
     class Infinite(DataLoader):
         def __init__(self):

@@ -166,9 +166,13 @@ def check_composition(folder, recipe, stop, skipped):
     assume("'files'" not in repr(recipe) or "'flat_map'" not in repr(recipe))
     pipeline = build(recipe, folder)
     with iter(pipeline) as plain:
-        expected = list(islice(plain, stop))
-        state, stop = plain.state_dict(), len(expected)
-        expected += plain
+        try:
+            expected = list(islice(plain, stop))
+            state, stop = plain.state_dict(), len(expected)
+            expected += plain
+        except ValueError as error:  # A map that fails on all its elements raises after all.
+            assume("failed on every element" not in str(getattr(error, "__notes__", "")))
+            raise
     records = [[record(number, folder) for number in ids] for ids in expected]
 
     traced = tracing(pipeline)

@@ -45,6 +45,19 @@ def site_of_loop() -> list[tuple[Any, int, int]]:
     return [call for call in calls[::-1] if not call[0].co_filename.startswith(_FOLDER)]
 
 
+def _warn_if_lightning_keeps_one_rank() -> None:
+    """Lightning takes and loads the state by itself only if no `Resume` has wrapped the loader."""
+    dist = sys.modules["torch"].distributed
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        files = "".join(code.co_filename for code, *_ in site_of_loop())
+        if "utilities/combined_loader.py" in files and "integrations/lightning/" not in files:
+            warn(
+                "Lightning saves only rank 0's state of this DataLoader, and no random generators, "
+                "so a resumed run will not be exact. Add the callback "
+                "iterstate.integrations.lightning.Resume()"
+            )
+
+
 def _cuts_own_epochs(loader: Any) -> bool:
     """Say whether a subclass keeps one pass, and takes `len()` batches of it at a time."""
     passes, kind = loader._passes, next(k for k in loader.__class__.__mro__ if "__len__" in vars(k))
@@ -118,6 +131,7 @@ class Checks:
                 raise Error(_TWO_LOOPS)
 
     def note_load(self, memory: Any) -> None:
+        _warn_if_lightning_keeps_one_rank()
         self.awaits_first_loop = memory.began_elsewhere and not self.readers
         self.reader, self.readers, self.awaits_data = None, 0, memory.has_changed_data
 
@@ -163,6 +177,7 @@ class Checks:
             raise Error(_TWO_LOOPS)
 
     def before_save(self, passes: Any) -> None:
+        _warn_if_lightning_keeps_one_rank()
         if not (passes.current or self.awaits_data):
             self.compare_data(passes)
         if iterator := passes.current and passes.current.iterator():

@@ -43,6 +43,7 @@ class Node:
         make_room(recipe.depth)  # The recipe may have been made in another process.
         self.meter = meter or Meter.for_last(recipe, Stats())
         self.clock = self.meter.clock
+        self.meter.node = self  # Already now, as a stage's constructor may count a failure.
         if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.
             context = context._replace(random_stage=recipe.label)
         if context.is_inline and (inline := recipe.plan.inline_stage):

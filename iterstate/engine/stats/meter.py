@@ -25,7 +25,7 @@ class Meter:
     """Measures one node. Its count follows from the node's position, so a read pays nothing."""
 
     unread: Iterator[Any] = iter(())  # Its length is what `read_available` has not yet given.
-    node: RunningStage | None = None  # It is set while the node is open.
+    node: RunningStage | None = None  # It is None once the node is closed.
     is_steady = True  # It is False while the terms of `elements` are changed together.
 
     def __init__(self, stats: Stats, clock: Clock | None, path: Path, counts: bool = True) -> None:
@@ -57,7 +57,6 @@ class Meter:
     def open(self, node: RunningStage) -> None:
         if self.counts and self.path not in self.stats.details:
             self.stats.details[self.path] = Details.of(node.recipe)
-        self.node = node
         self.stats.gauges.add(self)
 
     def close(self) -> None:

@@ -48,9 +48,12 @@ def site_of_loop() -> list[tuple[Any, int, int]]:
 def _warn_if_lightning_keeps_one_rank() -> None:
     """Lightning takes and loads the state by itself only if no `Resume` has wrapped the loader."""
     dist = sys.modules["torch"].distributed
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    if dist.is_available() and dist.is_initialized():
         files = "".join(code.co_filename for code, *_ in site_of_loop())
-        if "utilities/combined_loader.py" in files and "integrations/lightning/" not in files:
+        is_direct = (
+            "utilities/combined_loader.py" in files and "integrations/lightning/" not in files
+        )
+        if is_direct and dist.get_world_size() > 1:
             warn(
                 "Lightning saves only rank 0's state of this DataLoader, and no random generators, "
                 "so a resumed run will not be exact. Add the callback "

@@ -68,7 +68,7 @@ def _pairs(
 
 def _inputs(recipe: Recipe, saved: SavedStage) -> Iterator[tuple[Any, Recipe, SavedStage]]:
     inputs = keyed(recipe.upstream)
-    names = recipe.plan.kind and saved.role.input_names  # A user's class may have any name.
+    names = saved.role.input_names if recipe.role.mixes or recipe.role.has_lanes else None
     for key, state in zip(names or inputs, saved.inputs, strict=False):
         if key in inputs:
             yield key, inputs[key], state
@@ -83,7 +83,7 @@ def _new_order(pairs: list[_Pair]) -> tuple[str, str] | None:
             for change in changes(saved.settings, recipe.settings):
                 if change.name in ("seed", "reshuffle"):
                     return f"{recipe.label}, {change}", f"Set {change.name}={change.saved!r}"
-        if saved.role.order_length is not None and saved.position:
+        if recipe.role.shuffles and recipe.role.is_sampler and saved.position:
             before, now = _global_seeds(saved), _global_seeds(recipe)
             if len(before) == len(now) and sum(before) < sum(now):
                 return f"{recipe.label}, has a new global_seed before it", "Undo that"

@@ -373,8 +373,8 @@ class PassIterator(Iterator[Any]):
         if self.claimed_length is not None and now.position > self.claimed_length:
             warn(
                 f"Length of IterableDataset {self.loader.dataset} was reported to be "
-                f"{self.claimed_length}, but {now.position} samples have been fetched. With "
-                "workers, each must read only its own part"
+                f"{self.claimed_length}, but {now.position} samples have been fetched. For "
+                "multiprocessing data-loading, this means that each worker must read only its part"
             )
         if self.is_for_loop and now.indices.is_at_end():
             self.end()

@@ -40,7 +40,7 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
-        torch = pytest.importorskip("torch")
+        torch = pytest.importorskip("torch", reason=NO_GPU)
         if torch.cuda.device_count() < marker.kwargs.get("count", 1):
             pytest.skip(NO_GPU)
     # An earlier test may have left an iterator in a cycle, and this one may count threads.

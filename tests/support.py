@@ -171,6 +171,8 @@ def on_ranks(world_size, job, errors=False):
     for thread in threads:
         thread.join()
     failures = [result for result in results.values() if isinstance(result, BaseException)]
+    for skipped in (error for error in failures if type(error).__name__ == "Skipped"):
+        raise skipped  # Child processes use this module too, so it does not import pytest.
     if failures and not errors:
         raise min(failures, key=lambda error: isinstance(error, threading.BrokenBarrierError))
     return [results[rank] for rank in range(world_size)]

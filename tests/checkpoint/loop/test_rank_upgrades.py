@@ -83,6 +83,8 @@ def test_the_mended_program_goes_on_and_misses_no_record(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["seeds", "no-rank", "sampler-seeds"])
 def test_the_pass_starts_again_only_once_if_allow_stays(tmp_path, name):
+    if name == "sampler-seeds":
+        pytest.importorskip("torch")
     with pytest.warns(UserWarning, match="starts again"):
         resume(tmp_path, name, MENDED[name], allow={"stages"}, until=6)
     one, other = resume(tmp_path, name, MENDED[name], allow={"stages"})

@@ -76,7 +76,7 @@ class Node:
         self.stage = stage
         if settings := stage.settings():
             self.recipe = recipe._replace(settings=trees.copy(settings) | recipe.settings)
-        self.meter.open(self)
+        self.meter.open(self.recipe)
 
     def _make_inputs(self, recipe: Recipe, context: Context) -> dict[Any, Node]:
         inputs = {}

@@ -54,9 +54,9 @@ class Meter:
             return self.offset + node.position - length_hint(self.unread)
         return 0
 
-    def open(self, node: RunningStage) -> None:
+    def open(self, recipe: Recipe) -> None:
         if self.counts and self.path not in self.stats.details:
-            self.stats.details[self.path] = Details.of(node.recipe)
+            self.stats.details[self.path] = Details.of(recipe)
         self.stats.gauges.add(self)
 
     def close(self) -> None:

@@ -1,3 +1,5 @@
+import multiprocessing
+
 import iterstate as its
 from iterstate.checkpoint.folder import manifest
 
@@ -33,3 +35,17 @@ def job(folder, source=None, stop_at=None, how=None, **options):
                 break
             how()
     return saver, model["log"]
+
+
+def pipe_group():
+    """The class of a group of two forked processes, each of which sets its `rank`."""
+    pipes = multiprocessing.Pipe()
+
+    class Group:
+        world_size = 2
+
+        def all_gather(self, value):
+            pipes[self.rank].send(value)
+            return [value, pipes[self.rank].recv()][:: -1 if self.rank else 1]
+
+    return Group

@@ -83,15 +83,10 @@ def test_ranks_commit_without_their_group_or_else_fail(tmp_path, fate, result):
     code = """
         import multiprocessing, time
         from iterstate.checkpoint.folder import write
+        from tests.checkpoint.helpers import pipe_group
         write._EXIT_SECONDS = 30 if sys.argv[2] == "ends" else 0.2
         context = multiprocessing.get_context("fork")
-        pipes = context.Pipe()
-
-        class Group:
-            world_size = 2
-            def all_gather(self, value):
-                pipes[self.rank].send(value)
-                return [value, pipes[self.rank].recv()][:: -1 if self.rank else 1]
+        Group = pipe_group()
 
         def train(rank):
             Group.rank = rank

@@ -125,15 +125,10 @@ def test_ranks_save_or_give_up_when_one_source_stalls(tmp_path, signalled):
     code = """
         import multiprocessing, threading
         from iterstate.checkpoint import shutdown
+        from tests.checkpoint.helpers import pipe_group
         shutdown._GIVE_UP_SECONDS = 20 if sys.argv[2] == "all" else 1
         context = multiprocessing.get_context("fork")
-        pipes, stalled = context.Pipe(), context.Event()
-
-        class Group:
-            world_size = 2
-            def all_gather(self, value):
-                pipes[self.rank].send(value)
-                return [value, pipes[self.rank].recv()][:: -1 if self.rank else 1]
+        Group, stalled = pipe_group(), context.Event()
 
         def train(rank):
             Group.rank = rank

@@ -17,7 +17,7 @@ import pytest
 
 import iterstate as its
 from iterstate.sources.files import file_set
-from iterstate.sources.formats import indexed
+from iterstate.sources.formats import indexed_files
 
 from ...executors import DASK, dask_warns, executor_of
 from ...support import ROOT, flip, on_ranks, python, read, restored, spawn, take
@@ -37,7 +37,7 @@ def descriptors():
 
 @pytest.fixture
 def builds():
-    with mock.patch.object(indexed, "build", side_effect=indexed.build) as build:
+    with mock.patch.object(indexed_files, "build", side_effect=indexed_files.build) as build:
         yield build
 
 

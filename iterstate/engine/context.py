@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..errors import warn
 from .blocks import Block
+from .edges import BlockSize
 from .history import NO_HISTORY, History
 from .recipe import Recipe
 from .saved import Snapshot
@@ -71,6 +72,8 @@ class Context(NamedTuple):
     is_reread: bool = False  # Whether a stage downstream reads the past again after a restore.
     wants_items: bool = False  # See `Plan.make_elements`.
     is_inline: bool = False  # See `Plan.inline_stage`.
+    # `(block, period)`, if a shard downstream reads only one in `period` of `Stage.blocks(block)`.
+    dealt: tuple[BlockSize, int] | None = None
 
     # These serve the passes that keep an older order of a source's files. See history.py.
     history: History = NO_HISTORY

@@ -13,6 +13,7 @@ from . import history
 from .blocks import Block, LazyBlock, Offsets, Pattern, Patterned, Positions, between
 from .context import Context
 from .draws import Key, make_key
+from .edges import Blocks, BlockSize
 from .recipe import Recipe, keyed, make_room
 from .restore.load import load
 from .saved import Snapshot
@@ -183,6 +184,12 @@ class Node:
             if is_timed:
                 meter.clock.switch(running)
         return LazyBlock(items, make, None, lambda n: (recipe, start + n, *save_after(n)))
+
+    def blocks(self, block: BlockSize) -> Blocks:
+        """Where the blocks lie, if the recipe has a finite length."""
+        if self.recipe.plan.block == block:
+            return cast(Blocks, self.stage.blocks(block))
+        return Blocks.regular(self.recipe.length, int(block))
 
     def _checked(self, block: Block) -> Block:
         """The block in a type that its reader takes, and timed if it is lazy."""

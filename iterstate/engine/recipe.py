@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from .edges import BlockSize
 from .functions import NO_FUNCTIONS, Functions
 from .roles import Role, role_of
 
@@ -43,6 +44,8 @@ class Plan(NamedTuple):
             or else from the inputs.
         indexed: Whether `read_at` works.
         period: How many elements come before the same ones come again.
+        block: The `block` of `shuffle` and `shard` whose edges the stage sets or keeps, and which
+            its `blocks` gives. A stage that is one to one and keeps the order need not set it.
         random: Whether the stage draws. Each such stage of a chain gets another random key.
         random_base: The number from which random stages are counted from here on.
         varies_by_epoch: Whether each epoch gives another stream. The default is as upstream.
@@ -91,6 +94,7 @@ class Plan(NamedTuple):
     endless: bool | None = None
     indexed: bool = False
     period: float | None = None
+    block: BlockSize | None = None
 
     random: bool = False
     random_base: int | None = None

@@ -14,6 +14,7 @@ from ..store import codec, trees
 from . import draws, history
 from .blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
 from .context import Context
+from .edges import Blocks, BlockSize
 from .node import Node
 from .recipe import DEFAULT_PLAN, Plan, Recipe, keyed
 from .restore.matching import Change, changes
@@ -171,6 +172,13 @@ class Stage:
         each element. The block is iterated once, to its end, before any other call.
         """
         return None
+
+    def blocks(self, block: BlockSize) -> Blocks:
+        """Return where the blocks of a block shuffle or a block shard lie in this stage's output.
+
+        A stage that sets `Plan.block` answers for that one. By default they have equal sizes.
+        """
+        return Blocks.regular(self._iterstate_node.recipe.length, int(block))
 
     # For stages that read ahead, open inputs as they go, or accept changes.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...engine import Plan
 from ...engine.blocks import Positions
+from ...engine.edges import ROW_GROUP, Blocks
 from .file import File
 from .identity import CHECK_BYTES, SavedFiles, file_check, key_of
 from .listing import Listing
@@ -22,13 +23,15 @@ class FileSet:
 
     `starts` has the position of each file's first element and then the length, if the source is
     indexed. `digests` are of the files' contents. `places` says which entries of the listing have
-    elements, where the others are only their companions. A subclass that has to read the files to
-    learn these sets them afterwards.
+    elements, where the others are only their companions. `block_sizes` has for each file the sizes
+    of its row groups, without empty ones, if it has any such thing. A subclass that has to read the
+    files to learn these sets them afterwards.
     """
 
     def __init__(self, listing: Listing, starts: Sequence[int] | None = None) -> None:
         self.listing, self.starts = listing, starts
         self.digests: list[int] | None = None
+        self.block_sizes: list[Positions] | None = None
         self.places: Sequence[int] = range(len(listing.names))
 
     def complete(self, plan: Plan, *arguments: Any, data: dict[str, Any] | None = None) -> Plan:
@@ -41,6 +44,8 @@ class FileSet:
         self.data, self.settings = summary | data if data else summary, plan.settings
         if self.starts is not None:
             plan = plan._replace(length=self.starts[-1], indexed=True)
+        if self.block_sizes is not None:
+            plan = plan._replace(block=ROW_GROUP)
         return plan._replace(
             options={**options, **plan.options},
             data=self.data,
@@ -79,6 +84,10 @@ class FileSet:
             for slot, element in zip(slots, read_from(index, numbers), strict=True):
                 out[slot] = element
         return out
+
+    @functools.cached_property
+    def row_groups(self) -> Blocks:
+        return Blocks.from_sizes(np.concatenate([np.empty(0, np.int64), *(self.block_sizes or ())]))
 
     # The inventory
 

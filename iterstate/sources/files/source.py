@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...engine import RestoreRules, SavedStage, Stage
+from ...engine.edges import ROW_GROUP, Blocks, BlockSize
 from ...engine.history import HISTORY
 from ...errors import ChangedFileError, quoted
 from ...store import remote
@@ -80,6 +81,9 @@ class FileSource(Stage):
 
     def __init__(self, files: FileSet) -> None:
         self.files, self.listing = files, files.listing
+
+    def blocks(self, block: BlockSize) -> Blocks:
+        return self.files.row_groups if block == ROW_GROUP else super().blocks(block)
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         if change := find_change(self.node, self, saved, rules):

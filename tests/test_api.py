@@ -11,7 +11,8 @@ import iterstate as its
 
 from .support import ROOT, python
 
-COMMON = "on_error='raise', max_record_bytes=268435456, storage_options=None"
+REMOTE = "storage_options=None, cache_dir=None, cache_limit=None"
+COMMON = f"on_error='raise', max_record_bytes=268435456, {REMOTE}"
 INDEXED = "indexed=False, index_dir=None"
 WORKERS = "workers=0, executor='thread', on_error='raise'"
 STATE = ["state_dict()", "load_state_dict(state, *, allow=())", "close()"]
@@ -21,7 +22,7 @@ API = {
         "from_arrays(tree)": [],
         "from_sequence(seq, *, global_seed=None)": [],
         "from_iterable(make)": [],
-        "files(paths, *, storage_options=None)": [],
+        f"files(paths, *, {REMOTE})": [],
         f"read_lines(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
         f"read_jsonl(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
         "read_csv(paths, *, header=True, delimiter=None, quoting=None, "
@@ -30,8 +31,8 @@ API = {
         f"read_tfrecord(paths, *, {INDEXED}, {COMMON})": [],
         f"read_webdataset(paths, *, {INDEXED}, {COMMON})": [],
         f"read_records(paths, record_bytes, *, header_bytes=0, {COMMON})": [],
-        "read_tokens(paths, *, length=None, stride=None, dtype=None, storage_options=None)": [],
-        "read_files(paths, parse, *, storage_options=None)": [],
+        f"read_tokens(paths, *, length=None, stride=None, dtype=None, {REMOTE})": [],
+        f"read_files(paths, parse, *, {REMOTE})": [],
         "combine(stage, inputs, /, *args, **kwargs)": [],
         "parse_example(data)": [],
         "Ledger(iterator)": [*STATE, "done(ticket)", "retry(ticket)", "pending"],

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeAlias, TypeVar
 from numpy.typing import DTypeLike, NDArray
 
 from ..errors import need
-from ..sources.files.listing import Paths
+from ..sources.files.listing import Paths, with_cache
 from ..sources.files.paths import Files
 from ..sources.files.patterns import Options
 from ..sources.formats.reader import MAX_RECORD_BYTES
@@ -20,7 +20,13 @@ T = TypeVar("T")
 Folder: TypeAlias = str | os.PathLike[str] | None
 
 
-def files(paths: Paths, *, storage_options: Options = None) -> Pipeline[str]:
+def files(
+    paths: Paths,
+    *,
+    storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
+) -> Pipeline[str]:
     """Start a pipeline of file names.
 
     Follow it with `shuffle` and `interleave` to read several files at a time, in a new order in
@@ -32,12 +38,18 @@ def files(paths: Paths, *, storage_options: Options = None) -> Pipeline[str]:
             matches no hidden file or folder.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
             A reader that is given one of the URLs uses them too. They are never stored.
+        cache_dir: A folder in which a reader that is given one of the URLs keeps the bytes that it
+            fetches, for later epochs and other processes. It changes no element and no state.
+            Local files ignore it.
+        cache_limit: The most bytes to keep there. The least recently used go first. By default a
+            tenth of the disk is left free.
 
     Returns:
         An indexed pipeline of paths or URLs, as strings.
 
     Raises:
-        ValueError: If braces stand for more than 1,000,000 names.
+        ValueError: If braces stand for more than 1,000,000 names, `cache_dir` is a URL, or
+            `cache_limit` is negative or is given without `cache_dir`.
         DataError: If a path or pattern matches no file. It is also a FileNotFoundError.
 
     Example:
@@ -48,6 +60,7 @@ def files(paths: Paths, *, storage_options: Options = None) -> Pipeline[str]:
         >>> list(its.files("*.txt"))
         ['a.txt', 'b.txt']
     """
+    paths = with_cache(paths, cache_dir, cache_limit)
     return build(Files, None, paths, storage_options)
 
 
@@ -60,6 +73,8 @@ def read_lines(
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[str]:
     """Read the lines of text files, one file after another.
 
@@ -72,6 +87,8 @@ def read_lines(
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         A pipeline of strings without their line ends. Blank lines are kept.
@@ -92,6 +109,7 @@ def read_lines(
     """
     from ..sources.formats import text
 
+    paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
     return _read(text.Lines, indexed, index_dir, *common, encoding=text.check_encoding(encoding))
 
@@ -105,6 +123,8 @@ def read_jsonl(
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[Any]:
     """Read JSON Lines files, one after another.
 
@@ -117,6 +137,8 @@ def read_jsonl(
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         A pipeline of what `json.loads` gives for each line that is not blank.
@@ -137,6 +159,7 @@ def read_jsonl(
     """
     from ..sources.formats import jsonl, text
 
+    paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
     encoding = text.check_encoding(encoding)
     return _read(jsonl.JsonLines, indexed, index_dir, *common, encoding=encoding)
@@ -152,6 +175,8 @@ def read_csv(
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[Any]:
     """Read the rows of CSV or tab-separated files, one file after another.
 
@@ -167,6 +192,8 @@ def read_csv(
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         A pipeline of dicts of strings, or of lists of strings if there is no header.
@@ -185,6 +212,7 @@ def read_csv(
     """
     from ..sources.formats import csv, text
 
+    paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
     settings = csv.check_settings(header, delimiter, quoting)
     return build(csv.Csv, None, *common, **settings, encoding=text.check_encoding(encoding))
@@ -197,6 +225,8 @@ def read_parquet(
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[dict[str, Any]]:
     """Read the rows of Parquet files, one file after another.
 
@@ -207,6 +237,8 @@ def read_parquet(
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         A pipeline of dicts, as pyarrow's `to_pylist` gives them.
@@ -226,6 +258,7 @@ def read_parquet(
     """
     from ..sources.formats import parquet
 
+    paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
     return build(parquet.Parquet, None, *common, columns=parquet.check_columns(columns))
 
@@ -238,6 +271,8 @@ def read_tfrecord(
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[bytes]:
     """Read the records of TFRecord files, without TensorFlow, and verify their checksums.
 
@@ -251,6 +286,8 @@ def read_tfrecord(
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         A pipeline of the bytes of each record.
@@ -274,6 +311,7 @@ def read_tfrecord(
     from ..sources.formats import tfrecord
 
     need("google_crc32c", "tfrecord")
+    paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
     return _read(tfrecord.TfRecords, indexed, index_dir, *common)
 
@@ -286,6 +324,8 @@ def read_webdataset(
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[dict[str, Any]]:
     """Read the samples of tar files in the WebDataset layout.
 
@@ -299,6 +339,8 @@ def read_webdataset(
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         A pipeline of dicts, each with the sample's name as "__key__" and the undecoded bytes of
@@ -323,6 +365,7 @@ def read_webdataset(
     """
     from ..sources.formats import webdataset
 
+    paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
     return _read(webdataset.WebDataset, indexed, index_dir, *common)
 
@@ -335,6 +378,8 @@ def read_records(
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[bytes]:
     """Read binary files whose records all have one size.
 
@@ -345,6 +390,8 @@ def read_records(
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         A pipeline of the bytes of each record. It is indexed unless a file is compressed.
@@ -363,6 +410,7 @@ def read_records(
     from ..sources.formats import records
 
     sizes = {"record_bytes": record_bytes, "header_bytes": header_bytes}
+    paths = with_cache(paths, cache_dir, cache_limit)
     return build(records.Records, None, paths, on_error, max_record_bytes, storage_options, **sizes)
 
 
@@ -373,6 +421,8 @@ def read_tokens(
     stride: int | None = None,
     dtype: DTypeLike | None = None,
     storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[NDArray[Any]]:
     """Read tokenized text in place, as documents or as windows of one length.
 
@@ -388,6 +438,8 @@ def read_tokens(
             `length`.
         dtype: The type of the tokens, such as "uint16", for files that do not state it.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         An indexed pipeline of 1-D arrays of the file's dtype. They are copies, and may be changed.
@@ -409,11 +461,17 @@ def read_tokens(
     """
     from ..sources.tokens.source import Tokens
 
+    paths = with_cache(paths, cache_dir, cache_limit)
     return build(Tokens, None, paths, length, stride, dtype, storage_options)
 
 
 def read_files(
-    paths: Paths, parse: Callable[[BinaryIO], Iterable[T]], *, storage_options: Options = None
+    paths: Paths,
+    parse: Callable[[BinaryIO], Iterable[T]],
+    *,
+    storage_options: Options = None,
+    cache_dir: Folder = None,
+    cache_limit: int | None = None,
 ) -> Pipeline[T]:
     """Read files in a format of your own, one after another.
 
@@ -425,6 +483,8 @@ def read_files(
         parse: Called as `parse(file)` with a seekable binary file, and returns or yields its
             records.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
+        cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
+        cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
         A pipeline of the records.
@@ -443,6 +503,7 @@ def read_files(
     """
     from ..sources.formats import custom
 
+    paths = with_cache(paths, cache_dir, cache_limit)
     return build(custom.CustomFormat, None, paths, parse, storage_options)
 
 

@@ -101,7 +101,7 @@ def withhold(state: Any, listed: Mapping[str, str]) -> tuple[Any, list[list[Any]
         number = next(numbers)
         if isinstance(leaf, str) and leaf in listed:
             public, is_listed = listed[leaf], True
-        elif isinstance(leaf, urls.UrlWithOptions) or (is_signed and urls.is_signed(leaf)):
+        elif urls.carries_options(leaf) or (is_signed and urls.is_signed(leaf)):
             public, is_listed = urls.public_form(leaf), False
         else:
             return leaf

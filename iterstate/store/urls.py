@@ -7,7 +7,7 @@ secret of this job only at a host that the job has been seen to address with one
 import re
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeGuard
 
 import numpy as np
 import xxhash
@@ -24,14 +24,15 @@ _options_in_use = False
 
 
 class UrlWithOptions(str):
-    """A URL from `files`, with the `storage_options` that it was listed with.
+    """A URL from `files`, with the `storage_options` and the cache that it was listed with.
 
     It is stored and pickled as a plain string. Only `with_options` takes them to another process.
     """
 
     options: dict[str, Any]
+    cache: Any
 
-    def __new__(cls, url: str, options: dict[str, Any]) -> Self:
+    def __new__(cls, url: str, options: dict[str, Any], cache: Any = None) -> Self:
         global _options_in_use
         if not _options_in_use:
             from multiprocessing.reduction import ForkingPickler
@@ -39,12 +40,12 @@ class UrlWithOptions(str):
             ForkingPickler.register(cls, cls.with_options)
             _options_in_use = True
         self = super().__new__(cls, url)
-        self.options = options
+        self.options, self.cache = options, cache
         return self
 
     def with_options(self) -> tuple[Any, ...]:
         """Do as `__reduce__` does, for a pickle that goes to a worker and is not kept."""
-        return UrlWithOptions, (str(self), self.options)
+        return UrlWithOptions, (str(self), self.options, self.cache)
 
     def __reduce__(self) -> Any:
         return str, (str(self),)
@@ -77,8 +78,13 @@ def signed_hosts_in(text: str) -> list[str]:
     return [host for host in _signed_hosts if host in text]
 
 
+def carries_options(leaf: Any) -> TypeGuard[UrlWithOptions]:
+    """Say whether `leaf` has `storage_options`. A cache alone leaves no trace in a state."""
+    return isinstance(leaf, UrlWithOptions) and bool(leaf.options)
+
+
 def has_options(value: Any) -> bool:
-    return _options_in_use and bool(_texts_in(value, UrlWithOptions))
+    return _options_in_use and any(map(carries_options, _texts_in(value, UrlWithOptions)))
 
 
 def has_signature(value: Any) -> bool:
@@ -102,7 +108,7 @@ def check_of(text: Text) -> int:
 
     A password may be short enough to guess, so it is left out, and the options get only 16 bits.
     """
-    options = ascii(sorted(text.options.items())) if isinstance(text, UrlWithOptions) else ""
+    options = ascii(sorted(text.options.items())) if carries_options(text) else ""
     queries, digest = ascii(_as_text(text).split("?")[1:]), xxhash.xxh32_intdigest
     return digest(queries.encode()) << 16 | digest(options.encode()) >> 16
 

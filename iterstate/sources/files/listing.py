@@ -11,6 +11,7 @@ from ...engine.listing_scope import seen_files, shared_listings
 from ...errors import MissingFileError, quoted
 from ...store import remote, urls
 from ...store.storage import common_prefix, local_path
+from .cache_settings import CacheSettings, check_cache
 from .identity import Identity
 from .patterns import Options, find, find_bookkeeping
 
@@ -21,10 +22,40 @@ Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 LISTED = "listed"
 
 
+class _PathsWithCache(list[str]):
+    cache: CacheSettings
+
+
+def with_cache(paths: Paths, cache_dir: Any, cache_limit: Any) -> Paths:
+    """Check a reader's cache arguments, and attach them to its paths for `cache_of` to find."""
+    if (cache := check_cache(cache_dir, cache_limit)) is None:
+        return paths
+    return _attach(_patterns(paths), cache)
+
+
+def cache_of(patterns: list[str]) -> CacheSettings | None:
+    """Return the reader's own cache, or else the one that `files` had for one of these URLs."""
+    if isinstance(patterns, _PathsWithCache):
+        return patterns.cache
+    given = [url.cache for url in patterns if isinstance(url, urls.UrlWithOptions)]
+    listed = [listing.cache for _, listing, _ in listed_among(patterns)]
+    return next(filter(None, given + listed), None)
+
+
+def _attach(patterns: list[str], cache: CacheSettings | None) -> list[str]:
+    if cache is None:
+        return patterns
+    attached = _PathsWithCache(patterns)
+    attached.cache = cache
+    return attached
+
+
 def list_files(paths: Paths, options: Options) -> "Listing":
     """List the files. Within one call of `lanes`, the same patterns are listed only once."""
     patterns, options = patterns_and_options(paths, options)
-    return once_for_all_lanes(tuple(patterns), options, lambda: Listing(patterns, options))
+    cache = cache_of(patterns)
+    key = cache, *patterns
+    return once_for_all_lanes(key, options, lambda: Listing(patterns, options, cache))
 
 
 def once_for_all_lanes(key: tuple[Any, ...], options: Options, make: Callable[[], T]) -> T:
@@ -41,17 +72,10 @@ def once_for_all_lanes(key: tuple[Any, ...], options: Options, make: Callable[[]
 
 def patterns_and_options(paths: Paths, options: Options) -> tuple[list[str], Options]:
     """Check `paths`. Without `options`, a URL from `files` has those that it was listed with."""
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    patterns: list[Any] = list(paths) if several else [paths]  # type: ignore[arg-type]
-    if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
-        shown = remote.redact(repr(paths))
-        raise TypeError(f"paths must be a path, URL or pattern, or a list of them: {shown}")
-    if not patterns:
-        raise ValueError("paths is empty")
-    patterns = list(map(os.fsdecode, patterns))
+    patterns = _patterns(paths)
     if options is None:
         listed = (seen_files.get() or {}).get(LISTED, {})
-        found = [url.options for url in patterns if isinstance(url, urls.UrlWithOptions)]
+        found = [url.options for url in patterns if urls.carries_options(url)]
         # A cache, or `str(url)`, gives a plain string.
         found = found or [listed[url][0].options for url in patterns if url in listed]
         found = list(filter(None, found))
@@ -61,7 +85,20 @@ def patterns_and_options(paths: Paths, options: Options) -> tuple[list[str], Opt
                 "one set of them. Give each store a reader of its own"
             )
         options = found[0] if found else None
-    return list(map(str, patterns)), options
+    return _attach(list(map(str, patterns)), cache_of(patterns)), options
+
+
+def _patterns(paths: Paths) -> list[str]:
+    if isinstance(paths, _PathsWithCache):
+        return paths
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    patterns: list[Any] = list(paths) if several else [paths]  # type: ignore[arg-type]
+    if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
+        shown = remote.redact(repr(paths))
+        raise TypeError(f"paths must be a path, URL or pattern, or a list of them: {shown}")
+    if not patterns:
+        raise ValueError("paths is empty")
+    return list(map(os.fsdecode, patterns))
 
 
 class Listing:
@@ -72,7 +109,10 @@ class Listing:
     a state: they are relative to the common `folder`, so that the data may move.
     """
 
-    def __init__(self, patterns: list[str], options: Options) -> None:
+    def __init__(
+        self, patterns: list[str], options: Options, cache: CacheSettings | None = None
+    ) -> None:
+        self.cache = cache
         self.patterns, self.options, self.working_folder = patterns, options, working_folder()
         self.is_nested = seen_files.get() is not None  # Whether a stage's function asked for it.
         found = _already_listed(patterns, options)
@@ -111,14 +151,17 @@ class Listing:
 
     def as_given(self, path: str) -> str:
         """Return a path as `files` delivers it."""
-        has_options = self.options and remote.is_url(path)
-        return urls.UrlWithOptions(path, self.options or {}) if has_options else path
+        if (self.options or self.cache) and remote.is_url(path):
+            return urls.UrlWithOptions(path, self.options or {}, self.cache)
+        return path
 
     @functools.cached_property
     def redacted(self) -> dict[str, str]:
         """The public form of each delivered path that has a signature or options."""
         pairs = zip(map(self.as_given, self.paths), self.public_paths, strict=True)
-        return {path: public for path, public in pairs if path != public or type(path) is not str}
+        return {
+            path: public for path, public in pairs if path != public or urls.carries_options(path)
+        }
 
     @property
     def shown(self) -> str | list[str]:

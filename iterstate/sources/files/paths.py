@@ -38,7 +38,7 @@ class Files(FileSource, IndexedSource):
         path, name = listing.public_paths[0], listing.names[0]
         self.folder = path.removesuffix(name) if path.endswith(name) else None
         self.listed = self.seen_files.setdefault(LISTED, {})
-        if listing.options and path_key(listing.paths[0]) not in self.listed:
+        if (listing.options or listing.cache) and path_key(listing.paths[0]) not in self.listed:
             self.listed.update(listing.by_path)  # A cache downstream gives paths in its place.
 
     def read_at(self, positions: Positions) -> Block:
@@ -81,7 +81,7 @@ class Files(FileSource, IndexedSource):
                 report.moved_files.update(
                     (old, listing.as_given(new)) for old, new in moves if old != new
                 )
-            report.moved_files.update((public, path) for path, public in listing.redacted.items())
+            report.moved_files.update(_as_given_now(listing))
 
     def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:
         """Compare the digests, and tell the stages downstream where the paths they hold are now."""
@@ -93,7 +93,13 @@ class Files(FileSource, IndexedSource):
         if folder not in (self.folder, None):
             moves = zip(names, map(listing.as_given, listing.paths), strict=True)
             moved_files.update((folder + name, path) for name, path in moves)
-        moved_files.update((public, path) for path, public in listing.redacted.items())
+        moved_files.update(_as_given_now(listing))
+
+
+def _as_given_now(listing: Listing) -> dict[str, str]:
+    """Map each stored URL to the one with its signature, its options and its cache."""
+    pairs = zip(listing.public_paths, map(listing.as_given, listing.paths), strict=True)
+    return {public: path for public, path in pairs if path != public or type(path) is not str}
 
 
 def _absolute(listing: Listing, path: str) -> str:

@@ -15,7 +15,7 @@ from ...engine.stage import IndexedSource
 from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
 from ..files.file_set import OpenFiles
-from ..files.listing import Paths, once_for_all_lanes, patterns_and_options
+from ..files.listing import Paths, cache_of, once_for_all_lanes, patterns_and_options
 from ..files.patterns import Options
 from ..files.source import DataCheck, FileSource
 from .elements import Elements, Windows
@@ -52,7 +52,7 @@ class Tokens(FileSource, IndexedSource):
             data = {"_samples": files.samples(), "_tokens": [len(files.layouts), lengths, summary]}
             return files.complete(Plan("read_tokens", settings), data=data)
 
-        key = "read_tokens", length, stride, str(dtype), *patterns
+        key = "read_tokens", length, stride, str(dtype), cache_of(patterns), *patterns
         return once_for_all_lanes(key, options, read_headers)
 
     def __init__(self, _: None, files: TokenFiles) -> None:

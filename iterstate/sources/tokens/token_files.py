@@ -13,7 +13,7 @@ from ...errors import DataError, quoted
 from ...store import remote
 from ..files.file import File
 from ..files.file_set import FileSet
-from ..files.listing import Listing, listed_among
+from ..files.listing import Listing, cache_of, listed_among
 from ..files.patterns import Options
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, View, Windows
 from .layouts import Column, Layout, find_token_files, layout_of
@@ -35,7 +35,11 @@ class TokenFiles(FileSet):
         self, patterns: list[str], options: Options, length: int | None, stride: int, dtype: Any
     ) -> None:
         groups = find_token_files(patterns, options)
-        super().__init__(Listing([path for group in groups for path in group.values()], options))
+        super().__init__(
+            Listing(
+                [path for group in groups for path in group.values()], options, cache_of(patterns)
+            )
+        )
         self.places = [0, *accumulate(map(len, groups))][:-1]
         self.length, self.stride, self.has_windows = length, stride, length is not None
 

@@ -1,8 +1,10 @@
 """Access to remote stores through fsspec: connecting, retrying, and hiding credentials."""
 
+import contextvars
 import errno
 import logging
 import math
+import random
 import re
 import threading
 import time
@@ -17,7 +19,8 @@ log = logging.getLogger("iterstate")
 ATTEMPTS = 6
 FIRST_PAUSE = 0.2  # In seconds. Each pause is twice as long as the one before.
 
-_PARALLEL_LOOKUPS = 16
+_PARALLEL_LOOKUPS = 64
+_jitter = random.SystemRandom()  # The global generator is part of a run's state.
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ESTALE, 121}  # EREMOTEIO
 # These classes are matched by name, because their libraries are optional.
@@ -35,6 +38,8 @@ _SIGNING_PARAMETER = re.compile(
     r"|(aws|oss)accesskeyid|googleaccessid|s[veprts]|s(pr|rt|ip|i|dd|es)|sk(oid|tid|[tesv]))=",
     re.IGNORECASE,
 )
+# In a thread of `look_up_each`, an event that is set once nobody waits for the result.
+_lookup_abandoned = contextvars.ContextVar[threading.Event | None]("abandoned", default=None)
 
 
 def is_url(path: str) -> bool:
@@ -57,6 +62,12 @@ def printed(path: str) -> str:
     return redact(path) if is_url(path) else path
 
 
+def store_of(url: str) -> str:
+    """Return the protocol and the host or bucket of a URL, or of the last link of a chain."""
+    scheme, _, rest = url.rpartition("::")[2].partition("://")
+    return printed(f"{scheme}://{re.split('[/?]', rest, maxsplit=1)[0]}")
+
+
 def protocols(fs: Any) -> set[str]:
     return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
 
@@ -72,36 +83,38 @@ class Connection:
         # SFTP has no such cache, and refuses the option.
         uncached = {} if url.startswith(("sftp://", "ssh://")) else {"use_listings_cache": False}
         self.url, self.options = url, uncached | (options or {})
+        self.store = store_of(url)
         self.fs: Any = None
         self.path: str = ""
         self.requests: dict[int, tuple[float, int]] = {}  # Each thread's start time and size.
         self.run(lambda: None)
 
-    def run(self, action: Callable[[], T], size: int = 0) -> T:
+    def run(
+        self, action: Callable[[], T], size: int = 0, abandoned: threading.Event | None = None
+    ) -> T:
         """Call `action`, which uses `self.fs` and moves about `size` bytes, with retries."""
-
-        def attempt() -> T:
-            if self.fs is None or _is_disconnected(self.fs):
-                self.connect()
-            try:
-                return action()
-            except Exception as error:
-                # paramiko may raise this a moment before it marks its session as ended.
-                is_ssh = type(error).__name__ == "SSHException"
-                if _is_disconnected(self.fs) or (is_ssh and "connection dropped" in str(error)):
-                    self.fs.client.close()
-                    raise ConnectionError(f"the SSH connection was lost ({error!r})") from error
-                raise
-
-        self.requests[threading.get_ident()] = time.monotonic(), size
+        self.requests[thread := threading.get_ident()] = time.monotonic(), size
         try:
-            return with_retries(attempt)
+            return with_retries(lambda: self.attempt(action), abandoned)
         finally:
-            self.requests.pop(threading.get_ident(), None)
+            self.requests.pop(thread, None)
+
+    def attempt(self, action: Callable[[], T]) -> T:
+        if self.fs is None or is_disconnected(self.fs):
+            self.connect()
+        try:
+            return action()
+        except Exception as error:
+            # paramiko may raise this a moment before it marks its session as ended.
+            is_ssh = type(error).__name__ == "SSHException"
+            if is_disconnected(self.fs) or (is_ssh and "connection dropped" in str(error)):
+                self.fs.client.close()
+                raise ConnectionError(f"the SSH connection was lost ({error!r})") from error
+            raise
 
     def connect(self) -> None:
         self.fs, self.path = self.url_to_fs(self.url, **self.options)
-        if _is_disconnected(self.fs):  # fsspec keeps an SFTP session for reuse after it has died.
+        if is_disconnected(self.fs):  # fsspec keeps an SFTP session for reuse after it has died.
             self.fs.clear_instance_cache()
             self.fs, self.path = self.url_to_fs(self.url, **self.options)
 
@@ -120,19 +133,44 @@ class Connection:
 
 
 def allows_threads(urls: list[str]) -> bool:
-    """Whether there are several URLs, all in stores whose clients threads can share."""
-    stores = "http://", "https://", "s3://", "s3a://", "gs://", "gcs://"
-    return len(urls) > 1 and all(url.startswith(stores) for url in urls)
+    """Whether any of the files is remote, so that threads would save time."""
+    return any(map(is_url, urls))
 
 
-def look_up_each(function: Callable[[Any], T], items: Iterable[Any], on_threads: bool) -> list[T]:
-    """Call `function`, which makes requests, on each item. An error cancels the calls that wait."""
-    if not on_threads:
+def look_up_each(
+    function: Callable[[Any], T], items: Iterable[Any], on_threads: bool = True
+) -> list[T]:
+    """Call `function`, which makes requests, on each item, from many threads.
+
+    That is safe on every store, as readers' connections take turns where they have to. The error
+    of the first item that fails is raised, and the calls after it are abandoned.
+    """
+    items = list(items)
+    if not on_threads or len(items) < 2 or _lookup_abandoned.get():
         return list(map(function, items))
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import Future
 
-    with ThreadPoolExecutor(_PARALLEL_LOOKUPS, "iterstate-lookup") as pool:
-        return list(pool.map(function, items))
+    abandoned, results = threading.Event(), [Future[T]() for _ in items]
+    waiting = zip(items, results, strict=True)
+
+    def work() -> None:
+        _lookup_abandoned.set(abandoned)
+        for item, result in waiting:
+            if abandoned.is_set():
+                return
+            try:
+                result.set_result(function(item))
+            except BaseException as error:
+                result.set_exception(error)
+
+    try:
+        # An executor's threads would hold up Ctrl-C, and the exit, until their requests end.
+        for _ in items[:_PARALLEL_LOOKUPS]:
+            run = contextvars.copy_context().run
+            threading.Thread(target=run, args=[work], name="iterstate-lookup", daemon=True).start()
+        return [result.result() for result in results]
+    finally:
+        abandoned.set()
 
 
 def hides_listing_errors(fs: Any) -> bool:
@@ -157,23 +195,13 @@ def list_tree(fs: Any, folder: str, depth: float = math.inf) -> dict[str, Any]:
     return found
 
 
-def with_retries(action: Callable[[], T]) -> T:
-    """Call `action`, and again after a transient failure. A store's errors become OSErrors."""
-    import tenacity
+def with_retries(action: Callable[[], T], abandoned: threading.Event | None = None) -> T:
+    """Call `action`, and again after a transient failure. A store's errors become OSErrors.
 
-    def log_retry(state: Any) -> None:
-        reason = _safe_message(state.outcome.exception())
-        log.warning("storage fault, trying again in %.1f s: %s", state.upcoming_sleep, reason)
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_transient),
-        wait=tenacity.wait_exponential(FIRST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE),
-        stop=tenacity.stop_after_attempt(ATTEMPTS),
-        before_sleep=log_retry,
-        reraise=True,
-    )
+    Once `abandoned` is set, there is no further attempt.
+    """
     try:
-        return retrying(action)
+        return _retry(action, abandoned or _lookup_abandoned.get() or threading.Event())
     except (MemoryError, ImportError):
         raise
     except Exception as error:
@@ -190,6 +218,21 @@ def with_retries(action: Callable[[], T]) -> T:
         failure = kind(_safe_message(error))
         failure.__cause__ = None if leaks_secret else error
     raise failure  # Raised outside `except`, so that no traceback shows the original's URL.
+
+
+def _retry(action: Callable[[], T], abandoned: threading.Event) -> T:
+    failures = 0
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            failures += 1
+            if failures == ATTEMPTS or abandoned.is_set() or not _is_transient(error):
+                raise
+            pause = FIRST_PAUSE * (2 ** (failures - 1) + _jitter.random())
+            log.warning("storage fault, trying again in %.1f s: %s", pause, _safe_message(error))
+            if abandoned.wait(pause):
+                raise
 
 
 def s3_code(error: BaseException) -> str:
@@ -241,7 +284,7 @@ def _is_transient(error: BaseException) -> bool:
     )
 
 
-def _is_disconnected(fs: Any) -> bool:
+def is_disconnected(fs: Any) -> bool:
     if "sftp" not in protocols(fs):
         return False
     transport = fs.client.get_transport()

@@ -15,7 +15,7 @@ from ...errors import DataError, MissingFileError, StorageError, quoted
 from ...store import remote
 from ...store.ranges import join_ranges
 from . import compression
-from .access import RangeRequests, Stamp, open_access
+from .access import Stamp, open_access
 from .compression import CHUNK_BYTES
 from .listing import Listing
 
@@ -50,7 +50,7 @@ class File(contextlib.AbstractContextManager["File"]):
         try:
             self.access = access = open_access(self.location, listing.options)
             try:
-                self.check(listed if isinstance(access, RangeRequests) else access.stamp())
+                self.check(listed if access.stamps_reads else access.stamp())
             except BaseException:
                 self.close()
                 raise

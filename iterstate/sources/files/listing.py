@@ -13,13 +13,14 @@ from ...store import remote, urls
 from ...store.storage import common_prefix, local_path
 from .cache_settings import CacheSettings, check_cache
 from .identity import Identity
-from .patterns import Options, find, find_bookkeeping
+from .patterns import Match, Options, find, find_bookkeeping
 
 T = TypeVar("T")
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 # Under this key, `Context.seen_files` has the listing and index of each path that `files` delivers.
 LISTED = "listed"
+_PER_FILE = "paths", "locations", "sizes", "versions", "public_paths", "public_locations", "names"
 
 
 class _PathsWithCache(list[str]):
@@ -107,6 +108,8 @@ class Listing:
     `paths` are what the patterns matched, and `locations` are absolute. `public_paths` lack
     passwords and signatures, and only they may be printed or stored. `names` identify the files in
     a state: they are relative to the common `folder`, so that the data may move.
+
+    `versions` has the `Stamp.version` of each remote file when it was listed, or None.
     """
 
     def __init__(
@@ -116,8 +119,9 @@ class Listing:
         self.patterns, self.options, self.working_folder = patterns, options, working_folder()
         self.is_nested = seen_files.get() is not None  # Whether a stage's function asked for it.
         found = _already_listed(patterns, options)
-        found = found or [(path, _absolute(path), size) for path, size in find(patterns, options)]
-        self.paths, self.locations, self.sizes = map(list[Any], zip(*found, strict=True))
+        found = found or [(_absolute(match.path), match) for match in find(patterns, options)]
+        self.locations, matches = map(list[Any], zip(*found, strict=True))
+        self.paths, self.sizes, self.versions = map(list[Any], zip(*matches, strict=True))
         self.bookkeeping, self.outside_table = find_bookkeeping(self.paths, patterns)
         self.require_data(self.bookkeeping)
         for path, listing, index in listed_among(patterns):
@@ -203,7 +207,7 @@ class Listing:
     def only(self, indices: list[int]) -> Self:
         """Return a listing of some of the files. They keep their names."""
         listing = copy.copy(self)
-        for name in "paths", "locations", "sizes", "public_paths", "public_locations", "names":
+        for name in _PER_FILE:
             setattr(listing, name, list(map(getattr(self, name).__getitem__, indices)))
         listing.identity = Identity(listing.names, listing.sizes)
         return listing
@@ -228,18 +232,18 @@ def listed_among(paths: list[str]) -> list[tuple[str, Listing, int]]:
     return [(path, entry[0], entry[1]) for path, entry in found if entry]
 
 
-def _already_listed(patterns: list[str], options: Options) -> list[tuple[str, str, int]]:
-    """Return each file's path, location and size if an earlier `files` stage listed them all."""
+def _already_listed(patterns: list[str], options: Options) -> list[tuple[str, Match]]:
+    """Return each file's location and match if an earlier `files` stage listed them all."""
     listed, found = listed_among(patterns), []
     if len(listed) < len(patterns):
         return []
     for path, listing, index in listed:
         location, size = listing.locations[index], listing.sizes[index]
         if not remote.is_url(location):
-            ((_, size),) = find([location], None)
+            size = find([location], None)[0].size
         elif listing.options != options:
             return []
-        found.append((path, location, size))
+        found.append((location, Match(path, size, listing.versions[index])))
     return found
 
 

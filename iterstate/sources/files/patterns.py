@@ -13,12 +13,12 @@ import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ...errors import DataError, MissingFileError, need, quoted
-from ...store import remote, storage
+from ...store import clients, remote, storage
+from .access import version_in
 
-Match: TypeAlias = tuple[str, int]  # A path and its size.
 Options: TypeAlias = dict[str, Any] | None
 
 _MIN_FILES_TO_LIST = 4  # So many files of one remote folder are found by listing it once.
@@ -28,27 +28,35 @@ _BOOKKEEPING = re.compile(
     r"_(SUCCESS|temporary|(common_|spark_)?metadata|delta_log|(started|committed)_(vacuum)?\d+)"
 )
 _SPELLED = re.compile(r"(?<![^/{,])(_[^/{},:]*)([{},]?)")  # A name in a pattern, or its start.
+# The stores whose listings give a file the version that reads of it give.
+_LISTS_VERSIONS = {"s3", "s3a", "http", "https", "gs", "gcs", "abfs", "abfss", "az", "hf", "sftp"}
+
+
+class Match(NamedTuple):
+    path: str
+    size: int
+    version: str | None = None
 
 
 def find(patterns: list[str], options: Options) -> list[Match]:
     """Return the matches of each pattern in turn. Those of one glob are sorted."""
     urls = {pattern: _expand_braces(pattern) for pattern in patterns if remote.is_url(pattern)}
     for last in (group[-1] for group in urls.values() if len(group) > _LONG_RANGE):
-        _find_remote(last, _remote_sizes([last], options), options)
-    sizes = _remote_sizes([url for group in urls.values() for url in group], options)
+        _find_remote(last, _named_files([last], options), options)
+    named = _named_files([url for group in urls.values() for url in group], options)
     found = []
     for pattern in patterns:
         if pattern not in urls:
             found += _find_local(storage.local_path(pattern))
             continue
         try:
-            found += [match for url in urls[pattern] for match in _find_remote(url, sizes, options)]
+            found += [match for url in urls[pattern] for match in _find_remote(url, named, options)]
         except MissingFileError:
             # The braces may be part of the name.
-            literal = {} if urls[pattern] == [pattern] else _remote_sizes([pattern], options)
+            literal = {} if urls[pattern] == [pattern] else _named_files([pattern], options)
             if not literal:
                 raise
-            found += literal.items()
+            found += literal.values()
     return found
 
 
@@ -88,7 +96,7 @@ def _find_local(pattern: str) -> list[Match]:
     """Match a local pattern. It is first tried as a plain name, which may hold `[` or `{`."""
     if status := _stat_or_none(pattern):
         if stat.S_ISREG(status.st_mode):
-            return [(pattern, status.st_size)]
+            return [Match(pattern, status.st_size)]
         if stat.S_ISDIR(status.st_mode):
             advice = f": it is a folder. For its files, use {quoted(pattern + '/*')}"
             raise _no_match(pattern, advice)
@@ -103,7 +111,7 @@ def _find_local(pattern: str) -> list[Match]:
         if (status := _stat_or_none(path)) is None and os.path.islink(path):
             raise MissingFileError(f"{quoted(path)} is a link to nothing")
         if status and stat.S_ISREG(status.st_mode):
-            matches.append((path, status.st_size))
+            matches.append(Match(path, status.st_size))
     if not matches:
         raise _no_match(pattern)
     return sorted(matches)
@@ -152,30 +160,36 @@ def _without_query(url: str) -> str:
     return url.partition("?")[0] if _is_http(url) else url
 
 
-def _remote_sizes(urls: list[str], options: Options) -> dict[str, int]:
-    """Return the sizes of those URLs that name a file when they are not read as patterns."""
+def _named_files(urls: list[str], options: Options) -> dict[str, Match]:
+    """Return the matches of those URLs that name a file when they are not read as patterns."""
     folders = defaultdict[str, dict[str, str]](dict)  # The URLs in each folder, by file name.
     urls = [url for url in dict.fromkeys(urls) if "*" not in _without_query(url)]
     for url in urls:
         folder, _, name = url.rpartition("/")
         if not _is_http(url) and not glob.has_magic(url) and "::" not in url.rpartition("://")[2]:
             folders[folder][name] = url
-    sizes: dict[str, int] = {}
+    found: dict[str, Match] = {}
     for wanted in folders.values():
         if len(wanted) >= _MIN_FILES_TO_LIST:
             prefix = storage.common_prefix(wanted.values())
             # Listing may be forbidden. The lookups below report any other fault.
             with contextlib.suppress(OSError):
-                for url, size in _remote_glob(prefix + "*", options):
-                    if (name := url.rpartition("/")[2]) in wanted:
-                        sizes[wanted[name]] = size
-    return sizes | _look_up([url for url in urls if url not in sizes], options)
+                for match in _remote_glob(prefix + "*", options):
+                    if url := wanted.get(match.path.rpartition("/")[2], ""):
+                        found[url] = match._replace(path=url)
+    return found | _look_up([url for url in urls if url not in found], options)
 
 
-def _look_up(urls: list[str], options: Options) -> dict[str, int]:
-    """Ask for the size of each URL, and leave out those that are no file."""
+def _match(url: str, info: dict[str, Any]) -> Match:
+    is_comparable = "::" not in url and url.partition("://")[0] in _LISTS_VERSIONS
+    return Match(url, int(info["size"]), version_in(info) if is_comparable else None)
 
-    def size_of(connection: remote.Connection) -> int | None:
+
+def _look_up(urls: list[str], options: Options) -> dict[str, Match]:
+    """Ask for the size and version of each URL, and leave out those that are no file."""
+
+    def look_up(url: str) -> Match | None:
+        connection = clients.SharedConnection(url, options)
         shown = quoted(remote.printed(connection.url))
         if "hf" in remote.protocols(connection.fs):  # It keeps listings even when told not to.
             connection.fs.dircache.clear()
@@ -190,28 +204,26 @@ def _look_up(urls: list[str], options: Options) -> dict[str, int]:
             return None
         if info["size"] is None:
             raise OSError(f"{shown} has no known size, so it cannot be resumed")
-        return int(info["size"])
+        return _match(url, info)
 
-    connections = (remote.Connection(url, options) for url in urls)
-    sizes = remote.look_up_each(size_of, connections, remote.allows_threads(urls))
-    return {url: size for url, size in zip(urls, sizes, strict=True) if size is not None}
+    return {match.path: match for match in remote.look_up_each(look_up, urls) if match}
 
 
-def _find_remote(url: str, sizes: dict[str, int], options: Options) -> list[Match]:
-    if url in sizes:
-        return [(url, sizes[url])]
+def _find_remote(url: str, named: dict[str, Match], options: Options) -> list[Match]:
+    if url in named:
+        return [named[url]]
     try:
         with contextlib.suppress(FileNotFoundError):
             if glob.has_magic(_without_query(url)) and (matches := _remote_glob(url, options)):
                 return sorted(matches)
-        remote.Connection(url, options).check_bucket()
+        clients.SharedConnection(url, options).check_bucket()
     except FileNotFoundError as error:
         raise _no_match(url, f": {error}") from None
     raise _no_match(url)
 
 
 def _remote_glob(url: str, options: Options) -> list[Match]:
-    connection = remote.Connection(url, options)
+    connection = clients.SharedConnection(url, options)
     if not (wildcard := re.search(r"[*?[]", pattern := connection.path)):
         return []
     folder = pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
@@ -248,13 +260,14 @@ def _remote_glob(url: str, options: Options) -> list[Match]:
         for name, info in connection.run(list_matches).items()
         if "/." not in f"/{name}" or _is_visible(name.lstrip("/").split("/")[skipped:], parts)
     }
-    sizes = {url: info["size"] for url, info in found.items() if info["type"] == "file"}
+    files = {url: info for url, info in found.items() if info["type"] == "file"}
+    matches = {url: _match(url, info) for url, info in files.items() if info["size"] is not None}
     # An HTML index has no sizes, and a listing does not follow links.
-    unknown = [url for url in found if sizes.get(url, 0) is None or found[url]["type"] == "link"]
-    sizes |= _look_up(unknown, options)
-    if missing := [url for url in unknown if sizes.get(url, 0) is None]:
+    links = [url for url, info in found.items() if info["type"] == "link"]
+    matches |= _look_up([url for url in files if url not in matches] + links, options)
+    if missing := [url for url in files if url not in matches]:
         raise DataError(f"{quoted(remote.printed(missing[0]))} is listed, but is not there")
-    return list(sizes.items())
+    return list(matches.values())
 
 
 def find_bookkeeping(paths: list[str], patterns: list[str]) -> tuple[set[str], set[str]]:

@@ -226,12 +226,12 @@ def _matches(patterns: list[str], options: Options) -> list[str]:
         # A remote store finds many names with one request, so they are first tried together.
         for suffix in ("", ".idx") if not any(p.endswith("*") for p in patterns) else ():
             with contextlib.suppress(MissingFileError):
-                return [path for path, _ in find([p + suffix for p in patterns], options)]
+                return [match.path for match in find([p + suffix for p in patterns], options)]
         return [path for pattern in patterns for path in _matches([pattern], options)]
     (pattern,), errors = patterns, list[MissingFileError]()
     for attempt in (pattern, pattern + ".idx", pattern.rstrip("/") + "/*")[: 3 if pattern else 1]:
         try:
-            paths = [path for path, _ in find([attempt], options)]
+            paths = [match.path for match in find([attempt], options)]
         except MissingFileError as error:
             # The local folder itself is no match, and its advice does not apply here.
             errors = [error] if attempt == pattern or os.path.isdir(pattern) else errors
@@ -247,7 +247,7 @@ def _matches(patterns: list[str], options: Options) -> list[str]:
 
 def _exists(path: str, options: Options) -> bool:
     try:
-        return [_key(found) for found, _ in find([path], options)] == [_key(path)]
+        return [_key(match.path) for match in find([path], options)] == [_key(path)]
     except MissingFileError:
         return False
 

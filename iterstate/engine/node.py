@@ -169,6 +169,11 @@ class Node:
             if is_timed:
                 meter.clock.switch(running)
 
+    def expect(self, positions: Positions) -> None:
+        """Announce later calls of `read_at`, if any source upstream gains by that."""
+        if self.recipe.element_bytes and len(positions) and not self.ended:
+            self.stage.expect(positions)
+
     def read_available(self) -> LazyBlock | None:
         """The elements at hand. Here `save_after` gives the whole snapshot after a count."""
         meter = self.meter

@@ -43,6 +43,8 @@ class Plan(NamedTuple):
         endless: Whether the stream ends only if it is empty. The default follows from the length,
             or else from the inputs.
         indexed: Whether `read_at` works.
+        element_bytes: For a source that gains by `Stage.expect`, about how many bytes it fetches or
+            holds for each element. That decides how many are announced at a time.
         period: How many elements come before the same ones come again.
         block: The `block` of `shuffle` and `shard` whose edges the stage sets or keeps, and which
             its `blocks` gives. A stage that is one to one and keeps the order need not set it.
@@ -118,6 +120,7 @@ class Plan(NamedTuple):
     inventory: Any = None
     passes_holes: bool = False
     implicit: bool = False
+    element_bytes: float = 0
 
 
 DEFAULT_PLAN = Plan(keeps_elements=True)
@@ -184,6 +187,7 @@ class Recipe(NamedTuple):
     current_shard: tuple[int, int] | None  # The shard whose positions are still those of elements.
     varies_by_epoch: bool
     may_be_random: bool  # Whether this stage or one upstream is random, or may call `Stage.rng`.
+    element_bytes: float = 0  # The largest `Plan.element_bytes` of its sources.
     functions: Functions = NO_FUNCTIONS
     # What `make_recipe` got for an indexed stage, so that it can be planned on other lengths.
     planned_with: tuple[Any, tuple[Any, ...], Mapping[str, Any]] | None = None
@@ -240,12 +244,14 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
 
     depth, random_index, shards = 1, 0, list[tuple[int, int]]()
     endless = varies = may_be_random = False
+    element_bytes = plan.element_bytes
     for recipe in inputs:
         depth = max(depth, recipe.depth + 1)
         random_index = max(random_index, recipe.random_index)
         shards += () if role.has_lanes else recipe.shards
         endless, varies = endless or recipe.endless, varies or recipe.varies_by_epoch
         may_be_random |= recipe.may_be_random
+        element_bytes = max(element_bytes, recipe.element_bytes)
     if depth > MAX_DEPTH:
         raise ValueError(
             f"a pipeline can be at most {MAX_DEPTH} stages deep. Join functions into one map, and "
@@ -285,6 +291,7 @@ def make_recipe(stage: Any, upstream: Any, /, *args: Any, **kwargs: Any) -> Reci
         current_shard=only.current_shard if only and keeps_shard else plan.shard,
         varies_by_epoch=varies if plan.varies_by_epoch is None else plan.varies_by_epoch,
         may_be_random=may_be_random or plan.random or not plan.kind,  # See `Plan.kind`.
+        element_bytes=element_bytes,
         functions=held,
         planned_with=planned_with,
         call=call if shards or plan.shard else None,

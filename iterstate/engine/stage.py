@@ -5,6 +5,7 @@ A `Tracer` is how a stage tells which of its inputs went into each element. Only
 
 from __future__ import annotations
 
+import functools
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from . import draws, history
 from .blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
 from .context import Context
 from .edges import Blocks, BlockSize
+from .forecast import Forecast
 from .node import Node
 from .recipe import DEFAULT_PLAN, Plan, Recipe, keyed
 from .restore.matching import Change, changes
@@ -154,6 +156,15 @@ class Stage:
         """
         raise NotImplementedError(f"{type(self).__name__} needs a read_at(positions) method")
 
+    def expect(self, positions: Positions) -> None:
+        """Take note that `read_at` will soon get `positions`, in order, after any named before.
+
+        It is advice, by which remote sources fetch ahead, and it must compute no element. A stage
+        passes it to its inputs as its `read_at` would. By default the positions stay the same.
+        """
+        for node in self._iterstate_node.inputs:
+            node.expect(positions)
+
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
         """Move past the next `n` elements, but make only those at the ascending `offsets`.
 
@@ -250,15 +261,28 @@ class Stage:
 class IndexedSource(Stage):
     """A base for stages that do all their reading through `read_at`."""
 
+    @functools.cached_property
+    def forecast(self) -> Forecast | None:
+        """What announces the next positions, for a stage that is read in order."""
+        return Forecast(self.node) if self.node.recipe.element_bytes else None
+
+    def group_end(self, start: int, size: int) -> int:
+        """Return the end of about `size` positions from `start` that are best fetched together."""
+        return start + size
+
     def read(self, n: int) -> Block:
         start = self.node.position
         stop = min(start + n, self.node.recipe.length)
+        if self.forecast:
+            self.forecast.update(start)
         return self.read_at(np.arange(start, stop)) if start < stop else []
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         start = self.node.position
         passed = max(0, min(n, self.node.recipe.length - start))
         offsets = between(offsets, 0, passed)
+        if offsets and self.forecast:
+            self.forecast.update(start, offsets)
         return self.read_at(as_positions(offsets) + start) if offsets else [], passed
 
 

@@ -34,11 +34,20 @@ class Concat(Stage):
         return out, passed
 
     def read_at(self, positions: Positions) -> Block:
+        keys, offsets = self.locate(positions)
+        return gather(keys, lambda key, part: self.upstream[key].read_at(offsets[part]))
+
+    def expect(self, positions: Positions) -> None:
+        keys, offsets = self.locate(positions)
+        for key in np.unique(keys).tolist():
+            self.upstream[key].expect(offsets[keys == key])
+
+    def locate(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Return the input that has each position, and the position in that input."""
         ends = accumulate(node.recipe.length for node in self.upstream[:-1])
         starts = np.array([0, *(end for end in ends if end < 2**63)])
         keys = np.searchsorted(starts, positions, side="right") - 1
-        offsets = positions - starts[keys]
-        return gather(keys, lambda key, part: self.upstream[key].read_at(offsets[part]))
+        return keys, positions - starts[keys]
 
     def save(self) -> Any:
         return self.current

@@ -96,6 +96,16 @@ class Repeat(Stage):
             return self.upstream.read_at(offsets)
         return gather(numbers, lambda n, part: self.indexed_pass(n).read_at(offsets[part]))
 
+    def expect(self, positions: Positions) -> None:
+        if self.pass_length is None:
+            return self.upstream.expect(positions)
+        numbers, offsets = np.divmod(positions, self.pass_length)
+        if not self.inner.may_be_random:
+            return self.upstream.expect(offsets)
+        if len(passes := np.unique(numbers).tolist()) <= _MAX_OPEN_PASSES // 2:
+            for number in passes:
+                self.indexed_pass(number).expect(offsets[numbers == number])
+
     def indexed_pass(self, number: int) -> Node:
         passes = self.indexed_passes
         if number not in passes:

@@ -57,6 +57,10 @@ class Shard(Stage):
     def read_at(self, positions: Positions) -> Block:
         return self.upstream.read_at(positions * self.count + self.index)
 
+    def expect(self, positions: Positions) -> None:
+        positions = positions * self.count + self.index
+        self.upstream.expect(positions[positions < self.upstream.recipe.length])  # Not a fill's.
+
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         refuse_other_shard(rules.name(self.node.recipe), change, "index", "count")
         if change.name == "fill":

@@ -41,6 +41,8 @@ class Shuffle(IndexedSource):
 
     def read(self, n: int) -> Block:
         start = self.node.position
+        if self.forecast:
+            self.forecast.update(start)
         if start < self.start or start + n > self.stop:
             if start >= self.length:
                 return []
@@ -116,6 +118,9 @@ class Shuffle(IndexedSource):
                 return self.upstream.read_at(self.permuted(positions))
             self.move_window(first, last + 1)
         return self.upstream.read_at(self.window[positions - self.start])
+
+    def expect(self, positions: Positions) -> None:
+        self.upstream.expect(self.permuted(positions))
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
         if saved.position and (edit.shifts or edit.rekeys):

@@ -79,6 +79,9 @@ class Skip(_Cut):
         self.check()
         return self.upstream.read_at(positions + self.count)
 
+    def expect(self, positions: Positions) -> None:
+        self.upstream.expect(positions + self.count)
+
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         if self.count:
             split_checks.check_size(self.node.recipe, saved, rules)

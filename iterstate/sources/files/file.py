@@ -4,7 +4,6 @@ import contextlib
 import io
 import operator
 import os
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
@@ -13,13 +12,13 @@ import xxhash
 
 from ...errors import DataError, MissingFileError, StorageError, quoted
 from ...store import remote
-from ...store.ranges import join_ranges
 from . import compression
 from .access import Stamp, open_access
 from .compression import CHUNK_BYTES
 from .listing import Listing
+from .prefetcher import Prefetcher, Request, hurry
+from .remote_bytes import RemoteBytes
 
-_REQUEST_BYTES = 4 << 20
 _SAMPLE_BYTES = 4096
 # Ranges are read together if that wastes no more than this many bytes on each.
 LOCAL_GAP, _REMOTE_GAP = 2 << 10, 256 << 10
@@ -35,16 +34,23 @@ class File(contextlib.AbstractContextManager["File"]):
     `seen` maps locations to the stamps (size and version) that their files had earlier in this run.
     This file's stamp is added to it, so that a change between two openings is noticed too.
     `detect` recognises the compression, and a format may replace it with a function of its own.
+
+    A remote file is fetched ahead, within the share of `prefetcher`: in order under `chunks`, and
+    otherwise as far as `expect` has named the ranges. For a local file those methods do nothing.
     """
 
-    def __init__(self, listing: Listing, index: int, seen: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        index: int,
+        seen: dict[str, Any],
+        prefetcher: Prefetcher | None = None,
+    ) -> None:
         self.path, self.location = listing.public_paths[index], listing.locations[index]
         self.remote, self.seen = remote.is_url(self.location), seen
         self.stamp = Stamp(*seen.get(self.location, (listing.sizes[index], None)))
         self.size = self.stamp.size
-        # Of a remote file, the first bytes and the latest block are kept: both are read again.
-        self.head, self.block, self.block_offset = b"", b"", 0
-        self.expected, self.fetched = list[range](), dict[range, bytes]()  # See `expect`.
+        self.ahead: RemoteBytes | None = None
         self.detect = compression.detect
         listed = self.stamp._replace(size=listing.sizes[index])
         try:
@@ -56,6 +62,8 @@ class File(contextlib.AbstractContextManager["File"]):
                 raise
         except FileNotFoundError:
             raise MissingFileError(f"{quoted(self.path)} is gone") from None
+        if self.remote:
+            self.ahead = RemoteBytes(self.size, access.read, self.take, prefetcher)
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -74,40 +82,38 @@ class File(contextlib.AbstractContextManager["File"]):
         advice = 'Put it back and restore, or start again and restore with allow={"data"}'
         return DataError(f"{quoted(self.path)} {how} during this run{where}. {advice}")
 
-    def read(self, offset: int, size: int, ahead: bool = False) -> bytes:
-        """Return `size` bytes as they are stored, or fewer at the end of the file.
-
-        With `ahead`, a request to a remote store also fetches what follows, for the next reads.
-        Then fewer bytes may also come at the end of what was fetched.
-        """
+    def read(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes as they are stored, or fewer at the end of the file."""
         size = max(0, min(size, self.size - offset))
-        if not self.remote:
-            return self.fetch(offset, size)
-        if ahead and 0 <= (at := offset - self.block_offset) < len(self.block):
-            return self.block[at : at + size]
-        for start, kept in ((0, self.head), (self.block_offset, self.block)):
-            if not size or start <= offset <= start + len(kept) - size:
-                return kept[offset - start : offset - start + size]
-        index = bisect_right(self.expected, offset, key=operator.attrgetter("start")) - 1
-        if index >= 0 and offset + size <= (span := self.expected[index]).stop:
-            if span not in self.fetched:
-                self.fetched[span] = self.fetch(span.start, len(span))
-            return self.fetched[span][offset - span.start : offset - span.start + size]
-        data = self.fetch(offset, min(_REQUEST_BYTES, self.size - offset) if ahead else size)
-        if ahead:
-            self.block, self.block_offset = data, offset
-        if not offset:
-            self.head = data[: 16 * _SAMPLE_BYTES]
-        return data[:size]
+        return bytes(self.view(offset, size)) if self.ahead else self.fetch(offset, size)
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """Do as `read` does, without a copy of what was fetched ahead."""
+        if not self.ahead:
+            return memoryview(self.read(offset, size))
+        stop = min(offset + size, self.size)
+        return self.ahead.read(offset, stop) if offset < stop else memoryview(b"")
 
     def expect(self, ranges: Iterable[range], gap: int = 0) -> None:
-        """Name the ranges of a remote file that will be read next, in place of any earlier ones.
+        """Name ranges that will each be read once. Those at most `gap` apart share a request."""
+        if self.ahead:
+            self.ahead.expect(ranges, gap)
 
-        Those that are at most `gap` apart are joined. Each is then fetched whole, and kept, when a
-        part of it is read.
-        """
-        inside = (range(one.start, min(one.stop, self.size)) for one in ranges if one.start >= 0)
-        self.expected, self.fetched = join_ranges(inside, gap), {}
+    def expect_later(self, upcoming: Iterator[Iterable[range]], gap: int = 0) -> None:
+        """Expect each item of `upcoming` in turn, when there is room for it."""
+        if self.ahead:
+            self.ahead.expect_later(upcoming, gap)
+
+    def hurry(self, ranges: Iterable[range]) -> None:
+        """Start to fetch expected ranges now, as they are about to be read."""
+        if self.ahead:
+            for one in ranges:
+                self.ahead.hurry(one.start, one.stop)
+
+    def forget(self, before: int) -> None:
+        """Drop the expected ranges that end by an offset."""
+        if self.ahead:
+            self.ahead.forget(before)
 
     def read_ranges(
         self, offsets: Sequence[int], sizes: Sequence[int], remote_gap: int = _REMOTE_GAP
@@ -119,10 +125,10 @@ class File(contextlib.AbstractContextManager["File"]):
             data, pairs = self.read(start, span), zip(offsets, sizes, strict=True)
             return [data[at - start : at - start + size] for at, size in pairs]
         if self.remote:
-            self.expect(map(range, offsets, map(operator.add, offsets, sizes)), remote_gap)
-            found = list(map(self.read, offsets, sizes))
-            self.expect(())
-            return found
+            ranges = list(map(range, offsets, map(operator.add, offsets, sizes)))
+            self.expect(ranges, remote_gap)
+            self.hurry(ranges)
+            return list(map(self.read, offsets, sizes))
         if self.access.file:
             with contextlib.suppress(OSError):  # `read` tries again, and explains any error.
                 found = list(map(os.pread, repeat(self.access.file.fileno()), sizes, offsets))
@@ -131,10 +137,13 @@ class File(contextlib.AbstractContextManager["File"]):
                     return found
         return list(map(self.read, offsets, sizes))
 
-    def fetch(self, offset: int, size: int) -> bytes:
-        """Read from the store itself, and check that the file has not changed."""
+    def take(self, request: Request) -> bytes:
+        return self.fetch(request.start, request.stop - request.start, request)
+
+    def fetch(self, offset: int, size: int, request: Request | None = None) -> bytes:
+        """Read from the store, or wait for a request, and check that the file has not changed."""
         try:
-            data, stamp = self.access.read(offset, size)
+            data, stamp = request.get() if request else self.access.read(offset, size)
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
             if missing and self.stamp.version is None:
@@ -152,19 +161,24 @@ class File(contextlib.AbstractContextManager["File"]):
         return data
 
     def preload(self) -> None:
-        """Get a small remote file with one request. Call this if all of it is going to be read."""
-        if self.remote and self.size <= _REQUEST_BYTES:
-            self.read(0, self.size, ahead=True)
+        """Request a small remote file whole. Call this if most of it is going to be read."""
+        if self.ahead:
+            self.ahead.keep_if_small()
+
+    def expect_sample(self, size: int | None = None) -> list[Request]:
+        """Request the parts that `sample` reads. They are kept, and also tell the compression."""
+        parts, ahead = _sampled(self.size if size is None else min(size, self.size)), self.ahead
+        return [ahead.keep(part.start, part.stop) for part in parts if part] if ahead else []
 
     def sample(self, size: int | None = None) -> str:
         """Return a digest of the start, the middle and the end, or of all of a small file.
 
         With `size`, it is the digest that the file had at that size, if it has only grown since.
         """
-        if (size := self.size if size is None else size) <= 16 * _SAMPLE_BYTES:
-            return xxhash.xxh3_64_hexdigest(self.read(0, size))
-        starts = 0, size // 2, size - _SAMPLE_BYTES
-        return xxhash.xxh3_64_hexdigest(b"".join(self.read(at, _SAMPLE_BYTES) for at in starts))
+        for request in self.expect_sample(size)[1:]:
+            hurry(request)
+        parts = _sampled(self.size if size is None else size)
+        return xxhash.xxh3_64_hexdigest(b"".join(self.read(one.start, len(one)) for one in parts))
 
     def compression(self) -> str | None:
         kind = self.detect(self.read(0, compression.HEAD_BYTES), self.path)
@@ -184,7 +198,8 @@ class File(contextlib.AbstractContextManager["File"]):
             if rest is not None:
                 yield from _unpacked(kind, _WatchedStream(RawStream(self, unpack=False)), rest)
             return
-        while chunk := self.read(offset, CHUNK_BYTES, ahead=True):
+        read = self.ahead.read_on if self.ahead else self.read
+        while (offset < self.size or not self.ahead) and (chunk := read(offset, CHUNK_BYTES)):
             offset += len(chunk)
             yield chunk
 
@@ -192,8 +207,15 @@ class File(contextlib.AbstractContextManager["File"]):
         return io.BufferedReader(RawStream(self, offset), CHUNK_BYTES)
 
     def close(self) -> None:
-        self.head, self.block, self.fetched = b"", b"", {}
+        if self.ahead:
+            self.ahead.close()
         self.access.close()
+
+
+def _sampled(size: int) -> list[range]:
+    if size <= 16 * _SAMPLE_BYTES:
+        return [range(size)]
+    return [range(at, at + _SAMPLE_BYTES) for at in (0, size // 2, size - _SAMPLE_BYTES)]
 
 
 def _unpacked(kind: str, source: "_WatchedStream", offset: int) -> Iterator[bytes]:

@@ -11,9 +11,11 @@ import numpy as np
 from ...engine import Plan
 from ...engine.blocks import Positions
 from ...engine.edges import ROW_GROUP, Blocks
+from ...store import remote
 from .file import File
 from .identity import CHECK_BYTES, SavedFiles, file_check, key_of
 from .listing import Listing
+from .prefetcher import Prefetcher
 
 SAMPLED_FILES = 16  # Of so many files a state has a sample, where no one file is the open one.
 
@@ -55,9 +57,19 @@ class FileSet:
 
     # Reading
 
-    def open(self, place: int, seen: dict[str, Any] | None = None) -> File:
+    @functools.cached_property
+    def is_remote(self) -> bool:
+        return any(map(remote.is_url, self.listing.locations))
+
+    def open(
+        self, place: int, seen: dict[str, Any] | None = None, prefetcher: Prefetcher | None = None
+    ) -> File:
         """Open an entry of the listing. A running stage gives its `Context.seen_files`."""
-        return File(self.listing, place, {} if seen is None else seen)
+        return File(self.listing, place, {} if seen is None else seen, prefetcher)
+
+    def opens_like(self, other: "FileSet") -> bool:
+        """Say whether a file that one set has opened can serve the other."""
+        return self.listing.options == other.listing.options
 
     def sample(self, place: int, size: int | None = None) -> str:
         """Return the `File.sample` of an entry of the listing."""

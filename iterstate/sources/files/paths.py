@@ -12,7 +12,10 @@ from ...store import remote
 from ..changes.change import FileChange
 from .file_set import FileSet, spaced
 from .listing import LISTED, Listing, Paths, list_files, path_key, working_folder
+from .next_files import NEXT_FILES, NextFiles
 from .source import DataCheck, FilePosition, FileSource
+
+_BYTES_AHEAD = 2 << 20  # About so much of a remote file is fetched before its reader opens it.
 
 
 class Files(FileSource, IndexedSource):
@@ -29,7 +32,10 @@ class Files(FileSource, IndexedSource):
         if not any(map(remote.is_url, spaced(listing.locations))):
             with contextlib.suppress(OSError):  # The pipeline may never open that file.
                 digests = files.samples()
-        return files.complete(Plan("files", redacted=listing.redacted), digests)
+        plan = Plan(
+            "files", redacted=listing.redacted, element_bytes=_BYTES_AHEAD * files.is_remote
+        )
+        return files.complete(plan, digests)
 
     def __init__(self, _: None, files: FileSet, digests: list[str]) -> None:
         super().__init__(files)
@@ -40,12 +46,26 @@ class Files(FileSource, IndexedSource):
         self.listed = self.seen_files.setdefault(LISTED, {})
         if (listing.options or listing.cache) and path_key(listing.paths[0]) not in self.listed:
             self.listed.update(listing.by_path)  # A cache downstream gives paths in its place.
+        self.next_files = NextFiles(files, self.seen_files, True) if files.is_remote else None
+
+    def expect(self, positions: Positions) -> None:
+        if self.next_files:
+            self.next_files.places += positions.tolist()
+
+    def close(self) -> None:
+        if self.next_files:
+            self.next_files.close()
 
     def read_at(self, positions: Positions) -> Block:
         listing, indices = self.listing, positions.tolist()
         for index in indices:  # So a reader can tell if the file has changed since it was listed.
             self.seen_files.setdefault(listing.locations[index], (listing.sizes[index], None))
             self.listed[path_key(listing.paths[index])] = listing, index
+            if self.next_files:
+                self.seen_files.setdefault(NEXT_FILES, {})[listing.locations[index]] = (
+                    self.next_files
+                )
+                self.next_files.pass_over(index)
         # After a change of the working folder, a relative path would name another file.
         paths = listing.paths if working_folder() == listing.working_folder else listing.locations
         return [listing.as_given(paths[index]) for index in indices]

@@ -29,6 +29,9 @@ class CustomFormat(Reader):
         """What we cannot unpack, such as a zip archive, is left to the parser."""
         return None if (kind := compression.detect(head, path)) in compression.UNSUPPORTED else kind
 
+    def prepare_to_resume(self, file: File, cursor: Any) -> None:
+        super().prepare_to_resume(file, 0)  # The parser starts at the beginning again.
+
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         number = cursor or 0
         try:

@@ -54,8 +54,8 @@ class IndexedFiles(FileSet):
         """Return this process's open files. A forked child cannot use its parent's connections."""
         return self.pools.get(os.getpid()) or self.pools.setdefault(os.getpid(), Pool(self))
 
-    def open(self, place: int, seen: dict[str, Any] | None = None) -> File:
-        file = super().open(place, seen)
+    def open(self, place: int, seen: Any = None, prefetcher: Any = None) -> File:
+        file = super().open(place, seen, prefetcher)
         file.detect = self.reader.detect_compression
         return file
 

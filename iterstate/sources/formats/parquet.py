@@ -74,9 +74,13 @@ class Parquet(Reader):
         rules.accept_edit(self.node.recipe, change, shifts=self.skips, **effects)
         return True
 
-    def prepare(self, file: File) -> None:
+    def prepare(self, file: File, cursor: Any = None) -> None:
         if self.config["columns"] is None:
             file.preload()
+        file.expect_sample()
+
+    def prepare_to_resume(self, file: File, cursor: Any) -> None:
+        """The cursor is no offset, and only the footer tells which bytes come next."""
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         arrow = need("pyarrow", "parquet")

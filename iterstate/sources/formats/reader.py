@@ -19,6 +19,7 @@ from ..files import compression
 from ..files.file import Damage, File
 from ..files.file_set import FileSet
 from ..files.listing import Paths, list_files
+from ..files.next_files import NEXT_FILES, NextFiles
 from ..files.patterns import Options
 from ..files.source import DataCheck, FilePosition, FileSource
 
@@ -126,6 +127,7 @@ class Reader(BaseReader):
     kind: ClassVar[str]
     unit: ClassVar[str] = "offset"  # What the numbers in `Page.places` are.
     file: File | None = None
+    next_files: NextFiles | None = None  # It is made when the first remote file is opened.
     pages: Iterator[Page] | None
     encoding = ""  # That of the present file, if it is text.
     has_skipped = has_parsed = False
@@ -175,7 +177,7 @@ class Reader(BaseReader):
 
     def go_to(self, index: int, cursor: Any = None, before: int = 0, used: int = 0) -> None:
         """Stand `used` records after a cursor, which has `before` records before it in its file."""
-        self.close()
+        self.close_file()
         self.index, self.sample, self.before, self.used = index, "", before, used
         self.set_page(Page(cursor, [], ()))
 
@@ -189,17 +191,57 @@ class Reader(BaseReader):
         """Say whether the present file is one that a writer left beside the data."""
         return self.listing.paths[self.index] in self.listing.bookkeeping
 
-    def prepare(self, file: File) -> None:
-        """Set up a file that has just been opened."""
+    def prepare(self, file: File, cursor: Any = None) -> None:
+        """Name what will be read of a remote file from a cursor on, and wait for nothing.
+
+        It is also called for the files that come next, so it must not use the reader's place.
+        """
         file.preload()
+        file.expect_sample()
+        if file.ahead and cursor is None:
+            file.ahead.expect_from(0)
+
+    def prepare_to_resume(self, file: File, cursor: Any) -> None:
+        """Start to fetch a remote file at a restore, so that all open files come side by side."""
+        while isinstance(cursor, tuple | list):  # The cursors of text start with their offset.
+            cursor = cursor[0]
+        if file.ahead and cursor is not None:
+            is_packed = file.detect(file.read(0, compression.HEAD_BYTES), file.path)
+            file.ahead.expect_from(0 if is_packed else cursor)
+            file.ahead.prefetcher.least_allowance += cursor if is_packed else 0
+            file.ahead.prefetcher.fill()
 
     def open(self) -> File:
-        self.file = self.files.open(self.index, self.node.context.seen_files)
+        seen = self.node.context.seen_files
+        self.file = (
+            self.open_remote(seen) if self.files.is_remote else self.files.open(self.index, seen)
+        )
         self.file.detect = self.detect_compression
-        self.prepare(self.file)
         self.sample = self.file.sample()
         self.set_page(self.page)
         return self.file
+
+    def open_remote(self, seen: dict[str, Any]) -> File:
+        """Open the present file, unless that was done ahead, and have the next ones opened."""
+        listing, location = self.listing, self.listing.locations[self.index]
+        if not (own := self.next_files):
+            own = self.next_files = NextFiles(self.files, seen, only_starts=False)
+            own.places += range(self.index + 1, len(listing.paths))
+        own.pass_over(self.index)
+        # Under an interleave, the `files` stage knows which files come next.
+        listed = seen.get(NEXT_FILES, {}).pop(location, None) if listing.is_nested else None
+        if listed and (self.page.cursor is not None or not listed.files.opens_like(self.files)):
+            listed = None
+        if file := own.take(location) or (listed and listed.take(location)):
+            if file.ahead:
+                file.ahead.hand_over(own.prefetcher)
+        else:
+            file = self.files.open(self.index, seen, own.prefetcher)
+            self.prepare(file, self.page.cursor)
+        self.file = file
+        for one in filter(None, (own, listed)):
+            one.open_more(self.prepare)
+        return file
 
     def advance_to_record(self) -> bool:
         """Make sure that a record is at hand, and say whether there is one."""
@@ -208,6 +250,8 @@ class Reader(BaseReader):
                 return False
             if self.pages is None:
                 if self.is_bookkeeping():
+                    if self.next_files:
+                        self.next_files.discard(self.index)
                     self.go_to(self.index + 1)
                     continue
                 self.pages = self.scan(self.file or self.open(), self.page.cursor)
@@ -334,12 +378,19 @@ class Reader(BaseReader):
             )
             self.go_to(index, None, 0, at.before + at.used)
             self.open()
+        elif self.file:
+            self.prepare_to_resume(self.file, at.cursor)
 
     def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:
         if check.has_other_contents and saved.data == self.node.recipe.data:
             check.note_shift()  # The open file has its old size, so it has not merely grown.
 
     def close(self) -> None:
+        self.close_file()
+        if self.next_files:
+            self.next_files.close()
+
+    def close_file(self) -> None:
         file, self.file, self.pages = self.file, None, None
         if file:
             file.close()

@@ -196,7 +196,7 @@ class _RangedTokens:
         self.steps_forward = self.steps_forward + 1 if is_near else 0
         self.start, self.stop, data = start, stop, b""
         while (at := start + len(data)) < stop:
-            data += self.file.read(at, stop - at, ahead=self.steps_forward > 2)
+            data += self.file.read(at, stop - at)
         return np.frombuffer(data, self.dtype)
 
 

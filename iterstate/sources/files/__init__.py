@@ -3,6 +3,8 @@
 `patterns` finds the files, and a `Listing` holds their names and sizes. A `FileSet` is the listing
 of one source: it completes the source's plan, and opens each `File`. That reads byte ranges through
 `access`, unpacks them through `compression`, and raises if the file changes meanwhile.
+With `cache_dir`, `cache` stands in front of `access`, and keeps pages in a `cache_entry` of a
+`cache_folder`.
 
 `identity` is what a state records of a file set, and `source` compares that at a restore. `paths`
 is the stage behind `its.files`, and the smallest source of this kind.

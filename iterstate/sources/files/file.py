@@ -14,6 +14,7 @@ from ...errors import DataError, MissingFileError, StorageError, quoted
 from ...store import remote
 from . import compression
 from .access import Stamp, open_access
+from .cache import cached
 from .compression import CHUNK_BYTES
 from .listing import Listing
 from .prefetcher import Prefetcher, Request, hurry
@@ -54,7 +55,9 @@ class File(contextlib.AbstractContextManager["File"]):
         self.detect = compression.detect
         listed = self.stamp._replace(size=listing.sizes[index])
         try:
-            self.access = access = open_access(self.location, listing.options)
+            self.access = access = cached(
+                open_access(self.location, listing.options), listing, index
+            )
             try:
                 self.check(listed if access.stamps_reads else access.stamp())
             except BaseException:

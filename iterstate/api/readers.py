@@ -375,6 +375,7 @@ def read_records(
     record_bytes: int,
     *,
     header_bytes: int = 0,
+    index_dir: Folder = None,
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
@@ -387,6 +388,8 @@ def read_records(
         paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
         record_bytes: The size of a record.
         header_bytes: The size of a header at the start of each file, which is left out.
+        index_dir: The folder that keeps what is learned about the files, so that the next start
+            need not open them. By default it is in the user's cache folder.
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
@@ -397,7 +400,8 @@ def read_records(
         A pipeline of the bytes of each record. It is indexed unless a file is compressed.
 
     Raises:
-        ValueError: If `record_bytes` is below 1 or above `max_record_bytes`.
+        ValueError: If `record_bytes` is below 1 or above `max_record_bytes`, or `index_dir` is a
+            URL.
         DataError: If a path matches no file, or a file ends inside a record or has changed.
 
     Example:
@@ -411,7 +415,8 @@ def read_records(
 
     sizes = {"record_bytes": record_bytes, "header_bytes": header_bytes}
     paths = with_cache(paths, cache_dir, cache_limit)
-    return build(records.Records, None, paths, on_error, max_record_bytes, storage_options, **sizes)
+    common = paths, on_error, max_record_bytes, storage_options
+    return build(records.Records, None, index_dir, *common, **sizes)
 
 
 def read_tokens(
@@ -420,6 +425,7 @@ def read_tokens(
     length: int | None = None,
     stride: int | None = None,
     dtype: DTypeLike | None = None,
+    index_dir: Folder = None,
     storage_options: Options = None,
     cache_dir: Folder = None,
     cache_limit: int | None = None,
@@ -437,6 +443,8 @@ def read_tokens(
         stride: The number of tokens from the start of one window to the next. The default is
             `length`.
         dtype: The type of the tokens, such as "uint16", for files that do not state it.
+        index_dir: The folder that keeps the files' headers for the next start, and copies of remote
+            `.idx` and `.ds.index` files. By default it is in the user's cache folder.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
         cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
         cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
@@ -446,7 +454,8 @@ def read_tokens(
 
     Raises:
         TypeError: If `dtype` is not a NumPy type of numbers.
-        ValueError: If `length` or `stride` is below 1, or `stride` is given without `length`.
+        ValueError: If `length` or `stride` is below 1, `stride` is given without `length`, or
+            `index_dir` is a URL.
         DataError: If a path matches no file, a file is cut short or has changed, an index does not
             fit its data, or a file needs `length` or another `dtype`, or no file has `length`
             tokens.
@@ -462,7 +471,7 @@ def read_tokens(
     from ..sources.tokens.source import Tokens
 
     paths = with_cache(paths, cache_dir, cache_limit)
-    return build(Tokens, None, paths, length, stride, dtype, storage_options)
+    return build(Tokens, None, paths, length, stride, dtype, index_dir, storage_options)
 
 
 def read_files(

@@ -1,6 +1,7 @@
 """The files of one source: what a state records of them, and the one way to open them."""
 
 import functools
+import os
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from ...engine import Plan
 from ...engine.blocks import Positions
 from ...engine.edges import ROW_GROUP, Blocks
 from ...store import remote
+from .access import Stamp
 from .file import File
 from .identity import CHECK_BYTES, SavedFiles, file_check, key_of
 from .listing import Listing
@@ -35,6 +37,9 @@ class FileSet:
         self.digests: list[int] | None = None
         self.block_sizes: list[Positions] | None = None
         self.places: Sequence[int] = range(len(listing.names))
+        # The stamps that entries had when the catalog inspected them, and the machine that did.
+        self.inspected: dict[int, Stamp] = {}
+        self.machine = os.uname().nodename
 
     def complete(self, plan: Plan, *arguments: Any, data: dict[str, Any] | None = None) -> Plan:
         """Add these files to a source's plan, whose settings have to be final. Call it only once.
@@ -65,7 +70,16 @@ class FileSet:
         self, place: int, seen: dict[str, Any] | None = None, prefetcher: Prefetcher | None = None
     ) -> File:
         """Open an entry of the listing. A running stage gives its `Context.seen_files`."""
-        return File(self.listing, place, {} if seen is None else seen, prefetcher)
+        file = File(self.listing, place, {} if seen is None else seen, prefetcher)
+        stamp = self.inspected.get(place)
+        # Another machine may have its own copy of a local file, with other times.
+        if stamp and stamp.version and (file.remote or self.machine == os.uname().nodename):
+            try:
+                file.check(stamp)
+            except BaseException:
+                file.close()
+                raise
+        return file
 
     def opens_like(self, other: "FileSet") -> bool:
         """Say whether a file that one set has opened can serve the other."""

@@ -113,15 +113,20 @@ class Listing:
     """
 
     def __init__(
-        self, patterns: list[str], options: Options, cache: CacheSettings | None = None
+        self,
+        patterns: list[str],
+        options: Options,
+        cache: CacheSettings | None = None,
+        matches: list[Match] | None = None,
     ) -> None:
+        """A caller that has found the files gives their `matches`, and their paths as patterns."""
         self.cache = cache
         self.patterns, self.options, self.working_folder = patterns, options, working_folder()
         self.is_nested = seen_files.get() is not None  # Whether a stage's function asked for it.
         found = _already_listed(patterns, options)
-        found = found or [(_absolute(match.path), match) for match in find(patterns, options)]
-        self.locations, matches = map(list[Any], zip(*found, strict=True))
-        self.paths, self.sizes, self.versions = map(list[Any], zip(*matches, strict=True))
+        found = found or [(_absolute(one.path), one) for one in matches or find(patterns, options)]
+        self.locations, chosen = map(list[Any], zip(*found, strict=True))
+        self.paths, self.sizes, self.versions = map(list[Any], zip(*chosen, strict=True))
         self.bookkeeping, self.outside_table = find_bookkeeping(self.paths, patterns)
         self.require_data(self.bookkeeping)
         for path, listing, index in listed_among(patterns):

@@ -1,4 +1,4 @@
-"""The index of one data file on disk: a header, and then an entry for each good record.
+"""The index of one data file: a header, and an entry for each good record.
 
 An entry has the record's offset, its size, and a hash of its bytes that is seeded with its number.
 Each read is checked against that hash. So a damaged or stale entry cannot give a wrong record, and
@@ -6,27 +6,22 @@ an index never has to be read whole.
 """
 
 import contextlib
-import fcntl
-import io
 import os
 import struct
-import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import xxhash
 
-from ...errors import DataError, StorageError, quoted
+from ...engine.blocks import Positions
+from ...errors import DataError, quoted
 from ..files.file import LOCAL_GAP, Damage, File
 from .reader import Reader
 
-VERSION = 1
 ENTRY = struct.Struct("<3Q")
-_HEADER_BYTES = 512
 _SUMMED_ENTRIES = 1 << 16
 _CHECKED_BYTES = 4 << 20  # About so much of a file is compared with its index at a time.
 
@@ -64,14 +59,6 @@ def signature_of(file: File) -> Signature:
     )
 
 
-def folder_for(index_dir: str | None, *key: Any) -> Path:
-    """Return the folder for the index that `key` identifies, by default in the user's cache."""
-    import platformdirs
-
-    root = index_dir or os.path.join(platformdirs.user_cache_dir("iterstate"), "indexes")
-    return Path(root, _digest(VERSION, *key))
-
-
 def _digest(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
@@ -86,23 +73,58 @@ class Header(NamedTuple):
     skipped: bool  # Whether `on_error="skip"` left anything out.
 
 
-class Index(NamedTuple):
-    """An open index."""
+class Descriptor:
+    """A file that is open for as long as it is referred to, so that indexes can share it."""
 
-    folder: Path
-    file: io.FileIO
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number).atexit = False
+
+
+class Index(NamedTuple):
+    """An open index, whose entries begin at `start` in `file`."""
+
+    file: Descriptor
+    start: int
     header: Header
 
     def entries(self, start: int, stop: int) -> bytes:
-        """Return the packed entries from `start` to `stop`, with zeros past the end."""
-        size, offset = (stop - start) * ENTRY.size, _HEADER_BYTES + start * ENTRY.size
-        return os.pread(self.file.fileno(), size, offset).ljust(size, b"\0")
+        """Return the packed entries from `start` to `stop`, with zeros for any that are lost."""
+        size, offset = (stop - start) * ENTRY.size, self.start + start * ENTRY.size
+        try:
+            return os.pread(self.file.number, size, offset).ljust(size, b"\0")
+        except OSError:  # On NFS, another machine may have removed the file.
+            return bytes(size)
 
-    def entries_at(self, numbers: Sequence[int]) -> list[tuple[Any, ...]]:
-        """Return the entries of some records, with zeros for those past the end."""
-        offsets = [_HEADER_BYTES + number * ENTRY.size for number in numbers]
-        packed = b"".join(map(os.pread, repeat(self.file.fileno()), repeat(ENTRY.size), offsets))
-        return list(ENTRY.iter_unpack(packed.ljust(len(numbers) * ENTRY.size, b"\0")))
+    def entries_at(self, numbers: Sequence[int]) -> bytes:
+        """Return the packed entries of some records, with zeros for any that are lost."""
+        offsets, packed = [self.start + number * ENTRY.size for number in numbers], b""
+        with contextlib.suppress(OSError):
+            packed = b"".join(map(os.pread, repeat(self.file.number), repeat(ENTRY.size), offsets))
+        return packed.ljust(len(numbers) * ENTRY.size, b"\0")
+
+    def table(self, numbers: Positions, file_size: int) -> Any:
+        """Return entries as the rows of an array, or None if one of them cannot be right."""
+        if not len(numbers):
+            return np.empty((0, 3), "<u8")
+        first, last = int(numbers.min()), int(numbers.max())
+        if (last - first) * ENTRY.size <= len(numbers) * LOCAL_GAP // 8:
+            rows = np.frombuffer(self.entries(first, last + 1), "<u8").reshape(-1, 3)[
+                numbers - first
+            ]
+        else:
+            rows = np.frombuffer(self.entries_at(numbers.tolist()), "<u8").reshape(-1, 3)
+        offset, size, _ = rows.max(axis=0).tolist()
+        if size > self.header.largest or offset > file_size:
+            return None
+        return rows if (rows[:, 0] + rows[:, 1]).max() <= file_size else None
+
+    def is_at(self, other: "Index") -> bool:
+        """Whether two indexes are the same bytes on disk."""
+        with contextlib.suppress(OSError):
+            is_same_file = os.path.sameopenfile(self.file.number, other.file.number)
+            return is_same_file and self.start == other.start
+        return False
 
     def digest(self, start: int, stop: int) -> int:
         """Return the sum of the hashes from `start` to `stop`, modulo 2**64."""
@@ -128,7 +150,7 @@ class Index(NamedTuple):
             packed = self.entries(first, last + 1)
             entries = [ENTRY.unpack_from(packed, (n - first) * ENTRY.size) for n in numbers]
         else:
-            entries = self.entries_at(numbers)
+            entries = list(ENTRY.iter_unpack(self.entries_at(numbers)))
         if most_bytes:
             end = entries[0][0] + most_bytes
             del entries[max(1, sum(offset + size <= end for offset, size, _ in entries)) :]
@@ -139,23 +161,13 @@ class Index(NamedTuple):
         return stored if tuple(map(_hash_record, stored, numbers)) == hashes else None
 
     def is_current(self, file: File, now: Signature) -> bool:
-        """Say whether this is the index of `file`. A new signature that passes is noted with it."""
-        known, note = Signature(*self.header.signature.split(":")), self.folder / "checked"
-        if (original := known.exact) == now.exact:
+        """Say whether this is the index of `file`."""
+        known = Signature(*self.header.signature.split(":"))
+        if known.exact == now.exact:
             return True
         if not now.content or known.content != now.content:
             return False
-        with contextlib.suppress(OSError, ValueError):
-            noted_for, exact, access = note.read_text().split(":")
-            if noted_for == original:
-                known = known._replace(exact=exact, access=access)
-        if known.exact == now.exact:
-            return True
-        if known.access == now.access and not self.has_same_records(file):
-            return False
-        with contextlib.suppress(OSError):  # The note only saves work.
-            note.write_text(f"{original}:{now.exact}:{now.access}")
-        return True
+        return known.access != now.access or self.has_same_records(file)
 
     def has_same_records(self, file: File) -> bool:
         numbers = range(self.header.records)
@@ -164,70 +176,18 @@ class Index(NamedTuple):
         return all_agree and not self.header.skipped  # What was left out may have been mended.
 
 
-def open_index(folder: Path, fits: Callable[[Index], bool]) -> Index | None:
-    """Open the index in a folder, if it is there, is complete, and `fits`."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        file = stack.enter_context(io.FileIO(os.path.join(folder, "index")))
-        head = file.read(_HEADER_BYTES)
-        if xxhash.xxh3_64_digest(head[8:]) == head[:8]:
-            index = Index(folder, file, Header(*msgspec.json.decode(head[8:])))
-            size = _HEADER_BYTES + index.header.records * ENTRY.size
-            if os.fstat(file.fileno()).st_size == size and fits(index):
-                stack.pop_all()
-                return index
-    return None
-
-
-@contextlib.contextmanager
-def locked(folder: Path, wait: bool) -> Iterator[bool]:
-    """Take the lock of an index's folder, which a kill releases. Yield whether it was free.
-
-    The lock only saves work, so a file system without locks does no harm.
-    """
-    with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = io.FileIO(folder / "lock", "a")
-    with lock:
-        free = True
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError as error:
-            free = not isinstance(error, BlockingIOError)
-        try:
-            yield free
-        finally:  # A process that was forked meanwhile would keep the lock after the closing.
-            with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_UN)
-
-
-def build(folder: Path, reader: Reader, file: File, signature: Signature, bar: Any) -> Index:
-    """Write the index of `file` and return it. It appears under its name only when it is whole."""
-    temporary, start = folder / f"{uuid.uuid4().hex}.tmp", bar.n
-    records = digest = largest = 0
-    with contextlib.ExitStack() as stack:
-        with _writing(folder):
-            for abandoned in folder.glob("*.tmp"):
-                abandoned.unlink(missing_ok=True)
-            out = stack.enter_context(io.FileIO(temporary, "x+"))
-            stack.callback(temporary.unlink, missing_ok=True)
-            out.seek(_HEADER_BYTES)
-        for offsets, stored in _good_records(reader, file):
-            hashes = list(map(_hash_record, stored, range(records, records + len(stored))))
-            sizes = list(map(len, stored))
-            records, digest = records + len(stored), (digest + sum(hashes)) % 2**64
-            largest = max(largest, *sizes)
-            _write(folder, out, np.array([offsets, sizes, hashes], "<u8").T.tobytes())
-            bar.update(start + offsets[-1] - bar.n)
-        of_file = ":".join(signature), file.sample(), reader.encoding
-        header = Header(*of_file, records, digest, largest, reader.has_skipped)
-        text = msgspec.json.encode(header).ljust(_HEADER_BYTES - 8)
-        out.seek(0)
-        _write(folder, out, xxhash.xxh3_64_digest(text) + text)
-        # Without locks, another builder may have removed this file. It then publishes its own.
-        with _writing(folder), contextlib.suppress(FileNotFoundError):
-            temporary.replace(folder / "index")
-        stack.pop_all()
-    return Index(folder, out, header)
+def build(reader: Reader, file: File, write: Callable[[bytes, int], None]) -> Header:
+    """Index `file`. `write` gets packed entries, and the offset that the reading has reached."""
+    file.preload()
+    signature, records, digest, largest = signature_of(file), 0, 0, 0
+    for offsets, stored in _good_records(reader, file):
+        hashes = list(map(_hash_record, stored, range(records, records + len(stored))))
+        sizes = list(map(len, stored))
+        records, digest = records + len(stored), (digest + sum(hashes)) % 2**64
+        largest = max(largest, *sizes)
+        write(np.array([offsets, sizes, hashes], "<u8").T.tobytes(), offsets[-1])
+    of_file = ":".join(signature), file.sample(), reader.encoding
+    return Header(*of_file, records, digest, largest, reader.has_skipped)
 
 
 def _good_records(reader: Reader, file: File) -> Iterator[tuple[Sequence[int], list[bytes]]]:
@@ -243,20 +203,3 @@ def _good_records(reader: Reader, file: File) -> Iterator[tuple[Sequence[int], l
                 yield reader.locate(file, page, kept)
     except Damage as damage:
         reader.raise_or_log(str(damage), "the rest of the file")
-
-
-def _write(folder: Path, out: io.FileIO, data: bytes) -> None:
-    with _writing(folder):
-        while data:
-            data = data[out.write(data) :]
-
-
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        text = f"could not write an index in {quoted(folder.parent)}: {error.strerror}"
-        failure = StorageError(f"{text}. Name another folder with index_dir=")
-        failure.errno = error.errno
-        raise failure from error

@@ -1,22 +1,29 @@
-"""The files of an indexed reader: finding or building their indexes, and keeping them open."""
+"""The files of an indexed reader with their indexes, and those of them that are open."""
 
 import contextlib
 import functools
 import os
+import resource
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
-from ...errors import quoted
-from ...progress import progress_bar
+from ...engine.blocks import Positions
+from ...errors import StorageError, quoted
 from ...store import remote
+from ..files.catalog import folder_for, ids_of
 from ..files.file import Damage, File
 from ..files.file_set import FileSet, OpenFiles
 from ..files.listing import Listing
-from .index import Header, Index, build, folder_for, locked, open_index, signature_of
+from ..files.packs import Item, find_items
+from .index import Header, Index
+from .indexing import Indexing, descriptors, open_index
 from .reader import Reader, log
 
+_OPEN_REMOTE_FILES = 32
+_MAX_DESCRIPTORS = 4096
+_NEIGHBOURS = 512  # The indexes of so many files are looked up together.
 _SMALL_RECORD = 16 << 10  # The mean size up to which a thousand records may be read ahead.
 
 
@@ -37,7 +44,7 @@ class IndexedFiles(FileSet):
         self.reader, self.limit, self.config, self.index_dir = reader, limit, config, index_dir
         self.pools: dict[int, Pool] = {}
         self.known_gaps: dict[int, list[int]] = {}
-        self.headers = self.find_or_build()
+        self.headers = self.find_or_build(range(len(listing.paths)))
         self.digests = [header.digest for header in self.headers]
         self.starts = [0, *accumulate(header.records for header in self.headers)]
         is_local = not any(map(remote.is_url, listing.locations))
@@ -65,48 +72,24 @@ class IndexedFiles(FileSet):
         reader.go_to(number)
         return reader
 
-    def folder(self, number: int) -> Path:
-        """Return the folder of a file's index. A new version of the file takes over that folder."""
-        location, settings = self.listing.public_locations[number], sorted(self.config.items())
-        if self.listing.paths[number] in self.listing.bookkeeping:
-            settings.append(("bookkeeping", True))  # Its index is empty, unless the file is named.
-        return folder_for(self.index_dir, self.reader.kind, location, self.limit, settings)
+    def folder(self) -> str:
+        """Return the folder of the indexes. The default one depends on the process."""
+        return folder_for(
+            self.index_dir, (self.reader.kind, self.limit, sorted(self.config.items()))
+        )
 
-    def find_or_build(self) -> list[Header]:
-        def find(number: int) -> Header | None:
-            with self.open(number) as file:
-                folder, now = self.folder(number), signature_of(file)
-                return _header(open_index(folder, lambda one: one.is_current(file, now)))
+    def find_or_build(self, numbers: Sequence[int], damaged: Index | None = None) -> list[Header]:
+        return Indexing(self, self.folder(), numbers, self.reader_at, damaged).run()
 
-        numbers = range(len(self.listing.paths))
-        found = remote.look_up_each(find, numbers, remote.is_url(self.listing.locations[0]))
-        if missing := [number for number in numbers if not found[number]]:
-            total = sum(self.listing.sizes[number] for number in missing)
-            with progress_bar("Indexing", total) as bar:
-                # At first a file that another rank is indexing is passed over, to share the work.
-                for wait, number in [(wait, n) for wait in (False, True) for n in missing]:
-                    if not found[number]:
-                        with self.open(number) as file:
-                            found[number] = _header(self.build(number, file, bar, wait))
-        return [header for header in found if header]
+    def entries(self, index: int, numbers: Positions) -> Any:
+        """Return the offset, size and hash of some records of a file, as rows of uint64.
 
-    def build(
-        self, number: int, file: File, bar: Any, wait: bool = True, damaged: Index | None = None
-    ) -> Index | None:
-        """Build an index, unless another process has. Without `wait`, None says one is at it."""
-        folder, signature, start = self.folder(number), signature_of(file), bar.n
-
-        def fits(index: Index) -> bool:
-            known_bad = damaged and os.path.sameopenfile(index.file.fileno(), damaged.file.fileno())
-            return not known_bad and index.is_current(file, signature)
-
-        with locked(folder, wait) as free:
-            if not free:
-                return None
-            if not (index := open_index(folder, fits)):
-                index = build(folder, self.reader_at(number), file, signature, bar)
-        bar.update(start + file.size - bar.n)
-        return index
+        They come from the index alone, and lie inside the file. Only a record's hash, which is
+        seeded with its number, shows whether its entry is sound. Any thread may call this.
+        """
+        return self.pool().use(
+            index, OpenFile.checked, Index.table, numbers, self.listing.sizes[index]
+        )
 
     def gaps(self, number: int) -> list[int]:
         """Return for each bad record of a file how many good ones precede it. It reads the file."""
@@ -123,29 +106,34 @@ class IndexedFiles(FileSet):
 
 
 class OpenFile:
-    """A data file and its index."""
+    """An index, and its data file, which is opened when it is first needed."""
 
-    def __init__(self, files: IndexedFiles, number: int, folder: Path, seen: Any) -> None:
-        self.files, self.number, self.header = files, number, files.headers[number]
-        self.file = files.open(number, seen)
+    def __init__(self, pool: "Pool", number: int) -> None:
+        self.pool, self.files, self.number = pool, pool.files, number
+        self.opened: File | None = None
         try:
-            self.index = open_index(folder, self.fits) or self.rebuilt(None)
+            self.index = pool.find_index(number) or self.rebuilt(None)
         except BaseException:
-            self.file.close()
+            self.close()
             raise
 
-    def fits(self, index: Index) -> bool:
-        """Whether an index has the planned records. Another machine's copy has other times."""
-        return index.header[2:] == self.header[2:]
+    @property
+    def file(self) -> File:
+        self.opened = self.opened or self.files.open(self.number, self.pool.seen)
+        return self.opened
 
     def rebuilt(self, damaged: Index | None) -> Index:
-        with progress_bar("Indexing", self.file.size) as bar:
-            index = self.files.build(self.number, self.file, bar, damaged=damaged)
-        assert index
-        if not self.fits(index):
-            index.file.close()
-            raise self.file.changed_error(self.file.size, None)
-        return index
+        for _ in range(3):
+            (header,) = self.files.find_or_build([self.number], damaged)
+            if not _same_records(header, self.files.headers[self.number]):
+                raise self.file.changed_error(self.file.size, None)
+            self.pool.items.pop(self.number, None)
+            if index := self.pool.find_index(self.number):
+                return index
+        raise StorageError(
+            f"the index of {quoted(self.file.path)} is removed or replaced as soon as it is built. "
+            "Name a folder of this run's own with index_dir="
+        )
 
     def checked(self, attempt: Callable[..., Any], *args: Any) -> Any:
         """Return `attempt(index, *args)`. If that gives None, the index is wrong and is rebuilt."""
@@ -154,8 +142,7 @@ class OpenFile:
             # The first new index may be one that another process left, and may be damaged as well.
             if rebuilds == 2:
                 raise self.file.changed_error(self.file.size, None)
-            damaged, self.index = self.index, self.rebuilt(self.index)
-            damaged.file.close()
+            self.index = self.rebuilt(self.index)
             rebuilds += 1
         return result
 
@@ -164,20 +151,44 @@ class OpenFile:
         return self.checked(Index.fetch, self.file, numbers, most_bytes)
 
     def close(self) -> None:
-        self.index.file.close()
-        self.file.close()
+        vars(self).pop("index", None)  # That frees its descriptor.
+        if self.opened:
+            self.opened.close()
 
 
 class Pool(OpenFiles[OpenFile]):
-    """The open files of all the stages that read one file set. The last to leave closes them."""
+    """The open files of all the stages that read one file set. The last to leave closes them.
+
+    The pools of local files share half of the descriptors that the process may have.
+    """
 
     def __init__(self, files: IndexedFiles) -> None:
-        self.users, self.seen = set[int](), dict[str, Any]()
+        self.files, self.users, self.seen = files, set[int](), dict[str, Any]()
         self.folder = functools.cache(files.folder)
-        super().__init__(
-            lambda number: OpenFile(files, number, self.folder(number), self.seen),
-            keeps=lambda _: self.users,
-        )
+        self.items: dict[
+            int, tuple[int, Item]
+        ] = {}  # The id and item of each index that was found.
+        is_local = not any(map(remote.is_url, files.listing.locations))
+        limit = _MAX_DESCRIPTORS if is_local else _OPEN_REMOTE_FILES
+        super().__init__(self.open_file, limit, keeps=lambda _: self.users)
+
+    def open_file(self, number: int) -> OpenFile:
+        _make_room(self)
+        return OpenFile(self, number)
+
+    def find_index(self, number: int) -> Index | None:
+        """Open the index of a file, if there is one that has the planned records."""
+        for is_fresh in False, True:  # Its pack may have been merged since it was found.
+            if is_fresh:
+                start = number - number % _NEIGHBOURS
+                numbers = range(len(self.files.headers))[start : start + _NEIGHBOURS]
+                ids = ids_of(self.files.listing, zip(numbers))
+                found, pairs = find_items(self.folder(), ids), zip(numbers, ids, strict=True)
+                self.items |= {n: (id_, found[id_]) for n, id_ in pairs if id_ in found}
+            index = (known := self.items.get(number)) and open_index(self.folder(), *known)
+            if index and _same_records(index.header, self.files.headers[number]):
+                return index
+        return None
 
     def leave(self, user: int) -> None:
         self.users.discard(user)
@@ -187,8 +198,25 @@ class Pool(OpenFiles[OpenFile]):
             self.close()
 
 
-def _header(index: Index | None) -> Header | None:
-    """Close an index, and keep its header."""
-    if index:
-        index.file.close()
-    return index.header if index else None
+_pools = weakref.WeakValueDictionary[int, Pool]()  # Those of local files, in this process.
+
+
+def _make_room(opener: Pool) -> None:
+    """Close files of the fullest pools, until a file and its index may be opened."""
+    if opener.limit == _OPEN_REMOTE_FILES:
+        return
+    if id(opener) not in _pools:
+        _pools[id(opener)] = opener
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    budget = _MAX_DESCRIPTORS if allowed < 0 else min(allowed // 2, _MAX_DESCRIPTORS)
+    pools = [pool for reference in _pools.valuerefs() if (pool := reference())]
+    while (count := sum(len(pool.idle) for pool in pools)) and count + len(
+        descriptors
+    ) + 2 > budget:
+        fullest = max(pools, key=lambda pool: len(pool.idle))
+        fullest.close(list(fullest.idle)[: 1 + budget // 64])
+
+
+def _same_records(one: Header, other: Header) -> bool:
+    """The signatures are not compared, as another machine's copy of a file has other times."""
+    return one[2:] == other[2:]

@@ -10,9 +10,11 @@ from ...engine.blocks import Block, Offsets, Positions
 from ...engine.stage import IndexedSource
 from ...errors import DataError, quoted
 from ..changes.change import FileChange
+from ..files.access import Stamp
+from ..files.catalog import check_index_dir, inspect_each, kept_samples
 from ..files.file import Damage, File
 from ..files.file_set import FileSet, OpenFiles, spaced
-from ..files.listing import Paths
+from ..files.listing import Listing, Paths, once_for_all_lanes
 from ..files.source import DataCheck
 from .reader import Page, Reader, discard
 
@@ -21,7 +23,10 @@ class Records(Reader):
     kind = "read_records"
 
     @classmethod
-    def plan(cls, _: None, paths: Paths, *options: Any, **sizes: int) -> Plan:  # type: ignore[override]
+    def plan(  # type: ignore[override]
+        cls, _: None, index_dir: Any, paths: Paths, *options: Any, **sizes: int
+    ) -> Plan:
+        index_dir = check_index_dir(index_dir)
         size = args.whole("record_bytes", sizes["record_bytes"], 1)
         header = args.whole("header_bytes", sizes["header_bytes"])
         plan = super().plan(None, paths, *options, record_bytes=size, header_bytes=header)
@@ -29,10 +34,9 @@ class Records(Reader):
         listing = files.listing
         if size > limit:
             raise ValueError(f"record_bytes={size} is above max_record_bytes={limit}")
-        for index in range(len(listing.paths)):
-            with files.open(index) as file:
-                if file.compression():
-                    return plan
+        key = cls.kind, listing, index_dir
+        if not (found := once_for_all_lanes(key, None, lambda: _inspect(listing, index_dir))):
+            return plan
         # Unless it is to be skipped, a partial record counts, so that it is met and reported.
         starts, skips = [0], plan.settings["on_error"] == "skip"
         for path, stored in zip(listing.paths, listing.sizes, strict=True):
@@ -40,8 +44,9 @@ class Records(Reader):
             whole, rest = divmod(stored - header, size) if stored >= header else (0, stored)
             starts.append(starts[-1] + whole + bool(rest and not skips))
         # Under a full shuffle no file is the open one, so the state has samples of several.
-        data, plan = {"_samples": files.samples()}, plan._replace(stage=IndexedRecords)
-        return FileSet(listing, starts).complete(plan, limit, data=data)
+        files, plan = FileSet(listing, starts), plan._replace(stage=IndexedRecords)
+        samples, files.inspected = found
+        return files.complete(plan, limit, data={"_samples": samples})
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         size, header = self.config["record_bytes"], self.config["header_bytes"]
@@ -111,6 +116,20 @@ class IndexedRecords(Records):
     def close(self) -> None:
         self.open_files.close()
         super().close()
+
+
+def _inspect(listing: Listing, index_dir: str | None) -> tuple[list[str], dict[int, Stamp]] | None:
+    """Return the samples and stamps of the files, or None if one of them is compressed."""
+    files = FileSet(listing)
+
+    def compression(place: int) -> str | None:
+        with files.open(place) as file:
+            return file.compression()
+
+    for places in range(1), range(1, len(listing.paths)):  # The first file often settles it.
+        if any(inspect_each(files, index_dir, ("compression",), compression, places)):
+            return None
+    return kept_samples(files, index_dir), files.inspected
 
 
 def _partial(offset: int, found: int, size: int) -> str:

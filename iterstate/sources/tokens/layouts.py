@@ -1,33 +1,28 @@
-"""The formats of token files: which files go together, and where their tokens and indexes lie.
+"""The formats of token files: where their tokens and indexes lie.
 
 Only headers and the ends of indexes are read here, so the work does not grow with a file's size.
 """
 
-import contextlib
 import io
 import math
-import os
 import re
 import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import DataError, MissingFileError, quoted
-from ...store import remote
+from ...errors import DataError, quoted
 from ..files.file import File
-from ..files.patterns import Options, find
+from .finding import suffix_of
 
 _HEAD_BYTES = 4096
+_SMALL_FILE_BYTES = 64 << 10
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 _LLMC_MAGICS = {start[:4] for start in _LLMC_DTYPES}
 _DATATROVE_METADATA = re.compile(rb".*?(?:\|(\d+))?\r?\n(\d+)\s")
-
-_COMPANIONS = {".bin": (".idx",), ".ds": (".ds.index", ".ds.metadata"), ".npy": ()}
-_INDEXES = {".idx": ".bin", ".ds.index": ".ds"}
 
 
 class Column(NamedTuple):
@@ -48,7 +43,28 @@ class Layout(NamedTuple):
     columns: tuple[Column, ...] = ()
 
 
-def layout_of(files: dict[str, File], dtype: np.dtype[Any] | None, windows: bool) -> Layout:
+class Excerpts:
+    """A file of which a few small parts are read. A request also fetches what lies around one."""
+
+    def __init__(self, file: File) -> None:
+        self.file, self.path, self.size = file, file.path, file.size
+        self.compression = file.compression
+        self.fetched: dict[int, bytes] = {}
+
+    def read(self, offset: int, size: int) -> bytes:
+        size = min(size, self.size - offset)
+        if not self.file.remote or size <= 0:
+            return self.file.read(offset, size)
+        for start, data in self.fetched.items():
+            if start <= offset <= start + len(data) - size:
+                return data[offset - start : offset - start + size]
+        margin = self.size if self.size <= _SMALL_FILE_BYTES else _HEAD_BYTES
+        start = max(0, offset - margin)
+        data = self.fetched[start] = self.file.read(start, offset + size + margin - start)
+        return data[offset - start : offset - start + size]
+
+
+def layout_of(files: dict[str, Excerpts], dtype: np.dtype[Any] | None, windows: bool) -> Layout:
     """Describe a token file, given with its companions as `find_token_files` names them."""
     file = files[""]
     if ".idx" in files:
@@ -66,7 +82,7 @@ def layout_of(files: dict[str, File], dtype: np.dtype[Any] | None, windows: bool
     return layout
 
 
-def _megatron(file: File, index: File) -> Layout:
+def _megatron(file: Excerpts, index: Excerpts) -> Layout:
     head = index.read(0, _MEGATRON_HEADER.size)
     if not b"MMIDIDX\0\0".startswith(head[:9]):
         raise _error(index, "is not a Megatron index: it does not start with MMIDIDX")
@@ -92,9 +108,9 @@ def _megatron(file: File, index: File) -> Layout:
 
 
 def _datatrove(
-    file: File, index: File | None, metadata: File | None, dtype: np.dtype[Any] | None
+    file: Excerpts, index: Excerpts | None, metadata: Excerpts | None, dtype: np.dtype[Any] | None
 ) -> Layout:
-    counts: list[tuple[int, File]] = []
+    counts: list[tuple[int, Excerpts]] = []
     width, ends = None, None
     if metadata:
         found = _DATATROVE_METADATA.match(metadata.read(0, _HEAD_BYTES) + b"\n")
@@ -118,7 +134,7 @@ def _datatrove(
     return layout._replace(documents=ends.length, columns=(ends,)) if ends else layout
 
 
-def _by_content(file: File, dtype: np.dtype[Any] | None) -> Layout:
+def _by_content(file: Excerpts, dtype: np.dtype[Any] | None) -> Layout:
     """The name does not tell the format: some tools write bare tokens to a file called .npy."""
     head = file.read(0, _HEAD_BYTES)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
@@ -138,7 +154,7 @@ def _by_content(file: File, dtype: np.dtype[Any] | None) -> Layout:
     return layout
 
 
-def _npy(file: File, head: io.BytesIO) -> Layout:
+def _npy(file: Excerpts, head: io.BytesIO) -> Layout:
     npy: Any = np.lib.format
     try:
         is_first_version = npy.read_magic(head) == (1, 0)
@@ -152,7 +168,7 @@ def _npy(file: File, head: io.BytesIO) -> Layout:
     return Layout(dtype, math.prod(shape), head.tell())
 
 
-def _bare(file: File, dtype: np.dtype[Any] | None) -> Layout:
+def _bare(file: Excerpts, dtype: np.dtype[Any] | None) -> Layout:
     if kind := file.compression():
         raise _error(file, f"is compressed with {kind}, so it cannot be read in place. Unpack it")
     if dtype is None:
@@ -160,107 +176,29 @@ def _bare(file: File, dtype: np.dtype[Any] | None) -> Layout:
     return Layout(dtype, _whole_tokens(file, dtype))
 
 
-def _whole_tokens(file: File, dtype: np.dtype[Any]) -> int:
+def _whole_tokens(file: Excerpts, dtype: np.dtype[Any]) -> int:
     if file.size % dtype.itemsize:
         found = f"has {file.size} bytes, which are no whole number of {dtype} tokens"
         raise _error(file, f"{found}, so it is cut short, or dtype is wrong")
     return file.size // dtype.itemsize
 
 
-def _entry(index: File, column: Column, number: int) -> int:
+def _entry(index: Excerpts, column: Column, number: int) -> int:
     size = struct.calcsize(column.code)
     data = index.read(column.offset + number % column.length * size, size)
     return int.from_bytes(data, "little", signed=True)
 
 
-def _check_size(file: File, size: int, source: str) -> None:
+def _check_size(file: Excerpts, size: int, source: str) -> None:
     if file.size != size:
         cause = "the file is cut short, or " if file.size < size else ""
         found = f"has {file.size} bytes, but {source} calls for {size}"
         raise _error(file, f"{found}, so {cause}the two do not belong together")
 
 
-def _no_documents(file: File, index: str) -> DataError:
+def _no_documents(file: Excerpts, index: str) -> DataError:
     return _error(file, f"has no documents without {index} beside it. For windows, give length")
 
 
-def _error(file: File, text: str) -> DataError:
+def _error(file: Excerpts, text: str) -> DataError:
     return DataError(f"{quoted(file.path)} {text}")
-
-
-# Finding the token files that some paths name, and their indexes
-
-
-def find_token_files(patterns: list[str], options: Options) -> list[dict[str, str]]:
-    """Return each token file with its companions, by suffix, which is "" for itself."""
-    matches = _matches(patterns, options)
-    known = {_key(path): path for path in matches}
-    tokens: dict[str, str] = {}
-    for path in matches:
-        if suffix := suffix_of(path, _INDEXES):
-            path = _with_suffix(path, suffix, _INDEXES[suffix])
-            if _key(path) not in known and not _exists(path, options):
-                shown = quoted(remote.printed(path))
-                raise MissingFileError(f"{shown} is missing, though its {suffix} file is there")
-        tokens.setdefault(_key(path), known.get(_key(path), path))
-
-    def with_companions(path: str) -> dict[str, str]:
-        group, own = {"": path}, suffix_of(path, _COMPANIONS)
-        for suffix in _COMPANIONS.get(own, ()):
-            other = _with_suffix(path, own, suffix)
-            if _key(other) in known or _exists(other, options):
-                group[suffix] = known.get(_key(other), other)
-        return group
-
-    paths = list(tokens.values())
-    return remote.look_up_each(with_companions, paths, remote.allows_threads(paths))
-
-
-def suffix_of(path: str, suffixes: Any) -> str:
-    return next(filter(_split_query(path)[0].endswith, suffixes), "")
-
-
-def _matches(patterns: list[str], options: Options) -> list[str]:
-    """Match the patterns as they are, or else as Megatron's prefixes, or else as folders."""
-    if len(patterns) > 1:
-        # A remote store finds many names with one request, so they are first tried together.
-        for suffix in ("", ".idx") if not any(p.endswith("*") for p in patterns) else ():
-            with contextlib.suppress(MissingFileError):
-                return [match.path for match in find([p + suffix for p in patterns], options)]
-        return [path for pattern in patterns for path in _matches([pattern], options)]
-    (pattern,), errors = patterns, list[MissingFileError]()
-    for attempt in (pattern, pattern + ".idx", pattern.rstrip("/") + "/*")[: 3 if pattern else 1]:
-        try:
-            paths = [match.path for match in find([attempt], options)]
-        except MissingFileError as error:
-            # The local folder itself is no match, and its advice does not apply here.
-            errors = [error] if attempt == pattern or os.path.isdir(pattern) else errors
-            continue
-        if attempt.endswith("*"):  # It also matches a tokenizer, a README and the like.
-            paths = [path for path in paths if suffix_of(path, [*_COMPANIONS, *_INDEXES])]
-        if not paths:
-            shown = quoted(remote.printed(attempt))
-            raise MissingFileError(f"no file that matches {shown} ends in .bin, .ds or .npy")
-        return paths
-    raise errors[0]
-
-
-def _exists(path: str, options: Options) -> bool:
-    try:
-        return [_key(match.path) for match in find([path], options)] == [_key(path)]
-    except MissingFileError:
-        return False
-
-
-def _split_query(path: str) -> tuple[str, str, str]:
-    return path.partition("?") if path.startswith(("http://", "https://")) else (path, "", "")
-
-
-def _with_suffix(path: str, old: str, new: str) -> str:
-    name, *query = _split_query(path)
-    return name.removesuffix(old) + new + "".join(query)
-
-
-def _key(path: str) -> str:
-    """Return the same text for each way to write a path or to sign a URL."""
-    return remote.redact(path) if remote.is_url(path) else os.path.abspath(path)

@@ -14,6 +14,7 @@ from ...engine.blocks import Block, LazyBlock, Positions
 from ...engine.stage import IndexedSource
 from ...errors import ChangedFileError, DataError, quoted
 from ...store import remote
+from ..files.catalog import check_index_dir, kept_samples
 from ..files.file_set import OpenFiles
 from ..files.listing import Paths, cache_of, once_for_all_lanes, patterns_and_options
 from ..files.patterns import Options
@@ -35,24 +36,33 @@ class Tokens(FileSource, IndexedSource):
 
     @classmethod
     def plan(
-        cls, _: None, paths: Paths, length: Any, stride: Any, dtype: Any, options: Options
+        cls,
+        _: None,
+        paths: Paths,
+        length: Any,
+        stride: Any,
+        dtype: Any,
+        index_dir: Any,
+        options: Options,
     ) -> Plan:
         length = args.whole_or_none("length", length, 1)
         if length is None and stride is not None:
             raise ValueError("stride is the step between windows, so it needs length")
         stride = args.whole_or_none("stride", stride, 1) or length or 1
         dtype = None if dtype is None else _token_dtype(dtype)
+        index_dir = check_index_dir(index_dir)
         patterns, options = patterns_and_options(paths, options)
 
         def read_headers() -> Plan:
-            files = TokenFiles(patterns, options, length, stride, dtype)
+            files = TokenFiles(patterns, options, length, stride, dtype, index_dir)
             first, last = files.layouts[0], files.layouts[-1]
             settings = {"length": length, "stride": length and stride, "dtype": str(first.dtype)}
             lengths, summary = lengths_of(last, files.has_windows), summary_of(files.digests)
-            data = {"_samples": files.samples(), "_tokens": [len(files.layouts), lengths, summary]}
+            samples = kept_samples(files, index_dir)
+            data = {"_samples": samples, "_tokens": [len(files.layouts), lengths, summary]}
             return files.complete(Plan("read_tokens", settings), data=data)
 
-        key = "read_tokens", length, stride, str(dtype), cache_of(patterns), *patterns
+        key = "read_tokens", length, stride, str(dtype), index_dir, cache_of(patterns), *patterns
         return once_for_all_lanes(key, options, read_headers)
 
     def __init__(self, _: None, files: TokenFiles) -> None:
@@ -117,7 +127,7 @@ class Tokens(FileSource, IndexedSource):
         return self.files.open_elements(index, self.node.context.seen_files)
 
     def data_fingerprint(self) -> Any:
-        return self.files.samples(256)
+        return kept_samples(self.files, self.files.index_dir, 256)
 
     def compare_contents(self, saved: SavedStage, check: DataCheck) -> None:
         names, is_resized = check.identity.names, check.is_resized()

@@ -1,24 +1,31 @@
 """The token files of a source: their layouts and digests, and where their elements lie."""
 
 import contextlib
+import functools
 import operator
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from ...engine.blocks import Positions
 from ...errors import DataError, quoted
 from ...store import remote
+from ..files.catalog import inspect_each
 from ..files.file import File
 from ..files.file_set import FileSet
 from ..files.listing import Listing, cache_of, listed_among
 from ..files.patterns import Options
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, View, Windows
-from .layouts import Column, Layout, find_token_files, layout_of
+from .finding import find_token_files
+from .index_copy import IndexCopy, pages_of
+from .layouts import Column, Excerpts, Layout, layout_of
+from .spans import document_spans
 
-_SAMPLE_BYTES = 2048  # The first sample then lies in the bytes that were fetched for the header.
+_SAMPLE_BYTES = 2048  # Each sample then lies in bytes that were fetched for the layout.
 _PRIME = 2**61 - 1
 
 
@@ -32,26 +39,41 @@ class TokenFiles(FileSet):
     digests: list[int]  # Of a small sample of each token file.
 
     def __init__(
-        self, patterns: list[str], options: Options, length: int | None, stride: int, dtype: Any
+        self,
+        patterns: list[str],
+        options: Options,
+        length: int | None,
+        stride: int,
+        dtype: Any,
+        index_dir: str | None,
     ) -> None:
         groups = find_token_files(patterns, options)
-        super().__init__(
-            Listing(
-                [path for group in groups for path in group.values()], options, cache_of(patterns)
-            )
-        )
+        matches = [match for group in groups for match in group.values()]
+        paths = [match.path for match in matches]
+        super().__init__(Listing(paths, options, cache_of(patterns), matches))
         self.places = [0, *accumulate(map(len, groups))][:-1]
         self.length, self.stride, self.has_windows = length, stride, length is not None
+        self.index_dir, self.copies = index_dir, dict[int, IndexCopy]()
+        index_at = {place: index for index, place in enumerate(self.places)}
 
-        def describe(index: int) -> tuple[Layout, int]:
-            with self.opened(index, len(groups[index])) as files:
-                by_suffix = dict(zip(groups[index], files, strict=True))
-                layout = layout_of(by_suffix, dtype, self.has_windows)
-                return layout, digest_of(files, layout, lengths_of(layout, self.has_windows))
+        def describe(place: int) -> tuple[Any, ...]:
+            group = groups[index := index_at[place]]
+            with self.opened(index, len(group)) as opened:
+                files = list(map(Excerpts, opened))
+                layout = layout_of(dict(zip(group, files, strict=True)), dtype, self.has_windows)
+                digest = digest_of(files, layout, lengths_of(layout, self.has_windows))
+                return layout.dtype.str, *layout[1:], digest
 
-        on_threads = remote.allows_threads(self.listing.locations)
-        described = remote.look_up_each(describe, range(len(groups)), on_threads)
-        self.layouts, self.digests = map(list[Any], zip(*described, strict=True))
+        def companions(place: int) -> range:
+            return range(place + 1, place + len(groups[index_at[place]]))
+
+        key = "read_tokens", None if dtype is None else dtype.str, self.has_windows
+        described = inspect_each(self, index_dir, key, describe, self.places, companions)
+        self.digests = [row[-1] for row in described]
+        self.layouts = [
+            Layout(np.dtype(kind), tokens, header, documents, tuple(map(Column._make, columns)))
+            for kind, tokens, header, documents, columns, _ in described
+        ]
         counts = [
             max(0, (layout.tokens - length) // stride + 1) if length else layout.documents or 0
             for layout in self.layouts
@@ -59,6 +81,9 @@ class TokenFiles(FileSet):
         self.starts = [0, *accumulate(counts)]
         if length and not self.starts[-1]:
             self.refuse_short_files(length)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"copies": {}}  # Another process may have another default folder.
 
     def refuse_short_files(self, length: int) -> None:
         """Raise, unless a stage opened these files and may have longer ones to open."""
@@ -93,6 +118,31 @@ class TokenFiles(FileSet):
         kind = DatatroveDocuments if len(layout.columns) == 1 else MegatronDocuments
         return kind(views, layout)
 
+    def spans(self, index: int, numbers: Positions) -> tuple[Positions, Positions]:
+        """Return the offsets and sizes in bytes of some windows or documents of a token file.
+
+        Any thread may call this. The first call for a remote file's documents copies its index.
+        """
+        place, layout = self.places[index], self.layouts[index]
+        numbers = np.asarray(numbers, np.int64)
+        if self.length or not len(numbers):
+            width = layout.dtype.itemsize
+            offsets = layout.header_bytes + numbers * (self.stride * width)
+            return offsets, np.full(len(numbers), (self.length or 0) * width, np.int64)
+        if remote.is_url(self.listing.locations[place + 1]):
+            if not (copy := self.copies.get(index)):
+                copy = self.copies[index] = IndexCopy(self, place + 1, self.index_dir)
+            found = copy.use(lambda pages: document_spans(pages, layout, numbers))
+        else:
+            with self.open(place + 1) as file:
+                found = document_spans(functools.partial(pages_of, file), layout, numbers)
+        offsets, sizes, is_sound = found
+        if not is_sound.all():
+            data, its_index = map(quoted, self.listing.public_paths[place : place + 2])
+            entry = f"its entry for document {numbers[is_sound.argmin()]}"
+            raise DataError(f"{its_index} is damaged: {entry} does not fit {data}")
+        return offsets, sizes
+
     def summary_up_to(self, count: int, lengths: list[int]) -> list[int] | None:
         """Summarize the first token files, with the last cut to `lengths`, if they are so long."""
         if not 0 < count <= len(self.layouts):
@@ -103,7 +153,8 @@ class TokenFiles(FileSet):
             return None
         if present == lengths:
             return summary_of(self.digests[:count])
-        with self.opened(last, 1 if self.has_windows else 2) as files:
+        with self.opened(last, 1 if self.has_windows else 2) as opened:
+            files = list(map(Excerpts, opened))
             return summary_of([*self.digests[:last], digest_of(files, self.layouts[last], lengths)])
 
 
@@ -115,7 +166,7 @@ def lengths_of(layout: Layout, windows: bool) -> list[int]:
     return [layout.tokens, *(column.length for column in _columns(layout) if not windows)]
 
 
-def digest_of(files: Sequence[File], layout: Layout, lengths: list[int]) -> int:
+def digest_of(files: Sequence[Excerpts], layout: Layout, lengths: list[int]) -> int:
     """Return a digest of both ends of the tokens, and of the end of the index.
 
     The arrays are taken to end at `lengths`, and headers are left out. So a file that has grown
@@ -146,5 +197,5 @@ def _columns(layout: Layout) -> tuple[Column, ...]:
     return layout.columns[::2]  # Megatron's pointers are left out, as they follow from its lengths.
 
 
-def _end(file: File, offset: int, size: int) -> bytes:
+def _end(file: Excerpts, offset: int, size: int) -> bytes:
     return file.read(offset + max(0, size - _SAMPLE_BYTES), min(size, _SAMPLE_BYTES))

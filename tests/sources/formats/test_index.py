@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import pty
+import resource
 import shutil
 import signal
 import subprocess
@@ -13,11 +14,13 @@ import tracemalloc
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
+import xxhash
 
 import iterstate as its
-from iterstate.sources.files import file_set
-from iterstate.sources.formats import indexed_files
+from iterstate.sources.files import catalog, file_set
+from iterstate.sources.formats import indexing
 
 from ...executors import DASK, dask_warns, executor_of
 from ...support import ROOT, flip, on_ranks, python, read, restored, spawn, take
@@ -37,7 +40,7 @@ def descriptors():
 
 @pytest.fixture
 def builds():
-    with mock.patch.object(indexed_files, "build", side_effect=indexed_files.build) as build:
+    with mock.patch.object(indexing, "build", side_effect=indexing.build) as build:
         yield build
 
 
@@ -48,20 +51,21 @@ def test_an_index_is_built_once_and_again_when_its_file_changes(put, cache, buil
     path.write_text(numbers(40_000).replace("\n10000\n", "\n10\n11\n"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert read(jsonl(path).skip(10_000), 3) == [10, 11, 10_001] and builds.call_count == 2
-    assert len(list(cache.rglob("index"))) == 1
+    assert sorted(one.suffix for one in cache.rglob("*.*")) == [".index", ".pack"]
 
 
-def test_an_index_with_any_damage_is_rebuilt(put, tmp_path, builds):
-    path, folder = put(numbers(3)), tmp_path / "indexes"
+@pytest.mark.parametrize(("count", "suffix"), [(3, "pack"), (11_000, "index")])
+def test_an_index_with_any_damage_is_rebuilt(put, tmp_path, builds, count, suffix):
+    path, folder = put(numbers(count)), tmp_path / "indexes"
     earlier = jsonl(path, index_dir=folder)
-    (index,) = folder.rglob("index")
-    flips = [partial(flip, offset=at) for at in (0, 20, 500, *range(512, 512 + 72, 4), 519, 527)]
-    for count, harm in enumerate([*flips, halve, os.unlink], 1):
-        harm(index)
-        assert read(jsonl(path, index_dir=folder)) == [0, 1, 2]
-        harm(index)
-        assert sorted(read(earlier.shuffle())) == [0, 1, 2]
-        assert builds.call_count == 1 + 2 * count
+    (stored,) = folder.rglob(f"*.{suffix}")
+    offsets = range(0, stored.stat().st_size, 5 if count == 3 else 90_001)
+    for harm in [*(partial(flip, offset=at) for at in offsets), halve, os.unlink]:
+        for make in lambda: jsonl(path, index_dir=folder), lambda: earlier.shuffle():
+            stored, before = max(folder.rglob(f"*.{suffix}")), builds.call_count
+            harm(stored)
+            assert sorted(read(make())) == list(range(count))
+            assert builds.call_count <= before + 1
 
 
 def test_lanes_share_one_index_and_one_open_file(put, builds):
@@ -72,17 +76,86 @@ def test_lanes_share_one_index_and_one_open_file(put, builds):
             head = take(iterator, 200)
             assert descriptors() <= before + 2
             assert sorted(head + list(iterator)) == list(range(640))
-    assert (builds.call_count, opened.call_count) == (1, 3) and descriptors() <= before
+    assert (builds.call_count, opened.call_count) == (1, 2) and descriptors() <= before
 
 
-def test_many_files_take_few_descriptors(put, tmp_path):
+@pytest.fixture
+def descriptor_limit():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    yield lambda limit: resource.setrlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+@pytest.mark.parametrize("blob_bytes", [0, 1000])
+def test_a_shuffle_opens_each_of_many_files_once(put, tmp_path, descriptor_limit, blob_bytes):
     for n in range(200):
-        put(f"{2 * n}\n{2 * n + 1}\n", f"many/{n}")
+        put(numbers(10), f"many/{n}")
+    descriptor_limit(1024)
+    with mock.patch.object(indexing, "_BLOB_BYTES", blob_bytes):
+        pipeline = jsonl(tmp_path / "many/*").shuffle().batch(50)
+        with (
+            mock.patch.object(file_set, "File", side_effect=file_set.File) as data,
+            mock.patch.object(indexing, "Descriptor", side_effect=indexing.Descriptor) as indexes,
+        ):
+            assert sorted(np.concatenate(read(pipeline))) == sorted(list(range(10)) * 200)
+    assert (data.call_count, indexes.call_count) == (200, 1 if blob_bytes else 200)
+
+
+def test_readers_share_half_of_the_descriptors(put, tmp_path, descriptor_limit):
+    for n in range(600):
+        put(f"{2 * n}\n{2 * n + 1}\n", f"{n % 3}/{n}")
+    descriptor_limit(256)
     before, found = descriptors(), []
-    for element in jsonl(tmp_path / "many/*").shuffle():
-        found.append(element)
-        assert descriptors() <= before + 64
-    assert sorted(found) == list(range(400))
+    for three in its.zip(*(jsonl(tmp_path / f"{n}/*").shuffle() for n in range(3))):
+        found += three
+        assert descriptors() <= before + 128
+    assert sorted(found) == list(range(1200)) and descriptors() <= before
+
+
+def test_many_indexes_take_few_inodes_and_a_start_opens_no_data(put, tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(catalog, "SETTLING_SECONDS", (0, 0))
+    paths = [put(f"{n}\n", f"many/{n % 50}/{n}") for n in range(3000)]
+    assert len(jsonl(tmp_path / "many/*/*")) == 3000
+    assert len(list(cache.rglob("*"))) <= 12
+    with mock.patch.object(file_set, "File", side_effect=file_set.File) as opened:
+        assert len(jsonl(tmp_path / "many/*/*")) == 3000 and len(jsonl(paths[7])) == 1
+    assert not opened.called
+    assert read(jsonl(paths)) == list(range(3000))
+
+
+def test_an_edit_that_leaves_all_times_alone_is_noticed(put, monkeypatch):
+    """A file system with coarse times gives them to two writes in a row."""
+    monkeypatch.setattr(catalog, "SETTLING_SECONDS", (60, 60))
+    path, stat = put("1\n2\n"), os.stat
+    frozen = stat(path)
+    monkeypatch.setattr(
+        os, "stat", lambda at, **more: frozen if at == str(path) else stat(at, **more)
+    )
+    assert len(jsonl(path)) == 2
+    path.write_text("123\n")
+    os.utime(path, ns=(frozen.st_atime_ns, frozen.st_mtime_ns))
+    assert len(jsonl(path)) == 1
+
+
+def test_the_files_before_a_bad_one_keep_their_indexes(put, builds):
+    paths = [put("1\n", "a"), put("bad\n", "b")]
+    with pytest.raises(its.DataError):
+        jsonl(paths)
+    put("2\n", "b")
+    assert read(jsonl(paths)) == [1, 2] and builds.call_count == 3
+
+
+def test_entries_come_from_the_index_and_lie_inside_the_file(put, cache):
+    lines = [f"{n}\n".encode() for n in range(12_000)]
+    data = b"".join(lines)
+    files = jsonl(put(data))._recipe.plan.inventory
+    for wanted in [], [5], [9, 3, 3, 4], [11_999, 0]:
+        rows = files.entries(0, np.array(wanted, np.int64)).tolist()
+        assert [int(data[at : at + size]) for at, size, _ in rows] == wanted
+        for number, (at, size, digest) in zip(wanted, rows, strict=True):
+            assert xxhash.xxh3_64_intdigest(data[at : at + size], number) == digest
+    flip(next(cache.rglob("*.index")), 14)
+    assert files.entries(0, np.array([0]))[0, 1] <= 2
 
 
 def test_building_takes_little_memory(put):
@@ -119,7 +192,7 @@ def test_a_builder_that_is_killed_leaves_nothing_in_the_way(put, cache):
     with spawn(code, path) as builder:
         assert builder.stdout.readline() == "\n"
         builder.send_signal(signal.SIGKILL)
-    assert list(cache.rglob("*.tmp")) and not list(cache.rglob("index"))
+    assert list(cache.rglob("*.tmp")) and not list(cache.rglob("*.pack"))
     assert len(jsonl(path, on_error="skip")) == 50_001 and not list(cache.rglob("*.tmp"))
 
 
@@ -151,7 +224,7 @@ def test_workers_with_another_cache_build_their_own_index(put, tmp_path, monkeyp
         shutil.rmtree(theirs)
         with pipeline.iterate() as iterator:
             head, state = take(iterator, 150), iterator.state_dict()
-            assert head + list(iterator) == whole and list(theirs.rglob("index"))
+            assert head + list(iterator) == whole and list(theirs.rglob("*.pack"))
     assert list(restored(lanes(), state)) == whole[150:]
 
 

@@ -11,7 +11,7 @@ from email.utils import formatdate
 from itertools import pairwise
 from typing import Any
 
-from ...store import remote
+from ...store import clients, remote
 from .access import Stamp
 from .cache_entry import CacheEntry, Pages, split
 from .cache_folder import PAGE_BYTES, CacheFolder, cache_folder
@@ -25,7 +25,11 @@ _ENDPOINT_NAMES = "endpoint", "endpoint_url", "host", "port", "account_name", "a
 def cached(access: Any, listing: Listing, index: int) -> Any:
     """Put the listing's cache, if it has one, in front of the access to a remote file."""
     url = listing.public_locations[index]
-    if listing.cache is None or not remote.is_url(url.rpartition("::")[2]):
+    if listing.cache is None or not remote.is_url(url):
+        return access
+    *wrappers, scheme = clients.schemes(url)
+    # One of fsspec's own caches may give old bytes under a new version.
+    if scheme == "file" or any("cache" in wrapper for wrapper in wrappers):
         return access
     return CachedAccess(access, cache_folder(listing.cache), url)
 

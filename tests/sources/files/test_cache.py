@@ -9,6 +9,7 @@ import stat
 import subprocess
 import threading
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -134,6 +135,15 @@ def test_local_files_ignore_it(put, folder):
     paths = its.files(put("one\n"), cache_dir=folder)
     assert type(read(paths)[0]) is str
     assert read(paths.flat_map(its.read_lines)) == ["one"]
+    assert not folder.exists()
+
+
+def test_local_archives_and_urls_with_a_cache_of_fsspec_ignore_it(web, folder, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a", "one")
+    web.files["a"], options = b"one", {"simplecache": {"cache_storage": str(tmp_path / "copies")}}
+    assert read_all(f"zip://a::{tmp_path}/a.zip", folder) == b"one"
+    assert read_all(f"simplecache::{web.url}/a", folder, options=options) == b"one"
     assert not folder.exists()
 
 
@@ -283,17 +293,17 @@ def test_epochs_and_a_restore_on_s3_fetch_the_data_once(proxied_s3, folder):
     fs.pipe({f"{url}/{name}": CONTENT[at : at + MB] for name, at in [("a", 0), ("b", MB)]})
 
     def make(**cache):
-        records = its.read_records(f"{url}/*", 4096, storage_options=options, **cache)
+        records = its.read_records(f"{url}/*", 65536, storage_options=options, **cache)
         return records.shuffle(seed=1).repeat(2)
 
     expected = read(make())
     pipeline = make(cache_dir=folder)
     proxy.forget()
-    state = state_after(pipeline, 700)
+    state = state_after(pipeline, 40)
     assert proxy.bytes_sent <= 1.1 * 2 * MB
     proxy.forget()
     with restored(make(cache_dir=folder), state) as iterator:
-        assert list(iterator) == expected[700:]
+        assert list(iterator) == expected[40:]
     assert not data_requests(proxy)
 
 
@@ -303,7 +313,8 @@ def test_epochs_and_a_restore_on_s3_fetch_the_data_once(proxied_s3, folder):
 def test_a_replaced_file_is_not_served(proxied_s3, folder):
     url, options, proxy, fs = proxied_s3
     fs.pipe(f"{url}/a", b"old\n")
-    lines = its.read_lines(f"{url}/a", storage_options=options, cache_dir=folder)
+    options |= {"use_listings_cache": True}
+    lines = its.read_lines(f"{url}/*", storage_options=options, cache_dir=folder)
     assert read(lines) == ["old"]
     proxy.forget()
     assert read(lines) == ["old"]
@@ -387,6 +398,22 @@ def test_damage_is_mended(damage, site, folder):
             site.forget()
             assert file.access.read(0, len(SMALL))[0] == SMALL
             assert bool(site.bytes_sent) == is_fetched
+
+
+def test_damage_while_threads_read_changes_nothing(site, folder, monkeypatch):
+    monkeypatch.setattr(cache_folder, "PAUSE_SECONDS", 0)
+    draw = random.Random(2)
+    harms = flip, os.unlink, lambda path: shutil.rmtree(folder), lambda path: os.truncate(path, 9)
+    steps = [(draw.randrange(MB // 2), draw.randrange(1, 99_999), n % 16) for n in range(400)]
+
+    def step(at, size, harm):
+        if harm < len(harms):
+            with contextlib.suppress(OSError, IndexError):
+                harms[harm](sorted(folder.glob("*/*"))[at % 3])
+        return file.access.read(at, size)[0] == SMALL[at : at + size]
+
+    with opened(f"{site.url}/b", folder, 400_000) as file, ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(step, *zip(*steps, strict=True)))
 
 
 def test_an_entry_under_the_name_of_another_is_not_served(web, folder):

@@ -27,7 +27,7 @@ API = {
         f"read_jsonl(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
         "read_csv(paths, *, header=True, delimiter=None, quoting=None, "
         f"encoding='utf-8', {COMMON})": [],
-        f"read_parquet(paths, *, columns=None, {COMMON})": [],
+        f"read_parquet(paths, *, columns=None, {INDEXED}, {COMMON})": [],
         f"read_tfrecord(paths, *, {INDEXED}, {COMMON})": [],
         f"read_webdataset(paths, *, {INDEXED}, {COMMON})": [],
         f"read_records(paths, record_bytes, *, header_bytes=0, {COMMON})": [],

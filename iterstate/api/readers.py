@@ -222,6 +222,8 @@ def read_parquet(
     paths: Paths,
     *,
     columns: Sequence[str] | None = None,
+    indexed: bool = False,
+    index_dir: Folder = None,
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
@@ -234,7 +236,10 @@ def read_parquet(
         paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
         columns: The columns to read, or None for all. A name may be a nested field, such as
             "chat.role", or the key of a Hive-style folder, such as "label" for `label=0/`.
-        on_error: "raise" stops at a bad record. "skip" logs it and goes on.
+        indexed: Whether to read the files' footers now, so that `len`, a free `skip`, a full
+            `shuffle()`, and a `shuffle` or `shard` with `block="row_group"` work.
+        index_dir: The folder that keeps the footers. By default it is in the user's cache folder.
+        on_error: "raise" stops at a bad record. "skip" logs it and goes on, but not if `indexed`.
         max_record_bytes: The size above which a record counts as bad.
         storage_options: Options for the fsspec file system of a URL, such as keys or an endpoint.
         cache_dir: A folder in which to keep the bytes of remote files, as for `files`.
@@ -245,9 +250,11 @@ def read_parquet(
 
     Raises:
         ImportError: If the "parquet" extra is not installed.
-        ValueError: If `columns` is empty or repeats a name.
+        ValueError: If `columns` is empty or repeats a name, if `index_dir` is a URL or is given
+            without `indexed`, or if `indexed` is given with `on_error="skip"`.
         DataError: If a path matches no file. While iterating, if a column is missing, a file is
-            damaged, or a file has changed.
+            damaged, or a file has changed. With `indexed`, this call raises for a missing column, a
+            damaged footer and a compressed file.
 
     Example:
         >>> import iterstate as its
@@ -255,12 +262,19 @@ def read_parquet(
         >>> pyarrow.parquet.write_table(pyarrow.table({"x": [1, 2], "y": [3, 4]}), "a.parquet")
         >>> list(its.read_parquet("a.parquet", columns=["x"]))
         [{'x': 1}, {'x': 2}]
+        >>> len(its.read_parquet("a.parquet", indexed=True))
+        2
     """
-    from ..sources.formats import parquet
+    from ..sources.formats.parquet import reader, table
 
     paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
-    return build(parquet.Parquet, None, *common, columns=parquet.check_columns(columns))
+    columns = table.check_columns(columns)
+    if indexed:
+        from ..sources.formats.parquet.indexed import IndexedParquet
+
+        return build(IndexedParquet, None, index_dir, *common, columns=columns)
+    return _read(reader.Parquet, False, index_dir, *common, columns=columns)
 
 
 def read_tfrecord(

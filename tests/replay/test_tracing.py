@@ -88,6 +88,9 @@ SOURCES = {
     ),
     "windows": lambda folder: its.read_tokens(folder / "5.npy", length=2).map(lambda x: one(x[0])),
     "parquet": lambda folder: its.read_parquet(folder / "6.parquet").map(lambda x: one(x["id"])),
+    "indexed parquet": lambda folder: its.read_parquet(folder / "6.parquet", indexed=True).map(
+        lambda x: one(x["id"])
+    ),
     "files": lambda folder: its.files(folder / "[1-4].*").map(
         lambda path: one(100 * int(path.rpartition("/")[2][0]))
     ),

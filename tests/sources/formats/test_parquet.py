@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import iterstate as its
-from iterstate.sources.formats.parquet import Rows
+from iterstate.sources.formats.parquet.rows import Rows
 
 from ... import formats
 from ...support import assert_exact, plain, read, restored, state_after

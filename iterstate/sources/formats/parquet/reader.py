@@ -1,0 +1,159 @@
+"""Reading Parquet files in order."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ....engine import Change, Plan, RestoreRules
+from ....engine.blocks import Block, LazyBlock, Offsets, between, scaled
+from ...files.file import Damage, File
+from ...files.listing import listed_among
+from ...files.source import DataCheck, FilePosition
+from ..reader import BaseReader, Page, Reader, too_large
+from . import footer
+from .read_ahead import ChunkReader, drop_tail, expect_early
+from .rows import CONVERSION_ERRORS, MANY_ROWS, Rows, Runs, make_one
+from .table import NOT_PARQUET, Table, as_damage
+
+_PAGE_ROWS = 1024
+
+
+class BaseParquet(BaseReader):
+    """What the two readers of Parquet accept at a restore."""
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        if change.name != "columns":
+            return super().accept_change(change, rules)
+        # Whether a row is bad depends on its columns, so skipping may count in another way.
+        skips = self.node.recipe.settings["on_error"] == "skip"
+        effects = {"other_keys": True, "effect_on_held": "will keep the old columns"}
+        rules.accept_edit(self.node.recipe, change, shifts=skips, **effects)
+        return True
+
+
+class Parquet(BaseParquet, Reader):
+    """The cursor is a row group, and a row from its start. A page's records index `rows`."""
+
+    kind, unit = "read_parquet", "row"
+    rows: Rows
+    runs: Runs
+    step = 1  # A shard downstream wants only every so many rows.
+
+    @classmethod
+    def plan(cls, *arguments: Any, **settings: Any) -> Plan:
+        plan = super().plan(*arguments, **settings)
+        listing = plan.inventory.listing
+        if not listed_among(listing.patterns):  # Otherwise `files` has others to give.
+            listing.require_data(listing.outside_table)
+        return plan
+
+    def is_bookkeeping(self) -> bool:
+        return self.listing.paths[self.index] in self.listing.outside_table
+
+    def prepare(self, file: File, cursor: Any = None) -> None:
+        expect_early(file, self.config["columns"], cursor)
+
+    def prepare_to_resume(self, file: File, cursor: Any) -> None:
+        """Do nothing, as `prepare` has used the cursor."""
+
+    def scan(self, file: File, cursor: Any) -> Iterator[Page]:
+        if not file.size:
+            return
+        columns = self.config["columns"]
+        with contextlib.ExitStack() as stack:
+            with as_damage("offset 0"):
+                if file.compression():
+                    chunks, source, metadata = None, stack.enter_context(_unpacked(file)), None
+                else:
+                    chunks = ChunkReader(file, columns)
+                    source, metadata = chunks.source, chunks.metadata
+                table = Table(source, metadata, columns, self.listing, self.index)
+            yield from self.pages_of(table, chunks if file.remote else None, *(cursor or (0, 0)))
+
+    def pages_of(
+        self, table: Table, chunks: ChunkReader | None, first: int, skipped: int
+    ) -> Iterator[Page]:
+        metadata = table.metadata
+        row = sum(metadata.row_group(group).num_rows for group in range(first))
+        for group in range(first, metadata.num_row_groups):
+            count, at = metadata.row_group(group).num_rows, 0
+            if 0 < count <= skipped:
+                row, skipped = row + count, skipped - count
+                continue
+            with as_damage(f"row {row}"):
+                whole = bool(chunks and chunks.move_to(group))
+            for rows in table.decode(group, row, _PAGE_ROWS, whole):
+                start, at = max(at, skipped), at + len(rows)
+                if start < at:
+                    self.rows = rows.with_batch(rows.batch.slice(len(rows) - (at - start)))
+                    self.runs, clean = Runs(self.rows, _PAGE_ROWS), rows.batch.nbytes <= self.limit
+                    yield Page(
+                        (group, start), range(at - start), range(row + start, row + at), clean
+                    )
+            row, skipped = row + count, max(0, skipped - count)
+
+    def read(self, n: int) -> Block:
+        if n >= MANY_ROWS and (block := self.in_columns(n, range(n))) is not None:
+            return block
+        start = self.used
+        ahead = self.runs.ahead if start + n <= self.clean_records else range(0)
+        if start in ahead and ahead.step == 1:
+            self.used += n  # The rows are made already, as they are for most small reads.
+            return self.runs.made[start - ahead.start : self.used - ahead.start]
+        return super().read(n)
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
+        if len(offsets) >= MANY_ROWS and (block := self.in_columns(n, offsets)) is not None:
+            return block, n
+        self.step = offsets.step if isinstance(offsets, range) else 1
+        return super().read_selected(n, offsets)
+
+    def in_columns(self, n: int, offsets: Offsets) -> LazyBlock | None:
+        """Pass `n` rows of this page, and return those at `offsets` for `batch` to stack."""
+        if LazyBlock not in self.node.block_types or not self.advance_to_record():
+            return None
+        rows, start = self.rows, self.used
+        if start + n > self.clean_records or not rows.can_be_stacked:
+            return None
+        self.used += n
+        return LazyBlock(scaled(between(offsets, 0, n), 1, start), rows.make, rows.stack)
+
+    def parse(self, records: Sequence[int]) -> list[Any]:
+        try:
+            return self.runs.get(records, self.step)
+        except CONVERSION_ERRORS as error:
+            self.set_page(self.page._replace(clean=False))  # From here on, go row by row.
+            raise ValueError from error
+
+    def parse_one(self, record: int) -> Any:
+        if self.rows.batch.slice(record, 1).nbytes > self.limit:
+            return too_large(self.limit)
+        return make_one(self.rows, record, self.listing.public_paths[self.index])
+
+    def seek(self, index: int, at: FilePosition | None, check: DataCheck) -> None:
+        if not at or not at.sample.startswith(footer.DIGEST_PREFIX):
+            return super().seek(index, at, check)
+        # The indexed reader has saved a count of rows, and the digest of the footer.
+        self.go_to(index, (0, at.used), at.used)
+        check.compare_samples(
+            [at.name], [at.sample], [footer.digest(footer.read_ending(self.open()))]
+        )
+        if check.has_other_contents:
+            check.add_to_warning(
+                f"Reading goes on after its first {at.used} rows, so rows are lost or repeated if "
+                "you removed or added any among those"
+            )
+            self.go_to(index, None, 0, at.used)
+            self.open()
+
+
+@contextlib.contextmanager
+def _unpacked(file: File) -> Iterator[Any]:
+    """Yield a temporary copy of a compressed file, as Parquet is read from its end."""
+    drop_tail(file)
+    if file.stream().read(4) not in (b"PAR1", b"PARE"):  # Do not fill the disk to find that out.
+        raise Damage(f"offset 0: {NOT_PARQUET} (it does not start as one)")
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(file.chunks())
+        yield copy

@@ -1,0 +1,238 @@
+"""Rows that are held in columns, and making dicts or a batch of just those that are asked for."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from ....engine.blocks import Positions, as_positions
+from ....errors import DataError, need, quoted
+from ..reader import Bad
+
+Indices: TypeAlias = Any  # A range, a list or an array of int64.
+
+# A call of pyarrow pays only for this many rows. Fewer are made together with their neighbours.
+MANY_ROWS = 16
+CONVERSION_ERRORS = ValueError, OverflowError, NotImplementedError
+# The Arrow types that `stack` takes, with their dtype and the one that `batch` gives their values.
+_NUMBERS = {
+    **{name: (name, "int64") for name in ("int8", "int16", "int32", "int64")},
+    **{name: (name, "int64") for name in ("uint8", "uint16", "uint32")},
+    "float": ("float32", "float64"),
+    "double": ("float64", "float64"),
+}
+_STACKED_TYPES = {*_NUMBERS, "bool", "string", "large_string", "binary", "large_binary"}
+
+
+class RowSource(Protocol):
+    """Rows that can be reached by their indices."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def stacked_types(self) -> Any:
+        """The names and types of the columns if `stack` takes them, and otherwise None."""
+
+    def make(self, indices: Indices) -> list[Any]:
+        """Return new dicts, as pyarrow's `to_pylist` gives them."""
+
+    def stack(self, indices: Indices) -> dict[str, Any]:
+        """Return what `batch` would make of these rows."""
+
+
+class Rows:
+    """The rows of a record batch. `constants` are added to each, whose keys then follow `order`."""
+
+    def __init__(self, batch: Any, constants: dict[str, Any], order: list[str] | None) -> None:
+        self.batch, self.constants, self.order = batch, constants, order or []
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def with_batch(self, batch: Any) -> "Rows":
+        return Rows(batch, self.constants, self.order)
+
+    def make(self, indices: Indices) -> list[Any]:
+        if not self.batch.num_columns:
+            return [dict(self.constants) for _ in indices]
+        rows: list[Any] = _select(self.batch, indices).to_pylist()
+        if not self.constants:
+            return rows
+        rows = [row | self.constants for row in rows]
+        return [{name: row[name] for name in self.order if name in row} | row for row in rows]
+
+    @functools.cached_property
+    def stacked_types(self) -> Any:
+        columns = self.batch.columns
+        types = [str(column.type) for column in columns]
+        if self.constants or any(column.null_count for column in columns):
+            return None
+        return (self.batch.schema.names, types) if _STACKED_TYPES.issuperset(types) else None
+
+    @functools.cached_property
+    def can_be_stacked(self) -> bool:
+        """Whether all values are plain numbers or valid text, so that `stack` cannot fail."""
+        try:
+            return bool(self.stacked_types) and not self.batch.validate(full=True)
+        except ValueError:
+            return False
+
+    @functools.cached_property
+    def stackers(self) -> dict[str, Callable[[Any], Any]]:
+        return dict(zip(self.batch.schema.names, map(_stacker, self.batch.columns), strict=True))
+
+    def stack(self, indices: Indices) -> dict[str, Any]:
+        chosen = _as_index(indices)
+        return {name: stacker(chosen) for name, stacker in self.stackers.items()}
+
+    def oversized(self, limit: int, start: int, stop: int) -> Iterator[int]:
+        """Yield the indices from `start` to `stop` of the rows that are larger than `limit`."""
+        if start < stop and self.batch.slice(start, stop - start).nbytes > limit:
+            if (middle := (start + stop) // 2) == start:
+                yield start
+            else:
+                yield from self.oversized(limit, start, middle)
+                yield from self.oversized(limit, middle, stop)
+
+    def only(self, indices: Positions) -> list["Rows"]:
+        """Return a copy of some rows, which does not keep the memory of the others."""
+        try:
+            return [self.with_batch(self.batch.take(_arrow_indices(indices)))]
+        except NotImplementedError:
+            return [self.with_batch(self.batch.slice(index, 1)) for index in indices.tolist()]
+
+
+class Gathered:
+    """The rows of several sources. `order` has the index of each among all of theirs, end to end.
+
+    Each read takes its rows straight from the sources, so a shuffled order costs no second copy.
+    """
+
+    def __init__(self, sources: Sequence[RowSource], order: Positions) -> None:
+        self.sources, self.order = sources, order
+        self.starts = np.array([0, *accumulate(map(len, sources))])
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    @functools.cached_property
+    def stacked_types(self) -> Any:
+        types = self.sources[0].stacked_types
+        return types if types and all(one.stacked_types == types for one in self.sources) else None
+
+    def make(self, indices: Indices) -> list[Any]:
+        parts, places = self.split(indices)
+        return _joined([source.make(part) for source, part in parts], places)  # type: ignore[no-any-return]
+
+    def stack(self, indices: Indices) -> dict[str, Any]:
+        parts, places = self.split(indices)
+        batches = [source.stack(part) for source, part in parts]
+        return {name: _joined([batch[name] for batch in batches], places) for name in batches[0]}
+
+    def split(self, indices: Indices) -> tuple[list[tuple[RowSource, Positions]], Positions | None]:
+        """Return the rows that each source gives, and where among those each index is found."""
+        rows = self.order[_as_index(indices)]
+        if len(self.sources) == 1 or not len(rows):
+            return [(self.sources[0], rows)], None
+        numbers, places = self.starts.searchsorted(rows, "right") - 1, None
+        rows = rows - self.starts[numbers]
+        if (numbers[1:] < numbers[:-1]).any():
+            by_source, places = np.argsort(numbers, kind="stable"), np.empty_like(rows)
+            numbers, rows = numbers[by_source], rows[by_source]
+            places[by_source] = np.arange(len(rows))
+        edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(rows)]
+        spans = pairwise(edges)
+        return [(self.sources[numbers[start]], rows[start:stop]) for start, stop in spans], places
+
+
+class Runs:
+    """Makes rows up to `most` at a time, for a reader that asks for a few, each after the last."""
+
+    def __init__(self, rows: RowSource, most: int) -> None:
+        self.rows, self.most = rows, most
+        self.ahead, self.made = range(0), list[Any]()  # Rows that were made early.
+
+    def get(self, indices: Sequence[int], step: int = 1) -> list[Any]:
+        """Return some rows. Every `step`-th row may be wanted next."""
+        if not indices:
+            return []
+        first, ahead = indices[0], self.ahead
+        if first not in ahead:
+            if len(indices) >= min(MANY_ROWS, self.most):
+                return self.rows.make(indices)
+            ahead = range(first, len(self.rows), step)[: self.most]
+            self.ahead, self.made = ahead, self.rows.make(ahead)
+        if len(indices) == 1:
+            return [self.made[ahead.index(first)]]
+        if ahead.step == 1 and type(indices) is range:
+            rows = self.made[first - ahead.start : indices.stop - ahead.start : indices.step]
+            return rows if len(rows) == len(indices) else rows + self.get(indices[len(rows) :])
+        if all(map(ahead.__contains__, indices)):
+            return [self.made[ahead.index(index)] for index in indices]
+        return self.rows.make(indices)
+
+
+def make_one(rows: RowSource, index: int, path: str) -> Any:
+    """Return a row of the file at `path`, or a `Bad` that says what is wrong with it."""
+    try:
+        return rows.make(range(index, index + 1))[0]
+    except (UnicodeDecodeError, OverflowError) as error:
+        return Bad(f"a value is invalid ({error})")
+    except (ValueError, NotImplementedError) as error:  # Such as an unknown time zone.
+        raise DataError(f"{quoted(path)} has values that cannot be converted: {error}")
+
+
+def _as_index(indices: Indices) -> Any:
+    """Return an index for NumPy, which is a slice if the rows are consecutive."""
+    if type(indices) is range and indices.step == 1:
+        return slice(indices.start, indices.start + len(indices))
+    chosen = indices if type(indices) is np.ndarray else as_positions(indices)
+    if not (count := len(chosen)):
+        return slice(0, 0)
+    first = chosen.item(0)
+    if chosen.item(-1) - first == count - 1 and (count < 3 or (np.diff(chosen) == 1).all()):
+        return slice(first, first + count)
+    return chosen
+
+
+def _arrow_indices(indices: Positions) -> Any:
+    arrow = need("pyarrow", "parquet")  # Its function `array` would import pandas.
+    buffers = [None, arrow.py_buffer(np.ascontiguousarray(indices, np.int64))]
+    return arrow.Array.from_buffers(arrow.int64(), len(indices), buffers)
+
+
+def _select(batch: Any, indices: Indices) -> Any:
+    if type(chosen := _as_index(indices)) is slice:
+        return batch.slice(chosen.start, chosen.stop - chosen.start)
+    try:
+        return batch.take(_arrow_indices(chosen))
+    except NotImplementedError:  # Some types, such as string_view, can only be sliced.
+        slices = [batch.slice(index, 1) for index in chosen.tolist()]
+        return need("pyarrow", "parquet").Table.from_batches(slices)
+
+
+def _stacker(column: Any) -> Callable[[Any], Any]:
+    """Return a function from a result of `_as_index` to the batch of those values."""
+    if (kind := str(column.type)) in _NUMBERS:
+        stored, stacked = _NUMBERS[kind]
+        values = np.frombuffer(column.buffers()[1], stored, column.offset + len(column))
+        values = values[column.offset :]
+        return lambda chosen: values[chosen].astype(stacked, copy=type(chosen) is slice)
+
+    def as_list(chosen: Any) -> Any:
+        part = column[chosen] if type(chosen) is slice else column.take(_arrow_indices(chosen))
+        return np.array(part.to_pylist()) if kind == "bool" else part.to_pylist()
+
+    return as_list
+
+
+def _joined(parts: list[Any], places: Positions | None) -> Any:
+    """Return the items of some arrays or lists, in the order of `places` if there are any."""
+    if len(parts) == 1:
+        return parts[0]
+    if type(parts[0]) is np.ndarray:
+        return np.concatenate(parts)[slice(None) if places is None else places]
+    items = list(chain.from_iterable(parts))
+    return items if places is None else list(map(items.__getitem__, places.tolist()))

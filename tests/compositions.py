@@ -129,6 +129,15 @@ def full_shuffle(p, n):
     return p.shuffle(buffer=None if p._recipe.indexed else 1000, seed=n, reshuffle=True)
 
 
+def block_shuffle(p, n):
+    """Permute blocks. If there are enough, deal them out, and shuffle the share again."""
+    if not p._recipe.indexed:
+        return full_shuffle(p, n)
+    if n % 2 and len(p) > n + 1:
+        p = p.shuffle(block=n + 1, window=1, reshuffle=True).repeat(2).shard(1, 2, block=n + 1)
+    return p.shuffle(block=n + 1, window=n, seed=n, reshuffle=True)
+
+
 # For each stage: how to add it, and its model on a list. A random one has no model.
 # `fast` holds speed settings for a map.
 STAGES = {
@@ -170,6 +179,12 @@ STAGES = {
         lambda p, n, _: p.shard(n - 1, n, fill=wrap(7)),
         lambda xs, n: [c[-1] if len(c) == n else wrap(7) for c in chunks(xs, n)],
     ),
+    "block shard": (  # After the concat, blocks count from the start, and there are enough.
+        lambda p, n, _: its.concat(its.range(2 * n).map(wrap), p).shard(n // 2, n, block=2),
+        lambda xs, n: [
+            x for c in chunks([*map(wrap, range(2 * n)), *xs], 2)[n // 2 :: n] for x in c
+        ],
+    ),
     "batch": (
         lambda p, n, _: p.batch(n, collate=total, drop_remainder=n % 2),
         lambda xs, n: [total(c) for c in chunks(xs, n) if len(c) == n or not n % 2],
@@ -199,6 +214,7 @@ STAGES = {
     "apply": (lambda p, n, _: p.apply(Delay, n), lambda xs, n: [wrap(n), *xs][:-1]),
     "cache": (lambda p, n, _: p.cache(), lambda xs, n: xs),
     "shuffle": (lambda p, n, _: full_shuffle(p, n), None),
+    "block shuffle": (lambda p, n, _: block_shuffle(p, n), None),
     "buffer": (lambda p, n, _: p.shuffle(buffer=n, reshuffle=n % 2), None),
     "replay": (lambda p, n, _: p.shuffle(buffer=2 * n, reshuffle=True, save="replay"), None),
 }
@@ -245,10 +261,8 @@ def zipped(a, b):
 def build(recipe, folder, speed=0, top=True):
     """`speed` picks workers, executors and prefetch, none of which may change anything."""
     kind, n, parts, chain = recipe
-    if "shuffle" in dict(chain):  # A full shuffle needs what comes before it to stay indexed.
-        last = max(i for i, (name, _) in enumerate(chain) if name == "shuffle")
-    else:
-        last = -1
+    # A full or a block shuffle needs what comes before it to stay indexed.
+    last = max((i for i, (name, _) in enumerate(chain) if "shuffle" in name), default=-1)
     a, b = [build(part, folder, speed * (last < 0), False) for part in parts] or (None, None)
     if "mix" in kind:
         a, b = (led_by_zero(p) if "repeat(count=None)" in repr(p) else p for p in (a, b))

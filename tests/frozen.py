@@ -142,6 +142,11 @@ PIPELINES = {
     "read_tokens windows": lambda: (
         its.read_tokens(DATA / "tokens", length=5, stride=4).shuffle().map(np.ndarray.tolist)
     ),
+    "block shuffle": lambda: numbers().shuffle(block=3, window=4),
+    "block shard": lambda: numbers().shard(1, 2, block=3),
+    "shuffled block shard": lambda: (
+        numbers().shuffle(block=3, window=1).repeat(2).shard(1, 3, block=3)
+    ),
     "read_jsonl buffer": lambda: its.read_jsonl(DATA / "rows.jsonl.*").shuffle(buffer=5),
     "read_records gzip": lambda: its.read_records(DATA / "rows.jsonl.gz", 1).take(20),
     "read_lines indexed": lambda: its.read_lines(DATA / "utf-16.txt", **INDEXED),
@@ -204,6 +209,9 @@ ORDERS = {
         "shuffle of 4096": lambda seed: its.range(4096).shuffle(seed=seed),
         "shuffle of 4097": lambda seed: its.range(4097).shuffle(seed=seed),
         "shuffle of 10**12": lambda seed: its.range(10**12).shuffle(seed=seed),
+        "blocks in small windows": lambda seed: its.range(99).shuffle(block=2, window=2, seed=seed),
+        "blocks in windows of 4096": lambda seed: its.range(8192).shuffle(block=64, seed=seed),
+        "blocks of 10**12": lambda seed: its.range(10**12 + 1).shuffle(block=256, seed=seed),
         "buffer": lambda seed: its.range(12).shuffle(buffer=5, seed=seed),
         "random_map": lambda seed: its.range(2).random_map(raw, seed=seed),
     }.items()

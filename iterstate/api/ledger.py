@@ -296,7 +296,7 @@ def _place(position: int, stage: SavedStage) -> int:
     """
     while len(stage.inputs) == 1 and not stage.role.has_lanes:
         if stage.role.is_shard:
-            return stage.inputs[0].position
+            return 0 if stage.role.has_blocks else stage.inputs[0].position  # Any place will do.
         (stage,) = stage.inputs
     return position
 

@@ -13,6 +13,8 @@ from ..engine.iterator import Iterator
 from ..engine.recipe import ENDLESS, HasRecipe, make_recipe
 from ..errors import warn
 from ..stages.batch import Batch
+from ..stages.block_shard import BlockShard
+from ..stages.block_shuffle import BlockShuffle
 from ..stages.bucket import Bucket
 from ..stages.cache import Cache
 from ..stages.enumerate import Enumerate
@@ -368,15 +370,21 @@ class Pipeline(HasRecipe, Generic[T]):
         self,
         *,
         buffer: int | None = None,
+        block: int | Literal["row_group"] | None = None,
+        window: int | None = None,
         seed: int = 0,
         reshuffle: bool | None = None,
         save: Literal["contents", "replay"] = "contents",
     ) -> Pipeline[T]:
-        """Shuffle the elements: all of them, or within a sliding buffer.
+        """Shuffle the elements: all of them, block by block, or within a sliding buffer.
 
         Args:
             buffer: How many elements to hold and draw from, which works for any pipeline. None
                 permutes the whole of an indexed pipeline, and holds no elements.
+            block: Cut an indexed pipeline into blocks of so many consecutive elements, or with
+                "row_group" into the row groups of indexed Parquet. The blocks are permuted, and
+                then the elements of each window. That takes few, large reads from a bucket.
+            window: How many blocks have their elements permuted together. The default is 64.
             seed: The seed of the order.
             reshuffle: Whether each epoch, and each pass of a later `repeat`, has a new order. By
                 default it has, and a `skip` that follows is refused, as a split would leak.
@@ -388,7 +396,8 @@ class Pipeline(HasRecipe, Generic[T]):
 
         Raises:
             ValueError: If `buffer` is below 1, or if there is none and the pipeline is endless or
-                not indexed, or `save` is not "contents".
+                not indexed, or `save` is not "contents". If `block` is given with `buffer`, or
+                `window` without `block`.
 
         Example:
             >>> import iterstate as its
@@ -396,11 +405,21 @@ class Pipeline(HasRecipe, Generic[T]):
             >>> shuffled == list(range(100)), sorted(shuffled) == list(range(100))
             (False, True)
         """
+        if block is None and window is not None:
+            raise ValueError("window counts blocks, so it needs block, as in shuffle(block=256)")
         if buffer is not None:
+            if block is not None:
+                raise ValueError(
+                    "give block or buffer. For both, write shuffle(block=...).shuffle(buffer=...)"
+                )
             stage = ReplayedBuffer if save == "replay" else StoredBuffer
             return self.apply(stage, buffer, seed, reshuffle, save)
         if save != "contents":
             raise ValueError(f"save={save!r} needs a buffer: a full shuffle stores no elements")
+        if block is not None:
+            return self.apply(
+                BlockShuffle, seed, reshuffle, block, 64 if window is None else window
+            )
         return self.apply(Shuffle, seed, reshuffle)
 
     def repeat(self, count: int | None = None) -> Pipeline[T]:
@@ -478,7 +497,13 @@ class Pipeline(HasRecipe, Generic[T]):
         return self.apply(Enumerate)
 
     def shard(
-        self, index: int, count: int, *, drop_remainder: bool = False, fill: Any = ...
+        self,
+        index: int,
+        count: int,
+        *,
+        block: int | Literal["row_group"] = 1,
+        drop_remainder: bool = False,
+        fill: Any = ...,
     ) -> Pipeline[T]:
         """Keep one rank's share of the elements.
 
@@ -488,6 +513,8 @@ class Pipeline(HasRecipe, Generic[T]):
         Args:
             index: Which shard to keep, from 0. It is usually the rank.
             count: The number of shards. It is usually the world size.
+            block: Deal out blocks of so many consecutive elements, or with "row_group" the row
+                groups of indexed Parquet, so that each byte is fetched by one shard alone.
             drop_remainder: Whether to drop the last few elements so that all shards are equally
                 long.
             fill: An element, such as a masked example, with a copy of which a short shard ends, so
@@ -495,11 +522,11 @@ class Pipeline(HasRecipe, Generic[T]):
                 stages get it like any other element. By default there is none.
 
         Returns:
-            A pipeline of the elements at `index`, `index + count`, and so on.
+            A pipeline of the elements, or of the blocks, at `index`, `index + count`, and so on.
 
         Raises:
-            ValueError: Unless `0 <= index < count`, or if both `drop_remainder` and `fill` are
-                given.
+            ValueError: Unless `0 <= index < count`, or if more than one of `block`,
+                `drop_remainder` and `fill` is given, or if a pass has fewer blocks than shards.
 
         Example:
             >>> import iterstate as its
@@ -507,7 +534,11 @@ class Pipeline(HasRecipe, Generic[T]):
             ([0, 3, 6], [0, 3])
             >>> list(its.range(7).shard(1, 3, fill=-1))
             [1, 4, -1]
+            >>> list(its.range(7).shard(0, 3, block=2))
+            [0, 1, 6]
         """
+        if isinstance(block, str) or checks.whole("block", block, 1) > 1:
+            return self.apply(BlockShard, index, count, drop_remainder or fill is not ..., block)
         if fill is not ...:
             return self.apply(FilledShard, index, count, drop_remainder, fill)
         return self.apply(Shard, index, count, drop_remainder)

@@ -100,6 +100,18 @@ class Permutation:
             outside = outside[again >= self.length]
         return values
 
+    def index(self, value: int) -> int:
+        """Return the position at which `value` is found."""
+        if self.sorted is not None:
+            return int(np.flatnonzero(self.sorted == value)[0])
+        rows, columns = np.array([value >> self.bits]), np.array([value & self.sides[1] - 1])
+        while True:
+            for turn in reversed(range(0, _ROUNDS, 2)):
+                columns ^= self._shift(turn + 1, rows)
+                rows = (rows - self._shift(turn, columns)) % self.sides[0]
+            if (position := int(rows[0]) << self.bits | int(columns[0])) < self.length:
+                return position
+
     def _look_up(self, value: int) -> int:
         """What `_encrypt`, and the walk back into range, do to one position."""
         a, b, c, d, e, f = self.tables

@@ -6,15 +6,23 @@ with what one read returns, which blocks.py is about.
 
 from __future__ import annotations
 
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any, Final, Literal, TypeAlias
 
 import numpy as np
+import xxhash
 
 from .blocks import Positions
+from .draws import Permutation
 
 ROW_GROUP: Final = "row_group"
 
 BlockSize: TypeAlias = int | Literal["row_group"]  # What a user gives as `block`.
+
+# Lanes permute the same blocks in the same way, and share the result while any of them uses it.
+_permuted: weakref.WeakValueDictionary[Any, Blocks] = weakref.WeakValueDictionary()
 
 
 class Blocks:
@@ -35,6 +43,11 @@ class Blocks:
     def from_sizes(sizes: Any) -> Blocks:
         return _Listed(np.append(0, np.cumsum(sizes, dtype=np.int64)))
 
+    @staticmethod
+    def of_passes(of_pass: Callable[[int], Blocks], count: int) -> Blocks:
+        """Join the blocks of `count` passes, which all have as many blocks and elements."""
+        return _Passes(of_pass, count) if count and of_pass(0).count else Blocks.from_sizes([])
+
     def starts(self, numbers: Any) -> Any:
         """Return the position at which each block begins. The number `count` gives the length."""
         raise NotImplementedError
@@ -45,6 +58,25 @@ class Blocks:
 
     def sizes(self, numbers: Any) -> Any:
         return self.starts(numbers + 1) - self.starts(numbers)
+
+    def sizes_from(self, position: int, limit: int) -> Positions:
+        """Return the sizes of up to `limit` blocks, of which the first is cut at `position`."""
+        first = self.numbers(min(position, self.length))
+        edges = self.starts(np.arange(first, min(first + limit, self.count) + 1))
+        edges[0] = position
+        return np.asarray(edges[1:] - edges[:-1])
+
+    def permuted(self, order: Permutation) -> Blocks:
+        """Return the blocks in the order in which `order` lists their numbers."""
+        return Blocks.from_sizes(self.sizes(order[np.arange(self.count)]))
+
+    def every(self, index: int, count: int) -> Blocks:
+        """Return the blocks with the numbers `index`, `index + count` and so on."""
+        return Blocks.from_sizes(self.sizes(np.arange(index, self.count, count)))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.starts(np.arange(self.count + 1)).tobytes())
 
 
 class _Regular(Blocks):
@@ -61,6 +93,15 @@ class _Regular(Blocks):
         is_after = positions >= (self.short + 1) * self.size - self.missing
         return (positions + is_after * self.missing) // self.size
 
+    def permuted(self, order: Permutation) -> Blocks:
+        return _Regular(self.length, self.size, order.index(self.short)) if self.missing else self
+
+    def every(self, index: int, count: int) -> Blocks:
+        length = len(range(index, self.count, count)) * self.size
+        if self.missing and self.short % count == index:
+            return _Regular(length - self.missing, self.size, self.short // count)
+        return Blocks.regular(length, self.size)
+
 
 class _Listed(Blocks):
     def __init__(self, edges: Positions) -> None:
@@ -72,3 +113,31 @@ class _Listed(Blocks):
     def numbers(self, positions: Any) -> Any:
         found = self.edges.searchsorted(positions, side="right") - 1
         return int(found) if isinstance(positions, int) else found
+
+    def permuted(self, order: Permutation) -> Blocks:
+        if (found := _permuted.get(key := (self.digest, order.key))) is None:
+            found = _permuted[key] = super().permuted(order)
+        return found
+
+
+class _Passes(Blocks):
+    def __init__(self, of_pass: Callable[[int], Blocks], passes: int) -> None:
+        self.of_pass, self.first, self.passes = of_pass, of_pass(0), passes
+        self.count, self.length = passes * self.first.count, passes * self.first.length
+
+    def starts(self, numbers: Any) -> Any:
+        passes, inside = np.divmod(np.atleast_1d(numbers), self.first.count)
+        found = passes * self.first.length + self._look_up("starts", passes, inside)
+        return int(found[0]) if isinstance(numbers, int) else found
+
+    def numbers(self, positions: Any) -> Any:
+        passes, inside = np.divmod(np.atleast_1d(positions), self.first.length)
+        found = passes * self.first.count + self._look_up("numbers", passes, inside)
+        return int(found[0]) if isinstance(positions, int) else found
+
+    def _look_up(self, method: str, passes: Positions, inside: Positions) -> Positions:
+        out, order = np.zeros_like(inside), np.argsort(passes, kind="stable")
+        for part in np.split(order, np.flatnonzero(np.diff(passes[order])) + 1):
+            if len(part) and (number := int(passes[part[0]])) < self.passes:
+                out[part] = getattr(self.of_pass(number), method)(inside[part])
+        return out

@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
+
+from ..errors import MismatchError
 from ..store import trees
 from . import history
 from .blocks import Block, LazyBlock, Offsets, Pattern, Patterned, Positions, between
@@ -191,10 +194,26 @@ class Node:
         return LazyBlock(items, make, None, lambda n: (recipe, start + n, *save_after(n)))
 
     def blocks(self, block: BlockSize) -> Blocks:
-        """Where the blocks lie, if the recipe has a finite length."""
-        if self.recipe.plan.block == block:
-            return cast(Blocks, self.stage.blocks(block))
+        """Where the blocks of a block shuffle or a block shard lie, if the stream is finite."""
+        if self.recipe.edge_source(block):
+            source = self.inputs[0] if self.recipe.keeps_order else self.stage
+            return cast(Blocks, source.blocks(block))
+        if self.recipe.length is None:
+            raise MismatchError(
+                f"files were added or removed, so the length of {self.recipe.label}, is not known "
+                "in this pass, and its blocks cannot be found. Put the files back and restore"
+            )
         return Blocks.regular(self.recipe.length, int(block))
+
+    def next_blocks(self, block: BlockSize, limit: int) -> Positions:
+        """The sizes of up to `limit` of the next blocks. There are none only at the end."""
+        if self.ended:
+            return np.empty(0, np.int64)
+        if not self.recipe.edge_source(block):
+            return self.blocks(block).sizes_from(self.position, limit)
+        self.cached_snapshot = None
+        source = self.inputs[0] if self.recipe.keeps_order else self.stage
+        return cast(Positions, source.next_blocks(block, limit))
 
     def _checked(self, block: Block) -> Block:
         """The block in a type that its reader takes, and timed if it is lazy."""

@@ -211,6 +211,23 @@ class Recipe(NamedTuple):
         only_orders = (plan.random or self.role.has_lanes) and not self.functions.given
         return not (self.one_to_one or plan.ignores_values or (plan.kind and only_orders))
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether each of its elements stands for the input at the same position."""
+        return self.plan.speed_only or (self.role.keeps_positions and self.one_to_one)
+
+    def edge_source(self, block: BlockSize) -> Recipe | None:
+        """The nearest stage that sets the edges of blocks. None means they count from the start.
+
+        A repeat begins a new block with each pass, if the length of a pass is known.
+        """
+        while self.keeps_order:
+            self = self.inputs[0]
+        if not self.role.repeats:
+            return self if self.plan.block == block else None
+        is_known = isinstance(block, int) and self.inputs[0].length not in (None, ENDLESS)
+        return self if is_known or self.inputs[0].edge_source(block) else None
+
     def has(self, flag: Flag) -> bool:
         """Whether the plan of this stage, or of any upstream, has `flag` set."""
         return any(getattr(recipe.plan, flag) for recipe in self.walk(every_lane=True))

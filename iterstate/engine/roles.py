@@ -50,6 +50,7 @@ class Role:
     # What it does with their order.
     shuffles = False
     is_sampler = False  # It picks its input's elements by position: a shard or a full shuffle.
+    has_blocks = False  # It is a sampler that picks whole blocks.
     reorders = False  # Data that is added at a source's end may come out before older data.
     cuts = False  # It gives only the start of its input, or only the rest.
     repeats = False

@@ -191,6 +191,13 @@ class Stage:
         """
         return Blocks.regular(self._iterstate_node.recipe.length, int(block))
 
+    def next_blocks(self, block: BlockSize, limit: int) -> Positions:
+        """Return the sizes of up to `limit` of the blocks that come next, and none only at the end.
+
+        A block shard asks a stage that sets `Plan.block`. By default they are those of `blocks`.
+        """
+        return self.blocks(block).sizes_from(self._iterstate_node.position, limit)
+
     # For stages that read ahead, open inputs as they go, or accept changes.
 
     def save_upstream(self) -> list[Snapshot]:

@@ -7,6 +7,7 @@ import numpy as np
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
+from ..engine.edges import Blocks, BlockSize
 from ..engine.recipe import ENDLESS
 from ..engine.stats import counts
 
@@ -29,7 +30,8 @@ class Repeat(Stage):
     @property
     def pass_length(self) -> Any:
         length = self.upstream.recipe.length
-        return None if length in (0, ENDLESS) else length
+        is_fixed = self.inner.length is not None  # Else the next pass may have another.
+        return length if is_fixed and length not in (0, ENDLESS) else None
 
     @property
     def keeps_older_order(self) -> bool:
@@ -105,6 +107,22 @@ class Repeat(Stage):
         if len(passes := np.unique(numbers).tolist()) <= _MAX_OPEN_PASSES // 2:
             for number in passes:
                 self.indexed_pass(number).expect(offsets[numbers == number])
+
+    def blocks(self, block: BlockSize) -> Blocks:
+        def of_pass(number: int) -> Blocks:
+            node = self.indexed_pass(number) if self.inner.may_be_random else self.upstream
+            return node.blocks(block)
+
+        return Blocks.of_passes(of_pass, int(self.count))
+
+    def next_blocks(self, block: BlockSize, limit: int) -> Positions:
+        empty_passes = list[int]()
+        while self.number < self.count:
+            if len(sizes := self.upstream.next_blocks(block, limit)):
+                return sizes
+            if not self.next_pass(empty_passes):
+                break
+        return np.empty(0, np.int64)
 
     def indexed_pass(self, number: int) -> Node:
         passes = self.indexed_passes

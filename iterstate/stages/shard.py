@@ -63,6 +63,12 @@ class Shard(Stage):
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         refuse_other_shard(rules.name(self.node.recipe), change, "index", "count")
+        if change.name in ("block", "_keeps_edges") and None in (change.saved, change.present):
+            before = "whole blocks" if change.present is None else "single elements"
+            raise MismatchError(
+                f"{rules.name(self.node.recipe)} was saved as it dealt out {before}. Set block as "
+                "it was to resume"
+            )
         if change.name == "fill":
             before = "another" if change.present else "a"
             raise MismatchError(
@@ -84,6 +90,8 @@ class Shard(Stage):
     def reshard(cls, recipe: Recipe, ranks: RankStates, rules: RestoreRules) -> SavedStage | None:
         if recipe.inputs[0].shards or ranks[0].settings["count"] == recipe.settings["count"]:
             return None
+        if block := ranks[0].settings.get("block"):
+            raise rules.refusal(recipe, Change("block", block, 1))
         shards = one_per_shard(ranks, "index", "count")
         furthest = max(shards, key=lambda saved: saved.inputs[0].position)
         stream = furthest.inputs[0]
@@ -182,5 +190,5 @@ def _share_of(total: int, index: int, count: int, drop_remainder: bool) -> int:
     return total // count + (not drop_remainder and total % count > index)
 
 
-class _ShardRole(Role, kinds=["shard"]):
+class ShardRole(Role, kinds=["shard"]):
     is_shard = is_sampler = is_stateless = True

@@ -75,6 +75,22 @@ class Siblings:
                 "overlap. Put it back to resume, and make the change at a later checkpoint"
             )
 
+    def check_changed_blocks(self) -> None:
+        """The same for shards of whole blocks, whose edges must not move once any has begun."""
+        saved, recipe = self.saved, self.node.recipe
+        present = to_saved(self.node.inputs[0].snapshot())
+        if recipe.inputs[0].indexed and _listed(saved) == _listed(present):
+            return
+        if any(map(_has_begun, [saved, *(shard for shard, _ in self.shards)])):
+            raise MismatchError(
+                f"{self.rules.outcome.warnings[0]}. {self.rules.name(recipe).capitalize()} has "
+                "begun to deal out the blocks of the old data, so the shards would overlap. Put it "
+                "back to resume, and change it where an epoch begins. Whole files can be added or "
+                "removed at any time"
+            )
+        if self.count > 1:
+            self.check_changed_data()
+
     def stood_together(self, exactly: bool) -> bool:
         """Whether all shards stood in one pass of their repeats, or `exactly` at one position."""
         places, indices = set(), set()

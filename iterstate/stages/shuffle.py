@@ -75,18 +75,26 @@ class Shuffle(IndexedSource):
 
     @classmethod
     def plan(cls, upstream: Recipe, seed: int, reshuffle: bool | None) -> Plan:
+        cls.check_input(upstream, "full shuffle")
+        return cls.plan_order(seed, reshuffle)
+
+    @staticmethod
+    def check_input(upstream: Recipe, what: str) -> None:
         if not upstream.indexed:
             culprit = next(recipe for recipe in upstream.walk() if not recipe.indexed)
             raise ValueError(
-                f"a full shuffle fetches elements by position, which {culprit.label}, does not "
+                f"a {what} fetches elements by position, which {culprit.label}, does not "
                 "allow. Give a buffer, as in shuffle(buffer=10_000), or shuffle earlier"
             )
         if upstream.length == ENDLESS:
-            raise ValueError("an endless pipeline has no full shuffle. Shuffle before the repeat")
+            raise ValueError(f"an endless pipeline has no {what}. Shuffle before the repeat")
         if upstream.length >= 2**63:
-            raise ValueError(f"a full shuffle takes fewer than 2**63 elements: {upstream.length}")
+            raise ValueError(f"a {what} takes fewer than 2**63 elements: {upstream.length}")
+
+    @staticmethod
+    def plan_order(seed: int, reshuffle: bool | None, **more: Any) -> Plan:
         varies, options = reshuffle is None or bool(reshuffle), {"_reshuffle": reshuffle}
-        settings = {"seed": args.whole("seed", seed, None), "reshuffle": varies}
+        settings = {"seed": args.whole("seed", seed, None), "reshuffle": varies, **more}
         plan = Plan("shuffle", settings, options, arguments=tuple(settings.values()))
         return plan._replace(random=True, varies_by_epoch=varies or None, passes_holes=True)
 
@@ -150,7 +158,7 @@ def _span_ends(state: Any) -> tuple[int, ...]:
     return state["spans"] if isinstance(state, dict) else state  # type: ignore[no-any-return]
 
 
-class _ShuffleRole(Role, kinds=["shuffle"]):
+class ShuffleRole(Role, kinds=["shuffle"]):
     shuffles = is_sampler = is_stateless = keeps_all = reorders = True
 
     @property

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..engine import Node, Recipe, RestoreRules, SavedStage
+from ..engine.edges import ROW_GROUP
+from ..engine.history import HISTORY
 from ..errors import Error, MismatchError
 from ..store import codec
 
@@ -63,13 +65,21 @@ def check_size(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
     before = [one for one in saved.walk() if _is_fixed(one) and one.role.is_sampler]
     for shuffle, old in zip(now, before, strict=False) if rules.past else ():
         size = old.role.order_length
-        if size != shuffle.length and any(one is shuffle for one in _chain(recipe.inputs[0])):
+        change = f"there are now {shuffle.length}" if shuffle.length not in (None, size) else ""
+        if not change and (shuffle.length is None or shuffle.settings.get("block") == ROW_GROUP):
+            change = "their blocks have changed" if _data(shuffle) != _data(old) else ""
+        if change and any(one is shuffle for one in _chain(recipe.inputs[0])):
             raise MismatchError(
-                f"{rules.name(recipe)} split {size} shuffled elements, and there are now "
-                f"{shuffle.length}. Their order is another, so records would move between the "
+                f"{rules.name(recipe)} split {size} shuffled elements, and {change}. "
+                "Their order is another, so records would move between the "
                 "halves. Put the data back to resume. To add data, keep the split on the old data, "
                 "concat the new after the skip, and restore the other items with only="
             )
+
+
+def _data(stage: Any) -> list[Any]:
+    sources = (one.data for one in stage.walk() if not one.inputs)
+    return [{name: data[name] for name in data if name != HISTORY} for data in sources]
 
 
 def _chain(stage: Recipe) -> Iterator[Recipe]:

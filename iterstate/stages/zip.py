@@ -6,7 +6,9 @@ from typing import Any
 
 from ..engine import Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
+from ..engine.edges import ROW_GROUP
 from ..engine.functions import identify
+from .block_checks import row_groups_of
 
 
 class Zip(Stage):
@@ -42,6 +44,7 @@ class Zip(Stage):
     @classmethod
     def plan(cls, upstream: list[Recipe]) -> Plan:
         _check_orders(upstream)
+        _check_blocks(upstream)
         _check_views(upstream)
         lengths = [recipe.length for recipe in upstream]
         length = None if None in lengths else min(lengths)
@@ -68,7 +71,7 @@ def _check_orders(inputs: list[Recipe]) -> None:
             seed, buffer = shuffle.settings["seed"], shuffle.settings.get("buffer")
             # Streams of unknown lengths are taken to be equally long if their buffers are.
             length = shuffle.length if shuffle.length is not None else ("unknown", buffer)
-            order = buffer, varies, shuffle.random_index, sorted(set(shuffle.shards))
+            order = buffer, varies, shuffle.random_index, sorted(set(shuffle.shards)), _cut(shuffle)
             found.setdefault((seed, length), []).append(order)
     for (i, first), (j, second) in combinations(enumerate(orders), 2):
         for seed, _ in (key for key in first if second.get(key, first[key]) != first[key]):
@@ -77,6 +80,36 @@ def _check_orders(inputs: list[Recipe]) -> None:
                 "different orders, as their shuffles or the random stages before those differ. To "
                 "keep the pairs, shuffle after the zip. For unrelated orders, give different seeds"
             )
+
+
+def _check_blocks(inputs: list[Recipe]) -> None:
+    """Equal shards of equally long data take other elements if they cut it into other blocks."""
+    cuts: list[dict[Any, list[Any]]] = [{} for _ in inputs]
+    for found, upstream in zip(cuts, inputs, strict=True):
+        for shard in (one for one in upstream.walk() if one.role.is_shard):
+            lengths = tuple(one.length for one in shard.walk() if not one.inputs)
+            if shard.settings["count"] > 1 and None not in lengths:
+                found.setdefault((shard.plan.shard, lengths), []).append(_cut(shard))
+    for (i, first), (j, second) in combinations(enumerate(cuts), 2):
+        for key in first.keys() & second.keys():
+            if first[key] != second[key] and any(first[key] + second[key]):
+                raise ValueError(
+                    f"inputs {i} and {j} of zip are sharded alike, but in different blocks or row "
+                    "groups, so their pairs would be lost. Shard after the zip"
+                )
+
+
+def _cut(stage: Recipe) -> tuple[Any, ...]:
+    """Return what decides the blocks of a shuffle or a shard, or () if it has none."""
+    if not stage.role.has_blocks:
+        return ()
+    block, edges = stage.settings["block"], list[Any]()
+    for one in (one for one in stage.inputs[0].walk() if stage.inputs[0].edge_source(block)):
+        if one.role.repeats:
+            edges.append(one.inputs[0].length)
+        elif block == ROW_GROUP and (known := row_groups_of(one)):
+            edges.append(known.digest)
+    return block, stage.settings.get("window"), edges
 
 
 def _shuffles(recipe: Recipe, is_cached: bool = False) -> Iterator[tuple[Recipe, bool]]:

@@ -14,7 +14,7 @@ from iterstate.engine import Tracer
 from iterstate.replay.tracing import TracingIterator
 
 from .. import formats, token_files
-from ..compositions import full_shuffle, zipped
+from ..compositions import block_shuffle, full_shuffle, zipped
 from ..support import state_after, unseen
 
 # An element is a list of ids. An id is 100 times the number of its file, plus its record.
@@ -123,6 +123,8 @@ STAGES = {
     "repeat": lambda p, n: p.repeat(n % 3 + 1),
     "shard": lambda p, n: p.shard(n // 2, n, drop_remainder=n % 2),
     "filled shard": lambda p, n: p.shard(n - 1, n, fill=[]),
+    "block shard": lambda p, n: p.shard(0, 1 + (n % 2 and (p._recipe.length or 0) > 3), block=3),
+    "block shuffle": block_shuffle,
     "cache": lambda p, n: p.cache(),
     "prefetch": lambda p, n: p.prefetch(n),
     "to_device": lambda p, n: p.to_device(list),

@@ -42,6 +42,8 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
         data = _digest([seen[id(one)][0] for one in sources])
         earlier = [one.plan.shard for one in before if one.plan.shard]
         words = [f"{kind}({_listed(settings)})" for kind, settings in _ordering(stage) if settings]
+        if stage.role.has_blocks:
+            words.append(f"{stage.kind}(block={stage.settings['block']!r})")
         if epoch is not None and stage.varies_by_epoch:
             words.append(f"epoch {epoch and epoch - is_ahead}")
         order = _digest([words, [one.data for one in sources]])
@@ -265,7 +267,7 @@ def _digest_of_plain(value: Any) -> int:
 def _listed(settings: dict[str, Any]) -> str:
     return ", ".join(
         f"{name}={value!r}"
-        if isinstance(value, int | float | bool | None)
+        if isinstance(value, int | float | bool | None) or name == "block"
         else f"{name}=<{codec.fingerprint(value)}>"
         for name, value in settings.items()
     )

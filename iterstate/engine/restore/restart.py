@@ -79,9 +79,9 @@ def _new_order(pairs: list[_Pair]) -> tuple[str, str] | None:
     for recipe, saved, _, _ in pairs:
         if saved is None:
             return f"{recipe.label}, was added", "Undo that"
-        if recipe.role.shuffles or recipe.role.mixes:
+        if recipe.role.shuffles or recipe.role.mixes or recipe.role.has_blocks:
             for change in changes(saved.settings, recipe.settings):
-                if change.name in ("seed", "reshuffle"):
+                if change.name in ("seed", "reshuffle", "block", "window"):
                     return f"{recipe.label}, {change}", f"Set {change.name}={change.saved!r}"
         if recipe.role.shuffles and recipe.role.is_sampler and saved.position:
             before, now = _global_seeds(saved), _global_seeds(recipe)

@@ -200,7 +200,7 @@ class FileChange:
         if not eras or eras[-1][0] < self.joins:
             layouts.append((self.joins, self.layout_in(None)))
         self.joins = layouts[-1][0]
-        revised = [(end, one.after(self.targets, self.stop).encode()) for end, one in layouts]
+        revised = [(end, x.after(self.targets, self.stop, self.old).encode()) for end, x in layouts]
         past.history[key] = tuple(revised)
         self.shifts.append(("kept", self.joins, *self.added))
 

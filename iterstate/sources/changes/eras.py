@@ -5,6 +5,7 @@ pass. A source that goes on by name has no older layout that would remember such
 kept in the history under a key of their own, in eras that each end with the pass of a removal.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgpack
@@ -17,7 +18,7 @@ from ...engine import Context
 from ...engine.blocks import Positions
 from ...engine.history import DEPARTED, Era, Passes
 from ..files.file_set import FileSet
-from ..files.identity import SavedFiles, pack_numbers, unpack_numbers
+from ..files.identity import SavedFiles, joined_sizes, pack_numbers, split_sizes, unpack_numbers
 
 
 class Layout(NamedTuple):
@@ -25,34 +26,41 @@ class Layout(NamedTuple):
 
     files: Positions  # Each is a present file's index, or `-1 - Hole.stop` for a removed one.
     counts: Positions  # How many elements each has.
+    removed_blocks: Sequence[Positions] = ()  # The row groups of each removed file, if it had such.
 
     @classmethod
     def decode(cls, encoded: bytes, counts: Positions) -> "Layout":
         """Read a layout, given the count of each file of the list that it refers to."""
-        places, stops, removed_counts, steps = map(unpack_numbers, msgpack.unpackb(encoded))
+        places, stops, removed_counts, steps, *sizes = map(unpack_numbers, msgpack.unpackb(encoded))
         kept, places = np.cumsum(_signed(steps)), np.cumsum(places)
         files = np.insert(kept, places, -1 - stops)
-        return cls(files, np.insert(counts[kept], places, removed_counts))
+        blocks = split_sizes(sizes[0], removed_counts) if sizes else ()
+        return cls(files, np.insert(counts[kept], places, removed_counts), blocks)
 
     def encode(self) -> bytes:
         """Store where the holes are, with their stops and counts, and then the other files."""
         kept = self.files >= 0
         places = np.diff(np.cumsum(kept)[~kept], prepend=0)
         steps = _unsigned(np.diff(self.files[kept], prepend=0))
-        parts = places, -1 - self.files[~kept], self.counts[~kept], steps
+        parts = [places, -1 - self.files[~kept], self.counts[~kept], steps]
+        parts += [joined_sizes(self.removed_blocks)] if self.removed_blocks else []
         return msgpack.packb(list(map(pack_numbers, parts)))  # type: ignore[no-any-return]
 
     def removed(self, targets: Positions) -> NDArray[np.bool_]:
         """Return whether each entry is a file that a change removes. See `Matching.targets`."""
         return (self.files >= 0) & (targets[np.maximum(self.files, 0)] < 0)
 
-    def after(self, targets: Positions, stop: int | None) -> "Layout":
+    def after(self, targets: Positions, stop: int | None, old: SavedFiles) -> "Layout":
         """Return this order after a change. Removed files become holes, if those have a `stop`."""
         removed = self.removed(targets)
         files = np.where(self.files >= 0, targets[np.maximum(self.files, 0)], self.files)
         if stop is None:
-            return Layout(files[~removed], self.counts[~removed])
-        return Layout(np.where(removed, -1 - stop, files), self.counts)
+            return Layout(files[~removed], self.counts[~removed], self.removed_blocks)
+        blocks, earlier = [], iter(self.removed_blocks)
+        if old.block_sizes is not None:
+            holes = self.files[files < 0].tolist()
+            blocks = [old.block_sizes[file] if file >= 0 else next(earlier) for file in holes]
+        return Layout(np.where(removed, -1 - stop, files), self.counts, blocks)
 
 
 def history_key(inventory: FileSet, context: Context) -> str:

@@ -15,6 +15,8 @@ import numpy as np
 from ...engine import Node, RestoreRules, SavedStage, Stage
 from ...engine.blocks import Block, LazyBlock, Offsets, Positions, as_positions, between
 from ...errors import MismatchError
+from ...stages.block_shard import BlockShard
+from ...stages.block_shuffle import BlockShuffle
 from ...stages.map import Map
 from ...stages.parallel_map import ParallelMap
 from ...stages.shard import FilledShard, Shard, fresh_fill
@@ -57,7 +59,7 @@ class _Shuffle(_Sampler, Shuffle):
     """A second upstream, which computes no element, tells it where the holes are."""
 
     def __init__(self, upstream: Node, *settings: Any) -> None:
-        Shuffle.__init__(self, upstream, *settings)
+        super().__init__(upstream, *settings)
         context = upstream.context._replace(finds_holes=True)
         self.probe = self.node.build(self.node.recipe.inputs[0], context)
         self.block_size = self.holes_passed = 0
@@ -67,6 +69,8 @@ class _Shuffle(_Sampler, Shuffle):
         return self.read_selected(n, range(n))[0]
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        if offsets and self.forecast:
+            self.forecast.update(self.node.position + self.holes_passed + offsets[0])
         positions = self.pass_holes(n)
         wanted = positions[as_positions(between(offsets, 0, len(positions)))]
         return self.upstream.read_at(wanted) if len(wanted) else [], len(positions)
@@ -101,6 +105,10 @@ class _Shuffle(_Sampler, Shuffle):
         self.probe.close()
 
 
+class _BlockShuffle(_Shuffle, BlockShuffle):
+    pass
+
+
 class _Shard(_Sampler, Shard):
     def read(self, n: int) -> Block:
         out: list[Any] = []
@@ -116,6 +124,10 @@ class _Shard(_Sampler, Shard):
 
     def read_selected(self, n: int, offsets: Offsets) -> None:
         return None
+
+
+class _BlockShard(_Shard, BlockShard):
+    pass
 
 
 class _FilledShard(_Shard, FilledShard):
@@ -143,7 +155,8 @@ class _ToDevice(ToDevice):
 
 def stage_for_holes(stage: type) -> type:
     """Return the class that runs in place of `stage` where holes come to it."""
-    variants = _Shuffle, _Shard, _FilledShard, _Map, _ParallelMap, _ToDevice
+    samplers = _Shuffle, _BlockShuffle, _Shard, _BlockShard, _FilledShard
+    variants = *samplers, _Map, _ParallelMap, _ToDevice
     return next((variant for variant in variants if variant.__bases__[-1] is stage), stage)
 
 

@@ -6,11 +6,13 @@ import numpy as np
 
 from ...engine import Context, Node, Recipe, RestoreRules, SavedStage
 from ...engine.blocks import Block, Positions
+from ...engine.edges import ROW_GROUP, Blocks, BlockSize
 from ...engine.history import HISTORY
 from ...engine.recipe import ENDLESS, make_recipe
 from ...engine.stage import IndexedSource
 from ...errors import MismatchError
 from ..files.file_set import FileSet
+from ..files.identity import joined_sizes
 from .change import find_change
 from .eras import Layout, eras_from, history_key
 from .holes import BLANK, Blanks, Hole, stage_for_holes
@@ -55,6 +57,8 @@ def _downstream(recipe: Recipe, inputs: dict[Any, Recipe], context: Context) -> 
         stage, args, kwargs = recipe.planned_with
         upstream = [*inputs.values()] if type(recipe.upstream) is list else inputs.get(None, inputs)
         length = make_recipe(stage, upstream, *args, **kwargs).length
+    elif recipe.keeps_order:
+        length = inputs[None].length
     passed_on = frozenset(stop for stop in holes if stop < context.samplers)
     meets_holes = context.samplers in holes if recipe.role.is_sampler else passed_on
     stage = stage_for_holes(recipe.stage) if meets_holes else recipe.stage
@@ -70,6 +74,10 @@ class _Order:
         # What to add to a position in each file to get that in the present order.
         counts = inventory.counts
         self.shifts = (np.cumsum(counts) - counts)[np.maximum(self.files, 0)] - self.starts[:-1]
+        if (sizes := inventory.block_sizes) is not None:
+            removed = iter(layout.removed_blocks)
+            parts = [sizes[file] if file >= 0 else next(removed) for file in self.files.tolist()]
+            self.row_groups = Blocks.from_sizes(joined_sizes(parts))
         if inventory.starts is None:  # A reader that is not indexed goes through a list of its own.
             self.file_set = FileSet(inventory.listing.only(self.files.tolist()))
 
@@ -92,10 +100,19 @@ class OlderOrder(IndexedSource):
         self.source: Node = self.node.build(recipe, context._replace(history={}, finds_holes=False))
         self.state = self.source.stage.save()  # It stays at its start, and is read by position.
 
-    def read_at(self, positions: Positions) -> Block:
+    def locate(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Return each position's entry of `Layout.files`, and its position in the present order."""
         order = self.order
         entries = np.searchsorted(order.starts, positions, side="right") - 1
-        files, positions = order.files[entries], positions + order.shifts[entries]
+        return order.files[entries], positions + order.shifts[entries]
+
+    def expect(self, positions: Positions) -> None:
+        if not self.finds_holes:
+            files, positions = self.locate(positions)
+            self.source.expect(positions[files >= 0])
+
+    def read_at(self, positions: Positions) -> Block:
+        files, positions = self.locate(positions)
         wanted = positions[files >= 0]
         if self.finds_holes or not len(wanted):
             block: Block = [BLANK] * len(wanted)
@@ -105,6 +122,9 @@ class OlderOrder(IndexedSource):
             return block
         elements = iter(block)
         return [next(elements) if file >= 0 else Hole(-1 - file) for file in files.tolist()]
+
+    def blocks(self, block: BlockSize) -> Blocks:
+        return self.order.row_groups if block == ROW_GROUP else super().blocks(block)
 
     def save(self) -> Any:
         return self.state

@@ -44,6 +44,11 @@ class Place(NamedTuple):
     def is_shuffling(self) -> bool:
         return any(self.chain[at].position for at in self.shuffles)
 
+    def is_in_blocks(self) -> bool:
+        """Return whether a block shuffle or a block shard has begun to use this pass's blocks."""
+        has_blocks = any(stage.role.has_blocks for stage in self.chain)
+        return has_blocks and self.has_begun()
+
     def has_begun(self) -> bool:
         """Return whether anything has been read in this pass."""
         return bool(self.source.position) or self.is_shuffling() or self.is_finished
@@ -78,7 +83,8 @@ class Places:
 
     def are_alike(self) -> bool:
         """Return whether the same shards and full shuffles follow all copies."""
-        return len({tuple(p.chain[at].role.shuffles for at in p.samplers) for p in self.all}) == 1
+        roles = ([place.chain[at].role for at in place.samplers] for place in self.all)
+        return len({tuple((one.shuffles, one.has_blocks) for one in row) for row in roles}) == 1
 
     def are_paired(self) -> bool:
         """Return whether a stage downstream pairs the elements with others, as a zip does."""
@@ -117,10 +123,12 @@ class Places:
         """Return the `Hole.stop` for removed elements, or None if they need no holes.
 
         Holes go no further than they must, so that shards that stand together stay together.
+        A block shard always needs them, to keep the edges of its blocks.
         """
         samplers = self.all[0].samplers
         numbers = [number for number, _ in self.out_of_step()]
         numbers += map(samplers.index, self.all[0].shuffles)
+        numbers += [n for n, at in enumerate(samplers) if self.all[0].chain[at].role.has_blocks]
         return len(samplers) - 1 - max(numbers) if numbers else None
 
     def deal_by_contents(self) -> bool:
@@ -130,13 +138,14 @@ class Places:
         return any(role.selects_by_value or not role.is_stateless for role in roles)
 
     def can_go_on_by_name(self) -> bool:
-        return not self.out_of_step() and not any(place.is_shuffling() for place in self.all)
+        in_order = any(place.is_shuffling() or place.is_in_blocks() for place in self.all)
+        return not self.out_of_step() and not in_order
 
     def can_grow(self, saw_end: bool) -> bool:
         """Return whether files that come after all others can join the pass that is under way."""
         for place in self.all:
             before = place.roles_before(max(place.shuffles, default=0))
-            if place.is_shuffling() and any(role.reorders for role in before):
+            if place.is_in_blocks() or (place.is_shuffling() and any(r.reorders for r in before)):
                 return False
         for _, copies in self.out_of_step():
             phases = set()
@@ -148,6 +157,8 @@ class Places:
                 if leads or any(role.mixes for role in before) or (holds and saw_end):
                     return False
                 begun = [place.chain[one].position > 0 for one in place.shuffles if one < at]
+                if place.chain[at].role.has_blocks and place.chain[at - 1].position:
+                    return False
                 in_round = place.chain[at - 1].position % place.chain[at].settings["count"]
                 phases.add((place.passes(), in_round, place.is_finished, *begun))
             if len(phases) > 1:

@@ -15,7 +15,7 @@ from ...engine.edges import ROW_GROUP, Blocks
 from ...store import remote
 from .access import Stamp
 from .file import File
-from .identity import CHECK_BYTES, SavedFiles, file_check, key_of
+from .identity import CHECK_BYTES, SavedFiles, file_check, joined_sizes, key_of
 from .listing import Listing
 from .prefetcher import Prefetcher
 
@@ -113,7 +113,7 @@ class FileSet:
 
     @functools.cached_property
     def row_groups(self) -> Blocks:
-        return Blocks.from_sizes(np.concatenate([np.empty(0, np.int64), *(self.block_sizes or ())]))
+        return Blocks.from_sizes(joined_sizes(self.block_sizes or ()))
 
     # The inventory
 
@@ -147,7 +147,8 @@ class FileSet:
     def encoded(self) -> bytes:
         names, checks = [self.listing.names[at] for at in self.places], self.checks(CHECK_BYTES)
         counts = self.counts if self.has_counts else None
-        return SavedFiles(self.listing.folder, names, 0, checks, CHECK_BYTES, counts).encode()
+        saved = SavedFiles(self.listing.folder, names, 0, checks, CHECK_BYTES, counts)
+        return saved._replace(block_sizes=self.block_sizes).encode()
 
 
 class Closable(Protocol):

@@ -8,7 +8,7 @@ a restore tells which files are new and which are gone.
 import functools
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -105,6 +105,7 @@ class SavedFiles(NamedTuple):
     checks: list[int]  # Of each file's size and digest.
     check_bytes: int
     counts: Positions | None
+    block_sizes: list[Positions] | None = None  # See `FileSet`.
 
     def encode(self) -> bytes:
         """`labels` must be names. A long list takes at most 9 bytes a file, or 8 and a count."""
@@ -113,6 +114,8 @@ class SavedFiles(NamedTuple):
         record |= {"check_bytes": self.check_bytes, "checks": pack_numbers(self.checks)}
         if self.counts is not None:
             record["counts"] = pack_numbers(self.counts)
+        if self.block_sizes is not None:
+            record["blocks"] = pack_numbers(joined_sizes(self.block_sizes))
         packed = zstandard.compress(b"\0".join(names))
         if len(names) <= _SHORT or len(packed) <= 4 * len(names):
             record["names"] = packed
@@ -131,7 +134,10 @@ class SavedFiles(NamedTuple):
             labels = list(map(os.fsdecode, zstandard.decompress(record["names"]).split(b"\0")))
         counts = unpack_numbers(record["counts"]) if "counts" in record else None
         folder, checks = os.fsdecode(record["folder"]), unpack_numbers(record["checks"]).tolist()
-        return cls(folder, labels, size, checks, record["check_bytes"], counts)
+        sizes = (
+            split_sizes(unpack_numbers(record["blocks"]), counts) if "blocks" in record else None
+        )
+        return cls(folder, labels, size, checks, record["check_bytes"], counts, sizes)
 
     @classmethod
     def from_sizes(cls, sizes: list[Any], folder: str | None) -> "SavedFiles":
@@ -159,6 +165,16 @@ def folder_in(encoded: bytes) -> str:
 def file_check(size: int, digest: int, width: int) -> int:
     """Return a hash of a file's size and digest that has `width` bytes."""
     return xxhash.xxh3_64_intdigest(b"%d %d" % (size, digest)) % (1 << 8 * width)
+
+
+def joined_sizes(by_file: Sequence[Positions]) -> Positions:
+    """Return the sizes of the row groups of several files as one array."""
+    return np.concatenate([np.empty(0, np.int64), *by_file])
+
+
+def split_sizes(sizes: Positions, counts: Any) -> list[Positions]:
+    """Undo `joined_sizes`, given how many elements each file has."""
+    return np.split(sizes, np.cumsum(sizes).searchsorted(np.cumsum(counts), side="right"))[:-1]
 
 
 def pack_numbers(numbers: Any) -> bytes:

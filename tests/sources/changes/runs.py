@@ -61,19 +61,21 @@ ORDERS = [
 
 
 class Run:
+    sources, orders, file_counts = SOURCES, ORDERS, (8, 22)
+
     def __init__(self, seed, folder, workers=0):
         self.rng = rng = random.Random(seed)
         self.folder, self.workers = folder / "data", workers
         self.folder.mkdir(parents=True)
-        self.kind, self.steps = rng.choice(list(SOURCES)), rng.choice(ORDERS).split()
+        self.kind, self.steps = rng.choice(list(self.sources)), rng.choice(self.orders).split()
         self.has_loader, self.lanes = rng.random() < 0.3, rng.choice([0, 0, 6]) or 6 * bool(workers)
         self.world_size, self.in_step = rng.choice([1, 2, 3]), rng.random() < 0.4
-        without = {"shuffle"} if self.kind == "reader" else set()
+        without = {"shuffle", "block-shuffle", "reorder"} if self.kind == "reader" else set()
         without |= {"repeat"} if self.has_loader else set()
         self.steps = [step for step in self.steps if step not in without]
         self.unused = rng.sample(range(900), 60)
         self.records, self.added, self.removed = {}, {}, set()
-        for _ in range(rng.randint(8, 22)):
+        for _ in range(rng.randint(*self.file_counts)):
             self.write(self.unused.pop())
         self.counts, self.refusals = Counter(), []
         self.ranks = self.start()
@@ -96,7 +98,8 @@ class Run:
             self.path(number).write_text("".join(f"{record}\n" for record in records))
 
     def stream(self, index, count):
-        source, read = SOURCES[self.kind]
+        source, read = self.sources[self.kind]
+        block = "row_group" if self.kind == "parquet" else 2
         other = self.folder.parent / "other" / "999.bin"
         if not other.exists():
             other.parent.mkdir()
@@ -106,6 +109,9 @@ class Run:
             "shuffle": lambda p: p.shuffle(),
             "repeat": lambda p: p.repeat(PASSES),
             "shard": lambda p: p.shard(index, count),
+            "block-shuffle": lambda p: p.shuffle(block=block, window=3),
+            "reorder": lambda p: p.shuffle(block=block, window=1),
+            "block-shard": lambda p: p.shard(index, count, block=block),
             "map": lambda p: p.map(same),
             "prefetch": lambda p: p.prefetch(2),
             "concat": lambda p: its.concat(p, source(other)),
@@ -197,7 +203,8 @@ class Run:
 
     def passes_begun(self):
         """The most passes that any rank or lane may have begun. It may have opened the next."""
-        is_one_pass = not self.has_loader and self.steps[:2] == ["repeat", "shuffle"]
+        is_one_pass = not self.has_loader and self.steps[0] == "repeat"
+        is_one_pass &= any("shuffle" in step for step in self.steps)
         return PASSES if is_one_pass else max(self.counts.values(), default=0) + 2
 
     def check(self):
@@ -224,3 +231,20 @@ class Run:
                 assert len(counts) == 1 and PASSES - self.added[number] <= min(counts) <= PASSES
             else:
                 assert counts == {PASSES}, (number, counts)
+
+
+class BlockRun(Run):
+    """The same with block shuffles and block shards, and enough files to give each lane a block."""
+
+    file_counts = 21, 30
+    orders = (
+        "block-shuffle repeat shard read",
+        "block-shard repeat read",
+        "repeat block-shard read",
+        "reorder repeat block-shard read",
+        "map reorder map repeat map block-shard read",
+        "reorder block-shard block-shuffle repeat read",
+        "repeat block-shuffle shard read",
+        "repeat block-shard block-shuffle read",
+        "reorder repeat block-shard read mix",
+    )

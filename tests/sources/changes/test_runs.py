@@ -1,6 +1,6 @@
 import pytest
 
-from .runs import Run
+from .runs import BlockRun, Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*follows a repeat of too few files")
 
@@ -14,6 +14,14 @@ def check(seed, folder, workers=0):
 @pytest.mark.parametrize("seed", [*range(30), 494])
 def test_no_record_is_lost_or_repeated_as_files_come_and_go(tmp_path, seed):
     check(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_same_holds_under_block_shuffles_and_block_shards(tmp_path, seed):
+    run = BlockRun(seed, tmp_path)
+    run.check()
+    refusals = [text for text in run.refusals if "earlier world size" not in text]
+    assert run.kind == "reader" or not refusals, run
 
 
 @pytest.mark.slow

@@ -9,9 +9,11 @@ import io
 import json
 import os
 import random
+import re
 import threading
 import traceback
 import zipfile
+from unittest import mock
 
 import pytest
 
@@ -30,10 +32,12 @@ def text(rows):
     return "".join(f"{row}\n" for row in rows).encode()
 
 
-def after_first_block(request):
-    return request.headers.get("range", "").startswith(f"bytes={4 << 20}-")
+def covers_a_late_byte(request):
+    first, last = map(int, re.findall(r"\d+", request.headers.get("range", "0-0")))
+    return first <= 4_400_000 <= last
 
 
+@mock.patch.dict(os.environ, ITERSTATE_READ_AHEAD_MIB="1")
 def assert_replacement_is_noticed(url, options, write):
     write(text(lines(4500)))
     with its.read_lines(url, storage_options=options, on_error="skip").iterate() as iterator:
@@ -109,6 +113,7 @@ def test_a_remote_file_that_is_rewritten_at_its_size_is_indexed_anew(proxied_s3,
         assert len(its.read_jsonl(f"{url}/a", indexed=True, storage_options=options)) == length
 
 
+@mock.patch.dict(os.environ, ITERSTATE_READ_AHEAD_MIB="1")
 def test_a_remote_file_that_shrinks_is_a_data_error(store):
     url, options, _, write = store
     write("f", text(lines(4500)))
@@ -123,16 +128,16 @@ def test_a_remote_file_that_shrinks_is_a_data_error(store):
 def test_a_transient_fault_in_the_middle_of_a_file_is_retried(store, fault):
     url, options, server, write = store
     write("f", text(lines(4500)))
-    server.fail(fault, 3, after_first_block)
+    server.fail(fault, 3, covers_a_late_byte)
     assert read(its.read_lines(f"{url}/f", storage_options=options)) == lines(4500)
-    assert sum(map(after_first_block, server.requests)) == 4
+    assert sum(map(covers_a_late_byte, server.requests)) == 4
 
 
 @pytest.mark.parametrize("pack", [bytes, functools.partial(gzip.compress, compresslevel=0)])
 def test_a_lasting_fault_is_named_is_never_skipped_and_loses_nothing(store, pack):
     url, options, server, write = store
     write("f", pack(text(lines(4500))))
-    server.fail(503, 99, after_first_block)
+    server.fail(503, 99, covers_a_late_byte)
     with its.read_lines(f"{url}/f", storage_options=options, on_error="skip").iterate() as iterator:
         found = []
         with pytest.raises(OSError, match=r'could not read ".*/f".*Service Unavailable'):
@@ -163,7 +168,7 @@ def test_globs_and_braces_match_remote_files(store):
     assert_exact(lambda: its.read_lines(f"{url}/d/b/*", storage_options=options))
 
 
-@pytest.mark.parametrize(("count", "requests"), [(70, 2), (3000, 2), (9000, 7)])
+@pytest.mark.parametrize(("count", "requests"), [(70, 2), (3000, 2), (9000, 10)])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_each_byte_of_a_remote_file_is_fetched_about_once(store, count, requests, encoding):
     url, options, server, write = store

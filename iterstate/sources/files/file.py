@@ -22,7 +22,7 @@ from .remote_bytes import RemoteBytes
 
 _SAMPLE_BYTES = 4096
 # Ranges are read together if that wastes no more than this many bytes on each.
-LOCAL_GAP, _REMOTE_GAP = 2 << 10, 256 << 10
+LOCAL_GAP = 2 << 10
 
 
 class Damage(Exception):
@@ -118,21 +118,14 @@ class File(contextlib.AbstractContextManager["File"]):
         if self.ahead:
             self.ahead.forget(before)
 
-    def read_ranges(
-        self, offsets: Sequence[int], sizes: Sequence[int], remote_gap: int = _REMOTE_GAP
-    ) -> list[bytes]:
-        """Return what `read` does for each range, with few requests and few looks for a change."""
+    def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        """Return what `read` does for each range, with few calls and few looks for a change."""
         start, last = min(offsets), max(offsets)
         span = last + sizes[offsets.index(last)] - start
-        if span <= sum(sizes) + len(sizes) * (remote_gap if self.remote else LOCAL_GAP):
+        if span <= sum(sizes) + len(sizes) * LOCAL_GAP:
             data, pairs = self.read(start, span), zip(offsets, sizes, strict=True)
             return [data[at - start : at - start + size] for at, size in pairs]
-        if self.remote:
-            ranges = list(map(range, offsets, map(operator.add, offsets, sizes)))
-            self.expect(ranges, remote_gap)
-            self.hurry(ranges)
-            return list(map(self.read, offsets, sizes))
-        if self.access.file:
+        if self.access.file and not self.remote:
             with contextlib.suppress(OSError):  # `read` tries again, and explains any error.
                 found = list(map(os.pread, repeat(self.access.file.fileno()), sizes, offsets))
                 if sum(map(len, found)) == sum(sizes):

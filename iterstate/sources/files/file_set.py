@@ -83,7 +83,8 @@ class FileSet:
 
     def opens_like(self, other: "FileSet") -> bool:
         """Say whether a file that one set has opened can serve the other."""
-        return self.listing.options == other.listing.options
+        ours, theirs = self.listing, other.listing
+        return (ours.options, ours.cache) == (theirs.options, theirs.cache)
 
     def sample(self, place: int, size: int | None = None) -> str:
         """Return the `File.sample` of an entry of the listing."""

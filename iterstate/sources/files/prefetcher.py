@@ -21,7 +21,7 @@ _MIN_REQUEST, _MAX_REQUEST = 128 << 10, 8 << 20
 _MIN_WEIGHT = 32 << 10  # A smaller request counts as this much, which bounds their number.
 # A process reads this far ahead at first, and further by a multiple of all that it has used. So a
 # look at the first element fetches little, and the first lane leaves room for the others.
-_FIRST_ALLOWANCE, _GROWTH = 1 << 20, 16
+_FIRST_ALLOWANCE, _GROWTH = 4 << 20, 16
 
 
 class Request:
@@ -157,8 +157,8 @@ class Prefetcher:
 
     def request_bytes(self, at_start: bool = False) -> int:
         """Return the size for a request. One `at_start` is smaller while little has been used."""
-        room = self.allowance() if at_start else self.share()
-        return min(max(room // 8, _MIN_REQUEST), _MAX_REQUEST)
+        size = min(self.share() // 8, self.allowance() // 4 if at_start else _MAX_REQUEST)
+        return min(max(size, _MIN_REQUEST), _MAX_REQUEST)
 
     def add(self, request: Request) -> Request:
         """Queue a request, or take it over from another prefetcher."""

@@ -11,6 +11,7 @@ from .prefetcher import Prefetcher, Request, hurry
 _START = operator.attrgetter("start")
 _KEPT_HEAD = 64 << 10
 _SMALL_FILE = 4 << 20
+_FIRST_AFTER_SEEK = 256 << 10
 _REREAD_BYTES = 1 << 20  # Text formats and decompressors go back to the start from within this.
 
 
@@ -36,7 +37,8 @@ class RemoteBytes:
         self.expected: list[Request] = []  # They are sorted, and do not overlap.
         self.kept: list[Request] = []  # Small ones that are read again, and stay until the end.
         self.upcoming: Iterator[Iterable[range]] = iter(())
-        self.gap = self.seeks = self.cursor = 0
+        self.gap = self.seeks = 0
+        self.cursor = self.frontier = 0  # How far reading in order has come, and its requests.
 
     def request(self, start: int, stop: int) -> Request:
         return self.prefetcher.add(Request(self.read_range, start, stop))
@@ -93,19 +95,19 @@ class RemoteBytes:
         """Expect the rest of the file, in order, in place of all that was expected."""
         self.forget(self.size)
         if not self.find_kept(0, self.size):
-            self.seeks, self.cursor = self.seeks + 1, offset
+            self.seeks, self.cursor, self.frontier = self.seeks + 1, offset, offset
             self.expect_later(self.in_order(offset))
 
     def in_order(self, origin: int) -> Iterator[list[range]]:
-        at = origin
-        while at < self.size:
+        while (at := self.frontier) < self.size:
             size = self.prefetcher.request_bytes(at_start=True)
             if self.seeks > 1:  # A parser that jumps about is trusted as far as it has come.
-                size = min(size, _KEPT_HEAD * 4 + self.cursor - origin)
+                size = min(size, _FIRST_AFTER_SEEK + self.cursor - origin)
                 if at - self.cursor > 4 * (self.cursor - origin):
                     yield []
                     continue
-            yield [range(at, at := at + size)]
+            self.frontier += size
+            yield [range(at, at + size)]
 
     def cover(self, start: int, stop: int) -> None:
         """Request the parts of a range that no request has yet."""
@@ -159,12 +161,13 @@ class RemoteBytes:
     def read_on(self, offset: int, size: int) -> bytes:
         """Return up to `size` bytes for a reader that goes through the file in order."""
         if not (request := self.find_kept(0, self.size)):
-            self.cursor = offset
-            if not self.overlapping(offset, offset + 1):
+            if offset == self.frontier and self.seeks:
+                self.cursor = offset
                 self.queue_more()
             if not self.overlapping(offset, offset + 1):
                 self.expect_from(offset)
                 self.queue_more()
+            self.cursor = offset
             if offset > _REREAD_BYTES:
                 self.forget(offset)
             (request,) = self.overlapping(offset, offset + 1)

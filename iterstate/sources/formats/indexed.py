@@ -7,18 +7,19 @@ import xxhash
 
 from ...engine import Change, Plan, RestoreRules, SavedStage
 from ...engine.blocks import Block, LazyBlock, Offsets, Positions, between
+from ...engine.stage import IndexedSource
 from ...errors import DataError, MismatchError, quoted
-from ...store import remote
 from ..files.catalog import check_index_dir
 from ..files.file_set import spaced
 from ..files.listing import once_for_all_lanes
+from ..files.remote_records import RemoteRecords, element_bytes
 from ..files.source import DataCheck
 from .index import Index
 from .indexed_files import IndexedFiles, OpenFile
 from .reader import BaseReader, Reader
 
 # Reading in order fetches records ahead, up to this many bytes of the file and this many records.
-_LOCAL_BYTES, _REMOTE_BYTES, _MOST_AHEAD = 128 << 10, 4 << 20, 8192
+_BYTES_AHEAD, _MOST_AHEAD = 128 << 10, 8192
 
 
 class IndexedReader(BaseReader):
@@ -40,7 +41,9 @@ class IndexedReader(BaseReader):
             data = {"records": files.starts[-1], "_digest_of_records": _digest(files.digests)}
             data["_digest_of_counts"] = _digest(files.starts[:-1])
             data["_file_digests"] = [f"{one:016x}" for one in spaced(files.digests)]
-            return files.complete(plan, data=data)
+            size = element_bytes(files)
+            more = plan._replace(stage=RemoteIndexedReader if size else None, element_bytes=size)
+            return files.complete(more, data=data)
 
         key = reader, unindexed.listing, limit, index_dir, *settings.items()
         return once_for_all_lanes(key, None, with_indexes)
@@ -103,7 +106,7 @@ class IndexedReader(BaseReader):
         """Fetch the record at `position`, and those that follow it at every `step` in its file."""
         number, listing = bisect_right(self.starts, position) - 1, self.files.listing
         header, first = self.files.headers[number], position - self.starts[number]
-        size = _REMOTE_BYTES if remote.is_url(listing.locations[number]) else _LOCAL_BYTES
+        size = _BYTES_AHEAD
         stop = min(header.records, first + 1 + header.records * size // listing.sizes[number])
         stored = self.pool.use(number, OpenFile.fetch, range(first, stop, step)[:_MOST_AHEAD], size)
         self.ahead = range(position, position + len(stored) * step, step)
@@ -165,6 +168,32 @@ class IndexedReader(BaseReader):
     def close(self) -> None:
         self.ahead, self.stored = range(0), []
         self.pool.leave(id(self))
+
+
+class RemoteIndexedReader(IndexedReader, IndexedSource):
+    """Where a file is remote, all records are read by position, and so are fetched ahead."""
+
+    read, read_selected = IndexedSource.read, IndexedSource.read_selected
+
+    def __init__(self, _: None, files: IndexedFiles) -> None:
+        super().__init__(None, files)
+        self.records = RemoteRecords(files, self.pool.seen, lambda *part: files.entries(*part).T)
+
+    def read_at(self, positions: Positions) -> Block:
+        out, headers = list[Any](), self.files.headers
+        for view, (index, number, _, _, expected) in self.records.read(positions):
+            if xxhash.xxh3_64_intdigest(data := bytes(view), number) == expected % 2**64:
+                out += self.decode([data], headers[index].encoding)
+            else:  # This builds the index again, or finds that the file has changed.
+                out += self.read_from(index, [number])
+        return out
+
+    def expect(self, positions: Positions) -> None:
+        self.records.expect(positions)
+
+    def close(self) -> None:
+        self.records.close()
+        super().close()
 
 
 def _digest(numbers: list[int]) -> Any:

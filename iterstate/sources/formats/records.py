@@ -1,8 +1,11 @@
 """Records of one fixed size."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
+
+import numpy as np
 
 from ... import args
 from ...engine import Plan, RestoreRules, SavedStage
@@ -15,6 +18,7 @@ from ..files.catalog import check_index_dir, inspect_each, kept_samples
 from ..files.file import Damage, File
 from ..files.file_set import FileSet, OpenFiles, spaced
 from ..files.listing import Listing, Paths, once_for_all_lanes
+from ..files.remote_records import RemoteRecords, element_bytes
 from ..files.source import DataCheck
 from .reader import Page, Reader, discard
 
@@ -46,6 +50,10 @@ class Records(Reader):
         # Under a full shuffle no file is the open one, so the state has samples of several.
         files, plan = FileSet(listing, starts), plan._replace(stage=IndexedRecords)
         samples, files.inspected = found
+        if files.is_remote:
+            plan = plan._replace(
+                stage=RemoteIndexedRecords, element_bytes=element_bytes(files, size)
+            )
         return files.complete(plan, limit, data={"_samples": samples})
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
@@ -76,14 +84,15 @@ class IndexedRecords(Records):
         return self.files.read_at(positions.tolist(), self.read_from)
 
     def read_from(self, index: int, numbers: list[int]) -> list[bytes]:
-        size, gap = self.size, self.size // 5  # Only close neighbours share a remote request.
-        offsets, sizes = [self.header + number * size for number in numbers], [size] * len(numbers)
-        records: list[bytes] = self.open_files.use(index, File.read_ranges, offsets, sizes, gap)
-        for offset, record in zip(offsets, records, strict=True):
-            if len(record) < size:
-                path = quoted(self.listing.public_paths[index])
-                raise DataError(f"{path}, {_partial(offset, len(record), size)}")
-        return records
+        offsets = [self.header + number * self.size for number in numbers]
+        records = self.open_files.use(index, File.read_ranges, offsets, [self.size] * len(offsets))
+        return list(map(self.whole, records, repeat(index), offsets))
+
+    def whole(self, record: bytes, index: int, offset: int) -> bytes:
+        if len(record) < self.size:
+            path = quoted(self.listing.public_paths[index])
+            raise DataError(f"{path}, {_partial(offset, len(record), self.size)}")
+        return record
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
         if n * self.size < 1 << 20:  # Reading through so few is quicker than seeking.
@@ -115,6 +124,45 @@ class IndexedRecords(Records):
 
     def close(self) -> None:
         self.open_files.close()
+        super().close()
+
+
+class RemoteIndexedRecords(IndexedRecords, IndexedSource):
+    """Where a file is remote, a shard or a shuffle fetches only the records that it selects."""
+
+    def __init__(self, _: None, files: FileSet, limit: int) -> None:
+        super().__init__(None, files, limit)
+        self.remote = RemoteRecords(files, self.node.context.seen_files, self.spans)
+        self.sampled = -1, ""  # The last file whose sample was taken for a state, and that sample.
+
+    def spans(self, index: int, numbers: Positions) -> tuple[Positions, Positions]:
+        offsets = self.header + numbers * self.size
+        return offsets, np.clip(self.listing.sizes[index] - offsets, 0, self.size)
+
+    def read_at(self, positions: Positions) -> Block:
+        found = self.remote.read(positions)
+        return [self.whole(bytes(view), index, offset) for view, (index, _, offset, _) in found]
+
+    def expect(self, positions: Positions) -> None:
+        self.remote.expect(positions)
+
+    def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        block, passed = IndexedSource.read_selected(self, n, offsets)
+        if position := self.node.position + passed:
+            index = bisect_left(self.starts, position) - 1  # The file of the last record.
+            before = position - self.starts[index]
+            if self.sampled[0] != index:
+                self.sampled = index, self.files.sample(index)
+            self.go_to(index, self.header + before * self.size, before)
+            self.sample = self.sampled[1]
+            self.set_page(self.page)
+        return block, passed
+
+    def prepare_to_resume(self, file: File, cursor: Any) -> None:
+        """It is not known yet whether the records will be read in order."""
+
+    def close(self) -> None:
+        self.remote.close()
         super().close()
 
 

@@ -1,4 +1,4 @@
-"""Cutting one open token file into windows or documents. Each element is a copy.
+"""Cutting one local token file into windows or documents. Each element is a copy.
 
 A view gives the arrays in a file, through a memory map or through ranged reads.
 """
@@ -25,7 +25,6 @@ _maps = weakref.WeakValueDictionary[Any, mmap.mmap]()
 
 _PAGE_BYTES = 8192
 _MAX_PAGES = 32
-_NEAR_BYTES = 1 << 16
 
 
 class View:
@@ -36,8 +35,8 @@ class View:
 
     def __init__(self, file: File) -> None:
         key = file.location, file.stamp
-        memory = None if file.remote else _maps.get(key)
-        if memory is None and not file.remote and len(_maps) < MAX_MAPS:
+        memory = _maps.get(key)
+        if memory is None and len(_maps) < MAX_MAPS:
             # An empty file cannot be mapped, nor can any on some file systems. If the cause is that
             # the file has changed, the first ranged read reports it.
             with contextlib.suppress(OSError, ValueError), open(file.location, "rb", 0) as opened:
@@ -76,8 +75,6 @@ class Elements:
     def __init__(self, views: list[View], layout: Layout) -> None:
         self.views, self.layout, self.tokens = views, layout, views[0].tokens(layout)
         self.is_ranged = any(view.memory is None for view in views)
-        # A local file that is not mapped holds a descriptor of its own until it is closed.
-        self.may_stay_open = views[0].file.remote or not self.is_ranged
 
     def read(self, numbers: list[int]) -> list[Any]:
         """Return the elements with these numbers, which count from the start of the file."""
@@ -183,21 +180,14 @@ class MegatronDocuments(Elements):
 
 
 class _RangedTokens:
-    """Can be sliced as an array. Once the slices go forward in small steps, it reads ahead."""
+    """Can be sliced as an array."""
 
     def __init__(self, file: File, layout: Layout) -> None:
         self.file, self.dtype, self.header_bytes = file, layout.dtype, layout.header_bytes
-        self.start = self.stop = self.steps_forward = 0
 
     def __getitem__(self, span: slice) -> Any:
-        start = self.header_bytes + span.start * self.dtype.itemsize
-        stop = self.header_bytes + span.stop * self.dtype.itemsize
-        is_near = self.start <= start <= self.stop + _NEAR_BYTES
-        self.steps_forward = self.steps_forward + 1 if is_near else 0
-        self.start, self.stop, data = start, stop, b""
-        while (at := start + len(data)) < stop:
-            data += self.file.read(at, stop - at)
-        return np.frombuffer(data, self.dtype)
+        start, size = (n * self.dtype.itemsize for n in (span.start, span.stop - span.start))
+        return np.frombuffer(self.file.read(self.header_bytes + start, size), self.dtype)
 
 
 class _RangedColumn:

@@ -1,7 +1,6 @@
 """The documents or windows of many token files, as one indexed source."""
 
 import contextlib
-import operator
 from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +12,15 @@ from ...engine import Plan, SavedStage
 from ...engine.blocks import Block, LazyBlock, Positions
 from ...engine.stage import IndexedSource
 from ...errors import ChangedFileError, DataError, quoted
-from ...store import remote
 from ..files.catalog import check_index_dir, kept_samples
 from ..files.file_set import OpenFiles
 from ..files.listing import Paths, cache_of, once_for_all_lanes, patterns_and_options
 from ..files.patterns import Options
+from ..files.remote_records import RemoteRecords, element_bytes
 from ..files.source import DataCheck, FileSource
 from .elements import Elements, Windows
 from .token_files import TokenFiles, lengths_of, only_change, summary_of
 
-_OPEN_REMOTE_FILES = 16
 _MANY = 48  # From so many positions on, NumPy looks them up more quickly than a loop does.
 _AVAILABLE_BYTES = 1 << 18  # About so much is copied at once for an iterator that takes blocks.
 # An early state of format 2 has no `_tokens`, but only the samples of a few files.
@@ -60,7 +58,9 @@ class Tokens(FileSource, IndexedSource):
             lengths, summary = lengths_of(last, files.has_windows), summary_of(files.digests)
             samples = kept_samples(files, index_dir)
             data = {"_samples": samples, "_tokens": [len(files.layouts), lengths, summary]}
-            return files.complete(Plan("read_tokens", settings), data=data)
+            size = element_bytes(files, length and length * first.dtype.itemsize)
+            plan = Plan("read_tokens", settings, element_bytes=size)
+            return files.complete(plan._replace(stage=RemoteTokens if size else None), data=data)
 
         key = "read_tokens", length, stride, str(dtype), index_dir, cache_of(patterns), *patterns
         return once_for_all_lanes(key, options, read_headers)
@@ -68,18 +68,14 @@ class Tokens(FileSource, IndexedSource):
     def __init__(self, _: None, files: TokenFiles) -> None:
         super().__init__(files)
         self.starts, length = files.starts, files.length
-        self.is_local = not any(map(remote.is_url, self.listing.locations))
-        limit = len(files.places) if self.is_local else _OPEN_REMOTE_FILES
-        self.open_files = OpenFiles(self.open, limit, operator.attrgetter("may_stay_open"))
+        self.open_files = OpenFiles(self.open, len(files.places), lambda file: not file.is_ranged)
         can_stack = length and len({layout.dtype for layout in files.layouts}) == 1
         self.stack: Callable[[Positions], Any] | None = self.stack_windows if can_stack else None
         total_bytes = max(1, sum(self.listing.sizes))
-        element_bytes = 4 * length if length else total_bytes // max(1, self.starts[-1]) + 1
-        self.block_size = min(256, _AVAILABLE_BYTES // element_bytes) if self.is_local else 0
+        mean_bytes = 4 * length if length else total_bytes // max(1, self.starts[-1]) + 1
+        self.block_size = min(256, _AVAILABLE_BYTES // mean_bytes)
 
     def read_at(self, positions: Positions) -> Block:
-        if not self.is_local:
-            return self.elements_at(positions)
         return LazyBlock(positions, self.elements_at, self.stack)
 
     def read_available(self) -> LazyBlock | None:
@@ -155,6 +151,25 @@ class Tokens(FileSource, IndexedSource):
 
     def close(self) -> None:
         self.open_files.close()
+
+
+class RemoteTokens(Tokens):
+    """Where a file is remote, elements are fetched by their ranges."""
+
+    def __init__(self, _: None, files: TokenFiles) -> None:
+        super().__init__(None, files)
+        self.records = RemoteRecords(files, self.node.context.seen_files, files.spans)
+        self.dtypes, self.block_size = [layout.dtype for layout in files.layouts], 0
+
+    def read_at(self, positions: Positions) -> Block:
+        found, dtypes = self.records.read(positions), self.dtypes
+        return [np.frombuffer(data, dtypes[details[0]]).copy() for data, details in found]
+
+    def expect(self, positions: Positions) -> None:
+        self.records.expect(positions)
+
+    def close(self) -> None:
+        self.records.close()
 
 
 def _token_dtype(dtype: Any) -> np.dtype[Any]:

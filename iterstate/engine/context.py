@@ -25,6 +25,7 @@ class Run:
         self.looks_ahead = False  # Whether a Loader reads on to find the end of the epoch.
         self.closed = False
         self.moves_to_device = False  # Whether its elements may hold tensors on a GPU.
+        self.has_connections = False  # Whether a source reads from a remote store.
         self.has_remote_state = False  # Whether closing may lose what a `RemoteSnapshot` fetches.
 
     def resource(self, key: Any, make: Callable[[], Any]) -> Any:

@@ -374,9 +374,9 @@ class Iterator(LoopSource, Generic[T]):
         self._dirty = False
 
     def _after_fork(self) -> None:
-        """A forked child has none of the threads, and the worker processes are its parent's."""
-        self._lock = threading.RLock()
-        if self._runner.run.resources or self._dirty:
+        """A forked child has none of the threads. Workers and connections are its parent's."""
+        self._lock, run = threading.RLock(), self._runner.run
+        if run.resources or run.has_connections or self._dirty:
             self._finalizer.detach()
             _inherited.append((self._runner, self._open_block))
             self._leave_block()

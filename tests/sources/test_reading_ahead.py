@@ -57,9 +57,7 @@ FORMATS = {
     ),
     "parquet": (
         its.read_parquet,
-        lambda xs: formats.parquet(
-            [{"a": x} for x in xs], row_group_size=BLOCK, write_statistics=False
-        ),
+        as_parquet,
         lambda row: row["a"],
     ),
     "records": (functools.partial(its.read_records, record_bytes=SIZE), joined, bytes.decode),

@@ -90,9 +90,7 @@ class _Group:
         spans = starts[firsts].tolist(), np.maximum.reduceat(stops, firsts).tolist()
 
         self.files = list(map(source.file, indices[firsts].tolist()))
-        self.requests = [
-            Request(f.access.read, *span) for f, *span in zip(self.files, *spans, strict=True)
-        ]
+        self.requests = list(map(Request, [file.access.read for file in self.files], *spans))
         self.views: list[memoryview | None] = [None] * len(firsts)
         self.unread: list[int] = np.bincount(owners[places]).tolist()
         # For each position: its request, its start and stop in that, and what `read` tells of it.

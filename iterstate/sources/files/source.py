@@ -81,6 +81,8 @@ class FileSource(Stage):
 
     def __init__(self, files: FileSet) -> None:
         self.files, self.listing = files, files.listing
+        if files.is_remote and hasattr(self, "node"):  # One that builds an index has no node.
+            self.node.context.run.has_connections = True
 
     def blocks(self, block: BlockSize) -> Blocks:
         return self.files.row_groups if block == ROW_GROUP else super().blocks(block)

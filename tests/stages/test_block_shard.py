@@ -206,6 +206,20 @@ def test_changes_before_it_are_refused_once_any_shard_has_begun():
             restored(filtered, states(3, 3), allow={"stages"})
 
 
+def test_a_pass_has_begun_even_if_a_concat_has_not_come_to_the_files(tmp_path):
+    def make(rank):
+        names = its.files(tmp_path / "*").map(lambda path: path[-1])
+        return its.concat(its.from_sequence("abcdef"), names).repeat(2).shard(rank, 2, block=4)
+
+    (tmp_path / "g").touch()
+    state = its.merge_states([state_after(make(rank), 1) for rank in range(2)])
+    for name in "hij":
+        (tmp_path / name).touch()
+    with pytest.warns(match="joins in pass 1"):
+        rests = ["".join(restored(make(rank), state, allow={"data"})) for rank in range(2)]
+    assert rests == ["bcdabcdij", "fgefgh"]
+
+
 def test_the_loop_refuses_ranks_with_different_blocks(tmp_path):
     def train(group):
         data = iter(its.range(40).shard(group.rank, 2, block=2 + group.rank))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ...engine import Recipe, RestoreRules, Role, SavedStage
@@ -45,9 +46,14 @@ class Place(NamedTuple):
         return any(self.chain[at].position for at in self.shuffles)
 
     def is_in_blocks(self) -> bool:
-        """Return whether a block shuffle or a block shard has begun to use this pass's blocks."""
-        has_blocks = any(stage.role.has_blocks for stage in self.chain)
-        return has_blocks and self.has_begun()
+        """Return whether a block shuffle or a block shard has begun to use this pass's blocks.
+
+        It has even if it is still in an earlier input of a concat, as a block may span both.
+        """
+        places = [at for at, stage in enumerate(self.chain) if stage.role.has_blocks]
+        stages = self.chain[max(self.shuffles, default=0) : max(places, default=0) + 1]
+        in_pass = takewhile(lambda stage: not stage.role.repeats, stages)
+        return bool(places) and (self.has_begun() or any(stage.position for stage in in_pass))
 
     def has_begun(self) -> bool:
         """Return whether anything has been read in this pass."""
@@ -63,7 +69,8 @@ class Place(NamedTuple):
         """Return the first pass that this copy has not begun. A full shuffle's order is one."""
         at = max(self.shuffles, default=0)
         *outer, number = self.passes(at)
-        return *outer, number + bool(self.chain[at].position or self.is_finished)
+        has_begun = self.chain[at].position or self.is_finished or self.is_in_blocks()
+        return *outer, number + bool(has_begun)
 
 
 class Places:

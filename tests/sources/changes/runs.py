@@ -4,11 +4,14 @@ import random
 import warnings
 from collections import Counter
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 
 import iterstate as its
+
+from ... import formats
 
 PASSES = 4
 
@@ -27,6 +30,10 @@ def same(element):
 
 def spell(window):
     return f"{window[0]:03}:{window[1]}"
+
+
+def read_parquet(paths):
+    return its.read_parquet(paths, indexed=True, index_dir=paths.parent.parent / "i")
 
 
 def open_lines(paths):
@@ -94,6 +101,9 @@ class Run:
         records = self.records[number]
         if self.kind == "tokens":
             np.array([(number, i) for i in range(len(records))], "uint16").tofile(self.path(number))
+        elif self.kind == "parquet":
+            rows = [{"id": record} for record in records]
+            self.path(number).write_bytes(formats.parquet(rows, row_group_size=1 + number % 3))
         else:
             self.path(number).write_text("".join(f"{record}\n" for record in records))
 
@@ -236,6 +246,7 @@ class Run:
 class BlockRun(Run):
     """The same with block shuffles and block shards, and enough files to give each lane a block."""
 
+    sources = SOURCES | {"parquet": (read_parquet, lambda rows: rows.map(itemgetter("id")))}
     file_counts = 21, 30
     orders = (
         "block-shuffle repeat shard read",

@@ -364,6 +364,17 @@ def test_cloud_stores_are_globbed_and_a_replaced_file_is_never_spliced(cloud):
     assert_replacement_is_noticed(f"{url}/d/f", options, write)
 
 
+@pytest.mark.parametrize("cloud", ["gcs", "azure", "hub"], indirect=True)
+def test_cloud_stores_are_cached_until_a_file_is_replaced(cloud, tmp_path):
+    server, url, options = cloud
+    for letter, is_fetched in ("a", True), ("a", False), ("b", True):
+        server.files["f"] = letter.encode() * 50_000
+        server.forget()
+        pipeline = its.read_lines(f"{url}/f", storage_options=options, cache_dir=tmp_path)
+        assert list(pipeline) == [letter * 50_000]
+        assert (server.bytes_sent >= 50_000) == is_fetched
+
+
 @pytest.mark.parametrize("cloud", ["gcs"], indirect=True)
 def test_new_metadata_on_gcs_is_no_change_of_the_data(cloud):
     server, url, options = cloud

@@ -30,8 +30,9 @@ API = {
         f"read_parquet(paths, *, columns=None, {INDEXED}, {COMMON})": [],
         f"read_tfrecord(paths, *, {INDEXED}, {COMMON})": [],
         f"read_webdataset(paths, *, {INDEXED}, {COMMON})": [],
-        f"read_records(paths, record_bytes, *, header_bytes=0, {COMMON})": [],
-        f"read_tokens(paths, *, length=None, stride=None, dtype=None, {REMOTE})": [],
+        f"read_records(paths, record_bytes, *, header_bytes=0, index_dir=None, {COMMON})": [],
+        "read_tokens(paths, *, length=None, stride=None, dtype=None, index_dir=None, "
+        f"{REMOTE})": [],
         f"read_files(paths, parse, *, {REMOTE})": [],
         "combine(stage, inputs, /, *args, **kwargs)": [],
         "parse_example(data)": [],

@@ -6,6 +6,8 @@ of one source: it completes the source's plan, and opens each `File`. That reads
 With `cache_dir`, `cache` stands in front of `access`, and keeps pages in a `cache_entry` of a
 `cache_folder`.
 
+`catalog` inspects files concurrently, and keeps what it learns in `packs` in `index_dir`.
+
 `identity` is what a state records of a file set, and `source` compares that at a restore. `paths`
 is the stage behind `its.files`, and the smallest source of this kind.
 

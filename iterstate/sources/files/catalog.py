@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _LAYOUT = 2  # Raise it when anything that is kept changes its form or its meaning.
 _FEW_LOCAL_FILES = 32  # So few are inspected at each start, unless `index_dir` is given.
+_ADDRESS_OPTIONS = "endpoint", "endpoint_url", "host", "port", "account_name", "account_host"
 # A file that changed so lately may change again and keep its time. The first figure is for times in
 # whole seconds, and the second for finer ones.
 SETTLING_SECONDS = 2.0, 0.02
@@ -96,7 +97,7 @@ def _store_of(options: dict[str, Any] | None) -> str:
         for name, value in options.items():
             if isinstance(value, dict):
                 yield from addresses(value)
-            elif name in ("endpoint_url", "endpoint", "account_name", "host", "port", "revision"):
+            elif name in _ADDRESS_OPTIONS:
                 yield f"{name}={value}"
 
     variables = "AWS_ENDPOINT_URL_S3 AWS_ENDPOINT_URL FSSPEC_S3_ENDPOINT_URL STORAGE_EMULATOR_HOST"

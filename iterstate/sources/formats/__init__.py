@@ -1,4 +1,7 @@
-"""One file format in each module. `reader` is their base, and `index` and `indexed` add an index.
+"""One file format in each module. `reader` is their base.
+
+`indexed` is the stage for `indexed=True`. Its `indexed_files` each have an `index`, which
+`indexing` finds or builds.
 
 To add a format, follow `TfRecords` in `tfrecord`, or `Lines` in `text` for a format of lines.
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from ...engine.blocks import Positions
 from ...errors import StorageError, quoted
-from ...store import remote
 from ..files.catalog import folder_for, ids_of
 from ..files.file import Damage, File
 from ..files.file_set import FileSet, OpenFiles
@@ -47,8 +46,9 @@ class IndexedFiles(FileSet):
         self.headers = self.find_or_build(range(len(listing.paths)))
         self.digests = [header.digest for header in self.headers]
         self.starts = [0, *accumulate(header.records for header in self.headers)]
-        is_local = not any(map(remote.is_url, listing.locations))
-        self.reads_ahead = is_local and sum(listing.sizes) <= self.starts[-1] * _SMALL_RECORD
+        self.reads_ahead = (
+            not self.is_remote and sum(listing.sizes) <= self.starts[-1] * _SMALL_RECORD
+        )
         paths = zip(listing.public_paths, self.headers, strict=True)
         if bad := [path for path, header in paths if header.skipped]:
             more = f" and {len(bad) - 1} more files" if len(bad) > 1 else ""
@@ -168,12 +168,12 @@ class Pool(OpenFiles[OpenFile]):
         self.items: dict[
             int, tuple[int, Item]
         ] = {}  # The id and item of each index that was found.
-        is_local = not any(map(remote.is_url, files.listing.locations))
-        limit = _MAX_DESCRIPTORS if is_local else _OPEN_REMOTE_FILES
+        limit = _OPEN_REMOTE_FILES if files.is_remote else _MAX_DESCRIPTORS
         super().__init__(self.open_file, limit, keeps=lambda _: self.users)
 
     def open_file(self, number: int) -> OpenFile:
-        _make_room(self)
+        if not self.files.is_remote:
+            _make_room(self)
         return OpenFile(self, number)
 
     def find_index(self, number: int) -> Index | None:
@@ -203,8 +203,6 @@ _pools = weakref.WeakValueDictionary[int, Pool]()  # Those of local files, in th
 
 def _make_room(opener: Pool) -> None:
     """Close files of the fullest pools, until a file and its index may be opened."""
-    if opener.limit == _OPEN_REMOTE_FILES:
-        return
     if id(opener) not in _pools:
         _pools[id(opener)] = opener
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -243,8 +243,8 @@ def test_a_remote_file_is_read_by_ranges_and_watched(proxied_s3, builds, kind):
         assert take(iterator, 5) == read(its.from_sequence(elements).shuffle(), 5)
         assert builds.call_count == 1
         fs.pipe(f"{url}/a", write(elements[::-1]))
-        with pytest.raises(its.DataError, match="during this run"):
-            list(iterator)
+    with pytest.raises(its.DataError, match="during this run"):
+        read(pipeline.shuffle())
     assert read(make()) == elements[::-1]
 
 

@@ -151,6 +151,7 @@ PIPELINES = {
     "read_records gzip": lambda: its.read_records(DATA / "rows.jsonl.gz", 1).take(20),
     "read_lines indexed": lambda: its.read_lines(DATA / "utf-16.txt", **INDEXED),
     "read_jsonl indexed": lambda: its.read_jsonl(DATA / "many/*", **INDEXED).shuffle(),
+    "read_parquet indexed": lambda: its.read_parquet(DATA / "rows.parquet", **INDEXED).shuffle(),
     "read_tfrecord indexed": lambda: its.read_tfrecord(
         DATA / "rows.tfrecord", on_error="skip", **INDEXED
     ),

@@ -22,6 +22,8 @@ from .test_parquet import SHAPES
 BY_POSITION = [
     lambda p: p.shuffle(),
     lambda p: p.shuffle().batch(64, pad=0),
+    lambda p: p.shuffle(block=35, window=3).batch(50, pad=0),
+    lambda p: p.shard(1, 3, block=20),
     lambda p: p.shuffle().shard(1, 3).batch(20, pad=0),
     lambda p: p.shuffle().shuffle(seed=1).take(50),
     lambda p: p.shard(1, 3).shuffle().repeat(2),
@@ -82,6 +84,8 @@ def test_every_order_and_batch_is_that_of_pyarrows_rows(put, other, is_joined, m
         "single": pa.array([i / 7 for i in numbers], pa.float32()),
         "flag": [i % 3 == 0 for i in numbers],
         "text": texts,
+        "long": [f"é{i}" * 100 for i in numbers],
+        "bytes": pa.array([b"%d" % i * 200 for i in numbers], pa.large_binary()),
     } | {
         "none": {},
         "null": {"x": [f"{i}" if i != 200 else None for i in numbers]},
@@ -220,6 +224,23 @@ def test_an_error_comes_at_the_first_position_that_needs_it(put, fault):
         assert numbers_of(until_error(pipeline.shuffle(seed=seed), match)) == good
 
 
+def test_invalid_long_text_is_an_error_of_its_own_row_in_a_shuffled_batch(put):
+    texts = pa.array([b"\xff" if i == 40 else b"x" * 500 for i in range(64)]).view(pa.string())
+    pq.write_table(pa.table({"text": texts}), path := put(b""))
+    found = until_error(indexed(path).shuffle().batch(2), "row 40: a value is invalid")
+    assert len(found) == read(its.range(64).shuffle()).index(40) // 2
+
+
+def test_a_file_that_is_gone_is_an_error_at_its_first_row_in_a_window(table):
+    for seed in range(4):
+        pipeline = indexed(table).shuffle(block="row_group", window=9, seed=seed)
+        order = numbers_of(pipeline)
+        (table.parent / "0.parquet").rename(table.parent / ".aside")
+        found = numbers_of(until_error(pipeline, "is gone"))
+        (table.parent / ".aside").rename(table.parent / "0.parquet")
+        assert found == order[: min(map(order.index, range(20)))]
+
+
 def test_a_row_that_comes_twice_is_a_new_dict(table):
     rows = read(indexed(table).take(3).repeat(20).shuffle())
     assert len(set(map(id, rows))) == 60
@@ -247,9 +268,9 @@ def test_a_shuffled_window_takes_about_its_own_size(put):
         for _ in range(30):
             writer.write_table(rows)
     before = pa.total_allocated_bytes()
-    for _ in indexed(path).shuffle():
+    for _ in indexed(path).shuffle(block="row_group", window=15):
         peak = max(peak, pa.total_allocated_bytes() - before)
-    assert peak < 1.2 * 30 * rows.nbytes
+    assert peak < 1.2 * 15 * rows.nbytes
 
 
 def test_origins_name_the_file_and_the_row(table, tmp_path):

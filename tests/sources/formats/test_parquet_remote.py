@@ -38,10 +38,9 @@ def with_columns(rows, columns):
     return [{name: row[name] for name in columns or row} for row in rows]
 
 
-@pytest.mark.parametrize("bound", ["0", "256"])
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize(("columns", "share"), [(None, 1), (["n", "a"], 0.26)])
-@pytest.mark.parametrize("size", [10, 400])
+@pytest.mark.parametrize(("bound", "size"), [("0", 400), ("256", 400), ("256", 20)])
 def test_each_byte_is_fetched_once(web, monkeypatch, bound, indexed, columns, share, size):
     monkeypatch.setenv("ITERSTATE_READ_AHEAD_MIB", bound)
     rows, url = serve(web, 2, 1200, size)
@@ -49,7 +48,7 @@ def test_each_byte_is_fetched_once(web, monkeypatch, bound, indexed, columns, sh
         rows, columns
     )
     assert web.bytes_sent <= 1.1 * share * stored_bytes(web)
-    if bound != "0" and not (columns and size == 10):
+    if bound != "0" and not (columns and size == 20):
         assert len(ranges(web)) <= 30
 
 
@@ -63,6 +62,19 @@ def test_the_columns_of_a_huge_row_group_are_fetched_side_by_side(web, monkeypat
     assert web.bytes_sent <= 1.05 * stored_bytes(web)
     rounds = list(footer.in_rounds([range(9 << 20), range(9 << 20, 18 << 20)]))
     assert [len(one) for one in rounds] == [2] * 9
+
+
+def test_lanes_that_share_out_row_groups_fetch_each_once(web):
+    rows, url = serve(web, 2, 1600, 100)
+    table, found = its.read_parquet(url, indexed=True), []
+
+    def lane(index):
+        return table.shuffle(block="row_group", window=1).shard(index, 16, block="row_group")
+
+    for rank in 0, 1:
+        found += read(its.lanes(lane, 16, rank=rank, world_size=2))
+    assert sorted(found, key=lambda row: row["n"]) == rows
+    assert web.bytes_sent <= 1.1 * stored_bytes(web)
 
 
 def test_the_next_file_is_fetched_before_its_turn(web):

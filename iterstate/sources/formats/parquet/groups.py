@@ -3,30 +3,26 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from ....engine.blocks import Positions
-from ....errors import DataError, need, quoted
+from ....engine.blocks import Positions, as_positions
+from ....errors import DataError, quoted
 from ...files.file import Damage, File
 from ...files.prefetcher import Prefetcher
-from ..reader import Bad, too_large
+from ..reader import too_large
 from . import footer
 from .file_set import ParquetFiles
-from .rows import CONVERSION_ERRORS, Gathered, Indices, Rows, RowSource, Runs, make_one
+from .held import Collector, Failure, GroupRows, bad_row, locate
+from .rows import Gathered, Indices, Rows
 from .table import WHOLE_BYTES, Table, as_damage
 
 _BATCH_ROWS = 1 << 16
-_RUN_ROWS, _RUN_BYTES = 1024, 2 << 20
-# Batches are joined up to these sizes. Scattered rows are quicker to take from few large batches.
-_JOINED_BYTES, _JOINED_IF_SCATTERED = 1 << 20, 16 << 20
+# Batches are joined up to these sizes. Scattered rows are quicker to take from few large batches,
+# which is worth a copy only if the rows are narrow.
+_JOINED_BYTES, _JOINED_IF_SCATTERED, _NARROW_ROW = 1 << 20, 16 << 20, 1 << 10
 _MOST_ROWS = 0.8  # A group that needs this much of its row groups keeps them whole.
-
-
-def run_length(files: ParquetFiles) -> int:
-    """Return how many rows to make at once for a reader that takes one at a time."""
-    return min(_RUN_ROWS, 1 + _RUN_BYTES // files.row_bytes)
 
 
 class Groups:
@@ -67,6 +63,7 @@ class Group:
         self.open_files: dict[int, File] = {}
         self.chunks: dict[int, list[range]] = {}  # Those that are expected, by their row group.
         self.table: tuple[int, Table] | None = None  # That of the file that is being decoded.
+        self.has_store_failed = False
 
     def file(self, place: int) -> File:
         if place not in self.open_files:
@@ -79,8 +76,8 @@ class Group:
         for number in numbers if files.is_remote else ():
             if number not in self.owner.shared.row_groups.entries:
                 by_file.setdefault(files.places_of_groups.item(number), []).append(number)
-        for place, in_file in by_file.items():
-            with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):
+            for place, in_file in by_file.items():
                 file, small = self.file(place), list[range]()
                 metadata = files.metadata(file, place, self.owner.shared)
                 leaves = footer.leaves_of(metadata, files.columns)
@@ -96,32 +93,36 @@ class Group:
                 file.expect(small, footer.GAP_BYTES)
 
     @functools.cached_property
-    def rows(self) -> "GroupRows":
+    def rows(self) -> GroupRows:
         """The rows in the order of the positions. A failure stands in for those that it affects."""
         if self.is_sparse:
             wanted, order = np.unique(self.positions, return_inverse=True)
         else:
             shifts = np.cumsum(self.sizes) - self.sizes - self.firsts
             wanted, order = None, self.positions + shifts[self.offsets]
-        is_scattered = self.is_sparse or bool((order[1:] < order[:-1]).any())
-        held = _Held(_JOINED_IF_SCATTERED if is_scattered else _JOINED_BYTES)
-        spans = zip(self.numbers.tolist(), self.firsts.tolist(), self.sizes.tolist(), strict=True)
-        try:
-            for number, first, size in spans:
-                self.hold(number, range(first, first + size), wanted, held)
-        finally:
-            self.close()
+        is_narrow = self.files.row_bytes < _NARROW_ROW
+        is_scattered = is_narrow and bool((order[1:] < order[:-1]).any())
+        held = Collector(_JOINED_IF_SCATTERED if is_scattered else _JOINED_BYTES)
+        spans = map(range, self.firsts.tolist(), (self.firsts + self.sizes).tolist())
+        with contextlib.closing(self):
+            for number, span in zip(self.numbers.tolist(), spans, strict=True):
+                if not self.has_store_failed:
+                    self.hold(number, span, wanted, held)
+                else:  # Each would wait for all its retries, before any error is raised.
+                    positions = as_positions(_among(wanted, span.start, span.stop))
+                    held.add_other(_Deferred(self.owner, positions))
         return GroupRows(Gathered(held.finish(), order), self.files, self.positions)
 
-    def hold(self, number: int, span: range, wanted: Positions | None, held: "_Held") -> None:
+    def last_rows(self, start: int) -> GroupRows:
+        """Return the rows from an index on, and let go of the others."""
+        rows = self.rows.rows.only(range(start, len(self.positions)))
+        del self.rows
+        return GroupRows(rows, self.files, self.positions[start:])
+
+    def hold(self, number: int, span: range, wanted: Positions | None, held: Collector) -> None:
         """Add the rows of a row group, which has the positions `span`: all, or the `wanted`."""
         at, limit = span.start, self.owner.limit
-
-        def between(start: int, stop: int) -> Any:
-            if wanted is None:
-                return range(start, stop)
-            return wanted[wanted.searchsorted(start) : wanted.searchsorted(stop)]
-
+        between = functools.partial(_among, wanted)
         try:
             for rows in self.batches(number, span.start):
                 start = 0
@@ -131,18 +132,20 @@ class Group:
                     elif len(good):
                         held.add(rows.only(good - at))
                     if bad < len(rows) and len(between(at + bad, at + bad + 1)):
-                        held.add_failure(_bad_row(self.files, at + bad, too_large(limit)), 1)
+                        error = bad_row(self.files, at + bad, too_large(limit))
+                        held.add_other(Failure(error, 1))
                     start = bad + 1
                 at += len(rows)
         except Damage as damage:
-            error = DataError(f"{quoted(_locate(self.files, span.start)[0])}, {damage}")
-            held.add_failure(error, len(between(at, span.stop)))
-        except (DataError, OSError) as error:
-            held.add_failure(error, len(between(at, span.stop)))
-        except MemoryError as error:
-            path, row = _locate(self.files, span.start)
+            error = DataError(f"{quoted(locate(self.files, span.start)[0])}, {damage}")
+            held.add_other(Failure(error, len(between(at, span.stop))))
+        except (DataError, OSError) as failure:
+            self.has_store_failed = isinstance(failure, OSError)
+            held.add_other(Failure(failure, len(between(at, span.stop))))
+        except MemoryError as cause:
+            path, row = locate(self.files, span.start)
             text = f"{quoted(path)}, row {row} or later: there is not enough memory"
-            raise MemoryError(text) from error
+            raise MemoryError(text) from cause
 
     def batches(self, number: int, position: int) -> Iterator[Rows]:
         """Yield the decoded batches of a row group, which starts at `position`."""
@@ -180,95 +183,29 @@ class Group:
             self.open_files.popitem()[1].close()
 
 
-class GroupRows:
-    """The rows of a group. An error is raised only for the rows that are asked for."""
-
-    def __init__(self, rows: Gathered, files: ParquetFiles, positions: Positions) -> None:
-        self.rows, self.files, self.positions = rows, files, positions
-        self.runs, self.given = Runs(rows, run_length(files)), 0
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def stacked_types(self) -> Any:
-        return self.rows.stacked_types
-
-    def make(self, indices: Indices) -> list[Any]:
-        try:
-            # A row that was made early is given only once, as its reader may change it.
-            if type(indices) is range and indices.step == 1 and indices.start >= self.given:
-                self.given = indices.stop
-                return self.runs.get(indices)
-            return self.rows.make(indices)
-        except (*CONVERSION_ERRORS, DataError, OSError):
-            self.runs.most = 1  # The error may belong to a later row.
-        return list(map(self.make_one, indices))
-
-    def make_one(self, index: int) -> Any:
-        position = self.positions.item(index)
-        row = make_one(self.rows, index, _locate(self.files, position)[0])
-        if type(row) is Bad:
-            raise _bad_row(self.files, position, row)
-        return row
-
-    def stack(self, indices: Indices) -> dict[str, Any]:
-        try:
-            return self.rows.stack(indices)
-        except UnicodeDecodeError:
-            self.make(indices)  # That names the row.
-            raise
-
-
-class _Failure:
-    """Takes the place of rows that could not be read."""
+class _Deferred:
+    """Takes the place of rows that are fetched only when one of them is asked for."""
 
     stacked_types = None
 
-    def __init__(self, error: Exception, count: int) -> None:
-        self.error, self.count = error, count
+    def __init__(self, owner: Groups, positions: Positions) -> None:
+        self.group = Group(owner, positions)
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.group.positions)
 
-    def make(self, indices: Indices) -> NoReturn:
-        raise self.error
+    def make(self, indices: Indices) -> list[Any]:
+        return self.group.rows.make(indices)
 
-    stack = make
-
-
-class _Held:
-    """Collects the sources of a group, and joins batches of one kind up to about `size` bytes."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.sources = size, list[RowSource]()
-        self.pending, self.pending_bytes = list[Rows](), 0
-
-    def add(self, batches: list[Rows]) -> None:
-        for rows in filter(None, batches):
-            if self.pending and not _are_alike(self.pending[0], rows):
-                self.finish()
-            self.pending.append(rows)
-            self.pending_bytes += rows.batch.nbytes
-            if self.pending_bytes >= self.size:
-                self.finish()
-
-    def add_failure(self, error: Exception, count: int) -> None:
-        if count:
-            self.finish().append(_Failure(error, count))
-
-    def finish(self) -> list[RowSource]:
-        pending, self.pending, self.pending_bytes = self.pending, [], 0
-        if len(pending) > 1 and pending[0].batch.num_columns:
-            table = need("pyarrow", "parquet").Table.from_batches([one.batch for one in pending])
-            with contextlib.suppress(ValueError, NotImplementedError):  # Dictionaries may clash.
-                pending = list(map(pending[0].with_batch, table.combine_chunks().to_batches()))
-        self.sources += pending
-        return self.sources
+    def stack(self, indices: Indices) -> dict[str, Any]:
+        return self.group.rows.stack(indices)
 
 
-def _are_alike(first: Rows, second: Rows) -> bool:
-    return first.constants == second.constants and first.batch.schema == second.batch.schema
+def _among(wanted: Positions | None, start: int, stop: int) -> Any:
+    """Return the positions from `start` to `stop`: all, or those of the ascending `wanted`."""
+    if wanted is None:
+        return range(start, stop)
+    return wanted[wanted.searchsorted(start) : wanted.searchsorted(stop)]
 
 
 def _distinct(numbers: Positions) -> tuple[Positions, Positions]:
@@ -276,14 +213,3 @@ def _distinct(numbers: Positions) -> tuple[Positions, Positions]:
     lowest = numbers.min()
     is_present = np.bincount(numbers - lowest) > 0
     return np.flatnonzero(is_present) + lowest, (np.cumsum(is_present) - 1)[numbers - lowest]
-
-
-def _locate(files: ParquetFiles, position: int) -> tuple[str, int]:
-    """Return the path of the file that a position lies in, and the row there."""
-    place = files.places_of_groups.item(files.row_groups.numbers(position))
-    return files.listing.public_paths[place], position - files.starts[place]
-
-
-def _bad_row(files: ParquetFiles, position: int, bad: Bad) -> DataError:
-    path, row = _locate(files, position)
-    return DataError(f"{quoted(path)}, row {row}: {bad.why}")

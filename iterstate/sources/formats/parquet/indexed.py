@@ -17,7 +17,8 @@ from ...files.listing import once_for_all_lanes
 from ...files.prefetcher import Prefetcher
 from ...files.source import DataCheck
 from .file_set import ParquetFiles
-from .groups import Groups, run_length
+from .groups import Group, Groups
+from .held import run_length
 from .reader import BaseParquet, Parquet
 from .rows import Gathered, RowSource
 
@@ -75,11 +76,7 @@ class IndexedParquet(BaseParquet, IndexedSource):
             rows: RowSource = group.rows
             items = range(indices.start, indices.stop) if type(indices) is slice else indices
         else:
-            order, start = np.empty_like(positions), 0
-            for group, indices, slots in found:
-                own = np.arange(indices.start, indices.stop) if type(indices) is slice else indices
-                order[slots], start = own + start, start + len(group.positions)
-            rows, items = Gathered([group.rows for group, *_ in found], order), range(len(order))
+            rows, items = _across(found, len(positions)), range(len(positions))
         if self.files.row_bytes > _SMALL_ROW:
             return rows.make(items)
         return LazyBlock(items, rows.make, rows.stack if rows.stacked_types else None)
@@ -128,6 +125,20 @@ class IndexedParquet(BaseParquet, IndexedSource):
 
     def close(self) -> None:
         self.expected.close()
+
+
+def _across(found: list[tuple[Group, Any, Any]], count: int) -> Gathered:
+    """Return the rows of a read that lies in several groups, as `ExpectedReads.find` gave them."""
+    order, sources, start = np.empty(count, np.int64), list[RowSource](), 0
+    for group, indices, slots in found:
+        if type(indices) is slice and indices.stop == len(group.positions):
+            sources.append(group.last_rows(indices.start))  # Two windows are never held at once.
+            indices = np.arange(len(slots))
+        else:
+            sources.append(group.rows)
+            indices = np.arange(indices.start, indices.stop) if type(indices) is slice else indices
+        order[slots], start = indices + start, start + len(sources[-1])
+    return Gathered(sources, order)
 
 
 def _digest(numbers: list[int]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...files.file import File
-from ...files.prefetcher import Request
+from ...files.prefetcher import Prefetcher, Request
 from . import footer
 from .footer import GAP_BYTES
 from .table import WHOLE_BYTES, ByteSource
@@ -21,8 +21,7 @@ def expect_early(file: File, columns: list[str] | None, cursor: Any) -> None:
     request = ahead.keep(tail.start, tail.stop)
     file.expect_sample()
     if cursor is None and columns is None:
-        step = ahead.prefetcher.request_bytes
-        file.expect_later(_from_start(tail.start, step))
+        file.expect_later(_from_start(tail.start, ahead.prefetcher))
     elif cursor is None:
         file.expect_later(_after_footer(file, request, columns), GAP_BYTES)
 
@@ -34,10 +33,10 @@ def drop_tail(file: File) -> None:
         tail.drop()
 
 
-def _from_start(end: int, step: Any) -> Iterator[list[range]]:
+def _from_start(end: int, prefetcher: Prefetcher) -> Iterator[list[range]]:
     at = 0
     while at < end:
-        yield [range(at, at := min(at + step(at_start=True), end))]
+        yield [range(at, at := min(at + prefetcher.request_bytes(at_start=True), end))]
 
 
 def _after_footer(file: File, tail: Request, columns: list[str] | None) -> Iterator[list[range]]:
@@ -57,21 +56,24 @@ class _Upcoming(Iterator[list[range]]):
 
     def __init__(self, metadata: Any, columns: list[str] | None, first: int, end: int) -> None:
         self.metadata, self.leaves, self.end = metadata, footer.leaves_of(metadata, columns), end
-        self.next_group, self.rounds = first, list[list[range]]()
+        self.groups = range(first, first)  # Those that were taken up last.
+        self.rounds = list[list[range]]()  # What is left of their bytes.
 
     def chunks(self, group: int) -> list[range]:
         return footer.clipped(footer.chunks_of(self.metadata, group, self.leaves), self.end)
 
+    def has_given(self, group: int) -> bool:
+        return group < (self.groups.start if self.rounds else self.groups.stop)
+
     def __next__(self) -> list[range]:
-        chunks, total = list[range](), 0
-        while not self.rounds and total < _SPAN_BYTES:
-            if self.next_group >= self.metadata.num_row_groups:
-                break
-            with contextlib.suppress(OSError, ValueError):  # Decoding reports a damaged footer.
-                chunks += (more := self.chunks(self.next_group))
-                total += sum(map(len, more))
-            self.next_group += 1
-        self.rounds = self.rounds or list(footer.in_rounds(chunks))
+        if not self.rounds:
+            chunks, total, stop = list[range](), 0, self.groups.stop
+            while total < _SPAN_BYTES and stop < self.metadata.num_row_groups:
+                with contextlib.suppress(OSError, ValueError):  # Decoding reports a damaged footer.
+                    chunks += (more := self.chunks(stop))
+                    total += sum(map(len, more))
+                stop += 1
+            self.groups, self.rounds = range(self.groups.stop, stop), [*footer.in_rounds(chunks)]
         if not self.rounds:
             raise StopIteration
         return self.rounds.pop(0)
@@ -107,7 +109,7 @@ class ChunkReader:
         if chunks:
             file.forget(min(chunk.start for chunk in chunks))
         # The prefetcher may have had no room to come this far.
-        while upcoming.next_group <= group + bool(upcoming.rounds) and (more := next(upcoming, [])):
+        while not upcoming.has_given(group) and (more := next(upcoming, [])):
             file.expect(more, GAP_BYTES)
         if is_first:
             file.expect_later(upcoming, GAP_BYTES)

@@ -8,22 +8,15 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from ....engine.blocks import Positions, as_positions
-from ....errors import DataError, need, quoted
+from ....errors import DataError, quoted
 from ..reader import Bad
+from .columns import Column, arrow_indices, column_of
 
 Indices: TypeAlias = Any  # A range, a list or an array of int64.
 
 # A call of pyarrow pays only for this many rows. Fewer are made together with their neighbours.
 MANY_ROWS = 16
 CONVERSION_ERRORS = ValueError, OverflowError, NotImplementedError
-# The Arrow types that `stack` takes, with their dtype and the one that `batch` gives their values.
-_NUMBERS = {
-    **{name: (name, "int64") for name in ("int8", "int16", "int32", "int64")},
-    **{name: (name, "int64") for name in ("uint8", "uint16", "uint32")},
-    "float": ("float32", "float64"),
-    "double": ("float64", "float64"),
-}
-_STACKED_TYPES = {*_NUMBERS, "bool", "string", "large_string", "binary", "large_binary"}
 
 
 class RowSource(Protocol):
@@ -54,22 +47,24 @@ class Rows:
     def with_batch(self, batch: Any) -> "Rows":
         return Rows(batch, self.constants, self.order)
 
+    @functools.cached_property
+    def columns(self) -> dict[str, Column]:
+        return dict(zip(self.batch.schema.names, map(column_of, self.batch.columns), strict=True))
+
     def make(self, indices: Indices) -> list[Any]:
-        if not self.batch.num_columns:
-            return [dict(self.constants) for _ in indices]
-        rows: list[Any] = _select(self.batch, indices).to_pylist()
-        if not self.constants:
-            return rows
-        rows = [row | self.constants for row in rows]
-        return [{name: row[name] for name in self.order if name in row} | row for row in rows]
+        chosen = _as_index(indices)
+        values = {name: column.values(chosen) for name, column in self.columns.items()}
+        if self.constants:
+            values |= {name: [value] * len(indices) for name, value in self.constants.items()}
+            values = {name: values[name] for name in self.order if name in values} | values
+        if not values:
+            return [{} for _ in indices]
+        return _dict_maker(len(values))(*values, zip(*values.values(), strict=True))
 
     @functools.cached_property
     def stacked_types(self) -> Any:
-        columns = self.batch.columns
-        types = [str(column.type) for column in columns]
-        if self.constants or any(column.null_count for column in columns):
-            return None
-        return (self.batch.schema.names, types) if _STACKED_TYPES.issuperset(types) else None
+        types = [(name, column.kind) for name, column in self.columns.items()]
+        return types if not self.constants and all(kind for _, kind in types) else None
 
     @functools.cached_property
     def can_be_stacked(self) -> bool:
@@ -79,13 +74,9 @@ class Rows:
         except ValueError:
             return False
 
-    @functools.cached_property
-    def stackers(self) -> dict[str, Callable[[Any], Any]]:
-        return dict(zip(self.batch.schema.names, map(_stacker, self.batch.columns), strict=True))
-
     def stack(self, indices: Indices) -> dict[str, Any]:
         chosen = _as_index(indices)
-        return {name: stacker(chosen) for name, stacker in self.stackers.items()}
+        return {name: column.stacked(chosen) for name, column in self.columns.items()}
 
     def oversized(self, limit: int, start: int, stop: int) -> Iterator[int]:
         """Yield the indices from `start` to `stop` of the rows that are larger than `limit`."""
@@ -99,7 +90,7 @@ class Rows:
     def only(self, indices: Positions) -> list["Rows"]:
         """Return a copy of some rows, which does not keep the memory of the others."""
         try:
-            return [self.with_batch(self.batch.take(_arrow_indices(indices)))]
+            return [self.with_batch(self.batch.take(arrow_indices(indices)))]
         except NotImplementedError:
             return [self.with_batch(self.batch.slice(index, 1)) for index in indices.tolist()]
 
@@ -130,6 +121,13 @@ class Gathered:
         parts, places = self.split(indices)
         batches = [source.stack(part) for source, part in parts]
         return {name: _joined([batch[name] for batch in batches], places) for name in batches[0]}
+
+    def only(self, indices: Indices) -> "Gathered":
+        """Return a copy of some rows, which does not keep the memory of the others."""
+        (parts, places), sources = self.split(indices), list[RowSource]()
+        for source, part in parts:
+            sources += source.only(part) if type(source) is Rows else [Gathered([source], part)]
+        return Gathered(sources, np.arange(len(indices)) if places is None else places)
 
     def split(self, indices: Indices) -> tuple[list[tuple[RowSource, Positions]], Positions | None]:
         """Return the rows that each source gives, and where among those each index is found."""
@@ -197,35 +195,15 @@ def _as_index(indices: Indices) -> Any:
     return chosen
 
 
-def _arrow_indices(indices: Positions) -> Any:
-    arrow = need("pyarrow", "parquet")  # Its function `array` would import pandas.
-    buffers = [None, arrow.py_buffer(np.ascontiguousarray(indices, np.int64))]
-    return arrow.Array.from_buffers(arrow.int64(), len(indices), buffers)
+@functools.lru_cache(64)
+def _dict_maker(count: int) -> Callable[..., list[Any]]:
+    """Return a function that takes `count` keys and then tuples of values, and gives dicts.
 
-
-def _select(batch: Any, indices: Indices) -> Any:
-    if type(chosen := _as_index(indices)) is slice:
-        return batch.slice(chosen.start, chosen.stop - chosen.start)
-    try:
-        return batch.take(_arrow_indices(chosen))
-    except NotImplementedError:  # Some types, such as string_view, can only be sliced.
-        slices = [batch.slice(index, 1) for index in chosen.tolist()]
-        return need("pyarrow", "parquet").Table.from_batches(slices)
-
-
-def _stacker(column: Any) -> Callable[[Any], Any]:
-    """Return a function from a result of `_as_index` to the batch of those values."""
-    if (kind := str(column.type)) in _NUMBERS:
-        stored, stacked = _NUMBERS[kind]
-        values = np.frombuffer(column.buffers()[1], stored, column.offset + len(column))
-        values = values[column.offset :]
-        return lambda chosen: values[chosen].astype(stacked, copy=type(chosen) is slice)
-
-    def as_list(chosen: Any) -> Any:
-        part = column[chosen] if type(chosen) is slice else column.take(_arrow_indices(chosen))
-        return np.array(part.to_pylist()) if kind == "bool" else part.to_pylist()
-
-    return as_list
+    A dict display is two or three times as quick as `dict(zip(keys, values))`.
+    """
+    keys, values = (", ".join(f"{letter}{n}" for n in range(count)) for letter in "kv")
+    items = ", ".join(f"k{n}: v{n}" for n in range(count))
+    return eval(f"lambda {keys}, rows: [{{{items}}} for {values}, in rows]")  # type: ignore[no-any-return]
 
 
 def _joined(parts: list[Any], places: Positions | None) -> Any:

@@ -98,15 +98,19 @@ class Table:
             )
         return self.readers[buffer_size]
 
-    def decode(self, group: int, first_row: int, most_rows: int, whole: bool) -> Iterator[Rows]:
+    def decode(
+        self, group: int, first_row: int, most_rows: int, is_fetched: bool
+    ) -> Iterator[Rows]:
         """Yield a row group in batches. `first_row` is its place in the file, for errors.
 
-        With `whole`, each column chunk is read in one piece, which saves a copy of fetched bytes.
+        `is_fetched` says that its column chunks are in memory anyway. Those, and small ones, are
+        read in one piece, which saves a copy.
         """
         info, at = self.metadata.row_group(group), 0
         size = max(1, min(most_rows, _BATCH_BYTES * info.num_rows // max(1, info.total_byte_size)))
         with as_damage(f"row {first_row}"):
-            reader = self.reader(0 if whole else _BUFFER_BYTES)
+            is_whole = is_fetched or info.total_byte_size <= _BATCH_BYTES
+            reader = self.reader(0 if is_whole else _BUFFER_BYTES)
             batches = reader.iter_batches(size, [group], self.columns, use_threads=False)
         while True:
             with as_damage(f"row {first_row + at}"):

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import copy
 import email.utils
 import hashlib
 import http.client
@@ -30,7 +31,11 @@ class Request(NamedTuple):
 
 
 class Server:
-    """An HTTP server. `fault(request)` may return a status, "drop" or "cut" to spoil a reply."""
+    """An HTTP server. `fault(request)` may spoil a reply.
+
+    It returns a status, a status and headers, "drop" (hang up), "cut" (send half and hang up),
+    "hang" (send nothing) or "stall" (send half). The last two wait until the client hangs up.
+    """
 
     def __init__(self):
         self.requests, self.bytes_sent, self.fault = [], 0, lambda request: None
@@ -43,8 +48,11 @@ class Server:
                 server.requests.append(request := Request(self.command, self.path, headers, body))
                 if (fault := server.fault(request)) == "drop":
                     return
+                if fault == "hang":
+                    return self.wait_for_hangup()
+                fault = (fault, {}) if isinstance(fault, int) else fault
                 status, headers, body = (
-                    (fault, {}, b"") if isinstance(fault, int) else server.reply(request)
+                    (*fault, b"") if isinstance(fault, tuple) else server.reply(request)
                 )
                 self.send_response_only(status)
                 for name, value in ({"Content-Length": len(body)} | headers).items():
@@ -54,7 +62,13 @@ class Server:
                 server.bytes_sent += len(body)
                 with contextlib.suppress(ConnectionError):
                     self.end_headers()
-                    self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+                    self.wfile.write(body[: len(body) // 2] if fault in ("cut", "stall") else body)
+                if fault == "stall":
+                    self.wait_for_hangup()
+
+            def wait_for_hangup(self):
+                with contextlib.suppress(ConnectionError):
+                    self.rfile.read(1)
 
             protocol_version = "HTTP/1.1"
             do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = handle_any
@@ -63,7 +77,7 @@ class Server:
                 self.handle_one_request()
 
         class Listener(http.server.ThreadingHTTPServer):
-            request_queue_size = 64
+            request_queue_size = 256
 
         self.listener = Listener(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.listener.server_port}"
@@ -171,7 +185,8 @@ class MockGcs(Server):
             if request.query.get("generation", info["generation"]) == info["generation"]:
                 if request.query.get("alt") != "media":
                     return as_json(info)
-                return self.content(found[2], request.headers.get("range"), {})
+                headers = {"x-goog-generation": info["generation"]}
+                return self.content(found[2], request.headers.get("range"), headers)
         return 404, {}, b'{"error": {"code": 404, "message": "Not Found"}}'
 
 
@@ -206,7 +221,22 @@ class MockAzure(Server):
 
 
 class MockHub(Server):
-    """The API of the Hugging Face Hub, for one data set called "user/set"."""
+    """The Hugging Face Hub, with one data set called "user/set". Each edit of `files` commits."""
+
+    def __init__(self):
+        super().__init__()
+        self.commits = {}
+
+    @property
+    def api_requests(self):
+        return [request for request in self.requests if request.path.startswith("/api/")]
+
+    def head(self):
+        commit = hashlib.sha1("".join(name + self.digest(name) for name in self.files).encode())
+        if commit.hexdigest() not in self.commits:
+            self.commits[commit.hexdigest()] = snapshot = copy.copy(self)
+            snapshot.files = dict(self.files)
+        return commit.hexdigest()
 
     def describe(self, name):
         if name not in self.files:
@@ -219,16 +249,29 @@ class MockHub(Server):
         }
 
     def reply(self, request):
-        action, _, name = request.path.partition("/user/set")[2].partition("/main")
-        name = name.lstrip("/")
-        if action == "/resolve":
-            return self.content(name, request.headers.get("range"), {})
-        if action == "/tree":
-            folder = f"{name}/".lstrip("/")
-            return as_json([self.describe(folder + one.rstrip("/")) for one in self.below(folder)])
-        if action == "/paths-info":
-            return as_json([self.describe(dict(parse_qsl(request.body.decode()))["paths"])])
-        return as_json({"id": "user/set"})
+        _, found, rest = request.path.partition("/user/set")
+        _, action, revision, name = [*rest.split("/", 3), "", "", ""][:4]
+        commit = self.head() if revision in ("", "main") else revision
+        if not found or commit not in self.commits:
+            return 404, {"X-Error-Code": "RevisionNotFound" if found else "RepoNotFound"}, b""
+        snapshot, folder = self.commits[commit], f"{name}/".lstrip("/")
+        if action == "resolve" and name in snapshot.files:
+            return snapshot.content(name, request.headers.get("range"), {})
+        if action == "tree" and (below := snapshot.below(folder)):
+            names = [folder + one.rstrip("/") for one in below]
+            if request.query["recursive"].lower() == "true":
+                names = [one for one in snapshot.files if one.startswith(folder)]
+            start = int(request.query.get("cursor", 0))
+            status, headers, body = as_json(list(map(snapshot.describe, names[start:][:1000])))
+            if names[start + 1000 :]:
+                headers["Link"] = f'<{self.url}{request.target}&cursor={start + 1000}>; rel="next"'
+            return status, headers, body
+        if action == "paths-info":
+            names = [value for key, value in parse_qsl(request.body.decode()) if key == "paths"]
+            return as_json([snapshot.describe(one) for one in names if one in snapshot.files])
+        if action in ("", "revision"):
+            return as_json({"id": "user/set", "sha": commit})
+        return 404, {"X-Error-Code": "EntryNotFound"}, b""
 
 
 class Sftp:

@@ -3,7 +3,6 @@
 import contextvars
 import errno
 import logging
-import math
 import random
 import re
 import threading
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ..errors import need, printable, quoted
+from . import rate_limits
 
 T = TypeVar("T")
 log = logging.getLogger("iterstate")
@@ -19,6 +19,8 @@ log = logging.getLogger("iterstate")
 ATTEMPTS = 6
 FIRST_PAUSE = 0.2  # In seconds. Each pause is twice as long as the one before.
 
+# One call waits for a rate limit at most so many times, and so many seconds in all.
+_MOST_HOLDS, _LONGEST_HOLD = 30, 3600
 _PARALLEL_LOOKUPS = 64
 _jitter = random.SystemRandom()  # The global generator is part of a run's state.
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -38,8 +40,11 @@ _SIGNING_PARAMETER = re.compile(
     r"|(aws|oss)accesskeyid|googleaccessid|s[veprts]|s(pr|rt|ip|i|dd|es)|sk(oid|tid|[tesv]))=",
     re.IGNORECASE,
 )
-# In a thread of `look_up_each`, an event that is set once nobody waits for the result.
-_lookup_abandoned = contextvars.ContextVar[threading.Event | None]("abandoned", default=None)
+# In a thread of `look_up_each`: an event that is set once nobody waits for the result, and how
+# many threads a nested call may start.
+_lookup = contextvars.ContextVar[tuple[threading.Event | None, int]](
+    "lookup", default=(None, _PARALLEL_LOOKUPS)
+)
 
 
 def is_url(path: str) -> bool:
@@ -65,7 +70,7 @@ def printed(path: str) -> str:
 def store_of(url: str) -> str:
     """Return the protocol and the host or bucket of a URL, or of the last link of a chain."""
     scheme, _, rest = url.rpartition("::")[2].partition("://")
-    return printed(f"{scheme}://{re.split('[/?]', rest, maxsplit=1)[0]}")
+    return printed(f"{scheme}://{rest.partition('/')[0].partition('?')[0]}")
 
 
 def protocols(fs: Any) -> set[str]:
@@ -75,7 +80,12 @@ def protocols(fs: Any) -> set[str]:
 class Connection:
     """The fsspec file system of a URL, and the path that the URL names in it."""
 
-    def __init__(self, url: str, options: dict[str, Any] | None) -> None:
+    # A saver does not wait out a rate limit: after a signal, it has only seconds to save.
+    waits_for_rate_limits = False
+
+    def __init__(
+        self, url: str, options: dict[str, Any] | None, abandoned: threading.Event | None = None
+    ) -> None:
         self.url_to_fs = need("fsspec", "s3").core.url_to_fs
         if url.startswith(("s3://", "s3a://")):
             need("s3fs", "s3")
@@ -83,19 +93,18 @@ class Connection:
         # SFTP has no such cache, and refuses the option.
         uncached = {} if url.startswith(("sftp://", "ssh://")) else {"use_listings_cache": False}
         self.url, self.options = url, uncached | (options or {})
-        self.store = store_of(url)
+        self.store, self.abandoned = store_of(url), abandoned  # Setting it ends all retries.
         self.fs: Any = None
         self.path: str = ""
         self.requests: dict[int, tuple[float, int]] = {}  # Each thread's start time and size.
         self.run(lambda: None)
 
-    def run(
-        self, action: Callable[[], T], size: int = 0, abandoned: threading.Event | None = None
-    ) -> T:
+    def run(self, action: Callable[[], T], size: int = 0) -> T:
         """Call `action`, which uses `self.fs` and moves about `size` bytes, with retries."""
         self.requests[thread := threading.get_ident()] = time.monotonic(), size
         try:
-            return with_retries(lambda: self.attempt(action), abandoned)
+            store = self.store if self.waits_for_rate_limits else ""
+            return with_retries(lambda: self.attempt(action), self.abandoned, store)
         finally:
             self.requests.pop(thread, None)
 
@@ -145,32 +154,36 @@ def look_up_each(
     That is safe on every store, as readers' connections take turns where they have to. The error
     of the first item that fails is raised, and the calls after it are abandoned.
     """
-    items = list(items)
-    if not on_threads or len(items) < 2 or _lookup_abandoned.get():
+    items, (outer, most_threads) = list(items), _lookup.get()
+    if not on_threads or (threads := min(len(items), most_threads)) < 2:
         return list(map(function, items))
     from concurrent.futures import Future
 
-    abandoned, results = threading.Event(), [Future[T]() for _ in items]
-    waiting = zip(items, results, strict=True)
+    ended, results = threading.Event(), [Future[T]() for _ in items]
+    abandoned, waiting = outer or ended, zip(items, results, strict=True)
 
     def work() -> None:
-        _lookup_abandoned.set(abandoned)
+        _lookup.set((abandoned, most_threads // threads))
         for item, result in waiting:
-            if abandoned.is_set():
-                return
             try:
+                if ended.is_set() or abandoned.is_set():
+                    raise _abandoned_error()
                 result.set_result(function(item))
             except BaseException as error:
                 result.set_exception(error)
 
     try:
         # An executor's threads would hold up Ctrl-C, and the exit, until their requests end.
-        for _ in items[:_PARALLEL_LOOKUPS]:
+        for _ in range(threads):
             run = contextvars.copy_context().run
             threading.Thread(target=run, args=[work], name="iterstate-lookup", daemon=True).start()
         return [result.result() for result in results]
     finally:
-        abandoned.set()
+        ended.set()
+
+
+def _abandoned_error() -> OSError:
+    return OSError(errno.ECANCELED, "the request was abandoned")
 
 
 def hides_listing_errors(fs: Any) -> bool:
@@ -179,8 +192,8 @@ def hides_listing_errors(fs: Any) -> bool:
     return find.__module__ in ("fsspec.spec", "fsspec.asyn")
 
 
-def list_tree(fs: Any, folder: str, depth: float = math.inf) -> dict[str, Any]:
-    """The files down to `depth` levels below a folder, by name. A failed listing raises."""
+def list_tree(fs: Any, folder: str) -> dict[str, Any]:
+    """The files below a folder, by name. A failed listing raises."""
     try:
         entries = fs.ls(folder, detail=True)
     except (FileNotFoundError, NotADirectoryError):
@@ -190,18 +203,21 @@ def list_tree(fs: Any, folder: str, depth: float = math.inf) -> dict[str, Any]:
         name = entry["name"]
         if entry["type"] != "directory":
             found[name] = entry
-        elif depth > 1 and name.rstrip("/") != folder.rstrip("/"):
-            found |= list_tree(fs, name, depth - 1)
+        elif name.rstrip("/") != folder.rstrip("/"):
+            found |= list_tree(fs, name)
     return found
 
 
-def with_retries(action: Callable[[], T], abandoned: threading.Event | None = None) -> T:
+def with_retries(
+    action: Callable[[], T], abandoned: threading.Event | None = None, store: str = ""
+) -> T:
     """Call `action`, and again after a transient failure. A store's errors become OSErrors.
 
-    Once `abandoned` is set, there is no further attempt.
+    Once `abandoned` is set, there is no further attempt. With a `store`, its rate limit is
+    waited out.
     """
     try:
-        return _retry(action, abandoned or _lookup_abandoned.get() or threading.Event())
+        return _retry(action, abandoned or _lookup.get()[0] or threading.Event(), store)
     except (MemoryError, ImportError):
         raise
     except Exception as error:
@@ -220,12 +236,17 @@ def with_retries(action: Callable[[], T], abandoned: threading.Event | None = No
     raise failure  # Raised outside `except`, so that no traceback shows the original's URL.
 
 
-def _retry(action: Callable[[], T], abandoned: threading.Event) -> T:
-    failures = 0
-    while True:
+def _retry(action: Callable[[], T], abandoned: threading.Event, store: str) -> T:
+    failures, holds = 0, list[float]()
+    while rate_limits.wait(store, abandoned):
         try:
             return action()
         except Exception as error:
+            if store and (asked := _requested_pause(error)):
+                holds.append(asked)
+                if len(holds) <= _MOST_HOLDS and sum(holds) <= _LONGEST_HOLD:
+                    rate_limits.hold(store, asked)
+                    continue
             failures += 1
             if failures == ATTEMPTS or abandoned.is_set() or not _is_transient(error):
                 raise
@@ -233,6 +254,20 @@ def _retry(action: Callable[[], T], abandoned: threading.Event) -> T:
             log.warning("storage fault, trying again in %.1f s: %s", pause, _safe_message(error))
             if abandoned.wait(pause):
                 raise
+    raise _abandoned_error()
+
+
+def _requested_pause(error: BaseException) -> float:
+    """How long the reply behind an error asks to wait, wherever the client keeps its headers."""
+    for cause in _causes(error) if http_status(error) in (429, 503) else ():
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):
+            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+        else:
+            headers = getattr(response, "headers", None) or getattr(cause, "headers", None)
+        if headers:
+            return rate_limits.requested_pause(headers)
+    return 0
 
 
 def s3_code(error: BaseException) -> str:

@@ -61,6 +61,42 @@ def proxied_s3(s3, offline):
         yield url, options | {"endpoint_url": proxy.url, "config_kwargs": config}, proxy, fs
 
 
+@pytest.fixture(params=["http", "s3"])
+def store(request):
+    """A folder's URL, its storage options, the server that sees requests, and a way to write."""
+    if request.param == "http":
+        web = request.getfixturevalue("web")
+        return web.url, None, web, web.files.__setitem__
+    url, options, proxy, fs = request.getfixturevalue("proxied_s3")
+    return url, options, proxy, lambda name, data: fs.pipe_file(f"{url}/{name}", data)
+
+
+@pytest.fixture
+def cloud(request, offline, monkeypatch):
+    """A mock of a cloud store, the URL of its bucket, and options that point its client there."""
+    kinds = {"gcs": servers.MockGcs, "azure": servers.MockAzure, "hub": servers.MockHub}
+    with kinds[request.param]() as server:
+        if request.param == "gcs":
+            import fsspec
+
+            # The default class would also use gRPC, which the mock does not serve.
+            plain = pytest.importorskip("gcsfs.core").GCSFileSystem
+            fsspec.register_implementation("gs", plain, clobber=True)
+            yield server, "gs://bucket", {"token": "anon", "endpoint_url": server.url}
+        elif request.param == "azure":
+            pytest.importorskip("adlfs")
+            login = f"AccountName=account;AccountKey=dGVzdA==;BlobEndpoint={server.url}/account"
+            yield server, "abfs://bucket@account.dfs.core.windows.net", {"connection_string": login}
+        else:
+            constants = pytest.importorskip("huggingface_hub.constants")
+            monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+            for_workers = {"HUB_DISABLE_TELEMETRY": "1", "HUB_OFFLINE": "0", "ENDPOINT": server.url}
+            for name, value in for_workers.items():
+                monkeypatch.setenv(f"HF_{name}", value)
+            yield server, "hf://datasets/user/set", {"endpoint": server.url, "token": False}
+
+
 @pytest.fixture
 def sftp(tmp_path, offline):
     pytest.importorskip("asyncssh"), pytest.importorskip("paramiko")

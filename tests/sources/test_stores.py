@@ -19,7 +19,7 @@ import pytest
 
 import iterstate as its
 
-from .. import formats, servers
+from .. import formats
 from ..support import assert_exact, on_ranks, read, restored, state_after
 from .sample_files import failing
 
@@ -46,39 +46,6 @@ def assert_replacement_is_noticed(url, options, write):
         with pytest.raises(its.DataError, match="was rewritten"):
             found.extend(iterator)
     assert found == lines(len(found))
-
-
-@pytest.fixture(params=["http", "s3"])
-def store(request):
-    """A folder's URL, its storage options, the server that sees requests, and a way to write."""
-    if request.param == "http":
-        web = request.getfixturevalue("web")
-        return web.url, None, web, web.files.__setitem__
-    url, options, proxy, fs = request.getfixturevalue("proxied_s3")
-    return url, options, proxy, lambda name, data: fs.pipe_file(f"{url}/{name}", data)
-
-
-@pytest.fixture
-def cloud(request, offline, monkeypatch):
-    """A mock of a cloud store, the URL of its bucket, and options that point its client there."""
-    kinds = {"gcs": servers.MockGcs, "azure": servers.MockAzure, "hub": servers.MockHub}
-    with kinds[request.param]() as server:
-        if request.param == "gcs":
-            import fsspec
-
-            # The default class would also use gRPC, which the mock does not serve.
-            plain = pytest.importorskip("gcsfs.core").GCSFileSystem
-            fsspec.register_implementation("gs", plain, clobber=True)
-            yield server, "gs://bucket", {"token": "anon", "endpoint_url": server.url}
-        elif request.param == "azure":
-            pytest.importorskip("adlfs")
-            login = f"AccountName=account;AccountKey=dGVzdA==;BlobEndpoint={server.url}/account"
-            yield server, "abfs://bucket@account.dfs.core.windows.net", {"connection_string": login}
-        else:
-            constants = pytest.importorskip("huggingface_hub.constants")
-            monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-            yield server, "hf://datasets/user/set", {"endpoint": server.url, "token": False}
 
 
 def test_a_mount_needs_renames_but_no_hard_links(tmp_path):
@@ -352,7 +319,7 @@ def test_a_save_to_s3_outlasts_transient_faults(proxied_s3, fault):
     assert item == {"x": 1}
 
 
-@pytest.mark.parametrize("cloud", ["gcs", "azure", "hub"], indirect=True)
+@pytest.mark.parametrize("cloud", ["gcs", "azure"], indirect=True)
 def test_cloud_stores_are_globbed_and_a_replaced_file_is_never_spliced(cloud):
     server, url, options = cloud
     server.files |= {"d/1.txt": b"1\n2\n", "d/2.txt": b"3\n", "d/3.bin": b"4\n"}

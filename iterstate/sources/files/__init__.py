@@ -1,6 +1,7 @@
 """Finding, opening and unpacking input files, on disk or in a remote store. Begin with `file_set`.
 
-`patterns` finds the files, and a `Listing` holds their names and sizes. A `FileSet` is the listing
+`patterns` finds the files, remote ones through `lookups` and `hub`.
+A `Listing` holds their names and sizes. A `FileSet` is the listing
 of one source: it completes the source's plan, and opens each `File`. That reads byte ranges through
 `access`, unpacks them through `compression`, and raises if the file changes meanwhile.
 With `cache_dir`, `cache` stands in front of `access`, and keeps pages in a `cache_entry` of a

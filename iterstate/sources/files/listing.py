@@ -11,6 +11,7 @@ from ...engine.listing_scope import seen_files, shared_listings
 from ...errors import MissingFileError, quoted
 from ...store import remote, urls
 from ...store.storage import common_prefix, local_path
+from . import hub
 from .cache_settings import CacheSettings, check_cache
 from .identity import Identity
 from .patterns import Match, Options, find, find_bookkeeping
@@ -110,6 +111,7 @@ class Listing:
     a state: they are relative to the common `folder`, so that the data may move.
 
     `versions` has the `Stamp.version` of each remote file when it was listed, or None.
+    On the Hugging Face Hub, `locations` are pinned to the `commits` that were listed.
     """
 
     def __init__(
@@ -126,7 +128,10 @@ class Listing:
         found = _already_listed(patterns, options)
         found = found or [(_absolute(one.path), one) for one in matches or find(patterns, options)]
         self.locations, chosen = map(list[Any], zip(*found, strict=True))
-        self.paths, self.sizes, self.versions = map(list[Any], zip(*chosen, strict=True))
+        self.paths, self.sizes, self.versions, pins = map(list[Any], zip(*chosen, strict=True))
+        self.commits = {pin.revision: pin.commit for pin in pins if pin}
+        if self.commits:
+            self.locations = list(map(hub.pinned, self.locations, pins))
         self.bookkeeping, self.outside_table = find_bookkeeping(self.paths, patterns)
         self.require_data(self.bookkeeping)
         for path, listing, index in listed_among(patterns):
@@ -162,7 +167,7 @@ class Listing:
         """Return a path as `files` delivers it."""
         if (self.options or self.cache) and remote.is_url(path):
             return urls.UrlWithOptions(path, self.options or {}, self.cache)
-        return path
+        return str(path)
 
     @functools.cached_property
     def redacted(self) -> dict[str, str]:

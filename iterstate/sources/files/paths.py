@@ -11,6 +11,7 @@ from ...engine.stage import IndexedSource
 from ...store import remote
 from ..changes.change import FileChange
 from .file_set import FileSet, spaced
+from .hub import COMMITS
 from .listing import LISTED, Listing, Paths, list_files, path_key, working_folder
 from .next_files import NEXT_FILES, NextFiles
 from .source import DataCheck, FilePosition, FileSource
@@ -44,6 +45,8 @@ class Files(FileSource, IndexedSource):
         path, name = listing.public_paths[0], listing.names[0]
         self.folder = path.removesuffix(name) if path.endswith(name) else None
         self.listed = self.seen_files.setdefault(LISTED, {})
+        if listing.commits:
+            self.seen_files.setdefault(COMMITS, {}).update(listing.commits)
         if (listing.options or listing.cache) and path_key(listing.paths[0]) not in self.listed:
             self.listed.update(listing.by_path)  # A cache downstream gives paths in its place.
         self.next_files = NextFiles(files, self.seen_files, True) if files.is_remote else None

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import MissingFileError, quoted
 from ...store import remote, storage
+from ..files.hub import one_commit
 from ..files.patterns import Match, Options, find
 
 _COMPANIONS = {".bin": (".idx",), ".ds": (".ds.index", ".ds.metadata"), ".npy": ()}
@@ -17,6 +18,7 @@ _MIN_FILES_TO_LIST = 4
 _BRACES = re.compile(r"\{([^{},]*?)(?:,|\.\.)[^{}]*\}")  # The group is the first choice.
 
 
+@one_commit()
 def find_token_files(patterns: list[str], options: Options) -> list[dict[str, Match]]:
     """Return each token file with its companions, by suffix, which is "" for itself."""
     matches = _matches(patterns, options)

@@ -135,7 +135,7 @@ def epoch_on_two_ranks(lane):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_lanes_that_divide_the_files_fetch_each_byte_once(on_s3, name):
-    bucket = on_s3(name, FILES)
+    bucket = on_s3(name, FILES, 2 * PER_FILE if name == "tokens" else PER_FILE)  # It takes samples.
     paths = bucket.paths()
     bucket.server.forget()
     found = epoch_on_two_ranks(

@@ -93,6 +93,7 @@ API = {
             "input_context(recipe, context, key)",
             "reshard(recipe, ranks, rules)",
             "read_at(positions)",
+            "expect(positions)",
             "read_selected(n, offsets)",
             "read_available()",
             "blocks(block)",

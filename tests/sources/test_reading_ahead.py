@@ -316,6 +316,13 @@ def test_a_restore_fetches_its_open_compressed_files_side_by_side(on_web):
     assert bucket.server.bytes_sent <= 1.1 * bucket.size
 
 
+@pytest.mark.parametrize("rest", [1, 4096, 4097])
+def test_a_last_request_may_lie_inside_the_sample_of_the_end(web, monkeypatch, rest):
+    monkeypatch.setenv("ITERSTATE_READ_AHEAD_MIB", "0")
+    web.files["f"] = content = b"line\n" * 100 + b"x" * ((256 << 10) + rest - 500)
+    assert read(its.read_lines(f"{web.url}/f")) == content.decode().split()
+
+
 def test_a_parser_that_jumps_about_fetches_little(web):
     web.files["f"] = content = np.arange(4 << 20, dtype="<u4").tobytes()
     offsets = random.Random(0).sample(range(0, len(content), 4), 12)

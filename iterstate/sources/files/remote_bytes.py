@@ -160,7 +160,7 @@ class RemoteBytes:
 
     def read_on(self, offset: int, size: int) -> bytes:
         """Return up to `size` bytes for a reader that goes through the file in order."""
-        if not (request := self.find_kept(0, self.size)):
+        if not (request := self.find_kept(offset, self.size)):
             if offset == self.frontier and self.seeks:
                 self.cursor = offset
                 self.queue_more()

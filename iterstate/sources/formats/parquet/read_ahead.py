@@ -26,13 +26,6 @@ def expect_early(file: File, columns: list[str] | None, cursor: Any) -> None:
         file.expect_later(_after_footer(file, request, columns), GAP_BYTES)
 
 
-def drop_tail(file: File) -> None:
-    """Give up the tail of a file that turns out to be compressed, and so is read as a stream."""
-    if file.ahead and (tail := file.ahead.find_kept(file.size - 1, file.size)) and tail.start:
-        file.ahead.kept.remove(tail)
-        tail.drop()
-
-
 def _from_start(end: int, prefetcher: Prefetcher) -> Iterator[list[range]]:
     at = 0
     while at < end:

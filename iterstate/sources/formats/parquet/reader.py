@@ -12,7 +12,7 @@ from ...files.listing import listed_among
 from ...files.source import DataCheck, FilePosition
 from ..reader import BaseReader, Page, Reader, too_large
 from . import footer
-from .read_ahead import ChunkReader, drop_tail, expect_early
+from .read_ahead import ChunkReader, expect_early
 from .rows import CONVERSION_ERRORS, MANY_ROWS, Rows, Runs, make_one
 from .table import NOT_PARQUET, Table, as_damage
 
@@ -151,7 +151,6 @@ class Parquet(BaseParquet, Reader):
 @contextlib.contextmanager
 def _unpacked(file: File) -> Iterator[Any]:
     """Yield a temporary copy of a compressed file, as Parquet is read from its end."""
-    drop_tail(file)
     if file.stream().read(4) not in (b"PAR1", b"PARE"):  # Do not fill the disk to find that out.
         raise Damage(f"offset 0: {NOT_PARQUET} (it does not start as one)")
     with tempfile.TemporaryFile() as copy:

@@ -50,7 +50,9 @@ class CachedAccess:
         """Return the file's version and its entry. Only the first call asks the store."""
         if self.present is None:
             with self.locks.setdefault(os.getpid(), threading.Lock()):
-                self.present = self.present or self.with_entry(self.access.stamp())
+                if self.present is None:
+                    self.access.run(_forget_listings)
+                    self.present = self.with_entry(self.access.stamp())
         return self.present
 
     def with_entry(self, stamp: Stamp) -> tuple[Stamp, CacheEntry | None]:
@@ -106,6 +108,12 @@ def _missing(pages: range, found: Pages, most: int) -> list[range]:
     starts = sorted([missing[0], *(gap.stop for gap in widest)])
     stops = sorted([missing[-1] + 1, *(gap.start for gap in widest)])
     return list(map(range, starts, stops))
+
+
+def _forget_listings(fs: Any, path: str) -> None:
+    """With `use_listings_cache`, a client would answer with the version that it listed."""
+    if "hf" not in remote.protocols(fs):  # It would only cost requests, as a commit cannot change.
+        fs.invalidate_cache(path)
 
 
 def _is_about_now(version: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from ...errors import MissingFileError, quoted
 from ...store import remote, storage
 from ..files.hub import one_commit
+from ..files.lookups import named_files
 from ..files.patterns import Match, Options, find
 
 _COMPANIONS = {".bin": (".idx",), ".ds": (".ds.index", ".ds.metadata"), ".npy": ()}
@@ -123,7 +124,9 @@ def _existing(paths: list[str], patterns: list[str], options: Options) -> dict[s
         return []
 
     rest = [path for path in paths if path not in decided and _key(path) not in found]
-    for some in remote.look_up_each(look_up, rest, remote.allows_threads(rest)):
+    urls = [path for path in rest if remote.is_url(path)]
+    local = [look_up(path) for path in rest if not remote.is_url(path)]
+    for some in [*local, list(named_files(urls, options).values())]:
         found.update((_key(match.path), match) for match in some)
     return found
 

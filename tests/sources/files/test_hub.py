@@ -91,3 +91,11 @@ def test_the_rate_limit_is_waited_out(cloud, caplog, part):
     hub.fail((429, {"RateLimit": '"api";r=0;t=0'}), 1, lambda request: part in request.path)
     assert read(directly(f"{url}/d/*", options)) == ["a0"]
     assert [message.endswith("Waiting 1 s, as it asks") for message in caplog.messages] == [True]
+
+
+def test_the_companions_of_token_files_are_looked_for_together(cloud):
+    hub, url, options = cloud
+    hub.files |= {f"{i}/tokens.bin": bytes(20) for i in range(30)}
+    tokens = its.read_tokens(f"{url}/*/*.bin", length=10, dtype="uint16", storage_options=options)
+    assert len(read(tokens)) == 30
+    assert len(hub.api_requests) <= 5

@@ -53,11 +53,11 @@ def test_a_restart_opens_only_the_file_that_was_replaced(bucket):
     assert not for_files(proxy) and len(proxy.requests) <= 3
     assert plain(again) == expected
     replace(b"xyz\n")
-    with pytest.raises(its.DataError, match='05.bin" was rewritten'):
-        read(earlier)
     proxy.forget()
     later = make()
     assert {request.path[-6:] for request in for_files(proxy)} == {"05.bin"}
+    with pytest.raises(its.DataError, match='05.bin" was rewritten'):
+        read(earlier)
     assert plain(later) != expected
 
 

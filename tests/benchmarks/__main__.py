@@ -17,7 +17,18 @@ import sys
 import tempfile
 import time
 
-from . import checkpoints, hosted, readers, scaling, streams, tokens  # noqa: F401 - they register their entries
+from . import (  # noqa: F401 - they register their entries
+    bucket_memory,
+    bucket_restarts,
+    buckets,
+    checkpoints,
+    hosted,
+    readers,
+    scaling,
+    shuffle_quality,
+    streams,
+    tokens,
+)
 from .harness import ON_REQUEST, SCRATCH, WORKLOADS
 
 QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "HF_HUB_OFFLINE": "1"}

@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import multiprocessing
 import random
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 SCRATCH = Path(tempfile.gettempdir()) / "iterstate-benchmarks"
@@ -39,8 +41,19 @@ def timed(action):
     return (time.perf_counter() - start) * 1000, result
 
 
+def new_process():
+    """An executor with one process, which inherits no memory, caches or threads from this one."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_new_process(fn, *args):
+    with new_process() as process:
+        return process.submit(fn, *args).result()
+
+
 def scratch_folder():
-    return tempfile.TemporaryDirectory(dir=SCRATCH)
+    # A peer's threads may still be writing there when its time is up.
+    return tempfile.TemporaryDirectory(dir=SCRATCH, ignore_cleanup_errors=True)
 
 
 def stored(folder):

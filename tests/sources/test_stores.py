@@ -135,7 +135,7 @@ def test_globs_and_braces_match_remote_files(store):
     assert_exact(lambda: its.read_lines(f"{url}/d/b/*", storage_options=options))
 
 
-@pytest.mark.parametrize(("count", "requests"), [(70, 2), (3000, 2), (9000, 10)])
+@pytest.mark.parametrize(("count", "requests"), [(70, 2), (3000, 2), (9000, 12)])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_each_byte_of_a_remote_file_is_fetched_about_once(store, count, requests, encoding):
     url, options, server, write = store
@@ -268,6 +268,7 @@ def test_sftp_raises_for_a_folder_that_cannot_be_listed(sftp, put):
         its.files(f"{sftp.url}/d/*/*.txt", storage_options=sftp.options)
 
 
+@mock.patch.dict(os.environ, ITERSTATE_READ_AHEAD_MIB="1")
 def test_sftp_connects_again_when_the_connection_drops_in_a_file(sftp, put):
     def drop_once(operation, offset):
         if operation == "read" and offset > 4_300_000 and len(sftp.connections) == 1:

@@ -52,7 +52,7 @@ class Server:
                     return self.wait_for_hangup()
                 fault = (fault, {}) if isinstance(fault, int) else fault
                 status, headers, body = (
-                    (*fault, b"") if isinstance(fault, tuple) else server.reply(request)
+                    (*fault, b"") if isinstance(fault, tuple) else server.steady_reply(request)
                 )
                 self.send_response_only(status)
                 for name, value in ({"Content-Length": len(body)} | headers).items():
@@ -89,6 +89,13 @@ class Server:
     def __exit__(self, *error):
         self.listener.shutdown()
         self.listener.server_close()
+
+    def steady_reply(self, request):
+        """A reply whose headers and body are of one version, though a test may replace a file."""
+        while True:
+            before, reply = dict(self.files), self.reply(request)
+            if request.method not in ("GET", "HEAD") or before == self.files:
+                return reply
 
     def forget(self):
         self.requests, self.bytes_sent = [], 0

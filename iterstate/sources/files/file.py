@@ -186,6 +186,10 @@ class File(contextlib.AbstractContextManager["File"]):
 
     def chunks(self, offset: int = 0, unpack: bool = True) -> Iterator[bytes]:
         """Yield the content from `offset` on. A compressed file is unpacked from its start."""
+        return map(bytes, self.buffers(offset, unpack))
+
+    def buffers(self, offset: int = 0, unpack: bool = True) -> Iterator[bytes | memoryview]:
+        """Do as `chunks` does, without a copy of what was fetched ahead."""
         if unpack and (kind := self.compression()):
             rest: int | None = offset
             if kind == "gzip":
@@ -259,7 +263,7 @@ class RawStream(io.RawIOBase):
 
     def __init__(self, file: File, offset: int = 0, unpack: bool = True) -> None:
         self.file, self.name, self.offset = file, file.path, offset
-        self.chunks, self.rest = file.chunks(offset, unpack), memoryview(b"")
+        self.chunks, self.rest = file.buffers(offset, unpack), memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -282,5 +286,5 @@ class RawStream(io.RawIOBase):
             offset += sum(map(len, file.chunks())) if file.compression() else file.size
         offset = max(0, offset + self.offset if whence == io.SEEK_CUR else offset)
         if offset != self.offset:
-            self.offset, self.chunks, self.rest = offset, file.chunks(offset), memoryview(b"")
+            self.offset, self.chunks, self.rest = offset, file.buffers(offset), memoryview(b"")
         return offset

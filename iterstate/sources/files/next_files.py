@@ -40,7 +40,7 @@ class NextFiles:
         if self.opened and self.opened[0].location == location:
             return self.opened.popleft()
         if self.opened:
-            self.close()
+            self.stop()
         return None
 
     def discard(self, place: int) -> None:
@@ -71,8 +71,11 @@ class NextFiles:
             self.prefetcher.last_plan = open_next
             self.prefetcher.fill()
 
-    def close(self) -> None:
-        self.is_trusted = False
+    def stop(self) -> None:
+        self.is_trusted, self.prefetcher.last_plan = False, bool
         while self.opened:
             self.opened.pop().close()
+
+    def close(self) -> None:
+        self.stop()
         self.prefetcher.close()

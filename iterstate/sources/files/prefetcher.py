@@ -17,11 +17,11 @@ from ...engine.forecast import read_ahead_bytes
 from .access import Stamp
 
 _MAX_THREADS = 64
-_MIN_REQUEST, _MAX_REQUEST = 128 << 10, 8 << 20
+_MIN_REQUEST, _GOOD_REQUEST, _MAX_REQUEST = 128 << 10, 1 << 20, 8 << 20
 _MIN_WEIGHT = 32 << 10  # A smaller request counts as this much, which bounds their number.
 # A process reads this far ahead at first, and further by a multiple of all that it has used. So a
 # look at the first element fetches little, and the first lane leaves room for the others.
-_FIRST_ALLOWANCE, _GROWTH = 4 << 20, 16
+_FIRST_ALLOWANCE, _GROWTH = 4 << 20, 4
 
 
 class Request:
@@ -92,9 +92,14 @@ class _Process:
         self.queue: deque[Request] = deque()
         self.free_threads = [None] * _MAX_THREADS
 
-    def held_bytes(self) -> int:
+    @property
+    def count(self) -> int:
+        return len(self.prefetchers) or 1
+
+    def excess_bytes(self, share: int) -> int:
+        """Return what those hold above their share that began when there were fewer."""
         prefetchers = (ref() for ref in list(self.prefetchers.values()))
-        return sum(one.started_bytes for one in prefetchers if one)
+        return sum(max(0, one.started_bytes - share) for one in prefetchers if one)
 
     def submit(self, request: Request, is_urgent: bool) -> None:
         (self.queue.appendleft if is_urgent else self.queue.append)(request)
@@ -128,7 +133,8 @@ class Prefetcher:
     """The requests that one stage has made for bytes that it does not need yet.
 
     Those that have started may take an equal share of half the bound. The other half is for the
-    ranges that are in use, and for the copies that a client makes of what is in flight.
+    ranges that are in use, for what a client copies, and for stages that had a larger share before.
+    A prefetcher counts from when it is made, so that all lanes do before the first of them reads.
 
     Attributes:
         plans: Functions that each add some requests, or return False if they have none for now.
@@ -141,23 +147,24 @@ class Prefetcher:
         self.waiting_bytes = self.started_bytes = 0
         self.plans: dict[Any, Callable[[], bool]] = {}
         self.last_plan: Callable[[], bool] = bool
-        self.least_allowance = _FIRST_ALLOWANCE
+        self.least_allowance = 0  # For a stage that knows that it will read so far.
         self.is_filling = False
+        if not (known := _process.prefetchers):
+            _process.used_bytes = 0
+        key = id(self)
+        known[key] = weakref.ref(self, lambda _: known.pop(key, None))
 
     def share(self) -> int:
-        known, key = _process.prefetchers, id(self)
-        if key not in known:  # From its first use on it counts as one of those that share.
-            if not known:
-                _process.used_bytes = 0
-            known[key] = weakref.ref(self, lambda _: known.pop(key, None))
-        return read_ahead_bytes() // (2 * len(known))
+        return read_ahead_bytes() // (2 * _process.count)
 
     def allowance(self) -> int:
-        return min(self.share(), self.least_allowance + _GROWTH * _process.used_bytes)
+        earned = (_FIRST_ALLOWANCE + _GROWTH * _process.used_bytes) // _process.count
+        return min(self.share(), self.least_allowance + earned)
 
     def request_bytes(self, at_start: bool = False) -> int:
         """Return the size for a request. One `at_start` is smaller while little has been used."""
-        size = min(self.share() // 8, self.allowance() // 4 if at_start else _MAX_REQUEST)
+        room = self.allowance() if at_start else self.share()
+        size = max(room // 8, min(room // 2, _GOOD_REQUEST))
         return min(max(size, _MIN_REQUEST), _MAX_REQUEST)
 
     def add(self, request: Request) -> Request:
@@ -202,12 +209,13 @@ class Prefetcher:
             return
         self.is_filling = True
         try:
-            # Stages that began when there were fewer may hold more than their share is now.
-            free = read_ahead_bytes() * 3 // 4 - _process.held_bytes()
-            limit = min(self.allowance(), self.started_bytes + free)
+            room = read_ahead_bytes() * 5 // 8 - _process.excess_bytes(self.share())
+            limit = min(self.allowance(), room // _process.count)
             while self.started_bytes < limit and (self.waiting or self.plan()):
-                if self.waiting:
-                    self.start(next(iter(self.waiting)))
+                if request := next(iter(self.waiting), None):
+                    if self.started_bytes and self.started_bytes + request.weight > limit:
+                        break
+                    self.start(request)
         finally:
             self.is_filling = False
 

@@ -158,7 +158,7 @@ class RemoteBytes:
                 request.drop()
         return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
 
-    def read_on(self, offset: int, size: int) -> bytes:
+    def read_on(self, offset: int, size: int) -> memoryview:
         """Return up to `size` bytes for a reader that goes through the file in order."""
         if not (request := self.find_kept(offset, self.size)):
             if offset == self.frontier and self.seeks:
@@ -171,4 +171,4 @@ class RemoteBytes:
             if offset > _REREAD_BYTES:
                 self.forget(offset)
             (request,) = self.overlapping(offset, offset + 1)
-        return self.take(request)[offset - request.start : offset - request.start + size]
+        return memoryview(self.take(request))[offset - request.start :][:size]

@@ -127,7 +127,7 @@ class Reader(BaseReader):
     kind: ClassVar[str]
     unit: ClassVar[str] = "offset"  # What the numbers in `Page.places` are.
     file: File | None = None
-    next_files: NextFiles | None = None  # It is made when the first remote file is opened.
+    next_files: NextFiles | None = None  # Only for remote files.
     pages: Iterator[Page] | None
     encoding = ""  # That of the present file, if it is text.
     has_skipped = has_parsed = False
@@ -149,6 +149,9 @@ class Reader(BaseReader):
         self.config = settings or self.node.recipe.settings
         self.skips = self.config["on_error"] == "skip"
         self.folder = () if self.builds_index else self.folder_to_save()
+        if files.is_remote and not self.builds_index:
+            self.next_files = NextFiles(files, self.node.context.seen_files, only_starts=False)
+            self.next_files.places += range(len(self.listing.paths))
         self.go_to(0)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
@@ -213,20 +216,16 @@ class Reader(BaseReader):
 
     def open(self) -> File:
         seen = self.node.context.seen_files
-        self.file = (
-            self.open_remote(seen) if self.files.is_remote else self.files.open(self.index, seen)
-        )
+        own = self.next_files
+        self.file = self.open_remote(own, seen) if own else self.files.open(self.index, seen)
         self.file.detect = self.detect_compression
         self.sample = self.file.sample()
         self.set_page(self.page)
         return self.file
 
-    def open_remote(self, seen: dict[str, Any]) -> File:
+    def open_remote(self, own: NextFiles, seen: dict[str, Any]) -> File:
         """Open the present file, unless that was done ahead, and have the next ones opened."""
         listing, location = self.listing, self.listing.locations[self.index]
-        if not (own := self.next_files):
-            own = self.next_files = NextFiles(self.files, seen, only_starts=False)
-            own.places += range(self.index + 1, len(listing.paths))
         own.pass_over(self.index)
         # Under an interleave, the `files` stage knows which files come next.
         listed = seen.get(NEXT_FILES, {}).pop(location, None) if listing.is_nested else None

@@ -161,9 +161,15 @@ class RemoteTokens(Tokens):
         self.records = RemoteRecords(files, self.node.context.seen_files, files.spans)
         self.dtypes, self.block_size = [layout.dtype for layout in files.layouts], 0
 
-    def read_at(self, positions: Positions) -> Block:
+    # NumPy's own copies let go of the interpreter's lock, and then wait for the fetching threads.
+
+    def elements_at(self, positions: Positions) -> list[Any]:
         found, dtypes = self.records.read(positions), self.dtypes
-        return [np.frombuffer(data, dtypes[details[0]]).copy() for data, details in found]
+        return [np.frombuffer(bytearray(data), dtypes[details[0]]) for data, details in found]
+
+    def stack_windows(self, positions: Positions) -> Any:
+        joined = bytearray().join([data for data, _ in self.records.read(positions)])
+        return np.frombuffer(joined, self.dtypes[0]).reshape(len(positions), -1)
 
     def expect(self, positions: Positions) -> None:
         self.records.expect(positions)

@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..errors import need
 from ..sources.files.listing import Paths, with_cache
+from ..sources.files.lookups import Options
 from ..sources.files.paths import Files
-from ..sources.files.patterns import Options
 from ..sources.formats.reader import MAX_RECORD_BYTES
 from .pipeline import OnError, Pipeline, build
 

@@ -103,11 +103,11 @@ class BlockShuffle(Shuffle):
         may_have_moved = self.block == ROW_GROUP or not recipe.indexed
         is_other = outcome.shifted_sources or (outcome.warnings and may_have_moved)
         if saved.position and (is_other or saved.role.order_length != self.length):
+            cause = outcome.warnings[0] if outcome.warnings else "the data has changed"
             raise MismatchError(
-                f"{rules.name(recipe)} was part of the way through {saved.role.order_length} "
-                f"elements, and its blocks are now others, of {self.length} elements. So the rest "
-                "of its order is lost. Put the data back to resume, and change it where an epoch "
-                "begins. Whole files can be added or removed at any time"
+                f"{cause}. {rules.name(recipe).capitalize()} was part of the way through its "
+                "blocks, so the rest of its order would be lost. Put the data back to resume. "
+                "Whole files can be added or removed at any time, so give a changed file a new name"
             )
 
 

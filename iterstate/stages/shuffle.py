@@ -82,9 +82,12 @@ class Shuffle(IndexedSource):
     def check_input(upstream: Recipe, what: str) -> None:
         if not upstream.indexed:
             culprit = next(recipe for recipe in upstream.walk() if not recipe.indexed)
+            other = "shuffle earlier" if culprit.inputs else "use a source that is indexed"
+            if not culprit.inputs and culprit.plan.inventory:
+                other = "give the reader indexed=True, if it has that"
             raise ValueError(
                 f"a {what} fetches elements by position, which {culprit.label}, does not "
-                "allow. Give a buffer, as in shuffle(buffer=10_000), or shuffle earlier"
+                f"allow. Give a buffer, as in shuffle(buffer=10_000), or {other}"
             )
         if upstream.length == ENDLESS:
             raise ValueError(f"an endless pipeline has no {what}. Shuffle before the repeat")

@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import itertools
 import json
 import os
 import random
@@ -284,9 +285,10 @@ def test_a_fault_that_is_over_when_the_bytes_are_needed_is_no_error(on_web):
 
 
 @pytest.mark.parametrize("name", ["gzip", "tar", "parquet", "tokens"])
-def test_requests_that_fail_or_are_cut_short_change_nothing(on_s3, monkeypatch, name):
+def test_requests_that_fail_stall_or_are_cut_short_change_nothing(on_s3, monkeypatch, name):
     monkeypatch.setenv("ITERSTATE_READ_AHEAD_MIB", "2")
-    bucket, rng = on_s3(name, 6, 700), random.Random(0)
+    bucket, faults = on_s3(name, 6, 700), itertools.cycle([500, "stall", "cut", "drop", 503])
+    bucket.options["config_kwargs"]["read_timeout"] = 1
     if name in ("parquet", "tokens"):
         pipeline = bucket.indexed().shuffle(block=BLOCK, window=4)
     else:
@@ -296,7 +298,7 @@ def test_requests_that_fail_or_are_cut_short_change_nothing(on_s3, monkeypatch, 
     def fault(request):  # Each range fails once, so no request runs out of attempts.
         if (key := (request.path, span_of(request))) not in spoiled:
             spoiled.add(key)
-            return rng.choice([500, 503, "drop", "cut"])
+            return next(faults)
 
     bucket.server.fault = fault
     assert bucket.numbers(restored(pipeline, state_after(pipeline, 1500))) == expected[1500:]

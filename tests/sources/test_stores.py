@@ -135,7 +135,7 @@ def test_globs_and_braces_match_remote_files(store):
     assert_exact(lambda: its.read_lines(f"{url}/d/b/*", storage_options=options))
 
 
-@pytest.mark.parametrize(("count", "requests"), [(70, 2), (3000, 2), (9000, 12)])
+@pytest.mark.parametrize(("count", "requests"), [(70, 2), (3000, 2), (9000, 16)])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_each_byte_of_a_remote_file_is_fetched_about_once(store, count, requests, encoding):
     url, options, server, write = store

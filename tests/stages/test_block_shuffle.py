@@ -108,7 +108,7 @@ def test_refusals(make, message):
 
 def test_other_data_is_refused_in_the_middle_of_a_pass():
     state = state_after(its.range(20).shuffle(block=3), 5)
-    with pytest.raises(its.MismatchError, match="rest of its order is lost"):
+    with pytest.raises(its.MismatchError, match="rest of its order would be lost"):
         restored(its.range(25).shuffle(block=3), state, allow={"data"})
     state = state_after(its.range(20).shuffle(block=3), 0)
     with pytest.warns(match="restored although"):

@@ -1,11 +1,11 @@
-"""Comparing the ranks' sources at the loop's first step, to see that they divide the data."""
+"""Comparing the ranks and the lanes at the loop's first step, to see that they divide the data."""
 
 import contextlib
 import heapq
 import inspect
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -30,34 +30,15 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
 
     `is_ahead` says that this rank's loader has ended the epoch in which the others still are.
     """
-    orders, indices, subsets = [], [], []
-    seen: dict[int, tuple[Any, list[int]]] = {}  # Lanes may share a long list.
-    for stage, epoch in _stages(source):
-        if not stage.plan.shard or stage.plan.shard[1] == 1 or stage.role.has_lanes:
-            continue
-        (index, count), before = stage.plan.shard, list(stage.walk(every_lane=True))[:-1]
-        sources = [one for one in before if not one.inputs]
-        for one in (one for one in sources if id(one) not in seen):
-            seen[id(one)] = _contents(one), _sketch_of(one)
-        data = _digest([seen[id(one)][0] for one in sources])
-        earlier = [one.plan.shard for one in before if one.plan.shard]
-        words = [f"{kind}({_listed(settings)})" for kind, settings in _ordering(stage) if settings]
-        if stage.role.has_blocks:
-            words.append(f"{stage.kind}(block={stage.settings['block']!r})")
-        if epoch is not None and stage.varies_by_epoch:
-            words.append(f"epoch {epoch and epoch - is_ahead}")
-        order = _digest([words, [one.data for one in sources]])
-        orders.append([_digest([data, earlier, count]), index, order, words])
-        indices.append([data, earlier, index, count])
-        subsets += [[seen[id(one)][1], index, count] for one in sources]
+    orders, indices, subsets = _shards_among(_stages(source), is_ahead, {})
     recipes = [recipe for recipe, _ in _pipelines(source)]
-    outlines = list(map(_without_seeds, recipes))
+    outlines = [_without_seeds(recipe, _gives_all) for recipe in recipes]
     outline = _digest(outlines) if outlines and all(outlines) else ""
     seeds = [one.settings for recipe in recipes for one in recipe.walk() if one.plan.random]
     own = [orders, indices, subsets, outline, _digest(seeds)]
     answers = ranks.gather("loop compares shards", own)
     all_orders, all_indices, all_subsets, digests, all_seeds = zip(*answers, strict=True)
-    _check_orders(name, all_orders)
+    _check_orders(name, dict(enumerate(all_orders)), "rank")
     _check_indices(name, all_indices)
     _check_subsets(name, all_subsets)
     if digests[0] and len(set(digests)) == 1 and len(set(all_seeds)) > 1:
@@ -67,6 +48,36 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
             'with one seed before it, and resume with allow={"stages"}. If each rank is meant to '
             "draw from all of it, repeat() the pipeline and give the loop until="
         )
+
+
+def check_lanes(ranks: Ranks, name: str, source: Any) -> None:
+    """Raise if this rank's lanes would give some records twice, or others never."""
+    for stage, _ in _stages(source):
+        if not stage.role.has_lanes or len(stage.inputs) < 2:
+            continue
+        count, seen = stage.settings["count"], dict[int, Any]()
+        shards = {
+            number: _shards_among(((one, None) for one in lane.walk()), False, seen)
+            for number, lane in stage.upstream.items()
+        }
+        _check_orders(name, {number: found[0] for number, found in shards.items()}, "lane")
+        advice = f"In lane i, divide the data with shard(i, {count})"
+        totals = [
+            {total for *_, index, total in found[1] if index == number and total > count}
+            for number, found in shards.items()
+        ]
+        if ranks.size == stage.settings["world_size"] and (common := set.intersection(*totals)):
+            raise MismatchError(
+                f"the lanes of {quoted(name)} read only {count} of the {min(common)} shards of the "
+                f"data, so the other records would never come. {advice}. {_RESUME}"
+            )
+        outlines = (_without_seeds(lane, _is_alike_in_lanes) for lane in stage.inputs)
+        if (first := next(outlines)) and all(_digest(one) == _digest(first) for one in outlines):
+            raise MismatchError(
+                f"the lanes of {quoted(name)} all read the same records, so each would come "
+                f"{len(stage.inputs)} times on this rank in each epoch. {advice}. {_RESUME}. If "
+                "each lane is meant to draw from all of the data, repeat() it"
+            )
 
 
 def check_elements(
@@ -97,14 +108,40 @@ def check_elements(
         )
 
 
-def _check_orders(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
-    """Raise if the ranks take different shards of the same data, in different orders.
+def _shards_among(
+    stages: Iterable[tuple[Recipe, int | None]], is_ahead: bool, seen: dict[int, Any]
+) -> tuple[list[Any], list[Any], list[Any]]:
+    """Describe each shard for the three checks below. `seen` has the sources that lanes share."""
+    orders, indices, subsets = [], [], []
+    for stage, epoch in stages:
+        if not stage.plan.shard or stage.plan.shard[1] == 1 or stage.role.has_lanes:
+            continue
+        (index, count), before = stage.plan.shard, list(stage.walk(every_lane=True))[:-1]
+        sources = [one for one in before if not one.inputs]
+        for one in (one for one in sources if id(one) not in seen):
+            seen[id(one)] = _contents(one), _sketch_of(one)
+        data = _digest([seen[id(one)][0] for one in sources])
+        earlier = [one.plan.shard for one in before if one.plan.shard]
+        words = [f"{kind}({_listed(settings)})" for kind, settings in _ordering(stage) if settings]
+        if stage.role.has_blocks:
+            words.append(f"{stage.kind}(block={stage.settings['block']!r})")
+        if epoch is not None and stage.varies_by_epoch:
+            words.append(f"epoch {epoch and epoch - is_ahead}")
+        order = _digest([words, [one.data for one in sources]])
+        orders.append([_digest([data, earlier, count]), index, order, words])
+        indices.append([data, earlier, index, count])
+        subsets += [[seen[id(one)][1], index, count] for one in sources]
+    return orders, indices, subsets
+
+
+def _check_orders(name: str, by_rank: Mapping[int, list[list[Any]]], noun: str) -> None:
+    """Raise if the ranks or lanes take different shards of the same data, in different orders.
 
     Each rank has `[what it divides, index, digest of the order, words for it]` for each shard.
     """
     # A pipeline may read the same data several times, so each shard has a set of orders.
     found: dict[str, dict[int, dict[str, tuple[int, list[str]]]]] = defaultdict(dict)
-    for rank, shards in enumerate(by_rank):
+    for rank, shards in by_rank.items():
         for data, index, order, words in shards:
             found[data].setdefault(index, {}).setdefault(order, (rank, words))
     for by_index in found.values():
@@ -112,7 +149,7 @@ def _check_orders(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
         for orders in by_index.values():
             if strays := [orders[order] for order in orders if order not in first]:
                 missing = next(first[order] for order in first if order not in orders)
-                raise _order_error(name, missing, strays[0])
+                raise _order_error(name, noun, missing, strays[0])
 
 
 def _check_indices(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
@@ -179,8 +216,8 @@ def _sketch_of(source: Recipe) -> list[int]:
     return heapq.nsmallest(_SKETCHED, digests) if len(digests) == source.length else []
 
 
-def _without_seeds(recipe: Recipe) -> list[Any] | None:
-    """Outline a pipeline that gives each record of its data in every epoch, or return None.
+def _without_seeds(recipe: Recipe, is_plain: Callable[[Recipe], bool]) -> list[Any] | None:
+    """Outline a pipeline of records whose stages are all plain, or return None.
 
     An endless one is a sampler. A range may only number the draws of a `random_map`, or the records
     of a data set that is the rank's own.
@@ -189,7 +226,7 @@ def _without_seeds(recipe: Recipe) -> list[Any] | None:
     has_records = any(map(_has_known_records, stages)) or (
         any(one.role.shuffles for one in stages) and not any(map(_may_look_up, stages))
     )
-    if recipe.endless or not has_records or not all(map(_gives_all, stages)):
+    if recipe.endless or not has_records or not all(map(is_plain, stages)):
         return None
     seeds = ("seed", "global_seed")
     return [
@@ -220,6 +257,11 @@ def _gives_all(stage: Recipe) -> bool:
     if not stage.inputs:
         return stage.role.keeps_all or _has_known_records(stage)
     return stage.one_to_one or stage.role.keeps_all
+
+
+def _is_alike_in_lanes(stage: Recipe) -> bool:
+    """Return whether it gives the same records in each lane that has the same settings."""
+    return _gives_all(stage) or stage.role.is_shard or stage.role.opens_pipelines
 
 
 def _pipelines(source: Any) -> list[tuple[Recipe, int | None]]:
@@ -291,7 +333,7 @@ def _digest_of_element(element: Any) -> str | None:
     return None
 
 
-def _order_error(name: str, *pair: tuple[int, list[str]]) -> MismatchError:
+def _order_error(name: str, noun: str, *pair: tuple[int, list[str]]) -> MismatchError:
     (one, ours), (other, theirs) = sorted(pair)
     own, foreign = (
         " and ".join(word for word in words if word not in rest)
@@ -299,10 +341,12 @@ def _order_error(name: str, *pair: tuple[int, list[str]]) -> MismatchError:
     )
     how = "Their sources list it in different orders"
     if own or foreign:
-        how = f"Before the shard, rank {one} has {own or 'no such stage'}, and rank {other} has "
+        how = (
+            f"Before the shard, {noun} {one} has {own or 'no such stage'}, and {noun} {other} has "
+        )
         how += foreign or "no such stage"
     return MismatchError(
         f"the shards of {quoted(name)} divide the same data in different orders, so some records "
-        f"would come twice and others never. {how}. Use one seed and one order on all ranks. To "
+        f"would come twice and others never. {how}. Use one seed and one order on all {noun}s. To "
         'resume a checkpoint with the corrected seed, give allow={"stages"}'
     )

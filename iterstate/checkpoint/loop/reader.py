@@ -81,6 +81,7 @@ class StepReader:
 
     def check_ranks(self, step: int, per_step: int | None) -> None:
         """Before the first step, raise if the ranks' sources cannot make a sound epoch."""
+        rank_check.check_lanes(self.ranks, self.name, self.source)
         if self.must_compare:
             rank_check.check_pipelines(self.ranks, self.name, self.source, self.has_ended)
         if self.ranks.size > 1 and self.mode == "raise" and per_step:

@@ -66,7 +66,8 @@ class _Call(NamedTuple):
     def text(self, differing: Sequence[str] = ()) -> str:
         """Show the first argument, as a user would write it, and those that differ."""
         names = [name for name in self.values if not name.startswith("_")]
-        names = [name for i, name in enumerate(names) if name in differing or not (i or self.shown)]
+        chosen = {*differing, "window"}  # That tells a block shuffle from a full one.
+        names = [name for i, name in enumerate(names) if name in chosen or not (i or self.shown)]
         arguments = [f"{name}={brief(self.values[name])}" for name in names]
         listed = ", ".join(filter(None, [self.shown, *arguments]))
         return printable(f"{self.prefix}{self.kind}({listed})")

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from ...store import clients, remote
-from .access import Stamp
+from .access.base import Stamp
 from .cache_entry import CacheEntry, Pages, split
 from .cache_folder import PAGE_BYTES, CacheFolder, cache_folder
 from .listing import Listing

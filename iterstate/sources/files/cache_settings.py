@@ -14,6 +14,10 @@ class CacheSettings(NamedTuple):
 
 
 def check_cache(cache_dir: Any, cache_limit: Any) -> CacheSettings | None:
+    if type(cache_limit) is float and cache_limit.is_integer():  # Such as 50e9.
+        cache_limit = int(cache_limit)
+    if isinstance(cache_limit, str):
+        raise TypeError(f"cache_limit must be a number of bytes, such as 50e9, not {cache_limit!r}")
     limit = args.whole_or_none("cache_limit", cache_limit)
     if cache_dir is None:
         if limit is not None:

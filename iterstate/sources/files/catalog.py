@@ -19,7 +19,8 @@ import xxhash
 
 from ...errors import StorageError, quoted
 from ...store import remote, storage
-from .access import Stamp, open_access
+from .access import open_access
+from .access.base import Stamp
 from .file_set import SAMPLED_FILES, FileSet, spaced
 from .listing import Listing
 from .packs import Item, add_items, find_items, locked

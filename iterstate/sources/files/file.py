@@ -13,7 +13,8 @@ import xxhash
 from ...errors import DataError, MissingFileError, StorageError, quoted
 from ...store import remote
 from . import compression
-from .access import Stamp, open_access
+from .access import open_access
+from .access.base import Stamp
 from .cache import cached
 from .compression import CHUNK_BYTES
 from .listing import Listing
@@ -23,6 +24,8 @@ from .remote_bytes import RemoteBytes
 _SAMPLE_BYTES = 4096
 # Ranges are read together if that wastes no more than this many bytes on each.
 LOCAL_GAP = 2 << 10
+
+_ADVICE = 'Put it back and restore, or start again and restore with allow={"data"}'
 
 
 class Damage(Exception):
@@ -82,8 +85,7 @@ class File(contextlib.AbstractContextManager["File"]):
         resized = f"went from {self.size} to {size} bytes"
         how = "was rewritten, or touched," if size == self.size else resized
         where = "" if offset is None else f" (seen at offset {offset})"
-        advice = 'Put it back and restore, or start again and restore with allow={"data"}'
-        return DataError(f"{quoted(self.path)} {how} during this run{where}. {advice}")
+        return DataError(f"{quoted(self.path)} {how} during this run{where}. {_ADVICE}")
 
     def read(self, offset: int, size: int) -> bytes:
         """Return `size` bytes as they are stored, or fewer at the end of the file."""
@@ -144,7 +146,11 @@ class File(contextlib.AbstractContextManager["File"]):
             missing = isinstance(error, FileNotFoundError)
             if missing and self.stamp.version is None:
                 raise MissingFileError(f"{quoted(self.path)} is gone") from None
-            if missing or remote.http_status(error) in (412, 416) or " 416, " in str(error):
+            if missing:
+                raise DataError(
+                    f"{quoted(self.path)} was removed or replaced during this run. {_ADVICE}"
+                ) from None
+            if remote.http_status(error) in (412, 416) or " 416, " in str(error):
                 raise self.changed_error(self.size, offset) from None
             if not self.remote or isinstance(error, PermissionError):
                 error.add_note(f"while reading {quoted(self.path)} at offset {offset}")

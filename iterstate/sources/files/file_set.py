@@ -13,7 +13,7 @@ from ...engine import Plan
 from ...engine.blocks import Positions
 from ...engine.edges import ROW_GROUP, Blocks
 from ...store import remote
-from .access import Stamp
+from .access.base import Stamp
 from .file import File
 from .identity import CHECK_BYTES, SavedFiles, file_check, joined_sizes, key_of
 from .listing import Listing

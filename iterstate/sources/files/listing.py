@@ -14,7 +14,8 @@ from ...store.storage import common_prefix, local_path
 from . import hub
 from .cache_settings import CacheSettings, check_cache
 from .identity import Identity
-from .patterns import Match, Options, find, find_bookkeeping
+from .lookups import Match, Options
+from .patterns import find, find_bookkeeping
 
 T = TypeVar("T")
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ...errors import DataError, need, quoted
 from ...store import clients, remote, storage
 from . import hub
-from .access import version_in
+from .access.base import version_in
 
 Options: TypeAlias = dict[str, Any] | None
 

@@ -17,8 +17,6 @@ from ...store import clients, remote, storage
 from . import hub
 from .lookups import Match, Options, match_urls, named_files
 
-__all__ = ["Match", "Options", "find", "find_bookkeeping"]
-
 _MAX_EXPANSION = 1_000_000
 _LONG_RANGE = 1000  # Of a longer one the last URL is looked up first, in case it is mistyped.
 _BOOKKEEPING = re.compile(
@@ -139,7 +137,8 @@ def _find_remote(url: str, found: dict[str, list[Match]], options: Options) -> l
         clients.SharedConnection(url, options).check_bucket()
     except FileNotFoundError as error:
         raise _no_match(url, f": {error}") from None
-    raise _no_match(url)
+    is_folder = url.endswith("/")
+    raise _no_match(url, ". For the files of a folder, add * to the path" if is_folder else "")
 
 
 def find_bookkeeping(paths: list[str], patterns: list[str]) -> tuple[set[str], set[str]]:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...engine.forecast import read_ahead_bytes
-from .access import Stamp
+from .access.base import Stamp
 
 _MAX_THREADS = 64
 _MIN_REQUEST, _GOOD_REQUEST, _MAX_REQUEST = 128 << 10, 1 << 20, 8 << 20
@@ -67,9 +67,12 @@ class Request:
             self.owner.use(self)
         if self.result is None:
             self.run()
-            with self.done:
-                if isinstance(self.result, Exception):
-                    raise self.result
+            # With no time limit, a signal that comes just before the wait would never be handled.
+            while not self.done.acquire(timeout=0.5):
+                pass
+            self.done.release()
+            if isinstance(self.result, Exception):
+                raise self.result
         if not isinstance(self.result, tuple):
             self.result = self.read(self.start, self.stop - self.start)
         return self.result

@@ -19,8 +19,8 @@ from ..files import compression
 from ..files.file import Damage, File
 from ..files.file_set import FileSet
 from ..files.listing import Paths, list_files
+from ..files.lookups import Options
 from ..files.next_files import NEXT_FILES, NextFiles
-from ..files.patterns import Options
 from ..files.source import DataCheck, FilePosition, FileSource
 
 log = logging.getLogger("iterstate")

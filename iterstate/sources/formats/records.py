@@ -13,7 +13,7 @@ from ...engine.blocks import Block, Offsets, Positions
 from ...engine.stage import IndexedSource
 from ...errors import DataError, quoted
 from ..changes.change import FileChange
-from ..files.access import Stamp
+from ..files.access.base import Stamp
 from ..files.catalog import check_index_dir, inspect_each, kept_samples
 from ..files.file import Damage, File
 from ..files.file_set import FileSet, OpenFiles, spaced

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...engine.blocks import Positions
 from ...errors import DataError, MissingFileError, quoted
-from ..files.access import Stamp
+from ..files.access.base import Stamp
 from ..files.file import File
 from .layouts import Column, Layout
 

@@ -10,8 +10,8 @@ from typing import Any
 from ...errors import MissingFileError, quoted
 from ...store import remote, storage
 from ..files.hub import one_commit
-from ..files.lookups import named_files
-from ..files.patterns import Match, Options, find
+from ..files.lookups import Match, Options, named_files
+from ..files.patterns import find
 
 _COMPANIONS = {".bin": (".idx",), ".ds": (".ds.index", ".ds.metadata"), ".npy": ()}
 _INDEXES = {".idx": ".bin", ".ds.index": ".ds"}

@@ -15,7 +15,7 @@ from ...errors import ChangedFileError, DataError, quoted
 from ..files.catalog import check_index_dir, kept_samples
 from ..files.file_set import OpenFiles
 from ..files.listing import Paths, cache_of, once_for_all_lanes, patterns_and_options
-from ..files.patterns import Options
+from ..files.lookups import Options
 from ..files.remote_records import RemoteRecords, element_bytes
 from ..files.source import DataCheck, FileSource
 from .elements import Elements, Windows

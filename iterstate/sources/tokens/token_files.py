@@ -18,7 +18,7 @@ from ..files.catalog import inspect_each
 from ..files.file import File
 from ..files.file_set import FileSet
 from ..files.listing import Listing, cache_of, listed_among
-from ..files.patterns import Options
+from ..files.lookups import Options
 from .elements import DatatroveDocuments, Elements, MegatronDocuments, View, Windows
 from .finding import find_token_files
 from .index_copy import IndexCopy, pages_of

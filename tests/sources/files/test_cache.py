@@ -122,7 +122,7 @@ def data_requests(server):
         ({"cache_dir": ""}, ValueError, "folder on a disk"),
         ({"cache_dir": 5}, TypeError, "must be a path"),
         ({"cache_dir": "c", "cache_limit": -1}, ValueError, "at least 0"),
-        ({"cache_dir": "c", "cache_limit": "5G"}, TypeError, "must be an integer"),
+        ({"cache_dir": "c", "cache_limit": "5G"}, TypeError, "number of bytes"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_listing(given, error, text):

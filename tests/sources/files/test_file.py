@@ -41,7 +41,8 @@ def test_a_file_that_changes_between_listing_and_opening_is_an_error(put, harm):
             read(pipeline)
 
 
-def test_an_object_that_is_replaced_while_it_is_read_is_an_error(s3):
+def test_an_object_that_is_replaced_while_it_is_read_is_an_error(s3, monkeypatch):
+    monkeypatch.setenv("ITERSTATE_READ_AHEAD_MIB", "1")  # So that the end has not been fetched.
     url, options, fs = s3
     fs.pipe(f"{url}/big", b"%1000d\n" % 1 * 6000)
     iterator = iter(its.read_lines(f"{url}/big", storage_options=options))

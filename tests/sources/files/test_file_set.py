@@ -1,4 +1,4 @@
-"""Reading a file set by position: nearby ranges share a request, and few files stay open."""
+"""Reading a file set by position, with few files open."""
 
 import io
 import random
@@ -9,28 +9,19 @@ from iterstate.sources.files.file_set import FileSet, OpenFiles
 from iterstate.sources.files.listing import Listing
 
 CONTENT = random.Random(0).randbytes(1 << 20)
-# Offsets of ranges of 100 bytes, and how many requests they take if gaps of 1000 bytes are joined.
 RANGES = [
-    ([5000], 1),
-    ([5200, 5000, 5000, 5050], 1),
-    ([900_000, 5000, 900_500, 5100, 400_000], 3),
-    ([5000, len(CONTENT) - 30], 2),
+    [5000],
+    [5200, 5000, 5000, 5050],
+    [900_000, 5000, 900_500, 5100, 400_000],
+    [5000, len(CONTENT) - 30],
 ]
 
 
-@pytest.mark.parametrize(("offsets", "requests"), RANGES)
-def test_ranges_come_in_the_order_asked_for_and_neighbours_share_a_request(
-    put, proxied_s3, offsets, requests
-):
-    url, options, proxy, fs = proxied_s3
-    fs.pipe(f"{url}/a", CONTENT)
-    files = FileSet(Listing([str(put(CONTENT)), f"{url}/a"], options))
-    proxy.forget()
-    for place in 0, 1:
-        with files.open(place) as file:
-            found = file.read_ranges(offsets, [100] * len(offsets), 1000)
-        assert found == [CONTENT[offset : offset + 100] for offset in offsets]
-    assert len(proxy.requests) == requests and proxy.bytes_sent < 5000
+@pytest.mark.parametrize("offsets", RANGES)
+def test_ranges_come_in_the_order_asked_for(put, offsets):
+    with FileSet(Listing([str(put(CONTENT))], None)).open(0) as file:
+        found = file.read_ranges(offsets, [100] * len(offsets))
+    assert found == [CONTENT[offset : offset + 100] for offset in offsets]
 
 
 def test_the_file_that_was_used_longest_ago_is_closed_first():

@@ -10,11 +10,9 @@ from typing import Any
 
 from ....store import clients, remote
 from ..hub import PinnedUrl
-from .base import Local, Stamp, version_in
+from .base import Local
 from .general import CachedCopy, Remote
 from .ranges import S3, Azure, Gcs, Http, Hub
-
-__all__ = ["Stamp", "open_access", "version_in"]
 
 _KINDS: dict[str, type[Remote]] = {
     **dict.fromkeys(["s3", "s3a"], S3),

@@ -9,7 +9,7 @@ from ..reader import Bad
 from .file_set import ParquetFiles
 from .rows import CONVERSION_ERRORS, Gathered, Indices, Rows, RowSource, Runs, make_one
 
-_RUN_ROWS, _RUN_BYTES = 1024, 2 << 20
+_RUN_ROWS, _RUN_BYTES = 1024, 256 << 10  # Each lane holds a run, beside its window.
 
 
 def run_length(files: ParquetFiles) -> int:

@@ -12,7 +12,17 @@ import numpy as np
 
 from .. import args
 from ..engine import Change, Context, Edit, Node, RestoreRules, SavedStage
-from ..engine.blocks import Block, Offsets, Pattern, Patterned, Positions, between, shifted
+from ..engine.blocks import (
+    Block,
+    Offsets,
+    Pattern,
+    Patterned,
+    Positions,
+    between,
+    detached,
+    join,
+    shifted,
+)
 from ..engine.edges import Blocks, BlockSize
 from ..engine.recipe import ENDLESS, Plan, Recipe
 from ..engine.restore.rules import RankStates
@@ -64,7 +74,6 @@ class BlockShard(Shard):
         upstream, passed, parts = self.upstream, 0, list[Block]()
         while passed < n and not upstream.ended:
             if upstream.position >= self.stop:
-                parts[-1:] = map(list, parts[-1:])  # A lazy one is made while its source has it.
                 unwanted = next(iter(between(offsets, passed, n)), n) - passed
                 if unwanted and not self.handovers and (skipped := self.skip_blocks(unwanted)):
                     passed += skipped
@@ -73,11 +82,11 @@ class BlockShard(Shard):
                 break
             size = min(n - passed, self.stop - upstream.position)
             part, count = self.read_inside(size, shifted(offsets, passed, passed + size))
-            parts += [part] if part else []
             passed += count
+            parts.append(part := detached(part) if passed < n else part)
         if upstream.ended:
             self.check_count()
-        return parts[0] if len(parts) == 1 else [x for part in parts for x in part], passed
+        return join(parts), passed
 
     def read_inside(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         """Read within one block."""

@@ -10,6 +10,7 @@ import numpy as np
 from .. import args
 from ..engine.blocks import Block, LazyBlock
 from ..engine.node import Node
+from ..engine.stacked import Ragged
 from ..engine.watch import FOR_COLLATE, watch_for
 from ..store import frameworks, trees
 from ..store.trees import Path
@@ -45,9 +46,11 @@ class Collator:
     def collate(self, block: Block) -> Any:
         if self.function is not None:
             return self.function(list(block))
-        if type(block) is LazyBlock:
-            return block.stack(block.items) if block.stack else stack(list(block), self.pad)
-        return stack(block, self.pad)
+        if type(block) is not LazyBlock:
+            return stack(block, self.pad)
+        if block.stack and (batch := block.stack(block.items)) is not None:
+            return _padded(batch, self.pad, ())
+        return stack(list(block), self.pad)
 
 
 def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
@@ -67,6 +70,8 @@ def stack(values: Sequence[Any], pad: Any = None, path: Path = ()) -> Any:
         return np.array(values, first.dtype)
     if kinds == {float}:
         return np.fromiter(values, np.float64, len(values))
+    if len(kinds) == 1 and isinstance(first, np.generic) and first.dtype.kind in "biuf":
+        return np.fromiter(values, first.dtype, len(values))
     if all(issubclass(kind, Mapping) for kind in kinds):
         return _mappings(values, pad, path)
     if isinstance(first, Mapping | tuple) or dataclasses.is_dataclass(first):
@@ -141,17 +146,42 @@ def _mappings(rows: Sequence[Any], pad: Any, path: Path) -> dict[Any, Any]:
     if not alike:
         other = next(row for row in rows if set(row) != set(rows[0]))
         raise _unlike(path, "keys", f"{list(rows[0])} and {list(other)}")
+    return _each_column(stack, columns, pad, path)
+
+
+def _each_column(
+    finish: Callable[[Any, Any, Path], Any], columns: dict[Any, Any], pad: Any, path: Path
+) -> dict[Any, Any]:
+    """Replace each column with what `finish` makes of it, its own pad and its path."""
     # A key of the pad that the element lacks may be a misspelt "labels", so that gets no default.
     unknown = isinstance(pad, dict) and pad.keys() - columns.keys()
     for key, column in columns.items():
         own_pad = pad.get(key) if unknown else pad_of(pad, key)
         try:
-            columns[key] = stack(column, own_pad, (*path, key))
+            columns[key] = finish(column, own_pad, (*path, key))
         except ValueError as error:
             if unknown:
                 error.add_note(f"pad has the keys {list(unknown)}, which the element does not")
             raise
     return columns
+
+
+def _padded(batch: Any, pad: Any, path: Path) -> Any:
+    """Finish a batch that was cut from columns, as `stack` would have made it of rows."""
+    if type(batch) is dict:
+        return _each_column(_padded, dict(batch), pad, path)
+    if type(batch) is not Ragged:
+        return batch
+    values, lengths = batch
+    shape = len(lengths), int(lengths.max()), *values.shape[1:]
+    if lengths.min() == shape[1]:
+        return values.reshape(shape)
+    fill = pad_for_dtypes(pad, [values.dtype])
+    if fill is None or isinstance(fill, dict):  # This raises the error that names the shapes.
+        return _arrays(np.split(values, np.cumsum(lengths)[:-1]), pad, path)
+    out = np.full(shape, fill_value(fill, values.dtype, path), values.dtype)
+    out[np.arange(shape[1]) < lengths[:, None]] = values
+    return out
 
 
 def _hold_numbers(lists: Sequence[Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..engine import Context, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
-from ..engine.blocks import Block, Offsets, Positions, gather, shifted
+from ..engine.blocks import Block, Offsets, Positions, detached, gather, join, shifted
 
 
 class Concat(Stage):
@@ -14,24 +14,25 @@ class Concat(Stage):
     current = 0  # The index of the input that is being read.
 
     def read(self, n: int) -> Block:
-        out: list[Any] = []
-        while len(out) < n and self.current < len(self.upstream):
-            block: Block = self.upstream[self.current].read(n - len(out))
+        blocks, missing = list[Block](), n
+        while missing and self.current < len(self.upstream):
+            block: Block = self.upstream[self.current].read(missing)
             if len(block) == n:
                 return block
-            out += block
-            self.current += len(out) < n
-        return out
+            missing -= len(block)
+            blocks.append(block := detached(block) if missing else block)
+            self.current += missing > 0
+        return join(blocks)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
-        out, passed = list[Any](), 0
+        blocks, passed = list[Block](), 0
         while passed < n and self.current < len(self.upstream):
             node = self.upstream[self.current]
             block, count = node.read_selected(n - passed, shifted(offsets, passed, n))
-            out += block
             passed += count
+            blocks.append(block := detached(block) if passed < n else block)
             self.current += passed < n
-        return out, passed
+        return join(blocks), passed
 
     def read_at(self, positions: Positions) -> Block:
         keys, offsets = self.locate(positions)

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import args
 from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
-from ..engine.blocks import Block, Offsets, Positions, between, gather, shifted
+from ..engine.blocks import Block, Offsets, Positions, between, detached, gather, join, shifted
 from ..engine.edges import Blocks, BlockSize
 from ..engine.recipe import ENDLESS
 from ..engine.stats import counts
@@ -67,10 +67,10 @@ class Repeat(Stage):
         block = self.upstream.read(n)
         if not self.upstream.ended:
             return block
-        out, empty_passes = list(block), list[int]()
-        while len(out) < n and self.next_pass(empty_passes):
-            out += self.upstream.read(n - len(out))
-        return out
+        blocks, empty_passes = [block := detached(block)], list[int]()
+        while (n := n - len(blocks[-1])) and self.next_pass(empty_passes):
+            blocks.append(detached(self.upstream.read(n)))
+        return join(blocks)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         blocks, passed, empty_passes = list[Block](), 0, list[int]()
@@ -79,8 +79,8 @@ class Repeat(Stage):
             stop = min(n, passed + (length or n) + 1)  # One more than a pass, to see its end.
             wanted = shifted(offsets, passed, stop)
             block, count = self.upstream.read_selected(stop - passed, wanted)
-            blocks.append(block)
             passed += count
+            blocks.append(block := block if passed == n else detached(block))
             if passed == n or (passed < stop and not self.next_pass(empty_passes)):
                 break
             if length and not self.upstream.position:  # Jump over the passes that nobody wants.
@@ -88,7 +88,7 @@ class Repeat(Stage):
                 if jump := int(min((target - passed) // length, self.count - self.number - 1)):
                     self.go_to(self.number + jump)
                     passed += jump * length
-        return blocks[0] if len(blocks) == 1 else [x for block in blocks for x in block], passed
+        return join(blocks), passed
 
     def read_at(self, positions: Positions) -> Block:
         if self.pass_length is None:

@@ -107,7 +107,7 @@ class Meter:
         if type(block.make) is _Timed:
             return block
         stack = block.stack and _Timed(self, block.stack)
-        return LazyBlock(block.items, _Timed(self, block.make), stack)
+        return LazyBlock(block.items, _Timed(self, block.make), stack, None, block.detach)
 
     def counted(self, node: RunningStage, elements: Iterable[Any]) -> tuple[Iterable[Any], Any]:
         """Return the `items` and `make` of an available block that counts what is taken of it."""

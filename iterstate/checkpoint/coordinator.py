@@ -133,6 +133,7 @@ class Coordinator:
     def restore(
         self, step: int | None, only: Set[str] | None, allow: frozenset[str], source: Folder | None
     ) -> int | None:
+        self.writer.buffers.free()  # A restore needs room for a copy of its own.
         choosers = self.listeners if step is None else ()
         restore = Restore(self.store, self.ranks, self.items, only, allow, choosers=choosers)
         if source is None:

@@ -94,6 +94,8 @@ class Saver:
         self._storage_options = storage_options
         self._loop: weakref.ref[Loop] | None = None  # The latest one. It refers to this saver.
         items_of_savers[self._coordinator] = items
+        # The coordinator is in a reference cycle, so it may outlive the saver by a long time.
+        weakref.finalize(self, self._coordinator.writer.buffers.drop_all).atexit = False
 
     @property
     def step(self) -> int:
@@ -119,7 +121,8 @@ class Saver:
             step: The step number. It may not be below `self.step`.
             wait: If False, return once the items are copied, and write in the background. The
                 next `save`, `wait` or `close` raises any failure. If the program ends before
-                any of those, a failure makes its exit code 1.
+                any of those, a failure makes its exit code 1. The memory of the copy is kept for
+                the next save, until `close`.
             score: The checkpoint's score, as for `score`. No kill can come between the two.
 
         Raises:
@@ -208,9 +211,10 @@ class Saver:
         self._coordinator.wait()
 
     def close(self) -> None:
-        """Wait for the background save, and remove the signal handlers of an unfinished `loop`.
+        """Wait for the background save, and free the memory that is kept for such saves.
 
-        The saver can still be used afterwards.
+        It also removes the signal handlers of an unfinished `loop`. The saver can still be used
+        afterwards.
 
         Raises:
             Error: If the background save failed.
@@ -222,9 +226,10 @@ class Saver:
             >>> saver.steps()
             [1]
         """
-        self.wait()
-        if self._loop and (loop := self._loop()):
-            loop.leave()
+        try:
+            self._leave_loop()
+        finally:
+            self._coordinator.writer.buffers.free()
 
     def __enter__(self) -> Self:
         return self
@@ -232,6 +237,8 @@ class Saver:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None or self._coordinator.ranks.size == 1:  # After an error, waiting could hang.
             self.close()
+        else:
+            self._coordinator.writer.buffers.free()
 
     def steps(self) -> list[int]:
         """List the committed checkpoints, without verifying their contents.
@@ -405,7 +412,7 @@ class Saver:
         options = every_steps, every_seconds, until, epochs, on_epoch_end, accumulate, uneven
         loop = Loop(self._coordinator, self._bookmarks, self.save, name, *options)
         allow = allowances(allow)
-        self.close()
+        self._leave_loop()
         if items.is_partly_loaded or (writer.last_step is None and not writer.just_restored):
             self.restore(allow=allow)
         if writer.last_step is None and not self.step:
@@ -516,6 +523,11 @@ class Saver:
     @stopped.setter
     def stopped(self, value: bool) -> None:
         self._coordinator.stopped = bool(value)
+
+    def _leave_loop(self) -> None:
+        self.wait()
+        if self._loop and (loop := self._loop()):
+            loop.leave()
 
     def _item_names(self, only: Names | None) -> frozenset[str] | None:
         return None if only is None else args.names("only", only, self._coordinator.items)

@@ -21,6 +21,7 @@ import xxhash
 
 from ..errors import CorruptError, Error, UnstorableError
 from . import classes, frameworks, trees, urls
+from .buffers import SMALLEST_BYTES, Buffers
 from .decoder import BIG_INT_CODE, CONTAINERS, FACTORIES, SCALARS, TAG_CODE, Decoder, Opaque
 
 MAX_DEPTH = 200
@@ -43,13 +44,21 @@ class Packed(NamedTuple):
         return len(self.head) + sum(map(len, self.blobs))
 
 
-def pack(value: Any, root: str = "state", *, copy: bool = False, known: Any = None) -> Packed:
+def pack(
+    value: Any,
+    root: str = "state",
+    *,
+    copy: bool = False,
+    known: Any = None,
+    buffers: Buffers | None = None,
+) -> Packed:
     """Encode `value`, or raise an UnstorableError that gives the bad part's path from `root`.
 
     Unless `copy` is set, the blobs are views of the value's arrays. Calls that share one `known`
     dict return the same blob object for arrays that are the same view of the same memory.
+    Copies go into `buffers`, if given. So do tensors on a GPU, which are copied in any case.
     """
-    return _pack(_Encoder(copy, known), value, root)
+    return _pack(_Encoder(copy, known, buffers), value, root)
 
 
 def _pack(encoder: "_Encoder", value: Any, root: str) -> Packed:
@@ -207,8 +216,10 @@ def _if_plain(value: list[Any]) -> list[Any] | None:
 class _Encoder:
     """Rewrites a value into types that msgpack preserves, and collects its blobs."""
 
-    def __init__(self, copy: bool, known: dict[Any, Any] | None) -> None:
-        self.copy, self.known = copy, known
+    def __init__(
+        self, copy: bool, known: dict[Any, Any] | None, buffers: Buffers | None = None
+    ) -> None:
+        self.copy, self.known, self.buffers = copy, known, buffers
         self.blobs: list[Any] = []
         self.is_comparable = True
         self.error_path: list[Any] = []  # The keys down to an unstorable value, innermost first.
@@ -320,15 +331,24 @@ class _Encoder:
         return dtype.str if dtype.names is None else self.encode(dtype.descr, 0)
 
     def tensor(self, tensor: Any) -> list[Any]:
-        description = frameworks.describe_tensor(tensor)
-        data = self.shared_bytes(tensor, lambda: frameworks.tensor_bytes(tensor, self.copy))
-        return [description, self.data(data)]
+        def flatten() -> Any:
+            if (
+                self.buffers
+                and tensor.nbytes >= SMALLEST_BYTES
+                and (self.copy or not tensor.is_cpu)
+            ):
+                return frameworks.tensor_bytes(self.buffers.copy_tensor(tensor), copy=False)
+            return frameworks.tensor_bytes(tensor, self.copy)
+
+        return [frameworks.describe_tensor(tensor), self.data(self.shared_bytes(tensor, flatten))]
 
     def array(self, array: Any) -> list[Any]:
         if array.dtype.hasobject:
             raise UnstorableError(f"an array of dtype {array.dtype} cannot be stored. Use tolist()")
 
         def flatten() -> Any:
+            if self.buffers and self.copy and array.nbytes >= SMALLEST_BYTES:
+                return self.buffers.copy_array(array)
             dense = np.array(array, order="C") if self.copy else np.ascontiguousarray(array)
             return dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
 

@@ -3,12 +3,16 @@
 import itertools
 import os
 import pickle
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 import iterstate as its
 
-from .harness import corpus, entry, scratch_folder, stored, timed
+from .harness import ON_REQUEST, corpus, entry, scratch_folder, stored, timed
 from .peers import grain_lines, infinibatch_lines, parse
 
 
@@ -97,6 +101,45 @@ def hundred(count=100):
 entry("hundred", "iterstate")(partial(measure, Ours(), hundred, 10))
 
 
+RESTORE = """
+import gc, itertools, sys, tempfile, time
+import iterstate as its
+assert its.__file__.startswith(sys.argv[1])
+def build():
+    pipelines = (its.range(100).shuffle(buffer=10, seed=i).prefetch(10) for i in range(100))
+    return {f"p{i}": iter(pipeline) for i, pipeline in enumerate(pipelines)}
+def resume():
+    gc.collect()
+    start = time.process_time()
+    its.Saver(folder, iterators := build()).restore()
+    found = list(map(next, iterators.values()))
+    seconds = time.process_time() - start
+    assert found == wanted
+    for iterator in iterators.values():
+        iterator.close()
+    return seconds
+with tempfile.TemporaryDirectory() as folder:
+    for iterator in (first := build()).values():
+        list(itertools.islice(iterator, 10))
+    its.Saver(folder, first).save(1)
+    wanted = list(map(next, first.values()))
+    print(1000 * min(resume() for _ in range(15)))
+"""
+
+
+def restore_with(folder):
+    """Each release has a process of its own, which imports the package from its working folder."""
+    folder = os.path.realpath(folder)
+    command = [sys.executable, "-c", RESTORE, folder]
+    return {"restore, CPU ms": float(subprocess.check_output(command, cwd=folder))}
+
+
+entry("cpu hundred", "iterstate")(partial(restore_with, os.path.dirname(its.__path__[0])))
+if baseline := os.environ.get("ITERSTATE_BASELINE"):
+    entry("cpu hundred", "baseline")(partial(restore_with, baseline))
+ON_REQUEST.add("cpu hundred")
+
+
 @entry("hundred", "tf.data")
 def _():
     import tensorflow as tf
@@ -180,3 +223,32 @@ def save_model(ours):
 
 entry("model", "iterstate")(partial(save_model, True))
 entry("model", "torch.save and fsync")(partial(save_model, False))
+
+
+# stall: how long a background save of those weights holds training up, from the second save on
+
+
+def stall(library, sharded=False):
+    import torch
+
+    from iterstate.integrations.torch import Sharded
+
+    weights = {str(i): torch.randn(4096, 1024) for i in range(64)}
+    copy = torch.Tensor.copy_
+    kept = [weight.clone() for weight in weights.values()]
+    item = Sharded(torch.nn.ParameterDict(weights)) if sharded else weights
+    if library == "numpy":
+        item = weights = {name: weight.numpy() for name, weight in weights.items()}
+        copy, kept = np.copyto, [buffer.numpy() for buffer in kept]
+    stalls, copies = [], []
+    with scratch_folder() as folder, its.Saver(folder, {"model": item}, keep=1) as saver:
+        for step in range(4):
+            copies.append(timed(lambda: list(map(copy, kept, weights.values())))[0])
+            stalls.append(timed(partial(saver.save, step, wait=False))[0])
+            saver.wait()
+    return {"first, ms": stalls[0], "held up, ms": min(stalls[1:]), "copy, ms": min(copies[1:])}
+
+
+entry("stall", "iterstate, torch")(partial(stall, "torch"))
+entry("stall", "iterstate, NumPy")(partial(stall, "numpy"))
+entry("stall", "iterstate, Sharded")(partial(stall, "torch", sharded=True))

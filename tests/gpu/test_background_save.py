@@ -1,6 +1,7 @@
 import pytest
 
 import iterstate as its
+from iterstate.store.buffers import Buffers
 
 torch = pytest.importorskip("torch")
 
@@ -25,6 +26,43 @@ def test_a_background_save_holds_the_values_from_when_it_began(tmp_path, device)
     its.Saver(tmp_path, {"tensors": new}).restore()
     assert all(t.device.type == device and (t.to_dense() == 8).all() for t in held)
     assert all(tensor.is_cpu for tensor in its.load(tmp_path)["tensors"].values())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_kept_buffers_get_the_results_of_work_that_is_still_queued(tmp_path, device):
+    side = 4096 if device == "cuda" else 256
+    weights = torch.zeros(side, side, device=device)
+    with its.Saver(tmp_path, {"w": {"w": weights, "t": weights.T}}, keep=None) as saver:
+        for step in range(1, 5):
+            for _ in range(200):
+                weights.add_(1)
+            saver.save(step, wait=step == 3)
+        weights.zero_()
+    for step in range(1, 5):
+        assert all((t == 200 * step).all() for t in its.load(tmp_path, step)["w"].values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_a_copy_from_a_gpu_is_complete_on_return_and_pinned_if_possible(monkeypatch, can_pin):
+    def refuse(*args, **options):
+        raise RuntimeError("CUDA error: out of memory")
+
+    buffers, addresses = Buffers(), set()
+    weights = torch.zeros(4096, 4096, device="cuda")
+    if not can_pin:
+        monkeypatch.setattr(torch, "empty", refuse)
+    for step in 1, 2:
+        for _ in range(200):
+            weights.add_(1)
+        buffers.collect()
+        copy = buffers.copy_tensor(weights)
+        assert copy[-1, -1] == 200 * step
+        assert copy.is_pinned() == can_pin
+        addresses.add(copy.data_ptr())
+        del copy
+    assert len(addresses) == 1
+    buffers.free()
 
 
 @pytest.mark.parametrize("device", DEVICES)

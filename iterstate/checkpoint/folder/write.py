@@ -17,6 +17,8 @@ from typing import Any
 
 from ...errors import Error, MismatchError, quoted
 from ...store import frames
+from ...store.buffers import Buffers
+from ...store.frames import Entry
 from ...store.storage import Folder
 from ..items.collection import Items
 from ..items.external import Destination, FileHandler, PendingFiles, naming_item
@@ -116,13 +118,20 @@ class Writer:
     unconfirmed_commit: tuple[int, str] | None = None  # The step and folder, if interrupted.
     put_off: list[int] = field(default_factory=list)  # The due steps that the next save stands for.
     catalog: Catalog | None = None  # The last listing of the previous save, if that succeeded.
+    buffers: Buffers = field(default_factory=Buffers)
 
     def go_on_from(self, step: int | None, is_restored: bool) -> None:
         self.last_step, self.just_restored, self.unconfirmed_commit = step, is_restored, None
 
+    def capture(self, items: Items, copy: bool) -> dict[str, dict[str, Callable[[], Entry]]]:
+        """Only a background save starts to keep buffers. Any other may use those that are there."""
+        buffers = self.buffers if copy or not self.buffers.is_empty else None
+        self.buffers.collect()
+        return items.capture(self.store, self.ranks, copy, buffers)
+
     def dry_run(self, items: Items, step: int) -> None:
         """Encode all items, and write and remove one small file, to fail now if a save would."""
-        for part in items.capture(self.store, self.ranks, copy=False).values():
+        for part in self.capture(items, copy=False).values():
             for encode in part.values():
                 encode()
         with storage_errors(self.store, "save"), scratch_folder(self.store, step) as folder:
@@ -155,6 +164,8 @@ class Save:
         # A restore passes over a save from the middle of a step, so that replaces no other.
         self.stands_for = [] if request.is_mid_step else list(writer.put_off)
         self.start_file_items()
+        if request.background:
+            writer.buffers.drop_spare()
         alone = self.ranks.size == 1
         work = (lambda: self.commit([self.write()])) if alone else self.write
         self.writing = Task(work, request.background)
@@ -171,7 +182,7 @@ class Save:
         self.items.check_consistent()
         if writer.unconfirmed_commit:
             self.confirm(*writer.unconfirmed_commit)
-        self.parts = self.items.capture(self.store, self.ranks, copy=self.request.background)
+        self.parts = writer.capture(self.items, copy=self.request.background)
         if self.ranks.rank == 0 and (writer.last_step is None or writer.just_restored):
             self.before_save = Catalog(self.store)  # Otherwise `write` lists it later.
             if (steps := self.before_save.steps) and not writer.just_restored:
@@ -209,7 +220,8 @@ class Save:
                 make = self.storage_errors()(self.store.make)
                 self.ranks.run_on_rank_zero("make a folder", partial(make, folder))
                 where = Destination(self.store, folder, self.ranks)
-                self.pending_files[name] = item._start_save(where, self.request.background)
+                background, buffers = self.request.background, self.writer.buffers
+                self.pending_files[name] = item._start_save(where, background, buffers)
 
     def write(self) -> list[Any]:
         """Write this rank's parts and its share of the other items' files, and describe them."""

@@ -10,6 +10,7 @@ from ...engine.recipe import HasRecipe
 from ...engine.resumable import Gathered
 from ...errors import Error, quoted, warn
 from ...store import codec, frameworks
+from ...store.buffers import Buffers
 from ...store.frames import Entry
 from ...store.generators import GlobalRNG
 from ...store.storage import Folder
@@ -118,10 +119,10 @@ class Items(dict[str, Any]):
             )
 
     def capture(
-        self, store: Folder, ranks: Ranks, copy: bool
+        self, store: Folder, ranks: Ranks, copy: bool, buffers: Buffers | None
     ) -> dict[str, dict[str, Callable[[], Entry]]]:
         """Capture all that this rank writes, grouped by the part that will hold it."""
-        capture = Capture(store, ranks, copy, self.aliases(is_saving=True), self.holds, {})
+        capture = Capture(store, ranks, copy, buffers, self.aliases(is_saving=True), self.holds, {})
         for handler in self.handlers.values():
             handler.check_savable(capture)
         parts: dict[str, dict[str, Callable[[], Entry]]] = {rank_part(ranks.rank): {}}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ... import args
 from ...errors import quoted
+from ...store.buffers import Buffers
 from ...store.storage import Folder
 from ..ranks import Ranks
 from .handler import Capture, Handler
@@ -54,8 +55,8 @@ class FileItem(ABC):
         """Raise if a save cannot work. It must not communicate."""
 
     @abstractmethod
-    def _start_save(self, where: Destination, background: bool) -> PendingFiles:
-        """Capture the state, as a copy if `background`. The folder exists by now.
+    def _start_save(self, where: Destination, background: bool, buffers: Buffers) -> PendingFiles:
+        """Capture the state, as a copy in `buffers` if `background`. The folder exists by now.
 
         It may communicate. Work that can fail on one rank alone belongs in `ranks.run_on_all`, so
         that all ranks raise.
@@ -127,7 +128,7 @@ class External(FileItem):
         args.function("save", self.save)
         args.function("load", self.load)
 
-    def _start_save(self, where: Destination, background: bool) -> PendingFiles:
+    def _start_save(self, where: Destination, background: bool, buffers: Buffers) -> PendingFiles:
         def save() -> None:
             self.save(where.path)
 

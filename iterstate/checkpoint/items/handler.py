@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from ...engine.resumable import RestoreOptions
 from ...errors import MismatchError, quoted
 from ...store import codec, frameworks, trees
+from ...store.buffers import Buffers
 from ...store.frames import Entry
 from ...store.objects import is_a
 from ...store.storage import Folder
@@ -23,6 +24,7 @@ class Capture(NamedTuple):
     store: Folder
     ranks: Ranks
     copy: bool  # Whether the program goes on while the states are written.
+    buffers: Buffers | None  # Where the copies go, if not into new memory.
     aliases: dict[str, Aliases]  # For each item, the values that it shares with another.
     is_saved: Callable[[Any], bool]  # Whether some item holds an object, or its memory.
     blobs: dict[Any, Any]  # The arrays so far, so that tied weights are stored once.
@@ -74,7 +76,13 @@ class Handler:
         return lambda: entry
 
     def pack(self, state: Any, capture: Capture) -> codec.Packed:
-        return codec.pack(state, quoted(self.name), copy=capture.copy, known=capture.blobs)
+        return codec.pack(
+            state,
+            quoted(self.name),
+            copy=capture.copy,
+            known=capture.blobs,
+            buffers=capture.buffers,
+        )
 
     def prepare(self, saved: Saved) -> Load:
         """Decode and check the saved state, and return a function that loads it."""

@@ -10,6 +10,7 @@ from ...checkpoint.items.ref import Ref, plain_tree, restore_tree
 from ...checkpoint.ranks import Ranks
 from ...errors import MismatchError, need
 from ...store import codec, frames, trees
+from ...store.buffers import Buffers
 from ...store.frameworks import is_array, is_jax
 from ...store.storage import Bucket, Folder
 
@@ -67,7 +68,7 @@ class Sharded(FileItem):
         tree = plain_tree(self.ref.value)
         codec.pack(trees.map_leaves(lambda leaf: None if is_jax(leaf) else leaf, tree), "value")
 
-    def _start_save(self, where: Destination, background: bool) -> PendingFiles:
+    def _start_save(self, where: Destination, background: bool, buffers: Buffers) -> PendingFiles:
         tree, ocp = plain_tree(self.ref.value), _orbax()
         arrays = {name: leaf for name, leaf in _leaves(tree).items() if is_jax(leaf)}
         shards = {name: _raw(array) for name, array in arrays.items() if _is_sharded(array)}
@@ -86,7 +87,8 @@ class Sharded(FileItem):
                 "arrays": {name: _describe(array) for name, array in arrays.items()},
                 "shards": {name: _key_type(arrays[name]) for name in shards},
             }
-            outline[""] = frames.Entry("outline", codec.pack(state, copy=background))
+            packed = codec.pack(state, copy=background, buffers=buffers if background else None)
+            outline[""] = frames.Entry("outline", packed)
 
         ranks.run_on_all("capture the outline", capture)
         checkpointer = None

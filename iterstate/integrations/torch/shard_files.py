@@ -19,6 +19,8 @@ from ...checkpoint.items.external import Destination, PendingFiles
 from ...checkpoint.ranks import Ranks
 from ...errors import MismatchError, need, quoted
 from ...store import trees
+from ...store.buffers import SMALLEST_BYTES, Buffers
+from ...store.frameworks import is_plain_tensor
 from ...store.remote import with_retries
 from ...store.storage import Bucket
 
@@ -32,8 +34,11 @@ _INDEX, _RANKS = ".metadata", "ranks"
 _AS_GIVEN = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
 
-def start_save(state: State, where: Destination, copy: bool) -> PendingFiles:
-    """Divide the values among the ranks, and capture this rank's share. Keys are paths."""
+def start_save(state: State, where: Destination, buffers: Buffers | None) -> PendingFiles:
+    """Divide the values among the ranks, and capture this rank's share. Keys are paths.
+
+    A background save gives `buffers`, and the tensors are then copied.
+    """
     ranks, state = where.ranks, state | _own_values(state, where.ranks)
     paths = {".".join(path): path for path in state}
     planner = _dcp().DefaultSavePlanner(**_AS_GIVEN, dedup_save_to_lowest_rank=True)
@@ -55,8 +60,7 @@ def start_save(state: State, where: Destination, copy: bool) -> PendingFiles:
     def capture() -> None:
         for item in plan.items:
             value = planner.resolve_data(item)  # Anything but a tensor is pickled here.
-            copied = copy and torch.is_tensor(value)
-            values[item.index] = value.detach().to("cpu", copy=True) if copied else value
+            values[item.index] = _copy(value, buffers) if buffers else value
 
     offers = ranks.run_on_all("offer shards", offer)
     plan = pickle.loads(ranks.run_on_rank_zero("assign shards", assign)[ranks.rank])
@@ -75,6 +79,12 @@ def start_save(state: State, where: Destination, copy: bool) -> PendingFiles:
         with_retries(lambda: writer.finish(index, list(map(pickle.loads, reports))))
 
     return PendingFiles(write, finish)
+
+
+def _copy(value: Any, buffers: Buffers) -> Any:
+    if is_plain_tensor(value) and value.nbytes >= SMALLEST_BYTES:
+        return buffers.copy_tensor(value)
+    return value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
 
 
 def is_dtensor(value: object) -> bool:

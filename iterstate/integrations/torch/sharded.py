@@ -7,6 +7,7 @@ from ...checkpoint.items.external import Destination, FileItem, PendingFiles
 from ...checkpoint.ranks import Ranks
 from ...errors import MismatchError, UnstorableError, need, quoted, warn
 from ...store import trees
+from ...store.buffers import Buffers
 from ...store.storage import Folder
 from .shard_files import Reader, State, is_dtensor, start_save
 
@@ -71,8 +72,8 @@ class Sharded(FileItem):
                     f"{name} holds sharded tensors inside a container. Use an its.External"
                 )
 
-    def _start_save(self, where: Destination, background: bool) -> PendingFiles:
-        return start_save(self._state(), where, background)
+    def _start_save(self, where: Destination, background: bool, buffers: Buffers) -> PendingFiles:
+        return start_save(self._state(), where, buffers if background else None)
 
     def _prepare_load(self, where: Destination, files: set[str]) -> Callable[[], object]:
         weights = self._weights()

@@ -13,7 +13,7 @@ class Notes(FileItem):
     def __init__(self, text):
         self.text, self.may_write = text, threading.Event()
 
-    def _start_save(self, where, background):
+    def _start_save(self, where, background, buffers):
         text = self.text
 
         def write():

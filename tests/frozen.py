@@ -134,6 +134,9 @@ PIPELINES = {
     "read_lines": lambda: its.read_lines([DATA / "many/00.txt", DATA / "utf-16.txt"]),
     "read_jsonl": lambda: its.read_jsonl(DATA / "rows.jsonl.*"),
     "read_csv": lambda: its.read_csv(DATA / "rows.csv", on_error="skip"),
+    "read_csv dtypes": lambda: its.read_csv(
+        DATA / "rows.csv", dtypes={"n": "int16"}, fill_null=-1
+    ).map(lambda row: row | {"n": row["n"].item()}),
     "read_parquet": lambda: its.read_parquet(DATA / "rows.parquet", columns=["n"]),
     "read_tfrecord": lambda: its.read_tfrecord(DATA / "rows.tfrecord"),
     "read_webdataset": lambda: its.read_webdataset(DATA / "rows.tgz"),

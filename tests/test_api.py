@@ -25,7 +25,8 @@ API = {
         f"files(paths, *, {REMOTE})": [],
         f"read_lines(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
         f"read_jsonl(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
-        "read_csv(paths, *, header=True, delimiter=None, quoting=None, "
+        "read_csv(paths, *, header=True, delimiter=None, quoting=None, dtypes=None, "
+        "fill_null=None, "
         f"encoding='utf-8', {COMMON})": [],
         f"read_parquet(paths, *, columns=None, {INDEXED}, {COMMON})": [],
         f"read_tfrecord(paths, *, {INDEXED}, {COMMON})": [],

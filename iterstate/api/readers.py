@@ -4,7 +4,7 @@ Each reader imports its format when it is called, which keeps `import iterstate`
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
@@ -171,6 +171,8 @@ def read_csv(
     header: bool = True,
     delimiter: str | None = None,
     quoting: bool | None = None,
+    dtypes: Mapping[Any, DTypeLike] | None = None,
+    fill_null: Any = None,
     encoding: str = "utf-8",
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
@@ -188,6 +190,10 @@ def read_csv(
         quoting: False makes `"` a plain character, as in many tab-separated data sets. True reads
             quotes as the CSV standard does. So does None, but a quote that seems to be a plain
             character is then an error.
+        dtypes: The NumPy dtypes of some columns, by name, or by number if there is no header:
+            integers, floats, "bool" or "datetime64[D]". The other columns stay text.
+        fill_null: The value of an empty integer or bool, which is otherwise an error, or a dict of
+            values by column. An empty float is NaN unless the dict names it, and a date is NaT.
         encoding: The encoding of the text. A byte order mark overrules it.
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
@@ -196,12 +202,15 @@ def read_csv(
         cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
-        A pipeline of dicts of strings, or of lists of strings if there is no header.
+        A pipeline of dicts, or of lists if there is no header. The values are strings, or NumPy
+        scalars in the columns of `dtypes`.
 
     Raises:
-        ValueError: If `delimiter` is not one character, or is a quote or a line end.
+        ImportError: If `dtypes` is given and the "parquet" extra is not installed.
+        ValueError: If `delimiter` is not one character, or is a quote or a line end, if a dtype is
+            not supported, or if `fill_null` does not fit `dtypes`.
         DataError: If a path matches no file. While iterating, if a row is ragged or wrongly quoted,
-            or a file has changed.
+            a value does not fit its dtype, a column of `dtypes` is missing, or a file has changed.
 
     Example:
         >>> import iterstate as its
@@ -209,13 +218,18 @@ def read_csv(
         >>> _ = Path("a.csv").write_text("label,text\\n1,fine\\n")
         >>> list(its.read_csv("a.csv"))
         [{'label': '1', 'text': 'fine'}]
+        >>> list(its.read_csv("a.csv", dtypes={"label": "int32"}).batch(8))
+        [{'label': array([1], dtype=int32), 'text': ['fine']}]
     """
-    from ..sources.formats import csv, text
+    from ..sources.formats import text
+    from ..sources.formats.csv import reader, typed
 
     paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
-    settings = csv.check_settings(header, delimiter, quoting)
-    return build(csv.Csv, None, *common, **settings, encoding=text.check_encoding(encoding))
+    settings = reader.check_settings(header, delimiter, quoting)
+    settings |= typed.check_settings(dtypes, fill_null, header)
+    stage = typed.TypedCsv if "dtypes" in settings else reader.Csv
+    return build(stage, None, *common, **settings, encoding=text.check_encoding(encoding))
 
 
 def read_parquet(

@@ -13,6 +13,8 @@ import sys
 import time
 from functools import partial
 
+import numpy as np
+
 import iterstate as its
 
 from .. import formats
@@ -160,6 +162,43 @@ def shuffled_after_conversion():
             yield from batch.to_pylist()
 
     return cpu_throughput(one_pass, N)
+
+
+CSV_TYPES = {f"f{i}": "float32" for i in range(8)} | {f"c{i}": "int32" for i in range(6)}
+CSV_BATCH, CSV_BATCHES = 8192, 32
+
+
+def numbers_file():
+    def content():
+        import pyarrow.csv
+
+        rng, out = np.random.default_rng(0), io.BytesIO()
+        count = CSV_BATCH * CSV_BATCHES
+        columns = {name: (rng.random(count) * 5000).astype(t) for name, t in CSV_TYPES.items()}
+        pyarrow.csv.write_csv(pyarrow.table(columns), out)
+        return out.getvalue()
+
+    return made("numbers.csv", content)
+
+
+def typed_batches(path):
+    return its.read_csv(path, dtypes=CSV_TYPES).repeat(1).batch(CSV_BATCH)
+
+
+def typed_batches_by_hand(path):
+    from pyarrow import csv
+
+    types = csv.ConvertOptions(column_types=CSV_TYPES)
+    table = csv.read_csv(path, csv.ReadOptions(use_threads=False), None, types)
+    columns = {name: table[name].to_numpy() for name in CSV_TYPES}
+    for at in range(0, len(table), CSV_BATCH):
+        yield {name: column[at : at + CSV_BATCH] for name, column in columns.items()}
+
+
+for name, reader in [("iterstate", typed_batches), ("pyarrow", typed_batches_by_hand)]:
+    entry("cpu typed CSV batches", name)(
+        lambda reader=reader: cpu_throughput(partial(reader, numbers_file()), CSV_BATCHES)
+    )
 
 
 for name, reader in [("iterstate", its.read_parquet), ("pyarrow", with_pyarrow)]:

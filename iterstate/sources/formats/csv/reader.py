@@ -1,7 +1,4 @@
-"""CSV and its relatives. Values stay text.
-
-`csv_layout` finds a file's delimiter and header, and `csv_rows` then cuts it into rows.
-"""
+"""Reading CSV files as rows of text."""
 
 import csv
 from collections.abc import Iterator
@@ -9,11 +6,12 @@ from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any
 
-from ..files.file import File
-from . import text
-from .csv_layout import Layout, find_layout, name_columns
-from .csv_rows import UNDECODED, Dialect, Rows, is_empty
-from .reader import Bad, Page, Reader
+from ....engine import Change, RestoreRules
+from ...files.file import File
+from .. import text
+from .layout import Layout, find_layout, name_columns
+from .rows import UNDECODED, Dialect, Rows, is_empty
+from ..reader import Bad, Page, Reader
 
 
 def check_settings(header: bool, delimiter: str | None, quoting: bool | None) -> dict[str, Any]:
@@ -47,16 +45,28 @@ class Csv(Reader):
             return
         self.names = layout.names and name_columns(layout.names, layout.width)
         width = len(layout.names) if layout.names else layout.width
-        rows = Rows(file, self.limit, Dialect(layout.delimiter, self.config.get("quoting")), width)
+        dialect = Dialect(layout.delimiter, self.config.get("quoting"))
+        rows = self.open_rows(file, layout, dialect, width)
         for (block, line), records, places, clean, _ in rows.pages(start, layout.first_line):
             if not clean:
                 records = [_decoded(row, start.encoding) for row in records]
-            if not (clean and _all_regular(records, width)):
+            if type(records) is list and not (clean and _all_regular(records, width)):
                 fitted = [_fitted(row, width, layout) for row in records]
                 records, places = list(filter(None, fitted)), list(compress(places, fitted))
                 clean = Bad not in map(type, records)
             if records:
                 yield Page((tuple(block), (*layout[:3], line)), records, places, clean)
+
+    def open_rows(self, file: File, layout: Layout, dialect: Dialect, width: int) -> Rows:
+        return Rows(file, self.limit, dialect, width)
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        if change.name not in ("dtypes", "fill_null"):
+            return super().accept_change(change, rules)
+        # Whether a row is bad depends on these, so skipping may count in another way.
+        effects = {"other_keys": True, "effect_on_held": "will keep the old values and types"}
+        rules.accept_edit(self.node.recipe, change, shifts=self.skips, **effects)
+        return True
 
     def parse(self, records: list[Any]) -> list[Any]:
         if self.names is None:

@@ -12,9 +12,11 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, filterfalse, islice, takewhile
 from typing import Any, NamedTuple, TypeAlias
 
-from ..files.file import Damage, File
-from . import text
-from .reader import Bad, Page, too_large
+import numpy as np
+
+from ...files.file import Damage, File
+from .. import text
+from ..reader import Bad, Page, too_large
 
 UNDECODED = re.compile("[\udc80-\udcff]")  # What "surrogateescape" makes of invalid bytes.
 _PAGE_ROWS = 512
@@ -72,7 +74,8 @@ def blocks(file: File, cursor: text.Cursor, limit: int) -> Iterator[Block]:
     line, newline = cursor.line, cursor.newline.encode()
     for offset, content in text.stored_blocks(file, cursor, limit):
         data = newline if isinstance(content, Bad) else text.to_utf8(content, cursor)
-        end = line + data.count(newline, 0, -1) + 1
+        # NumPy counts several times as quickly as `bytes.count`.
+        end = line + int(np.count_nonzero(np.frombuffer(data, np.uint8)[:-1] == newline[0])) + 1
         yield Block(cursor._replace(offset=offset, line=line), data, end, isinstance(content, Bad))
         line = end
 
@@ -108,7 +111,7 @@ class Rows:
 
     def pages(self, start: text.Cursor, line: int) -> Iterator[Page]:
         """Yield the rows from `line` on, which is at `start` or after it."""
-        self.source = blocks(self.file, start, self.limit)
+        self.source = self.blocks_from(start)
         self.line = line  # Where the next row begins.
         while block := self.next_block():
             if self.line < block.end and block.too_large:
@@ -122,6 +125,9 @@ class Rows:
         rows = chain.from_iterable(page.records for page in self.pages(start, line))
         with contextlib.suppress(Damage):
             yield from filterfalse(is_empty, takewhile(lambda row: type(row) is not Bad, rows))
+
+    def blocks_from(self, cursor: text.Cursor) -> Iterator[Block]:
+        return blocks(self.file, cursor, self.limit)
 
     def next_block(self) -> Block | None:
         return self.read_ahead.popleft() if self.read_ahead else next(self.source, None)
@@ -175,7 +181,7 @@ class Rows:
                 later_blocks.clear()
                 end, _ = self.follow_quote(later_blocks)
             if isinstance(end, Bad):  # The lines that were dropped are rows of their own.
-                self.source, later_blocks = blocks(self.file, block.cursor, self.limit), []
+                self.source, later_blocks = self.blocks_from(block.cursor), []
                 self.read_ahead.clear()
         else:
             if isinstance(end, int):

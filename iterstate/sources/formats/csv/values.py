@@ -1,0 +1,92 @@
+"""What the text of one field means in a column with a dtype."""
+
+import datetime
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ....errors import quoted
+
+_INTEGER = re.compile(r"([-+]?)0*([0-9]{1,20})")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_BOOLS = {"true": True, "1": True, "false": False, "0": False}
+# The least number that each dtype rounds to infinity.
+_OVERFLOWS = {"float16": 65520.0, "float32": 2.0**128 - 2.0**103, "float64": math.inf}
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_DTYPES = [*_INTEGERS, *_OVERFLOWS, "bool", "datetime64[D]", "str"]
+
+
+def check_dtypes(dtypes: Any, header: bool) -> dict[str, str]:
+    """Return the name of each column's dtype."""
+    if not isinstance(dtypes, Mapping):
+        raise TypeError(f'dtypes must be a dict by column, such as {{"x": "float32"}}: {dtypes!r}')
+    names = {}
+    for column, dtype in dtypes.items():
+        if header and not isinstance(column, str):
+            raise TypeError(f"dtypes takes the names in the header, not {column!r}")
+        is_number = isinstance(column, int | np.integer) and not isinstance(column, bool)
+        if not header and not (is_number and column >= 0):
+            raise TypeError(f"with header=False, dtypes takes numbers from 0, not {column!r}")
+        try:
+            name = None if dtype is None else np.dtype(dtype).name
+        except TypeError:
+            name = None
+        if name is None or name not in _DTYPES:
+            raise ValueError(f"dtypes[{column!r}] must be one of {_DTYPES}, not {dtype!r}")
+        names[str(column)] = name
+    return dict(sorted(names.items()))
+
+
+class Parser:
+    """Parses the fields of one column. `fill` stands for an empty one, unless it is None."""
+
+    def __init__(self, column: str, dtype: str, fill: Any) -> None:
+        self.column, self.dtype, self.fill = column, np.dtype(dtype), fill
+        kind = self.dtype.kind
+        if kind == "f":
+            self.convert, self.limit = self.to_float, _OVERFLOWS[dtype]
+            self.form = "a number in its range, with a decimal point and no separator of thousands"
+        elif kind == "b":
+            self.convert, self.form = self.to_bool, "true, false, 1 or 0"
+        elif kind == "M":
+            self.convert, self.form = self.to_date, "a date such as 2024-12-31"
+        else:
+            bounds = np.iinfo(self.dtype)
+            self.convert, self.range = self.to_integer, range(bounds.min, bounds.max + 1)
+            self.form = f"a whole number in plain digits, from {bounds.min} to {bounds.max}"
+
+    def parse(self, field: str) -> Any:
+        """Return a NumPy scalar, or raise a ValueError that says what is wrong."""
+        if not (text := field.strip()):
+            if self.fill is None:
+                problem = f"column {self.column} is empty, which {self.dtype} cannot hold"
+                raise ValueError(f"{problem}. Give fill_null=")
+            return self.fill
+        try:
+            value = self.convert(text)
+        except ValueError:
+            value = None
+        if value is None:
+            shown = quoted(text if len(text) <= 40 else text[:40] + "...")
+            problem = f"column {self.column} has {shown}, but {self.dtype} needs {self.form}"
+            raise ValueError(f"{problem}. To convert it in a map, leave the column out of dtypes")
+        return self.dtype.type(value)
+
+    def to_float(self, text: str) -> Any:
+        if not text.isascii() or "_" in text:  # Python's `float` takes more than a table means.
+            return None
+        value = float(text)
+        return None if abs(value) >= self.limit and "inf" not in text.lower() else value
+
+    def to_integer(self, text: str) -> Any:
+        match = _INTEGER.fullmatch(text)
+        return value if match and (value := int(match[1] + match[2])) in self.range else None
+
+    def to_bool(self, text: str) -> Any:
+        return _BOOLS.get(text.lower())
+
+    def to_date(self, text: str) -> Any:
+        return datetime.date.fromisoformat(text) if _DATE.fullmatch(text) else None

@@ -185,7 +185,7 @@ def test_the_rows_before_the_cut_in_a_file_come_before_its_error(put):
 
 
 def test_plain_files_stay_in_columns_across_files_and_passes(put):
-    paths = [put(CLEAN, "a"), put("x,name,n\r\n7,z,\r\n", "b")]
+    paths = [put(CLEAN, "a"), put("x,name,n\r\n7,z,\r\n\r\n", "b")]
     rows = its.read_csv(paths, dtypes=TYPES, fill_null={"n": 9, "x": -1}).repeat()
     with only_in_columns():
         [batch] = read(rows.batch(32), 1)
@@ -198,14 +198,14 @@ def test_plain_files_stay_in_columns_across_files_and_passes(put):
 def test_without_a_header_columns_go_by_number(put, dtypes):
     rows = its.read_csv(put("1,2\n3,\n" * 9), header=False, dtypes=dtypes, fill_null={1: 4})
     assert [int(row[1]) for row in rows] == [2, 4] * 9
-    assert plain(read(rows.repeat(2).batch(32))) == plain(read(its.of(read(rows) * 2).batch(32)))
+    assert plain(read(rows.repeat(2).batch(32))) == plain(read(rows.repeat(2).map(list).batch(32)))
     assert_exact(lambda: rows)
 
 
 def test_dates_and_bools_can_be_batched_and_held(put):
     path = put("d,b\n" + "2024-01-02,true\n,0\n" * 9)
     rows = its.read_csv(path, dtypes={"d": "M8[D]", "b": bool})
-    assert plain(read(rows.batch(16))) == plain(read(its.of(read(rows)).batch(16)))
+    assert plain(read(rows.batch(16))) == plain(read(rows.map(dict).batch(16)))
     assert_exact(lambda: rows.shuffle(buffer=4), every=5)
 
 
@@ -239,12 +239,15 @@ def test_a_restore_may_add_change_or_remove_dtypes(put, before):
     path = put(CLEAN)
     old, new = its.read_csv(path, **before), its.read_csv(path, dtypes=TYPES)
     for saved, present in (old, new), (new, old):
+        with pytest.raises(its.MismatchError, match="dtypes"):
+            restored(present, state_after(saved, 1))
         with pytest.warns(UserWarning, match="dtypes|fill_null"):
-            iterator = restored(present, state_after(saved, 1))
+            iterator = restored(present, state_after(saved, 1), allow={"stages"})
         with iterator:
             assert plain(list(iterator)) == plain(read(present)[1:])
+    state = state_after(old.shuffle(buffer=2).batch(1), 1)
     with pytest.raises(its.MismatchError, match="held"):
-        restored(new.shuffle(buffer=2).batch(1), state_after(old.shuffle(buffer=2).batch(1), 1))
+        restored(new.shuffle(buffer=2).batch(1), state, allow={"stages"})
 
 
 def test_real_files(data):

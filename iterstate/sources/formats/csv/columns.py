@@ -119,6 +119,8 @@ class ColumnRows(Rows):
         data, lines = block.data, range(self.line, block.end)
         if block.cursor.newline == "\n":
             data = data.split(b"\n", self.line - block.cursor.line)[-1]
+            if data.endswith((b"\n\n", b"\n\r\n")):  # Many files end with an empty line.
+                data, lines = data[: data.rindex(b"\n", 0, -1) + 1], lines[:-1]
             if self.is_plain(data) and (columns := self.parse_block(data, len(lines))):
                 return iter([Page((block.cursor, self.line), columns, lines)])
         return super().pages_in(block)
@@ -212,11 +214,13 @@ def _to_numpy(array: Any, parser: Parser) -> Any:
     if dtype.kind == "b":
         values = _bits(buffer, array)
     else:
-        stored = {"f": np.dtype("float64"), "M": np.dtype("int32")}.get(dtype.kind, dtype)
+        stored = {"f": "float64", "M": "int32"}.get(dtype.kind, dtype.name)
         values = np.frombuffer(buffer, stored, array.offset + len(array))[array.offset :]
         with np.errstate(all="ignore"):
             values = values.astype(dtype, copy=False)
     if dtype.kind == "f" and np.isinf(values).any():  # It may be a number that overflowed.
+        return None
+    if dtype.kind == "M" and (values < np.datetime64("0001-01-01")).any():
         return None
     if not array.null_count:
         return values

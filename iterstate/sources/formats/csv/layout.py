@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ....errors import quoted
 from ...files.file import Damage, File
 from .. import text
-from .rows import UNDECODED, Dialect, Rows, blocks, explain_error, is_empty
 from ..reader import log, too_large
+from .rows import UNDECODED, Dialect, Rows, blocks, explain_error, is_empty
 
 _SAMPLE_LINES, _SAMPLE_BYTES = 200, 16 << 20
 _BLANK_BYTES = 1 << 20  # This many bytes of blank lines are allowed, whatever the limit.

@@ -9,9 +9,9 @@ from typing import Any
 from ....engine import Change, RestoreRules
 from ...files.file import File
 from .. import text
+from ..reader import Bad, Page, Reader
 from .layout import Layout, find_layout, name_columns
 from .rows import UNDECODED, Dialect, Rows, is_empty
-from ..reader import Bad, Page, Reader
 
 
 def check_settings(header: bool, delimiter: str | None, quoting: bool | None) -> dict[str, Any]:

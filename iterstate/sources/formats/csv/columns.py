@@ -32,6 +32,8 @@ _ARROW_TYPES = {"f": "float64", "M": "date32"}
 class Columns:
     """Some rows, as a NumPy array for each typed column and an Arrow array for each of text."""
 
+    stacked_types = None  # `Runs` takes a `RowSource`, but only makes rows.
+
     def __init__(self, names: list[str] | None, arrays: list[Any]) -> None:
         self.names, self.arrays = names, arrays
 

@@ -155,6 +155,12 @@ PIPELINES = {
     "read_lines indexed": lambda: its.read_lines(DATA / "utf-16.txt", **INDEXED),
     "read_jsonl indexed": lambda: its.read_jsonl(DATA / "many/*", **INDEXED).shuffle(),
     "read_parquet indexed": lambda: its.read_parquet(DATA / "rows.parquet", **INDEXED).shuffle(),
+    "read_parquet numpy": lambda: (
+        its.read_parquet(DATA / "rows.parquet", columns=["n"], format="numpy", fill_null={"n": -1})
+        .repeat(4)
+        .batch(16)
+        .map(lambda batch: batch["n"].tolist())
+    ),
     "read_tfrecord indexed": lambda: its.read_tfrecord(
         DATA / "rows.tfrecord", on_error="skip", **INDEXED
     ),

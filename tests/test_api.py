@@ -28,7 +28,8 @@ API = {
         "read_csv(paths, *, header=True, delimiter=None, quoting=None, dtypes=None, "
         "fill_null=None, "
         f"encoding='utf-8', {COMMON})": [],
-        f"read_parquet(paths, *, columns=None, {INDEXED}, {COMMON})": [],
+        f"read_parquet(paths, *, columns=None, format='python', fill_null=None, {INDEXED}, "
+        f"{COMMON})": [],
         f"read_tfrecord(paths, *, {INDEXED}, {COMMON})": [],
         f"read_webdataset(paths, *, {INDEXED}, {COMMON})": [],
         f"read_records(paths, record_bytes, *, header_bytes=0, index_dir=None, {COMMON})": [],

@@ -5,7 +5,7 @@ Each reader imports its format when it is called, which keeps `import iterstate`
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, BinaryIO, TypeAlias, TypeVar
+from typing import Any, BinaryIO, Literal, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
@@ -236,6 +236,8 @@ def read_parquet(
     paths: Paths,
     *,
     columns: Sequence[str] | None = None,
+    format: Literal["python", "numpy"] = "python",
+    fill_null: float | Mapping[str, float] | None = None,
     indexed: bool = False,
     index_dir: Folder = None,
     on_error: OnError = "raise",
@@ -250,6 +252,12 @@ def read_parquet(
         paths: The files, as for `files`. gzip, zstd, xz and bzip2 are unpacked.
         columns: The columns to read, or None for all. A name may be a nested field, such as
             "chat.role", or the key of a Hive-style folder, such as "label" for `label=0/`.
+        format: "python" gives the values of pyarrow's `to_pylist`. "numpy" gives numbers as NumPy
+            scalars of the file's dtype and lists of them as arrays, so that a column has one type
+            in every batch. A null among floats is then NaN, and one among integers or booleans
+            is an error.
+        fill_null: The number that replaces such a null, or a dict of numbers by column, which may
+            also name columns of floats. It needs `format="numpy"`.
         indexed: Whether to read the files' footers now, so that `len`, a free `skip`, a full
             `shuffle()`, and a `shuffle` or `shard` with `block="row_group"` work.
         index_dir: The folder that keeps the footers. By default it is in the user's cache folder.
@@ -260,15 +268,17 @@ def read_parquet(
         cache_limit: The most bytes to keep there. By default a tenth of the disk is left free.
 
     Returns:
-        A pipeline of dicts, as pyarrow's `to_pylist` gives them.
+        A pipeline of dicts.
 
     Raises:
         ImportError: If the "parquet" extra is not installed.
         ValueError: If `columns` is empty or repeats a name, if `index_dir` is a URL or is given
-            without `indexed`, or if `indexed` is given with `on_error="skip"`.
+            without `indexed`, or if `indexed` is given with `on_error="skip"`. Also if
+            `fill_null` does not fit the columns, as soon as the first footer is read.
         DataError: If a path matches no file. While iterating, if a column is missing, a file is
             damaged, or a file has changed. With `indexed`, this call raises for a missing column, a
-            damaged footer and a compressed file.
+            damaged footer and a compressed file. With `format="numpy"`, also for a null that has no
+            fill, and for files whose columns differ.
 
     Example:
         >>> import iterstate as its
@@ -278,17 +288,20 @@ def read_parquet(
         [{'x': 1}, {'x': 2}]
         >>> len(its.read_parquet("a.parquet", indexed=True))
         2
+        >>> next(iter(its.read_parquet("a.parquet", format="numpy").batch(2)))
+        {'x': array([1, 2]), 'y': array([3, 4])}
     """
-    from ..sources.formats.parquet import reader, table
+    from ..sources.formats.parquet import numpy_format, reader, table
 
     paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
-    columns = table.check_columns(columns)
+    settings = {"columns": table.check_columns(columns)}
+    settings |= numpy_format.format_settings(format, fill_null)
     if indexed:
         from ..sources.formats.parquet.indexed import IndexedParquet
 
-        return build(IndexedParquet, None, index_dir, *common, columns=columns)
-    return _read(reader.Parquet, False, index_dir, *common, columns=columns)
+        return build(IndexedParquet, None, index_dir, *common, **settings)
+    return _read(reader.Parquet, False, index_dir, *common, **settings)
 
 
 def read_tfrecord(

@@ -18,9 +18,14 @@ class Ragged(NamedTuple):
     @classmethod
     def cut(cls, values: Any, starts: Any, lengths: Any) -> "Ragged":
         """Copy the parts of `values` that have these starts and lengths."""
+        return cls(values.take(cls.indices(starts, lengths), 0), lengths)
+
+    @staticmethod
+    def indices(starts: Any, lengths: Any) -> Any:
+        """Return the ranges that have these starts and lengths, end to end."""
         indices = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
         indices += np.arange(len(indices))
-        return cls(values.take(indices, 0), lengths)
+        return indices
 
 
 def concatenated(batches: list[Any], order: Any = None) -> Any:

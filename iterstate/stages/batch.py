@@ -58,9 +58,9 @@ class Batch(Stage):
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
         if edit.other_keys and edit.held and self.collator.function is None:
             raise MismatchError(
-                f"{edit.text}. The elements that are held after it have the old keys, so "
-                f"{rules.name(self.node.recipe)} could not stack them with new ones. Add a map "
-                "before the stage that holds them, and let it give the old keys"
+                f"{edit.text}. The elements that are held after it have the old keys or types, "
+                f"so {rules.name(self.node.recipe)} could not stack them with new ones. Add a map "
+                "before the stage that holds them, and let it give the old ones"
             )
         if edit.reshapes and edit.held and not self.node.recipe.plan.options:
             raise MismatchError(

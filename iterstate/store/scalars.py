@@ -13,6 +13,7 @@ from typing import Any
 
 from ..errors import MismatchError, UnstorableError, need, quoted
 from .frameworks import dtype_name, torch_dtype
+from .trees import ObjectList
 
 _ZONE_MAKERS = {
     "pytz": "pytz.tzinfo:unpickler",
@@ -95,6 +96,7 @@ _FORMS: dict[str, tuple[type | str, Callable[[Any], list[Any]], Callable[..., An
     "complex": (complex, lambda z: [z.real, z.imag], complex),
     "range": (range, lambda span: [span.start, span.stop, span.step], range),
     "bytearray": (bytearray, lambda data: [bytes(data)], lambda data: bytearray(memoryview(data))),
+    "object list": (ObjectList, lambda items: [list(items)], ObjectList),
     "decimal": (decimal.Decimal, _text, decimal.Decimal),
     "uuid": (uuid.UUID, lambda value: [value.bytes], lambda data: uuid.UUID(bytes=data)),
     "date": (dt.date, _day, dt.date),
@@ -137,5 +139,6 @@ def take_apart(value: Any) -> tuple[str, list[Any]] | None:
 
 def needs_library(name: str, parts: list[Any]) -> bool:
     """Return whether making this value would import a library, which `iterstate show` avoids."""
-    zones = [part[0] for part in parts if isinstance(part, list) and part]
+    firsts = (part[0] for part in parts if isinstance(part, list) and part)
+    zones = [first for first in firsts if isinstance(first, str) and name != "object list"]
     return name.startswith(("pandas", "torch")) or any(zone in _ZONE_MAKERS for zone in zones)

@@ -21,6 +21,12 @@ _DEEPCOPY_MODULES = {"array", "types", "random", "numpy.random._generator", "num
 _all_immutable, _chain = _IMMUTABLE.issuperset, chain.from_iterable
 
 
+class ObjectList(list[Any]):
+    """A list that `batch` never turns into an array, even if it is empty or holds arrays."""
+
+    __slots__ = ()
+
+
 def branches(value: Any) -> dict[Any, Any] | None:
     """Return a container's children by key, field or index, or None for a leaf."""
     if isinstance(value, Mapping):

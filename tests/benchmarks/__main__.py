@@ -27,6 +27,7 @@ from . import (  # noqa: F401 - they register their entries
     scaling,
     shuffle_quality,
     streams,
+    tables,
     tokens,
 )
 from .harness import ON_REQUEST, SCRATCH, WORKLOADS

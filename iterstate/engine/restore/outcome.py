@@ -18,7 +18,7 @@ class Edit:
         shifts: Whether later elements come at other positions than they would have.
         rekeys: Whether the random stages downstream get other draws.
         reshapes: Whether later elements have another shape than earlier ones.
-        other_keys: Whether later elements are dicts with other keys than earlier ones.
+        other_keys: Whether later elements are dicts with other keys or types than earlier ones.
         effect_on_held: What to say of the elements that are held downstream, if they matter.
         is_of_function: Whether it is the stage's function that differs.
         is_harmless: Whether it is only reported, and no stage is asked.

@@ -78,10 +78,10 @@ class _LongTexts(Column):
 def column_of(array: Any) -> Column:
     kind = str(array.type)
     if array.null_count or not (kind in _NUMBERS or kind in _TEXTS or kind == "bool"):
-        return Column(array, None)
+        return Column(array, kind if kind in _TEXTS else None)
     if kind in _NUMBERS:
         return _Numbers(array, kind)
-    is_long = kind in _TEXTS and array.nbytes > _LONG_TEXT * len(array)
+    is_long = kind in _TEXTS and array.get_total_buffer_size() > _LONG_TEXT * len(array)
     return _LongTexts(array, kind) if is_long else Column(array, kind)
 
 

@@ -17,6 +17,7 @@ from ...files.file import Damage, File
 from ...files.file_set import FileSet
 from ...files.listing import Listing
 from . import footer
+from .numpy_format import NumpyFormat, types_of
 from .table import ByteSource, Table, as_damage
 
 _VERSION = 1  # Of `Summary`.
@@ -33,6 +34,7 @@ class Summary(NamedTuple):
     digest: str  # The `footer.digest`.
     row_counts: list[int]  # Of each row group, also of the empty ones.
     decoded_bytes: int  # An estimate, for the chosen columns.
+    types: dict[str, str] | None = None  # The `types_of` those, under format="numpy".
 
 
 class Recent:
@@ -70,13 +72,15 @@ class ParquetFiles(FileSet):
     starts: list[int]
     digests: list[int]
 
-    def __init__(self, listing: Listing, columns: list[str] | None, index_dir: str | None) -> None:
+    def __init__(self, listing: Listing, settings: dict[str, Any], index_dir: str | None) -> None:
         super().__init__(listing)
-        self.columns, self.index_dir = columns, index_dir
+        self.columns, self.index_dir = (columns := settings["columns"]), index_dir
+        is_numpy = "format" in settings
+        self.numpy = NumpyFormat(listing, settings.get("fill_null")) if is_numpy else None
         self.in_use = weakref.WeakValueDictionary[int, Shared]()  # By the process's id.
         places = [n for n, path in enumerate(listing.paths) if path not in listing.outside_table]
         places = [place for place in places if listing.sizes[place]]
-        key = "read_parquet", _VERSION, columns and tuple(columns)
+        key = "read_parquet", _VERSION, columns and tuple(columns), *["numpy"] * is_numpy
         found = inspect_each(self, index_dir, key, self.describe, places)
         self.summaries = [Summary(footer.digest(b""), [], 0)] * len(listing.paths)
         for place, summary in zip(places, found, strict=True):
@@ -91,6 +95,8 @@ class ParquetFiles(FileSet):
         decoded_bytes = sum(summary.decoded_bytes for summary in self.summaries)
         self.row_bytes = decoded_bytes // max(1, self.starts[-1]) + _ROW_OVERHEAD
         self.is_small = decoded_bytes <= _SMALL_TABLE
+        if self.numpy:
+            self.check_types(self.numpy, places)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"in_use": None}
@@ -100,6 +106,16 @@ class ParquetFiles(FileSet):
 
     def shared(self) -> Shared:
         return self.in_use.setdefault(os.getpid(), Shared(self.is_small))
+
+    def check_types(self, numpy: NumpyFormat, places: list[int]) -> None:
+        for place in places:
+            summary = self.summaries[place]
+            if any(summary.row_counts):
+                numpy.check_types(place, summary.types or {})
+            self.summaries[place] = summary._replace(types=None)  # They would only take memory.
+        if numpy.first and numpy.fill_null is not None:  # A bad one is refused now.
+            with self.open(place := numpy.first[0]) as file:
+                self.table(file, place, self.metadata(file, place, self.shared()))
 
     def describe(self, place: int) -> Summary:
         with self.open(place) as file:
@@ -113,14 +129,21 @@ class ParquetFiles(FileSet):
             try:
                 with as_damage("offset 0"):
                     metadata = footer.parse(ending)
-                    self.table(file, place, metadata)  # It has to have the columns.
+                    table = self.plain_table(file, place, metadata)  # It has to have the columns.
+                    types = types_of(table) if self.numpy else None
                     sizes = _sizes(metadata, self.columns)
             except Damage as damage:
                 raise DataError(f"{quoted(file.path)}, {damage}") from None
             self.store(file, place, ending)
-            return Summary(footer.digest(ending), *sizes)
+            return Summary(footer.digest(ending), *sizes, types)
 
     def table(self, file: File, place: int, metadata: Any) -> Table:
+        table = self.plain_table(file, place, metadata)
+        if self.numpy:
+            self.numpy.apply_to(table)
+        return table
+
+    def plain_table(self, file: File, place: int, metadata: Any) -> Table:
         return Table(ByteSource(file.view, file.size), metadata, self.columns, self.listing, place)
 
     def metadata(self, file: File, place: int, shared: Shared) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ....engine.blocks import Positions, as_positions
+from ....engine.edges import Blocks
 from ....errors import DataError, quoted
 from ...files.file import Damage, File
 from ...files.prefetcher import Prefetcher
@@ -22,6 +23,7 @@ _BATCH_ROWS = 1 << 16
 # Batches are joined up to these sizes. Scattered rows are quicker to take from few large batches,
 # which is worth a copy only if the rows are narrow.
 _JOINED_BYTES, _JOINED_IF_SCATTERED, _NARROW_ROW = 1 << 20, 16 << 20, 1 << 10
+_POSITIONS_PER_CELL = 32
 _MOST_ROWS = 0.8  # A group that needs this much of its row groups keeps them whole.
 
 
@@ -55,7 +57,7 @@ class Group:
     def __init__(self, owner: Groups, positions: Positions) -> None:
         self.owner, self.files, self.positions = owner, owner.files, positions
         edges = self.files.row_groups
-        self.numbers, self.offsets = _distinct(edges.numbers(positions))
+        self.numbers, self.offsets = _row_groups_of(edges, positions)
         self.firsts, self.sizes = edges.starts(self.numbers), edges.sizes(self.numbers)
         self.is_sparse = len(positions) < _MOST_ROWS * self.sizes.sum()
         # Other groups will need the rest of these row groups, and should not decode them again.
@@ -99,7 +101,7 @@ class Group:
             wanted, order = np.unique(self.positions, return_inverse=True)
         else:
             shifts = np.cumsum(self.sizes) - self.sizes - self.firsts
-            wanted, order = None, self.positions + shifts[self.offsets]
+            wanted, order = None, self.positions + shifts.take(self.offsets)
         is_narrow = self.files.row_bytes < _NARROW_ROW
         is_scattered = is_narrow and bool((order[1:] < order[:-1]).any())
         held = Collector(_JOINED_IF_SCATTERED if is_scattered else _JOINED_BYTES)
@@ -115,9 +117,9 @@ class Group:
 
     def last_rows(self, start: int) -> GroupRows:
         """Return the rows from an index on, and let go of the others."""
-        rows = self.rows.rows.only(range(start, len(self.positions)))
+        rows = self.rows.only(range(start, len(self.positions)))
         del self.rows
-        return GroupRows(rows, self.files, self.positions[start:])
+        return rows
 
     def hold(self, number: int, span: range, wanted: Positions | None, held: Collector) -> None:
         """Add the rows of a row group, which has the positions `span`: all, or the `wanted`."""
@@ -208,8 +210,25 @@ def _among(wanted: Positions | None, start: int, stop: int) -> Any:
     return wanted[wanted.searchsorted(start) : wanted.searchsorted(stop)]
 
 
+def _row_groups_of(edges: Blocks, positions: Positions) -> tuple[Positions, Positions]:
+    """Return the row groups that positions lie in, and which of those each position lies in.
+
+    A search for each position would cost a tenth of all the reading. So their span is cut into
+    cells, and only those are searched for whose cell has an edge in it.
+    """
+    low, high = int(positions.min()), int(positions.max())
+    bits = ((high - low) * _POSITIONS_PER_CELL // len(positions)).bit_length()
+    starts, cells = np.arange(low, high + 1, 1 << bits), (positions - low) >> bits
+    table = edges.numbers(starts)
+    table[table != edges.numbers(np.minimum(starts + (1 << bits) - 1, high))] = -1
+    numbers = table.take(cells)
+    mixed = np.flatnonzero(numbers < 0)
+    numbers[mixed] = edges.numbers(positions[mixed])
+    return _distinct(numbers)
+
+
 def _distinct(numbers: Positions) -> tuple[Positions, Positions]:
-    """Do as `np.unique` with `return_inverse`, without sorting."""
-    lowest = numbers.min()
-    is_present = np.bincount(numbers - lowest) > 0
-    return np.flatnonzero(is_present) + lowest, (np.cumsum(is_present) - 1)[numbers - lowest]
+    """Do as `np.unique` with `return_inverse`, without sorting. It overwrites `numbers`."""
+    numbers -= (lowest := numbers.min())
+    is_present = np.bincount(numbers) > 0
+    return np.flatnonzero(is_present) + lowest, (np.cumsum(is_present) - 1).take(numbers)

@@ -7,7 +7,7 @@ from ....engine.blocks import Positions
 from ....errors import DataError, need, quoted
 from ..reader import Bad
 from .file_set import ParquetFiles
-from .rows import CONVERSION_ERRORS, Gathered, Indices, Rows, RowSource, Runs, make_one
+from .rows import CONVERSION_ERRORS, Gathered, Indices, Rows, RowSource, Runs, as_index, make_one
 
 _RUN_ROWS, _RUN_BYTES = 1024, 256 << 10  # Each lane holds a run, beside its window.
 
@@ -52,9 +52,14 @@ class GroupRows:
     def stack(self, indices: Indices) -> dict[str, Any]:
         try:
             return self.rows.stack(indices)
-        except UnicodeDecodeError:
+        except CONVERSION_ERRORS:
             self.make(indices)  # That names the row.
             raise
+
+    def only(self, indices: Indices) -> "GroupRows":
+        """Return a copy of some rows, which does not keep the memory of the others."""
+        positions = self.positions[as_index(indices)].copy()
+        return GroupRows(self.rows.only(indices), self.files, positions)
 
 
 class Failure:

@@ -20,7 +20,7 @@ from .file_set import ParquetFiles
 from .groups import Group, Groups
 from .held import run_length
 from .reader import BaseParquet, Parquet
-from .rows import Gathered, RowSource
+from .rows import Gathered, RowSource, lazy_block
 
 _GROUP_BYTES = 1 << 20  # In order, smaller row groups are read several at a time.
 _SMALL_ROW = 16 << 10  # The mean size up to which a shuffle may make a thousand rows at once.
@@ -32,9 +32,9 @@ class IndexedParquet(BaseParquet, IndexedSource):
     files: ParquetFiles
 
     @classmethod
-    def plan(cls, _: None, index_dir: Any, *given: Any, columns: list[str] | None) -> Plan:
+    def plan(cls, _: None, index_dir: Any, *given: Any, **settings: Any) -> Plan:
         index_dir = check_index_dir(index_dir)
-        plan = Parquet.plan(None, *given, columns=columns)
+        plan = Parquet.plan(None, *given, **settings)
         if plan.settings["on_error"] == "skip":
             raise ValueError(
                 'read_parquet cannot have on_error="skip" with indexed=True: the footers count all '
@@ -43,14 +43,14 @@ class IndexedParquet(BaseParquet, IndexedSource):
         unindexed, limit = plan.arguments or ()
 
         def with_footers() -> Plan:
-            files = ParquetFiles(unindexed.listing, columns, index_dir)
+            files = ParquetFiles(unindexed.listing, settings, index_dir)
             data = {"records": files.starts[-1], "_digest_of_footers": _digest(files.digests)}
             data["_file_digests"] = [f"{one:016x}" for one in spaced(files.digests)]
             options = {**plan.options, "indexed": True}
             indexed = plan._replace(options=options, element_bytes=files.row_bytes)
             return files.complete(indexed, limit, data=data)
 
-        key = cls, unindexed.listing, limit, index_dir, columns and tuple(columns)
+        key = cls, unindexed.listing, limit, index_dir, repr(settings)
         return once_for_all_lanes(key, None, with_footers)
 
     def __init__(self, _: None, files: ParquetFiles, limit: int) -> None:
@@ -79,7 +79,7 @@ class IndexedParquet(BaseParquet, IndexedSource):
             rows, items = _across(found, len(positions)), range(len(positions))
         if self.files.row_bytes > _SMALL_ROW:
             return rows.make(items)
-        return LazyBlock(items, rows.make, rows.stack if rows.stacked_types else None)
+        return lazy_block(rows, items)
 
     def read_available(self) -> LazyBlock | None:
         """The next rows of the group that is being read."""

@@ -2,32 +2,40 @@
 
 import contextlib
 import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ....engine import Change, Plan, RestoreRules
-from ....engine.blocks import Block, LazyBlock, Offsets, between, scaled
+from ....engine.blocks import Block, LazyBlock, Offsets, between, detached, join, scaled, shifted
 from ...files.file import Damage, File
+from ...files.file_set import FileSet
 from ...files.listing import listed_among
 from ...files.source import DataCheck, FilePosition
 from ..reader import BaseReader, Page, Reader, too_large
 from . import footer
+from .numpy_format import NumpyFormat, types_of
 from .read_ahead import ChunkReader, expect_early
-from .rows import CONVERSION_ERRORS, MANY_ROWS, Rows, Runs, make_one
+from .rows import CONVERSION_ERRORS, MANY_ROWS, Rows, Runs, lazy_block, make_one
 from .table import NOT_PARQUET, Table, as_damage
 
 _PAGE_ROWS = 1024
+# All passes over a source share this, so that its first file is looked at only once.
+_formats = weakref.WeakKeyDictionary[FileSet, NumpyFormat]()
 
 
 class BaseParquet(BaseReader):
     """What the two readers of Parquet accept at a restore."""
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        if change.name != "columns":
+        if change.name not in ("columns", "format", "fill_null"):
             return super().accept_change(change, rules)
+        if change.name == "format":  # A state leaves the default out.
+            change = Change("format", change.saved or "python", change.present or "python")
         # Whether a row is bad depends on its columns, so skipping may count in another way.
         skips = self.node.recipe.settings["on_error"] == "skip"
-        effects = {"other_keys": True, "effect_on_held": "will keep the old columns"}
+        effects: dict[str, Any] = {"effect_on_held": f"will keep the old {change.name}"}
+        effects["other_keys"] = change.name != "fill_null"  # A batch cannot mix two formats either.
         rules.accept_edit(self.node.recipe, change, shifts=skips, **effects)
         return True
 
@@ -60,16 +68,40 @@ class Parquet(BaseParquet, Reader):
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         if not file.size:
             return
-        columns = self.config["columns"]
         with contextlib.ExitStack() as stack:
-            with as_damage("offset 0"):
-                if file.compression():
-                    chunks, source, metadata = None, stack.enter_context(_unpacked(file)), None
-                else:
-                    chunks = ChunkReader(file, columns)
-                    source, metadata = chunks.source, chunks.metadata
-                table = Table(source, metadata, columns, self.listing, self.index)
+            table, chunks = self.open_table(file, self.index, stack)
+            if "format" in self.config and table.metadata.num_rows:
+                self.use_numpy(table)
             yield from self.pages_of(table, chunks if file.remote else None, *(cursor or (0, 0)))
+
+    def open_table(
+        self, file: File, place: int, stack: contextlib.ExitStack
+    ) -> tuple[Table, ChunkReader | None]:
+        columns = self.config["columns"]
+        with as_damage("offset 0"):
+            if file.compression():
+                chunks, source, metadata = None, stack.enter_context(_unpacked(file)), None
+            else:
+                chunks = ChunkReader(file, columns)
+                source, metadata = chunks.source, chunks.metadata
+            return Table(source, metadata, columns, self.listing, place), chunks
+
+    def use_numpy(self, table: Table) -> None:
+        """Compare the present file's types with those of the first, which a restore has skipped."""
+        listing = self.listing
+        numpy = _formats.setdefault(self.files, NumpyFormat(listing, self.config.get("fill_null")))
+        for place in range(self.index):
+            if numpy.first:
+                break
+            if listing.sizes[place] and listing.paths[place] not in listing.outside_table:
+                with contextlib.suppress(Damage), contextlib.ExitStack() as stack:
+                    file = stack.enter_context(self.files.open(place))
+                    if (earlier := self.open_table(file, place, stack)[0]).metadata.num_rows:
+                        numpy.check_types(place, types_of(earlier))
+        with as_damage("offset 0"):
+            types = types_of(table)
+        numpy.check_types(self.index, types)
+        numpy.apply_to(table)
 
     def pages_of(
         self, table: Table, chunks: ChunkReader | None, first: int, skipped: int
@@ -86,16 +118,17 @@ class Parquet(BaseParquet, Reader):
             for rows in table.decode(group, row, _PAGE_ROWS, whole):
                 start, at = max(at, skipped), at + len(rows)
                 if start < at:
-                    self.rows = rows.with_batch(rows.batch.slice(len(rows) - (at - start)))
-                    self.runs, clean = Runs(self.rows, _PAGE_ROWS), rows.batch.nbytes <= self.limit
+                    clean, passed = rows.fits(self.limit), len(rows) - (at - start)
+                    self.rows = rows.with_batch(rows.batch.slice(passed)) if passed else rows
+                    self.runs = Runs(self.rows, _PAGE_ROWS)
                     yield Page(
                         (group, start), range(at - start), range(row + start, row + at), clean
                     )
             row, skipped = row + count, max(0, skipped - count)
 
     def read(self, n: int) -> Block:
-        if n >= MANY_ROWS and (block := self.in_columns(n, range(n))) is not None:
-            return block
+        if n >= MANY_ROWS and LazyBlock in self.node.block_types:
+            return self.in_columns(n, range(n))[0]
         start = self.used
         ahead = self.runs.ahead if start + n <= self.clean_records else range(0)
         if start in ahead and ahead.step == 1:
@@ -104,20 +137,28 @@ class Parquet(BaseParquet, Reader):
         return super().read(n)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int] | None:
-        if len(offsets) >= MANY_ROWS and (block := self.in_columns(n, offsets)) is not None:
-            return block, n
         self.step = offsets.step if isinstance(offsets, range) else 1
+        if len(offsets) >= MANY_ROWS and LazyBlock in self.node.block_types:
+            return self.in_columns(n, offsets)
         return super().read_selected(n, offsets)
 
-    def in_columns(self, n: int, offsets: Offsets) -> LazyBlock | None:
-        """Pass `n` rows of this page, and return those at `offsets` for `batch` to stack."""
-        if LazyBlock not in self.node.block_types or not self.advance_to_record():
-            return None
-        rows, start = self.rows, self.used
-        if start + n > self.clean_records or not rows.can_be_stacked:
-            return None
-        self.used += n
-        return LazyBlock(scaled(between(offsets, 0, n), 1, start), rows.make, rows.stack)
+    def in_columns(self, n: int, offsets: Offsets) -> tuple[Block, int]:
+        """Pass `n` rows, and return those at `offsets` for `batch` to stack, a page at a time."""
+        blocks, passed = list[Block](), 0
+        while passed < n and self.advance_to_record():
+            count = min(n - passed, len(self.records) - self.used)
+            wanted = shifted(offsets, passed, passed + count)
+            if self.clean_records and self.rows.can_be_stacked:
+                block: Block = lazy_block(self.rows, scaled(wanted, 1, self.used))
+                self.used += count
+            elif found := super().read_selected(count, wanted):
+                block = found[0]
+            else:  # Bad rows are skipped, so only making the rows tells which ones count.
+                count = len(made := super().read(count))
+                block = [made[offset] for offset in between(wanted, 0, count)]
+            passed += count
+            blocks.append(block := detached(block) if passed < n else block)
+        return join(blocks), passed
 
     def parse(self, records: Sequence[int]) -> list[Any]:
         try:

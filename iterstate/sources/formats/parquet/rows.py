@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from ....engine.blocks import Positions, as_positions
+from ....engine.blocks import LazyBlock, Positions, as_indices, as_positions, split
+from ....engine.stacked import concatenated
 from ....errors import DataError, quoted
 from ..reader import Bad
 from .columns import Column, arrow_indices, column_of
@@ -17,6 +18,10 @@ Indices: TypeAlias = Any  # A range, a list or an array of int64.
 # A call of pyarrow pays only for this many rows. Fewer are made together with their neighbours.
 MANY_ROWS = 16
 CONVERSION_ERRORS = ValueError, OverflowError, NotImplementedError
+
+
+class BadValueError(ValueError):
+    """A row has a value that the format cannot give. The text says which."""
 
 
 class RowSource(Protocol):
@@ -29,10 +34,10 @@ class RowSource(Protocol):
         """The names and types of the columns if `stack` takes them, and otherwise None."""
 
     def make(self, indices: Indices) -> list[Any]:
-        """Return new dicts, as pyarrow's `to_pylist` gives them."""
+        """Return new dicts."""
 
     def stack(self, indices: Indices) -> dict[str, Any]:
-        """Return what `batch` would make of these rows."""
+        """Return these rows as a batch, for `LazyBlock.stack`."""
 
 
 class Rows:
@@ -52,7 +57,7 @@ class Rows:
         return dict(zip(self.batch.schema.names, map(column_of, self.batch.columns), strict=True))
 
     def make(self, indices: Indices) -> list[Any]:
-        chosen = _as_index(indices)
+        chosen = as_index(indices)
         values = {name: column.values(chosen) for name, column in self.columns.items()}
         if self.constants:
             values |= {name: [value] * len(indices) for name, value in self.constants.items()}
@@ -69,14 +74,21 @@ class Rows:
     @functools.cached_property
     def can_be_stacked(self) -> bool:
         """Whether all values are plain numbers or valid text, so that `stack` cannot fail."""
+        return bool(self.stacked_types) and self.is_valid()
+
+    def is_valid(self) -> bool:
         try:
-            return bool(self.stacked_types) and not self.batch.validate(full=True)
+            return not self.batch.validate(full=True)
         except ValueError:
             return False
 
     def stack(self, indices: Indices) -> dict[str, Any]:
-        chosen = _as_index(indices)
+        chosen = as_index(indices)
         return {name: column.stacked(chosen) for name, column in self.columns.items()}
+
+    def fits(self, limit: int) -> bool:
+        """Say whether all rows together take at most `limit` bytes. The first test is quicker."""
+        return bool(self.batch.get_total_buffer_size() <= limit or self.batch.nbytes <= limit)
 
     def oversized(self, limit: int, start: int, stop: int) -> Iterator[int]:
         """Yield the indices from `start` to `stop` of the rows that are larger than `limit`."""
@@ -115,34 +127,45 @@ class Gathered:
 
     def make(self, indices: Indices) -> list[Any]:
         parts, places = self.split(indices)
-        return _joined([source.make(part) for source, part in parts], places)  # type: ignore[no-any-return]
+        return concatenated([source.make(part) for source, part in parts], places)  # type: ignore[no-any-return]
 
     def stack(self, indices: Indices) -> dict[str, Any]:
         parts, places = self.split(indices)
-        batches = [source.stack(part) for source, part in parts]
-        return {name: _joined([batch[name] for batch in batches], places) for name in batches[0]}
+        return concatenated([source.stack(part) for source, part in parts], places)  # type: ignore[no-any-return]
 
     def only(self, indices: Indices) -> "Gathered":
         """Return a copy of some rows, which does not keep the memory of the others."""
         (parts, places), sources = self.split(indices), list[RowSource]()
         for source, part in parts:
-            sources += source.only(part) if type(source) is Rows else [Gathered([source], part)]
+            sources += source.only(part) if isinstance(source, Rows) else [only(source, part)]
         return Gathered(sources, np.arange(len(indices)) if places is None else places)
 
     def split(self, indices: Indices) -> tuple[list[tuple[RowSource, Positions]], Positions | None]:
         """Return the rows that each source gives, and where among those each index is found."""
-        rows = self.order[_as_index(indices)]
+        rows = self.order[as_index(indices)]
         if len(self.sources) == 1 or not len(rows):
             return [(self.sources[0], rows)], None
-        numbers, places = self.starts.searchsorted(rows, "right") - 1, None
-        rows = rows - self.starts[numbers]
-        if (numbers[1:] < numbers[:-1]).any():
-            by_source, places = np.argsort(numbers, kind="stable"), np.empty_like(rows)
-            numbers, rows = numbers[by_source], rows[by_source]
-            places[by_source] = np.arange(len(rows))
-        edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(rows)]
-        spans = pairwise(edges)
-        return [(self.sources[numbers[start]], rows[start:stop]) for start, stop in spans], places
+        parts, places = split(self.starts, rows)
+        return [(self.sources[number], part) for number, part in parts], places
+
+
+def only(rows: RowSource, indices: Positions) -> RowSource:
+    """Return some rows, as a copy if their source holds any memory."""
+    if isinstance(rows, Rows):
+        return Gathered(rows.only(indices), np.arange(len(indices)))
+    copy = getattr(rows, "only", None)
+    return copy(indices) if copy else Gathered([rows], indices)
+
+
+def lazy_block(rows: RowSource, indices: Indices) -> LazyBlock:
+    """Return some rows in a block that `batch` can cut from the columns."""
+
+    def detach(some: Indices) -> LazyBlock:
+        if 2 * len(some) >= len(rows):
+            return lazy_block(rows, some)
+        return lazy_block(only(rows, as_indices(some)), range(len(some)))
+
+    return LazyBlock(indices, rows.make, rows.stack if rows.stacked_types else None, None, detach)
 
 
 class Runs:
@@ -176,13 +199,15 @@ def make_one(rows: RowSource, index: int, path: str) -> Any:
     """Return a row of the file at `path`, or a `Bad` that says what is wrong with it."""
     try:
         return rows.make(range(index, index + 1))[0]
+    except BadValueError as error:
+        return Bad(str(error))
     except (UnicodeDecodeError, OverflowError) as error:
         return Bad(f"a value is invalid ({error})")
     except (ValueError, NotImplementedError) as error:  # Such as an unknown time zone.
         raise DataError(f"{quoted(path)} has values that cannot be converted: {error}")
 
 
-def _as_index(indices: Indices) -> Any:
+def as_index(indices: Indices) -> Any:
     """Return an index for NumPy, which is a slice if the rows are consecutive."""
     if type(indices) is range and indices.step == 1:
         return slice(indices.start, indices.start + len(indices))
@@ -204,13 +229,3 @@ def _dict_maker(count: int) -> Callable[..., list[Any]]:
     keys, values = (", ".join(f"{letter}{n}" for n in range(count)) for letter in "kv")
     items = ", ".join(f"k{n}: v{n}" for n in range(count))
     return eval(f"lambda {keys}, rows: [{{{items}}} for {values}, in rows]")  # type: ignore[no-any-return]
-
-
-def _joined(parts: list[Any], places: Positions | None) -> Any:
-    """Return the items of some arrays or lists, in the order of `places` if there are any."""
-    if len(parts) == 1:
-        return parts[0]
-    if type(parts[0]) is np.ndarray:
-        return np.concatenate(parts)[slice(None) if places is None else places]
-    items = list(chain.from_iterable(parts))
-    return items if places is None else list(map(items.__getitem__, places.tolist()))

@@ -1,6 +1,7 @@
 """One open Parquet file: which of its columns are read, and decoding its row groups."""
 
 import contextlib
+import functools
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -86,6 +87,13 @@ class Table:
         if columns is not None:
             self.constants = _folder_values(reader, columns, listing, place)
             self.columns = [name for name in columns if name not in self.constants]
+        self.to_rows: Callable[[Any], Rows]  # `NumpyFormat` replaces it.
+        self.to_rows = functools.partial(Rows, constants=self.constants, order=columns)
+
+    @functools.cached_property
+    def schema(self) -> Any:
+        """That of the batches."""
+        return self.reader(0).read_row_groups([], self.columns, use_threads=False).schema
 
     def reader(self, buffer_size: int) -> Any:
         if buffer_size not in self.readers:
@@ -120,7 +128,7 @@ class Table:
             if batch is None:
                 return
             at += len(batch)
-            yield Rows(batch, self.constants, self.order)
+            yield self.to_rows(batch)
 
 
 def _folder_values(reader: Any, columns: list[str], listing: Listing, place: int) -> dict[str, Any]:
@@ -128,17 +136,17 @@ def _folder_values(reader: Any, columns: list[str], listing: Listing, place: int
     paths = reader.reader.column_paths
     fields = {".".join(parts[: n + 1]) for parts in paths for n in range(len(parts))}
     absent = [name for name in columns if name not in fields]
-    partitions = _partitions(listing.public_locations[place]) if absent else {}
-    if missing := [name for name in absent if name not in partitions]:
+    folders = partitions(listing.public_locations[place]) if absent else {}
+    if missing := [name for name in absent if name not in folders]:
         parents = {name.split(".")[0] for name in missing}
         nested = [".".join(parts) for parts in paths if parts[0] in parents]
-        present = [*reader.schema_arrow.names, *nested, *partitions]
+        present = [*reader.schema_arrow.names, *nested, *folders]
         path = quoted(listing.public_paths[place])
         raise DataError(f"{path} has no column {missing}, only {present}")
-    return {name: partitions[name] for name in absent}
+    return {name: folders[name] for name in absent}
 
 
-def _partitions(location: str) -> dict[str, Any]:
+def partitions(location: str) -> dict[str, Any]:
     """The values that Hive-style folders, such as `label=0/`, give to the files below them."""
     values: dict[str, Any] = {}
     for folder in location.split("/")[:-1]:

@@ -133,11 +133,6 @@ def as_indices(items: Any) -> Positions:
     return items if type(items) is np.ndarray else as_positions(items)
 
 
-def self_contained(items: Any, make: Make, stack: Any) -> LazyBlock:
-    """A lazy block that can be joined as it is, because it needs nothing more of its source."""
-    return LazyBlock(items, make, stack, None, lambda some: self_contained(some, make, stack))
-
-
 def detached(block: Block) -> Block:
     """The block in a form that may be kept for `join` while its source reads on."""
     if type(block) is LazyBlock and block.stack and block.detach and len(block):

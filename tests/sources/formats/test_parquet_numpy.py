@@ -182,7 +182,7 @@ def test_another_format_or_fill_needs_an_allowance(tmp_path, before):
     next(old)
     with pytest.raises(its.MismatchError, match="stages"):
         new.load_state_dict(old.state_dict())
-    with pytest.warns(UserWarning, match="format='python'|fill_null=0"):
+    with pytest.warns(UserWarning, match="saved with (format='python'|fill_null)"):
         new.load_state_dict(old.state_dict(), allow={"stages"})
     assert list(new) == [{"x": 7}]
 

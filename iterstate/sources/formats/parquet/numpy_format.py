@@ -46,7 +46,8 @@ class NumpyRows(Rows):
     @functools.cached_property
     def nulls(self) -> list[tuple[str, Any, Any]]:
         """For the nulls that are errors: their column, its dtype, and the rows that have them."""
-        return [(name, *one) for name, column in self.columns.items() for one in column.nulls]
+        columns = self.columns.items()
+        return [(name, dtype, rows) for name, column in columns for dtype, rows in column.nulls]
 
     @functools.cached_property
     def can_be_stacked(self) -> bool:

@@ -18,7 +18,7 @@ from ..compositions import block_shuffle, full_shuffle, zipped
 from ..support import state_after, unseen
 
 # An element is a list of ids. An id is 100 times the number of its file, plus its record.
-FILES = {1: "1.jsonl", 2: "2.jsonl", 3: "3.csv", 4: "4.bin", 5: "5.npy", 6: "6.parquet"}
+FILES = {1: "1.jsonl", 2: "2.jsonl", 3: "3.csv", 4: "4.bin", 5: "5.npy", 6: "6.parquet", 7: "7.csv"}
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,7 @@ def folder(tmp_path_factory):
     lines = ["oops" if i in (0, 4, 5) else f"[{200 + i}]" for i in range(14)]
     (folder / "2.jsonl").write_text("\n \n".join(lines))
     (folder / "3.csv").write_text("id,text\n" + "".join(f'{300 + i},"a\nb"\n' for i in range(17)))
+    (folder / "7.csv").write_text("id,text\n" + "".join(f"{700 + i},a\n" for i in range(17)))
     np.arange(400, 419, dtype="<u2").tofile(folder / "4.bin")
     np.save(folder / "5.npy", np.arange(500, 520, dtype="<u2").repeat(2))
     table = pyarrow.table({"id": range(600, 640)})
@@ -83,6 +84,9 @@ SOURCES = {
     "jsonl": jsonl,
     "indexed": lambda folder: jsonl(folder, indexed=True, index_dir=folder / "index"),
     "csv": lambda folder: its.read_csv(folder / "3.csv").map(lambda row: one(row["id"])),
+    "typed csv": lambda folder: its.read_csv(folder / "7.csv", dtypes={"id": int}).map(
+        lambda row: one(row["id"])
+    ),
     "records": lambda folder: its.read_records(folder / "4.bin", record_bytes=2).map(
         lambda data: one(int.from_bytes(data, "little"))
     ),

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import os
 import random
 import re
 from unittest import mock
@@ -182,6 +183,22 @@ def test_the_rows_before_the_cut_in_a_file_come_before_its_error(put):
                 list(iterator)
             counts.append(iterator.position)
     assert counts[0] == counts[1] > 0
+
+
+def test_a_file_that_shrinks_beyond_what_was_read_ahead_is_an_error(put):
+    path = put("n,t\n" + f"1,{'a' * 999}\n" * 4000)
+    with its.read_csv(path, dtypes={"n": int}, on_error="skip").batch(100).iterate() as iterator:
+        next(iterator)
+        os.truncate(path, 2_000_000)
+        with pytest.raises(its.DataError):
+            list(iterator)
+
+
+def test_a_long_page_resumes_anywhere(put):
+    path = put("n\n" + "".join(f"{n}\n" for n in range(1500)))
+    rows = its.read_csv(path, dtypes={"n": "int16"})
+    assert [row["n"] for row in rows] == list(range(1500))
+    assert_exact(lambda: rows, every=257, window=600)
 
 
 def test_plain_files_stay_in_columns_across_files_and_passes(put):

@@ -114,6 +114,16 @@ class TypedCsv(Csv):
             blocks.append(detached(block) if passed < n else block)
         return join(blocks), passed
 
+    def read_available(self) -> LazyBlock | None:
+        """Give only a run of rows, as a page in columns may have too many to hold as dicts."""
+        if type(self.records) is not range:
+            return super().read_available()
+        page_start, used = self.page_start, self.used
+        if not (block := self.parse(self.records[used : used + _RUN_ROWS])):
+            return None
+        self.used += len(block)
+        return LazyBlock(block, list, save_after=lambda count: ((page_start, used + count),))
+
     def block_of(self, indices: Sequence[int]) -> Block:
         """Return some rows of this page, still in columns if the page is."""
         if type(self.records) is not range:

@@ -5,7 +5,6 @@ that the passes before a certain one still use an older layout of the files. All
 of sources/changes. The engine only carries the bytes, and calls three hooks.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -57,8 +56,10 @@ class Past:
 
     def until_settled(self, attempt: Callable[[], T]) -> T:
         while True:
-            with contextlib.suppress(HistoryChanged):
+            try:
                 return attempt()
+            except HistoryChanged:
+                continue
 
     def inventory(self, key: str) -> bytes | None:
         """Return a saved inventory. Other ranks' states are read only if they are needed."""

@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
-from functools import cache
 from itertools import islice
 from operator import length_hint
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
@@ -68,8 +67,8 @@ class Runner:
         if self.run.closed:
             self.run.close()  # Ctrl-C may have cut the last call short.
             self.run = Run()
-        context = Context(self.run, self.seen_files, info.skipped_failures, (info.epoch,))
-        context = context._replace(history=info.history, is_inline=owner._is_inline)
+        place = self.run, self.seen_files, info.skipped_failures, (info.epoch,)
+        context = Context(*place, history=info.history, is_inline=owner._is_inline)
         meter = Meter.for_last(owner._recipe, self.stats)
         self.node = node = owner._node_class(owner._recipe, context, False, meter)
         self.clock = node.meter.clock
@@ -97,6 +96,24 @@ class OpenBlock:
         count = len(self.block) - length_hint(self.elements) if self.is_ready else self.count
         info, position, _ = self.before
         return (info, position + count, self.block.save_after(count)) if count else self.before
+
+
+class _AllRanks:
+    """The states that are being loaded, and then those of all ranks, which are read on demand."""
+
+    def __init__(self, states: list[Any], trees: list[SavedStage], options: RestoreOptions) -> None:
+        self.states, self.trees = states, trees
+        self.read_others = options.all_states if len(states) == 1 else None
+
+    def get_states(self) -> list[Any]:
+        if self.read_others:
+            self.states, self.read_others = [*self.states, *self.read_others()], None
+        return self.states
+
+    def get_trees(self) -> list[SavedStage]:
+        if rest := self.get_states()[len(self.trees) :]:
+            self.trees = self.trees + [unflatten(state["stages"]) for state in rest]
+        return self.trees
 
 
 class Iterator(LoopSource, Generic[T]):
@@ -414,14 +431,8 @@ class Iterator(LoopSource, Generic[T]):
         if not options.is_own:
             given = list(map(forget_values, given))
 
-        @cache
-        def all_states() -> list[Any]:
-            others = options.all_states() if options.all_states and len(states) == 1 else []
-            return [*states, *others]
-
-        @cache
-        def all_ranks() -> list[SavedStage]:
-            return given + [unflatten(state["stages"]) for state in all_states()[len(given) :]]
+        ranks = _AllRanks(states, given, options)
+        all_states, all_ranks = ranks.get_states, ranks.get_trees
 
         def load(tree: SavedStage, state: Any, past: Past) -> Action:
             def attempt() -> Action:
@@ -466,9 +477,8 @@ class Iterator(LoopSource, Generic[T]):
     ) -> Action:
         """Load into new stages, and return the function that swaps them in."""
         runner = Runner()
-        info = PassInfo(state["epoch"], state["altered"], frozenset(state["excused"]))
-        earlier = counts.from_saved(state.get("counts", ()))
-        info = info._replace(history=dict(past.history), earlier_counts=earlier)
+        failures, earlier = frozenset(state["excused"]), counts.from_saved(state.get("counts", ()))
+        info = PassInfo(state["epoch"], state["altered"], failures, dict(past.history), {}, earlier)
 
         def commit() -> None:
             with self._lock:
@@ -497,7 +507,8 @@ class Iterator(LoopSource, Generic[T]):
             close_if_unused()
             raise
         altered, unclaimed = info.altered or rules.outcome.altered, past.unclaimed(node.snapshot())
-        info = info._replace(altered=altered, unclaimed=unclaimed)
+        if altered or unclaimed:
+            info = info._replace(altered=altered, unclaimed=unclaimed)
         snapshot = (info, state["position"], node.snapshot())
         return commit
 

@@ -153,8 +153,8 @@ def unflatten(rows: list[dict[str, Any]]) -> SavedStage:
     stack: list[SavedStage] = []
     try:
         for row in rows:
-            inputs = [stack.pop() for _ in range(row["inputs"])][::-1]
-            stack.append(SavedStage(**row)._replace(inputs=inputs))
+            inputs: Any = [stack.pop() for _ in range(row["inputs"])][::-1]
+            stack.append(SavedStage(**row | {"inputs": inputs}))
         (tree,) = stack
     except (LookupError, TypeError, ValueError) as error:
         raise CorruptError(f"its stages do not form a pipeline: {error!r}") from error

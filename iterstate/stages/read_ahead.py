@@ -106,5 +106,5 @@ class Direct(Stage):
 
 def plan_prefetch(upstream: Recipe, options: dict[str, Any], **more: Any) -> Plan:
     """Return the plan of a stage that does nothing but read ahead."""
-    plan = Plan("prefetch", {}, options, make_elements=upstream.plan.make_elements, **more)
-    return plan._replace(speed_only=True, reads_ahead=True, inline_stage=Direct)
+    more |= {"make_elements": upstream.plan.make_elements, "inline_stage": Direct}
+    return Plan("prefetch", {}, options, speed_only=True, reads_ahead=True, **more)

@@ -135,8 +135,9 @@ class Restore(Search):
     def __post_init__(self) -> None:
         self.of_source = f" of {quoted(self.store.root)}" if self.is_branch else ""
         self.names = [name for name in self.items if self.only is None or name in self.only]
-        self.file_items = [name for name in self.items.values_of(FileHandler) if name in self.names]
-        self.pipelines = [n for n in self.items.values_of(PipelineHandler) if n in self.names]
+        names = set(self.names)
+        self.file_items = [name for name in self.items.values_of(FileHandler) if name in names]
+        self.pipelines = [name for name in self.items.values_of(PipelineHandler) if name in names]
         self.read_part = read_part if self.only is None else read_items
         self.loads_generators = False
         self.restored: Restored | None = None
@@ -260,7 +261,7 @@ class Restore(Search):
             size = sum(entry.packed.size for entry in saved.entries)
             with self.naming_mismatch(manifest, name), naming_memory(name, size):
                 load = handler.prepare(saved)
-            if name not in self.pipelines:
+            if not isinstance(handler, PipelineHandler):
                 load = partial(_load_item, name, naming_memory(name, size)(load))
             elif name in resized:
                 shards[name] = shards_of(handler.value)

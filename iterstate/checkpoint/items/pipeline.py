@@ -53,9 +53,9 @@ def shards_of(pipeline: Resumable) -> list[tuple[int, int]]:
 
 
 def check_none_is_wrapped(items: Mapping[str, Any]) -> None:
-    wrapped = [getattr(x, "_wrapped", None) for x in items.values() if isinstance(x, Resumable)]
+    wrapped = {id(getattr(x, "_wrapped", None)) for x in items.values() if isinstance(x, Resumable)}
     for name, item in items.items():
-        if item is not None and any(item is inner for inner in wrapped):
+        if item is not None and id(item) in wrapped:
             raise ValueError(f"{quoted(name)} is saved by the Ledger around it, so leave it out")
 
 

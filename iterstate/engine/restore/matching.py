@@ -6,7 +6,7 @@ matching pairs the most stages of one kind, then the most with equal settings, a
 with equal functions.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from ...errors import MismatchError
@@ -30,20 +30,24 @@ class Change(NamedTuple):
         return f"was saved with {name}={self.saved!r} and now has {name}={self.present!r}"
 
 
-def changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> Iterator[Change]:
+def changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[Change]:
     """The entries that differ. One that is absent counts as None."""
-    for name in {**saved, **present}:
-        if not _same(saved.get(name), present.get(name)):
-            yield Change(name, saved.get(name), present.get(name))
+    if _equal(saved, present):
+        return []
+    found = (Change(name, saved.get(name), present.get(name)) for name in {**saved, **present})
+    return [change for change in found if not _same(change.saved, change.present)]
 
 
 def _same(old: Any, new: Any) -> bool:
+    # NaN has the same fingerprint as itself.
+    return _equal(old, new) or codec.fingerprint(old) == codec.fingerprint(new)
+
+
+def _equal(old: Any, new: Any) -> bool:
     try:
-        if old == new:
-            return True
+        return bool(old == new)
     except (ValueError, RuntimeError):  # Arrays have no one truth value.
-        pass
-    return codec.fingerprint(old) == codec.fingerprint(new)  # NaN equals itself here.
+        return False
 
 
 class Step(NamedTuple):

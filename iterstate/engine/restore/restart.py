@@ -26,11 +26,14 @@ class _Pair(NamedTuple):
 
 def restarted(recipe: Recipe, given: list[SavedStage], rules: RestoreRules) -> SavedStage | None:
     """Return the state to load in place of those `given`, if the order of the pass has changed."""
+    may_follow_others = "stages" in rules.allow and recipe.shards
+    if not may_follow_others and all(_is_same_chain(recipe, tree) for tree in given):
+        return None
     ranks = [list(_pairs(recipe, tree)) for tree in given]
     found = [_new_order(pairs) for pairs in ranks if not any(map(_is_other_shard, pairs))]
     text, undo = found[0] if found and all(found) else ("", "Undo that")  # type: ignore[misc]
     text = text or _realigned(recipe, given[0])
-    if "stages" in rules.allow and recipe.shards:  # A rank whose own seed stays has to follow.
+    if may_follow_others:  # A rank whose own seed stays has to follow.
         ranks = [list(_pairs(recipe, tree)) for tree in rules.all_ranks()]
         others = (_new_order([pair for pair in pairs if pair.is_shared]) for pairs in ranks)
         same_data = not any(_changed_data(pairs) for pairs in ranks)
@@ -49,6 +52,21 @@ def restarted(recipe: Recipe, given: list[SavedStage], rules: RestoreRules) -> S
         if saved and (role := saved.role).repeats:
             passes[path] = min(role.pass_number, passes.get(path, role.pass_number))
     return _at_start(recipe, passes, rules.epoch)
+
+
+def _is_same_chain(recipe: Recipe, saved: SavedStage) -> bool:
+    """Say whether both are one chain with the same settings. That is usual, and quick to see."""
+    while len(recipe.inputs) <= 1:
+        if not recipe.plan.speed_only:
+            if recipe.kind != saved.kind or len(recipe.inputs) != len(saved.inputs):
+                return False
+            if changes(saved.settings, recipe.settings):
+                return False
+            if not recipe.inputs:
+                return True
+            saved = saved.inputs[0]
+        recipe = recipe.inputs[0]
+    return False
 
 
 def _pairs(

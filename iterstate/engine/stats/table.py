@@ -29,6 +29,9 @@ class Figures(NamedTuple):
         return Figures(*map(max, self, other))  # type: ignore[arg-type]
 
 
+_NOTHING = Figures()
+
+
 class Failure(NamedTuple):
     """The first failure of a stage."""
 
@@ -49,13 +52,13 @@ class Details(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe) -> Details:
-        options = recipe.plan.options
-        function = next((_name_of(one) for one in options.values() if callable(one)), "")
+        options, settings = recipe.plan.options, recipe.plan.settings
+        first = next(filter(callable, options.values()), None)
+        function = "" if first is None else _name_of(first)
         executor = options.get("executor", "")
         executor = executor if isinstance(executor, str) else type(executor).__name__
         workers = workers if type(workers := options.get("workers")) is int else 0
-        policies = (recipe.plan.settings.get(name) for name in ("on_error", "too_long"))
-        skips = any(type(policy) is str and policy == "skip" for policy in policies)
+        skips = _is_skip(settings.get("on_error")) or _is_skip(settings.get("too_long"))
         flags = recipe.plan.needs_callers_thread, recipe.indexed, skips
         return cls(function, workers, executor, len(recipe.inputs), *flags)
 
@@ -106,8 +109,9 @@ class Stats:
     def figures(self) -> dict[Path, Figures]:
         was_paused, found = self.is_paused, self._measure()
         if not was_paused and not self.is_paused:
-            known = self.highest
-            self.highest = {p: f.at_least(known.get(p, f)) for p, f in found.items()}
+            for path, known in self.highest.items():
+                found[path] = found.get(path, known).at_least(known)
+            self.highest = found
         return self.highest
 
     def _measure(self) -> dict[Path, Figures]:
@@ -157,7 +161,8 @@ class Stats:
             self.began_midway &= was_midway or any(node and node.position for node in nodes)
         finally:
             for path, after in self._measure().items():
-                self._add(path, *before.get(path, Figures()).minus(after))
+                if after != (earlier := before.get(path, _NOTHING)):
+                    self._add(path, *earlier.minus(after))
             self.is_paused = False
 
     def raise_if_all_failed(self, below: Path = (), exactly: bool = False) -> None:
@@ -213,6 +218,10 @@ def _upstream_first(paths: Iterable[Path]) -> list[Path]:
     for number, path in enumerate(paths):
         chains[path] = [*chains.get(path[:-1], ()), number]
     return sorted(chains, key=lambda path: [*chains[path], sys.maxsize])
+
+
+def _is_skip(policy: Any) -> bool:
+    return type(policy) is str and policy == "skip"
 
 
 def _name_of(function: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -56,6 +57,8 @@ class Node:
         self.position = 0  # How many elements it has given or passed.
         self.ended = False
         self.cached_snapshot: Snapshot | None = None  # It holds until the next read.
+        # While `read_each` is in an available block: the position before it, and its `save_after`.
+        self.open_block: tuple[int, Callable[[int], Any]] | None = None
         self.rng_keys: dict[int, Key] = {}
 
         inputs = self._make_inputs(recipe, context)
@@ -123,6 +126,48 @@ class Node:
         if found != n:
             self._end(found, n)
         return block
+
+    def read_each(self) -> Iterator[Any]:
+        """Iterate over the remaining elements, for a reader that takes one at a time.
+
+        After each, the position and the snapshot are as after `read(1)`, and no user's function has
+        seen a later one. Once it has begun, the node must not be read in any other way.
+        """
+        if self.ended:
+            return
+        clock, meter = self.clock, self.meter
+        try:
+            is_in_blocks = self.has_available or (elements := self.stage.read_each()) is None
+            elements = chain.from_iterable(self._blocks()) if is_in_blocks else elements
+            for element in chain(meter.while_timing(elements), elements):
+                self.position += 1
+                self.cached_snapshot = None
+                yield element
+                if clock.is_on:
+                    for element in meter.while_timing(elements):
+                        self.position += 1
+                        self.cached_snapshot = None
+                        yield element
+        except Exception as error:
+            raise self.annotate(error, self.position)
+        self.cached_snapshot = None
+        self.finish()
+
+    def read_singly(self) -> Iterator[Any]:
+        """Do as `read_each` does, for a subclass that has to see every read."""
+        while block := self.read(1):
+            yield block[0]
+
+    def _blocks(self) -> Iterator[Block]:
+        """Yield single elements, and after each one all that is then available."""
+        while block := self._checked(self.stage.read(1)):
+            if len(block) > 1:
+                self._end(len(block), 1)
+            yield block
+            if self.has_available and (more := self.stage.read_available()) is not None:
+                self.open_block = self.position, more.save_after
+                yield more
+                self.open_block = None
 
     def read_selected(self, n: int, offsets: Offsets = ()) -> tuple[Block, int]:
         """Move past `n` elements. Return those at `offsets`, and how many there were in all."""
@@ -245,7 +290,10 @@ class Node:
         """The state of this stage and of all that are upstream. It copies nothing."""
         if snapshot := self.cached_snapshot:
             return snapshot
-        if upstream := self.lone_input:  # The usual case, in the fewest steps.
+        if self.open_block:
+            start, save_after = self.open_block
+            snapshot = (self.recipe, self.position, *save_after(self.position - start))
+        elif upstream := self.lone_input:  # The usual case, in the fewest steps.
             snapshot = (self.recipe, self.position, self.stage.save(), upstream.snapshot())
         elif self.plain_snapshots and not self.inputs:
             snapshot = (self.recipe, self.position, self.stage.save())
@@ -273,7 +321,7 @@ class Node:
         function may still need what closing would free. `all_stages` closes those too.
         """
         self.snapshot()
-        self.ended = True
+        self.ended, self.open_block = True, None
         if self.recipe.plan.kind or all_stages:
             stage, self.stage = self.stage, _CLOSED_STAGE
             stage.close()
@@ -282,7 +330,7 @@ class Node:
 
     def close(self) -> None:
         """Close this stage and everything upstream."""
-        self.ended, stage, self.stage = True, self.stage, _CLOSED_STAGE
+        self.ended, stage, self.stage, self.open_block = True, self.stage, _CLOSED_STAGE, None
         self.meter.close()
         try:
             stage.close()

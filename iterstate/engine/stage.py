@@ -6,6 +6,9 @@ A `Tracer` is how a stage tells which of its inputs went into each element. Only
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -184,6 +187,14 @@ class Stage:
         """
         return None
 
+    def read_each(self) -> Iterator[Any] | None:
+        """Return an iterator over the remaining elements, or None to be read with `read(1)`.
+
+        Stages such as `pack` and `mix` cannot tell how many elements they need, and take them from
+        this. After each element, the state has to be as after `read(1)`. No other read follows.
+        """
+        return None
+
     def blocks(self, block: BlockSize) -> Blocks:
         """Return where the blocks of a block shuffle or a block shard lie in this stage's output.
 
@@ -263,6 +274,26 @@ class Stage:
         given = [*recipe.args, *sorted(recipe.kwargs.items())]
         data = [leaf for _, leaf in trees.leaves(given) if not callable(leaf)]
         return list(map(codec.fingerprint, given)) if codec.fingerprint(data) else None
+
+
+class GeneratorStage(Stage):
+    """A base for stages that work one element at a time, and are written as one generator."""
+
+    _elements: Iterator[Any] | None = None
+
+    def generate(self) -> Iterator[Any]:
+        """Yield the remaining elements. At each `yield`, `save` has to give the state after it."""
+        raise NotImplementedError
+
+    def read_each(self) -> Iterator[Any]:
+        self._elements = self._elements or self.generate()
+        return self._elements
+
+    def read(self, n: int) -> Block:
+        return [*islice(self._elements or self.read_each(), n if n < sys.maxsize else None)]
+
+    def close(self) -> None:
+        self._elements = None  # It refers to this stage, which would otherwise not be freed.
 
 
 class IndexedSource(Stage):

@@ -26,6 +26,7 @@ T = TypeVar("T", covariant=True)
 class TracingNode(Node):
     """Reports the origin of each element that it gives to its `reader`."""
 
+    read_each = Node.read_singly
     reader: TracingNode | None = None
     tracer: Tracer | None = None  # It is made at the first read.
     is_passing = False  # Whether nobody wants the origins of the elements that are being read.

@@ -20,7 +20,7 @@ class Bucket(Stage):
 
     def __init__(self, upstream: Node, length: Callable[[Any], float]) -> None:
         self.upstream, self.length = upstream, Measure("length", length)
-        self.collator = Collator(self.node)
+        self.elements, self.collator = upstream.read_each(), Collator(self.node)
         self.boundaries, self.batch_sizes = self.node.recipe.plan.settings.values()
         self.buckets: list[list[Any]] = [[] for _ in self.batch_sizes]
 
@@ -33,10 +33,10 @@ class Bucket(Stage):
 
     def next_bucket(self) -> int | None:
         """Read until a bucket is full. At the end, give those that are left in order."""
-        while block := self.upstream.read(1):
-            size = self.node.call(self.upstream.position - 1, self.length, block[0])
+        for element in self.elements:
+            size = self.node.call(self.upstream.position - 1, self.length, element)
             index = bisect_right(self.boundaries, size)
-            self.buckets[index] += block
+            self.buckets[index].append(element)
             if len(self.buckets[index]) == self.batch_sizes[index]:
                 return index
         return next((index for index, bucket in enumerate(self.buckets) if bucket), None)

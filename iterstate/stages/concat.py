@@ -1,5 +1,6 @@
 """One pipeline after another."""
 
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -23,6 +24,11 @@ class Concat(Stage):
             blocks.append(block := detached(block) if missing else block)
             self.current += missing > 0
         return join(blocks)
+
+    def read_each(self) -> Iterator[Any]:
+        for node in self.upstream[self.current :]:
+            yield from node.read_each()
+            self.current += 1
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         blocks, passed = list[Block](), 0

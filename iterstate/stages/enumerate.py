@@ -1,5 +1,8 @@
 """Elements with their positions."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from ..engine import Plan, Recipe, Role, Stage
 from ..engine.blocks import Block, Offsets, Positions, scaled
 
@@ -13,6 +16,9 @@ class Enumerate(Stage):
     @classmethod
     def plan(cls, upstream: Recipe) -> Plan:
         return Plan("enumerate")
+
+    def read_each(self) -> Iterator[Any]:
+        return enumerate(self.upstream.read_each(), self.node.position)
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         block, passed = self.upstream.read_selected(n, offsets)

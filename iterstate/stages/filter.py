@@ -1,6 +1,8 @@
 """The elements that a function accepts."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
+from functools import partial
 from typing import Any
 
 from .. import args
@@ -32,23 +34,29 @@ class Filter(Stage):
     def plan(cls, upstream: Recipe, fn: Callable[[Any], object]) -> Plan:
         return Plan("filter", options={"fn": args.function("fn", fn)}, optional=True)
 
+    def read_each(self) -> Iterator[Any]:
+        return self.kept(self.upstream.read_each(), self.upstream.position, deque(maxlen=0))
+
     def read_available(self) -> LazyBlock | None:
-        start, used = self.upstream.position, [0]  # How many inputs each count of outputs took.
-
-        def keep(block: Iterable[Any]) -> Iterator[Any]:
-            fn, count = self.watch.around(self.fn), 0
-            try:
-                for count, element in enumerate(block, 1):
-                    if fn(element):
-                        used.append(count)
-                        yield element
-            except Exception as error:
-                raise self.node.annotate(error, start + count - 1)
-
+        start, used = self.upstream.position, [0]
         if (inputs := self.upstream.read_available()) is None:
             return None
-        upstream_after = inputs.save_after
+        keep, upstream_after = partial(self.kept, start=start, used=used), inputs.save_after
         return LazyBlock(inputs, keep, save_after=lambda n: (None, upstream_after(used[n])))
+
+    def kept(self, inputs: Iterable[Any], start: int, used: MutableSequence[int]) -> Iterator[Any]:
+        """Yield what passes. For each, add to `used` how many inputs it has taken so far."""
+        fn, unwatched = self.watch.around(self.fn), self.fn
+        for count, element in enumerate(inputs, 1):
+            try:
+                if not fn(element):
+                    continue
+            except Exception as error:
+                raise self.node.annotate(error, start + count - 1)
+            if fn is not unwatched:
+                fn = self.watch.around(unwatched)
+            used.append(count)
+            yield element
 
 
 class _FilterRole(Role, kinds=["filter"]):

@@ -6,21 +6,22 @@ from functools import cache, partial
 from typing import Any
 
 from .. import args
-from ..engine import Change, Context, Edit, Node, RestoreRules, Role, SavedStage, Stage
-from ..engine.blocks import Block
+from ..engine import Change, Context, Edit, Node, RestoreRules, Role, SavedStage
 from ..engine.context import Run
 from ..engine.functions import built_on_the_run
 from ..engine.listing_scope import call_with, seen_files
 from ..engine.recipe import ENDLESS, Plan, Recipe, recipe_of
 from ..engine.saved import flatten, to_saved, unflatten
+from ..engine.stage import GeneratorStage
 from ..engine.stats import counts
 from ..errors import DataError, MismatchError
 from ..store import trees
 
 _MAX_EMPTY_INPUTS = 10_000
+_NOTHING: Any = object()
 
 
-class Interleave(Stage):
+class Interleave(GeneratorStage):
     """There are `cycle` slots, each with one open pipeline. They each give `block_size` in turn."""
 
     def __init__(self, upstream: Node, fn: Callable[[Any], Any], cycle: int, block: int) -> None:
@@ -28,50 +29,52 @@ class Interleave(Stage):
         self.make_pipeline = partial(_build, fn, self.node.context)
         self.sample = cache(partial(_sample, self.node.recipe, self.node.context, upstream.context))
         self.opened: dict[int, Node] = {}
+        self.elements: dict[int, Iterator[Any]] = {}  # Those of each open pipeline.
         # For each slot, the position and the value of its element. Snapshots share this dict, so it
         # is replaced and never changed.
         self.slots: dict[int, tuple[int, Any]] = {}
         self.turn = self.taken = 0
         self.saved_counts: list[Any] = []  # Of the mixes in the inputs that have ended.
 
-    def read(self, n: int) -> Block:
-        out: list[Any] = []
-        empty_inputs = 0
-        while len(out) < n and (self.slots or not self.upstream.ended):
-            turn = self.turn
-            if turn not in self.slots and turn < self.cycle and (block := self.upstream.read(1)):
+    def generate(self) -> Iterator[Any]:
+        elements, cycle, block_size, empty_inputs = self.elements, self.cycle, self.block_size, 0
+        has_extra = max([self.turn, *elements]) >= cycle  # A restore may have lowered the cycle.
+        while elements or not self.upstream.ended:
+            turn, element = self.turn, _NOTHING
+            if turn not in elements and turn < cycle and (block := self.upstream.read(1)):
                 self.open(turn, self.upstream.position - 1, block[0])
-            if turn in self.slots:
-                asked = min(n - len(out), self.block_size - self.taken)
-                block = self.opened[turn].read(asked)
-                out += block
-                self.taken += asked
-                empty_inputs = 0 if block else empty_inputs + 1
-                if empty_inputs > _MAX_EMPTY_INPUTS + self.cycle and self.node.recipe.endless:
-                    raise DataError(
-                        f"{self.node.recipe.label}, found {_MAX_EMPTY_INPUTS} inputs in a row "
-                        "empty, and its upstream has no end. Are the files empty, or is everything "
-                        "filtered out?"
-                    )
-                if len(block) < asked:
-                    self.close_slot(turn)
-                elif self.taken < self.block_size:
-                    continue
-            self.turn, self.taken = turn + 1, 0
-            if self.turn >= self.cycle:  # A restore may have left slots beyond a smaller cycle.
-                self.turn = min((slot for slot in self.slots if slot > turn), default=0)
-        return out
+            if turn in elements and (element := next(elements[turn], _NOTHING)) is _NOTHING:
+                self.check_empty(empty_inputs := empty_inputs + 1)
+                self.close_slot(turn)
+            if element is not _NOTHING and self.taken + 1 < block_size:
+                self.taken += 1
+            elif turn + 1 < cycle or not has_extra:
+                self.turn, self.taken = (turn + 1) % cycle, 0
+            else:
+                self.turn, self.taken = min((x for x in elements if x > turn), default=0), 0
+            if element is not _NOTHING:
+                empty_inputs = 0
+                yield element
+
+    def check_empty(self, inputs_in_a_row: int) -> None:
+        if inputs_in_a_row > _MAX_EMPTY_INPUTS + self.cycle and self.node.recipe.endless:
+            raise DataError(
+                f"{self.node.recipe.label}, found {_MAX_EMPTY_INPUTS} inputs in a row empty, and "
+                "its upstream has no end. Are the files empty, or is everything filtered out?"
+            )
 
     def open(self, slot: int, position: int, element: Any) -> Node:
         inner = self.node.call(position, self.make_pipeline, trees.copy(element))
         self.warn_of_overlaps(inner)
         context = _inner_context(self.node.recipe, self.node.context, position, element)
         self.opened[slot] = self.node.open_input(inner, context)
+        self.elements[slot] = self.opened[slot].read_each()
         self.slots = {**self.slots, slot: (position, element)}
         return self.opened[slot]
 
     def close_slot(self, slot: int) -> None:
         node = self.opened.pop(slot)
+        del self.elements[slot]
         self.slots = {other: held for other, held in self.slots.items() if other != slot}
         if counts.may_have_counts(node.recipe):
             self.saved_counts = counts.kept(self.saved_counts, node.snapshot(), counts.OPENED)

@@ -5,16 +5,17 @@ elements of its lanes in the order of their slots.
 """
 
 import heapq
+from collections.abc import Iterator
 from typing import Any
 
 from .. import args
-from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
-from ..engine.blocks import Block
+from ..engine import Change, Context, Node, Plan, Recipe, RestoreRules, Role, SavedStage
 from ..engine.listing_scope import call_with, shared_listings
 from ..engine.node import running
 from ..engine.recipe import make_recipe, recipe_of
 from ..engine.restore.outcome import Outcome
 from ..engine.restore.rules import RankStates
+from ..engine.stage import GeneratorStage
 from ..errors import MismatchError
 from ..workers import MOST_AT_ONCE, count_workers, is_dask_client
 from ..workers.hosting import Bundle
@@ -49,7 +50,7 @@ class LaneRecipes(dict[int, Recipe]):
         return self.setdefault(lane, recipe)
 
 
-class Lanes(Stage):
+class Lanes(GeneratorStage):
     def __init__(self, upstream: dict[int, Node], recipes: LaneRecipes) -> None:
         self.upstream, self.recipes, self.count = upstream, recipes, recipes.count
         self.lanes = list(upstream)
@@ -57,23 +58,20 @@ class Lanes(Stage):
         # By how much a lane's position exceeds the count of its elements, as it does after the
         # removal of a filter or batch at its end.
         self.offsets: dict[int, int] = {}
-        self.needs_start = recipes.workers > 0
 
-    def read(self, n: int) -> Block:
-        if self.needs_start:  # All at once, so that the lanes fill their buffers side by side.
-            self.needs_start = False
-            for node in self.upstream.values():
-                if isinstance(node.stage, Hosted):  # In an inline pipeline, no lane is.
-                    node.stage.start()
-        out: list[Any] = []
-        slots = self.slots
-        while len(out) < n and slots:
-            if block := self.upstream[slots[0] % self.count].read(1):
-                out += block
-                heapq.heapreplace(slots, slots[0] + self.count)
+    def generate(self) -> Iterator[Any]:
+        for node in self.upstream.values():  # Lanes in workers fill their buffers side by side.
+            if self.recipes.workers and isinstance(node.stage, Hosted):
+                node.stage.start()
+        slots, count = self.slots, self.count
+        elements = {lane: node.read_each() for lane, node in self.upstream.items()}
+        while slots:
+            for element in elements[slots[0] % count]:
+                heapq.heapreplace(slots, slots[0] + count)
+                yield element
+                break
             else:
                 heapq.heappop(slots)
-        return out
 
     def save(self) -> Any:
         return _state(self.lanes, self.offsets)

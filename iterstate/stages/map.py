@@ -125,21 +125,26 @@ class Map(Stage):
         indices = (positions * self.stride + self.rank).tolist()
         return self.compute(self.upstream.read_at(positions), indices)
 
-    def read_available(self) -> LazyBlock | None:
-        def apply(block: Iterable[Any]) -> Iterator[Any]:
-            fn = self.job.function()
-            for element in block:
-                try:
-                    element = fn(element)
-                except Exception as error:
-                    self.failures.drop(Failed(error), self.index + self.rank)
-                self.index += stride
-                yield element
+    def read_each(self) -> Iterator[Any] | None:
+        return self.mapped(self.upstream.read_each()) if self.plain else None
 
+    def read_available(self) -> LazyBlock | None:
         if not self.plain or (inputs := self.upstream.read_available()) is None:
             return None
         start, stride, after = self.index, self.stride, inputs.save_after
-        return LazyBlock(inputs, apply, save_after=lambda n: (start + n * stride, after(n)))
+        return LazyBlock(inputs, self.mapped, save_after=lambda n: (start + n * stride, after(n)))
+
+    def mapped(self, inputs: Iterable[Any]) -> Iterator[Any]:
+        fn, unwatched, stride = self.job.function(), self.job.fn, self.stride
+        for element in inputs:
+            try:
+                element = fn(element)
+            except Exception as error:
+                self.failures.drop(Failed(error), self.index + self.rank)
+            self.index += stride
+            if fn is not unwatched:
+                fn = self.job.function()
+            yield element
 
     def state_when_added(self, position: int, key: None, rules: RestoreRules) -> int:
         self.failures.dropped = position

@@ -2,15 +2,15 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
 from .. import args
-from ..engine import Change, Context, Node, RestoreRules, Role, SavedStage, Snapshot, Stage
-from ..engine.blocks import Block
+from ..engine import Change, Context, Node, RestoreRules, Role, SavedStage, Snapshot
 from ..engine.draws import Draws
 from ..engine.recipe import Plan, Recipe, recipe_of
+from ..engine.stage import GeneratorStage
 from ..engine.stats.counts import position_of
 from ..errors import quoted
 from .mix_weights import empty_source, extent, is_repeated, own_starts, to_schedule, to_shares
@@ -19,9 +19,10 @@ from .split_checks import Cuts
 # The count of random stages is rounded up to a multiple of this at a mix. So the stages after it
 # keep their numbers, and with those their draws, when sources come and go.
 _RANDOM_STEP = 1 << 20
+_DRAWS_AT_ONCE = 64
 
 
-class Mix(Stage):
+class Mix(GeneratorStage):
     """Draw number `i` picks, by their weights, the source that is read for the `i`-th time.
 
     How many elements each source has given is the position in that source's state.
@@ -31,6 +32,7 @@ class Mix(Stage):
         self.upstream, self.names, settings = upstream, list(upstream), self.node.recipe.settings
         self.weights, self.stop = settings["weights"], settings["stop"]
         self.is_weighted = is_weighted  # Whether the user has asked for any shares.
+        self.sources = {name: node.read_each() for name, node in upstream.items()}
         self.draws, self.drawn = Draws(self.node.random_key(settings["seed"])), 0
         self.dropped: dict[str, SavedStage] = {}  # Their states are kept in case they return.
         self.schedule = settings.get("schedule", [])
@@ -40,19 +42,19 @@ class Mix(Stage):
         self.offsets: dict[str, int] = {}
         self.set_ended([])
 
-    def read(self, n: int) -> Block:
-        """Return `n` elements by the present weights, or fewer if their sources end."""
-        out: list[Any] = []
-        while len(out) < n and self.live:
-            for fraction in self.draws.take(self.drawn, n - len(out)):
-                edges = self.edges
-                name = self.live[bisect_right(edges, fraction * edges[-1], 0, len(edges) - 1)]
+    def generate(self) -> Iterator[Any]:
+        """Yield elements by the present weights, until their sources end."""
+        while live := self.live:
+            sources, (*edges, total) = [self.sources[name] for name in live], self.edges
+            for fraction in self.draws.take(self.drawn, _DRAWS_AT_ONCE):
+                index = bisect_right(edges, fraction * total)
                 self.drawn += 1
-                if not (block := self.upstream[name].read(1)):
-                    self.end_source(name)
+                for element in sources[index]:
+                    yield element
                     break
-                out += block
-        return out
+                else:
+                    self.end_source(live[index])
+                    break
 
     def save(self) -> Any:
         state = {"drawn": self.drawn, "ended": self.ended, "names": self.names}
@@ -183,16 +185,17 @@ class ScheduledMix(Mix):
                 "from 0. To count on, repeat the sources and not the mix"
             )
 
-    def read(self, n: int) -> Block:
-        out: list[Any] = []
-        while len(out) < n:
-            given = self.node.position + len(out)
-            if given >= self.until or not self.live:
-                self.follow_schedule(given)
+    def generate(self) -> Iterator[Any]:
+        given = self.node.position
+        while True:
+            self.follow_schedule(given)
             if not self.live:
-                break
-            out += super().read(int(min(n - len(out), self.until - given)))
-        return out
+                return
+            for element in super().generate():
+                given += 1
+                yield element
+                if given >= self.until:
+                    break
 
     def save(self) -> Any:
         return super().save() | {"reached": self.reached}

@@ -1,8 +1,9 @@
 """A mix whose weights are shares of a summed size, such as tokens: `mix(..., size=)`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
+from itertools import islice
 from typing import Any, NamedTuple
 
 from .. import args
@@ -44,33 +45,32 @@ class SizedMix(ScheduledMix):
         self.drawn += 1
         return float(self.draws.take(self.drawn - 1, 1)[0])
 
-    def read(self, n: int) -> Block:
-        out: list[Any] = []
-        while len(out) < n:
+    def generate(self) -> Iterator[Any]:
+        position = self.node.position
+        while True:
             if self.given >= self.until:
                 self.follow_schedule(self.given)
                 weights = {name: self.weights[name] for name in self.live}
                 self.balance.set_weights(weights, self.next_draw)
             if not self.live:
-                break
+                return
             name = self.balance.next_source(self.size_of_next)
             _, block, size, error = self.ahead.pop(name)
             if error is not None:
-                raise self.node.annotate(error, self.node.position + len(out))
+                raise self.node.annotate(error, position)
             if block:
-                self.node.call(self.node.position + len(out), self.count, name, size)
-                out += block
+                self.node.call(position, self.count, name, size)
+                position += 1
+                yield block[0]
             else:
                 self.end_source(name)
                 self.until = 0
-        return out
 
     def size_of_next(self, name: str) -> float:
         if name not in self.ahead:
-            source = self.upstream[name]
-            before = source.snapshot()
+            before = self.upstream[name].snapshot()
             try:
-                block = source.read(1)
+                block = [*islice(self.sources[name], 1)]
                 ahead = _Ahead(before, block, self.measures[name](block[0]) if block else 0)
             except Exception as error:
                 # With size 0 it is due no later than the element, so a retry keeps the order.

@@ -1,16 +1,19 @@
 """Sequences laid end to end in rows of one length."""
 
+import itertools
 import logging
+import sys
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .. import args
-from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
-from ..engine.blocks import Block
+from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage
+from ..engine.stage import GeneratorStage
 from ..errors import MismatchError
 from ..store import frameworks
 from . import collate
@@ -18,11 +21,12 @@ from . import collate
 log = logging.getLogger("iterstate")
 
 Columns: TypeAlias = dict[Any, Any]  # One-dimensional arrays of one length, by key.
+Sequences: TypeAlias = Iterator[tuple[Columns, int]]  # Each comes with its size.
 
 _ADDED_KEYS = ("segment_ids", "positions")
 
 
-class Pack(Stage):
+class Pack(GeneratorStage):
     """Fills rows in the order of the sequences."""
 
     def __init__(self, upstream: Node, length: int, split: bool, pad: Any, too_long: str) -> None:
@@ -31,29 +35,28 @@ class Pack(Stage):
         self.rest: Columns | None = None  # What did not fit in the last row. It is never changed.
         self.steps = np.arange(length + 1, dtype=np.int32)
 
-    def read(self, n: int) -> Block:
-        out: list[Any] = []
-        while len(out) < n:
-            segments, sizes = self.next_segments()
+    def generate(self) -> Iterator[Any]:
+        sequences = self.sequences()
+        for position in itertools.count(self.node.position):
+            segments, sizes = self.next_segments(sequences)
             if not segments:
-                break
-            out.append(self.node.call(self.node.position + len(out), self.row, segments, sizes))
-        return out
+                return
+            yield self.node.call(position, self.row, segments, sizes)
 
-    def next_sequence(self) -> tuple[Columns, int]:
-        """Return the next sequence that is not empty, and its size. That is 0 at the end."""
-        while block := self.upstream.read(1):
-            element = block[0]
-            if type(element) is np.ndarray and element.ndim == 1 and element.dtype.kind in "biuf":
+    def sequences(self) -> Sequences:
+        """Yield the sequences that are not empty."""
+        checked = None  # The dtype of the last plain array.
+        longest = sys.maxsize if self.split or self.too_long == "raise" else self.length
+        for element in self.upstream.read_each():
+            if type(element) is np.ndarray and element.dtype is checked and element.ndim == 1:
                 columns, size = {"tokens": element}, len(element)  # The usual case, made quick.
             else:
                 columns = self.node.call(self.upstream.position - 1, _columns, element)
-                size = _size(columns)
-            if size > self.length and not self.split and self.too_long != "raise":
+                size, checked = _size(columns), next(iter(columns.values())).dtype
+            if size > longest:
                 columns, size = self.shorten(columns, size)
             if size:
-                return columns, size
-        return {}, 0
+                yield columns, size
 
     def has_place(self, element: Any) -> bool:
         """Return whether any of an element goes into a row."""
@@ -73,39 +76,39 @@ class Pack(Stage):
         log.warning("%s, skipped the element at position %d: %s", label, position, text)
         return {}, 0
 
-    def next_segments(self) -> tuple[list[Columns], list[int]]:
-        segments, sizes, free = [], [], self.length
-        columns, size = (self.rest, _size(self.rest)) if self.rest else self.next_sequence()
-        self.rest = None
-        if size > free and not self.split:
-            columns, size = self.shorten(columns, size)
-            if not size:
-                columns, size = self.next_sequence()
-        while size:
-            if size > free:
-                if not self.split:
-                    self.rest = columns
-                    break
+    def next_segments(self, sequences: Sequences) -> tuple[list[Columns], list[int]]:
+        segments: list[Columns] = []
+        sizes, free, rest, self.rest = [], self.length, self.rest, None
+        for columns, size in itertools.chain([(rest, _size(rest))] if rest else (), sequences):
+            if size > free and self.split:
                 self.rest = {key: column[free:] for key, column in columns.items()}
                 columns, size = {key: column[:free] for key, column in columns.items()}, free
+            elif size > free and segments:
+                self.rest = columns
+                break
+            elif size > free:
+                columns, size = self.shorten(columns, size)
+                if not size:
+                    continue
             segments.append(columns)
             sizes.append(size)
             if not (free := free - size):
                 break
-            columns, size = self.next_sequence()
         return segments, sizes
 
     def row(self, segments: list[Columns], sizes: list[int]) -> Columns:
         keys, pad, steps = segments[0].keys(), self.pad, self.steps
-        for other in segments:
-            if other.keys() != keys:
-                raise ValueError(f"one element has the keys {list(keys)}, another {list(other)}")
+        if not len(set().union(*segments)) == len(keys) == min(map(len, segments)):
+            other = next(other for other in segments if other.keys() != keys)
+            raise ValueError(f"one element has the keys {list(keys)}, another {list(other)}")
         if isinstance(pad, dict) and (unknown := pad.keys() - keys):
             raise ValueError(f"pad has the keys {list(unknown)}, but the element has {list(keys)}")
-        row = {key: _join([segment[key] for segment in segments], key) for key in keys}
-        row["segment_ids"] = steps[1 : len(sizes) + 1].repeat(sizes)
-        row["positions"] = np.concatenate([steps[:size] for size in sizes])
-        if gap := self.length - sum(sizes):
+        row = {key: _join(list(map(itemgetter(key), segments)), key) for key in keys}
+        counts = np.array(sizes)
+        starts = (counts.cumsum() - counts).astype(np.int32).repeat(counts)
+        row["segment_ids"] = steps[1 : len(sizes) + 1].repeat(counts)
+        row["positions"] = steps[: len(starts)] - starts
+        if gap := self.length - len(starts):
             for key, column in row.items():
                 fill = collate.pad_of(pad, key, 0) if key in keys else 0
                 fill = collate.pad_for_dtypes(fill, [column.dtype])
@@ -186,11 +189,11 @@ class BestFitPack(Pack):
         # Filling gaps as small as this would use up the short sequences that larger gaps need.
         self.slack = self.length // 256
 
-    def next_segments(self) -> tuple[list[Columns], list[int]]:
+    def next_segments(self, sequences: Sequences) -> tuple[list[Columns], list[int]]:
         segments: list[Columns] = []
         sizes, free, window = [], self.length, self.window
         while free:
-            self.fill_window()
+            self.fill_window(sequences)
             size = window.best_size(free, self.slack) if segments else window.oldest_size()
             if not size:
                 break
@@ -199,13 +202,11 @@ class BestFitPack(Pack):
             free -= size
         return segments, sizes
 
-    def fill_window(self) -> None:
-        for _ in range(self.lookahead - len(self.window.held)):
-            columns, size = self.next_sequence()
-            if size > self.length:
-                columns, size = self.shorten(columns, size)
-            if not size:
-                break
+    def fill_window(self, sequences: Sequences) -> None:
+        room = max(0, self.lookahead - len(self.window.held))
+        for columns, size in itertools.islice(sequences, room):
+            if size > self.length:  # Only where that is an error.
+                self.shorten(columns, size)
             self.window.add(size, columns)
 
     def save(self) -> Any:

@@ -22,7 +22,7 @@ class ParallelMap(ReadAhead, Map):
     Its plan falls back on the plain Map where there are no workers and no `batch_size`.
     """
 
-    read_available = Stage.read_available
+    read_available, read_each = Stage.read_available, Stage.read_each
 
     def __init__(self, upstream: Node, job: Job) -> None:
         super().__init__(upstream, job)

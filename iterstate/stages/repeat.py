@@ -1,5 +1,7 @@
 """Several passes, each with draws of its own."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -71,6 +73,15 @@ class Repeat(Stage):
         while (n := n - len(blocks[-1])) and self.next_pass(empty_passes):
             blocks.append(detached(self.upstream.read(n)))
         return join(blocks)
+
+    def read_each(self) -> Iterator[Any]:
+        def passes() -> Iterator[Iterator[Any]]:
+            has_more, empty_passes = self.number < self.count, list[int]()
+            while has_more:
+                yield self.upstream.read_each()
+                has_more = self.next_pass(empty_passes)
+
+        return chain.from_iterable(passes())
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         blocks, passed, empty_passes = list[Block](), 0, list[int]()

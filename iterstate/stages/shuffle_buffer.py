@@ -6,9 +6,9 @@ Draw number `i` decides output number `i`. `StoredBuffer` saves the held element
 shuffle_replay.py reads them again. Both give the same order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from operator import itemgetter
 from typing import Any
 
@@ -20,6 +20,8 @@ from ..engine.recipe import Plan, Recipe
 from ..engine.saved import CATCH_UP
 from ..errors import MismatchError
 from ..store import trees
+
+_COPIED_AT_ONCE = 64
 
 
 class ShuffleBuffer(Stage):
@@ -128,6 +130,7 @@ class StoredBuffer(ShuffleBuffer):
         # Older snapshots still hold what leaves the buffer, so the reader gets new objects.
         self.hand_out = upstream.recipe.plan.make_elements or trees.copy_each
         self.draining: tuple[list[Any], int] | None = None  # The buffer when that began, and when.
+        self.is_saved = False  # Whether a snapshot has the open end of the log.
         self.start_log()
 
     def start_log(self) -> None:
@@ -139,13 +142,41 @@ class StoredBuffer(ShuffleBuffer):
         self.start_log()
         super().fill()
 
-    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
+    def log_for(self, slots: Sequence[int]) -> list[Any]:
+        """Return the list to which the elements that leave these slots are to be added."""
         if self.logged > self.size:
             self.start_log()
-        log, self.log = self.log, _UndoLog((self.held,))
+        log, self.log, self.is_saved = self.log, _UndoLog((self.held,)), False
         log += (self.log, slots)  # Before the buffer changes: another thread may read both.
+        return log
+
+    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
+        log = self.log_for(slots)
         self.logged += len(arrivals)
         return swap(self.held, arrivals, slots, log)[3:]
+
+    def read_each(self) -> Iterator[Any]:
+        """Leave filling and draining to `read`. In between, swap as each element arrives.
+
+        The elements that will leave next are copied together, which is several times as quick.
+        """
+        arrivals, full, count = self.upstream.read_each(), self.size - 1, 1
+        self.read_upstream = lambda n: [*islice(arrivals, n)]
+        while block := self.read(1):
+            yield block[0]
+            while 0 < len(self.held) == full and not (self.upstream.ended or self.draining):
+                slots = self.slots.take(self.node.position, count)
+                log, held = self.log_for(slots), self.held
+                due = [held[slot % full] for slot in slots]
+                for slot, expected, copy, new in zip(slots, due, self.hand_out(due), arrivals):  # noqa: B905
+                    log.append(leaving := held[slot] if slot < full else new)
+                    if slot < full:
+                        held[slot] = new
+                    yield copy if leaving is expected else self.hand_out([leaving])[0]
+                    if self.is_saved:  # That snapshot needs all later changes in a log of its own.
+                        break
+                self.logged += (given := len(log) - 3)
+                count = min(2 * given, _COPIED_AT_ONCE, 1 + full // 16)
 
     def drain(self, start: int, count: int) -> list[Any]:
         if self.draining is None:
@@ -165,6 +196,7 @@ class StoredBuffer(ShuffleBuffer):
     def save(self) -> Any:
         if self.draining:
             return partial(state_after_draining, self.key, *self.draining, self.node.position)
+        self.is_saved = True
         return self.log
 
     @classmethod

@@ -1,5 +1,8 @@
 """The first elements, or all but those."""
 
+import sys
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from .. import args
@@ -34,6 +37,11 @@ class Take(_Cut):
         n, available = args.whole("n", n), ENDLESS if upstream.endless else upstream.length
         length = None if available is None else min(n, available)
         return _plan("take", upstream, n, length=length, endless=False)
+
+    def read_each(self) -> Iterator[Any]:
+        self.check()
+        left = max(0, self.count - self.node.position)
+        return islice(self.upstream.read_each(), min(left, sys.maxsize))
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         self.check()
@@ -70,6 +78,10 @@ class Skip(_Cut):
             )
         length = None if upstream.length is None else max(0, upstream.length - n)
         return _plan("skip", upstream, n, length=length)
+
+    def read_each(self) -> Iterator[Any]:
+        self.skip()
+        return self.upstream.read_each()
 
     def read_selected(self, n: int, offsets: Offsets) -> tuple[Block, int]:
         self.skip()

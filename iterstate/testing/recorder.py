@@ -66,6 +66,7 @@ class _Recorded(Stage):
 
 
 class _RecordedNode(Node):
+    read_each = Node.read_singly
     recorder: Recorder
 
     def __init__(self, recipe: Recipe, context: Context, *others: Any) -> None:

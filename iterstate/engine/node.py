@@ -139,15 +139,16 @@ class Node:
         try:
             is_in_blocks = self.has_available or (elements := self.stage.read_each()) is None
             elements = chain.from_iterable(self._blocks()) if is_in_blocks else elements
-            for element in chain(meter.while_timing(elements), elements):
-                self.position += 1
-                self.cached_snapshot = None
-                yield element
-                if clock.is_on:
-                    for element in meter.while_timing(elements):
-                        self.position += 1
-                        self.cached_snapshot = None
-                        yield element
+            while True:
+                is_timed = clock.is_on
+                for element in meter.while_timing(elements) if is_timed else elements:
+                    self.position += 1
+                    self.cached_snapshot = None
+                    yield element
+                    if clock.is_on is not is_timed:
+                        break
+                else:
+                    break
         except Exception as error:
             raise self.annotate(error, self.position)
         self.cached_snapshot = None

@@ -3,12 +3,15 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, chain
+from operator import length_hint
 from typing import Any
+
+import numpy as np
 
 from .. import args
 from ..engine import Change, Context, Node, RestoreRules, Role, SavedStage, Snapshot
-from ..engine.draws import Draws
+from ..engine.draws import uniform
 from ..engine.recipe import Plan, Recipe, recipe_of
 from ..engine.stage import GeneratorStage
 from ..engine.stats.counts import position_of
@@ -19,7 +22,7 @@ from .split_checks import Cuts
 # The count of random stages is rounded up to a multiple of this at a mix. So the stages after it
 # keep their numbers, and with those their draws, when sources come and go.
 _RANDOM_STEP = 1 << 20
-_DRAWS_AT_ONCE = 64
+_DRAWS_AT_ONCE = 512
 
 
 class Mix(GeneratorStage):
@@ -33,7 +36,8 @@ class Mix(GeneratorStage):
         self.weights, self.stop = settings["weights"], settings["stop"]
         self.is_weighted = is_weighted  # Whether the user has asked for any shares.
         self.sources = {name: node.read_each() for name, node in upstream.items()}
-        self.draws, self.drawn = Draws(self.node.random_key(settings["seed"])), 0
+        self.key, self.drawn = self.node.random_key(settings["seed"]), 0
+        self.unused: Iterator[int] = iter(())  # The last draws of `drawn`, which are yet to come.
         self.dropped: dict[str, SavedStage] = {}  # Their states are kept in case they return.
         self.schedule = settings.get("schedule", [])
         self.reached = 0  # How many entries of the schedule have taken over.
@@ -43,21 +47,26 @@ class Mix(GeneratorStage):
         self.set_ended([])
 
     def generate(self) -> Iterator[Any]:
-        """Yield elements by the present weights, until their sources end."""
+        """Give elements by the present weights, until their sources end."""
+        return chain.from_iterable(self.runs())
+
+    def runs(self) -> Iterator[Iterator[Any]]:
+        """Yield the elements of some draws at a time. Such a run stops at a source's end."""
         while live := self.live:
             sources, (*edges, total) = [self.sources[name] for name in live], self.edges
-            for fraction in self.draws.take(self.drawn, _DRAWS_AT_ONCE):
-                index = bisect_right(edges, fraction * total)
-                self.drawn += 1
-                for element in sources[index]:
-                    yield element
-                    break
-                else:
-                    self.end_source(live[index])
-                    break
+            start = self.count_drawn()
+            fractions = uniform(self.key, start, start + _DRAWS_AT_ONCE)
+            chosen = np.searchsorted(edges, fractions * total, side="right").tolist()
+            self.drawn, self.unused = start + len(chosen), iter(chosen)
+            yield map(next, map(sources.__getitem__, self.unused))
+            if self.upstream[last := live[chosen[self.count_drawn() - start - 1]]].ended:
+                self.end_source(last)
+
+    def count_drawn(self) -> int:
+        return self.drawn - length_hint(self.unused)
 
     def save(self) -> Any:
-        state = {"drawn": self.drawn, "ended": self.ended, "names": self.names}
+        state = {"drawn": self.count_drawn(), "ended": self.ended, "names": self.names}
         return state | {"offsets": self.offsets} if self.offsets else state
 
     def set_ended(self, ended: list[str]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .. import args
 from ..engine import Node, Plan, RestoreRules, SavedStage, Snapshot
 from ..engine.blocks import Block
+from ..engine.draws import Draws
 from ..errors import quoted
 from .measure import Measure
 from .mix import ScheduledMix
@@ -36,6 +37,7 @@ class SizedMix(ScheduledMix):
         super().__init__(upstream, is_weighted)
         size, self.balance = self.node.recipe.plan.options["size"], Balance()
         self.measures = {name: Measure("size", size, quoted(name)) for name in upstream}
+        self.draws = Draws(self.key)
         self.given: float = 0
         self.sizes: dict[str, float] = dict.fromkeys(upstream, 0)
         self.empty_in_a_row = 0

@@ -2,11 +2,9 @@
 
 import itertools
 import logging
-import sys
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +19,6 @@ from . import collate
 log = logging.getLogger("iterstate")
 
 Columns: TypeAlias = dict[Any, Any]  # One-dimensional arrays of one length, by key.
-Sequences: TypeAlias = Iterator[tuple[Columns, int]]  # Each comes with its size.
 
 _ADDED_KEYS = ("segment_ids", "positions")
 
@@ -33,30 +30,27 @@ class Pack(GeneratorStage):
         self.upstream, self.length, self.split, self.pad = upstream, length, split, pad
         self.too_long = too_long
         self.rest: Columns | None = None  # What did not fit in the last row. It is never changed.
+        self.dtype: Any = None  # That of the last element that was a plain array.
         self.steps = np.arange(length + 1, dtype=np.int32)
 
     def generate(self) -> Iterator[Any]:
-        sequences = self.sequences()
+        elements = self.upstream.read_each()
         for position in itertools.count(self.node.position):
-            segments, sizes = self.next_segments(sequences)
+            segments, sizes = self.next_segments(elements)
             if not segments:
                 return
             yield self.node.call(position, self.row, segments, sizes)
 
-    def sequences(self) -> Sequences:
-        """Yield the sequences that are not empty."""
-        checked = None  # The dtype of the last plain array.
-        longest = sys.maxsize if self.split or self.too_long == "raise" else self.length
-        for element in self.upstream.read_each():
-            if type(element) is np.ndarray and element.dtype is checked and element.ndim == 1:
-                columns, size = {"tokens": element}, len(element)  # The usual case, made quick.
-            else:
-                columns = self.node.call(self.upstream.position - 1, _columns, element)
-                size, checked = _size(columns), next(iter(columns.values())).dtype
-            if size > longest:
-                columns, size = self.shorten(columns, size)
-            if size:
-                yield columns, size
+    def sequence_of(self, element: Any) -> tuple[Columns, int]:
+        """Return the columns of the element that was read last, and their size. 0 skips it."""
+        if type(element) is np.ndarray and element.ndim == 1 and element.dtype.kind in "biuf":
+            columns, size, self.dtype = {"tokens": element}, len(element), element.dtype
+        else:
+            columns = self.node.call(self.upstream.position - 1, _columns, element)
+            size = _size(columns)
+        if size > self.length and not self.split and self.too_long != "raise":
+            return self.shorten(columns, size)
+        return columns, size
 
     def has_place(self, element: Any) -> bool:
         """Return whether any of an element goes into a row."""
@@ -76,36 +70,41 @@ class Pack(GeneratorStage):
         log.warning("%s, skipped the element at position %d: %s", label, position, text)
         return {}, 0
 
-    def next_segments(self, sequences: Sequences) -> tuple[list[Columns], list[int]]:
-        segments: list[Columns] = []
-        sizes, free, rest, self.rest = [], self.length, self.rest, None
-        for columns, size in itertools.chain([(rest, _size(rest))] if rest else (), sequences):
-            if size > free and self.split:
-                self.rest = {key: column[free:] for key, column in columns.items()}
-                columns, size = {key: column[:free] for key, column in columns.items()}, free
-            elif size > free and segments:
-                self.rest = columns
-                break
-            elif size > free:
-                columns, size = self.shorten(columns, size)
+    def next_segments(self, elements: Iterator[Any]) -> tuple[list[Any], list[int]]:
+        """Return the parts of the next row, each as columns or as its tokens alone."""
+        segments, sizes, free = list[Any](), list[int](), self.length
+        rest, self.rest, array, dtype = self.rest, None, np.ndarray, self.dtype
+        for x in itertools.chain([rest], elements) if rest else elements:
+            # The usual element is an array like an earlier one, which leaves room for more.
+            if type(x) is array and x.dtype is dtype and x.ndim == 1 and 0 < len(x) < free:
+                size = len(x)
+            else:
+                x, size = (rest, _size(rest)) if rest and x is rest else self.sequence_of(x)
+                if size > free and self.split:
+                    self.rest = {key: column[free:] for key, column in x.items()}
+                    x, size = {key: column[:free] for key, column in x.items()}, free
+                elif size > free and segments:
+                    self.rest = x
+                    break
+                elif size > free:
+                    x, size = self.shorten(x, size)
                 if not size:
                     continue
-            segments.append(columns)
+                x = x.get("tokens", x) if len(x) == 1 else x
+            segments.append(x)
             sizes.append(size)
             if not (free := free - size):
                 break
         return segments, sizes
 
-    def row(self, segments: list[Columns], sizes: list[int]) -> Columns:
-        keys, pad, steps = segments[0].keys(), self.pad, self.steps
-        if not len(set().union(*segments)) == len(keys) == min(map(len, segments)):
-            other = next(other for other in segments if other.keys() != keys)
-            raise ValueError(f"one element has the keys {list(keys)}, another {list(other)}")
+    def row(self, segments: list[Any], sizes: list[int]) -> Columns:
+        parts, pad, steps = _by_key(segments), self.pad, self.steps
+        keys = parts.keys()
         if isinstance(pad, dict) and (unknown := pad.keys() - keys):
             raise ValueError(f"pad has the keys {list(unknown)}, but the element has {list(keys)}")
-        row = {key: _join(list(map(itemgetter(key), segments)), key) for key in keys}
+        row = {key: _join(arrays, key) for key, arrays in parts.items()}
         counts = np.array(sizes)
-        starts = (counts.cumsum() - counts).astype(np.int32).repeat(counts)
+        starts = np.array([0, *itertools.accumulate(sizes[:-1])], np.int32).repeat(counts)
         row["segment_ids"] = steps[1 : len(sizes) + 1].repeat(counts)
         row["positions"] = steps[: len(starts)] - starts
         if gap := self.length - len(starts):
@@ -189,11 +188,11 @@ class BestFitPack(Pack):
         # Filling gaps as small as this would use up the short sequences that larger gaps need.
         self.slack = self.length // 256
 
-    def next_segments(self, sequences: Sequences) -> tuple[list[Columns], list[int]]:
+    def next_segments(self, elements: Iterator[Any]) -> tuple[list[Any], list[int]]:
         segments: list[Columns] = []
         sizes, free, window = [], self.length, self.window
         while free:
-            self.fill_window(sequences)
+            self.fill_window(elements)
             size = window.best_size(free, self.slack) if segments else window.oldest_size()
             if not size:
                 break
@@ -202,12 +201,16 @@ class BestFitPack(Pack):
             free -= size
         return segments, sizes
 
-    def fill_window(self, sequences: Sequences) -> None:
-        room = max(0, self.lookahead - len(self.window.held))
-        for columns, size in itertools.islice(sequences, room):
-            if size > self.length:  # Only where that is an error.
-                self.shorten(columns, size)
-            self.window.add(size, columns)
+    def fill_window(self, elements: Iterator[Any]) -> None:
+        window = self.window
+        for element in elements if len(window.held) < self.lookahead else ():
+            columns, size = self.sequence_of(element)
+            if size > self.length:
+                columns, size = self.shorten(columns, size)
+            if size:
+                window.add(size, columns)
+            if len(window.held) == self.lookahead:
+                break
 
     def save(self) -> Any:
         return self.window.snapshot()
@@ -294,6 +297,17 @@ class Window:
 
 class _PackRole(Role, kinds=["pack"]):
     keeps_all, gives_batches = True, False
+
+
+def _by_key(segments: list[Any]) -> dict[Any, list[Any]]:
+    if dict not in map(type, segments):
+        return {"tokens": segments}
+    segments = [one if type(one) is dict else {"tokens": one} for one in segments]
+    keys = segments[0].keys()
+    for other in segments:
+        if other.keys() != keys:
+            raise ValueError(f"one element has the keys {list(keys)}, another {list(other)}")
+    return {key: [segment[key] for segment in segments] for key in keys}
 
 
 def _join(parts: list[Any], key: Any) -> Any:

@@ -6,10 +6,10 @@ Draw number `i` decides output number `i`. `StoredBuffer` saves the held element
 shuffle_replay.py reads them again. Both give the same order.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import filterfalse, islice
-from operator import itemgetter
+from itertools import chain, compress, filterfalse, islice
+from operator import itemgetter, not_
 from typing import Any
 
 from .. import args
@@ -130,7 +130,8 @@ class StoredBuffer(ShuffleBuffer):
         # Older snapshots still hold what leaves the buffer, so the reader gets new objects.
         self.hand_out = upstream.recipe.plan.make_elements or trees.copy_each
         self.draining: tuple[list[Any], int] | None = None  # The buffer when that began, and when.
-        self.is_saved = False  # Whether a snapshot has the open end of the log.
+        self.arrived: list[Any] = []  # These have yet to go into the first `open_slots`.
+        self.open_slots: Sequence[int] = ()
         self.start_log()
 
     def start_log(self) -> None:
@@ -142,41 +143,46 @@ class StoredBuffer(ShuffleBuffer):
         self.start_log()
         super().fill()
 
-    def log_for(self, slots: Sequence[int]) -> list[Any]:
-        """Return the list to which the elements that leave these slots are to be added."""
+    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
         if self.logged > self.size:
             self.start_log()
-        log, self.log, self.is_saved = self.log, _UndoLog((self.held,)), False
+        log, self.log = self.log, _UndoLog((self.held,))
         log += (self.log, slots)  # Before the buffer changes: another thread may read both.
-        return log
-
-    def swap(self, arrivals: Block, slots: Sequence[int]) -> list[Any]:
-        log = self.log_for(slots)
         self.logged += len(arrivals)
         return swap(self.held, arrivals, slots, log)[3:]
 
     def read_each(self) -> Iterator[Any]:
-        """Leave filling and draining to `read`. In between, swap as each element arrives.
-
-        The elements that will leave next are copied together, which is several times as quick.
-        """
-        arrivals, full, count = self.upstream.read_each(), self.size - 1, 1
+        arrivals = self.upstream.read_each()
         self.read_upstream = lambda n: [*islice(arrivals, n)]
+        return chain.from_iterable(self.runs(arrivals))
+
+    def runs(self, arrivals: Iterator[Any]) -> Iterator[Iterable[Any]]:
+        """Yield the output in parts. Elements that will leave the buffer are copied together.
+
+        As each of them is taken, one arrival is read. Those go into their slots later.
+        """
         while block := self.read(1):
-            yield block[0]
-            while 0 < len(self.held) == full and not (self.upstream.ended or self.draining):
-                slots = self.slots.take(self.node.position, count)
-                log, held = self.log_for(slots), self.held
-                due = [held[slot % full] for slot in slots]
-                for slot, expected, copy, new in zip(slots, due, self.hand_out(due), arrivals):  # noqa: B905
-                    log.append(leaving := held[slot] if slot < full else new)
-                    if slot < full:
-                        held[slot] = new
-                    yield copy if leaving is expected else self.hand_out([leaving])[0]
-                    if self.is_saved:  # That snapshot needs all later changes in a log of its own.
-                        break
-                self.logged += (given := len(log) - 3)
-                count = min(2 * given, _COPIED_AT_ONCE, 1 + full // 16)
+            yield block
+            while slots := self.next_slots():
+                self.open_slots, leaving = slots, list(map(self.held.__getitem__, slots))
+                has_arrived = map(not_, map(self.arrived.append, arrivals))
+                yield compress(self.hand_out(leaving), has_arrived)
+                self.place_arrivals()
+
+    def next_slots(self) -> Sequence[int]:
+        """Return some of the next slots, as long as what leaves them is held already."""
+        if len(self.held) != self.size - 1 or self.upstream.ended:
+            return ()
+        slots = self.slots.take(self.node.position, min(self.size // 16, _COPIED_AT_ONCE))
+        while len({self.size - 1, *slots}) <= len(slots):
+            slots = slots[: len(slots) // 2]
+        return slots
+
+    def place_arrivals(self) -> None:
+        if count := len(self.arrived):
+            self.swap(self.arrived, self.open_slots[:count])
+            self.open_slots = self.open_slots[count:]
+            self.arrived.clear()
 
     def drain(self, start: int, count: int) -> list[Any]:
         if self.draining is None:
@@ -196,7 +202,8 @@ class StoredBuffer(ShuffleBuffer):
     def save(self) -> Any:
         if self.draining:
             return partial(state_after_draining, self.key, *self.draining, self.node.position)
-        self.is_saved = True
+        if self.arrived:
+            self.place_arrivals()
         return self.log
 
     @classmethod

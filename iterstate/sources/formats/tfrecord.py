@@ -2,7 +2,8 @@
 
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..files.file import Damage, File
 from .reader import Bad, Page, Reader, discard, paged, too_large
 
 _HEAD = struct.Struct("<QI")  # The length, and its checksum. The data and theirs follow.
+_FRAME = _HEAD.size + 4
+_SMALL = 8192  # Records up to this size are checked many at a time.
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
 message_type {name: "Bytes" field {name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED}}
@@ -39,45 +42,72 @@ class TfRecords(Reader):
     @staticmethod
     def detect_compression(head: bytes, path: str) -> str | None:
         """A plain file shows itself by its first checksum. TensorFlow also writes bare zlib."""
-        if _checksum_function()(head[:8]).to_bytes(4, "little") == head[8:12]:
+        if _checksum(head[:8]).to_bytes(4, "little") == head[8:12]:
             return None
         is_zlib = len(head) > 1 and compression.inflates(head[:2])
         return compression.detect(head, path) or ("zlib" if is_zlib else None)
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
-        return paged(self.framed(file, cursor or 0))
+        return paged(chain.from_iterable(self.framed(file, cursor or 0)))
 
     def locate(self, file: File, page: Page, kept: Sequence[int]) -> tuple[list[int], list[bytes]]:
         return [page.places[i] + _HEAD.size for i in kept], [page.records[i] for i in kept]
 
-    def framed(self, file: File, offset: int) -> Iterator[tuple[int, Any]]:
-        checksum, read = _checksum_function(), (stream := file.stream(offset)).read
+    def framed(self, file: File, offset: int) -> Iterator[Iterable[tuple[int, Any]]]:
+        """Yield runs of records with their offsets: those in the stream's buffer, and then one."""
+        read = (stream := file.stream(offset)).read
+        sizes: dict[bytes, int] = {}  # For the headers of small records that were found right.
         while head := read(_HEAD.size):
             whole = len(head) == _HEAD.size
             size, expected = _HEAD.unpack(head) if whole else (0, 0)
-            if whole and checksum(head[:8]) != expected:
+            if whole and _checksum(head[:8]) != expected:
                 raise Damage(f"offset {offset}: a length fails its checksum, or it is no TFRecord")
             if size > self.limit:
-                yield offset, too_large(self.limit)
+                yield [(offset, too_large(self.limit))]
                 whole = discard(stream, size + 4)
             else:
                 data, tail = read(size), read(4)
                 if whole := len(tail) == 4:
-                    right = checksum(data) == int.from_bytes(tail, "little")
-                    yield offset, data if right else Bad("the record fails its checksum")
+                    right = _checksum(data) == int.from_bytes(tail, "little")
+                    yield [(offset, data if right else Bad("the record fails its checksum"))]
             if not whole:
                 raise Damage(f"offset {offset}: the file is cut short in this record")
-            offset += _HEAD.size + size + 4
+            offset += size + _FRAME
+            if size < _SMALL:
+                ends, records = _good_records(stream.peek(), sizes, min(self.limit, _SMALL))
+                yield zip([offset, *(ends + offset).tolist()], records, strict=False)
+                offset += len(read(ends[-1] if records else 0))
 
 
-def _checksum_function() -> Callable[[bytes], int]:
-    crc32c = need("google_crc32c", "tfrecord").value
+def _good_records(data: bytes, sizes: dict[bytes, int], limit: int) -> tuple[Any, list[bytes]]:
+    """Return the ends and the contents of the first records, up to one that is bad or not whole."""
+    records, at, last = list[bytes](), 0, len(data) - _FRAME
+    while at <= last:
+        if (size := sizes.get(head := data[at : at + 12])) is None:
+            size, expected = _HEAD.unpack(head)
+            if size > limit or _checksum(head[:8]) != expected:
+                break
+            sizes[head] = size
+        if at + size > last:
+            break
+        records.append(data[at + 12 : (at := at + size + _FRAME) - 4])
+    ends = (np.fromiter(map(len, records), np.int64) + _FRAME).cumsum()
+    stored = np.frombuffer(data, np.uint8)[ends[:, None] + np.arange(-4, 0)].view("<u4")[:, 0]
+    found = _masked(np.fromiter(map(_crc32c(), records), np.int64))
+    count = np.append(found == stored, False).argmin()
+    return ends[:count], records[:count]
 
-    def checksum(data: bytes) -> int:
-        crc = crc32c(data)
-        return int((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
-    return checksum
+def _crc32c() -> Callable[[bytes], int]:
+    return need("google_crc32c", "tfrecord").value  # type: ignore[no-any-return]
+
+
+def _masked(crc: Any) -> Any:
+    return (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF
+
+
+def _checksum(data: bytes) -> int:
+    return int(_masked(_crc32c()(data)))
 
 
 def parse_example(data: bytes) -> dict[str, Any]:

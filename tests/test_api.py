@@ -98,6 +98,7 @@ API = {
             "expect(positions)",
             "read_selected(n, offsets)",
             "read_available()",
+            "read_each()",
             "blocks(block)",
             "next_blocks(block, limit)",
             "save_upstream()",

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,6 +46,11 @@ class HookCheck:
             ("read_selected", self.read_selected, recipe.stage._implements("read_selected")),
             ("read_at", self.read_at, recipe.indexed),
             ("read_available", self.read_available, recipe.stage._implements("read_available")),
+            (
+                "read_each",
+                self.read_each,
+                recipe.stage._implements("read_each") and is_users(recipe),
+            ),
             ("allows_resharding", self.read_without_state, allows_resharding),
         ]:
             for size in (2, 7, self.limit) if applies else ():
@@ -99,6 +104,14 @@ class HookCheck:
             for count, found in enumerate(digests_of(block)[: len(self.expected) - start], 1):
                 yield start + count - 1, found
                 yield from self.after_restore(to_saved(block.save_after(count)))
+
+    def read_each(self, node: Node, n: int) -> Results:
+        """Read all in one step, as no other read may follow, and restore after every `n`."""
+        for element in islice(node.read_each(), self.limit):
+            yield node.position - 1, digests_of([element])[0]
+            if node.position % n == 0:
+                yield from self.after_restore(to_saved(node.snapshot()))
+        yield from [(node.position, END)] * node.ended
 
     def read_without_state(self, node: Node, n: int) -> Results:
         with self.running(self.recipe) as new:

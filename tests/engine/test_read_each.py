@@ -2,6 +2,8 @@
 
 import json
 import logging
+from contextlib import nullcontext
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import iterstate as its
 from iterstate.engine import Node
+from iterstate.testing import check_resume
 
 from ..compositions import build, recipes, value
 from ..support import plain, restored
@@ -72,3 +75,29 @@ def test_a_run_equals_that_of_single_reads(folder, recipe, buffer, ending, bad):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Node, "read_each", Node.read_singly)
         assert found == trace(make, bad % 20)
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_check_resume_finds_an_iterator_that_leaves_the_state_behind(forgets):
+    class Totals(its.Stage):
+        total = 0
+
+        def read(self, n):
+            return [self.add(x) for x in self.upstream.read(n)]
+
+        def add(self, x):
+            self.total += x
+            return self.total
+
+        def read_each(self):
+            inputs = self.upstream.read_each()
+            return accumulate(inputs) if forgets else map(self.add, inputs)
+
+        def save(self):
+            return self.total
+
+        def restore(self, state):
+            self.total = state
+
+    with pytest.raises(AssertionError, match="wrong read_each") if forgets else nullcontext():
+        check_resume(lambda: its.range(20).apply(Totals))

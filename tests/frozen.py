@@ -157,7 +157,7 @@ PIPELINES = {
     "read_parquet indexed": lambda: its.read_parquet(DATA / "rows.parquet", **INDEXED).shuffle(),
     "read_parquet numpy": lambda: (
         its.read_parquet(DATA / "rows.parquet", columns=["n"], format="numpy", fill_null={"n": -1})
-        .repeat(4)
+        .repeat(12)
         .batch(16)
         .map(lambda batch: batch["n"].tolist())
     ),

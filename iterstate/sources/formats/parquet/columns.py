@@ -33,7 +33,8 @@ class Column:
     def values(self, chosen: Any) -> Any:
         """Return the list that pyarrow's `to_pylist` gives."""
         if type(chosen) is slice:
-            return self.array[chosen].to_pylist()
+            is_whole = chosen.stop - chosen.start == len(self.array)
+            return (self.array if is_whole else self.array[chosen]).to_pylist()
         try:
             part = self.array.take(arrow_indices(chosen))
         except NotImplementedError:  # Some types, such as string_view, can only be sliced.

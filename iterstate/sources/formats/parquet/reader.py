@@ -8,6 +8,7 @@ from typing import Any
 
 from ....engine import Change, Plan, RestoreRules
 from ....engine.blocks import Block, LazyBlock, Offsets, between, detached, join, scaled, shifted
+from ....errors import need
 from ...files.file import Damage, File
 from ...files.file_set import FileSet
 from ...files.listing import listed_among
@@ -20,6 +21,7 @@ from .rows import CONVERSION_ERRORS, MANY_ROWS, Rows, Runs, lazy_block, make_one
 from .table import NOT_PARQUET, Table, as_damage
 
 _PAGE_ROWS = 1024
+_NUMERIC_PAGE_ROWS, _NUMERIC_PAGE_VALUES = 8192, 1 << 17
 # All passes over a source share this, so that its first file is looked at only once.
 _formats = weakref.WeakKeyDictionary[FileSet, NumpyFormat]()
 
@@ -103,10 +105,19 @@ class Parquet(BaseParquet, Reader):
         numpy.check_types(self.index, types)
         numpy.apply_to(table)
 
+    def page_rows(self, table: Table) -> int:
+        """Plain numbers get longer pages, as they take little memory and little time for each."""
+        if "format" not in self.config or not table.metadata.num_rows:
+            return _PAGE_ROWS
+        if not all(map(need("pyarrow", "parquet").types.is_primitive, table.schema.types)):
+            return _PAGE_ROWS
+        rows = _NUMERIC_PAGE_VALUES // max(1, len(table.schema))
+        return max(_PAGE_ROWS, min(rows, _NUMERIC_PAGE_ROWS))
+
     def pages_of(
         self, table: Table, chunks: ChunkReader | None, first: int, skipped: int
     ) -> Iterator[Page]:
-        metadata = table.metadata
+        metadata, page_rows = table.metadata, self.page_rows(table)
         row = sum(metadata.row_group(group).num_rows for group in range(first))
         for group in range(first, metadata.num_row_groups):
             count, at = metadata.row_group(group).num_rows, 0
@@ -115,7 +126,7 @@ class Parquet(BaseParquet, Reader):
                 continue
             with as_damage(f"row {row}"):
                 whole = bool(chunks and chunks.move_to(group))
-            for rows in table.decode(group, row, _PAGE_ROWS, whole):
+            for rows in table.decode(group, row, page_rows, whole):
                 start, at = max(at, skipped), at + len(rows)
                 if start < at:
                     clean, passed = rows.fits(self.limit), len(rows) - (at - start)

@@ -36,6 +36,29 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:source .* mix, has run dry")
     config.addinivalue_line("markers", "soak: long runs that CI leaves out; run with -m soak")
     config.addinivalue_line("markers", "gpu(count=1): needs so many CUDA devices, or is skipped")
+    config.addinivalue_line("markers", "slow_except(*ids): all other cases of this test are slow")
+    config.addinivalue_line("markers", "soak_except(*ids): all other cases of this test are soaks")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Give the cases of a test the marks that `slow_except` and `soak_except` stand for."""
+    made = yield
+    cases = [x for x in made if isinstance(x, pytest.Function)] if isinstance(made, list) else []
+    ids = [case.name.partition("[")[2].removesuffix("]") for case in cases]
+    for name, marks in {"slow_except": ["slow"], "soak_except": ["slow", "soak"]}.items():
+        if cases and (marker := cases[0].get_closest_marker(name)):
+            if unknown := set(marker.args) - set(ids):
+                pytest.fail(f"{name} names {unknown}, but {cases[0].originalname} has {ids}")
+            for case, case_id in zip(cases, ids, strict=True):
+                for mark in () if case_id in marker.args else marks:
+                    case.add_marker(mark)
+    return made
+
+
+def pytest_collection_finish():
+    # Each full run of the garbage collector would otherwise visit all that was imported.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -28,30 +28,35 @@ def run(random, what, **options):
         return Run(random, Path(folder), what, **options).go()
 
 
+@pytest.mark.slow
 @fewer
 @given(randoms)
 def test_an_accepted_change_of_stages_loses_and_repeats_nothing(random):
     run(random, STAGES, note=note)
 
 
+@pytest.mark.slow
 @fewer
 @given(randoms)
 def test_an_accepted_change_of_files_loses_and_repeats_nothing(random):
     run(random, FILES, note=note)
 
 
+@pytest.mark.slow
 @fewer
 @given(randoms)
 def test_accepted_changes_of_all_kinds_go_together(random):
     run(random, STAGES + FILES + EDITS + CONTENTS, wide=True, note=note)
 
 
+@pytest.mark.slow
 @fewer
 @given(randoms)
 def test_any_change_is_refused_or_right(random):
     run(random, STAGES + FILES + EDITS + CONTENTS, anywhere=True, wide=True, note=note)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "seed", "situations"),
     [
@@ -73,6 +78,7 @@ def test_the_hard_situations_occur(what, seed, situations):
     assert situations <= run(Random(seed), what)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "seed", "situations"),
     [
@@ -85,6 +91,7 @@ def test_edits_and_longer_files_meet_zips_caches_and_hosted_lanes(what, seed, si
     assert situations <= run(Random(seed), what, wide=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [11, 38])
 def test_edits_that_would_make_shards_overlap_are_drawn_and_refused(seed):
     assert "refused" in run(Random(seed), STAGES, anywhere=True)

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from .support import ROOT
 
 TESTS = {
@@ -17,6 +19,8 @@ TESTS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_every_skip_fails_in_ci_except_for_absent_data_files_and_gpus(tmp_path):
     (folder := tmp_path / "suite").mkdir()
     for name in ("__init__.py", "conftest.py", "support.py"):

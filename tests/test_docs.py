@@ -58,6 +58,7 @@ def with_code():
             yield pytest.param(page.name, code, needs, id=page.name, marks=marks)
 
 
+@pytest.mark.slow_except("getting-started.md")
 @pytest.mark.parametrize(("page", "code", "needs"), list(with_code()))
 @pytest.mark.filterwarnings("ignore")
 def test_the_code_of_a_page_runs_and_resumes(page, code, needs, tmp_path, no_alarms):
@@ -78,6 +79,7 @@ def test_the_code_of_a_page_runs_and_resumes(page, code, needs, tmp_path, no_ala
     run_page(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_first_example_is_stopped_killed_finished_and_run_again(tmp_path, no_alarms):
     (tmp_path / "page.py").write_text(BLOCK.findall(PAGES[0].read_text())[0])
     run_page(tmp_path, stop_at=40)

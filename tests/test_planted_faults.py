@@ -54,6 +54,7 @@ def plant(monkeypatch, fault):
     monkeypatch.setattr(fault.function, "__code__", found[fault.function.__name__].__code__)
 
 
+@pytest.mark.soak_except("a cache lets its files change")
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_planted_fault_loses_or_repeats_a_record_in_the_model(fault, monkeypatch):
     def is_noticed(seed):

@@ -33,6 +33,7 @@ def test_output_equals_the_model(folder, recipe, speed):
     assert read(build(recipe, folder, speed)) == expected
 
 
+@pytest.mark.slow
 @given(recipes, st.integers(1, 5))
 def test_speed_settings_change_neither_stream_nor_length_nor_state(folder, recipe, speed):
     def trace(pipeline):
@@ -58,6 +59,7 @@ def test_any_chain_of_restores_is_exact(folder, recipe, counts, speed):
     assert seen + list(iterator) == whole
 
 
+@pytest.mark.slow
 @given(recipes, strides, st.integers(0, 5))
 def test_reads_of_any_sizes_give_the_same_stream(folder, recipe, sizes, speed):
     """Reads of any sizes give the same elements, and leave a state that gives the rest."""
@@ -73,6 +75,7 @@ def test_reads_of_any_sizes_give_the_same_stream(folder, recipe, sizes, speed):
     assert seen + [element for (element,) in rest] == whole
 
 
+@pytest.mark.slow
 @given(recipes, strides, st.integers(0, 5))
 def test_skipping_equals_reading(folder, recipe, counts, speed):
     whole, iterator = read(build(recipe, folder)), build(recipe, folder, speed).iterate()
@@ -85,6 +88,7 @@ def test_skipping_equals_reading(folder, recipe, counts, speed):
     )
 
 
+@pytest.mark.slow
 @given(recipes, strides)
 def test_a_snapshot_never_changes(folder, recipe, counts):
     """The saver encodes it later, on another thread, while the iterator goes on."""
@@ -96,6 +100,7 @@ def test_a_snapshot_never_changes(folder, recipe, counts):
     assert [iterator._state_at(mark) for mark, _ in pairs] == [state for _, state in pairs]
 
 
+@pytest.mark.slow
 @given(recipes, st.sets(st.integers(0, 40), max_size=5), st.integers(0, 5))
 def test_interrupts_lose_nothing(folder, recipe, moments, speed):
     calls = iter(range(10**6))
@@ -119,6 +124,7 @@ def test_interrupts_lose_nothing(folder, recipe, moments, speed):
     assert seen == list(map(bump, read(build(recipe, folder))))
 
 
+@pytest.mark.slow
 @given(recipes, strides, st.integers(0, 5))
 def test_a_loader_gives_each_epoch_whole_through_restores(folder, recipe, counts, speed):
     expected = [x for epoch in range(3) for x in build(recipe, folder).iterate(epoch)]

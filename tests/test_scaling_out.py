@@ -60,6 +60,7 @@ def change_everything(folder, seed, executors, hops):
         assert states["hosted"] == states["plain"], (hop, speed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_threads_change_with_the_world_size_the_mix_and_the_data(tmp_path, seed):
     with executor_of("thread pool") as pool:
@@ -67,6 +68,7 @@ def test_threads_change_with_the_world_size_the_mix_and_the_data(tmp_path, seed)
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_all_executors_change_with_the_world_size_the_mix_and_the_data(tmp_path):
     with dask_client(2) as client, executor_of("process pool") as pool:
         change_everything(tmp_path, 3, ["thread", "process", pool, client], 12)

@@ -165,6 +165,7 @@ def test_a_loop_puts_back_what_it_could_not_deliver(tmp_path, capsys):
     assert "6 open tickets" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kills", [3, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.soak])]
 )

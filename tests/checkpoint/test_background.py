@@ -78,6 +78,7 @@ def test_a_failure_that_the_program_has_handled_leaves_the_exit_code_alone(tmp_p
     assert python(code, tmp_path).endswith("handled\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fate", "result"), [("ends", "0 [1]"), ("dies", "1 []")])
 def test_ranks_commit_without_their_group_or_else_fail(tmp_path, fate, result):
     code = """

@@ -62,12 +62,14 @@ def run_hops(make, n, chain, reweigh=False):
     return stream
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 5)
 @given(st.integers(0, 40), hops)
 def test_shard_keeps_its_stream_through_any_chain_of_world_sizes(n, chain):
     assert run_hops(sharded, n, chain) == read(sharded(n, 0, 1))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 5)
 @given(st.integers(0, 4), hops)
 @example(3, [(1, 1, 0), (2, 2, 0), (3, 1, 0), (12, 1, 0)])  # Each change falls inside a round.
@@ -75,6 +77,7 @@ def test_lanes_keep_their_stream_through_any_chain_of_world_sizes(n, chain):
     assert run_hops(laned, n, chain) == read(laned(n, 0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:restored although")
 @settings(max_examples=settings().max_examples // 5)
 @given(st.integers(1, 3), hops)
@@ -337,6 +340,8 @@ def test_all_ranks_stop_when_one_runs_out_of_data(tmp_path, caplog, wrap):
     assert wrap is not iter or list(results[0][1]) == [9]
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_requests_of_a_rank_do_not_grow_with_256_ranks(tmp_path, monkeypatch):
     counts = collections.Counter()
     for name in ("names", "sizes", "get", "put", "publish", "remove", "remove_folder"):

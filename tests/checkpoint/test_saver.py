@@ -10,6 +10,7 @@ from ..support import flip, python, read
 from .helpers import saved
 
 
+@pytest.mark.slow
 def test_a_hundred_pipelines_resume_from_one_checkpoint(tmp_path):
     code = """
         make = lambda i: its.range(100).shuffle(buffer=10, seed=i, reshuffle=False).prefetch(10)

@@ -38,6 +38,8 @@ def test_a_signal_lets_the_step_finish_saves_and_calls_the_earlier_handler(tmp_p
         signal.signal(number, earlier)
 
 
+@pytest.mark.slow
+@pytest.mark.soak_except(".prefetch(2)")
 @pytest.mark.parametrize("rest", ["", ".prefetch(2)", ".map(int, workers=1)"])
 def test_a_signal_does_not_wait_for_a_stalled_source(tmp_path, rest):
     code = f"""
@@ -72,6 +74,7 @@ def test_a_child_that_a_step_forks_still_ends_on_sigterm(tmp_path):
     assert python(code, tmp_path) == "15\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "leave",
     [
@@ -120,6 +123,7 @@ def test_a_loop_that_is_left_and_entered_again_still_saves_on_a_signal(tmp_path)
     assert saver.steps() == [4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signalled", ["all", "the other"])
 def test_ranks_save_or_give_up_when_one_source_stalls(tmp_path, signalled):
     code = """
@@ -171,6 +175,7 @@ SLOW_STORE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["pass", "break"])
 def test_a_signalled_job_names_a_stalled_store_and_ends(then):
     pytest.importorskip("fsspec")
@@ -189,6 +194,8 @@ def test_a_signalled_job_names_a_stalled_store_and_ends(then):
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_a_slow_save_that_makes_progress_outlasts_the_limit():
     pytest.importorskip("fsspec")
     code = f"""{SLOW_STORE}

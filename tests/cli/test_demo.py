@@ -3,6 +3,7 @@ import pytest
 from iterstate.cli import demo
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_alarms")
 def test_the_demo_resumes_exactly(cli):
     text = cli("demo")

@@ -25,6 +25,7 @@ def long(*values):
     return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.soak])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "stage", "function", "behavior", "advice"),
     [
@@ -63,6 +64,7 @@ def test_the_table_is_plain_text_in_an_ascii_locale():
     assert re.search(r"^Slowest: .*map\(sleep\)", text.splitlines()[-2])
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_gives_nothing_still_ends_and_shows_why(profile):
     text = profile("stuck", "--seconds", 0.01, code=1)
     assert "No element came" in text and "Slowest: filter(lambda at line" in text

@@ -14,6 +14,7 @@ from ..support import (
 )
 
 
+@pytest.mark.slow
 def test_a_dropped_iterator_leaves_no_threads_and_does_not_hold_up_the_exit():
     iterator = iter(its.range(10**6).map(int, workers=2).prefetch(2).batch(2).prefetch(2))
     assert not our_threads()
@@ -34,6 +35,7 @@ def test_a_dropped_iterator_leaves_no_threads_and_does_not_hold_up_the_exit():
     """)
 
 
+@pytest.mark.slow_except("iter-speed0")
 @pytest.mark.parametrize("speed", [{}, {"workers": 2}])
 @pytest.mark.parametrize("wrap", [iter, its.Loader, lambda p: iter(p.prefetch(2))])
 def test_closing_from_another_thread_during_a_read_repeats_nothing(tmp_path, wrap, speed):

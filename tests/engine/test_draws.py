@@ -21,6 +21,7 @@ def assert_uniform(outcomes, kinds):
     assert abs(chi - (kinds - 1)) < 4 * math.sqrt(2 * (kinds - 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [2, 3, 5])
 @pytest.mark.parametrize("buffer", [None, 5])
 def test_every_order_is_as_likely(n, buffer):

@@ -84,6 +84,7 @@ def test_a_closed_iterator_keeps_its_place():
     assert head + list(iterator) == read(shuffled())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -119,6 +120,7 @@ def test_ctrl_c_inside_next_never_counts_an_element_that_was_not_returned(make, 
     assert int(python(code, tmp_path / "lines")) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ahead", [".prefetch(2)", ".map(int, workers=1, executor='process')"])
 def test_a_forked_child_and_its_parent_both_read_on(ahead):
     python(f"""

@@ -47,6 +47,7 @@ def numbers(elements):
     return list(map(number, elements))
 
 
+@pytest.mark.slow_except("alone-range")
 def test_elements_and_states_equal_those_of_single_reads(stream, monkeypatch):
     def trace():
         iterator = stream[0].iterate()
@@ -116,6 +117,7 @@ def test_close_and_load_in_the_middle_of_a_block_keep_the_place(stream):
     assert numbers(iterator) == expected[5:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["map", "filter"])
 def test_a_state_taken_inside_a_function_is_from_before_its_element(source, kind):
     inside = []

@@ -42,6 +42,7 @@ def test_the_examples_give_the_right_elements(fasta):
     ] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["window", "drop", "merge", "fasta"])
 def test_each_example_resumes_alone_and_in_lanes(fasta, name):
     check_resume(lambda: pipelines(fasta, 0)[name], limit=40, fresh_process=False)

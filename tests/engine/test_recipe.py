@@ -47,6 +47,7 @@ def test_a_second_pass_over_a_reshuffling_pipeline_warns_once():
     assert list(fixed) == list(fixed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("depth", "grow"),
     [(250, lambda p: p.map(int)), (250, its.concat), (250, lambda p: its.mix({"a": p}))],
@@ -120,6 +121,8 @@ def test_the_engine_names_no_kind_of_stage():
     assert found == {("resumable.py", "mix"), ("table.py", "skip")}  # Of `allow` and `on_error`.
 
 
+@pytest.mark.slow
+@pytest.mark.soak_except("its.concat(p)")
 @pytest.mark.parametrize(
     "stage",
     [

@@ -35,6 +35,7 @@ def test_a_state_needs_no_picklable_functions():
     assert assert_exact(lambda: its.range(5).map(lambda x: x + lock.locked())) == 5
 
 
+@pytest.mark.slow
 def test_the_state_is_right_from_a_signal_handler_and_from_a_thread():
     states = []
 

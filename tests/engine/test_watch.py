@@ -79,6 +79,7 @@ AHEAD = {
 }
 
 
+@pytest.mark.slow_except("prefetch")
 @pytest.mark.parametrize("pipeline", AHEAD.values(), ids=AHEAD)
 def test_draws_that_are_made_ahead_are_refused(pipeline):
     random.seed(0), np.random.seed(0)
@@ -124,6 +125,8 @@ OWN = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.soak_except("callable", "lazy")
 @pytest.mark.parametrize("make", OWN.values(), ids=OWN)
 def test_a_generator_of_its_own_is_refused_and_global_seed_seeds_it(tmp_path, make):
     with pytest.raises(Exception, match=r"draws from fn.*global_seed"):
@@ -135,6 +138,7 @@ def test_a_generator_of_its_own_is_refused_and_global_seed_seeds_it(tmp_path, ma
     assert len({round(x % 1, 9) for x in head + rest}) == 40
 
 
+@pytest.mark.slow
 def test_a_generator_that_is_an_item_is_accepted_unless_the_loader_looks_ahead(tmp_path):
     def run(folder, until, source=R):
         rng = np.random.default_rng(0)

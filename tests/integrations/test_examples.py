@@ -13,6 +13,7 @@ from .jobs import EXAMPLES, run, steps
 pytestmark = pytest.mark.usefixtures("no_alarms")
 
 
+@pytest.mark.slow
 def test_a_cached_endless_pipeline_is_restarted_again_and_again(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(lambda _: run(EXAMPLES / "switch_cached.py", tmp_path)[0], "ab"))
@@ -39,6 +40,7 @@ def cifar(tmp_path):
     return EXAMPLES / "train_and_evaluate.py", tmp_path / "*.bin", tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_an_evaluator_follows_a_trainer_that_prunes(cifar):
     script, *args = cifar
     with ThreadPoolExecutor(1) as pool:
@@ -49,6 +51,7 @@ def test_an_evaluator_follows_a_trainer_that_prunes(cifar):
     assert steps(lines) == sorted(set(steps(lines)))
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_goes_on_from_a_checkpoint(cifar):
     script, *args = cifar
     run(script, "train", *args, stop_at=130)
@@ -79,12 +82,14 @@ def test_a_restored_model_is_fed_other_data(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_lanes_on_a_cluster_lose_no_token_with_a_worker(tmp_path):
     pytest.importorskip("distributed")
     lines, _ = run(EXAMPLES / "dask_cluster.py", tmp_path)
     assert lines == [f"{sum(1 + n % 9 for n in range(100_000))} tokens"]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_changed_five_times_and_branched_loses_no_record(tmp_path, no_alarms):
     changes = ["pack .* length=8", "filter .* added", "is gone", "is new", "mix .* added"]
     no_alarms += [f"restored although .*{change}" for change in changes]

@@ -85,6 +85,7 @@ def test_a_replay_in_the_loop_disturbs_neither_it_nor_the_global_generators(tmp_
     assert given == list(its.range(99).shuffle(buffer=9))[:10]
 
 
+@pytest.mark.slow_except("None-pipeline0")
 @pytest.mark.parametrize("pipeline", [its.range(11), its.range(20).filter(lambda x: x % 3)])
 @pytest.mark.parametrize("accumulate", [None, 1, 4, lambda step: 1 + step // 6])
 def test_epochs_and_accumulation(tmp_path, pipeline, accumulate):
@@ -98,6 +99,7 @@ def test_epochs_and_accumulation(tmp_path, pipeline, accumulate):
         saver.replay(len(given) + 1, "data")
 
 
+@pytest.mark.slow_except("built_for1-2")
 @pytest.mark.parametrize("accumulate", [None, 2])
 @pytest.mark.parametrize("built_for", [(0, 1), (0, 3)])
 def test_a_lone_process_replays_any_of_uneven_ranks(tmp_path, accumulate, built_for):
@@ -125,6 +127,7 @@ def test_the_shards_of_a_mix_s_sources_are_those_of_the_rank(tmp_path):
     assert replayed(reader(tmp_path, make(0, 1)), given[1], rank=1) == given[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "move",
     [
@@ -352,6 +355,7 @@ def test_nothing_is_written_to_a_cache_and_no_worker_is_started(tmp_path):
     assert files(tmp_path) == before and threads == {threading.get_ident()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", ["contents", "replay"])
 def test_hosted_lanes_with_a_mix_a_buffer_and_best_fit_packing(tmp_path, save):
     def lane(i):
@@ -414,6 +418,7 @@ def lanes(rank, world_size):
     return its.lanes(lane, 4, rank=rank, world_size=world_size).batch(2).map(as_list)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed",
     [

@@ -6,6 +6,7 @@ import os
 import signal
 
 import numpy as np
+import pytest
 
 import iterstate as its
 
@@ -50,6 +51,7 @@ def train(folder, rank, pipe, dies_at):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_every_step_of_a_killed_run_is_replayed_and_traced(tmp_path):
     places = {}
     for name in (f"{kind}-{lane}.jsonl" for kind in KINDS for lane in range(4)):

@@ -206,6 +206,7 @@ def check_composition(folder, recipe, stop, skipped):
         assert list(plain) == expected[stop:]
 
 
+@pytest.mark.slow
 @given(recipe=recipes, stop=st.integers(0, 12), skipped=st.integers(0, 6))
 def test_origins_are_the_records_of_any_composition(folder, recipe, stop, skipped):
     check_composition(folder, recipe, stop, skipped)

@@ -49,6 +49,7 @@ def signed(web, signature):
     return [f"{web.url}/{i}?Signature={signature}" for i in range(6)]
 
 
+@pytest.mark.slow_except("a list")
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_signature_is_never_stored_and_a_new_one_takes_its_place(web, source):
     def make(signature):

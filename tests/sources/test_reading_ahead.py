@@ -134,6 +134,7 @@ def epoch_on_two_ranks(lane):
     return [x for rank in (0, 1) for x in its.lanes(lane, 16, rank=rank, world_size=2)]
 
 
+@pytest.mark.soak_except("lines", "gzip", "tar", "parquet")
 @pytest.mark.parametrize("name", FORMATS)
 def test_lanes_that_divide_the_files_fetch_each_byte_once(on_s3, name):
     bucket = on_s3(name, FILES, 2 * PER_FILE if name == "tokens" else PER_FILE)  # It takes samples.
@@ -146,6 +147,9 @@ def test_lanes_that_divide_the_files_fetch_each_byte_once(on_s3, name):
     assert bucket.server.bytes_sent <= 1.1 * bucket.size
 
 
+@pytest.mark.soak_except(
+    "True-jsonl", "True-tfrecord", "False-tar", "True-parquet", "True-records", "False-tokens"
+)
 @pytest.mark.parametrize("name", INDEXED)
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_lanes_that_divide_the_blocks_fetch_each_byte_once(on_s3, name, shuffles):
@@ -159,6 +163,7 @@ def test_lanes_that_divide_the_blocks_fetch_each_byte_once(on_s3, name, shuffles
     assert len(bucket.server.requests) <= 3 * bucket.count / BLOCK
 
 
+@pytest.mark.slow_except("parquet")
 @pytest.mark.parametrize("name", INDEXED)
 def test_a_block_shuffle_takes_a_request_for_a_block_and_a_restore_goes_on(on_web, name):
     bucket = on_web(name, 4, 8 * BLOCK)
@@ -183,6 +188,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.slow_except("shuffle-jsonl")
 @pytest.mark.parametrize("name", ["jsonl", "parquet", "records", "tokens"])
 @pytest.mark.parametrize("chain", CHAINS)
 def test_remote_records_come_in_the_order_of_any_other_source(on_web, name, chain):
@@ -284,6 +290,7 @@ def test_a_fault_that_is_over_when_the_bytes_are_needed_is_no_error(on_web):
         assert bucket.numbers([first, *iterator]) == list(range(bucket.count))
 
 
+@pytest.mark.soak_except("gzip")
 @pytest.mark.parametrize("name", ["gzip", "tar", "parquet", "tokens"])
 def test_requests_that_fail_stall_or_are_cut_short_change_nothing(on_s3, monkeypatch, name):
     monkeypatch.setenv("ITERSTATE_READ_AHEAD_MIB", "2")
@@ -305,6 +312,7 @@ def test_requests_that_fail_stall_or_are_cut_short_change_nothing(on_s3, monkeyp
     assert len(spoiled) >= 4
 
 
+@pytest.mark.slow
 def test_a_restore_fetches_its_open_compressed_files_side_by_side(on_web):
     bucket = on_web("gzip", 4, 9000)
     pipeline = bucket.paths().interleave(its.read_jsonl, cycle=4)
@@ -363,6 +371,7 @@ def test_a_forked_child_reads_on_while_requests_are_in_flight(on_web):
     assert python(code, bucket.pattern).split() == ["11999", "0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_process_whose_requests_have_stalled(on_web, number):
     bucket, gate = on_web("lines"), threading.Event()

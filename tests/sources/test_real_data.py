@@ -76,6 +76,7 @@ def independent(name):
     return [{"__key__": key} | {ext: data for _, ext, data in group} for key, group in groups]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COUNTS)
 def test_each_file_has_the_known_count_and_content_and_resumes(data, name):
     elements = read(pipeline(name))

@@ -42,6 +42,7 @@ def stream(seed):
     return shuffled.shard(0, 2, block=size), blocks[::2], size
 
 
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("seed", range(28))
 def test_each_shard_has_its_blocks_however_it_is_read(seed):
     pipeline, blocks, size = stream(seed)
@@ -59,6 +60,7 @@ def test_each_shard_has_its_blocks_however_it_is_read(seed):
             assert list(restored(shard, skipped.state_dict())) == list(skipped) == expected[n:]
 
 
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("seed", [s for s in range(70) if s % 7 not in (3, 6)])
 def test_nothing_is_lost_or_repeated_at_new_world_sizes(seed):
     (pipeline, blocks, size), rng = stream(seed), random.Random(seed)

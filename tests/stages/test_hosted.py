@@ -41,6 +41,7 @@ def rows(**options):
     return its.lanes(lane, 4, **options).batch(3)
 
 
+@pytest.mark.slow
 def test_the_stream_and_its_states_are_those_of_a_run_without_workers(executor):
     with iter(rows(workers=2, executor=executor)) as hosted, iter(rows()) as local:
         assert hosted.state_dict() == local.state_dict()
@@ -51,11 +52,13 @@ def test_the_stream_and_its_states_are_those_of_a_run_without_workers(executor):
         assert count > 200 and hosted.state_dict() == local.state_dict()
 
 
+@pytest.mark.slow
 def test_a_state_from_without_workers_goes_on_in_workers(executor):
     with restored(rows(workers=2, executor=executor), state_after(rows(), 50)) as iterator:
         assert plain(list(iterator)) == plain(read(rows())[50:])
 
 
+@pytest.mark.slow_except("thread-iter")
 @pytest.mark.parametrize("wrap", [iter, its.Loader])
 def test_closing_keeps_the_whole_state(executor, wrap):
     def used(pipeline):
@@ -108,6 +111,8 @@ def test_warnings_and_log_records_reach_the_trainer(executor, caplog):
     assert caplog.text.count("skipped the element at position 5") == 1
 
 
+@pytest.mark.slow
+@pytest.mark.soak_except("thread", "process")
 def test_maps_with_workers_caches_and_epochs_work_inside_and_around(executor, tmp_path):
     def epochs(folder, inner, **options):
         def cached(i, seed):
@@ -166,6 +171,7 @@ def test_a_buffer_after_the_worker_keeps_its_form(executor, tmp_path):
         assert state_after(hosted, 70) == state_after(lines.shuffle(buffer=9, save=save), 70)
 
 
+@pytest.mark.slow_except("thread")
 @pytest.mark.filterwarnings("ignore:.*draws alike on all ranks")
 @settings(max_examples=8)
 @given(recipes, st.integers(0, 12))
@@ -281,6 +287,7 @@ def test_to_device_is_refused_in_another_process_with_the_way_out():
         read(TEN.interleave(lambda _: moved, cycle=1).prefetch(2, executor="process"))
 
 
+@pytest.mark.slow
 def test_lanes_whose_files_exceed_the_trainers_descriptors_are_restored(tmp_path):
     for number in range(128):
         lines = (f"{number}-{line}\n" for line in range(20))

@@ -50,6 +50,8 @@ def test_changes_that_come_more_often_than_long_documents_keep_the_shares():
     assert share == pytest.approx(0.3, abs=0.02)
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_many_lanes_have_the_shares_long_before_each_has_had_a_long_document():
     lanes = its.lanes(lambda _: mixed(weights={"long": 1, "short": 9}, size=size), 256)
     elements = iter(lanes)

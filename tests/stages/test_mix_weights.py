@@ -78,6 +78,7 @@ def test_in_lanes_the_start_counts_over_all_of_them(start, size):
     assert names(read(its.lanes(lambda i: its.lanes(lane, 3).shard(i, 2), 2), 24)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_lanes_in_workers_are_exact_and_take_a_change_that_they_have_read_past(executor):
     def make(start, **speed):

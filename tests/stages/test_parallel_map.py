@@ -29,6 +29,7 @@ def test_a_function_that_fails_only_on_a_whole_list_raises(on_error):
         read(TEN.map(one_at_a_time, batch_size=4, on_error=on_error))
 
 
+@pytest.mark.slow
 def test_noise_is_the_same_with_any_workers():
     with its.Loader(noisy(**PROCESSES)) as loader:
         first, head = list(loader), take(loader, 15)
@@ -40,6 +41,7 @@ def test_noise_is_the_same_with_any_workers():
             assert [list(loader), list(loader)] == [rest, third]
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.permutations([{}, {"workers": 3}, PROCESSES]), st.integers(1, 12), st.integers(0, 3))
 def test_executors_may_change_at_each_restore(speeds, count, prefetch):
@@ -68,6 +70,7 @@ def test_an_upstream_error_comes_at_its_own_position():
         next(iterator)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speed", [{"workers": 1}, {"batch_size": 9}])
 def test_an_error_that_waits_its_turn_does_not_keep_the_iterator_alive(speed):
     failing = its.range(9).map(fail_on(2)) if "workers" in speed else its.range(9)

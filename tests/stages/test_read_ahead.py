@@ -49,6 +49,7 @@ class Picks(its.Stage):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ahead", AHEAD)
 @pytest.mark.parametrize(
     ("second", "expected"), [((5, range(0, 5, 2)), [5, 7, 9]), ((5, [0, 1]), [5, 6]), (2, [5, 6])]
@@ -64,6 +65,7 @@ def test_a_reader_that_leaves_its_first_pattern_resumes():
     assert_exact(lambda: its.range(30).shuffle(buffer=4).prefetch(2).apply(Picks, requests))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "after",

@@ -11,6 +11,7 @@ from ..support import (
 from .helpers import TEN
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffer", [1, 2, 70, 300])
 def test_a_replayed_buffer_has_the_same_order_and_a_small_state(buffer):
     def make(save="replay"):

@@ -66,6 +66,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(values)
 def test_values_keep_their_types(value):
     assert plain(round_trip(value)) == plain(value)

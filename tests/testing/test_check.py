@@ -93,6 +93,7 @@ def len_and_text(word):
     return len(word), word
 
 
+@pytest.mark.slow_except("state left out")
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -143,6 +144,7 @@ def test_planted_faults_are_caught(make, message):
         check_resume(make)
 
 
+@pytest.mark.slow_except("map")
 @pytest.mark.parametrize("name", [*STAGES, *SOURCES, *JOINS])
 def test_every_built_in_stage_passes(tmp_path, name):
     leaf = ("range", 14, (), [])
@@ -156,6 +158,7 @@ class Thing:
         self.x, self.set, self.objects, self.opaque = x, {x}, np.array([x], object), object()
 
 
+@pytest.mark.slow
 def test_lambdas_endless_pipelines_and_odd_elements_pass_in_a_fresh_process():
     check_resume(
         lambda: its.range(9).shuffle().repeat().apply(Sum).map(lambda x: Thing(x)), limit=50
@@ -169,6 +172,7 @@ def test_a_function_that_cannot_be_sent_is_refused():
         check_resume(lambda: its.range(3).map(lambda x: lock.locked()))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 5)
 @given(pipelines(st.integers(0, 9).map(wrap)))
 def test_a_users_stage_passes_behind_drawn_pipelines(pipeline):
@@ -176,6 +180,7 @@ def test_a_users_stage_passes_behind_drawn_pipelines(pipeline):
     check_resume(lambda: pipeline.apply(Delay, 1), limit=12, fresh_process=False)
 
 
+@pytest.mark.slow
 @settings(max_examples=2)
 @given(pipelines())
 def test_drawn_pipelines_travel_to_a_fresh_process(pipeline):

@@ -149,6 +149,7 @@ def test_a_wrong_hook_is_named_with_its_stage(stage, hook, place):
         check(PLACES[place](its.range(15).apply(stage)))
 
 
+@pytest.mark.slow_except("AddPosition-0-alone")
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("length", [0, 15, 30, 1000])
 @pytest.mark.parametrize("stage", [AddPosition, Stateless])

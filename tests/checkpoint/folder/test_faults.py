@@ -55,6 +55,7 @@ def faulty(on_bucket, number, fault, after):
         yield calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "place", ["disk", pytest.param("s3", marks=[pytest.mark.slow, pytest.mark.soak])], indirect=True
 )
@@ -203,6 +204,7 @@ def test_a_writer_that_another_has_overtaken_gets_an_error(place):
     assert new.steps() == [1, 2]
 
 
+@pytest.mark.slow
 def test_two_racing_writers_never_make_a_mixed_checkpoint(place):
     def open_run():
         items = {"a": {}, "b": {}}
@@ -240,6 +242,7 @@ def test_a_save_makes_at_most_one_copy(tmp_path, wait, copies):
     tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_random_kills_and_damage_never_give_a_wrong_resume():
     report = python("from tests import soak; soak.main(['--kills=12', '--damages=60'])")
     assert "no wrong resume" in report and "fell back each time" in report

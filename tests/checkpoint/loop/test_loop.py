@@ -117,6 +117,7 @@ def test_a_step_may_save_or_roll_back(tmp_path):
     assert run("b", lambda saver, step: actions.pop(step, id)(saver)) == whole
 
 
+@pytest.mark.slow
 def test_every_seconds_saves_after_the_steps_at_which_the_interval_has_passed(tmp_path):
     source, times = iter(its.range(9)), {0: time.monotonic()}
     saver = its.Saver(tmp_path, {"data": source}, keep=None)

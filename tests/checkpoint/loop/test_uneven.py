@@ -99,6 +99,7 @@ def test_known_lengths_are_refused_before_the_first_step_unless_a_limit_comes_fi
     assert run(tmp_path, make, (43, 38), until=38) == [list(range(38))] * 2
 
 
+@pytest.mark.slow_except("pad-stream")
 @each(UNSIZED | {"foreign": Foreign})
 @pytest.mark.parametrize("uneven", ["pad", "drop"])
 def test_a_large_remainder_saves_and_raises_and_a_rerun_chooses(tmp_path, make, uneven):
@@ -111,6 +112,7 @@ def test_a_large_remainder_saves_and_raises_and_a_rerun_chooses(tmp_path, make, 
     assert run(tmp_path, make, (3, 6), uneven=uneven) == expected
 
 
+@pytest.mark.slow_except("3-iterator")
 @each(OURS | {"foreign": Foreign})
 @pytest.mark.parametrize("crash_at", [3, 4, 5])
 def test_padding_gives_every_element_once_across_a_restart(tmp_path, make, crash_at):

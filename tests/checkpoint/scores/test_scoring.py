@@ -70,6 +70,7 @@ def test_a_score_in_on_epoch_end_is_saved_with_the_rest_of_it(tmp_path, length, 
     assert [its.load(tmp_path, step)["log"] for step in (3, 12)] == [[0], [0, 1, 2, 3]]
 
 
+@pytest.mark.slow_except("1-2-step")
 @pytest.mark.parametrize("where", ["step", "on_epoch_end"])
 @pytest.mark.parametrize("dies_in", [2, 4, 6])
 @pytest.mark.parametrize("size", [1, 2])

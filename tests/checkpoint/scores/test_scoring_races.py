@@ -97,6 +97,7 @@ def race(folder, options, moments, kill_at):
 CALLS = 9  # The trainer makes no more than these from its commit on.
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("place", "kills"),

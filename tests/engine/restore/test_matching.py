@@ -49,6 +49,7 @@ def test_functions_decide_which_of_several_maps_was_added():
     assert "stage 3, map, was added" in warning
 
 
+@pytest.mark.slow
 def test_a_map_may_be_added_anywhere_in_a_long_chain():
     def chain(added_at):
         pipeline = SOURCE

@@ -18,6 +18,7 @@ def test_a_restore_lands_inside_a_block_that_was_read_whole(tmp_path):
         assert next(restored(pipeline, state_after(pipeline, 200))) == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rest",
     [

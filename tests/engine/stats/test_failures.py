@@ -39,6 +39,7 @@ def test_a_map_that_fails_on_everything_raises_its_first_failure(make):
         assert loader.epoch == 0
 
 
+@pytest.mark.slow_except("speed1")
 @pytest.mark.parametrize("speed", SPEEDS)
 def test_a_map_raises_after_a_thousand_failures_only_if_it_has_given_nothing(speed):
     assert read(only(its.range(1001), [999], **speed)) == [999]
@@ -47,6 +48,7 @@ def test_a_map_raises_after_a_thousand_failures_only_if_it_has_given_nothing(spe
         read(only(its.range(1001), [1000], **speed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

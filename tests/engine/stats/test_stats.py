@@ -111,6 +111,7 @@ def lane(_):
     return its.range(10).map(nap)
 
 
+@pytest.mark.slow_except("map threads")
 @pytest.mark.parametrize(
     "make",
     [
@@ -125,6 +126,8 @@ def test_time_goes_to_the_stage_that_spent_it(make):
     assert_only_map_is_slow(after_all(make()), 0.4)
 
 
+@pytest.mark.soak_except("thread", "thread pool", "process")
+@pytest.mark.slow_except("thread")
 @dask_warns
 @pytest.mark.parametrize("kind", KINDS)
 def test_workers_report_their_elements_and_time(kind):

@@ -50,6 +50,7 @@ def devices(count):
     return {"XLA_FLAGS": f"--xla_force_host_platform_device_count={count}"}
 
 
+@pytest.mark.soak
 def test_four_devices_save_while_they_train_are_killed_and_resume_on_two(jax, tmp_path):
     code = """
         import threading

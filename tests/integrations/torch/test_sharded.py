@@ -59,6 +59,7 @@ def test_each_rank_gets_its_own_buffers_and_unsharded_parameters_back(tmp_path):
     run_job("values_that_differ_by_rank", tmp_path)
 
 
+@pytest.mark.soak
 @pytest.mark.usefixtures("torch")
 def test_a_group_waits_as_long_as_the_job_does(tmp_path):
     run_job("timeouts", tmp_path, saves=False)

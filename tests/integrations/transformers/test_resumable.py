@@ -166,6 +166,7 @@ def callback(function, *events):
     return type("Callback", (transformers.TrainerCallback,), dict.fromkeys(events, function))()
 
 
+@pytest.mark.soak_except("list")
 @pytest.mark.parametrize("kind", ["list", "hub stream"])
 def test_callbacks_that_read_the_training_loader_do_not_disturb_training(train, kind):
     counts = []
@@ -181,6 +182,7 @@ def test_callbacks_that_read_the_training_loader_do_not_disturb_training(train, 
     assert set(counts) == {5}
 
 
+@pytest.mark.soak_except("epoch")
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
 def test_an_epoch_s_end_is_run_once_with_its_evaluation_and_its_random_draws(train, strategy):
     import torch
@@ -203,6 +205,7 @@ def test_an_epoch_s_end_is_run_once_with_its_evaluation_and_its_random_draws(tra
     assert evaluated == ([1, 2, 3] if strategy == "steps" else [2, 3])
 
 
+@pytest.mark.soak_except("steps")
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
 def test_a_finished_run_trains_no_further_when_it_is_run_again(train, strategy):
     options = {"max_steps": 2, "save_strategy": strategy, "lr_scheduler_type": "constant"}

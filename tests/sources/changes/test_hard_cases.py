@@ -68,6 +68,7 @@ def stopped(make, counts):
 # Files that grow
 
 
+@pytest.mark.slow_except("False-a-reader")
 @each_source
 @pytest.mark.parametrize("name", "abc")
 @pytest.mark.parametrize("adds_a_file", [False, True])
@@ -247,6 +248,7 @@ def test_slices_of_other_data_may_only_grow_at_their_ends(source, tmp_path):
 # Shards of data that grows
 
 
+@pytest.mark.slow_except("True-shuffle")
 @pytest.mark.parametrize(
     "order",
     [lambda p: p, its.Pipeline.shuffle, lambda p: p.shuffle(buffer=4), lambda p: p.batch(2)],

@@ -11,11 +11,13 @@ def check(seed, folder, workers=0):
     assert run.kind == "reader" or not run.refusals, run
 
 
+@pytest.mark.slow_except("1")
 @pytest.mark.parametrize("seed", [*range(30), 494])
 def test_no_record_is_lost_or_repeated_as_files_come_and_go(tmp_path, seed):
     check(seed, tmp_path)
 
 
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("seed", range(20))
 def test_the_same_holds_under_block_shuffles_and_block_shards(tmp_path, seed):
     run = BlockRun(seed, tmp_path)

@@ -90,6 +90,7 @@ def test_a_cached_copy_that_was_cut_off_is_not_read(store, tmp_path):
     assert_threads_read_it(f"simplecache::{url}/f", options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stall", "hang"])
 def test_a_request_that_stalls_is_tried_again(store, fault, monkeypatch):
     url, options, server, write = store

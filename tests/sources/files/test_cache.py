@@ -171,6 +171,7 @@ def read_whole(url):
     return read(its.read_lines(url))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use",
     [
@@ -223,6 +224,7 @@ def test_a_restart_with_other_edges_fetches_nothing(site, folder, start):
     assert len(entries(folder)) == 2
 
 
+@pytest.mark.slow
 def test_four_processes_fetch_each_byte_once(site, start):
     assert_finish(start(4), site)
     assert site.bytes_sent == len(CONTENT)
@@ -250,6 +252,7 @@ def test_ranks_with_caches_of_their_own_fetch_little_more_than_their_blocks(site
     assert site.bytes_sent <= 1.05 * 100 * 100_000
 
 
+@pytest.mark.slow
 def test_scattered_records_cost_little(site, folder):
     with opened(f"{site.url}/a", folder) as file:
         for at in range(1000, 5 * MB, 100_000):
@@ -400,6 +403,7 @@ def test_damage_is_mended(damage, site, folder):
             assert bool(site.bytes_sent) == is_fetched
 
 
+@pytest.mark.slow
 def test_damage_while_threads_read_changes_nothing(site, folder, monkeypatch):
     monkeypatch.setattr(cache_folder, "PAUSE_SECONDS", 0)
     draw = random.Random(2)
@@ -423,6 +427,7 @@ def test_an_entry_under_the_name_of_another_is_not_served(web, folder):
         shutil.copy(*entries(folder))
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_a_usable_cache(site, folder, start):
     for requests in 3, 12:
         site.forget()
@@ -434,6 +439,7 @@ def test_a_killed_process_leaves_a_usable_cache(site, folder, start):
     assert not cache_folder.cache_folder(CacheSettings(str(folder), None)).stalled
 
 
+@pytest.mark.slow
 def test_a_stopped_process_does_not_hang_others(site, folder, start, monkeypatch):
     monkeypatch.setattr(cache_folder, "LOCK_SECONDS", 0.1)
     stopped = threading.Event()
@@ -519,6 +525,7 @@ def test_a_file_in_place_of_the_folder_only_stops_caching(site, put, caplog):
 # The limit
 
 
+@pytest.mark.slow
 def test_processes_together_keep_to_the_limit(site, folder, start):
     children, peak = start(3, limit=3 * MB), 0
     while any(child.poll() is None for child in children):

@@ -51,6 +51,7 @@ def test_compression_is_recognised_whatever_the_name_and_empty_files_are_passed(
     assert_exact(lambda: reader(paths))
 
 
+@pytest.mark.slow_except("lines-compress0")
 @pytest.mark.parametrize("compress", [gzip.compress, checked_zstd])
 def test_a_cut_or_damaged_compressed_file_is_an_error(form, put, compress, caplog):
     reader, sample = form

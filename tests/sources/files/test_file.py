@@ -55,6 +55,7 @@ def test_an_object_that_is_replaced_while_it_is_read_is_an_error(s3, monkeypatch
         its.read_lines(f"{url}/none", storage_options=options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", ["read_lines", "read_jsonl", "read_csv"])
 def test_ctrl_c_is_not_swallowed_in_any_call_that_reading_a_file_makes(tmp_path, reader):
     (tmp_path / "numbers").write_text("1\n2\n3\n")

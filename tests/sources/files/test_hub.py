@@ -84,6 +84,7 @@ def test_what_is_missing_is_named(cloud, rest):
         its.files(url + rest, storage_options=options)
 
 
+@pytest.mark.soak_except("/resolve/-hub")
 @pytest.mark.parametrize("part", ["/revision/", "/tree/", "/resolve/"])
 def test_the_rate_limit_is_waited_out(cloud, caplog, part):
     hub, url, options = cloud

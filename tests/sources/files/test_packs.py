@@ -3,6 +3,8 @@
 import os
 import random
 
+import pytest
+
 from iterstate.sources.files import packs
 
 from ...support import flip, on_ranks
@@ -28,6 +30,7 @@ def test_the_latest_items_outlast_merges_and_old_ones_free_their_space(tmp_path)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 3 * 100 * len(ids)
 
 
+@pytest.mark.slow
 def test_one_item_is_found_in_a_large_pack(tmp_path):
     packs.add_items(str(tmp_path), {2 * n: (b"%d" % n, b"") for n in range(1, 20_000)}, False)
     for n in 1, 777, 19_999:

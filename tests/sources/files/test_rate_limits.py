@@ -35,6 +35,8 @@ def test_the_pause_is_read_from_the_headers(headers, seconds):
     assert rate_limits.requested_pause(headers) == seconds
 
 
+@pytest.mark.slow
+@pytest.mark.soak_except("http-429", "s3-503")
 @pytest.mark.parametrize("status", [429, 503])
 def test_threads_wait_together_with_one_log_line(store, status, caplog, monkeypatch):
     def refuse(request):

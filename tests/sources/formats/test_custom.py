@@ -29,6 +29,7 @@ def test_the_parser_gets_the_unpacked_content_of_each_file(put, pack):
     assert read(its.read_files(paths, lambda file: [file.name])) == list(map(str, paths))
 
 
+@pytest.mark.slow_except("bytes")
 @packings
 def test_numpy_and_zipfile_can_seek_in_the_file(put, pack):
     def members(file):

@@ -54,6 +54,7 @@ def test_an_index_is_built_once_and_again_when_its_file_changes(put, cache, buil
     assert sorted(one.suffix for one in cache.rglob("*.*")) == [".index", ".pack"]
 
 
+@pytest.mark.slow_except("3-pack")
 @pytest.mark.parametrize(("count", "suffix"), [(3, "pack"), (11_000, "index")])
 def test_an_index_with_any_damage_is_rebuilt(put, tmp_path, builds, count, suffix):
     path, folder = put(numbers(count)), tmp_path / "indexes"
@@ -112,6 +113,7 @@ def test_readers_share_half_of_the_descriptors(put, tmp_path, descriptor_limit):
     assert sorted(found) == list(range(1200)) and descriptors() <= before
 
 
+@pytest.mark.slow
 def test_many_indexes_take_few_inodes_and_a_start_opens_no_data(put, tmp_path, cache, monkeypatch):
     monkeypatch.setattr(catalog, "SETTLING_SECONDS", (0, 0))
     paths = [put(f"{n}\n", f"many/{n % 50}/{n}") for n in range(3000)]

@@ -31,6 +31,7 @@ def sample(kind, n):
     return reader, elements, write(elements)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_records_are_counted_shuffled_skipped_and_resumed(put, kind):
     reader, elements, content = sample(kind, 3000 if kind != "webdataset" else 200)

@@ -110,6 +110,7 @@ def test_many_pages_of_lines_go_through_a_buffer_as_their_values_do(put, monkeyp
         assert outcome(reader.shuffle(buffer=4)) == outcome(parsed.shuffle(buffer=4))
 
 
+@pytest.mark.slow
 @given(st.randoms(use_true_random=True))
 def test_a_buffer_takes_just_the_json_lines_that_a_plain_read_takes(rng):
     whole = '{"a": [1, -2.5e+3, true, null], "b\\u00e9\\n": {"c": "\\ud83d\\ude00 é"}}'.encode()

@@ -38,6 +38,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("binary") / "data"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 @given(st.data())
 def test_mangled_files_give_an_error_or_a_right_result(scratch, name, data):
@@ -61,6 +62,7 @@ def test_mangled_files_give_an_error_or_a_right_result(scratch, name, data):
         assert_exact(lambda: reader(scratch, on_error="skip"))
 
 
+@pytest.mark.slow_except("lines-0")
 @pytest.mark.parametrize("pack", PACKINGS[:3], ids=range(3))
 def test_large_files_resume_anywhere(form, put, pack):
     reader, sample = form
@@ -71,6 +73,8 @@ def test_large_files_resume_anywhere(form, put, pack):
     assert_exact(lambda: reader(path), every=997, window=1200)
 
 
+@pytest.mark.soak_except("lines", "jsonl", "parquet", "webdataset", "records")
+@pytest.mark.slow_except("parquet")
 def test_a_restore_seeks_and_memory_stays_small(form, put, monkeypatch):
     reader, sample = form
     count = 4000 if reader is its.read_webdataset else 120_000

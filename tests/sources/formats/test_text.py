@@ -64,6 +64,7 @@ def test_a_wrong_or_unusable_encoding_is_an_error(put):
             its.read_lines(put(""), encoding=encoding)
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.sampled_from([*(bytes([b]) for b in b'a1,;"\n\n\r\0\xff[]{} '), b"\xff\xfe", b"sep="]),

@@ -33,6 +33,7 @@ def folder(request, tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_documents_and_windows_resume_exactly(folder):
     assert lists(read(its.read_tokens(folder))) == DOCS
     shuffled = lists(read(its.read_tokens(folder).shuffle()))

@@ -38,6 +38,8 @@ def kill_workers(elements):
     wait_for(lambda: not any(map(alive, pids)))
 
 
+@pytest.mark.slow
+@pytest.mark.soak_except("process")
 @pytest.mark.parametrize("kind", ["process", DASK])
 def test_the_state_is_taken_and_the_stream_goes_on_when_every_worker_is_gone(kind):
     whole = numbers(read(tagged(), 30_000))
@@ -51,6 +53,7 @@ def test_the_state_is_taken_and_the_stream_goes_on_when_every_worker_is_gone(kin
     assert [next(half)[0] for _ in range(9) for half in halves] == whole[1001:1019]
 
 
+@pytest.mark.slow
 def test_a_state_without_its_workers_takes_a_change_only_after_it_has_been_loaded():
     with iter(tagged(size=30_000, workers=1, executor="process")) as iterator:
         kill_workers(take(iterator, 40))
@@ -63,6 +66,8 @@ def test_a_state_without_its_workers_takes_a_change_only_after_it_has_been_loade
         assert restored(changed, state, allow={"mix"}).position == 40
 
 
+@pytest.mark.slow
+@pytest.mark.soak_except("process")
 @pytest.mark.parametrize("kind", ["process", DASK])
 def test_an_element_that_kills_three_workers_is_an_error_at_its_position(kind, tmp_path):
     def poison(x):
@@ -85,6 +90,8 @@ def test_an_element_that_kills_three_workers_is_an_error_at_its_position(kind, t
     assert len(list(tmp_path.iterdir())) in (3, 4)  # One more may go to find the position.
 
 
+@pytest.mark.soak_except("thread", "process", "process pool")
+@pytest.mark.slow_except("thread")
 @pytest.mark.parametrize("kind", ["thread", *IN_OTHER_PROCESSES])
 def test_a_background_save_completes_while_a_source_is_stalled(kind, tmp_path, monkeypatch):
     # The elements that are read below must not share a chunk with the one that stalls.
@@ -127,6 +134,7 @@ def test_a_frozen_worker_holds_up_the_state_only_briefly(monkeypatch):
     assert numbers(head + rest) == numbers(read(tagged(), 100))
 
 
+@pytest.mark.slow
 def test_a_source_that_gives_less_the_second_time_is_refused():
     def rows(keep, **options):
         kept = its.range(10**5).map(str).shuffle(buffer=30_000).filter(keep)
@@ -153,6 +161,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_process_group_saves_and_kill_9_leaves_nothing(tmp_path):
     with spawn(JOB, tmp_path, 250) as job:
         rows = [json.loads(job.stdout.readline()) for _ in range(250)]
@@ -171,6 +180,7 @@ def test_sigterm_to_the_process_group_saves_and_kill_9_leaves_nothing(tmp_path):
     assert [x for x, _ in rows] == read(expected, 500)
 
 
+@pytest.mark.slow
 def test_a_forked_child_and_its_parent_both_read_on():
     python("""
         def lanes(**options):

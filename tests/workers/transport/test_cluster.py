@@ -113,6 +113,7 @@ def test_a_maps_element_that_kills_workers_is_an_error_and_one_death_is_not(clie
             next(iterator)
 
 
+@pytest.mark.soak
 @slow
 def test_workers_join_and_leave_and_the_scheduler_is_lost(request):
     with dask_client(0) as client, iter(lanes(workers=4, executor=client)) as iterator:
@@ -172,6 +173,7 @@ def worker_pids(client):
     return list(client.run(os.getpid).values())
 
 
+@pytest.mark.soak_except("map")
 @slow
 @pytest.mark.parametrize("kind", ["lanes", "map"])
 def test_work_leaves_a_paused_worker_frees_its_memory_and_comes_back(client, kind):

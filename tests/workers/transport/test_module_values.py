@@ -90,6 +90,7 @@ def test_what_a_function_sets_up_by_itself_is_left_to_each_process(own):
     assert read(its.range(4).map(own.lazily, workers=1, executor="process")) == [0, 1, 2, 3]
 
 
+@pytest.mark.soak_except("process pool")
 @pytest.mark.parametrize("kind", ["process pool", DASK])
 def test_another_worker_refuses_a_changed_constant_and_nothing_else(own, kind):
     own.lazily(0)

@@ -55,6 +55,7 @@ def test_what_cannot_travel_is_named():
         read(its.range(3).map(lambda x: threading.Lock(), workers=1, executor="process"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ['"process"', "ProcessPoolExecutor(1, get_context('spawn'))"])
 def test_a_submodule_that_is_named_only_in_a_comprehension_reaches_the_worker(executor):
     printed = python(f"""

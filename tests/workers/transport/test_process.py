@@ -34,6 +34,7 @@ def test_a_worker_that_dies_is_replaced(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_an_element_that_kills_three_workers_is_an_error():
     iterator = iter(
         its.range(300).map(lambda x: os._exit(7) if x == 200 else x, on_error="skip", **PROCESSES)
@@ -46,6 +47,7 @@ def test_an_element_that_kills_three_workers_is_an_error():
     iterator.close()
 
 
+@pytest.mark.slow
 def test_workers_outlive_a_sigterm_until_the_job_has_saved(tmp_path):
     with spawn(JOB, tmp_path, 25) as job:
         rows = [json.loads(job.stdout.readline()) for _ in range(25)]
@@ -61,6 +63,7 @@ def test_workers_outlive_a_sigterm_until_the_job_has_saved(tmp_path):
     assert [x for x, _ in rows] == read(its.range(60).shuffle())
 
 
+@pytest.mark.slow
 def test_kill_9_leaves_no_worker_and_no_shared_memory(tmp_path):
     with spawn(JOB, tmp_path, 25) as job:
         pids = [json.loads(job.stdout.readline()) for _ in range(25)][-1][1]

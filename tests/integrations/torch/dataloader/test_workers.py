@@ -65,6 +65,7 @@ def test_a_dead_worker_s_batch_is_made_again_but_not_forever(tmp_path, pins):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_lambdas_and_an_unguarded_script_work_where_fork_is_not_the_default(tmp_path):
     (script := tmp_path / "script.py").write_text("""if True:
         import dataclasses, multiprocessing

@@ -266,3 +266,11 @@ def test_no_row_is_made_across_row_groups_files_and_passes(tmp_path, monkeypatch
     table = its.concat(table, table).shuffle() if indexed else its.concat(table, table)
     table = table.repeat(3).shard(0, 2, block=400).skip(100).shard(1, 2).take(500)
     assert [len(batch["x"]) for batch in table.batch(250, pad=0)] == [250, 250]
+
+
+def test_times_with_a_zone_do_not_go_with_times_without(tmp_path):
+    for name, zone in {"a": "Europe/Berlin", "b": "UTC", "c": None}.items():
+        write(tmp_path / f"{name}.parquet", {"at": pa.array([0], pa.timestamp("us", zone))})
+    assert len(read(tmp_path / "[ab].parquet", True)) == 2
+    with pytest.raises(its.DataError, match=r"c\.parquet.*but datetime64\[us\] in UTC"):
+        read(tmp_path / "*.parquet", True)

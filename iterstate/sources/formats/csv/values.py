@@ -10,7 +10,8 @@ import numpy as np
 
 from ....errors import quoted
 
-_INTEGER = re.compile(r"([-+]?)0*([0-9]{1,20})")
+# pandas writes 1.0 in a column of integers that has gaps. More zeros may be thousands, as in 1.000.
+_INTEGER = re.compile(r"([-+]?)0*([0-9]{1,20})(?:\.0)?")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _BOOLS = {"true": True, "1": True, "false": False, "0": False}
 # The least number that each dtype rounds to infinity.

@@ -132,7 +132,7 @@ def type_name(kind: Any) -> str:
     """Name what a type gives. Types that differ only in how they are stored have one name."""
     kind = _plain(kind)
     if (dtype := _dtype_of(kind)) is not None:
-        return str(dtype)
+        return str(dtype) + " in UTC" * bool(getattr(kind, "tz", None))
     if _class_of(kind) == "StructType":
         return f"struct<{', '.join(sorted(f'{one.name}: {type_name(one.type)}' for one in kind))}>"
     if _class_of(kind) == "MapType":

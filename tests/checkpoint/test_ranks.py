@@ -86,6 +86,7 @@ def test_lanes_with_a_changed_mix_give_each_element_once(n, chain):
     assert sorted(elements) == [(name, x) for name in "ab" for x in range(n * 12)]
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 5)
 @given(st.lists(st.integers(0, 6), min_size=12, max_size=12), hops)
 def test_lanes_that_end_give_each_element_once(lengths, chain):
@@ -175,6 +176,7 @@ def test_equal_shards_take_equal_steps():
     ]
 
 
+@pytest.mark.slow
 def test_gathered_gives_every_rank_the_joined_state():
     def save(group):
         iterator = iter(its.range(9).shuffle(buffer=2).skip(0).map(lambda x: x + group.rank))

@@ -55,6 +55,7 @@ def test_it_names_the_planted_stage(profile, name, stage, function, behavior, ad
     assert sys.getswitchinterval() == interval and not our_threads()
 
 
+@pytest.mark.slow
 def test_the_table_is_plain_text_in_an_ascii_locale():
     code = "import sys; from iterstate.cli import main; sys.exit(main(sys.argv[1:]))"
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

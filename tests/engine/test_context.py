@@ -87,6 +87,7 @@ def test_closing_while_work_is_submitted_ends_cleanly():
     wait_for(lambda: not our_threads())
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_threads_start_leaves_none_after_close():
     python("""
         import random, threading

@@ -34,6 +34,7 @@ def test_a_small_buffer_draws_evenly_from_what_it_holds():
     assert_uniform(orders, 27)
 
 
+@pytest.mark.slow_except("4097")
 @pytest.mark.parametrize("n", [4097, 5000, 2**13, 2**16 + 1, 100_003])
 def test_the_network_permutes_evenly(n):
     order = draws.Permutation((1, 2), n)[np.arange(n)]

@@ -246,6 +246,7 @@ def test_a_stage_need_not_call_the_constructor_of_its_base():
     check_running_total(RunningTotal)
 
 
+@pytest.mark.slow_except("attribute-node")
 @pytest.mark.parametrize("name", ["node", "plan", "rng", "position", "context", "skip"])
 @pytest.mark.parametrize(
     "form", ["attribute", "class attribute", "method", "property", "static method"]

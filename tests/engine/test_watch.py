@@ -106,6 +106,7 @@ def test_a_function_is_not_blamed_for_the_draws_of_another_thread():
         thread.join()
 
 
+@pytest.mark.slow
 def test_a_function_that_seeds_for_each_input_is_accepted():
     rng = random.Random()
     for pipeline in (

@@ -59,6 +59,7 @@ def test_a_killed_trainer_goes_on_from_a_checkpoint(cifar):
     assert 1 < rest[0] <= 131 and rest == list(range(rest[0], 201))
 
 
+@pytest.mark.slow
 def test_a_file_that_is_rewritten_under_the_trainer_is_an_error(cifar, tmp_path):
     script, *args = cifar
     code = (

@@ -262,6 +262,7 @@ def test_pruned_and_damaged_checkpoints_are_read_past(tmp_path):
     assert replayed(reader(tmp_path), given) == given
 
 
+@pytest.mark.slow
 def test_a_folder_that_a_job_is_writing_and_pruning():
     folder, given = "memory://replay/live", {}
     job = threading.Thread(
@@ -375,6 +376,7 @@ def test_hosted_lanes_with_a_mix_a_buffer_and_best_fit_packing(tmp_path, save):
         assert records(saver, step, rank=1) == list(numbers)
 
 
+@pytest.mark.slow
 def test_a_rank_does_not_answer_for_another_whose_pipeline_may_differ_unseen(tmp_path):
     def job(group):
         data = iter(its.range(9).map(lambda x: (group.rank, x)))

@@ -358,6 +358,7 @@ def test_closing_drops_the_requests_that_have_not_begun(on_web):
     assert len(bucket.server.requests) <= 64
 
 
+@pytest.mark.slow
 def test_a_forked_child_reads_on_while_requests_are_in_flight(on_web):
     bucket = on_web("lines", 4, 3000)
     code = """

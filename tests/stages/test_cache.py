@@ -108,6 +108,7 @@ def test_an_endless_upstream_warns():
         assert read(its.range(3).filter(bool).repeat().cache(), 5) == [1, 2, 1, 2, 1]
 
 
+@pytest.mark.slow
 def test_a_cache_survives_two_processes_that_are_killed_while_they_fill_it(tmp_path):
     code = """
         calls = []

@@ -156,6 +156,7 @@ def test_a_value_that_changes_between_epochs_reaches_the_workers(executor):
         assert list(loader) == [8] * 8
 
 
+@pytest.mark.slow_except("thread")
 def test_a_later_shard_has_only_its_own_elements_made(executor):
     pipeline = its.range(40).map(fail_on(7)).prefetch(4, executor=executor).shard(2, 3)
     with iter(pipeline) as iterator:
@@ -163,6 +164,7 @@ def test_a_later_shard_has_only_its_own_elements_made(executor):
         assert head + list(restored(pipeline, iterator.state_dict())) == list(range(2, 40, 3))
 
 
+@pytest.mark.slow_except("thread")
 def test_a_buffer_after_the_worker_keeps_its_form(executor, tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(99)))
     lines = its.read_jsonl(tmp_path / "a.jsonl")
@@ -247,6 +249,7 @@ def test_classes_of_a_notebook_travel_in_elements_and_buffers():
     assert read(pipeline.prefetch(50, executor="process")) == read(pipeline)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_pickled_is_an_error_at_its_position_with_the_way_out():
     lock = threading.Lock()
     with pytest.raises(TypeError, match='cannot be sent to a worker.*Use executor="thread"'):

@@ -10,6 +10,7 @@ from ..support import (
 from .helpers import TEN
 
 
+@pytest.mark.slow
 def test_an_endless_supply_of_empty_inputs_is_an_error():
     with pytest.raises(its.DataError, match="in a row empty"):
         read(TEN.repeat().interleave(lambda _: TEN.take(0), cycle=2))

@@ -59,6 +59,7 @@ def test_many_lanes_have_the_shares_long_before_each_has_had_a_long_document():
         assert long_share(elements) == pytest.approx(0.1, abs=0.04)
 
 
+@pytest.mark.slow
 def test_a_short_mix_that_is_repeated_has_the_shares():
     sources = {name: its.from_sequence([(name, n)]) for name, n in [("long", 100), ("short", 10)]}
     short = its.mix({name: source.repeat() for name, source in sources.items()}, size=size).take(6)
@@ -162,6 +163,7 @@ def test_a_bad_size_is_named_with_its_source(bad):
         read(its.mix({"web": its.range(3)}, size=lambda _: bad))
 
 
+@pytest.mark.slow
 def test_an_endless_source_of_empty_elements_is_an_error():
     sources = {"empty": its.from_sequence([""]).repeat(), "full": its.from_sequence("a").repeat()}
     with pytest.raises(ValueError, match="had size 0.*empty"):

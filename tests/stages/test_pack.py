@@ -98,6 +98,7 @@ def test_it_is_exact_at_every_position(lookahead, too_long):
     assert_exact(lambda: dicts.pack(16, split=False, lookahead=lookahead, too_long=too_long))
 
 
+@pytest.mark.slow_except("threads")
 @pytest.mark.parametrize("speed", [{"workers": 2}, PROCESSES], ids=["threads", "processes"])
 def test_a_state_from_workers_that_read_ahead_is_that_of_the_last_row(speed):
     def lane(i):

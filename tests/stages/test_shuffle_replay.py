@@ -22,6 +22,7 @@ def test_a_replayed_buffer_has_the_same_order_and_a_small_state(buffer):
     assert len(state_after(make(), 900)["iterstate"]) < 600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffer", [2, 3])
 def test_a_replay_keeps_an_element_that_came_just_before_an_upstream_snapshot(buffer):
     assert_exact(lambda: its.range(400).shuffle(buffer=buffer, save="replay"), window=5)

@@ -232,6 +232,7 @@ def test_two_racing_writers_never_make_a_mixed_checkpoint(place):
     assert set(found) == {True, "x", "y"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wait", "copies"), [(True, 0), (False, 1)])
 def test_a_save_makes_at_most_one_copy(tmp_path, wait, copies):
     weights = np.ones(200 << 20, np.uint8)

@@ -22,6 +22,7 @@ def test_the_loop_saves_at_its_interval_and_at_the_end(tmp_path):
     assert ([x for _, x in log], saver.steps()) == (read(DATA), [3, 6, 7, 8, 9, 10])
 
 
+@pytest.mark.slow_except("9-pipeline0")
 @pytest.mark.parametrize("pipeline", [DATA, DATA.filter(lambda _: True)])
 @pytest.mark.parametrize("stop_at", [9, 10, 11, 20])
 def test_an_epoch_s_end_is_neither_lost_nor_repeated(tmp_path, pipeline, stop_at):

@@ -11,6 +11,7 @@ from ..helpers import job
 SEVEN = its.range(7)
 
 
+@pytest.mark.slow_except("1-pipeline0")
 @pytest.mark.parametrize("pipeline", [SEVEN, SEVEN.filter(lambda _: True).prefetch(2)])
 @pytest.mark.parametrize("stop_at", [1, 2, 3, 4, 6])
 def test_a_step_gets_a_list_that_never_crosses_an_epoch_s_end(tmp_path, pipeline, stop_at):

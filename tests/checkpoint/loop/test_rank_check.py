@@ -118,6 +118,7 @@ def test_replicated_says_that_they_are_meant_to(tmp_path):
     assert run(tmp_path, lambda _: DATA, replicated=["data"]) == [[0, 1]] * 2
 
 
+@pytest.mark.slow_except("seed after")
 @pytest.mark.parametrize("make", SOUND.values(), ids=SOUND)
 def test_sound_pipelines_pass_at_the_start_and_at_a_rerun(tmp_path, make):
     for until in (2, 4):

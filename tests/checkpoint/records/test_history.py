@@ -135,6 +135,7 @@ def test_the_table_of_a_refusal_reaches_every_rank(tmp_path):
     assert str(own).endswith(f"afresh.\n\n{own.comparison}") and str(other) == f"on rank 1: {own}"
 
 
+@pytest.mark.slow
 def test_the_history_is_bounded_and_says_what_it_omits():
     log, texts = History([], 1), [f'"{n}.txt" {"x" * 9999}' for n in range(50)]
     for log.step in range(30):

@@ -161,6 +161,7 @@ def test_ranks_score_together_with_a_background_save_under_way(tmp_path):
     assert on_ranks(2, job) == [(2, [2, 6])] * 2
 
 
+@pytest.mark.slow
 def test_a_score_survives_a_kill_and_the_rerun_repeats_its_step(tmp_path):
     code = """
         data, log = iter(its.range(9)), []

@@ -310,6 +310,7 @@ def test_a_file_that_is_edited_while_it_runs_is_not_believed():
     assert identify(define("fn = lambda x: x > 2")).difference(identify(fn)).is_edit
 
 
+@pytest.mark.slow
 def test_an_identity_is_the_same_in_every_process():
     code = """
         from iterstate.engine.functions import identify

@@ -44,6 +44,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow_except("plain")
 @pytest.mark.parametrize("make", SHAPES.values(), ids=SHAPES)
 def test_they_count_what_was_delivered_across_restores_and_epochs(make):
     state, given = its.Loader(make()).state_dict(), Counter()

@@ -16,6 +16,7 @@ def skipped(iterator):
     return [row["skipped"] for row in iterator.stats() if "skipped" in row]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -364,6 +364,7 @@ def test_the_length_of_a_loader_is_that_of_its_present_epoch(folder, order, gone
 # Zips
 
 
+@pytest.mark.slow_except("0-False")
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("name", "0bz")
 def test_a_file_that_both_sides_of_a_shuffled_zip_gain_joins_them(tmp_path, indexed, name):

@@ -216,6 +216,7 @@ def test_it_is_no_part_of_the_key_of_the_cache_stage(web, folder, tmp_path):
 # What is fetched
 
 
+@pytest.mark.slow
 def test_a_restart_with_other_edges_fetches_nothing(site, folder, start):
     assert read_all(f"{site.url}/a", folder, step=8 * MB - 1) == CONTENT
     site.forget()
@@ -230,6 +231,7 @@ def test_four_processes_fetch_each_byte_once(site, start):
     assert site.bytes_sent == len(CONTENT)
 
 
+@pytest.mark.slow
 def test_64_threads_look_the_version_up_once(site, folder):
     draw = random.Random(1)
     ranges = [(draw.randrange(9 * MB), draw.choice([100, 5000, MB])) for _ in range(200)]
@@ -483,6 +485,7 @@ def test_a_forked_child_keeps_no_lock(folder):
     assert python(code, folder).strip() == "range(5, 9)"
 
 
+@pytest.mark.slow
 def test_writes_that_the_kernel_refuses_only_stop_caching(site, folder):
     code = """
         import hashlib, logging, resource
@@ -536,6 +539,7 @@ def test_processes_together_keep_to_the_limit(site, folder, start):
     assert 0 < peak <= 3 * MB + 3 * 8 * 310_000
 
 
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("limit", [0, 1, 70_000, 400_000, 3 * MB])
 def test_one_reader_never_passes_the_limit(limit, site, folder):
     draw = random.Random(limit)

@@ -44,6 +44,7 @@ def test_listed_versions_are_those_of_reads_on_sftp(sftp, put):
     assert len(sftp.connections) == 1
 
 
+@pytest.mark.slow_except("{00..63}/f-HEAD")
 @pytest.mark.parametrize(
     ("pattern", "method"), [("{00..63}/f", "HEAD"), ("*/f", "GET"), ("{00..63}/*", "GET")]
 )

@@ -160,6 +160,7 @@ def test_entries_come_from_the_index_and_lie_inside_the_file(put, cache):
     assert files.entries(0, np.array([0]))[0, 1] <= 2
 
 
+@pytest.mark.slow
 def test_building_takes_little_memory(put):
     path = put((b'"' + b"x" * 200 + b'"\n') * 60_000)
     jsonl(put("1\n", "small"))
@@ -198,6 +199,7 @@ def test_a_builder_that_is_killed_leaves_nothing_in_the_way(put, cache):
     assert len(jsonl(path, on_error="skip")) == 50_001 and not list(cache.rglob("*.tmp"))
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_and_not_in_a_pipe(put):
     code = "import sys, iterstate; iterstate.read_lines(sys.argv[1], indexed=True)"
     ours, theirs = pty.openpty()

@@ -58,6 +58,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow_except("plain objects")
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_disk_cache_is_shared_by_equal_data_and_no_other(name, tmp_path):
     def first(x, label):

@@ -169,6 +169,7 @@ def test_lanes_give_the_same_documents_in_workers(tmp_path, executor, request):
         assert lists(iterator) == expected[7:]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="descriptors cannot be counted")
 def test_lanes_that_shuffle_a_thousand_files_hold_few_descriptors(tmp_path):
     docs = documents(1000)
@@ -249,6 +250,7 @@ def windows(folder):
     return its.read_tokens(folder, length=10, dtype="u2").map(np.ndarray.tolist)
 
 
+@pytest.mark.slow
 def test_a_restore_names_any_one_of_many_files_that_was_rewritten(tmp_path):
     for number in range(40):
         write(tmp_path, number, 100 * number)

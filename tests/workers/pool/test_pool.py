@@ -17,6 +17,7 @@ from ...support import (
 )
 
 
+@pytest.mark.slow
 def test_one_pool_serves_all_epochs_and_lanes_and_ends_with_its_loader():
     loader = its.Loader(
         its.lanes(lambda _: its.range(20).map(lambda _: os.getpid(), **PROCESSES), 3)

@@ -73,6 +73,7 @@ def both_ways(fn, executor):
     )
 
 
+@pytest.mark.slow
 def test_a_process_computes_with_the_values_that_the_script_has_set(own):
     own.LIMIT, own.Config.scale, own.OPTIONS["step"], own.config.shift = 13, 2, 3, 1000
     for pipeline in both_ways(lambda x: own.clip(x), "process"):
@@ -90,6 +91,7 @@ def test_what_a_function_sets_up_by_itself_is_left_to_each_process(own):
     assert read(its.range(4).map(own.lazily, workers=1, executor="process")) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.soak_except("process pool")
 @pytest.mark.parametrize("kind", ["process pool", DASK])
 def test_another_worker_refuses_a_changed_constant_and_nothing_else(own, kind):

@@ -35,6 +35,7 @@ class OddError(Exception):
         self.filename = "a.jpg"
 
 
+@pytest.mark.slow
 def test_errors_in_a_process_keep_their_type_and_say_where():
     def fail(x):
         raise (OddError(1, 2) if x else FileNotFoundError(2, "gone", "a.jpg"))

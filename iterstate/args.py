@@ -3,6 +3,7 @@
 Each takes the argument's name, for the message, and returns the checked value.
 """
 
+import math
 import numbers
 import operator
 from collections.abc import Iterable
@@ -23,6 +24,17 @@ def whole(name: str, value: Any, least: int | None = 0) -> int:
 
 def whole_or_none(name: str, value: Any, least: int | None = 0) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def amount(name: str, value: Any) -> float:
+    """Return `value` as a finite number of at least 0, which is an int if it is whole."""
+    if hasattr(value, "__index__") and not isinstance(value, bool):
+        return whole(name, value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= (number := float(value)) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {value}")
+    return int(number) if number.is_integer() else number
 
 
 def seconds(name: str, value: float | None) -> float | None:

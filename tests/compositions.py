@@ -138,6 +138,23 @@ def block_shuffle(p, n):
     return p.shuffle(block=n + 1, window=n, seed=n, reshuffle=True)
 
 
+def sampled(p, n):
+    if not p._recipe.indexed or not len(p):
+        return full_shuffle(p, n)
+    is_fixed = not p._recipe.varies_by_epoch
+    return p.sample(4 * n, weights=(np.arange(len(p)) + 1) % 3 if is_fixed else None, seed=n)
+
+
+def repeated_in_part(p, n):
+    """The take gives any pipeline a known length."""
+    return led_by_zero(p).repeat().take(7).repeat(n / 2)
+
+
+def up_to_size(xs, n):
+    totals = accumulate((value(x) % 3 for x in xs), initial=0)
+    return [x for x, before in zip(xs, totals, strict=False) if before < n]
+
+
 # For each stage: how to add it, and its model on a list. A random one has no model.
 # `fast` holds speed settings for a map.
 STAGES = {
@@ -160,6 +177,15 @@ STAGES = {
         lambda xs, n: [y for x in xs for y in spread(x)],
     ),
     "take": (lambda p, n, _: p.take(3 * n), lambda xs, n: xs[: 3 * n]),
+    "sized take": (
+        lambda p, n, _: p.take(2.5 * n, size=lambda x: value(x) % 3),
+        lambda xs, n: up_to_size(xs, 2.5 * n),
+    ),
+    "partial repeat": (
+        lambda p, n, _: repeated_in_part(p, n),
+        lambda xs, n: (([wrap(0), *xs] * 7)[:7] * 3)[: 7 * n // 2],
+    ),
+    "sample for a shuffle": (lambda p, n, _: sampled(p, n), None),
     "skip": (lambda p, n, _: p.skip(n), lambda xs, n: xs[n:]),
     "repeat": (lambda p, n, _: p.repeat(n % 4), lambda xs, n: xs * (n % 4)),
     "endless": (

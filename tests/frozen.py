@@ -191,6 +191,9 @@ PIPELINES = {
         its.range(400).shuffle(buffer=9, save="replay").batch(30, collate=sum)
     ),
     "repeat": lambda: its.range(4).shuffle().repeat(4),
+    "repeat in part": lambda: its.range(5).shuffle().repeat(1.9),
+    "take size": lambda: numbers().take(50.5, size=abs),
+    "sample": lambda: numbers().sample(20, weights=[n % 3 / 7 for n in range(40)], seed=2),
     "enumerate": lambda: numbers().enumerate(),
     "shard": shard,
     "shard fill": lambda: numbers().shuffle().shard(2, 3, fill=-1),
@@ -222,6 +225,10 @@ ORDERS = {
         "blocks in small windows": lambda seed: its.range(99).shuffle(block=2, window=2, seed=seed),
         "blocks in windows of 4096": lambda seed: its.range(8192).shuffle(block=64, seed=seed),
         "blocks of 10**12": lambda seed: its.range(10**12 + 1).shuffle(block=256, seed=seed),
+        "sample of 10**12": lambda seed: its.range(10**12).sample(12, seed=seed),
+        "weighted sample": lambda seed: its.range(70_000).sample(
+            500, weights=1 / np.arange(1, 70_001), seed=seed
+        ),
         "buffer": lambda seed: its.range(12).shuffle(buffer=5, seed=seed),
         "random_map": lambda seed: its.range(2).random_map(raw, seed=seed),
     }.items()

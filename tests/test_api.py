@@ -56,8 +56,9 @@ API = {
             "scan(fn, initial)",
             "shuffle(*, buffer=None, block=None, window=None, seed=0, reshuffle=None, "
             "save='contents')",
+            "sample(count, *, weights=None, seed=0)",
             "repeat(count=None)",
-            "take(n)",
+            "take(n, *, size=None)",
             "skip(n)",
             "enumerate()",
             "shard(index, count, *, block=1, drop_remainder=False, fill=Ellipsis)",

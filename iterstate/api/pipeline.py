@@ -25,12 +25,14 @@ from ..stages.pack import Pack
 from ..stages.parallel_map import ParallelMap
 from ..stages.prefetch import Prefetch
 from ..stages.repeat import Repeat
+from ..stages.sample import Sample
+from ..stages.sample_weights import Weights
 from ..stages.scan import Scan
 from ..stages.shard import FilledShard, Shard
 from ..stages.shuffle import Shuffle
 from ..stages.shuffle_buffer import StoredBuffer
 from ..stages.shuffle_replay import ReplayedBuffer
-from ..stages.take_skip import Skip, Take
+from ..stages.take_skip import SizedTake, Skip, Take
 from ..stages.to_device import ToDevice
 from ..workers import count_workers
 from .spec import spec_of
@@ -422,45 +424,81 @@ class Pipeline(HasRecipe, Generic[T]):
             )
         return self.apply(Shuffle, seed, reshuffle)
 
-    def repeat(self, count: int | None = None) -> Pipeline[T]:
+    def sample(self, count: int, *, weights: Any = None, seed: int = 0) -> Pipeline[T]:
+        """Draw elements with replacement, and others in each epoch and pass.
+
+        The pipeline has to be indexed. All ranks draw the same, so `shard` after the sample.
+
+        Args:
+            count: How many elements to draw in each epoch.
+            weights: A list, an array or a tensor with one number for each element, to which its
+                chance is proportional. They are copied. By default all have the same chance.
+            seed: Another seed gives other draws.
+
+        Returns:
+            An indexed pipeline of `count` elements.
+
+        Raises:
+            TypeError: If `count` or `seed` is not an integer, or `weights` are not numbers.
+            ValueError: If the pipeline is not indexed, or is empty or endless. If a weight is
+                negative, NaN or infinite, all are 0, there is not one for each element, or they
+                follow a shuffle that has another order in each epoch.
+
+        Example:
+            >>> import iterstate as its
+            >>> drawn = list(its.from_sequence("abc").sample(1000, weights=[9, 0, 1]))
+            >>> drawn.count("b"), 850 < drawn.count("a") < 950
+            (0, True)
+        """
+        return self.apply(Sample, count, None if weights is None else Weights.of(weights), seed)
+
+    def repeat(self, count: float | None = None) -> Pipeline[T]:
         """Go through the pipeline several times. A shuffle before it has a new order each time.
 
         Args:
-            count: The number of passes. None repeats forever, unless the pipeline is empty.
+            count: The number of passes. None repeats forever, unless the pipeline is empty. A
+                fraction gives the start of one more pass, rounded down to whole elements.
 
         Returns:
             A pipeline of all the passes, one after another.
 
         Raises:
-            TypeError: If `count` is not an integer.
-            ValueError: If `count` is negative.
+            TypeError: If `count` is not a number.
+            ValueError: If `count` is negative, or has a fraction and the length is not known.
 
         Example:
             >>> import iterstate as its
             >>> list(its.range(3).repeat(2))
             [0, 1, 2, 0, 1, 2]
+            >>> list(its.range(4).repeat(1.5))
+            [0, 1, 2, 3, 0, 1]
         """
         return self.apply(Repeat, count)
 
-    def take(self, n: int) -> Pipeline[T]:
+    def take(self, n: float, *, size: Callable[[T], float] | None = None) -> Pipeline[T]:
         """Keep only the first elements.
 
         Args:
-            n: How many to keep.
+            n: How many to keep. With `size`, it is the sum to reach, and may be a float.
+            size: Gives the size of an element, such as its tokens or seconds. Elements are then
+                kept until their sizes add up to `n` or more.
 
         Returns:
-            A pipeline of at most `n` elements. Its `len` is `n` if this one is endless.
+            A pipeline of at most `n` elements, whose `len` is `n` if this one is endless. With
+            `size`, it is not indexed and has no `len`.
 
         Raises:
-            TypeError: If `n` is not an integer.
+            TypeError: If `n` is not an integer, or with `size`, not a number.
             ValueError: If `n` is negative.
 
         Example:
             >>> import iterstate as its
             >>> list(its.range(2).repeat().take(3))
             [0, 1, 0]
+            >>> list(its.from_sequence(["one", "two", "three"]).take(4, size=len))
+            ['one', 'two']
         """
-        return self.apply(Take, n)
+        return self.apply(Take, n) if size is None else self.apply(SizedTake, n, size)
 
     def skip(self, n: int) -> Pipeline[T]:
         """Leave out the first elements. In an indexed pipeline this costs nothing.

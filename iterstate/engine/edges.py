@@ -74,6 +74,10 @@ class Blocks:
         """Return the blocks with the numbers `index`, `index + count` and so on."""
         return Blocks.from_sizes(self.sizes(np.arange(index, self.count, count)))
 
+    def head(self, length: int) -> Blocks:
+        """Return the blocks of the first `length` elements."""
+        return _Head(self, length) if length else Blocks.from_sizes([])
+
     @functools.cached_property
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.starts(np.arange(self.count + 1)).tobytes())
@@ -118,6 +122,19 @@ class _Listed(Blocks):
         if (found := _permuted.get(key := (self.digest, order.key))) is None:
             found = _permuted[key] = super().permuted(order)
         return found
+
+
+class _Head(Blocks):
+    def __init__(self, whole: Blocks, length: int) -> None:
+        self.whole, self.length, self.count = whole, length, whole.numbers(length - 1) + 1
+
+    def starts(self, numbers: Any) -> Any:
+        found = np.minimum(self.whole.starts(numbers), self.length)
+        return int(found) if isinstance(numbers, int) else found
+
+    def numbers(self, positions: Any) -> Any:
+        found = np.where(positions < self.length, self.whole.numbers(positions), self.count)
+        return int(found) if isinstance(positions, int) else found
 
 
 class _Passes(Blocks):

@@ -54,6 +54,7 @@ class Role:
     reorders = False  # Data that is added at a source's end may come out before older data.
     cuts = False  # It gives only the start of its input, or only the rest.
     repeats = False
+    resamples = False  # It draws with replacement, so it leaves out and repeats elements by chance.
     takes_global_seed = False
 
     # What it does with its inputs.
@@ -79,7 +80,7 @@ class Role:
 
     @property
     def pass_count(self) -> float:
-        """How often it reads its input."""
+        """How often it reads its input. A fraction stands for the start of one more pass."""
         return 1
 
     @property

@@ -37,7 +37,7 @@ from ..stages.shard import Shard
 from ..stages.shuffle import Shuffle
 from ..stages.shuffle_buffer import StoredBuffer, drain, swap
 from ..stages.shuffle_replay import ReplayedBuffer
-from ..stages.take_skip import Skip, Take
+from ..stages.take_skip import SizedTake, Skip, Take
 from ..stages.to_device import ToDevice
 from ..stages.zip import Zip
 from ..store import codec
@@ -315,7 +315,7 @@ class CacheTracer(Selected):
 
 _TRACERS: dict[type, type[Tracer]] = {
     **dict.fromkeys([Concat, Direct, Filter, Interleave, Lanes, Mix, OlderOrder], Selected),
-    **dict.fromkeys([Repeat, Shard, Shuffle, Skip, Take], Selected),
+    **dict.fromkeys([Repeat, Shard, Shuffle, SizedTake, Skip, Take], Selected),
     **dict.fromkeys([Enumerate, Map, Scan, ToDevice], Mapped),
     **dict.fromkeys([FromIterable, IndexedSource], Numbered),
     FileSource: FileTracer,

@@ -1,7 +1,9 @@
 """Several passes, each with draws of its own."""
 
+import math
 from collections.abc import Iterator
-from itertools import chain
+from fractions import Fraction
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -21,13 +23,14 @@ _MAX_OPEN_PASSES = 16
 class Repeat(Stage):
     takes_lazy_blocks = True
 
-    def __init__(self, upstream: Node, count: int | None) -> None:
+    def __init__(self, upstream: Node, count: float | None) -> None:
         self.upstream: Node = upstream
         self.count = ENDLESS if count is None else count
         self.number, self.inner = 0, self.node.recipe.inputs[0]
         self.indexed_passes: dict[int, Node] = {}  # Those that `read_at` has used lately.
         self.may_have_counts = counts.may_have_counts(self.inner)
         self.saved_counts: list[Any] = []  # Of the mixes, in the passes that have ended.
+        self.limit = self.limit_of_pass()
 
     @property
     def pass_length(self) -> Any:
@@ -40,6 +43,16 @@ class Repeat(Stage):
         """Whether this pass has other files, and so another length, than later ones may have."""
         return self.upstream.recipe.holes is not None
 
+    def limit_of_pass(self) -> int | None:
+        """Return where the present pass is cut, if it is the fraction at the end."""
+        if not self.number < self.count < self.number + 1:
+            return None
+        length = self.upstream.recipe.length  # It differs in a pass that keeps older files.
+        return _part_of(self.inner.length if length is None else length, self.count)
+
+    def within_limit(self, n: int) -> int:
+        return n if self.limit is None else max(0, min(n, self.limit - self.upstream.position))
+
     def context_of(self, number: int) -> Context:
         return self.input_context(self.node.recipe, self.node.context, number)
 
@@ -47,6 +60,7 @@ class Repeat(Stage):
         self.node.close_input(self.upstream)
         self.number = number
         self.upstream = self.node.open_input(self.inner, self.context_of(number))
+        self.limit = self.limit_of_pass()
 
     def next_pass(self, empty_passes: list[int]) -> bool:
         """Start the next pass if there is one. `empty_passes` collects those that came in a row."""
@@ -66,19 +80,20 @@ class Repeat(Stage):
     def read(self, n: int) -> Block:
         if self.number >= self.count:
             return []
-        block = self.upstream.read(n)
+        block = self.upstream.read(n if self.limit is None else self.within_limit(n))
         if not self.upstream.ended:
             return block
         blocks, empty_passes = [block := detached(block)], list[int]()
         while (n := n - len(blocks[-1])) and self.next_pass(empty_passes):
-            blocks.append(detached(self.upstream.read(n)))
+            blocks.append(detached(self.upstream.read(self.within_limit(n))))
         return join(blocks)
 
     def read_each(self) -> Iterator[Any]:
         def passes() -> Iterator[Iterator[Any]]:
             has_more, empty_passes = self.number < self.count, list[int]()
             while has_more:
-                yield self.upstream.read_each()
+                elements, limit = self.upstream.read_each(), self.limit
+                yield elements if limit is None else islice(elements, self.within_limit(limit))
                 has_more = self.next_pass(empty_passes)
 
         return chain.from_iterable(passes())
@@ -88,8 +103,9 @@ class Repeat(Stage):
         length = None if self.keeps_older_order or self.may_have_counts else self.pass_length
         while self.number < self.count:
             stop = min(n, passed + (length or n) + 1)  # One more than a pass, to see its end.
-            wanted = shifted(offsets, passed, stop)
-            block, count = self.upstream.read_selected(stop - passed, wanted)
+            asked = self.within_limit(stop - passed)
+            wanted = shifted(offsets, passed, passed + asked)
+            block, count = self.upstream.read_selected(asked, wanted)
             passed += count
             blocks.append(block := block if passed == n else detached(block))
             if passed == n or (passed < stop and not self.next_pass(empty_passes)):
@@ -124,12 +140,20 @@ class Repeat(Stage):
             node = self.indexed_pass(number) if self.inner.may_be_random else self.upstream
             return node.blocks(block)
 
-        return Blocks.of_passes(of_pass, int(self.count))
+        blocks = Blocks.of_passes(of_pass, passes := math.ceil(self.count))
+        if passes == self.count:
+            return blocks
+        length = blocks.length // passes
+        return blocks.head((passes - 1) * length + _part_of(length, self.count))
 
     def next_blocks(self, block: BlockSize, limit: int) -> Positions:
         empty_passes = list[int]()
         while self.number < self.count:
-            if len(sizes := self.upstream.next_blocks(block, limit)):
+            sizes = self.upstream.next_blocks(block, limit)
+            if self.limit is not None:
+                ends = np.minimum(np.cumsum(sizes), self.within_limit(self.limit))
+                sizes = np.trim_zeros(np.diff(ends, prepend=0), "b")
+            if len(sizes):
                 return sizes
             if not self.next_pass(empty_passes):
                 break
@@ -149,14 +173,24 @@ class Repeat(Stage):
         return self.number
 
     @classmethod
-    def plan(cls, upstream: Recipe, count: int | None) -> Plan:
-        count, length = args.whole_or_none("count", count), upstream.length
+    def plan(cls, upstream: Recipe, count: float | None) -> Plan:
+        count, length = None if count is None else args.amount("count", count), upstream.length
+        if isinstance(count, float) and length in (None, ENDLESS):
+            culprit = next(one for one in upstream.walk() if one.length in (None, ENDLESS))
+            raise ValueError(
+                f"repeat({count}) needs the length of a pass, and {culprit.label}, has none that "
+                "is known. Repeat before that stage, give a reader indexed=True, or write "
+                "repeat().take(n)"
+            )
         if count == 0 or length == 0:
             length = 0
+        elif isinstance(count, float):
+            length = int(count) * length + _part_of(length, count)
         elif length is not None:
             length *= count or ENDLESS
         endless = length != 0 and (count is None or upstream.endless)
-        period = min(upstream.period, (count != 1 and upstream.length) or ENDLESS)
+        comes_again = count is None or count > 1
+        period = min(upstream.period, (comes_again and upstream.length) or ENDLESS)
         plan = Plan("repeat", {"count": count}, arguments=(count,), length=length, endless=endless)
         plan = plan._replace(indexed=upstream.indexed, period=period)
         return plan._replace(ignores_values=True, passes_holes=True)
@@ -179,12 +213,24 @@ class Repeat(Stage):
             node.close()
 
 
+def _part_of(length: int, count: float) -> int:
+    """Return how many elements the fraction of `count` stands for, rounded down.
+
+    The float 2.3 is a little less than 23/10, so the nearest simple fraction takes its place.
+    """
+    return int(length * (Fraction(count).limit_denominator(10**9) - int(count)))
+
+
 class _RepeatRole(Role, kinds=["repeat"]):
-    repeats = is_stateless = keeps_all = reorders = True
+    repeats = is_stateless = reorders = True
+
+    @property
+    def keeps_all(self) -> bool:  # type: ignore[override]
+        return self.pass_count >= 1
 
     @property
     def pass_count(self) -> float:
-        return ENDLESS if self.settings["count"] is None else int(self.settings["count"])
+        return ENDLESS if self.settings["count"] is None else float(self.settings["count"])
 
     @property
     def pass_number(self) -> int:

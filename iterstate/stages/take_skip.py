@@ -1,7 +1,7 @@
 """The first elements, or all but those."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -9,7 +9,10 @@ from .. import args
 from ..engine import Change, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
 from ..engine.blocks import Block, Offsets, Positions, between
 from ..engine.recipe import ENDLESS
+from ..engine.stage import GeneratorStage
+from ..errors import MismatchError
 from . import split_checks
+from .measure import Measure
 
 
 class _Cut(Stage):
@@ -53,7 +56,50 @@ class Take(_Cut):
         return self.upstream.read_at(positions)
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        return rules.resizing_is_safe
+        return _accept_limit(self.node.recipe, change, rules)
+
+
+class SizedTake(GeneratorStage):
+    """Gives elements until their sizes add up to `limit`. Its state is their sum so far."""
+
+    def __init__(self, upstream: Node, limit: float, size: Callable[[Any], Any]) -> None:
+        self.upstream: Node = upstream
+        self.limit, self.measure = limit, Measure("size", size)
+        self.total: float = 0
+
+    def generate(self) -> Iterator[Any]:
+        limit, measure = self.limit, self.measure.__call__
+        for element in self.upstream.read_each() if self.total < limit else ():
+            try:
+                self.total += measure(element)
+            except Exception as error:
+                raise self.node.annotate(error, self.upstream.position - 1)
+            yield element
+            if self.total >= limit:
+                return
+
+    def save(self) -> float:
+        return self.total
+
+    def restore(self, state: float) -> None:
+        self.total = state
+
+    @classmethod
+    def plan(cls, upstream: Recipe, n: float, size: Callable[[Any], Any]) -> Plan:
+        n, options = args.amount("n", n), {"size": args.function("size", size)}
+        return Plan("take", {"n": n, "_sized": True}, options, arguments=(n, size), endless=False)
+
+    def accept_change(self, change: Change, rules: RestoreRules) -> bool:
+        return _accept_limit(self.node.recipe, change, rules)
+
+
+def _accept_limit(recipe: Recipe, change: Change, rules: RestoreRules) -> bool:
+    if change.name == "_sized":
+        raise MismatchError(
+            f"{rules.name(recipe)} was saved {'with' if change.saved else 'without'} a size, so "
+            "it has counted something else. Put that back as it was to resume"
+        )
+    return rules.resizing_is_safe
 
 
 class Skip(_Cut):
@@ -116,3 +162,8 @@ def _reshuffled_by_default(recipe: Recipe) -> Recipe | None:
 
 class _CutRole(Role, kinds=["take", "skip"]):
     is_stateless = cuts = True
+
+
+class _SizedTakeRole(_CutRole, kinds=["take"]):
+    setting = "_sized"
+    selects_by_value = True

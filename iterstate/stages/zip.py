@@ -72,7 +72,7 @@ def _check_orders(inputs: list[Recipe]) -> None:
             # Streams of unknown lengths are taken to be equally long if their buffers are.
             length = shuffle.length if shuffle.length is not None else ("unknown", buffer)
             order = buffer, varies, shuffle.random_index, sorted(set(shuffle.shards)), _cut(shuffle)
-            found.setdefault((seed, length), []).append(order)
+            found.setdefault((seed, length), []).append((order, shuffle.settings.get("weights")))
     for (i, first), (j, second) in combinations(enumerate(orders), 2):
         for seed, _ in (key for key in first if second.get(key, first[key]) != first[key]):
             raise ValueError(
@@ -113,11 +113,11 @@ def _cut(stage: Recipe) -> tuple[Any, ...]:
 
 
 def _shuffles(recipe: Recipe, is_cached: bool = False) -> Iterator[tuple[Recipe, bool]]:
-    """Yield each shuffle, and whether its order changes from epoch to epoch."""
+    """Yield each shuffle or sample, and whether its order changes from epoch to epoch."""
     for upstream in recipe.inputs:
         yield from _shuffles(upstream, is_cached or recipe.role.caches)
-    if recipe.role.shuffles:
-        yield recipe, recipe.settings["reshuffle"] and not is_cached
+    if recipe.role.shuffles or recipe.role.resamples:
+        yield recipe, recipe.settings.get("reshuffle", True) and not is_cached
 
 
 def _check_views(inputs: list[Recipe]) -> None:

@@ -18,8 +18,10 @@ P = Pipeline[Any]
 # Each gives elements of its input, so that any stage of a user's can follow.
 _STAGES: list[Callable[[P, int], P]] = [
     lambda p, n: p.take(4 * n),
+    lambda p, n: p.take(4 * n, size=lambda x: int(digest(x), 16) % 3),
+    lambda p, n: p.sample(4 * n, seed=n) if p._recipe.indexed and len(p) else p,
     lambda p, n: p.skip(n),
-    lambda p, n: p.repeat(n % 3),
+    lambda p, n: p.repeat(n % 3 if p._recipe.length is None else n % 5 / 2),
     lambda p, n: p.shard(n // 2, n),
     lambda p, n: p.filter(lambda x: int(digest(x), 16) % (n + 1)),
     lambda p, n: p.shuffle(buffer=n, seed=n, reshuffle=True),

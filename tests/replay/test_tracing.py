@@ -14,7 +14,7 @@ from iterstate.engine import Tracer
 from iterstate.replay.tracing import TracingIterator
 
 from .. import formats, token_files
-from ..compositions import block_shuffle, full_shuffle, zipped
+from ..compositions import block_shuffle, full_shuffle, sampled, zipped
 from ..support import state_after, unseen
 
 # An element is a list of ids. An id is 100 times the number of its file, plus its record.
@@ -123,6 +123,9 @@ STAGES = {
     "scan": lambda p, n: p.scan(lambda count, x: (count + 1, x), 0),
     "enumerate": lambda p, n: p.enumerate().map(lambda pair: pair[1]),
     "take": lambda p, n: p.take(5 * n),
+    "sized take": lambda p, n: p.take(4 * n, size=lambda x: sum(x) % 3),
+    "partial repeat": lambda p, n: p.repeat(n / 2 if p._recipe.length else n),
+    "sample": sampled,
     "skip": lambda p, n: p.skip(n),
     "repeat": lambda p, n: p.repeat(n % 3 + 1),
     "shard": lambda p, n: p.shard(n // 2, n, drop_remainder=n % 2),

@@ -64,6 +64,8 @@ API = {
             "shard(index, count, *, block=1, drop_remainder=False, fill=Ellipsis)",
             "batch(size, *, drop_remainder=False, pad=None, collate=None)",
             "bucket(length, boundaries, batch_sizes, *, pad=0, collate=None)",
+            "dynamic_batch(size, budget, *, lookahead=1000, multiple_of=1, max_count=None, "
+            "drop_remainder=False, pad=None, collate=None, seed=0)",
             "pack(length, *, split=True, pad=0, lookahead=None, too_long='raise')",
             "cache(path=None, *, key='')",
             "prefetch(n, *, executor='thread')",

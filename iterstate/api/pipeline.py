@@ -17,6 +17,7 @@ from ..stages.block_shard import BlockShard
 from ..stages.block_shuffle import BlockShuffle
 from ..stages.bucket import Bucket
 from ..stages.cache import Cache
+from ..stages.dynamic_batch import DynamicBatch
 from ..stages.enumerate import Enumerate
 from ..stages.filter import Filter
 from ..stages.flat_map import FlatMap, Unbatch
@@ -655,6 +656,58 @@ class Pipeline(HasRecipe, Generic[T]):
         """
         return self.apply(Bucket, length, boundaries, batch_sizes, pad, collate)
 
+    def dynamic_batch(
+        self,
+        size: Callable[[T], float],
+        budget: float,
+        *,
+        lookahead: int = 1000,
+        multiple_of: int = 1,
+        max_count: int | None = None,
+        drop_remainder: bool = False,
+        pad: Any = None,
+        collate: Callable[[list[T]], Any] | None = None,
+        seed: int = 0,
+    ) -> Pipeline[Any]:
+        """Group elements of similar size into batches that fill a budget of tokens or seconds.
+
+        A batch costs its count times its largest size. Follow this with `shard(rank, world_size)`,
+        and all ranks take equally many steps of about equal cost, with every element once.
+
+        Args:
+            size: Called once as `size(element)`, and returns a number of 0 or more.
+            budget: The most that a batch may cost.
+            lookahead: How many elements to hold and choose from. More give less padding and a
+                larger state. It holds more than this if it takes more to fill four runs.
+            multiple_of: The batches come in shuffled runs of so many that cost about the same, and
+                a finite stream has whole runs only. Give a number that each world size divides.
+            max_count: The most elements in a batch. The default is `lookahead`.
+            drop_remainder: If the last elements are too few to cut into whole runs, whether to drop
+                and log fewer than `multiple_of` of them. Otherwise that is an error.
+            pad: The value that fills up arrays of different shapes: one number, or a dict of
+                numbers by key. With None, different shapes are an error. A "labels" of signed
+                integers gets -100, unless a dict names it.
+            collate: A function that turns a list of elements into a batch, in place of stacking.
+            seed: The seed of the order of the runs, and of the batches in each.
+
+        Returns:
+            A pipeline of batches, of unknown length.
+
+        Raises:
+            ValueError: If a number is out of range, or both `pad` and `collate` are given. While
+                iterating, if a size is negative, NaN or over the budget, or as `drop_remainder`
+                says.
+
+        Example:
+            >>> import iterstate as its
+            >>> words = its.from_sequence(["a", "long", "to", "word", "of", "in"])
+            >>> sorted(words.dynamic_batch(len, 8, collate=list))
+            [['a', 'to', 'of', 'in'], ['long', 'word']]
+        """
+        counts = {"lookahead": lookahead, "multiple_of": multiple_of, "max_count": max_count}
+        more = {**counts, "drop_remainder": drop_remainder, "seed": seed}
+        return self.apply(DynamicBatch, size, budget, pad, collate, **more)
+
     def pack(
         self,
         length: int,
@@ -818,4 +871,5 @@ def _last_of(recipes: list[Recipe]) -> Pipeline[Any]:
 
 def _is_for_training(recipe: Recipe) -> bool:
     """Say whether it shuffles or augments anew in each epoch. Data for validation is mixed too."""
-    return any(one.plan.varies_by_epoch and not one.role.mixes for one in recipe.walk())
+    varying = (one.role for one in recipe.walk() if one.plan.varies_by_epoch)
+    return any(not role.mixes and not role.gives_batches for role in varying)

@@ -88,7 +88,21 @@ class Role:
         """Whether it runs a user's function with random draws of each element's own."""
         return "global_seed" in self.settings
 
+    @property
+    def run_length(self) -> int | None:
+        """How many elements in a row are meant for one step of all ranks, if it plans for that."""
+        return None
+
+    @property
+    def drops_remainder(self) -> bool:
+        """Whether it may leave out last elements that make no whole batch, run or round."""
+        return bool(self.settings.get("drop_remainder"))
+
     # These read the state.
+
+    def state_for_ranks(self, count: int) -> Any:
+        """Return a state that leaves whole steps for `count` ranks, if it has a `run_length`."""
+        raise NotImplementedError
 
     @property
     def pass_number(self) -> int:

@@ -21,6 +21,7 @@ from ..stages.batch import Batch
 from ..stages.bucket import Bucket
 from ..stages.cache import ReadOnlyCache
 from ..stages.concat import Concat
+from ..stages.dynamic_batch import DynamicBatch
 from ..stages.enumerate import Enumerate
 from ..stages.filter import Filter
 from ..stages.flat_map import FlatMap, Unbatch
@@ -181,6 +182,29 @@ class BucketTracer(Tracer):
         return origins if self.stage.collator.function else Rows(origins)
 
 
+class DynamicBatchTracer(Tracer):
+    """The stage numbers its elements as they arrive, those of a restored state first."""
+
+    holds_origins = True
+
+    def __init__(self, stage: Any) -> None:
+        super().__init__(stage)
+        self.count = stage.arrivals
+        self.held: dict[int, Origin] = dict.fromkeys(range(self.count), self.restored)
+
+    def add(self, element: Any, origin: Origin, upstream: Any) -> None:
+        self.held[self.count] = origin
+        self.count += 1
+
+    def take(self, position: int) -> Origin:
+        origins = [self.held.pop(entry.number) for entry in self.stage.last_given()]
+        return origins if self.stage.collator.function else Rows(origins)
+
+    def dropped(self) -> list[Origin]:
+        """Return the origins of the elements that `drop_remainder` has left out."""
+        return [self.held[entry.number] for entry in self.stage.dropped]
+
+
 class FlatMapTracer(Selected):
     holds_origins, last = True, Tracer.restored
 
@@ -324,6 +348,7 @@ _TRACERS: dict[type, type[Tracer]] = {
     IndexedReader: IndexedTracer,
     Batch: BatchTracer,
     Bucket: BucketTracer,
+    DynamicBatch: DynamicBatchTracer,
     Zip: ZipTracer,
     FlatMap: FlatMapTracer,
     Unbatch: UnbatchTracer,

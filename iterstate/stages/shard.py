@@ -29,6 +29,13 @@ class Shard(Stage):
 
     @classmethod
     def plan(cls, upstream: Recipe, index: int, count: int, drop_remainder: bool) -> Plan:
+        plan = cls.plan_share(upstream, index, count, drop_remainder)
+        if not drop_remainder:
+            _check_runs(upstream, plan.settings["count"])
+        return plan
+
+    @staticmethod
+    def plan_share(upstream: Recipe, index: int, count: int, drop_remainder: bool) -> Plan:
         index, count = shard = args.member("index", index, "count", count)
         if (length := upstream.length) not in (None, ENDLESS):
             length = _share_of(length, *shard, drop_remainder)
@@ -106,7 +113,8 @@ class Shard(Stage):
                     f"{rules.name(recipe)} was saved with ranks that differ before the shard. "
                     f"Resume with count={len(shards)}"
                 )
-        return furthest._replace(settings=recipe.settings)
+        stream = _in_whole_steps(stream, recipe.settings["count"])
+        return furthest._replace(settings=recipe.settings, inputs=[stream])
 
 
 class FilledShard(Shard):
@@ -131,7 +139,7 @@ class FilledShard(Shard):
     ) -> Plan:
         if drop_remainder:
             raise ValueError("drop_remainder leaves no shard short to fill. Give one of them")
-        plan, length = super().plan(upstream, index, count, False), upstream.length
+        plan, length = cls.plan_share(upstream, index, count, False), upstream.length
         index, count, _ = plan.arguments or ()
         if length not in (None, ENDLESS):
             length = -(-length // count)
@@ -184,6 +192,31 @@ def one_per_shard(ranks: list[SavedStage], index: str, count: str) -> list[Saved
             + USE_LANES
         )
     return [by_index[i] for i in sorted(by_index)]
+
+
+def _keeps_runs(role: Role) -> bool:
+    return role.keeps_positions or role.repeats or role.cuts
+
+
+def _check_runs(stage: Recipe, count: int) -> None:
+    """Raise if the stream comes in runs that `count` ranks cannot share equally."""
+    while stage.plan.speed_only or _keeps_runs(stage.role):
+        stage = stage.inputs[0]
+    if (length := stage.role.run_length) and length % count:
+        raise ValueError(
+            f"{stage.label}, has multiple_of={length}, which {count} shards cannot share equally, "
+            "so the ranks would differ in their steps or costs. Give it a multiple_of that each "
+            f"world size divides, such as {count}"
+        )
+
+
+def _in_whole_steps(saved: SavedStage, count: int) -> SavedStage:
+    """Let a stream that stands inside a run go on in runs that `count` ranks can share."""
+    if saved.role.run_length:
+        return saved._replace(state=saved.role.state_for_ranks(count))
+    if _keeps_runs(saved.role) and saved.inputs:
+        return saved._replace(inputs=[_in_whole_steps(saved.inputs[0], count)])
+    return saved
 
 
 def _share_of(total: int, index: int, count: int, drop_remainder: bool) -> int:

@@ -21,7 +21,8 @@ RankStates: TypeAlias = list[SavedStage]  # One stage as each rank saved it.
 
 USE_LANES = (
     "The world size can change only where shard() or its.lanes() is followed by nothing but map, "
-    "batch, prefetch and to_device, with no skipping. Put the other stages inside its.lanes()"
+    "batch, prefetch and to_device, with no skipping, and random_map before any batch. Put the "
+    "other stages, such as repeat, before the shard or inside its.lanes()"
 )
 
 

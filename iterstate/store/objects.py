@@ -110,9 +110,13 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         return
     yield ".__defaults__", function.__defaults__
     yield from ((f"'s {name}", cell.cell_contents) for name, cell in closure(function).items())
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield f"'s {instruction.argval}", function.__globals__.get(instruction.argval)
+    yield from ((f"'s {name}", function.__globals__.get(name)) for name in _global_loads(code))
+
+
+@functools.lru_cache(4096)
+def _global_loads(code: types.CodeType) -> tuple[str, ...]:
+    """Return the name that each of the code's look-ups of a global variable asks for, in order."""
+    return tuple(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
 
 
 def _is_library(definition: Any) -> bool:

@@ -223,6 +223,17 @@ STAGES = {
         lambda p, n, _: p.bucket(lambda x: value(x) % 2, [1], [n, 2], collate=total),
         bucketed,
     ),
+    "dynamic_batch": (  # The filter lets any shard follow.
+        lambda p, n, _: p.dynamic_batch(
+            lambda x: value(x) % 4,
+            5,
+            lookahead=n,
+            multiple_of=n % 3 + 1,
+            drop_remainder=True,
+            collate=total,
+        ).filter(bool),
+        None,
+    ),
     "pack": (
         lambda p, n, _: p.map(tokens).pack(n + 2, split=n % 2).map(row_total),
         lambda xs, n: [total(map(wrap, row)) for row in packed(xs, n + 2, n % 2)],

@@ -199,6 +199,9 @@ PIPELINES = {
     "shard fill": lambda: numbers().shuffle().shard(2, 3, fill=-1),
     "batch": lambda: numbers().batch(3, drop_remainder=True),
     "bucket": lambda: numbers().bucket(lambda x: x % 3, [1], [2, 3]),
+    "dynamic_batch": lambda: its.range(90).dynamic_batch(
+        lambda n: n * n % 23 / 10, 6.5, lookahead=8, multiple_of=3, max_count=7, collate=list
+    ),
     "pack": lambda: its.range(12).map(lambda n: [n] * n).pack(5),
     "pack whole": lambda: numbers().map(lambda n: [n] * (n % 4)).pack(5, split=False),
     "pack lookahead": lambda: (
@@ -219,6 +222,12 @@ ORDERS = {
     )
     for name, make in {
         "shuffle of 10": lambda seed: its.range(10).shuffle(seed=seed),
+        "dynamic_batch": lambda seed: its.range(3000).dynamic_batch(
+            lambda n: n * n % 1009 / 100, 50, multiple_of=4, collate=sum, seed=seed
+        ),
+        "end of a dynamic_batch": lambda seed: its.range(45).dynamic_batch(
+            lambda n: n * n % 1009 / 100, 50, multiple_of=6, collate=sum, seed=seed
+        ),
         "shuffle of 4096": lambda seed: its.range(4096).shuffle(seed=seed),
         "shuffle of 4097": lambda seed: its.range(4097).shuffle(seed=seed),
         "shuffle of 10**12": lambda seed: its.range(10**12).shuffle(seed=seed),

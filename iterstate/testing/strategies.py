@@ -32,6 +32,9 @@ _STAGES: list[Callable[[P, int], P]] = [
     lambda p, n: p.random_map(lambda x, rng: [x] * int(rng.integers(3)), seed=n).unbatch(),
     lambda p, n: p.batch(n, collate=list).flat_map(reversed),
     lambda p, n: p.bucket(lambda x: int(digest(x)[0], 16), [8], [n, 2], collate=list).unbatch(),
+    lambda p, n: p.dynamic_batch(
+        lambda x: int(digest(x)[0], 16), 30, lookahead=n, collate=list
+    ).unbatch(),
     lambda p, n: p.scan(lambda kept, x: ([x], (kept or [x])[0]), list[Any]()),
     lambda p, n: p.batch(n, collate=list).interleave(its.from_sequence, cycle=2, block=n // 2 + 1),
     lambda p, n: its.lanes(lambda lane: p.shard(lane, n), n),

@@ -115,6 +115,14 @@ STAGES = {
     "batch": lambda p, n: p.batch(n, collate=joined, drop_remainder=n % 2),
     "unbatch": unbatched,
     "bucket": lambda p, n: p.bucket(lambda x: sum(x) % 2, [1], [n, 2], collate=joined),
+    "dynamic_batch": lambda p, n: p.dynamic_batch(  # The filter lets any shard follow.
+        lambda x: sum(x) % 4,
+        5,
+        lookahead=n,
+        multiple_of=n % 2 + 1,
+        drop_remainder=True,
+        collate=joined,
+    ).filter(lambda _: True),
     "split pack": lambda p, n: packed(p, n + 1, split=True),
     "pack": lambda p, n: packed(p, n + 2, split=False, too_long=("skip", "truncate")[n % 2]),
     "best fit": lambda p, n: packed(

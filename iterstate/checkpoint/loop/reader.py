@@ -318,5 +318,6 @@ def _uneven_error(name: str, finding: str) -> UnevenError:
         f"{finding}, so over {_PERCENT}% of the epoch of {quoted(name)} would never be read. Give "
         'loop() uneven="pad" to go on until all ranks have ended, with None as the element of '
         'those that have, or uneven="drop" to leave the rest out. Or make the ranks equally long: '
-        "shard the records and not the files, or repeat() the data and give until="
+        "shard the records and not the files, shard after a dynamic_batch and not before it, or "
+        "repeat() the data and give until="
     )

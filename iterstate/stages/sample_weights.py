@@ -124,10 +124,8 @@ def _ticket_ends(values: NDArray[Any]) -> Positions:
     # A sum of floats depends on the order of its additions, so integers give a bound on it.
     starts = range(0, len(values), _CHUNK)
     exponent = _TICKET_BITS - len(values).bit_length() - math.frexp(largest)[1]
-    bound = len(values) + sum(
-        int(times_power(at, exponent).astype(np.int64).sum()) for at in starts
-    )
-    exponent += _TICKET_BITS - bound.bit_length()
+    rounded_down = sum(int(times_power(at, exponent).astype(np.int64).sum()) for at in starts)
+    exponent += _TICKET_BITS - (rounded_down + len(values)).bit_length()
     ends = np.empty(len(values), np.int64)
     for start in starts:
         ends[start : start + _CHUNK] = np.rint(times_power(start, exponent))

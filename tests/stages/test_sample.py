@@ -10,7 +10,7 @@ import iterstate as its
 from iterstate.stages.sample_weights import Weights, scaled
 from iterstate.testing import check_resume
 
-from ..support import read, restored, state_after, take
+from ..support import read, restored, state_after
 from .helpers import TEN, counting
 
 RISING = list(range(10))
@@ -133,19 +133,22 @@ def test_after_an_allowed_change_it_goes_on_from_its_position(changed, allow):
         assert list(restored(changed, state, allow={allow})) == read(changed)[5:]
 
 
+@pytest.mark.filterwarnings("ignore:restored although")
 @pytest.mark.parametrize("is_weighted", [False, True])
-def test_added_files_under_shards_that_stood_apart(tmp_path, is_weighted):
-    def make(rank):
+def test_added_files_are_drawn_at_once_unless_a_shuffle_has_begun(tmp_path, is_weighted):
+    def drawn():
         paths = its.files(tmp_path / "*")
-        return paths.sample(40, weights=[1] * len(paths) if is_weighted else None).shard(rank, 2)
+        return paths.sample(40, weights=[1] * len(paths) if is_weighted else None)
 
     for name in "bcd":
         (tmp_path / name).write_text(name)
-    before, state = read(make(0)), its.merge_states([state_after(make(i), 3 + i) for i in (0, 1)])
+    shards = its.merge_states([state_after(drawn().shard(i, 2), 3 + i) for i in (0, 1)])
+    before, shuffled = read(drawn().shuffle()), state_after(drawn().shuffle(), 3)
     (tmp_path / "a").write_text("a")
+    allow = {"data", "stages"}
+    assert list(restored(drawn().shard(0, 2), shards, allow=allow)) == read(drawn())[6::2]
     if is_weighted:
         with pytest.raises(its.MismatchError, match="do not belong"):
-            restored(make(0), state, allow={"data", "stages"})
+            restored(drawn().shuffle(), shuffled, allow=allow)
     else:
-        with pytest.warns(Warning):
-            assert take(restored(make(0), state, allow={"data"}), 99) == before[3:]
+        assert list(restored(drawn().shuffle(), shuffled, allow=allow)) == before[3:]

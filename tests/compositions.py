@@ -145,6 +145,22 @@ def sampled(p, n):
     return p.sample(4 * n, weights=(np.arange(len(p)) + 1) % 3 if is_fixed else None, seed=n)
 
 
+def split_by_key(p, n, key=value):
+    try:
+        return p.split([0.2, 0.8], key=key, seed=n % 2)[1]
+    except ValueError as error:  # An earlier stage makes the key vary.
+        assert "would overlap" in str(error)
+        reject()
+
+
+def split_by_position(p, n):
+    try:
+        return p.split({"a": 0.7, "b": 0.1, "c": 0.2}, seed=n)["a"]
+    except ValueError as error:
+        assert "goes by position" in str(error)
+        return p
+
+
 def repeated_in_part(p, n):
     """The take gives any pipeline a known length."""
     return led_by_zero(p).repeat().take(7).repeat(n / 2)
@@ -186,6 +202,8 @@ STAGES = {
         lambda xs, n: (([wrap(0), *xs] * 7)[:7] * 3)[: 7 * n // 2],
     ),
     "sample for a shuffle": (lambda p, n, _: sampled(p, n), None),
+    "split by key": (lambda p, n, _: split_by_key(p, n), None),
+    "split for a shuffle": (lambda p, n, _: split_by_position(p, n), None),
     "skip": (lambda p, n, _: p.skip(n), lambda xs, n: xs[n:]),
     "repeat": (lambda p, n, _: p.repeat(n % 4), lambda xs, n: xs * (n % 4)),
     "endless": (

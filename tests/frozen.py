@@ -194,6 +194,8 @@ PIPELINES = {
     "repeat in part": lambda: its.range(5).shuffle().repeat(1.9),
     "take size": lambda: numbers().take(50.5, size=abs),
     "sample": lambda: numbers().sample(20, weights=[n % 3 / 7 for n in range(40)], seed=2),
+    "split": lambda: numbers().split({"train": 0.7, "test": 0.1, "val": 0.2}, seed=3)["train"],
+    "split by key": lambda: numbers().split([0.2, 0.8], key=str)[1].split([0.7, 0.3], key=str)[0],
     "enumerate": lambda: numbers().enumerate(),
     "shard": shard,
     "shard fill": lambda: numbers().shuffle().shard(2, 3, fill=-1),
@@ -238,6 +240,8 @@ ORDERS = {
         "weighted sample": lambda seed: its.range(70_000).sample(
             500, weights=1 / np.arange(1, 70_001), seed=seed
         ),
+        "split of 1000": lambda seed: its.range(1000).split([0.9, 0.07, 0.03], seed=seed)[2],
+        "split of 10**12": lambda seed: its.range(10**12).split([0.999, 0.001], seed=seed)[1],
         "buffer": lambda seed: its.range(12).shuffle(buffer=5, seed=seed),
         "random_map": lambda seed: its.range(2).random_map(raw, seed=seed),
     }.items()

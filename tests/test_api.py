@@ -60,6 +60,7 @@ API = {
             "repeat(count=None)",
             "take(n, *, size=None)",
             "skip(n)",
+            "split(fractions, *, key=None, seed=0)",
             "enumerate()",
             "shard(index, count, *, block=1, drop_remainder=False, fill=Ellipsis)",
             "batch(size, *, drop_remainder=False, pad=None, collate=None)",

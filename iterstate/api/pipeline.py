@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, TypeVar, overload
 
@@ -33,6 +33,10 @@ from ..stages.shard import FilledShard, Shard
 from ..stages.shuffle import Shuffle
 from ..stages.shuffle_buffer import StoredBuffer
 from ..stages.shuffle_replay import ReplayedBuffer
+from ..stages.split import checked_fractions
+from ..stages.split_indexed import IndexedSplit
+from ..stages.split_keyed import KeyedSplit
+from ..stages.split_probe import check_key
 from ..stages.take_skip import SizedTake, Skip, Take
 from ..stages.to_device import ToDevice
 from ..workers import count_workers
@@ -390,7 +394,7 @@ class Pipeline(HasRecipe, Generic[T]):
             window: How many blocks have their elements permuted together. The default is 64.
             seed: The seed of the order.
             reshuffle: Whether each epoch, and each pass of a later `repeat`, has a new order. By
-                default it has, and a `skip` that follows is refused, as a split would leak.
+                default it has, and a `skip` that follows is refused. To hold data out, use `split`.
             save: How a buffer is saved. "contents" stores its elements. "replay" stores a few
                 hundred bytes, and a restore reads the elements again from the source.
 
@@ -521,6 +525,66 @@ class Pipeline(HasRecipe, Generic[T]):
             [3, 4]
         """
         return self.apply(Skip, n)
+
+    @overload
+    def split(
+        self,
+        fractions: Mapping[str, float],
+        *,
+        key: Callable[[T], object] | None = None,
+        seed: int = 0,
+    ) -> dict[str, Pipeline[T]]: ...
+
+    @overload
+    def split(
+        self, fractions: Sequence[float], *, key: Callable[[T], object] | None = None, seed: int = 0
+    ) -> list[Pipeline[T]]: ...
+
+    def split(
+        self, fractions: Any, *, key: Callable[[T], object] | None = None, seed: int = 0
+    ) -> Any:
+        """Divide the elements into parts that share none, in any epoch and on any rank.
+
+        Each part keeps the order of this pipeline, so shuffle it afterwards.
+
+        Args:
+            fractions: The share of each part, as a list or a dict by name. They add up to 1.
+            key: Called as `key(element)`, and returns text, bytes, a number or a tuple of those. A
+                stable hash of that decides the part. So it works on a stream, keeps equal keys
+                together, and holds as data is added. Without a key, the parts are indexed and have
+                exact sizes, and the data may not change.
+            seed: Another seed gives other parts.
+
+        Returns:
+            A list or a dict of pipelines, as `fractions` is.
+
+        Raises:
+            TypeError: If the fractions are not numbers or, while iterating, a key has another type.
+            ValueError: If a fraction is negative or NaN, or they do not add up to 1. Without a key,
+                if this pipeline is not indexed, or is reshuffled, repeated, sampled or sharded.
+                With one, if the key depends on random draws or, while iterating, is NaN.
+
+        Example:
+            >>> import iterstate as its
+            >>> train, validation = its.range(100).split([0.9, 0.1])
+            >>> len(train), len(validation), set(train) & set(validation)
+            (90, 10, set())
+            >>> parts = its.range(100).split({"train": 0.8, "test": 0.2}, key=lambda x: x // 10)
+            >>> len(list(parts["test"])) % 10
+            0
+        """
+        checked = checked_fractions(fractions)
+
+        def part(name: int | str) -> Pipeline[T]:
+            if key is None:
+                return self.apply(IndexedSplit, checked, name, seed)
+            return self.apply(KeyedSplit, checked, name, key, seed)
+
+        if key is not None:
+            check_key(self._recipe, checks.function("key", key))
+        if isinstance(checked, dict):
+            return {name: part(str.__str__(name)) for name in fractions}
+        return list(map(part, range(len(checked))))
 
     def enumerate(self) -> Pipeline[tuple[int, T]]:
         """Number the elements, from 0.

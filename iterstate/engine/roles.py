@@ -39,6 +39,7 @@ class Role:
     transforms = False  # It gives a user's function of each element.
     expands = False  # It gives all that a user's function makes of each element.
     only_drops = False  # Its function chooses which elements pass, and changes none.
+    splits = False  # It is one part of a split, and leaves out the others' elements on purpose.
     selects_by_value = False  # A user's function decides how many elements come, or in what order.
     gives_batches: ClassVar[bool | None] = None  # None means that it does if its input does.
     wraps = ""  # What a source's first argument is, if that is its data: "sequence" or "arrays".
@@ -97,6 +98,9 @@ class Role:
     def drops_remainder(self) -> bool:
         """Whether it may leave out last elements that make no whole batch, run or round."""
         return bool(self.settings.get("drop_remainder"))
+
+    def check_restart(self, recipe: Any, saved: Any, rules: Any) -> None:
+        """Raise for a difference from `saved` that matters even if the pass starts again."""
 
     # These read the state.
 

@@ -38,6 +38,7 @@ from ..stages.shard import Shard
 from ..stages.shuffle import Shuffle
 from ..stages.shuffle_buffer import StoredBuffer, drain, swap
 from ..stages.shuffle_replay import ReplayedBuffer
+from ..stages.split_indexed import IndexedSplit
 from ..stages.take_skip import SizedTake, Skip, Take
 from ..stages.to_device import ToDevice
 from ..stages.zip import Zip
@@ -342,6 +343,7 @@ _TRACERS: dict[type, type[Tracer]] = {
     **dict.fromkeys([Repeat, Shard, Shuffle, SizedTake, Skip, Take], Selected),
     **dict.fromkeys([Enumerate, Map, Scan, ToDevice], Mapped),
     **dict.fromkeys([FromIterable, IndexedSource], Numbered),
+    IndexedSplit: Selected,
     FileSource: FileTracer,
     Files: PathTracer,
     Reader: ReaderTracer,

@@ -47,7 +47,8 @@ def check_halves(node: Node, n: int) -> None:
             raise Error(
                 f"take and skip split {stage.label}, which has a new order in each epoch and pass. "
                 "So from here on each half would get elements of the other. Split each source "
-                "before the mix. To go on from a checkpoint, remove the half that it does not hold"
+                "before the mix, with split(). To go on from a checkpoint, remove the half that it "
+                "does not hold"
             )
         if _is_fixed(stage):
             opened_for = codec.fingerprint(context.opened_for) if context.opened_for else None
@@ -73,7 +74,8 @@ def check_size(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
                 f"{rules.name(recipe)} split {size} shuffled elements, and {change}. "
                 "Their order is another, so records would move between the "
                 "halves. Put the data back to resume. To add data, keep the split on the old data, "
-                "concat the new after the skip, and restore the other items with only="
+                "concat the new after the skip, and restore the other items with only=. In a new run, use "
+                "split(fractions, key=...), which holds as data is added"
             )
 
 
@@ -110,12 +112,13 @@ def _order_error(kind: str, shuffle: Recipe, is_opened: bool) -> Error:
     cause = (
         "A shuffle's order also depends on the number of random stages before it. Move each "
         "random_map or global_seed behind the take or skip. To keep the split of a run that has "
-        "begun, give the other half as many before its shuffle, as random_map(lambda x, _: x)"
+        "begun, give the other half as many before its shuffle, as random_map(lambda x, _: x). "
+        "In a new run, use split()"
     )
     if is_opened:
         cause = (
             "Inside an interleave, a shuffle's order also depends on when its input is opened. "
-            "Split the files, or filter the records by a hash of their id"
+            "Split the files, or the records by their id, with split(fractions, key=...)"
         )
     return Error(
         f"this {kind} and a {_OTHER[kind]} split the same data after a shuffle with "

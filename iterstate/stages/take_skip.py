@@ -119,8 +119,9 @@ class Skip(_Cut):
             raise ValueError(
                 f"skip({n}) follows {shuffle.label}, which has a new order in each epoch. So it "
                 "would leave out other elements each time, and a split that is made with take and "
-                "skip would leak. For a split, give that shuffle reshuffle=False, and shuffle "
-                "again after the skip. To skip other elements each time, give it reshuffle=True"
+                "skip would leak. To hold data out, call split([0.9, 0.1]) before the shuffle. To "
+                "skip the same elements each time, give that shuffle reshuffle=False, and to skip "
+                "others, reshuffle=True"
             )
         length = None if upstream.length is None else max(0, upstream.length - n)
         return _plan("skip", upstream, n, length=length)

@@ -1,5 +1,6 @@
 """Random pipelines, for Hypothesis."""
 
+import contextlib
 from collections.abc import Callable
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ _STAGES: list[Callable[[P, int], P]] = [
     lambda p, n: p.take(4 * n, size=lambda x: int(digest(x), 16) % 3),
     lambda p, n: p.sample(4 * n, seed=n) if p._recipe.indexed and len(p) else p,
     lambda p, n: p.skip(n),
+    lambda p, n: _part_of(p, n),
     lambda p, n: p.repeat(n % 3 if p._recipe.length is None else n % 5 / 2),
     lambda p, n: p.shard(n // 2, n),
     lambda p, n: p.filter(lambda x: int(digest(x), 16) % (n + 1)),
@@ -50,6 +52,13 @@ def _shuffled(pipeline: P, n: int) -> P:
     if pipeline._recipe.indexed:
         return pipeline.shuffle(seed=n, reshuffle=True)
     return pipeline.shuffle(buffer=n, reshuffle=True, save="replay")
+
+
+def _part_of(pipeline: P, n: int) -> P:
+    for key in None, digest:
+        with contextlib.suppress(ValueError):  # Such a split could leak after the earlier stages.
+            return pipeline.split([0.8, 0.2], key=key, seed=n)[0]
+    return pipeline
 
 
 def _zipped(first: P, second: P) -> P:

@@ -14,7 +14,14 @@ from iterstate.engine import Tracer
 from iterstate.replay.tracing import TracingIterator
 
 from .. import formats, token_files
-from ..compositions import block_shuffle, full_shuffle, sampled, zipped
+from ..compositions import (
+    block_shuffle,
+    full_shuffle,
+    sampled,
+    split_by_key,
+    split_by_position,
+    zipped,
+)
 from ..support import state_after, unseen
 
 # An element is a list of ids. An id is 100 times the number of its file, plus its record.
@@ -134,6 +141,8 @@ STAGES = {
     "sized take": lambda p, n: p.take(4 * n, size=lambda x: sum(x) % 3),
     "partial repeat": lambda p, n: p.repeat(n / 2 if p._recipe.length else n),
     "sample": sampled,
+    "split by key": lambda p, n: split_by_key(p, n, tuple),
+    "split by position": split_by_position,
     "skip": lambda p, n: p.skip(n),
     "repeat": lambda p, n: p.repeat(n % 3 + 1),
     "shard": lambda p, n: p.shard(n // 2, n, drop_remainder=n % 2),

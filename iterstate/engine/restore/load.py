@@ -57,7 +57,7 @@ def _load_kept(node: RunningStage, saved: SavedStage, rules: RestoreRules) -> No
     if saved.kind != recipe.kind:
         raise _other_kind(recipe, saved, rules)
     _compare_settings(node, saved, rules)
-    edited = _compare_functions(recipe, saved, rules)
+    edited = compare_functions(recipe, saved, rules)
     node.move(saved.position - node.position)
     if marks := (saved.traits or {}).get("withheld"):
         saved = saved._replace(state=with_marks(saved.state, marks, node))
@@ -102,7 +102,7 @@ def _compare_settings(node: RunningStage, saved: SavedStage, rules: RestoreRules
             rules.outcome.add(found)
 
 
-def _compare_functions(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> list[Edit]:
+def compare_functions(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> list[Edit]:
     """Return the edits that the stages downstream have to accept, and report the rest."""
     edits, before = [], functions_in(saved)
     present = recipe.functions.identities() if before and rules.past else {}

@@ -43,6 +43,9 @@ def restarted(recipe: Recipe, given: list[SavedStage], rules: RestoreRules) -> S
             text = "all ranks had read the same shard"
     if not text:
         return None
+    for stage, saved, _, _ in _pairs(recipe, given[0]):
+        if saved:
+            stage.role.check_restart(stage, saved, rules)
     rules.require("stages", text, undo=undo)
     rules.outcome.warnings.append(f"{text}, so the order is another, and the pass starts again")
     for change in _changed_data(ranks[0]):
@@ -74,11 +77,12 @@ def _pairs(
 ) -> Iterator[_Pair]:
     """Walk both pipelines from their ends, as far as their required stages agree."""
     recipe, saved = required_part(recipe, saved)
-    divides = recipe.role.is_shard and recipe.settings["count"] > 1
+    role = recipe.role
+    divides = role.is_shard and recipe.settings["count"] > 1
     if divides and not any(one.role.is_shard or one.role.has_lanes for one in saved.walk()):
         yield _Pair(recipe, None, path, is_shared)
         yield from _pairs(recipe.inputs[0], saved, (*path, None), True)
-    elif recipe.kind == saved.kind and recipe.role.setting == saved.role.setting:
+    elif recipe.kind == saved.kind and (role.splits or role.setting == saved.role.setting):
         yield _Pair(recipe, saved, path, is_shared)
         for key, upstream, state in _inputs(recipe, saved):
             yield from _pairs(upstream, state, (*path, key), is_shared or divides)

@@ -1,0 +1,72 @@
+"""What both kinds of `split` share: the fractions, and the refusal to move records at a restore.
+
+split_keyed.py has the parts that a key decides, and split_indexed.py those of exact sizes.
+"""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..engine import Change, Recipe, RestoreRules
+from ..errors import MismatchError
+
+Fractions: TypeAlias = list[float] | dict[str, float]
+
+_TOLERANCE = 1e-6  # Enough for fractions in single precision.
+MOVES = "That would move records between the parts, so that held-out ones are trained on"
+
+
+def checked_fractions(given: Any) -> Fractions:
+    """Return the fractions as floats. A dict is sorted by name, so that its order is no matter."""
+    is_list = isinstance(given, Sequence | np.ndarray) and not isinstance(given, str | bytes)
+    if not (is_list or isinstance(given, Mapping)):
+        raise TypeError(f"fractions must be a list or a dict, such as [0.9, 0.1], not {given!r}")
+    if not is_list and not all(isinstance(name, str) for name in given):
+        raise TypeError(f"the names of the fractions must be strings, not {list(given)!r}")
+    values = list(given if is_list else given.values())
+    for value in values:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
+            raise TypeError(f"fractions must be numbers, not {value!r}")
+        if not float(value) >= 0:
+            raise ValueError(f"fractions must be at least 0, not {value}")
+    if not abs((total := math.fsum(values)) - 1) <= _TOLERANCE:
+        raise ValueError(
+            f"fractions must add up to 1, as [0.9, 0.1] does, but these add up to {total:.9g}"
+        )
+    if is_list:
+        return list(map(float, values))
+    return {str.__str__(name): float(given[name]) for name in sorted(given)}
+
+
+def edges_of(fractions: Fractions, size: int) -> list[int]:
+    """Cut `range(size)` by the fractions, in exact arithmetic. This is part of the format."""
+    values = fractions.values() if isinstance(fractions, dict) else fractions
+    sums = list(accumulate(map(Fraction, values), initial=Fraction(0)))
+    return [math.floor(size * one / sums[-1] + Fraction(1, 2)) for one in sums]
+
+
+def number_of(fractions: Fractions, part: Any) -> int:
+    """Return the place of a part, which is given by its index or its name."""
+    return list(fractions).index(part) if isinstance(fractions, dict) else int(part)
+
+
+def refusal(recipe: Recipe, change: Change, rules: RestoreRules) -> MismatchError:
+    """Return the error for a setting that differs, which no `allow` accepts."""
+    found, undo = str(change), f"Set {change.name}={change.saved!r}"
+    if change.name in ("_nesting", "_length"):
+        had_key = (change.saved is None) == (change.name == "_length")
+        found, undo = f"was saved {'with' if had_key else 'without'} a key", "Put that back"
+        if None not in (change.saved, change.present):
+            found = f"followed {change.saved} splits with its seed, and now {change.present}"
+    elif change.name == "part":
+        undo = "Give it the saved part"
+    return MismatchError(
+        f"{rules.name(recipe)} {found}. {MOVES}. {undo} to resume, or restore the other items "
+        "with only= to start the data afresh"
+    )

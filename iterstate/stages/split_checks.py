@@ -74,8 +74,8 @@ def check_size(recipe: Recipe, saved: SavedStage, rules: RestoreRules) -> None:
                 f"{rules.name(recipe)} split {size} shuffled elements, and {change}. "
                 "Their order is another, so records would move between the "
                 "halves. Put the data back to resume. To add data, keep the split on the old data, "
-                "concat the new after the skip, and restore the other items with only=. In a new run, "
-                "use split(fractions, key=...), which holds as data is added"
+                "concat the new after the skip, and restore the other items with only=. In a new "
+                "run, use split(fractions, key=...), which holds as data is added"
             )
 
 

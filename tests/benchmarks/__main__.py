@@ -22,6 +22,7 @@ from . import (  # noqa: F401 - they register their entries
     bucket_restarts,
     buckets,
     checkpoints,
+    dynamic_batches,
     hosted,
     readers,
     scaling,

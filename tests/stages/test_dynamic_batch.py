@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import random
@@ -9,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import iterstate as its
+from iterstate.engine import Context
+from iterstate.replay.tracing import TracingNode
 from iterstate.testing import check_resume
 
 from ..support import assert_exact, read, restored, state_after, take
@@ -262,3 +265,22 @@ def test_files_may_be_added_and_removed(tmp_path, names):
     lines = [line for batch in first + rest for line in batch]
     assert len(lines) == len(set(lines)) and len(first + rest) % 2 == 0
     assert {f"{name}{n}" for name in names for n in range(60)} <= set(lines)
+
+
+def test_held_rows_with_other_columns_are_refused_if_they_would_be_stacked(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.table({"a": range(50), "b": range(50)}), tmp_path / "rows.parquet")
+
+    def make(*columns):
+        rows = its.read_parquet(tmp_path / "rows.parquet", columns=list(columns))
+        return rows.dynamic_batch(lambda row: row["a"] % 3, 4, lookahead=8)
+
+    with pytest.raises(its.MismatchError, match="could not stack them with new ones"):
+        restored(make("a", "b"), state_after(make("a"), 1), allow={"stages"})
+
+
+def test_the_tracer_tells_which_records_were_dropped():
+    recipe = planned([9] * 11, 10, multiple_of=4, drop_remainder=True)._recipe
+    with contextlib.closing(TracingNode(recipe, Context.at_start(0))) as node:
+        assert len(node.read(99)) == 8 and recipe.role.drops_remainder
+        assert [record.number for record in node.tracer.dropped()] == [8, 9, 10]

@@ -145,3 +145,30 @@ def test_replay_origins_and_stats(tmp_path):
     for step in 2, 6:
         assert saver.replay(step, "data") == given[step]
         assert [one["record"] for one in saver.origins(step, "data")] == [n for n, _ in given[step]]
+
+
+@pytest.mark.parametrize("names", ["abcd", "ac"])
+@pytest.mark.parametrize("indexed", [False, True])
+def test_manifests_may_change_under_all_ranks(tmp_path, names, indexed):
+    def make(names, rank):
+        lines = its.read_lines([tmp_path / name for name in names], indexed=indexed)
+        lines = lines.shuffle(buffer=None if indexed else 5)
+        return lines.dynamic_batch(len, 12, lookahead=8, multiple_of=2, collate=list).shard(rank, 2)
+
+    for name in "abcd":
+        (tmp_path / name).write_text("".join(f"{name}{n}\n" for n in range(60)))
+    first = in_turn([read(make("abc", rank), 3) for rank in range(2)])
+    state = its.merge_states([state_after(make("abc", rank), 3) for rank in range(2)])
+    with pytest.warns(UserWarning):
+        ranks = [restored(make(names, rank), state, allow={"data"}) for rank in range(2)]
+    lines = [line for batch in first + in_turn(map(list, ranks)) for line in batch]
+    assert len(lines) == len(set(lines))
+    assert {f"{name}{n}" for name in "ac" for n in range(60)} <= set(lines)
+
+
+@pytest.mark.slow
+def test_it_runs_in_a_worker_process_before_a_shard():
+    def make(rank, world_size):
+        return plan().prefetch(2, executor="process").shard(rank, world_size)
+
+    assert ids(through_states(make, [(1, 3), (2, None)])) == list(range(COUNT))

@@ -192,6 +192,7 @@ def test_it_pads_and_refuses_to_count_fields():
         read(rows.dynamic_batch(len, 4))
 
 
+@pytest.mark.slow
 def test_it_resumes_though_later_stages_change_its_elements():
     def spoil(batch):
         return [row.pop("n") for row in batch]
@@ -267,6 +268,7 @@ def test_files_may_be_added_and_removed(tmp_path, names):
     assert {f"{name}{n}" for name in names for n in range(60)} <= set(lines)
 
 
+@pytest.mark.slow
 def test_held_rows_with_other_columns_are_refused_if_they_would_be_stacked(tmp_path):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(arrow.table({"a": range(50), "b": range(50)}), tmp_path / "rows.parquet")

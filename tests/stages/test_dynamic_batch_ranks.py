@@ -55,6 +55,7 @@ def test_8_ranks_then_4_then_2_give_the_same_batches_and_draws(name):
     assert through_states(make, [(8, 3), (4, 15), (2, None)]) == read(make(0, 1))
 
 
+@pytest.mark.slow
 def test_the_same_holds_through_a_saver_and_the_counted_steps_are_right(tmp_path):
     def job(group, until):
         loader = its.Loader(augmented(plan(), group.rank, group.world_size))
@@ -149,6 +150,7 @@ def test_replay_origins_and_stats(tmp_path):
 
 @pytest.mark.parametrize("names", ["abcd", "ac"])
 @pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.slow
 def test_manifests_may_change_under_all_ranks(tmp_path, names, indexed):
     def make(names, rank):
         lines = its.read_lines([tmp_path / name for name in names], indexed=indexed)

@@ -146,6 +146,8 @@ def sampled(p, n):
 
 
 def split_by_key(p, n, key=value):
+    if ".interleave(" in repr(p):  # A split inside it may have the same seed.
+        return p
     try:
         return p.split([0.2, 0.8], key=key, seed=n % 2)[1]
     except ValueError as error:  # An earlier stage makes the key vary.

@@ -26,10 +26,26 @@ class _Side(NamedTuple):
     size: int
     is_first: bool
 
+    @property
+    def phase(self) -> int:
+        """It gives each position the same chance, however the shares of the runs are rounded."""
+        phase = self.key[0] % self.length
+        return phase if self.is_first else self.length - 1 - phase
+
+    def position(self, index: int) -> int:
+        """Do as `positions` does for one index, with less of NumPy's overhead."""
+        length, size, phase = self.length, self.size, self.phase
+        start = ((index + 1) * length - phase - 1) // size // _RUN * _RUN
+        stop = min(start + _RUN, length)
+        before, after = (start * size + phase) // length, (stop * size + phase) // length
+        order = words(self.key, np.arange(start, stop, dtype=np.uint64)).argsort().tolist()
+        chosen = order[: after - before] if self.is_first else order[before - after :]
+        return start + int(sorted(chosen)[index - before])
+
     def positions(self, indices: Positions) -> Positions:
-        length, size = self.length, self.size
-        # A random phase gives each position the same chance, however the shares are rounded.
-        phase = self.key[0] % length if self.is_first else length - 1 - self.key[0] % length
+        if len(indices) <= 4:
+            return np.array(list(map(self.position, indices.tolist())), np.int64)
+        length, size, phase = self.length, self.size, self.phase
         wide: Any = np.int64 if length < 1 << 31 else object  # Products reach length squared.
         slots = ((indices.astype(wide) + 1) * length - phase - 1) // size
         starts, run = np.unique(slots.astype(np.int64) // _RUN * _RUN, return_inverse=True)

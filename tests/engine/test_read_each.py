@@ -14,7 +14,7 @@ import iterstate as its
 from iterstate.engine import Node
 from iterstate.testing import check_resume
 
-from ..compositions import build, recipes, value
+from ..compositions import build, led_by_zero, recipes, value
 from ..support import plain, restored
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*draws alike on all ranks")
@@ -67,7 +67,9 @@ def test_a_run_equals_that_of_single_reads(folder, recipe, buffer, ending, bad):
             return value(x)
 
         files = its.files(folder / "*.long").interleave(its.read_jsonl, cycle=2, block=1 + bad % 2)
-        sources = {"a": build(recipe, folder).map(note), "b": files.filter(note).repeat(2)}
+        first = build(recipe, folder)
+        first = led_by_zero(first) if "repeat(count=None)" in repr(first) else first
+        sources = {"a": first.map(note), "b": files.filter(note).repeat(2)}
         mixed = its.concat(its.mix(sources).shuffle(buffer=buffer, reshuffle=True), files.take(9))
         return ENDINGS[ending](mixed.map(note).map(check))
 

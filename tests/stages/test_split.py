@@ -55,7 +55,9 @@ def test_long_inputs_need_no_list(n):
     heads = [x for part in parts for x in part.take(3000) if x < 5000]
     tails = [x for part in parts for x in part.skip(len(part) - 300) if x >= n - 500]
     assert sorted(heads) == list(range(5000)) and sorted(tails) == list(range(n - 500, n))
-    assert sorted(parts[1].take(400).shuffle()) == list(parts[1].take(400))
+    for part in parts:  # Single positions are found in another way than many.
+        far_apart = part.shuffle().take(40)
+        assert list(far_apart) == next(iter(far_apart.batch(40, collate=list)))
 
 
 def test_every_position_has_the_same_chance():
@@ -96,6 +98,7 @@ def test_disk_caches_of_two_parts_differ(key, tmp_path):
         assert [list(part.cache(tmp_path)) for part in parts] == list(map(list, parts))
 
 
+@pytest.mark.slow
 @either
 def test_resumes_and_pickles(key):
     part = its.range(30).split([0.7, 0.3], key=key)[0]
@@ -227,7 +230,9 @@ def test_positions_that_could_leak_are_refused(before):
     [
         lambda p: p.filter(bool).shuffle(buffer=4).random_map(noisy).prefetch(2),
         lambda p: its.mix({"a": p.map(lambda x: (x, 0)), "b": p.random_map(noisy).filter(bool)}),
-        lambda p: p.map(lambda x: (x, random.random()), global_seed=0),
+        pytest.param(
+            lambda p: p.map(lambda x: (x, random.random()), global_seed=0), marks=pytest.mark.slow
+        ),
         lambda p: p.shuffle().enumerate().map(lambda pair: pair[::-1]),
         lambda p: p.repeat(2).enumerate().map(lambda pair: pair[::-1]),
     ],

@@ -54,6 +54,7 @@ class Role:
     has_blocks = False  # It is a sampler that picks whole blocks.
     reorders = False  # Data that is added at a source's end may come out before older data.
     cuts = False  # It gives only the start of its input, or only the rest.
+    skips_start = False  # It cuts, and gives the rest.
     repeats = False
     resamples = False  # It draws with replacement, so it leaves out and repeats elements by chance.
     takes_global_seed = False

@@ -117,10 +117,8 @@ class FileTracer(Tracer):
         self.inventory = stage.node.recipe.plan.inventory
 
     def record_at(self, position: int) -> tuple[int, Record]:
-        inventory = self.inventory
-        index = bisect_right(inventory.starts, position) - 1
-        path = inventory.listing.public_paths[inventory.places[index]]
-        return index, Record(path, position - inventory.starts[index])
+        index, path, number = self.inventory.record_at(position)
+        return index, Record(path, number)
 
     def take(self, position: int) -> Origin:
         return self.record_at(position)[1]

@@ -12,6 +12,10 @@ from ..engine.watch import FOR_FILTERS, watch_for
 
 
 class Filter(Stage):
+    dropped: list[int] | None = (
+        None  # If a reader sets it, `read` adds the positions that it drops.
+    )
+
     def __init__(self, upstream: Node, fn: Callable[[Any], object]) -> None:
         self.upstream, self.fn = upstream, fn
         self.watch = watch_for(self.node.context, fn, "the function of a filter", FOR_FILTERS)
@@ -25,6 +29,8 @@ class Filter(Stage):
                 for element in block:
                     if fn(element):
                         kept.append(element)
+                    elif self.dropped is not None:
+                        self.dropped.append(position)
                     position += 1
             except Exception as error:
                 raise self.node.annotate(error, position)

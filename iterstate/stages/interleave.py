@@ -66,7 +66,7 @@ class Interleave(GeneratorStage):
     def open(self, slot: int, position: int, element: Any) -> Node:
         inner = self.node.call(position, self.make_pipeline, trees.copy(element))
         self.warn_of_overlaps(inner)
-        context = _inner_context(self.node.recipe, self.node.context, position, element)
+        context = inner_context(self.node.recipe, self.node.context, position, element)
         self.opened[slot] = self.node.open_input(inner, context)
         self.elements[slot] = self.opened[slot].read_each()
         self.slots = {**self.slots, slot: (position, element)}
@@ -168,7 +168,7 @@ def _build(fn: Callable[[Any], Any], context: Context, element: Any) -> Recipe:
     return recipe_of(pipeline, "what interleave's fn returns (else use flat_map)")
 
 
-def _inner_context(recipe: Recipe, context: Context, position: int, element: Any) -> Context:
+def inner_context(recipe: Recipe, context: Context, position: int, element: Any) -> Context:
     identity = recipe.random_index, tuple(sorted(set(recipe.shards))), position
     opened_as, opened_for = (*context.opened_as, identity), (*context.opened_for, element)
     return context.within("interleave")._replace(opened_as=opened_as, opened_for=opened_for)
@@ -183,7 +183,7 @@ def _first_input(recipe: Recipe, context: Context, outer: Context) -> Iterator[N
             upstream = Node(recipe.inputs[0], outer._replace(run=run, is_inline=True))
             stack.callback(upstream.close)
             (element,) = upstream.read(1)
-            inner = _inner_context(recipe, context._replace(run=run, is_inline=True), 0, element)
+            inner = inner_context(recipe, context._replace(run=run, is_inline=True), 0, element)
             first = Node(_build(recipe.args[0], context, element), inner)
             stack.callback(first.close)
         yield first

@@ -3,18 +3,22 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 from .. import args
-from ..engine import Change, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Stage
+from ..engine import Change, Node, Plan, Recipe, RestoreRules, Role, SavedStage, Snapshot, Stage
 from ..engine.blocks import Block, LazyBlock, Offsets, Positions, scaled
 from ..engine.draws import Key, make_key
+from ..engine.node import CHUNK
 from ..engine.restore.rules import RankStates, reshard_upstream
 from ..engine.watch import FOR_MAPS, Watch, watch_for
 from ..workers import count_workers, is_dask_client, runs_on_threads
 from ..workers.pool.job import Job
 from ..workers.transport.worker import Failed
+from . import locating
 
 log = logging.getLogger("iterstate")
 
@@ -41,6 +45,7 @@ class Map(Stage):
         self.failures = Failures(self.node, self.key)
         self.may_drop = self.failures.may_drop
         self.plain = not (self.may_drop or job.takes_rng or job.seeds_globals or job.batch_size)
+        self.names_files = self.may_drop and locating.can_locate(upstream.recipe)
 
     def read(self, n: int) -> Block:
         out: list[Any] = []
@@ -53,10 +58,69 @@ class Map(Stage):
                 self.failures.drop(Failed(error), self.indices(self.index, n)[len(out)])
             self.index += len(out) * self.stride
             return out
+        if self.names_files:
+            return self.read_and_locate(n)
         while len(out) < n and (block := self.upstream.read(n - len(out))):
             out += self.compute(block, self.indices(self.index, len(block)))
             self.index += len(block) * self.stride
         return out
+
+    def read_and_locate(self, n: int) -> Block:
+        """Read in such a way that the upstream's snapshots tell where a failed input came from."""
+        out: list[Any] = []
+        job, upstream = self.job, self.upstream
+        if self.reads_in_step and not (job.takes_rng or job.seeds_globals or job.batch_size):
+            fn = job.function()
+            for element in self.inputs_in_step:
+                try:
+                    out.append(fn(element))
+                except Exception as error:
+                    where = partial(self.describe, (upstream.snapshot(), -1))
+                    self.failures.drop(Failed(error), self.index + self.rank, where)
+                self.index += self.stride
+                if len(out) == n:
+                    break
+            return out
+        while len(out) < n:
+            block, after = self.next_inputs(n - len(out))
+            if not block:
+                break
+            indices = self.indices(self.index, len(block))
+            for at, result in enumerate(job.run(block, indices, self.key, False)):
+                if type(result) is not Failed:
+                    out.append(result)
+                elif after:
+                    self.failures.drop(result, indices[at], partial(self.describe, (after[at], -1)))
+                else:
+                    self.failures.drop(result, indices[at], partial(self.trail.describe, at))
+            self.index += len(block) * self.stride
+        return out
+
+    @cached_property
+    def trail(self) -> locating.BlockTrail:
+        return locating.BlockTrail(self.upstream)
+
+    @cached_property
+    def reads_in_step(self) -> bool:
+        return self.failures.skips and locating.tells_only_last(self.trail.base.recipe)
+
+    @cached_property
+    def inputs_in_step(self) -> Iterator[Any]:
+        return self.upstream.read_each()
+
+    def next_inputs(self, n: int) -> tuple[Block, list[Snapshot]]:
+        """Return up to `n` inputs, with the snapshot after each unless the trail has them."""
+        if self.reads_in_step:
+            inputs = islice(self.inputs_in_step, min(n, CHUNK))
+            pairs = [(x, self.upstream.snapshot()) for x in inputs]
+            return [x for x, _ in pairs], [snapshot for _, snapshot in pairs]
+        first = self.index + self.rank
+        for index in self.failures.passed:  # End the block with an input that is known to fail.
+            n = min(n, (index - first) // self.stride + 1) if index >= first else n
+        return self.trail.read(n), []
+
+    def describe(self, *views: tuple[Snapshot, int]) -> str:
+        return locating.describe(self.upstream.context, *views) if self.names_files else ""
 
     def save(self) -> Any:
         return self.index
@@ -192,11 +256,15 @@ class Failures:
         pairs = zip(results, indices, strict=False)
         return [x for x, index in pairs if type(x) is not Failed or not self.drop(x, index)]
 
-    def drop(self, failed: Failed, index: int) -> bool:
-        """Log a failure and return True if it may be left out. Raise any other."""
+    def drop(self, failed: Failed, index: int, where: Callable[[], str] = str) -> bool:
+        """Log a failure and return True if it may be left out. Raise any other.
+
+        `where` gives the words that name the input's file and record.
+        """
         error, recipe = self.node.annotate(failed.error, index), self.node.recipe
         if (self.skips and not failed.fatal) or index in self.passed:
-            log.warning("%s, skipped the element at position %d: %r", recipe.label, index, error)
+            text = "%s, skipped the element at position %d%s: %r"
+            log.warning(text, recipe.label, index, where(), error)
             if index not in self.passed:
                 rank, stride = recipe.current_shard or (0, 1)
                 has_given = (index - rank) // stride > self.dropped

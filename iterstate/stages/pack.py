@@ -14,7 +14,7 @@ from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, Saved
 from ..engine.stage import GeneratorStage
 from ..errors import MismatchError
 from ..store import frameworks
-from . import collate
+from . import collate, locating
 
 log = logging.getLogger("iterstate")
 
@@ -49,7 +49,7 @@ class Pack(GeneratorStage):
             columns = self.node.call(self.upstream.position - 1, _columns, element)
             size = _size(columns)
         if size > self.length and not self.split and self.too_long != "raise":
-            return self.shorten(columns, size)
+            return self.shorten(columns, size, is_new=True)
         return columns, size
 
     def has_place(self, element: Any) -> bool:
@@ -57,8 +57,8 @@ class Pack(GeneratorStage):
         size = _size(_columns(element))
         return size > 0 and (size <= self.length or self.too_long != "skip")
 
-    def shorten(self, columns: Columns, size: int) -> tuple[Columns, int]:
-        """Do as `too_long` says with the sequence that was read last. Size 0 means to skip it."""
+    def shorten(self, columns: Columns, size: int, is_new: bool = False) -> tuple[Columns, int]:
+        """Do as `too_long` says with a sequence, just read if `is_new`. Size 0 skips it."""
         if self.too_long == "truncate":
             return {key: part[: self.length].copy() for key, part in columns.items()}, self.length
         position, label = self.upstream.position - 1, self.node.recipe.label
@@ -67,7 +67,9 @@ class Pack(GeneratorStage):
             error = ValueError(f'{text}. Use split=True, or too_long="truncate" or "skip"')
             raise self.node.annotate(error, position)
         self.node.meter.row.skipped += 1
-        log.warning("%s, skipped the element at position %d: %s", label, position, text)
+        upstream = self.upstream
+        where = locating.describe(upstream.context, (upstream.snapshot(), -1)) if is_new else ""
+        log.warning("%s, skipped the element at position %d%s: %s", label, position, where, text)
         return {}, 0
 
     def next_segments(self, elements: Iterator[Any]) -> tuple[list[Any], list[int]]:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ..engine import Node, Snapshot, Stage
@@ -90,9 +91,12 @@ class ParallelMap(ReadAhead, Map):
         out: list[Any] = []
         while len(out) < n:
             if self.results:
+                before = self.last_snapshot
                 result, self.last_snapshot = self.results.popleft()
-                is_failure = type(result) is Failed
-                if not (is_failure and self.failures.drop(result, self.index + self.rank)):
+                if type(result) is Failed:
+                    where = partial(self.describe, (before, 0), (self.last_snapshot, -1))
+                    self.failures.drop(result, self.index + self.rank, where)
+                else:
                     out.append(result)
                 self.index += self.stride
                 continue

@@ -54,6 +54,9 @@ class Shuffle(IndexedSource):
     def save(self) -> Any:
         return self.span_ends
 
+    def restore(self, state: Any) -> None:
+        self.span_ends = state or self.span_ends
+
     def permuted(self, positions: Positions) -> Positions:
         """Return the upstream's position for each of the output's."""
         starts = (0, *self.span_ends[:-1])
@@ -153,7 +156,7 @@ class Shuffle(IndexedSource):
                 "epoch first, or start a new one without restoring this pipeline"
             )
         if saved.position:
-            self.span_ends = (*spans, now) if now > before else spans
+            self.restore((*spans, now) if now > before else spans)
 
 
 def _span_ends(state: Any) -> tuple[int, ...]:

@@ -161,8 +161,12 @@ def _reshuffled_by_default(recipe: Recipe) -> Recipe | None:
     return next(filter(None, map(_reshuffled_by_default, inputs)), None)
 
 
-class _CutRole(Role, kinds=["take", "skip"]):
+class _CutRole(Role, kinds=["take"]):
     is_stateless = cuts = True
+
+
+class _SkipRole(_CutRole, kinds=["skip"]):
+    skips_start = True
 
 
 class _SizedTakeRole(_CutRole, kinds=["take"]):

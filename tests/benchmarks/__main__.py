@@ -25,6 +25,7 @@ from . import (  # noqa: F401 - they register their entries
     dynamic_batches,
     hosted,
     readers,
+    sampling,
     scaling,
     shuffle_quality,
     streams,

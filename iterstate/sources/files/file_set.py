@@ -40,6 +40,7 @@ class FileSet:
         # The stamps that entries had when the catalog inspected them, and the machine that did.
         self.inspected: dict[int, Stamp] = {}
         self.machine = os.uname().nodename
+        self.records_seen: dict[int, int] = {}  # In each file that a reader has read to its end.
 
     def complete(self, plan: Plan, *arguments: Any, data: dict[str, Any] | None = None) -> Plan:
         """Add these files to a source's plan, whose settings have to be final. Call it only once.
@@ -59,6 +60,25 @@ class FileSet:
             arguments=(self, *arguments),
             inventory=self,
         )
+
+    # Naming records
+
+    def record_at(self, position: int) -> tuple[int, str, int]:
+        """Return the index and path of the file that has a position, and the number in it."""
+        assert self.starts is not None
+        index = bisect_right(self.starts, position) - 1
+        return index, self.listing.public_paths[self.places[index]], position - self.starts[index]
+
+    def known_record_at(self, position: int) -> tuple[str, int | None]:
+        """Return the path, and the record's number if that is known without reading."""
+        return self.record_at(position)[1:]
+
+    def record_near(self, index: int, number: int, offset: int) -> tuple[str, int] | None:
+        """Return the path and number of a record that was read, `offset` from a reader's place."""
+        number, paths = number + offset, self.listing.public_paths
+        while offset >= 0 and index in self.records_seen and number >= self.records_seen[index]:
+            index, number = index + 1, number - self.records_seen[index]
+        return (paths[index], number) if number >= 0 and index < len(paths) else None
 
     # Reading
 

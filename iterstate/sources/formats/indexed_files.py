@@ -91,6 +91,10 @@ class IndexedFiles(FileSet):
             index, OpenFile.checked, Index.table, numbers, self.listing.sizes[index]
         )
 
+    def known_record_at(self, position: int) -> tuple[str, int | None]:
+        index, path, number = self.record_at(position)
+        return path, None if self.headers[index].skipped else number
+
     def gaps(self, number: int) -> list[int]:
         """Return for each bad record of a file how many good ones precede it. It reads the file."""
         if number not in self.known_gaps:

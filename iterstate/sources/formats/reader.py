@@ -190,6 +190,16 @@ class Reader(BaseReader):
         name = self.listing.names[self.index] if self.index < len(self.listing.names) else None
         self.page_start = self.index, name, self.sample, page.cursor, self.before, *self.folder
 
+    def finish_file(self) -> None:
+        self.files.records_seen[self.index] = self.before + len(self.records)
+        self.go_to(self.index + 1)
+
+    @classmethod
+    def next_record(cls, state: Any) -> tuple[int, int]:
+        """Return the file in which a state stands, and how many of its records came before."""
+        at = cls.position_in(state)
+        return at.file, at.before + at.used
+
     def is_bookkeeping(self) -> bool:
         """Say whether the present file is one that a writer left beside the data."""
         return self.listing.paths[self.index] in self.listing.bookkeeping
@@ -251,7 +261,7 @@ class Reader(BaseReader):
                 if self.is_bookkeeping():
                     if self.next_files:
                         self.next_files.discard(self.index)
-                    self.go_to(self.index + 1)
+                    self.finish_file()
                     continue
                 self.pages = self.scan(self.file or self.open(), self.page.cursor)
             try:
@@ -262,7 +272,7 @@ class Reader(BaseReader):
             except MemoryError as error:
                 raise self.out_of_memory(len(self.records)) from error
             if page is None:
-                self.go_to(self.index + 1)
+                self.finish_file()
             else:
                 self.before += len(self.records)
                 self.used -= len(self.records)

@@ -42,6 +42,7 @@ class BlockTrail:
     def __init__(self, node: Node) -> None:
         self.node = self.base = node
         self.filters: list[Filter] = []
+        self.starts: dict[Filter, int] = {}  # Where each one's input stood before the last block.
         while not node.context.skipped_failures and not self.base.recipe.plan.reads_ahead:
             if isinstance(self.base.stage, Filter):
                 self.filters.append(self.base.stage)
@@ -51,13 +52,12 @@ class BlockTrail:
 
     def read(self, n: int) -> Block:
         self.before, self.start = self.base.snapshot(), self.base.position
-        self.starts = [stage.upstream.position for stage in self.filters]
         for stage in self.filters:
-            stage.dropped = []
+            stage.dropped, self.starts[stage] = [], stage.upstream.position
         return self.node.read(n)
 
     def describe(self, offset: int) -> str:
-        for stage, start in zip(self.filters, self.starts, strict=True):
+        for stage, start in self.starts.items():
             for position in stage.dropped or ():
                 offset += position - start <= offset
         back = offset - (self.base.position - self.start)

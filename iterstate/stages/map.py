@@ -69,7 +69,10 @@ class Map(Stage):
         """Read in such a way that the upstream's snapshots tell where a failed input came from."""
         out: list[Any] = []
         job, upstream = self.job, self.upstream
-        if self.reads_in_step and not (job.takes_rng or job.seeds_globals or job.batch_size):
+        is_simple = self.failures.skips and not (
+            job.takes_rng or job.seeds_globals or job.batch_size
+        )
+        if is_simple and self.reads_in_step:
             fn = job.function()
             for element in self.inputs_in_step:
                 try:
@@ -80,6 +83,17 @@ class Map(Stage):
                 self.index += self.stride
                 if len(out) == n:
                     break
+            return out
+        if is_simple:
+            while len(out) < n and (block := self.trail.read(n - len(out))):
+                fn = job.function()
+                for at, element in enumerate(block):
+                    try:
+                        out.append(fn(element))
+                    except Exception as error:
+                        where = partial(self.trail.describe, at)
+                        self.failures.drop(Failed(error), self.index + self.rank, where)
+                    self.index += self.stride
             return out
         while len(out) < n:
             block, after = self.next_inputs(n - len(out))

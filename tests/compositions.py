@@ -208,9 +208,9 @@ STAGES = {
     "split for a shuffle": (lambda p, n, _: split_by_position(p, n), None),
     "skip": (lambda p, n, _: p.skip(n), lambda xs, n: xs[n:]),
     "repeat": (lambda p, n, _: p.repeat(n % 4), lambda xs, n: xs * (n % 4)),
-    "endless": (
-        lambda p, n, _: p.repeat().skip(7 * n).take(5 * n),
-        lambda xs, n: (xs * 12 * n)[7 * n : 12 * n],
+    "endless": (  # A take of it has the length n, which presumes that a pass is not empty.
+        lambda p, n, _: led_by_zero(p).repeat().skip(7 * n).take(5 * n),
+        lambda xs, n: ([wrap(0), *xs] * 12 * n)[7 * n : 12 * n],
     ),
     "enumerate": (
         lambda p, n, fast: p.enumerate().map(lambda pair: wrap(pair[0] + value(pair[1])), **fast),

@@ -9,7 +9,7 @@ import iterstate as its
 
 from .harness import entry, throughput
 
-DRAWS = 2_000_000
+DRAWS = 500_000
 
 
 def ours(weights):

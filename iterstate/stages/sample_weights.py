@@ -48,7 +48,7 @@ class Weights:
     def __init__(self, ends: Positions) -> None:
         self.ends, self.total = ends, int(ends[-1])
         self.digest = xxhash.xxh3_64_hexdigest(ends.astype("<i8", copy=False).data)
-        self.shift = _TICKET_BITS - max(len(ends).bit_length() - 2, 1)
+        self.shift = _TICKET_BITS - max(len(ends).bit_length() - 4, 1)
         firsts = np.arange((self.total >> self.shift) + 2, dtype=np.int64) << self.shift
         self.guide = ends.searchsorted(firsts, side="right")
 

@@ -29,7 +29,9 @@ def measure(make, size):
     start = time.perf_counter()
     next(iter(drawn := make(weights)))
     ready = (time.perf_counter() - start) * 1000
-    return throughput(lambda: drawn, DRAWS, count=None) | {"first element, ms": ready}
+    return throughput(lambda: drawn.iterate() if make is ours else drawn, DRAWS, count=None) | {
+        "first element, ms": ready
+    }
 
 
 for size in (1000, 10_000_000):

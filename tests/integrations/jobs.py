@@ -48,12 +48,13 @@ def run(script, *args, ranks=0, stop_at=-1, signal=9, fails=False):
     return done.stdout.splitlines(), done.stderr
 
 
-def run_forked(modules, runs):
-    """Make several runs on two ranks, importing `modules` once. See on_forked_ranks.py."""
+def run_forked(modules, runs, ranks=2):
+    """Make several runs on forked ranks, importing `modules` once. See on_forked_ranks.py."""
     runner = ROOT / "tests/integrations/programs/on_forked_ranks.py"
-    command = [sys.executable, runner, modules, json.dumps(runs, default=str)]
+    command = [sys.executable, runner, str(ranks), modules, json.dumps(runs, default=str)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout.splitlines(), done.stderr
 
 
 def script(folder, code):

@@ -1,6 +1,6 @@
-"""Runs scripts on two ranks, watches their steps, and kills them. The scripts know nothing of it.
+"""Runs scripts on some ranks, watches their steps, and kills them. The scripts know nothing of it.
 
-python on_forked_ranks.py MODULES RUNS
+python on_forked_ranks.py RANKS MODULES RUNS
 
 The comma-separated MODULES are imported once, and the ranks are forked from this process. RUNS is a
 JSON list of [report, kill_at, script, *arguments]. Each rank writes the file REPORT-RANK.json.
@@ -27,10 +27,10 @@ def digest(tensors):
     return hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in tensors)).hexdigest()
 
 
-def rank_main(rank, port, report, kill_at, *argv):
+def rank_main(rank, size, port, report, kill_at, *argv):
     os.setsid()  # The kill then reaches the loader's workers too.
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", WORLD_SIZE="2")
-    os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", WORLD_SIZE=size)
+    os.environ.update(LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(TORCHELASTIC_RUN_ID="test")
     multiprocessing.current_process().name = "MainProcess"
     steps, inputs = [], []
@@ -57,12 +57,13 @@ def rank_main(rank, port, report, kill_at, *argv):
     runpy.run_path(argv[0], run_name="__main__")
 
 
-def run(report, kill_at, *argv):
+def run(size, report, kill_at, *argv):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=rank_main, args=(r, port, report, kill_at, *argv)) for r in (0, 1)]
+    shared = size, port, report, kill_at, *argv
+    ranks = [fork.Process(target=rank_main, args=(rank, *shared)) for rank in range(int(size))]
     try:
         for rank in ranks:
             rank.start()
@@ -78,7 +79,7 @@ def run(report, kill_at, *argv):
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[3]))  # Scripts may import from the tests.
-    for module in sys.argv[1].split(","):
+    for module in sys.argv[2].split(","):
         importlib.import_module(module)
-    for arguments in json.loads(sys.argv[2]):
-        run(*arguments)
+    for arguments in json.loads(sys.argv[3]):
+        run(sys.argv[1], *arguments)

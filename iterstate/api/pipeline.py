@@ -118,8 +118,12 @@ class Pipeline(HasRecipe, Generic[T]):
     def __len__(self) -> int:
         length = self._recipe.length
         if length is None or length == ENDLESS:
-            why = "endless" if self._recipe.endless else "of unknown length"
-            raise TypeError(f"this pipeline is {why}, so it has no len()")
+            if self._recipe.endless:
+                raise TypeError("this pipeline is endless, so it has no len(). End it with take(n)")
+            raise TypeError(
+                "this pipeline is of unknown length, so it has no len(). Count an epoch with "
+                "sum(1 for _ in pipeline.iterate(epoch)), or set a length with repeat().take(n)"
+            )
         return int(length)
 
     def __bool__(self) -> bool:

@@ -46,7 +46,7 @@ from ..support import (
         (lambda: its.lanes(lambda _: TEN, 4, world_size=3), "must divide"),
         (lambda: its.lanes(lambda _: [1], 4), "make_lane returns"),
         (lambda: len(TEN.repeat()), "endless"),
-        (lambda: len(TEN.filter(bool)), "unknown length"),
+        (lambda: len(TEN.filter(bool)), "unknown length.*Count an epoch"),
         (lambda: TEN.take(0).element_spec(), "empty"),
         (lambda: read(TEN.interleave(range, cycle=1)), "flat_map"),
         (lambda: read(TEN.scan(max, 0)), r"\(carry, output\)"),

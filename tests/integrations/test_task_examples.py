@@ -94,7 +94,8 @@ def test_balanced_images(tmp_path, no_alarms):
         for i in range(count):
             pixels = rng.integers(150, size=(8, 8, 3)) + 100 * (np.arange(3) == channel)
             image.fromarray(pixels.astype("u1")).save(folder / f"{i}.png")
-    (folder / "7.png").write_bytes(b"not a picture")
+    # Pillow's error for a file that is cut short has no name, so the log line must supply it.
+    (folder / "7.png").write_bytes((folder / "7.png").read_bytes()[:100])
     no_alarms.append(r"skipped .*blue/7\.png")
 
     script = EXAMPLES / "balanced_images.py"

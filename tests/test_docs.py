@@ -14,7 +14,7 @@ import iterstate as its
 
 from .support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 HEAVY = r"\b(torch|jax|lightning|transformers|orbax|tensorflow|keras|distributed)\b"
 
@@ -58,7 +58,7 @@ def with_code():
             yield pytest.param(page.name, code, needs, id=page.name, marks=marks)
 
 
-@pytest.mark.slow_except("getting-started.md")
+@pytest.mark.slow_except("tutorial.md")
 @pytest.mark.parametrize(("page", "code", "needs"), list(with_code()))
 @pytest.mark.filterwarnings("ignore")
 def test_the_code_of_a_page_runs_and_resumes(page, code, needs, tmp_path, no_alarms):

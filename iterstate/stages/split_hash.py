@@ -1,4 +1,4 @@
-"""The hash of a split's key. It is part of the format, and docs/format.md specifies it."""
+"""The hash of a split's key. It is part of the format, as docs/reference/format.md specifies."""
 
 import math
 import numbers

@@ -1,6 +1,6 @@
 """The file format of everything that is stored: named entries, in checksummed, compressed frames.
 
-A sequence of frames is called a document. docs/format.md describes the bytes.
+A sequence of frames is called a document. docs/reference/format.md describes the bytes.
 """
 
 import contextlib

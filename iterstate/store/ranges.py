@@ -1,6 +1,6 @@
 """Reading some entries of a stored document, without fetching the frames of the others.
 
-A table of the frames says where each one is. docs/format.md describes it.
+A table of the frames says where each one is. docs/reference/format.md describes it.
 """
 
 import struct

@@ -20,7 +20,7 @@ MODULES = {
 
 def hunks(name):
     """Return the lines of each hunk of the diff that the manual shows for a script."""
-    page = (ROOT / "docs/trainers.md").read_text()
+    page = (ROOT / "docs/reference/trainers.md").read_text()
     (diff,) = re.findall(rf"^```diff\n--- {name}\.py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     return [hunk.splitlines() for hunk in diff.split("@@\n")[1:]]
 

@@ -132,7 +132,7 @@ def test_a_split_inside_an_interleave_needs_another_seed():
 
 
 Pair = collections.namedtuple("Pair", "a b")
-# The bytes that docs/format.md gives for a key, its frozen hash, and keys that equal it.
+# The bytes that docs/reference/format.md gives for a key, its frozen hash, and keys that equal it.
 HASHES = [
     (b"s0:", 0xC4BF10883E3D76CD, ["", np.str_("")]),
     (b"s2:\xc3\xa9", 0xB0C872BC9FD08C77, ["é", np.array("é")]),

@@ -1,4 +1,4 @@
-"""What a state records of a list of files. docs/format.md describes it.
+"""What a state records of a list of files. docs/reference/format.md describes it.
 
 Each copy of a source has a summary of bounded size in its `data`, which tells whether the list has
 changed. A state also has, once for all copies, an inventory with an entry for each file. From that

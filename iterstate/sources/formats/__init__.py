@@ -21,7 +21,7 @@ To add a format, follow `TfRecords` in `tfrecord`, or `Lines` in `text` for a fo
    arguments there, and pass them by keyword. They become settings, which a restore compares, and
    the reader finds them in `self.config`.
 7. Add the format to `READERS` in `tests/sources/sample_files.py`, for the tests of all readers.
-   As for a stage, also add it to `tests/test_api.py` and `tests/frozen.py`, and to docs/readers.md.
+   As for a stage, also add it to `tests/test_api.py` and `tests/frozen.py`, and to the manual.
 
 The base does all the rest: going from file to file, saving, restoring, and changed files.
 """

@@ -74,7 +74,7 @@ def write_mds(docs):
 @pytest.mark.parametrize(("block", "write"), [(0, write_arrow), (1, write_mds)])
 def test_the_manuals_arrow_and_mds_folders_resume(tmp_path, monkeypatch, block, write):
     def from_the_manual():
-        page = (ROOT / "docs/language-models.md").read_text()
+        page = (ROOT / "docs/reference/language-models.md").read_text()
         exec(re.findall(r"```py\n(.*?)```", page, re.DOTALL)[block], names := {"its": its})
         return names["documents"]
 

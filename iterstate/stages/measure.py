@@ -55,9 +55,14 @@ def _is_record(element: Any) -> bool:
     """Return whether an element is made of fields. A plain tuple of tokens is not."""
     if not isinstance(element, tuple):
         return isinstance(element, Mapping)
-    return hasattr(element, "_fields") or any(
-        isinstance(part, list | Mapping) or (frameworks.is_array(part) and part.ndim)
-        for part in element[:8]
+    has_text_and_more = len({isinstance(part, str | bytes) for part in element[:8]}) > 1
+    return (
+        hasattr(element, "_fields")
+        or has_text_and_more
+        or any(
+            isinstance(part, list | Mapping) or (frameworks.is_array(part) and part.ndim)
+            for part in element[:8]
+        )
     )
 
 

@@ -45,7 +45,8 @@ class Sample(Shuffle):
         count, seed = args.whole("count", count), args.whole("seed", seed, None)
         _check_input(upstream, count)
         if weights and len(weights) != upstream.length and upstream.holes is None:
-            advice = ". Sample before the shard" if upstream.shards else ""
+            advice = ". Compute them from this very pipeline, as in [weight(x) for x in pipeline]"
+            advice = ". Sample before the shard" if upstream.shards else advice
             raise ValueError(
                 f"weights needs one number for each of the {upstream.length} elements, but has "
                 f"{len(weights)}{advice}"

@@ -46,14 +46,20 @@ def checked_fractions(given: Any) -> Fractions:
 
 def edges_of(fractions: Fractions, size: int) -> list[int]:
     """Cut `range(size)` by the fractions, in exact arithmetic. This is part of the format."""
-    values = fractions.values() if isinstance(fractions, dict) else fractions
-    sums = list(accumulate(map(Fraction, values), initial=Fraction(0)))
+    values = (Fraction(fraction) for _, fraction in _largest_first(fractions))
+    sums = list(accumulate(values, initial=Fraction(0)))
     return [math.floor(size * one / sums[-1] + Fraction(1, 2)) for one in sums]
 
 
 def number_of(fractions: Fractions, part: Any) -> int:
-    """Return the place of a part, which is given by its index or its name."""
-    return list(fractions).index(part) if isinstance(fractions, dict) else int(part)
+    """Return the place of a part among the edges. It is given by its index or its name."""
+    return [name for name, _ in _largest_first(fractions)].index(part)
+
+
+def _largest_first(fractions: Fractions) -> list[tuple[Any, float]]:
+    """Order the parts by size, so that another script may name or list them in another way."""
+    pairs = fractions.items() if isinstance(fractions, dict) else enumerate(fractions)
+    return sorted(pairs, key=lambda pair: -pair[1])
 
 
 def refusal(recipe: Recipe, change: Change, rules: RestoreRules) -> MismatchError:

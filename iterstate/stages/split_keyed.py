@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import args
-from ..engine import Change, Node, Plan, Recipe, RestoreRules, Role, SavedStage
+from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage
 from ..engine.restore.load import compare_functions
 from ..engine.restore.matching import changes
 from ..engine.watch import FOR_FILTERS, watch_for
+from ..errors import MismatchError
+from ..store.objects import uses_builtin
 from .filter import Filter
-from .split import Fractions, edges_of, number_of, refusal
+from .split import MOVES, Fractions, edges_of, number_of, refusal
 from .split_hash import HASHES, hasher
 
 
@@ -40,10 +42,11 @@ class KeyedSplit(Filter):
     def plan(  # type: ignore[override]
         cls, upstream: Recipe, fractions: Fractions, part: Any, key: Any, seed: int
     ) -> Plan:
-        if args.function("key", key) is hash or key is id:
+        args.function("key", key)
+        if unstable := [one for one in (hash, id) if key is one or uses_builtin(key, one.__name__)]:
             raise ValueError(
-                f"key={key.__name__} gives other results in each process, so the parts would "
-                "overlap. Return the value itself, which split then hashes"
+                f"the key uses {unstable[0].__name__}(), which gives other results in each "
+                "process, so the parts would overlap. Return the value itself, and split hashes it"
             )
         seed, number = args.whole("seed", seed, None), number_of(fractions, part)
         # A part holds only one range of hashes, so a split of it needs another hash.
@@ -55,6 +58,13 @@ class KeyedSplit(Filter):
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         raise refusal(self.node.recipe, change, rules)
+
+    def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
+        if edit.is_of_function and edit.other_values:
+            raise MismatchError(
+                f"{edit.text}. It may change the keys that {rules.name(self.node.recipe)} sees. "
+                f"{MOVES}"
+            )
 
 
 def _has_seed(recipe: Recipe, seed: int) -> bool:

@@ -1,8 +1,9 @@
 """Which positions belong to a part of a split without a key. This is part of the format.
 
-A part keeps its input's order, and any of its positions is found without a list of them. The parts
-are halved until one is left. Each halving deals out every run of 64 positions in proportion, and
-hashes decide which positions of the run go to which side.
+A part keeps its input's order, and any of its positions is found without a list of them. The first
+part is divided from the others, so that it does not depend on them, and those are halved until one
+is left. Each division deals out every run of 64 positions in proportion, and hashes decide which
+positions of the run go to which side.
 """
 
 import functools
@@ -74,8 +75,8 @@ class PartOrder:
         self.length, self.input_length = edges[number + 1] - edges[number], edges[-1]
         sides, low, high = [], 0, len(edges) - 1
         while high - low > 1:
-            middle, length = (low + high) // 2, edges[high] - edges[low]
-            key, is_first = make_key("split", seed, length, low, high), number < middle
+            middle, length = (low + high) // 2 if low else 1, edges[high] - edges[low]
+            key, is_first = make_key("split", seed, length, low, middle), number < middle
             low, high = (low, middle) if is_first else (middle, high)
             sides.append(_Side(key, length, edges[high] - edges[low], is_first))
         self.sides = tuple(reversed(sides))

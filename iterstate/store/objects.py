@@ -113,6 +113,12 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     yield from ((f"'s {name}", function.__globals__.get(name)) for name in _global_loads(code))
 
 
+def uses_builtin(function: Any, name: str) -> bool:
+    """Return whether a plain function's own code refers to one of Python's built-in names."""
+    is_plain = isinstance(function, types.FunctionType) and name not in function.__globals__
+    return is_plain and name in _global_loads(function.__code__)
+
+
 @functools.lru_cache(4096)
 def _global_loads(code: types.CodeType) -> tuple[str, ...]:
     """Return the name that each of the code's look-ups of a global variable asks for, in order."""

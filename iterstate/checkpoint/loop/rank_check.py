@@ -35,9 +35,10 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
     outlines = [_without_seeds(recipe, _gives_all) for recipe in recipes]
     outline = _digest(outlines) if outlines and all(outlines) else ""
     seeds = [one.settings for recipe in recipes for one in recipe.walk() if one.plan.random]
-    own = [orders, indices, subsets, outline, _digest(seeds)]
+    own = [orders, indices, subsets, outline, _digest(seeds), _splits_of(source)]
     answers = ranks.gather("loop compares shards", own)
-    all_orders, all_indices, all_subsets, digests, all_seeds = zip(*answers, strict=True)
+    all_orders, all_indices, all_subsets, digests, all_seeds, splits = zip(*answers, strict=True)
+    _check_splits(name, splits)
     _check_orders(name, dict(enumerate(all_orders)), "rank")
     _check_indices(name, all_indices)
     _check_subsets(name, all_subsets)
@@ -150,6 +151,26 @@ def _check_orders(name: str, by_rank: Mapping[int, list[list[Any]]], noun: str) 
             if strays := [orders[order] for order in orders if order not in first]:
                 missing = next(first[order] for order in first if order not in orders)
                 raise _order_error(name, noun, missing, strays[0])
+
+
+def _splits_of(source: Any) -> dict[str, list[str]]:
+    """Return the ways in which each source's data is split."""
+    found: dict[str, set[str]] = defaultdict(set)
+    for stage in (stage for stage, _ in _stages(source) if stage.role.splits):
+        data = _digest([[one.kind, one.data] for one in stage.walk() if not one.inputs])
+        found[data].add(f"split({stage.settings['fractions']}, seed={stage.settings['seed']})")
+    return {data: sorted(ways) for data, ways in found.items()}
+
+
+def _check_splits(name: str, by_rank: Sequence[dict[str, list[str]]]) -> None:
+    for rank, splits in enumerate(by_rank):
+        for data, ways in splits.items():
+            if (first := by_rank[0].get(data, ways)) != ways:
+                raise MismatchError(
+                    f"rank 0 of {quoted(name)} has {' and '.join(first)}, and rank {rank} has "
+                    f"{' and '.join(ways)}, so records that one holds out may be trained on by the "
+                    f"other. Make the split with one seed on all ranks. {_RESUME}"
+                )
 
 
 def _check_indices(name: str, by_rank: Sequence[list[list[Any]]]) -> None:

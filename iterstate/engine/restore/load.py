@@ -123,6 +123,7 @@ def compare_functions(recipe: Recipe, saved: SavedStage, rules: RestoreRules) ->
         elif recipe.plan.optional or recipe.plan.adopts_input or only_stacks:
             edit = Edit(text, summary, shifts=not (recipe.one_to_one or only_stacks))
             edit.effect_on_held, edit.is_of_function = "came from the old one", True
+            edit.other_values = not recipe.role.only_drops
             edits.append(edit)
             rules.outcome.altered = True
         else:

@@ -21,6 +21,7 @@ class Edit:
         other_keys: Whether later elements are dicts with other keys or types than earlier ones.
         effect_on_held: What to say of the elements that are held downstream, if they matter.
         is_of_function: Whether it is the stage's function that differs.
+        other_values: Whether that function makes the elements, and does not only choose them.
         is_harmless: Whether it is only reported, and no stage is asked.
         held: How many of those there are, by the running stage that holds them.
         uncounted: The stages that hold some, and cannot say how many.
@@ -36,6 +37,7 @@ class Edit:
     other_keys: bool = False
     effect_on_held: str = ""
     is_of_function: bool = False
+    other_values: bool = False
     is_harmless: bool = False
     held: dict[Any, int] = field(default_factory=dict)
     uncounted: list[str] = field(default_factory=list)

@@ -41,13 +41,14 @@ plugins:
         python:
           paths: [../..]
           options:
-            extensions: [docstrings.py]
+            extensions: [docstrings.py, griffe_inherited_docstrings]
             filters: ["!^_"]
             inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_overloads: false
             show_root_heading: true
             show_source: false
 

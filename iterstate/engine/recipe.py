@@ -23,7 +23,7 @@ Flag: TypeAlias = Literal["reads_ahead", "moves_to_device"]
 class Plan(NamedTuple):
     """What a stage declares about itself before it runs. `Stage.plan` returns one.
 
-    Every field is optional. docs/reference/writing-a-stage.md says when each is needed.
+    Every field is optional. docs/contributing/hooks.md says when each is needed.
 
     Attributes:
         kind: The name under which the stage is shown and stored. The default is the class's name.

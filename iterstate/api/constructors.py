@@ -59,6 +59,8 @@ def from_arrays(tree: Any) -> Pipeline[Any]:
     Args:
         tree: An array, memmap, tensor or pandas object, or a tuple or dict of them. All have one
             length. pandas objects are read by position, and a DataFrame is a dict of its columns.
+            A list that no dtype holds exactly becomes an array of objects, and so does a column of
+            integers with missing values.
 
     Returns:
         An indexed pipeline. Each element has the structure of `tree`, with one row of each array.
@@ -85,7 +87,8 @@ def from_sequence(seq: Indexable[T], *, global_seed: int | None = None) -> Pipel
         global_seed: For a data set with random transforms. It seeds the global generators of
             Python, NumPy and torch, and those that the data set keeps, for each item, from its
             index and the epoch, and puts them back afterwards. Items are then fetched one by one,
-            and no `prefetch` may follow. Without it, a draw from a kept generator is an error.
+            and a later `prefetch` needs `executor="process"`. Without it, a draw from a kept
+            generator is an error.
 
     Returns:
         An indexed pipeline of the items.

@@ -211,10 +211,12 @@ class Pipeline(HasRecipe, Generic[T]):
                 after 1,000 failures or at the end of the epoch.
             batch_size: If given, `fn` maps a list of up to this many elements to a list of the same
                 length, as fast tokenizers do. The lists may be cut differently after a restore, so
-                each result must depend on its own input alone.
+                each result must depend on its own input alone: do not pad to the longest. If `fn`
+                fails on a list, it is called on each element alone to find the one to blame. If
+                none fails alone, the error of the list is raised.
             global_seed: If given, the global generators of Python, NumPy and torch are seeded for
-                each element, and put back afterwards. With threads or `prefetch`, this needs
-                process workers.
+                each element, and put back afterwards. Threads share those generators, so `workers`
+                need `executor="process"`. So does a later `prefetch`, if the map has no workers.
 
         Returns:
             A pipeline of the results.
@@ -334,6 +336,10 @@ class Pipeline(HasRecipe, Generic[T]):
         """Turn each element into a pipeline, and read from several of those in turn.
 
         The usual use is to read several files at a time. The order is that of tf.data.
+
+        Put a `repeat` after this stage. If it comes before, and there are fewer files than `cycle`,
+        one file is open twice at a time, which gives a warning. If an endless pipeline gives 10,000
+        empty pipelines in a row, that is an error.
 
         Args:
             fn: Called as `fn(element)`, and returns a pipeline.
@@ -704,6 +710,7 @@ class Pipeline(HasRecipe, Generic[T]):
         Args:
             length: Called as `length(element)`, and returns a number of 0 or more.
             boundaries: The lengths at which the second and later buckets start, in rising order.
+                They may be floats, such as seconds.
             batch_sizes: The batch size of each bucket. There is one more than there are boundaries.
             pad: The value that fills up arrays of different shapes: one number, or a dict of
                 numbers by key. A "labels" of signed integers gets -100, unless a dict names it.
@@ -804,7 +811,7 @@ class Pipeline(HasRecipe, Generic[T]):
         Returns:
             A pipeline of dicts of arrays. They have "tokens", or the keys of the elements, and also
             "segment_ids", which counts sequences from 1 and is 0 for padding, and "positions",
-            which counts from 0 in each segment.
+            which counts from 0 in each segment, also in the rest of a sequence that was split.
 
         Raises:
             ValueError: If `length` or `lookahead` is below 1, or if `lookahead` or `too_long` is
@@ -854,7 +861,8 @@ class Pipeline(HasRecipe, Generic[T]):
         """Compute elements ahead of time, on a background thread or in a worker.
 
         The state does not count what was read ahead, so this may be added or removed between a save
-        and a restore.
+        and a restore. A caller that finds no element ready may be woken up to 3 ms late, so that
+        quick elements are handed over together.
 
         Args:
             n: How many elements to keep ready. 0 starts no worker.
@@ -880,11 +888,14 @@ class Pipeline(HasRecipe, Generic[T]):
     def to_device(self, device: Any) -> Pipeline[Any]:
         """Move the arrays in each element to a device. Put `prefetch` after it to overlap the copy.
 
-        An element is safe to use on the CUDA stream that is current when it is delivered.
+        For CUDA, arrays are pinned and copied without blocking. An element is safe to use on the
+        CUDA stream that is current when it is delivered. To use it on another stream, call its
+        `record_stream`.
 
         Args:
             device: A torch device or its name, such as "cuda", or a JAX device or sharding. It may
-                also be a function, which is called with the whole element.
+                also be a function, which is called with the whole element. "cuda" means the device
+                that is current at this call, so call `torch.cuda.set_device` first.
 
         Returns:
             A pipeline of the moved elements.

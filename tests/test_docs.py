@@ -34,7 +34,6 @@ HEAVY = {*SHARED, "keras", "orbax", "tensorflow"}
 
 # The warnings that each page says its code gives.
 ANNOUNCED = {
-    "reference/changing.md": ["pack, was saved with length=64", "filter, was added"],
     "reference/items.md": ["the setting lr was 0.1"],
     "reference/saver.md": ['"data" was read before loop'],
 }

@@ -85,6 +85,9 @@ nav:
           - reference/api/extending.md
       - Pipelines:
           - reference/stages.md
+          - reference/shuffling.md
+          - reference/splitting.md
+          - reference/sampling.md
           - reference/readers.md
           - reference/text-files.md
           - reference/buckets.md

@@ -145,6 +145,7 @@ API = {
         "Preempted": [],
     },
     "iterstate.testing": {
+        "audit(make_pipeline, *, world_size=1, epochs=1, steps=None, against=None)": [],
         "check_resume(make_pipeline, *, limit=200, fresh_process=True)": [],
         "pipelines(elements=None)": [],
     },

@@ -98,6 +98,7 @@ nav:
           - reference/changing.md
           - reference/monitoring.md
           - reference/testing.md
+          - reference/audit.md
           - reference/writing-a-stage.md
       - Training runs:
           - reference/saver.md

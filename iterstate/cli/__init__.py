@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import CorruptError, Error, printable
-from . import check, demo, inspect, profile, replay, show
+from . import audit, check, demo, inspect, profile, replay, show
 from .common import Report, UsageError
 
 
@@ -49,6 +49,13 @@ def _parser() -> _Parser:
     argument("target", metavar="MODULE:FUNCTION", help="a function that makes it")
     argument("--limit", type=int, default=200, metavar="N", help="elements to test")
     argument("--no-fresh-process", action="store_true", help="stay in this one")
+    argument = add_command("audit", audit.run, "find overlaps, gaps, leaks and poor shuffles")
+    argument("target", metavar="MODULE:FUNCTION", help="a function of the rank and the world size")
+    argument("--ranks", type=int, default=1, metavar="N", help="the world size (default: 1)")
+    argument("--epochs", type=int, default=1, metavar="N", help="default: 1")
+    argument("--steps", type=int, metavar="N", help="stop each rank after this many")
+    argument("--against", metavar="MODULE:FUNCTION", help="what must share no record with it")
+    argument("--plot", metavar="FILE", help="draw the order and the shares, as in audit.png")
     argument = add_command("profile", profile.run, "find the stage that slows a pipeline down")
     argument("target", metavar="MODULE:FUNCTION", help="a function that makes it")
     argument("--seconds", type=float, default=5.0, metavar="S", help="how long (default: 5)")

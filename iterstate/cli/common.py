@@ -49,14 +49,21 @@ def size_text(size: float) -> str:
 
 def call_target(target: str) -> tuple[Any, Any]:
     """Import the function named by MODULE:FUNCTION, and return it with what it returns."""
+    make = import_target(target)
+    try:
+        return make, make()
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{quoted(target)} cannot be called: {error!r}") from error
+
+
+def import_target(target: str) -> Any:
     module, _, name = target.rpartition(":")
     if not module or not name:
         raise UsageError(f"expected MODULE:FUNCTION, not {quoted(target)}")
     folder, module = os.path.split(module.removesuffix(".py"))
     sys.path.insert(0, os.path.abspath(folder))
     try:
-        make = getattr(importlib.import_module(module), name)
-        return make, make()
+        return getattr(importlib.import_module(module), name)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{quoted(target)} cannot be called: {error!r}") from error
 

@@ -62,8 +62,9 @@ class Rows(tuple[Origin, ...]):
     __slots__ = ()
 
 
-def leaves(origin: Origin) -> Iterator[Record | Unknown]:
-    if isinstance(origin, Record | Unknown):
+def leaves(origin: Origin) -> Iterator[Any]:
+    """Yield each Record and Unknown of an origin. An audit has integers in place of records."""
+    if isinstance(origin, (int, Record, Unknown)):
         yield origin
     else:
         for part in [origin()] if callable(origin) else origin:
@@ -250,12 +251,18 @@ class BufferTracer(Tracer):
         self.held = [self.restored] * len(stage.held)
 
     def take(self, position: int) -> Origin:
-        stage, arrived = self.stage, super().take(position)
-        free = max(0, stage.size - 1 - len(self.held))
-        self.held += arrived[:free]
-        if len(arrived) > free:
-            return swap(self.held, arrived[free:], stage.slots.take(position, 1), [])[0]
-        return drain(self.held, stage.fractions.take(position, 1))[0]
+        return self.take_many(position, 1, super().take(position))[0]
+
+    def take_many(self, position: int, count: int, arrived: list[Origin]) -> list[Origin]:
+        """Return the origins of `count` elements, for which the stage has read `arrived`."""
+        stage, held = self.stage, self.held
+        if (free := stage.size - 1 - len(held)) > 0:
+            held += arrived[:free]
+            arrived = arrived[free:]
+        out = swap(held, arrived, stage.slots.take(position, len(arrived)), []) if arrived else []
+        if len(out) < count:
+            out += drain(held, stage.fractions.take(position + len(out), count - len(out)))
+        return out
 
 
 class ReplayTracer(BufferTracer):

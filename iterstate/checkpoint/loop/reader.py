@@ -95,7 +95,7 @@ class StepReader:
         if len(ahead) < len(places) or (least := min(ahead)) > (steps - 1) * per_step:
             return
         left = [count - least for count in ahead] if least < math.inf else [0]
-        if not _may_drop(left, max(position for position, _ in places) + least, per_step):
+        if not may_drop(left, max(position for position, _ in places) + least, per_step):
             short, long = ahead.index(least), ahead.index(max(ahead))
             finding = f"rank {short} has {least} elements to come, and rank {long} has {max(ahead)}"
             raise _uneven_error(self.name, finding)
@@ -289,7 +289,7 @@ class StepReader:
         while True:
             answers = self.ranks.run_on_all("loop counts", count)
             counts, counted, positions, signals = zip(*answers, strict=True)
-            if not _may_drop(counts, max(positions), self.wanted):
+            if not may_drop(counts, max(positions), self.wanted):
                 return None
             if all(counted):
                 return int(sum(counts))
@@ -307,7 +307,7 @@ class StepReader:
         self.elements, self.has_dropped = self.loader._rest_of_epoch(), False
 
 
-def _may_drop(left: Sequence[float], position: float, per_step: int) -> bool:
+def may_drop(left: Sequence[float], position: float, per_step: int) -> bool:
     """Say whether a remainder is small, if every rank has given `position` elements before it."""
     epoch = position * len(left) + sum(left)
     return max(left) <= per_step or (epoch < math.inf and 100 * sum(left) <= _PERCENT * epoch)

@@ -1,0 +1,105 @@
+"""The counts of an epoch that has run: which records came twice, and why others never came."""
+
+from collections import defaultdict
+from functools import cached_property
+
+import numpy as np
+
+from ...engine.blocks import Positions
+from .epoch import Epoch
+from .numbering import RecordSet
+from .places import Place
+from .tally import DELIVERED, DROPPED, FRESH_TWICE, TWICE
+
+
+class Group:
+    """The record sets that the same sources read, and that so go through the same stages."""
+
+    def __init__(self, places: tuple[Place, ...]) -> None:
+        self.places, self.is_opener = places, places[0].is_opener
+        self.sets: list[RecordSet] = []
+        self.missed = 0  # Among the sets whose sizes are known.
+        self.overlaps = 0  # The records that came twice, with no `repeat` or `sample` to do that.
+
+    @cached_property
+    def indices(self) -> Positions:
+        return np.array([one.index for one in self.sets], np.int64)
+
+    @property
+    def size(self) -> int | None:
+        sizes = [one.size for one in self.sets]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    @property
+    def unit(self) -> str:
+        if self.places[0].role.gives_paths:
+            return "file"
+        return "input" if self.is_opener else "record"
+
+
+class Counts:
+    """Take these before the next epoch starts, which clears the tally."""
+
+    def __init__(self, epoch: Epoch) -> None:
+        self.epoch, tally = epoch, epoch.tally
+        self.groups = _groups(epoch)
+        self.counted = [group for group in self.groups if not group.is_opener]
+        self.overlaps = tally.count_by_set(FRESH_TWICE)  # For each record set.
+        delivered, dropped = tally.count_by_set(DELIVERED), tally.count_by_set(DROPPED, DELIVERED)
+        for group in self.groups:
+            group.overlaps = int(self.overlaps[group.indices].sum())
+            if epoch.is_complete:
+                seen = (delivered + dropped)[group.indices].tolist()
+                pairs = zip(group.sets, seen, strict=True)
+                group.missed = sum(max(0, (one.size or 0) - count) for one, count in pairs)
+
+        self.left_out: dict[str, int | None] = {}
+        for place, number in epoch.dropping.items():
+            if count := self.total(tally.count_by_set(DROPPED, DELIVERED, number)):
+                self.left_out[place.label] = count
+        if epoch.is_complete:
+            for place in sorted(epoch.cuts, key=lambda place: -len(place.downstream())):
+                self.explain(place)
+
+        self.delivered = self.total(delivered)
+        self.repeated = None if epoch.unknown else self.total(tally.count_by_set(TWICE))
+        sizes = [group.size for group in self.counted]
+        has_unopened = epoch.is_open_ended or any(g.missed for g in self.groups if g.is_opener)
+        is_known = None not in sizes and not has_unopened and not epoch.unknown
+        self.records = sum(filter(None, sizes)) if is_known else None
+        self.missed = (
+            sum(g.missed for g in self.counted) if is_known and epoch.is_complete else None
+        )
+
+    def total(self, by_set: Positions) -> int:
+        return sum(int(by_set[group.indices].sum()) for group in self.counted)
+
+    def explain(self, place: Place) -> None:
+        """Put records that never came down to a stage, as far as it can have left them unread."""
+        bounds = defaultdict[Place, float](int)
+        for (upstream, _), most in self.epoch.cuts[place].items():
+            bounds[upstream] += np.inf if most is None else most
+        total, is_known = self.left_out.get(place.label) or 0, True
+        for upstream, bound in bounds.items():
+            for group in self.groups:
+                if any(upstream in source.downstream() for source in group.places):
+                    count = int(min(bound, group.missed))
+                    bound, group.missed = bound - count, group.missed - count
+                    total += 0 if group.is_opener else count
+                    is_known &= group.size is not None and not (group.is_opener and count)
+        if total or not is_known:
+            self.left_out[place.label] = total if is_known else None
+
+
+def _groups(epoch: Epoch) -> list[Group]:
+    readers = defaultdict[RecordSet, dict[Place, None]](dict)
+    for place, readings in epoch.readings.items():
+        for sets, _ in readings.values():
+            for one in sets:
+                readers[one][place] = None
+    groups: dict[tuple[Place, ...], Group] = {}
+    for one, places in readers.items():
+        if (key := tuple(places)) not in groups:
+            groups[key] = Group(key)
+        groups[key].sets.append(one)
+    return list(groups.values())

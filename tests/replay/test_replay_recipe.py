@@ -15,7 +15,7 @@ import iterstate as its
 from ..support import ROOT
 from ..test_docs import BLOCK
 
-SETUP, FIRST_RUN, _, REPAIR = BLOCK.findall((ROOT / "docs/reference/replay.md").read_text())
+SETUP, FIRST_RUN, _, REPAIR = BLOCK.findall((ROOT / "docs/guides/loss-spike.md").read_text())
 CHANGES = {"os.mkdir", "os.link", "os.rename", "os.remove", "os.rmdir"}
 
 

@@ -9,8 +9,11 @@ import collections
 import gzip
 import importlib.util
 import json
+import os
 import re
 import signal
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -34,6 +37,7 @@ HEAVY = {*SHARED, "keras", "orbax", "tensorflow"}
 
 # The warnings that each page says its code gives.
 ANNOUNCED = {
+    "guides/changing-a-run.md": ["filter, was added", "february.jsonl. is new", "mix, was added"],
     "reference/items.md": ["the setting lr was 0.1"],
     "reference/saver.md": ['"data" was read before loop'],
 }
@@ -93,10 +97,20 @@ def test_the_code_of_a_page_runs_and_resumes(page, run, tmp_path, no_alarms):
             pytest.skip(f"{library} is not installed")
     if page.startswith("reference/"):  # The other pages make their own data.
         write_corpus(tmp_path)
+    download_tokenizers(code)
     no_alarms += ANNOUNCED.get(page, [])
     if ".loop(" in code:
         run(code, stop_at=2)
     run(code)
+
+
+def download_tokenizers(code):
+    """Put the tokenizers that `code` loads into the Hub's cache, since the page runs offline."""
+    for name in re.findall(r'\bTokenizer\.from_pretrained\("(.*?)"\)', code):
+        pytest.importorskip("tokenizers")
+        load = f"import tokenizers; tokenizers.Tokenizer.from_pretrained({name!r})"
+        online = os.environ | {"HF_HUB_OFFLINE": "0"}
+        subprocess.run([sys.executable, "-c", load], env=online, check=True)
 
 
 def write_corpus(folder):

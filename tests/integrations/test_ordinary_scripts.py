@@ -35,16 +35,17 @@ def changed(name):
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_a_diff_applies_and_changes_as_many_lines_as_the_readme_says(name):
+def test_a_diff_applies_and_changes_as_many_lines_as_the_manual_says(name):
     assert "import iterstate" not in (original := (EXAMPLES / f"ordinary/{name}.py").read_text())
     assert "from iterstate" not in original
     compile(changed(name), name, "exec")
     signs = "".join(line[:1] for hunk in hunks(name) for line in hunk)
-    added, removed, readme = signs.count("+"), signs.count("-"), (ROOT / "README.md").read_text()
+    added, removed = signs.count("+"), signs.count("-")
+    page = (ROOT / "docs/reference/trainers.md").read_text()
     if name == "torch_ddp":
-        assert f"gets {added} new lines in place of {removed}" in readme
+        assert f"gets {added} new lines in place of {removed}" in page
     else:
-        assert max(added, removed) in (2, 3) and "change in 2 or 3 lines" in readme
+        assert max(added, removed) in (2, 3) and "change in 2 or 3 lines" in page
 
 
 def write_images(root):

@@ -37,6 +37,7 @@ HEAVY = {*SHARED, "keras", "orbax", "tensorflow"}
 
 # The warnings that each page says its code gives.
 ANNOUNCED = {
+    "guides/images-and-speech.md": ["skipped the element .*dog/7.png"],
     "guides/changing-a-run.md": ["filter, was added", "february.jsonl. is new", "mix, was added"],
     "reference/items.md": ["the setting lr was 0.1"],
     "reference/saver.md": ['"data" was read before loop'],

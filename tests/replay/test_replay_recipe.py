@@ -13,9 +13,9 @@ import pytest
 import iterstate as its
 
 from ..support import ROOT
-from ..test_docs import BLOCK
+from ..test_docs import blocks
 
-SETUP, FIRST_RUN, _, REPAIR = BLOCK.findall((ROOT / "docs/guides/loss-spike.md").read_text())
+SETUP, FIRST_RUN, _, REPAIR = blocks("guides/loss-spike.md")
 CHANGES = {"os.mkdir", "os.link", "os.rename", "os.remove", "os.rmdir"}
 
 

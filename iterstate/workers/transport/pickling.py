@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from itertools import repeat
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -96,6 +96,8 @@ class Portable:
                 names.update(value.co_names if isinstance(value, CodeType) else ())
                 modules.extend([value.__name__] if isinstance(value, ModuleType) else ())
                 reduced = super().reducer_override(value)
+                if reduced is NotImplemented and isinstance(value, FunctionType | type):
+                    _check_is_imported(value.__module__)
                 if search and callable(value):
                     search.visit(value, is_imported=reduced is NotImplemented)
                 return reduced
@@ -110,6 +112,15 @@ class Portable:
         elif search:
             digests = search.digests()
         return _load, (modules[count:], file.getvalue(), sent, digests)
+
+
+def _check_is_imported(module: str) -> None:
+    """Raise for a module whose import has not ended. Pickling on a thread would wait for that."""
+    if getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False):
+        raise ImportError(
+            f"the module {module!r} reads the pipeline while it is being imported, so a worker "
+            'would read it too. Put that code under `if __name__ == "__main__":`'
+        )
 
 
 def _load(modules: list[str], data: bytes, sent: bytes, digests: list[Any]) -> Any:

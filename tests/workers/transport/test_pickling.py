@@ -81,3 +81,20 @@ def test_like_arrays_travel_as_one_and_can_be_changed_one_by_one():
     rows = pickle.loads(pickle.dumps(by_column([np.ones(2)] * 5), 5))
     rows[0] += 1
     assert len(buffers) == 1 and [row.sum() for row in rows] == [4, 2, 2, 2, 2]
+
+
+@pytest.mark.slow
+def test_a_module_that_reads_from_workers_as_it_is_imported_gets_an_error(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import iterstate as its\n"
+        "def double(x): return 2 * x\n"
+        "list(its.lanes(lambda i: its.range(5).map(double), 2, workers=1, executor='process'))\n"
+    )
+    code = """
+        sys.path.append(sys.argv[1])
+        try:
+            import job
+        except TypeError as error:
+            print(error)
+    """
+    assert "'job' reads the pipeline while it is being imported" in python(code, tmp_path)

@@ -18,6 +18,7 @@ import tempfile
 import time
 
 from . import (  # noqa: F401 - they register their entries
+    audits,
     bucket_memory,
     bucket_restarts,
     buckets,

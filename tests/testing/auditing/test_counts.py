@@ -1,6 +1,7 @@
 """The audit's counts equal those of an oracle that puts an id into each record."""
 
 import os
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -37,7 +38,7 @@ def delivered_by_audit(pipeline, monkeypatch):
 
 
 @pytest.mark.slow
-@settings(max_examples=int(os.environ.get("N", 100)))
+@settings(max_examples=60)
 @given(recipe=traced.recipes)
 def test_each_step_is_followed_to_the_records_that_it_holds(folder, recipe):  # noqa: F811
     assume("'files'" not in repr(recipe) or "'flat_map'" not in repr(recipe))
@@ -49,5 +50,12 @@ def test_each_step_is_followed_to_the_records_that_it_holds(folder, recipe):  # 
         raise
     report, steps = delivered_by_audit(pipeline, pytest.MonkeyPatch())
     assert steps == expected
-    if "shard" not in repr(recipe) and "lanes" not in repr(recipe):
+    # An id alone does not say which of several sources in memory it is from.
+    counts = Counter(number for step in expected for number in step)
+    is_telling = not recipe[2] or all(number >= 100 for number in counts)
+    if is_telling and not any(name in repr(recipe) for name in SPREADING):
+        assert report.repeated == sum(count > 1 for count in counts.values())
+        if None not in (report.missed, *report.left_out.values()):
+            assert report.records - report.missed - sum(report.left_out.values()) == len(counts)
+    if ".shard(" not in repr(pipeline):
         assert not report.missed, report

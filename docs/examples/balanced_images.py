@@ -41,7 +41,8 @@ def batches(paths):
     return paths.map(load, workers=4, on_error="skip").batch(BATCH)
 
 
-training, validation = paths.split([0.9, 0.1])
+parts = paths.split([0.9, 0.1], key=lambda path: Path(path).name)  # It holds as files come and go.
+training, validation = (its.files(list(part)) for part in parts)
 labels = [label_of(path) for path in training]
 balanced = training.sample(len(training), weights=1 / np.bincount(labels)[labels])
 # With `repeat` and `take`, an epoch has a known length, however many files are skipped.

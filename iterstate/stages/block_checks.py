@@ -81,7 +81,7 @@ def row_groups_of(source: Recipe) -> Blocks | None:
 def too_few_blocks(found: int, block: BlockSize, count: int) -> ValueError:
     what, advice = f"blocks of {block} elements", "Give a smaller block"
     if block == ROW_GROUP:
-        what, advice = "row groups", "Give block a number of rows"
+        what, advice = "row groups", "Write smaller row groups, give block a number of rows"
     return ValueError(
         f"there are fewer {what} in a pass than shards: {found} for {count}. {advice}, or use "
         "fewer shards or lanes"

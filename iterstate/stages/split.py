@@ -72,7 +72,4 @@ def refusal(recipe: Recipe, change: Change, rules: RestoreRules) -> MismatchErro
             found = f"followed {change.saved} splits with its seed, and now {change.present}"
     elif change.name == "part":
         undo = "Give it the saved part"
-    return MismatchError(
-        f"{rules.name(recipe)} {found}. {MOVES}. {undo} to resume, or restore the other items "
-        "with only= to start the data afresh"
-    )
+    return MismatchError(f"{rules.name(recipe)} {found}. {MOVES}. {undo} to resume")

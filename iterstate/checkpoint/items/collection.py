@@ -89,7 +89,7 @@ class Items(dict[str, Any]):
             raise ValueError(
                 f"a {type(source).__name__} does not keep its place, so a rerun would read it from "
                 "the start. Make the source an iterator or a loader, such as "
-                "iter(its.from_sequence(data))"
+                "iter(its.from_sequence(data)) or the DataLoader of iterstate.integrations.torch"
             )
         return name
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from iterstate import MismatchError
-from iterstate.engine.restore.load import _compare_functions
+from iterstate.engine.restore.load import compare_functions
 from iterstate.sources.changes.change import FileChange
 from iterstate.stages.cache import Cache
 from iterstate.stages.zip import Zip
@@ -29,7 +29,7 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "an edited filter is taken to shift nothing": Fault(
-        _compare_functions, "not (recipe.one_to_one or only_stacks)", "False", EDITS, 255
+        compare_functions, "not (recipe.one_to_one or only_stacks)", "False", EDITS, 255
     ),
     "a longer file between shards is not looked for": Fault(
         FileChange.check_altered_files, "not self.altered", "True", CONTENTS, 173

@@ -9,6 +9,7 @@ from ..api.pipeline import Pipeline
 from ..errors import need, quoted
 from ..testing import audit
 from ..testing.auditing.observing import EndlessError
+from ..testing.auditing.run import what_to_return
 from .common import Report, UsageError, failure, import_target, raised
 
 
@@ -20,7 +21,15 @@ def run(
             raise UsageError(f"{name} must be at least 1, not {value}")
     if plot is not None:
         _check_plot(plot)
-    make, other = _maker(target), None if against is None else _maker(against)
+    function, other = import_target(target), None if against is None else import_target(against)
+    make = _maker(target, function)
+    if ranks > 1 and not _takes_arguments(function):
+        raise UsageError(
+            f"{quoted(target)} takes no rank, so it cannot be audited on {ranks} ranks. Give it "
+            "the parameters (rank, world_size)"
+        )
+    if against is not None and not isinstance(other, Pipeline):
+        other = _maker(against, other)
     try:
         report = audit(make, world_size=ranks, epochs=epochs, steps=steps, against=other)
     except EndlessError as error:
@@ -44,20 +53,29 @@ def _check_plot(file: str) -> None:
         raise UsageError(f"--plot cannot be written, as {quoted(folder)} is not a folder")
 
 
-def _maker(target: str) -> Callable[[int, int], Pipeline[Any]]:
+def _takes_arguments(function: Any) -> bool:
+    try:
+        return bool(inspect.signature(function).parameters)
+    except ValueError:  # Some built-in functions have no signature.
+        return True
+
+
+def _maker(target: str, function: Any) -> Callable[[int, int], Pipeline[Any]]:
     """Return the function that is named. One without parameters is the same on all ranks."""
-    function = import_target(target)
+    if not callable(function):
+        raise UsageError(
+            f"{quoted(target)} must be a function, not {type(function).__name__}. Write def "
+            "make_pipeline(rank, world_size), return the pipeline from it, and name that"
+        )
 
     def make(rank: int, world_size: int) -> Pipeline[Any]:
         try:
-            made = (
-                function(rank, world_size) if inspect.signature(function).parameters else function()
-            )
+            made = function(rank, world_size) if _takes_arguments(function) else function()
         except (Exception, SystemExit) as error:
             text = f"{quoted(target)} cannot be called with rank {rank} and world size {world_size}"
             raise UsageError(f"{text}: {error!r}") from error
         if not isinstance(made, Pipeline):
-            raise UsageError(f"{quoted(target)} must return a Pipeline, not {type(made).__name__}")
+            raise UsageError(f"{quoted(target)} must return a Pipeline{what_to_return(made)}")
         return made
 
     return make

@@ -13,6 +13,10 @@ def sound(rank, world_size):
 
 def unsharded(rank, world_size):
     return its.range(10)
+
+pipeline = its.range(10)
+loader = lambda *_: its.Loader(pipeline)
+rankless = lambda: pipeline
 """
 
 
@@ -38,3 +42,13 @@ def test_names_stay_text(module, tmp_path, capsys):
     assert main(["audit", f"{module}:sound", "--steps", "300", "--plot", str(file)]) == 0
     assert "\x1b" not in capsys.readouterr().out
     assert "_web $x^$" in file.read_text() and "\x1b" not in file.read_text()
+
+
+def test_a_wrong_target_says_what_to_write(module, capsys):
+    for name, advice in [
+        ("pipeline", "def make_pipeline(rank, world_size)"),
+        ("loader", "Return the pipeline itself"),
+        ("rankless", "takes no rank"),
+    ]:
+        assert main(["audit", f"{module}:{name}", "--ranks", "2"]) == 2
+        assert advice in capsys.readouterr().err

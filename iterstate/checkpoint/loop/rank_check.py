@@ -174,8 +174,21 @@ def _check_splits(name: str, by_rank: Sequence[dict[str, list[str]]]) -> None:
 
 
 def _check_indices(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
-    """Raise if the ranks divide some data among them, and leave out some of its shards.
+    for read, count, is_divided in partly_read_shards(by_rank):
+        what, advice = "the data", f"Give shard the number of ranks, which is {len(by_rank)}"
+        if is_divided:
+            what = "what an earlier shard has divided already"
+            advice = "Shard either the files or their records, and not both"
+        raise MismatchError(
+            f"the ranks of {quoted(name)} read only {read} of the {count} shards of "
+            f"{what}, so the other records would never come. {advice}. {_RESUME}"
+        )
 
+
+def partly_read_shards(by_rank: Sequence[list[list[Any]]]) -> Iterator[tuple[int, int, bool]]:
+    """Find where the ranks divide some data among them, and leave out some of its shards.
+
+    It yields how many shards are read, how many there are, and whether an earlier one divides too.
     Each rank has `[sources, earlier shards, index, count]` for each of its shards. A shard that
     is the same on all ranks divides nothing among them: it is a sample or a fold.
     """
@@ -188,14 +201,7 @@ def _check_indices(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
     for key, parts in of_part.items():
         read, count = min(parts.values(), key=len), key[2]
         if len(read) < count and len(set(map(frozenset, of_rank[key].values()))) > 1:
-            what, advice = "the data", f"Give shard the number of ranks, which is {len(by_rank)}"
-            if len(parts) > 1:
-                what = "what an earlier shard has divided already"
-                advice = "Shard either the files or their records, and not both"
-            raise MismatchError(
-                f"the ranks of {quoted(name)} read only {len(read)} of the {count} shards of "
-                f"{what}, so the other records would never come. {advice}. {_RESUME}"
-            )
+            yield len(read), count, len(parts) > 1
 
 
 def _check_subsets(name: str, by_rank: Sequence[list[list[Any]]]) -> None:

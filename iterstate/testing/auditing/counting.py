@@ -7,6 +7,7 @@ import numpy as np
 
 from ...engine.blocks import Positions
 from .epoch import Epoch
+from .lookups import differs_by_rank
 from .numbering import RecordSet
 from .places import Place
 from .tally import DELIVERED, DROPPED, FRESH_TWICE, TWICE
@@ -17,6 +18,7 @@ class Group:
 
     def __init__(self, places: tuple[Place, ...]) -> None:
         self.places, self.is_opener = places, places[0].is_opener
+        self.differs_by_rank = any(map(differs_by_rank, places))
         self.sets: list[RecordSet] = []
         self.missed = 0  # Among the sets whose sizes are known.
         self.overlaps = 0  # The records that came twice, with no `repeat` or `sample` to do that.
@@ -62,10 +64,12 @@ class Counts:
                 self.explain(place)
 
         self.delivered = self.total(delivered)
-        self.repeated = None if epoch.unknown else self.total(tally.count_by_set(TWICE))
+        is_hidden = any(group.unit == "file" or group.differs_by_rank for group in self.counted)
+        is_followed = not epoch.unknown and not is_hidden
+        self.repeated = self.total(tally.count_by_set(TWICE)) if is_followed else None
         sizes = [group.size for group in self.counted]
         has_unopened = epoch.is_open_ended or any(g.missed for g in self.groups if g.is_opener)
-        is_known = None not in sizes and not has_unopened and not epoch.unknown
+        is_known = None not in sizes and not has_unopened and is_followed
         self.records = sum(filter(None, sizes)) if is_known else None
         self.missed = (
             sum(g.missed for g in self.counted) if is_known and epoch.is_complete else None

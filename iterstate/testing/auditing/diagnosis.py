@@ -1,18 +1,23 @@
 """From the figures of an audit to the sentences that say what is wrong, and what is not known."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from ...checkpoint.loop.reader import may_drop
 from ...engine.blocks import Positions
 from ...errors import quoted
+from .copies import likely_copies
 from .counting import Counts, Group
 from .epoch import Books, Epoch
+from .lookups import give_same_records, lookups
+from .numbering import RecordSet
 from .order import Points
-from .overlaps import division_problems, opening, plural
+from .overlaps import division_problems, opening, plural, same_index
 from .places import Place
 
 # A buffer is far too small if the order is this nearly kept, and a file is so many times larger.
@@ -30,7 +35,54 @@ class Findings:
     counts: list[Counts] = field(default_factory=list)
     against: list[Epoch] = field(default_factory=list)
     last_of_against: Place | None = None
-    shared: list[Positions] = field(default_factory=list)  # By record set, up to each epoch.
+    in_both: list[Positions] = field(default_factory=list)  # By record set, up to each epoch.
+
+    @cached_property
+    def ours(self) -> dict[RecordSet, Group]:
+        return {one: g for counts in self.counts for g in counts.counted for one in g.sets}
+
+    @cached_property
+    def theirs(self) -> dict[RecordSet, Place]:
+        """The record sets of `against`, each with a source that reads it."""
+        return {
+            one: place
+            for epoch in self.against
+            for place, readings in epoch.readings.items()
+            for sets, _ in readings.values()
+            for one in sets
+            if not place.is_opener
+        }
+
+    @cached_property
+    def unmatched(self) -> list[int]:
+        """The record sets that both read, but behind which each may find other records."""
+        are_same = functools.cache(give_same_records)
+        return [
+            one.index
+            for one, place in self.theirs.items()
+            if one in self.ours and not any(are_same(p, place) for p in self.ours[one].places)
+        ]
+
+    @cached_property
+    def shared(self) -> list[Positions]:
+        return [np.where(np.isin(range(len(n)), self.unmatched), 0, n) for n in self.in_both]
+
+    @cached_property
+    def copy(self) -> tuple[str, bool] | None:
+        """A sentence about a likely copy of a file, and whether both pipelines take all of it."""
+        own = [one for one in self.theirs if one not in self.ours]
+        for one, other in likely_copies(self.ours, own):
+            text = (
+                f"{quoted(other.name)}, which `against` reads, is likely a copy of "
+                f"{quoted(one.name)}: they have the same size and the same sample of bytes."
+            )
+            places = self.ours[one].places[0].deciding() + self.theirs[other].deciding()
+            return text, not any(place.selects for place in places)
+        return None
+
+    @property
+    def is_against_empty(self) -> bool:
+        return bool(self.against) and not any(any(epoch.steps) for epoch in self.against)
 
     @property
     def tag_counts(self) -> Counter[int]:
@@ -47,26 +99,46 @@ def problems(findings: Findings) -> list[str]:
         for cause, text in division_problems(counts):
             by_cause.setdefault(cause, text)
     found = [*by_cause.values()] or [*_twins(findings)]
-    for check in _open_twice, _starved, _uneven, _leak, _same_order, _small_buffer:
+    for check in _empty, _open_twice, _starved, _uneven, _leak, _copied, _same_order, _small_buffer:
         found += check(findings)
     return found
+
+
+def _empty(findings: Findings) -> Iterator[str]:
+    first = findings.counts[0]
+    if not any(first.epoch.steps):
+        mend = "Check its sources, and the stages that leave records out."
+        if first.left_out:
+            mend = f"Check {next(iter(first.left_out))}, which leaves records out."
+        yield f"The pipeline gives no step on any rank. {mend}"
+    if findings.is_against_empty:
+        yield "`against` gives nothing, so no leak can show. Check its sources, filters and split."
+
+
+def _copied(findings: Findings) -> Iterator[str]:
+    if findings.copy and findings.copy[1]:
+        yield f"{findings.copy[0]} If so, its records leak. Take it out of one of them."
 
 
 def _twins(findings: Findings) -> Iterator[str]:
     """A sample repeats on purpose, but ranks that draw the same one do not."""
     epoch, first = findings.counts[0].epoch, dict[int, int]()
     sample = next((place for place in findings.last.walk() if place.role.resamples), None)
+    if epoch.unknown or any(group.differs_by_rank for group in findings.counts[0].counted):
+        return
     for rank, digest in enumerate(epoch.digests if sample else ()):
         other = first.setdefault(digest.intdigest(), rank)
         is_telling = (
             min(findings.counts[0].delivered, epoch.deliveries // len(epoch.steps)) >= _TELLING
         )
         if sample and other != rank and epoch.steps[rank] and is_telling:
-            yield (
-                f"Rank {other} and rank {rank} get the same records in the same order. "
+            text = (
                 f"{opening(sample)}, draws alike on both, and no shard divides its draws. Add "
                 ".shard(rank, world_size) after it."
             )
+            if cause := same_index([place for place in findings.last.walk() if place.divides]):
+                text = cause[1]
+            yield f"Rank {other} and rank {rank} get the same records in the same order. {text}"
             return
 
 
@@ -138,15 +210,14 @@ def _uneven(findings: Findings) -> Iterator[str]:
 
 
 def _leak(findings: Findings) -> Iterator[str]:
-    groups = {one: g for counts in findings.counts for g in counts.counted for one in g.sets}
     if not findings.shared or not (total := int(findings.shared[-1].sum())):
         return
     worst = findings.books.numbering.sets[int(findings.shared[-1].argmax())]
     first = next(epoch for epoch, shared in enumerate(findings.shared) if shared.any())
-    source = groups[worst].places[0]
+    source = findings.ours[worst].places[0]
     theirs = [*findings.last_of_against.walk()] if findings.last_of_against else []
     places = source.deciding()
-    text = f"{plural(total, 'record')} of the pipeline also came out of `against`"
+    text = f"{plural(total, findings.ours[worst].unit)} of the pipeline also came out of `against`"
     text += f", from epoch {first} on." if first else "."
     mend = "Make both with one call of split([0.9, 0.1]), before any shuffle."
     cuts = [place for place in places if place.role.cuts or place.role.splits]
@@ -247,7 +318,10 @@ def _kept_order(group: Group, points: Points, buffer: int) -> tuple[float, str] 
     joined = points._replace(sets=points.sets * 0, numbers=starts[points.sets] + points.numbers)
     across = joined.correlation() or 0
     if across > _KEPT_ORDER and sizes.sum() >= _TIMES_THE_DATA * buffer and len(sizes) > 8:
-        return across, f"{sizes.sum():,} records in files that are read in order"
+        return (
+            across,
+            f"{sizes.sum():,} {'records in ' * (group.unit != 'file')}files that are read in order",
+        )
     return None
 
 
@@ -258,6 +332,7 @@ def unknowns(findings: Findings) -> list[str]:
     found = [f"Some records cannot be followed: {reason}." for reason in reasons]
     reasons = {reason: None for epoch in findings.against for reason in epoch.unknown}
     found += [f"Some records of `against` cannot be followed: {reason}." for reason in reasons]
+    hidden = [*dict.fromkeys(_hidden(first))]
     if not first.epoch.is_complete:
         found.append(
             f"The run stopped after {plural(max(first.epoch.steps), 'step')}, before the end of an "
@@ -266,8 +341,9 @@ def unknowns(findings: Findings) -> list[str]:
         )
     elif not epochs[-1].is_complete:
         found.append(f"The run stopped before the end of epoch {epochs[-1].number}.")
-    elif first.records is None and not first.epoch.unknown:
+    elif first.records is None and not first.epoch.unknown and not hidden:
         found.append("Some data was not read to its end, so its records could not be counted.")
+    found += hidden
     for place, readings in first.epoch.readings.items():
         lists = [sets for sets, _ in readings.values()]
         if len(lists) > 1 and not lists[0][0].is_file and not (place.is_opened or place.is_opener):
@@ -278,27 +354,52 @@ def unknowns(findings: Findings) -> list[str]:
     if findings.against:
         if not all(epoch.is_complete for epoch in findings.against):
             found.append("`against` was not read to its end, so it may share more records.")
-        if not is_comparable(findings):
+        if findings.copy and not findings.copy[1]:
+            found.append(f"{findings.copy[0]} A leak between them cannot be seen.")
+        if findings.unmatched:
+            found.append(
+                "The pipeline and `against` have the same paths or numbers, but functions decide "
+                "which records those stand for, so a leak between them cannot be seen."
+            )
+        elif not is_comparable(findings):
             found.append(
                 "`against` has a source that cannot be matched with those of the pipeline. Records "
                 "are not compared by value, so a leak between them cannot be seen."
             )
         if len(epochs) == 1 and first.epoch.is_complete:
             found.append("A leak that begins in the second epoch shows only with epochs=2.")
+    if len(first.epoch.steps) == 1:
+        found.append(
+            "It ran on one rank, so nothing about ranks was checked. Give the number that your job "
+            "has, with --ranks or world_size=."
+        )
     return found
+
+
+def _hidden(counts: Counts) -> Iterator[str]:
+    """Say where the audit has followed paths or numbers, and not the records behind them."""
+    for group in counts.counted:
+        source, stages = group.places[0], lookups(group.places[0])
+        if group.unit == "file" and not any(place.role.expands for place in stages):
+            yield (
+                f"{opening(source)}, gives paths, so the audit followed whole files, and cannot "
+                "see the records in them. For records, use interleave with a reader."
+            )
+        elif stages and group.unit != "file":
+            yield (
+                f"The audit followed the numbers of {source.label}, and cannot see the records "
+                f"that {stages[0].label}, may look up. To follow those, use from_sequence."
+            )
+        if group.differs_by_rank:
+            yield (
+                f"The functions after {source.label}, are not the same objects on all ranks and "
+                "lanes, so it is unknown whether those overlap or miss records."
+            )
 
 
 def is_comparable(findings: Findings) -> bool:
     """Return whether it is certain which records of `against` are those of the pipeline."""
-    ours = {one for counts in findings.counts for group in counts.counted for one in group.sets}
-    theirs = {
-        one
-        for epoch in findings.against
-        for place, readings in epoch.readings.items()
-        for sets, _ in readings.values()
-        for one in sets
-        if not place.is_opener
-    }
+    ours, theirs = set(findings.ours), set(findings.theirs)
     own = theirs - ours
     if not all(one.is_file for one in own) or (
         own and not all(one.is_file for one in ours - theirs)

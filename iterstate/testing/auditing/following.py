@@ -23,12 +23,13 @@ from .epoch import Epoch
 from .followers import Follower
 from .numbering import DRAWN, FLAGS, LATER_PASS, MOST_RECORDS, PIECE_SHIFT, SHIFT, ids_of
 from .places import Place, Worker
-from .stepwise import MOST_SPREADING, PIECES_A_STAGE, Stepwise
+from .stepwise import MOST_SPREADING, PIECES_A_STAGE, Stepwise, Unbatching
 
-_IN_BLOCKS: dict[type, type[Follower]] = {
+_FOLLOWERS: dict[type, type[Follower]] = {
     tracers.BatchTracer: followers.Batching,
     tracers.BufferTracer: followers.Buffering,
     tracers.ReplayTracer: followers.Buffering,
+    tracers.UnbatchTracer: Unbatching,
     tracers.ZipTracer: followers.Zipping,
 }
 _FIRST_VIEW, _VIEWS = MOST_SPREADING * PIECES_A_STAGE, 31  # The pieces for the inputs of zips.
@@ -97,7 +98,7 @@ class FollowingNode(Node):
         if kind is tracers.Selected:
             gathers = role.concatenates or role.repeats or "fill" in recipe.settings
             return (followers.Gathering if gathers else Follower)(self, tracer)
-        return _IN_BLOCKS.get(kind, Stepwise)(self, tracer)
+        return _FOLLOWERS.get(kind, Stepwise)(self, tracer)
 
     def source_follower(self, tracer: Any) -> Follower:
         recipe, scope, epoch = self.recipe, self.scope, self.epoch

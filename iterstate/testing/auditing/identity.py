@@ -6,6 +6,7 @@ in the pipeline and by the description of its data that a restore compares.
 
 import functools
 import os
+import stat
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -25,6 +26,7 @@ class Identities:
     def __init__(self, numbering: Numbering) -> None:
         self.numbering = numbering
         self.real_folder = functools.cache(os.path.realpath)
+        self.hard_links: dict[tuple[int, int], str] = {}  # The first path to each inode.
         self.listed: weakref.WeakKeyDictionary[Any, dict[bool, tuple[RecordSet, ...]]]
         self.listed = weakref.WeakKeyDictionary()
         self.shared: dict[tuple[RecordSet, ...], tuple[RecordSet, ...]] = {}
@@ -49,10 +51,16 @@ class Identities:
     def real_path(self, location: str) -> str:
         if remote.is_url(location):
             return location
-        if os.path.islink(location):
-            return os.path.realpath(location)
         folder, name = os.path.split(location)
-        return os.path.join(self.real_folder(folder), name)
+        path = os.path.join(self.real_folder(folder), name)
+        try:
+            if stat.S_ISLNK((found := os.lstat(path)).st_mode):
+                found = os.stat(path := os.path.realpath(path))
+        except OSError:  # The reader reports that.
+            return path
+        if found.st_nlink > 1 and found.st_ino:
+            return self.hard_links.setdefault((found.st_dev, found.st_ino), path)
+        return path
 
     def of_memory(
         self, recipe: Recipe, place: Place, opened_by: Hashable, is_sharded: bool, is_against: bool

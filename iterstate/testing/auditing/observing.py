@@ -6,6 +6,7 @@ Each function takes a `FollowingNode`.
 from typing import Any
 
 from ...engine.recipe import ENDLESS, Recipe
+from .lookups import function_key
 from .numbering import LATER_PASS
 
 
@@ -19,6 +20,10 @@ def at_start(node: Any) -> None:
     recipe, role, place, scope = node.recipe, node.recipe.role, node.place, node.scope
     if role.is_shard:
         place.shares[scope.worker] = role.share
+    if (role.may_read_files or role.selects_by_value or recipe.kind == "scan") and (
+        not place.is_opened  # There, the function of the interleave stands for it.
+    ):
+        place.functions.add(tuple(map(function_key, recipe.functions.given.values())))
     orders = role.shuffles or role.mixes or role.splits or role.run_length
     if orders and scope.shard and "seed" in recipe.settings and _is_common(recipe):
         own = scope.worker, recipe.settings["seed"]

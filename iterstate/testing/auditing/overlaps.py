@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
+from typing import Any
 
+from ...checkpoint.loop.rank_check import partly_read_shards
 from ...errors import quoted
 from .counting import Counts, Group
 from .numbering import RecordSet
@@ -24,11 +26,17 @@ def division_problems(counts: Counts) -> Iterator[tuple[object, str]]:
     epoch = counts.epoch
     for group in sorted(counts.groups, key=lambda group: group.is_opener):
         missed = 0 if epoch.unknown else group.missed
-        if group.overlaps or missed:
+        if (group.overlaps or missed) and not group.differs_by_rank:
             cause = _overlap(group, counts) if group.overlaps else _gap(group, counts)
             if cause:
                 yield cause[0], f"{_finding(group, missed, epoch.number)} {cause[1]}"
-        elif not epoch.is_complete and (cause := _foreseen(group, counts)):
+            continue
+        cause = _unread_shards(group)
+        if not cause and (group.differs_by_rank or epoch.unknown or not epoch.is_complete):
+            cause = _foreseen(group, counts)
+        if cause and epoch.is_complete:
+            yield cause
+        elif cause:
             yield (
                 cause[0],
                 f"The run was too short to count the harm, but {cause[1][0].lower()}{cause[1][1:]}",
@@ -74,7 +82,7 @@ def _overlap(group: Group, counts: Counts) -> Cause | None:
     shards = [place for place in source.deciding() if place.divides]
     workers = sorted({worker for _, worker, _ in readers})
     if shards:
-        return _same_index(shards) or _other_data(source, shards[0], counts)
+        return same_index(shards) or _unread_shards(group) or _other_data(source, shards[0], counts)
     if len(workers) < 2:
         return _opened_again(group, counts, name)
     if _have_other_files(source, counts):
@@ -85,7 +93,12 @@ def _overlap(group: Group, counts: Counts) -> Cause | None:
 def _gap(group: Group, counts: Counts) -> Cause | None:
     source = group.places[0]
     shards = [place for place in source.deciding() if place.divides]
-    if cause := _seeds(group) or _same_index(shards) or _absent_index(shards):
+    if (
+        cause := _seeds(group)
+        or same_index(shards)
+        or _absent_index(shards)
+        or _unread_shards(group)
+    ):
         return cause
     if shards:
         return _other_data(source, shards[0], counts)
@@ -103,6 +116,10 @@ def _foreseen(group: Group, counts: Counts) -> Cause | None:
     if cause := _seeds(group) or _absent_index(shards):
         return cause
     roles = [place.role for place in places]
+    if group.differs_by_rank:
+        return None
+    if shards and len(counts.epoch.readings[source]) == 1 and (cause := _same_lanes(shards)):
+        return cause
     if shards or any(r.skips_start or r.only_drops or r.splits or r.resamples for r in roles):
         return None
     if any(not place.recipe.plan.kind or place.role.expands for place in places):
@@ -151,7 +168,9 @@ def _no_shard(source: Place, workers: list[Worker]) -> Cause:
     )
 
 
-def _same_index(shards: list[Place]) -> Cause | None:
+def same_index(shards: list[Place]) -> Cause | None:
+    if cause := _same_lanes(shards):
+        return cause
     first: dict[tuple[object, ...], Worker] = {}
     for worker in shards[0].shares if shards else ():
         shares = tuple(place.shares.get(worker) for place in shards)
@@ -162,6 +181,54 @@ def _same_index(shards: list[Place]) -> Cause | None:
                 f"{worker}. Give each its own index, and the number of all as the count."
             )
     return None
+
+
+def _same_lanes(shards: list[Place]) -> Cause | None:
+    """Find lanes that run on all ranks, with the same shard on each and none after them."""
+    places = shards[0].downstream() if shards else []
+    lanes = next((place for place in places if place.role.has_lanes), None)
+    if not lanes or any(place.divides or place.selects for place in lanes.downstream()):
+        return None
+    first: dict[object, Worker] = {}
+    for worker in shards[0].shares:
+        key = worker.lanes, *(place.shares.get(worker) for place in shards)
+        if (other := first.setdefault(key, worker)) != worker:
+            return lanes, (
+                f"{opening(lanes)}, runs lane {worker.lanes[-1]} on both rank {other.rank} and "
+                f"rank {worker.rank}. Give it rank=rank and world_size=world_size."
+            )
+    return None
+
+
+def _unread_shards(group: Group) -> Cause | None:
+    """Find shards that nobody takes, by the rule of `Saver.loop`, which needs no record."""
+    for source in group.places:
+        shards = [place for place in source.deciding() if place.divides]
+        workers = {worker for place in shards for worker in place.shares}
+        depth = max((len(worker.lanes) for worker in workers), default=0)
+        taken: list[list[Any]] = [
+            [_share_of(place, worker) for place in shards]
+            for worker in workers
+            if len(worker.lanes) == depth
+        ]
+        if any(None in shares for shares in taken):
+            continue  # Not all have reached each shard.
+        for at, place in enumerate(shards):
+            by_worker = [[[None, shares[:at], *shares[at]]] for shares in taken]
+            for read, count, is_divided in partly_read_shards(by_worker):
+                if not is_divided:
+                    return _absent_index([place])
+                return place, (
+                    f"{opening(place)}, divides what {shards[at - 1].label}, has divided already, "
+                    f"so only {read} of its {count} parts would come. Keep only one of them."
+                )
+    return None
+
+
+def _share_of(shard: Place, worker: Worker) -> tuple[int, int] | None:
+    """Return the index and the count that a lane has, or else those of its rank."""
+    owners = (Worker(worker.rank, worker.lanes[:depth]) for depth in range(len(worker.lanes) + 1))
+    return next((shard.shares[owner] for owner in owners if owner in shard.shares), None)
 
 
 def _absent_index(shards: list[Place]) -> Cause | None:
@@ -178,12 +245,6 @@ def _absent_index(shards: list[Place]) -> Cause | None:
 
 
 def _other_data(source: Place, shard: Place, counts: Counts) -> Cause:
-    shards = [place for place in source.deciding() if place.divides]
-    if len(shards) > 1 and shards[0].shares == shards[1].shares:
-        return shards[1], (
-            f"{opening(shards[1])}, divides what {shards[0].label}, has divided already. Keep only "
-            "one of them."
-        )
     return shard, (
         f"{opening(shard)}, does not get the same stream everywhere, so the shares do not fit "
         f"together. Give {_lister(source).label}, the same data in the same order on all ranks, "

@@ -17,7 +17,9 @@ class Worker(NamedTuple):
     lanes: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        return f"lane {self.lanes[-1]}" if self.lanes else f"rank {self.rank}"
+        if not self.lanes:
+            return f"rank {self.rank}"
+        return f"lane {self.lanes[-1]}" + f" of rank {self.rank}" * bool(self.rank)
 
 
 class Place:
@@ -44,6 +46,7 @@ class Place:
         self.seeds: dict[Hashable, tuple[Worker, int]] = {}  # Before a shard, by the data.
         self.other_seeds: list[tuple[Worker, int]] = []  # Two that should have been equal.
         self.opens_files_twice = False
+        self.functions: set[Hashable] = set()  # One entry if all copies provably have the same.
 
     def input(self, recipe: Recipe, key: Any) -> Place:
         key = None if self.role.has_lanes else key
@@ -75,6 +78,11 @@ class Place:
     def is_opened(self) -> bool:
         """Whether it is in a pipeline that an interleave opens."""
         return OPENED in self.route
+
+    @property
+    def selects(self) -> bool:
+        """Whether it leaves out some elements on purpose."""
+        return self.role.cuts or self.role.splits or self.role.only_drops or self.role.resamples
 
     @property
     def divides(self) -> bool:

@@ -1,6 +1,7 @@
 """The picture of an audit. It uses no pyplot, so the user's figures and backend stay."""
 
 import os
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ...errors import need, printable
 from .diagnosis import Findings
 from .order import Floats
 
-_MOST_DOTS, _MOST_NAMES, _MOST_BINS, _LONGEST_NAME = 12_000, 12, 40, 28
+_MOST_DOTS, _MOST_NAMES, _MOST_BINS, _LONGEST_NAME = 12_000, 12, 40, 20
 _ENOUGH_FOR_A_BIN = 200
 
 
@@ -79,12 +80,12 @@ def draw(picture: Picture, correlation: float | None, file: str | os.PathLike[st
     matplotlib = need("matplotlib", "plot")
     sources = [line.name for line in picture.lines] + [band.name for band in picture.bands]
     names = sources + [name for name, *_ in picture.files]
-    families, absent = _fonts(map(_shortened, names))
+    families, absent = _fonts(map(printable, names))
     # A dollar sign in a name must not start a formula.
     style = {"text.parse_math": False, "text.usetex": False, "font.family": families}
 
     def as_text(name: str) -> str:
-        return "".join(ascii(c)[1:-1] if c in absent else c for c in _shortened(name))
+        return _shortened([ascii(c)[1:-1] if c in absent else printable(c) for c in name])
 
     with matplotlib.rc_context(style | {"axes.formatter.use_mathtext": False, "font.size": 9}):
         heights = [4, 1.8] if picture.lines else [4]
@@ -124,7 +125,7 @@ def _draw_order(
     if correlation is not None:
         title = f"Order correlation: {round(correlation, 2) + 0:.2f} (0 is a good shuffle, 1 none)"
     axes.figure.suptitle(title, fontweight="bold", fontsize=11)
-    hint = "Each dot is a record. A good shuffle fills the box evenly, and a poor one makes lines."
+    hint = "Each dot is a record. A good shuffle fills the box, and a poor one makes lines."
     axes.set_title(hint, fontsize=9, color="0.3")
 
 
@@ -141,15 +142,24 @@ def _draw_shares(axes: Any, lines: list[Line], colors: dict[str, str], as_text: 
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.set_title("Each source's share. A dotted line is its weight.", fontsize=9, color="0.3")
     names = [as_text(line.name) for line in lines[:_MOST_NAMES]]
-    place = {"loc": "outside lower center", "ncols": 4, "frameon": False}
+    place = {
+        "loc": "outside lower center",
+        "ncols": 4 if max(map(len, names)) <= 12 else 3,
+        "frameon": False,
+    }
     legend = axes.figure.legend(drawn[:_MOST_NAMES], ["-"] * len(names), **place)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)  # Given at once, a name that starts with an underscore may be left out.
 
 
-def _shortened(name: str) -> str:
-    name = printable(name)
-    return name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
+def _shortened(characters: list[str]) -> str:
+    """Join a name's characters, of which some are escaped, and leave out its middle if long."""
+    widths = [len(c) + (unicodedata.east_asian_width(c[0]) in "WF") for c in characters]
+    if sum(widths) <= _LONGEST_NAME:
+        return "".join(characters)
+    start = np.cumsum(widths).searchsorted(_LONGEST_NAME // 2 - 2, "right")
+    end = np.cumsum(widths[::-1]).searchsorted(_LONGEST_NAME // 2 + 1, "right")
+    return "".join([*characters[:start], "…", *characters[len(characters) - end :]])
 
 
 def _fonts(names: Iterable[str]) -> tuple[list[str], set[str]]:

@@ -20,6 +20,7 @@ class AuditReport:
     Attributes:
         problems: Sentences that name what is wrong, the likely stage, and the mend.
         unknown: Sentences that say what this audit could not see.
+        files: How many files the sources hold, of those that any rank has listed.
         records: How many records the sources hold.
         missed: How many of them an epoch never delivered. For several epochs, the worst.
         repeated: How many it delivered more than once, on purpose or not.
@@ -34,6 +35,8 @@ class AuditReport:
     def __init__(self, findings: Findings) -> None:
         counts, mixes = findings.counts, findings.books.mixes
         whole = [one for one in counts if one.epoch.is_complete] or counts
+        groups = (group for one in counts for group in one.groups)
+        self.files = len({one.path for group in groups for one in group.sets if one.is_file})
         self.records = _worst(one.records for one in whole)
         self.missed = _worst(one.missed for one in whole)
         self.repeated = _worst(one.repeated for one in counts)
@@ -43,6 +46,7 @@ class AuditReport:
         self.shared: int | None = None
         if findings.shared:
             is_lost = any(epoch.unknown for epoch in [*findings.against, counts[0].epoch])
+            is_lost |= bool(findings.unmatched or findings.copy) or findings.is_against_empty
             is_certain = not is_lost and diagnosis.is_comparable(findings)
             self.shared = int(findings.shared[-1].sum()) or (0 if is_certain else None)
         self.shares: dict[str, Share] = {
@@ -73,9 +77,12 @@ class AuditReport:
     def __repr__(self) -> str:
         least, most = min(self.steps), max(self.steps)
         steps = f"{least:,} to {most:,}" if least < most else f"{least:,} on each rank"
-        rows = [(name, _count(getattr(self, name))) for name in ("records", "missed", "repeated")]
+        rows = [("files", _count(self.files))] * bool(self.files)
+        rows += [(name, _count(getattr(self, name))) for name in ("records", "missed", "repeated")]
         rows += [("left out", f"{_count(n)} by {label}") for label, n in self.left_out.items()]
-        rows += [("steps", steps)] + [("shared", _count(self.shared))] * self._has_against
+        shared = _count(self.shared)
+        shared += " (copies of records in other files are not compared)" * (self.shared == 0)
+        rows += [("steps", steps)] + [("shared", shared)] * self._has_against
         for name, (share, weight) in self.shares.items():
             found = "unknown" if share is None else f"{share:.1%}"
             rows.append(("share", f"{found} from {quoted(name)}, whose weight is {weight:.1%}"))

@@ -10,6 +10,7 @@ from ... import args
 from ...api.pipeline import Pipeline
 from ...engine.context import Context
 from ...engine.recipe import ENDLESS, Recipe, recipe_of
+from ...engine.resumable import LoopSource
 from ...progress import progress_bar
 from .counting import Counts
 from .diagnosis import Findings
@@ -89,8 +90,16 @@ def audit(
             if theirs and theirs.has_steps_left:
                 findings.against.append(theirs.run(Epoch(books, number, is_against=True), bar))
             if theirs:
-                findings.shared.append(books.tally.count_by_set(TRAINED | HELD_OUT))
+                findings.in_both.append(books.tally.count_by_set(TRAINED | HELD_OUT))
     return AuditReport(findings)
+
+
+def what_to_return(made: object) -> str:
+    """Return the end of a message about a function that has not returned a pipeline."""
+    text = f", not {type(made).__name__}"
+    if isinstance(made, LoopSource):
+        return f"{text}. Return the pipeline itself, without Loader(...) or iter(...) around it"
+    return text + ". Add a return statement" * (made is None)
 
 
 class Job:
@@ -100,7 +109,9 @@ class Job:
         if isinstance(make, Pipeline):
             self.recipes: list[Recipe] = [make._recipe]
         else:
-            made = (args.function(name, make)(rank, world_size) for rank in range(world_size))
+            made = [args.function(name, make)(rank, world_size) for rank in range(world_size)]
+            if isinstance(made[0], LoopSource):
+                raise TypeError(f"{name} must return a Pipeline{what_to_return(made[0])}")
             self.recipes = [recipe_of(pipeline, f"what {name} returns") for pipeline in made]
         if steps is None and any(recipe.endless for recipe in self.recipes):
             raise EndlessError("against" if name == "against" else "the pipeline")

@@ -8,7 +8,7 @@ from ...engine.node import Node
 from ...engine.stage import Origin, Tracer, Unknown
 from ...replay.tracers import Rows, leaves
 from .followers import Follower
-from .numbering import PIECE, PIECE_SHIFT, UNNUMBERED, ids_of
+from .numbering import PIECE, PIECE_SHIFT, SHIFT, UNNUMBERED, ids_of
 
 # Each of the last stages that may spread a record over elements has its own numbers for pieces.
 PIECES_A_STAGE, MOST_SPREADING = 32, 7
@@ -93,3 +93,38 @@ class Stepwise(Follower):
     def close(self) -> None:
         if not self.node.is_interrupted:
             self.drop([*self.waiting])
+
+
+class Unbatching(Stepwise):
+    """Where a function has made the batch, nobody knows which row is which record.
+
+    All its records then go with the first row, which is right as long as all rows come.
+    """
+
+    def __init__(self, node: Any, tracer: Tracer) -> None:
+        super().__init__(node, tracer)
+        self.whole: list[int] = []
+        self.loses_rows = any(
+            place.selects or (place.role.is_shard and place.recipe.settings["count"] > 1)
+            for place in node.place.downstream()
+        )
+
+    def add(self, element: Any, origin: Origin, upstream: Node) -> None:
+        ids = () if type(origin) is Rows else ids_of(origin)
+        if len({one >> SHIFT for one in ids if one >= 0}) < 2:
+            return super().add(element, origin, upstream)
+        if self.loses_rows:
+            self.node.epoch.unknown[
+                f"{self.node.place.label}, takes apart batches that a function has made, so its "
+                "rows cannot be told apart when a later stage chooses among them"
+            ] = None
+        self.whole += [one for one in ids if one < 0 or not self.loses_rows]
+        return super().add(element, (), upstream)
+
+    def leaving(self, origin: Origin) -> Origin:
+        origin, whole, self.whole = super().leaving(origin), self.whole, []
+        return [*whole, *ids_of(origin)] if whole else origin
+
+    def close(self) -> None:
+        self.drop(self.whole)
+        super().close()

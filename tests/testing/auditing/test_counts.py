@@ -53,7 +53,9 @@ def test_each_step_is_followed_to_the_records_that_it_holds(folder, recipe):  # 
     # An id alone does not say which of several sources in memory it is from.
     counts = Counter(number for step in expected for number in step)
     is_telling = not recipe[2] or all(number >= 100 for number in counts)
-    if is_telling and not any(name in repr(recipe) for name in SPREADING):
+    if report.repeated is None:
+        assert "files(" in repr(pipeline) or "unbatch(" in repr(pipeline)
+    elif is_telling and not any(name in repr(recipe) for name in SPREADING):
         assert report.repeated == sum(count > 1 for count in counts.values())
         if None not in (report.missed, *report.left_out.values()):
             assert report.records - report.missed - sum(report.left_out.values()) == len(counts)

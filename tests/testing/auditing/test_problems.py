@@ -204,5 +204,6 @@ SOUND = {
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_pipeline_has_no_problem(name):
     report = audit(lambda *share: SOUND[name](its.range(301), share), world_size=3, epochs=2)
-    assert (report.problems, report.missed, report.unknown) == ([], 0, [])
+    assert (report.problems, report.missed) == ([], 0)
+    assert len(report.unknown) == ("then shard" in name)  # Their functions may look numbers up.
     assert bool(report.repeated) == any(x in name for x in ("repeat", "endless", "sample", "mix"))

@@ -23,7 +23,7 @@ group = Group()
 
 def lane(i):
     paths = its.files(pattern).shard(i, LANES).shuffle()
-    lines = paths.interleave(its.read_lines, cycle=2).repeat().shuffle(buffer=50)
+    lines = paths.interleave(its.read_lines, cycle=2).repeat().shuffle(buffer=1000)
     return lines.map(lambda line: list(line.encode())).pack(32).map(lambda row: row["tokens"])
 
 

@@ -28,6 +28,16 @@ class Group:
         return np.array([one.index for one in self.sets], np.int64)
 
     @property
+    def is_divided_inside(self) -> bool:
+        """Whether ranks may open the same input of an interleave, and each take a part of it."""
+        openers = [place for place in self.places[0].downstream() if place.role.opens_pipelines]
+        return self.is_opener and any(
+            len(place.functions) > 1 or (place.is_opened and place.divides)
+            for opener in openers
+            for place in [opener, *(one for one in opener.walk() if one.is_opened)]
+        )
+
+    @property
     def size(self) -> int | None:
         sizes = [one.size for one in self.sets]
         return None if None in sizes else sum(filter(None, sizes))
@@ -49,7 +59,8 @@ class Counts:
         self.overlaps = tally.count_by_set(FRESH_TWICE)  # For each record set.
         delivered, dropped = tally.count_by_set(DELIVERED), tally.count_by_set(DROPPED, DELIVERED)
         for group in self.groups:
-            group.overlaps = int(self.overlaps[group.indices].sum())
+            if not group.is_divided_inside:
+                group.overlaps = int(self.overlaps[group.indices].sum())
             if epoch.is_complete:
                 seen = (delivered + dropped)[group.indices].tolist()
                 pairs = zip(group.sets, seen, strict=True)

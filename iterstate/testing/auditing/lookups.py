@@ -17,7 +17,7 @@ _DEEPEST = 4
 def function_key(value: Any, depth: int = 0) -> Hashable:
     """Return a key that two live functions share only if they run one code on the same objects."""
     if value is None or type(value) in (str, bytes, int, float, bool):
-        return type(value), value
+        return type(value).__name__, value
     code: Any
     if isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType):
         code, used = value.__name__, [value.__self__, getattr(value, "__func__", None)]

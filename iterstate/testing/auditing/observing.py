@@ -20,9 +20,9 @@ def at_start(node: Any) -> None:
     recipe, role, place, scope = node.recipe, node.recipe.role, node.place, node.scope
     if role.is_shard:
         place.shares[scope.worker] = role.share
-    if (role.may_read_files or role.selects_by_value or recipe.kind == "scan") and (
-        not place.is_opened  # There, the function of the interleave stands for it.
-    ):
+    decides = role.may_read_files or role.selects_by_value or role.opens_pipelines
+    # Inside an interleave, the function of the interleave stands for all others.
+    if (decides or recipe.kind == "scan") and not place.is_opened:
         place.functions.add(tuple(map(function_key, recipe.functions.given.values())))
     orders = role.shuffles or role.mixes or role.splits or role.run_length
     if orders and scope.shard and "seed" in recipe.settings and _is_common(recipe):

@@ -220,7 +220,7 @@ def _unread_shards(group: Group) -> Cause | None:
                     return _absent_index([place])
                 return place, (
                     f"{opening(place)}, divides what {shards[at - 1].label}, has divided already, "
-                    f"so only {read} of its {count} parts would come. Keep only one of them."
+                    f"so a pass gives only {read} of its {count} parts. Keep only one of them."
                 )
     return None
 

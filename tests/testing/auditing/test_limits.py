@@ -72,6 +72,14 @@ def test_unread_shards_are_found_in_any_run(paths):  # noqa: F811
     assert nested.problems == []
 
 
+def test_a_shard_inside_an_interleave(paths):  # noqa: F811
+    def make(*share):
+        return its.files(paths[:2]).interleave(lambda p: its.read_jsonl(p).shard(*share), cycle=2)
+
+    report = audit(make, world_size=2)
+    assert (report.missed, report.repeated, report.problems) == (0, 0, [])
+
+
 def test_rows_of_batches_that_a_function_has_made():
     rows = its.from_sequence(DATA).batch(20, collate=list).unbatch()
     report = audit(lambda r, n: rows.shuffle(buffer=30, seed=r).shard(r, n), world_size=2)

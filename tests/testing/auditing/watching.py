@@ -1,9 +1,12 @@
 """Audits every pipeline that a script reads, on as many ranks as its shards are for."""
 
+import hypothesis
+
 import iterstate as its
 from iterstate.engine.iterator import Iterator
 from iterstate.replay.replan import _planned_again
 from iterstate.testing import audit
+from iterstate.testing.recorder import _Recorded
 
 recipes = {}
 
@@ -12,13 +15,17 @@ def watch():
     start = Iterator.__init__
 
     def note(self, recipe, *args, **kwargs):
-        recipes.setdefault(repr(recipe), recipe)
+        # check_resume wraps pipelines in a stage of its own, and Hypothesis makes faulty ones too.
+        is_wrapped = any(one.stage is _Recorded for one in recipe.walk())
+        if not is_wrapped and not hypothesis.currently_in_test_context():
+            recipes.setdefault(repr(recipe), recipe)
         start(self, recipe, *args, **kwargs)
 
     Iterator.__init__ = note
 
 
 def print_problems():
+    print("AUDITED", len(recipes))
     for recipe in list(recipes.values()):
 
         def make(rank, world_size, recipe=recipe):
@@ -32,4 +39,4 @@ def print_problems():
         except (OSError, its.DataError):  # The script has removed or changed its files since.
             continue
         for problem in report.problems:
-            print(f"AUDIT {recipe!r}: {problem}")
+            print(f"PROBLEM {recipe!r}: {problem}")

@@ -38,5 +38,7 @@ def print_problems():
             report = audit(make, world_size=max([1, *(n for _, n in recipe.shards)]), steps=50)
         except (OSError, its.DataError):  # The script has removed or changed its files since.
             continue
+        except ZeroDivisionError:  # One page has a pipeline that fails on purpose.
+            continue
         for problem in report.problems:
             print(f"PROBLEM {recipe!r}: {problem}")

@@ -112,6 +112,16 @@ SOURCES = {
         lambda path: its.read_jsonl(path, on_error="skip").shuffle(buffer=3), cycle=2, block=2
     ),
 }
+
+
+def block_shard(p, n):
+    try:
+        return p.shard(0, 1 + (n % 2 and (p._recipe.length or 0) > 3), block=3)
+    except ValueError as error:  # It refuses workers between itself and a repeat.
+        assume("reads ahead" not in str(error))
+        raise
+
+
 STAGES = {
     "map": lambda p, n: p.map(list, workers=n % 3),
     "map lists": lambda p, n: p.map(lambda xs: [*map(fussy, xs)], batch_size=n, on_error="skip"),
@@ -147,7 +157,7 @@ STAGES = {
     "repeat": lambda p, n: p.repeat(n % 3 + 1),
     "shard": lambda p, n: p.shard(n // 2, n, drop_remainder=n % 2),
     "filled shard": lambda p, n: p.shard(n - 1, n, fill=[]),
-    "block shard": lambda p, n: p.shard(0, 1 + (n % 2 and (p._recipe.length or 0) > 3), block=3),
+    "block shard": block_shard,
     "block shuffle": block_shuffle,
     "cache": lambda p, n: p.cache(),
     "prefetch": lambda p, n: p.prefetch(n),

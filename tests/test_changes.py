@@ -42,6 +42,7 @@ def test_an_accepted_change_of_files_loses_and_repeats_nothing(random):
     run(random, FILES, note=note)
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 @fewer
 @given(randoms)

@@ -110,6 +110,7 @@ def train(folder, seed, interrupts, executor):
     print(json.dumps(ctrl_c.hits))
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "interrupts", "executor"),

@@ -29,6 +29,7 @@ def on_a_terminal(command):
         return process.stdout.read(), shown.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["verify", "profile"])
 def test_progress_shows_on_a_terminal_and_not_in_a_pipe(name, tmp_path):
     with its.Saver(tmp_path, {"values": {"a": 1}}) as saver:

@@ -45,6 +45,7 @@ def test_speed_settings_change_neither_stream_nor_length_nor_state(folder, recip
     assert length in (None, len(elements))
 
 
+@pytest.mark.slow
 @given(recipes, strides, st.integers(0, 5))
 def test_any_chain_of_restores_is_exact(folder, recipe, counts, speed):
     whole, seen = read(build(recipe, folder)), []
@@ -124,6 +125,7 @@ def test_interrupts_lose_nothing(folder, recipe, moments, speed):
     assert seen == list(map(bump, read(build(recipe, folder))))
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 @given(recipes, strides, st.integers(0, 5))
 def test_a_loader_gives_each_epoch_whole_through_restores(folder, recipe, counts, speed):

@@ -14,6 +14,7 @@ from ..support import python
 from .helpers import saved
 
 
+@pytest.mark.slow
 def test_a_background_save_completes_when_the_program_exits(place):
     code = """
         model = {"w": np.random.default_rng(0).random(2_000_000)}

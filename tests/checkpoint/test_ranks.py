@@ -77,6 +77,7 @@ def test_lanes_keep_their_stream_through_any_chain_of_world_sizes(n, chain):
     assert run_hops(laned, n, chain) == read(laned(n, 0, 1))
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:restored although")
 @settings(max_examples=settings().max_examples // 5)
@@ -216,6 +217,7 @@ def train(place, until, make=shard, extra=dict, **options):
     return job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [shard, lanes])
 def test_the_saver_goes_on_at_another_world_size(place, make):
     on_ranks(2, train(place, 4, make, every_steps=1))

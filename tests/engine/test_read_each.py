@@ -53,6 +53,7 @@ def trace(make, stop):
     return events
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(recipes, st.sampled_from([1, 5, 70]), st.sampled_from(sorted(ENDINGS)), st.integers(0, 400))
 def test_a_run_equals_that_of_single_reads(folder, recipe, buffer, ending, bad):

@@ -31,6 +31,8 @@ def ddp_job(text, tmp_path):
     return EXAMPLES / "ddp_lanes.py", tmp_path / "*.txt"
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("name", "library", "ranks"),
     [

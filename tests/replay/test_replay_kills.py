@@ -51,6 +51,7 @@ def train(folder, rank, pipe, dies_at):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_every_step_of_a_killed_run_is_replayed_and_traced(tmp_path):
     places = {}

@@ -290,6 +290,7 @@ def test_to_device_is_refused_in_another_process_with_the_way_out():
         read(TEN.interleave(lambda _: moved, cycle=1).prefetch(2, executor="process"))
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_lanes_whose_files_exceed_the_trainers_descriptors_are_restored(tmp_path):
     for number in range(128):

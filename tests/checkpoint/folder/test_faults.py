@@ -55,6 +55,7 @@ def faulty(on_bucket, number, fault, after):
         yield calls
 
 
+@pytest.mark.soak_except("again-OSError-disk", "next-Crash-disk")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "place", ["disk", pytest.param("s3", marks=[pytest.mark.slow, pytest.mark.soak])], indirect=True

@@ -31,6 +31,8 @@ def test_orbax_takes_the_state_when_the_save_begins(tmp_path):
         Checkpointable(its.range(1))
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_two_jax_processes_share_a_checkpoint(tmp_path):
     pytest.importorskip("jax")
     code = """

@@ -73,6 +73,8 @@ KNOWN = its.range(8).shuffle().batch(2).prefetch(2)
 UNKNOWN = its.range(8).shuffle().filter(lambda _: True).batch(2)
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("val", [True, False])
 @pytest.mark.parametrize("pipeline", [KNOWN, UNKNOWN], ids=["known", "unknown"])
 def test_a_checkpoint_from_any_moment_resumes_exactly(fit, pipeline, val):

@@ -229,6 +229,8 @@ def test_a_checkpoint_that_was_cut_short_is_refused_or_passed_over(train, tmp_pa
     assert json.loads((tmp_path / "run/checkpoint-3/trainer_state.json").read_text())
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_changed_settings_or_data_are_refused_by_name(train, tmp_path):
     seen, _ = train(rows(), max_steps=4)
     for name, value in {

@@ -125,6 +125,7 @@ def test_a_quoted_row_above_the_limit_is_skipped_whole(put):
     assert_exact(lambda: pipeline)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "filler", "message"),
     [

@@ -68,6 +68,7 @@ def decoded():
         yield lambda: [call.args[1] for call in decode.call_args_list]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", ["none", "null", "list", "view", "dictionary"])
 @pytest.mark.parametrize("is_joined", [True, False])
 def test_every_order_and_batch_is_that_of_pyarrows_rows(put, other, is_joined, monkeypatch):

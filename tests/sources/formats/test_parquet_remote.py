@@ -38,6 +38,7 @@ def with_columns(rows, columns):
     return [{name: row[name] for name in columns or row} for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize(("columns", "share"), [(None, 1), (["n", "a"], 0.26)])
 @pytest.mark.parametrize(("bound", "size"), [("0", 400), ("256", 400), ("256", 20)])

@@ -173,7 +173,7 @@ def worker_pids(client):
     return list(client.run(os.getpid).values())
 
 
-@pytest.mark.soak_except("map")
+@pytest.mark.soak
 @slow
 @pytest.mark.parametrize("kind", ["lanes", "map"])
 def test_work_leaves_a_paused_worker_frees_its_memory_and_comes_back(client, kind):

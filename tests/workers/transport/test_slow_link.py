@@ -47,7 +47,8 @@ def tasks_fetched(near):
     return sum(near.run(lambda dask_worker: dask_worker.transfer_outgoing_count_total).values())
 
 
-@pytest.mark.soak_except("lanes")
+@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("kind", ["map", "lanes"])
 def test_elements_of_all_sizes_arrive_once_across_a_save_and_a_restore(
     client, relay, tmp_path, kind

@@ -72,6 +72,7 @@ class Context(NamedTuple):
     random_stage: str = ""  # The label of a random stage downstream, with no shard between.
     is_reread: bool = False  # Whether a stage downstream reads the past again after a restore.
     wants_items: bool = False  # See `Plan.make_elements`.
+    takes_unparsed: bool = False  # See unparsed.py, and `Role.passes_unparsed`.
     is_inline: bool = False  # See `Plan.inline_stage`.
     # `(block, period)`, if a shard downstream reads only one in `period` of `Stage.blocks(block)`.
     dealt: tuple[BlockSize, int] | None = None

@@ -51,6 +51,8 @@ class Node:
         self.meter.node = self  # Already now, as a stage's constructor may count a failure.
         if recipe.plan.varies_by_epoch and not recipe.indexed:  # Nothing indexed has an interleave.
             context = context._replace(random_stage=recipe.label)
+        if context.takes_unparsed and not recipe.role.passes_unparsed:
+            context = context._replace(takes_unparsed=False)
         if context.is_inline and (inline := recipe.plan.inline_stage):
             recipe = recipe._replace(stage=inline, plan=recipe.plan._replace(reads_ahead=False))
         self.block_types = (list, LazyBlock) if lazy else (list,)  # Those that its reader takes.

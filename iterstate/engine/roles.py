@@ -43,6 +43,7 @@ class Role:
     selects_by_value = False  # A user's function decides how many elements come, or in what order.
     gives_batches: ClassVar[bool | None] = None  # None means that it does if its input does.
     wraps = ""  # What a source's first argument is, if that is its data: "sequence" or "arrays".
+    reads_records = False  # It is a source that reads a format of files.
     gives_paths = False  # It is a source of the paths of files.
     may_read_files = False  # It may be given a path, and give what is in that file.
     prefetches = False
@@ -102,6 +103,12 @@ class Role:
 
     def check_restart(self, recipe: Any, saved: Any, rules: Any) -> None:
         """Raise for a difference from `saved` that matters even if the pass starts again."""
+
+    @property
+    def passes_unparsed(self) -> bool:
+        """Whether it hands elements on as they are, and neither looks at them nor keeps them."""
+        only_orders = self.mixes or self.opens_pipelines or self.repeats or self.concatenates
+        return (only_orders or self.is_shard or self.reads_records) and "size" not in self.settings
 
     # These read the state.
 

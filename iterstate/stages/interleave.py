@@ -110,6 +110,10 @@ class Interleave(GeneratorStage):
         # It counts as random, because the pipelines that it opens may draw and need their own keys.
         return plan._replace(random=True, period=ENDLESS)
 
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        return context._replace(takes_unparsed=False)  # The function gets these elements.
+
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         upstream, *opened = saved.inputs
         inputs = f"the inputs of {self.node.recipe.label}"

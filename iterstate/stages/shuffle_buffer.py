@@ -18,8 +18,8 @@ from ..engine.blocks import Block
 from ..engine.node import CHUNK
 from ..engine.recipe import Plan, Recipe
 from ..engine.saved import CATCH_UP
+from ..engine.unparsed import parsed, parsed_or_copied
 from ..errors import MismatchError
-from ..store import trees
 
 _COPIED_AT_ONCE = 64
 
@@ -114,7 +114,7 @@ def drain(held: list[Any], fractions: Sequence[float]) -> list[Any]:
 def state_after_draining(key: draws.Key, full: list[Any], start: int, stop: int) -> Any:
     held = full[:]
     drain(held, draws.uniform(key, start, stop).tolist())
-    return {"held": held}
+    return {"held": parsed(held)}
 
 
 class StoredBuffer(ShuffleBuffer):
@@ -128,7 +128,7 @@ class StoredBuffer(ShuffleBuffer):
     def __init__(self, upstream: Node, *settings: Any) -> None:
         super().__init__(upstream, *settings)
         # Older snapshots still hold what leaves the buffer, so the reader gets new objects.
-        self.hand_out = upstream.recipe.plan.make_elements or trees.copy_each
+        self.hand_out = upstream.recipe.plan.make_elements or parsed_or_copied
         self.draining: tuple[list[Any], int] | None = None  # The buffer when that began, and when.
         self.arrived: list[Any] = []  # These have yet to go into the first `open_slots`.
         self.open_slots: Sequence[int] = ()
@@ -209,7 +209,9 @@ class StoredBuffer(ShuffleBuffer):
     @classmethod
     def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
         has_items = recipe.inputs[0].plan.make_elements is not None
-        return context._replace(wants_items=True) if has_items else context
+        if has_items:
+            return context._replace(wants_items=True)
+        return context._replace(takes_unparsed=True)
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
         """Unlike the default, this does not copy the elements: they are copied as they leave."""
@@ -263,7 +265,7 @@ class _UndoLog(list[Any]):
         for out, slots in reversed(blocks):
             taken = out[::-1]  # The last block may still be growing.
             swap(held, taken, slots[: len(taken)][::-1], [])
-        return {"held": held}
+        return {"held": parsed(held)}
 
 
 class _BufferRole(Role, kinds=["shuffle"]):

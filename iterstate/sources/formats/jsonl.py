@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ...engine import Plan
+from ...engine.unparsed import parse_lines
 from ...store import trees
 from ..files.file import Damage, File
 from .reader import Bad, Page
@@ -30,6 +30,7 @@ class JsonLines(Lines):
     # A shuffle buffer asks for items in place of elements. An item is a short line that is known to
     # be valid, or else the line's value, which is never bytes.
     gives_items = False
+    gives_raw = False  # Other elements may be mixed in on the way, so a line is a `msgspec.Raw`.
 
     @classmethod
     def plan(cls, *arguments: Any, **settings: Any) -> Plan:
@@ -37,7 +38,9 @@ class JsonLines(Lines):
 
     def scan(self, file: File, cursor: Any) -> Iterator[Page]:
         pages = super().scan(file, cursor)
-        self.gives_items = not self.builds_index and self.node.context.wants_items
+        if not self.builds_index:
+            self.gives_raw = self.node.context.takes_unparsed
+            self.gives_items = self.gives_raw or self.node.context.wants_items
         if cursor is None:
             pages = chain(_refuse_json_array(pages, file.path), pages)
         tidy = self.page_of_items if self.gives_items else _no_blanks
@@ -59,14 +62,16 @@ class JsonLines(Lines):
         if not page.clean:
             return page
         lines = page.records
-        short = [line for line in lines if len(line) < _SHORT]
+        is_all_short = max(map(len, lines), default=0) < _SHORT
+        short = lines if is_all_short else [line for line in lines if len(line) < _SHORT]
         try:
-            deque(map(_check_syntax, short), 0)
+            checked = list(map(_check_syntax, short))
             b"".join(short).decode()  # The check of the syntax leaves this one out.
-            if len(short) == len(lines):
-                return page
-            decode = _DECODER.decode
-            return page._replace(records=[x if len(x) < _SHORT else decode(x) for x in lines])
+            items: list[Any] = checked if self.gives_raw else short
+            if not is_all_short:
+                rest_of_short, decode = iter(items), _DECODER.decode
+                items = [next(rest_of_short) if len(x) < _SHORT else decode(x) for x in lines]
+            return page._replace(records=items)
         except (ValueError, RecursionError):
             rest = _no_blanks(page)
         return page._replace(clean=False) if rest is page else self.page_of_items(rest)
@@ -79,15 +84,18 @@ class JsonLines(Lines):
             return Bad(f"this is not JSON ({error.msg}, column {error.colno})")
         except (ValueError, RecursionError) as error:
             return Bad(f"this JSON cannot be read ({error})")
-        is_item = self.gives_items and type(value) is not Bad and len(record) < _SHORT
+        is_item = (
+            self.gives_items
+            and not self.gives_raw
+            and type(value) is not Bad
+            and len(record) < _SHORT
+        )
         return record if is_item else value
 
 
 def _parse_items(items: list[Any]) -> list[Any]:
     try:
-        return _DECODER.decode_lines(b"\n".join(items))
-    except ValueError:
-        return list(map(json.loads, items))
+        return parse_lines(items)
     except TypeError:  # Not all are lines.
         parsed = iter(_parse_items([x for x in items if type(x) is bytes]))
         return [next(parsed) if type(x) is bytes else trees.copy(x) for x in items]

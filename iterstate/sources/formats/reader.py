@@ -410,5 +410,7 @@ _FORMATS = "csv files jsonl lines parquet records tfrecord webdataset"
 
 
 class _ReaderRole(Role, kinds=[f"read_{name}" for name in _FORMATS.split()]):
+    reads_records = True
+
     def summary(self) -> dict[str, Any]:
         return {"file": self.state[0][1]}

@@ -5,6 +5,7 @@ import iterstate as its
 from ..support import python
 
 
+@pytest.mark.slow
 def test_show_needs_none_of_the_user_s_code(cli, run):
     text = python("from iterstate.cli import main; main(['show', sys.argv[1], '--step', '1'])", run)
     for part in (

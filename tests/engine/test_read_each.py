@@ -80,6 +80,7 @@ def test_a_run_equals_that_of_single_reads(folder, recipe, buffer, ending, bad):
         assert found == trace(make, bad % 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forgets", [False, True])
 def test_check_resume_finds_an_iterator_that_leaves_the_state_behind(forgets):
     class Totals(its.Stage):

@@ -135,6 +135,7 @@ def test_maps_with_workers_caches_and_epochs_work_inside_and_around(executor, tm
     assert expected[0] != expected[1]
 
 
+@pytest.mark.slow
 def test_a_warning_that_is_an_error_in_the_trainer_is_raised(executor):
     def grumble(x):
         if x % 100 == 40:
@@ -146,6 +147,7 @@ def test_a_warning_that_is_an_error_in_the_trainer_is_raised(executor):
         read(its.range(100, 199).map(grumble, workers=1, executor=executor))
 
 
+@pytest.mark.slow
 def test_a_value_that_changes_between_epochs_reaches_the_workers(executor):
     limit = {"below": 3}
     speed = {"workers": 1, "executor": executor}
@@ -186,6 +188,7 @@ def test_any_composition_is_exact_in_a_worker(executor, tmp_path_factory, recipe
         assert list(ours) == list(theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["thread", "process"])
 def test_the_same_workers_serve_all_epochs_and_keep_their_caches(kind):
     def made_by(i):
@@ -223,6 +226,7 @@ def test_lanes_read_a_bounded_amount_ahead():
             assert len(made) <= count + 4 * 20  # At most nine chunks of two for each lane.
 
 
+@pytest.mark.slow
 def test_a_dropped_iterator_leaves_no_thread():
     before, iterator = set(our_threads()), iter(rows(workers=2, executor="process"))
     next(iterator)

@@ -98,6 +98,7 @@ def test_a_source_is_not_read_before_it_has_a_weight_and_keeps_its_place_without
     assert sorted(pipeline) == list(range(40))
 
 
+@pytest.mark.slow
 def test_the_order_depends_on_the_seed_and_gives_every_shard_each_source():
     def make(seed):
         sources = {name: its.from_sequence(name).repeat() for name in "ab"}

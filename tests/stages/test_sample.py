@@ -16,6 +16,7 @@ from .helpers import TEN, counting
 RISING = list(range(10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, np.arange(200) % 7 * np.geomspace(1, 30, 200)])
 def test_the_draws_pass_a_chi_squared_test(weights):
     counts = np.bincount(read(its.range(200).sample(200_000, weights=weights)), minlength=200)

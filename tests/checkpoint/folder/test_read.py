@@ -126,6 +126,7 @@ def test_a_refusal_never_advises_restoring_nothing(tmp_path, items):
     assert "only=" not in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="it reads Linux's /proc")
 def test_a_restore_that_lacks_memory_names_the_item_and_does_not_fall_back(tmp_path):
     code = """

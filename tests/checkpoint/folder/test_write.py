@@ -20,6 +20,7 @@ def test_a_background_failure_is_raised_once_by_the_next_call(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_background_save_returns_at_once_and_outlives_the_program(tmp_path, monkeypatch):
     go, put = threading.Event(), Folder.put
     monkeypatch.setattr(Folder, "put", lambda *args: go.wait() and put(*args))

@@ -58,6 +58,7 @@ def test_a_difference_deep_in_a_value_is_found(tmp_path, old, new):
         its.Saver(tmp_path, {"args": its.Config({"x": new})}).restore()
 
 
+@pytest.mark.slow
 def test_values_that_cannot_be_stored_are_equal_in_another_process(tmp_path):
     code = """
         import threading, warnings

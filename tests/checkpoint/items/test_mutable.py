@@ -194,6 +194,7 @@ def test_a_replicated_object_is_restored_at_another_world_size(tmp_path):
     assert on_ranks(2, load) == [[1, 1]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "wrap"),
     [

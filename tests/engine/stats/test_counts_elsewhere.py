@@ -55,6 +55,7 @@ class Named(its.Stage):
         return self.upstream.read(n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "executor"),
     [(["x", "y"], "thread"), (["x"], "thread"), ([], "thread"), (1, "thread"), (["x"], "process")],

@@ -81,6 +81,7 @@ def test_an_epoch_of_failures_is_skipped_after_an_epoch_that_had_elements():
     assert (list(loader), skipped(loader)) == ([], [5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_stats_count_what_was_skipped(executor):
     def lane(_):

@@ -18,6 +18,7 @@ def contents(folder, ids):
     return {id_: (item.value, blob(item)) for id_, item in packs.find_items(folder, ids).items()}
 
 
+@pytest.mark.slow
 def test_the_latest_items_outlast_merges_and_old_ones_free_their_space(tmp_path):
     draw, expected = random.Random(0), {}
     ids = [0, 2**64 - 1, *(draw.getrandbits(64) for _ in range(200))]

@@ -51,6 +51,7 @@ def test_a_malformed_file_is_an_error_that_names_the_line(put, text, message):
         read(its.read_csv(put(text), max_record_bytes=999))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(cells, cells), max_size=8), st.sampled_from(["\n", "\r\n"]))
 def test_csv_reads_what_the_standard_library_writes(rows, end):
     text = io.StringIO()

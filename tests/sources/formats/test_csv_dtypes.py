@@ -102,6 +102,7 @@ def batched(rows, size):
     return [{key: f([row[key] for row in part]) for key, f in finish.items()} for part in parts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_columns_give_the_elements_errors_and_restores_of_single_rows(put, monkeypatch, seed):
     rng = random.Random(seed)

@@ -102,6 +102,7 @@ def test_a_shuffle_opens_each_of_many_files_once(put, tmp_path, descriptor_limit
     assert (data.call_count, indexes.call_count) == (200, 1 if blob_bytes else 200)
 
 
+@pytest.mark.slow
 def test_readers_share_half_of_the_descriptors(put, tmp_path, descriptor_limit):
     for n in range(600):
         put(f"{2 * n}\n{2 * n + 1}\n", f"{n % 3}/{n}")
@@ -182,6 +183,7 @@ def test_ranks_need_no_locks(put):
         assert on_ranks(4, lambda _: read(jsonl(path))) == [list(range(20_000))] * 4
 
 
+@pytest.mark.slow
 def test_a_builder_that_is_killed_leaves_nothing_in_the_way(put, cache):
     path = put(numbers(50_000) + "bad\n1\n")
     code = """
@@ -213,6 +215,7 @@ def test_progress_shows_on_a_terminal_and_not_in_a_pipe(put):
     assert python(f"sys.stderr = sys.stdout; {code}; {after}", put("b", "b")) == ""
 
 
+@pytest.mark.slow
 @dask_warns
 @pytest.mark.parametrize("kind", ["thread", "process", DASK])
 def test_workers_with_another_cache_build_their_own_index(put, tmp_path, monkeypatch, kind):
@@ -252,6 +255,7 @@ def test_a_remote_file_is_read_by_ranges_and_watched(proxied_s3, builds, kind):
     assert read(make()) == elements[::-1]
 
 
+@pytest.mark.slow
 def test_an_index_holds_when_only_permissions_or_links_change(put, tmp_path, builds):
     path = put(numbers(40_000))
     running = jsonl(path).iterate()

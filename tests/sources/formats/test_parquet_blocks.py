@@ -67,6 +67,7 @@ def test_each_shard_shuffles_its_own_row_groups(rows):
     assert_exact(lambda: mixed(rows(), 1, 3).repeat(2).batch(3, collate=list))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_lanes_in_workers_give_the_same(rows, executor):
     source = rows()

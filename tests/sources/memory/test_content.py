@@ -107,6 +107,7 @@ def test_there_is_no_digest_of_data_that_cannot_be_seen(tmp_path):
     assert [fingerprint(source) for source in sources] == [None] * 5
 
 
+@pytest.mark.slow
 def test_the_digest_is_the_same_in_another_process():
     code = """
         class Record:

@@ -141,6 +141,7 @@ def test_a_split_that_was_made_with_another_seed_is_refused():
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 def test_the_sample_is_the_same_in_another_process():
     code = """
         rows = [{"tags": {"a", "b", "c"}, **dict.fromkeys({"x", "y", "z"}, i)} for i in range(9)]

@@ -22,6 +22,7 @@ def test_arrays_travel_whole_in_both_directions():
     assert plain(read(source.map(change, **PROCESSES))) == plain(read(source.map(change)))
 
 
+@pytest.mark.slow
 def test_without_room_in_shared_memory_arrays_take_the_socket(monkeypatch):
     if not os.path.exists("/dev/full"):
         pytest.skip("this system has no /dev/full")

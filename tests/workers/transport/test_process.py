@@ -23,6 +23,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_replaced(tmp_path):
     def fragile(x):
         if x in (3, 500) and not (mark := tmp_path / str(x)).exists():

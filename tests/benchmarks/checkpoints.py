@@ -228,14 +228,14 @@ entry("model", "torch.save and fsync")(partial(save_model, False))
 # stall: how long a background save of those weights holds training up, from the second save on
 
 
-def stall(library, sharded=False):
+def stall(library, sharded=False, device="cpu"):
     import torch
 
     from iterstate.integrations.torch import Sharded
 
-    weights = {str(i): torch.randn(4096, 1024) for i in range(64)}
+    weights = {str(i): torch.randn(4096, 1024, device=device) for i in range(64)}
     copy = torch.Tensor.copy_
-    kept = [weight.clone() for weight in weights.values()]
+    kept = [torch.zeros(4096, 1024, pin_memory=device == "cuda") for _ in weights]
     item = Sharded(torch.nn.ParameterDict(weights)) if sharded else weights
     if library == "numpy":
         item = weights = {name: weight.numpy() for name, weight in weights.items()}
@@ -252,3 +252,6 @@ def stall(library, sharded=False):
 entry("stall", "iterstate, torch")(partial(stall, "torch"))
 entry("stall", "iterstate, NumPy")(partial(stall, "numpy"))
 entry("stall", "iterstate, Sharded")(partial(stall, "torch", sharded=True))
+entry("gpu stall", "iterstate, torch")(partial(stall, "torch", device="cuda"))
+entry("gpu stall", "iterstate, Sharded")(partial(stall, "torch", sharded=True, device="cuda"))
+ON_REQUEST.add("gpu stall")

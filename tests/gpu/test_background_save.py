@@ -3,6 +3,8 @@ import pytest
 import iterstate as its
 from iterstate.store.buffers import Buffers
 
+from ..support import python
+
 torch = pytest.importorskip("torch")
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -82,3 +84,19 @@ def test_training_that_goes_on_during_its_saves_resumes_bit_for_bit(tmp_path, de
 
     train("broken", 5)
     assert train("broken", 8).equal(train("whole", 8))
+
+
+@pytest.mark.gpu
+def test_closing_the_saver_gives_the_pinned_memory_back(tmp_path):
+    code = """
+        import torch
+        def pinned_mib():
+            return torch.cuda.host_memory_stats()["allocated_bytes.current"] >> 20
+        weights = {"w": torch.zeros(4096, 4096, device="cuda")}
+        with its.Saver(sys.argv[1], {"weights": weights}) as saver:
+            for step in range(3):
+                saver.save(step, wait=False)
+            print(pinned_mib())
+        print(pinned_mib())
+    """
+    assert python(code, tmp_path).split() == ["64", "0"]

@@ -26,7 +26,7 @@ API = {
         f"read_lines(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
         f"read_jsonl(paths, *, encoding='utf-8', {INDEXED}, {COMMON})": [],
         "read_csv(paths, *, header=True, delimiter=None, quoting=None, dtypes=None, "
-        "fill_null=None, "
+        "fill_null=None, decimal=None, "
         f"encoding='utf-8', {COMMON})": [],
         f"read_parquet(paths, *, columns=None, format='python', fill_null=None, {INDEXED}, "
         f"{COMMON})": [],

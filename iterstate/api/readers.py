@@ -173,6 +173,7 @@ def read_csv(
     quoting: bool | None = None,
     dtypes: Mapping[Any, DTypeLike] | None = None,
     fill_null: Any = None,
+    decimal: Literal[".", ","] | None = None,
     encoding: str = "utf-8",
     on_error: OnError = "raise",
     max_record_bytes: int = MAX_RECORD_BYTES,
@@ -194,6 +195,8 @@ def read_csv(
             integers, floats, "bool" or "datetime64[D]". The other columns stay text.
         fill_null: The value of an empty integer or bool, which is otherwise an error, or a dict of
             values by column. An empty float is NaN unless the dict names it, and a date is NaT.
+        decimal: The decimal mark of floats. By default it is a point, but `1.234` could also be
+            1234, and is an error unless the file's first rows have a float such as `0.5`.
         encoding: The encoding of the text. A byte order mark overrules it.
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.
@@ -208,7 +211,7 @@ def read_csv(
     Raises:
         ImportError: If `dtypes` is given and the "parquet" extra is not installed.
         ValueError: If `delimiter` is not one character, or is a quote or a line end, if a dtype is
-            not supported, or if `fill_null` does not fit `dtypes`.
+            not supported, or if `fill_null` or `decimal` does not fit `dtypes`.
         DataError: If a path matches no file. While iterating, if a row is ragged or wrongly quoted,
             a value does not fit its dtype, a column of `dtypes` is missing, or a file has changed.
 
@@ -227,7 +230,7 @@ def read_csv(
     paths = with_cache(paths, cache_dir, cache_limit)
     common = paths, on_error, max_record_bytes, storage_options
     settings = reader.check_settings(header, delimiter, quoting)
-    settings |= typed.check_settings(dtypes, fill_null, header)
+    settings |= typed.check_settings(dtypes, fill_null, decimal, header)
     stage = typed.TypedCsv if "dtypes" in settings else reader.Csv
     return build(stage, None, *common, **settings, encoding=text.check_encoding(encoding))
 

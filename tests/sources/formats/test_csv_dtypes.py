@@ -37,7 +37,7 @@ CASES = {
         | {"3.4028235e38": 3.4028235e38, "1e-60": 0, "1.00000005960464477539062500001": 1},
         ["3.5e38", "-1e39", "1e400"],
     ),
-    "float64": ({"1e39": 1e39, "Infinity": np.inf, "1.234": 1.234, "-0": -0.0}, ["1e400"]),
+    "float64": ({"1e39": 1e39, "Infinity": np.inf, "0.234": 0.234, "-0": -0.0}, ["1e400", "1.234"]),
     "bool": ({"1": True, "0": False, "TRUE": True, " fAlse": False}, ["2", "yes", "1.0", ""]),
     "datetime64[D]": (
         {"2024-02-29": "2024-02-29", " 0001-01-01": "0001-01-01", "": "NaT"},
@@ -67,6 +67,40 @@ def test_a_value_is_the_right_one_or_an_error_with_its_place(put, dtype):
         else:
             with pytest.raises(its.DataError, match='line 2: column "b"'):
                 read(rows)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    ("fields", "decimal", "values"),
+    [
+        (["12", "1.234", "-999.000"], None, [12, None, None]),
+        (["1.234", "2,5", "1.234.567", "7"], None, [None, None, None, 7]),
+        (["1.234", " 0.125", "2,5"], None, [1.234, 0.125, None]),
+        (["1.234", "1234.567"], None, [1.234, 1234.567]),
+        (["3"] * 300 + ["0.5", "1.234", "1.2345"], None, [3] * 300 + [0.5, None, 1.2345]),
+        (["0.5"] + ["3"] * 300 + ["1.234"], None, [0.5] + [3] * 300 + [1.234]),
+        (["1.234", "12.000"], ".", [1.234, 12]),
+        (["1,234", "-2,5e1", "7"], ",", [1.234, -25, 7]),
+        (["1,5", "1.234"], ",", [1.5, None]),
+        (["1,5", "1.234,5", "1,2,3"], ",", [1.5, None, None]),
+    ],
+)
+def test_a_point_or_a_comma_never_gives_another_number(
+    put, monkeypatch, delimiter, fields, decimal, values
+):
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 256)
+    path = put(f"chapter{delimiter}x\n" + "".join(f'1.5{delimiter}"{x}"\n' for x in fields))
+    options = {"dtypes": {"x": float}, "decimal": decimal}
+    rows = its.read_csv(path, on_error="skip", **options).map(lambda row: row["x"])
+    good = [value for value in values if value is not None]
+    assert read(rows) == good
+    assert list(restored(rows, state_after(rows, len(good) - 1))) == good[-1:]
+    if None in values:
+        with pytest.raises(its.DataError, match=f"line {values.index(None) + 2}: .*decimal"):
+            read(its.read_csv(path, **options))
+    else:
+        with only_in_columns():
+            assert read(rows) == good
 
 
 def random_table(rng):
@@ -248,6 +282,8 @@ def test_a_missing_column_is_an_error_that_lists_the_columns(put):
         ({"fill_null": 0}, "Name the columns in dtypes"),
         ({"dtypes": {"n": "uint8"}, "fill_null": -1}, "does not fit"),
         ({"dtypes": {"n": int}, "fill_null": {"x": 0}}, "fill_null names"),
+        ({"dtypes": {"n": int}, "decimal": ","}, "only on floats"),
+        ({"dtypes": {"n": float}, "decimal": ";"}, "decimal must be"),
     ],
 )
 def test_wrong_arguments_are_refused_at_once(put, options, message):

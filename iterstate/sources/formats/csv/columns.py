@@ -18,6 +18,7 @@ from ...files.file import File
 from .. import text
 from ..parquet.columns import arrow_indices
 from ..reader import Page
+from .decimals import LAST_GROUP
 from .rows import Block, Dialect, Rows, is_empty
 from .values import Parser
 
@@ -98,7 +99,11 @@ class ColumnRows(Rows):
         self.labels = [str(index) for index in range(self.width)]
         types = dict.fromkeys(self.labels, "string")
         types |= {str(i): _ARROW_TYPES.get(p.dtype.kind, p.dtype.name) for i, p in parsers.items()}
-        self.conversion = self.csv.ConvertOptions(column_types=types, null_values=[""])
+        marks = {parser.decimal for parser in parsers.values() if parser.dtype.kind == "f"}
+        self.may_have_thousands = None in marks
+        self.conversion = self.csv.ConvertOptions(
+            column_types=types, null_values=[""], decimal_point="," if "," in marks else "."
+        )
 
     def blocks_from(self, cursor: text.Cursor) -> Iterator[Block]:
         held, size = list[Block](), 0
@@ -137,6 +142,8 @@ class ColumnRows(Rows):
         if self.has_integers and any(x in data and b"0" + x in data for x in (b"x", b"X")):
             return False
         if b"(" in data and _NAN_WITH_PAYLOAD.search(data):
+            return False
+        if self.may_have_thousands and LAST_GROUP.search(data):
             return False
         codes = np.frombuffer(data, np.uint8)
         if b"\r" in data and (codes[np.flatnonzero(codes[:-1] == _CR) + 1] != _LF).any():

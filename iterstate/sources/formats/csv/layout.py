@@ -79,6 +79,12 @@ def find_layout(file: File, start: text.Cursor, limit: int, settings: Any) -> La
     return Layout(dialect.delimiter, names, len(header.cells), header.end)
 
 
+def first_rows(file: File, limit: int, encoding: str, dialect: Dialect) -> list[list[str]]:
+    """Return the rows from which a file's layout is found, with its header and any title."""
+    lines = _read_sample(file, text.start_of(file, encoding, limit), limit)
+    return [row.cells for row in _parse_sample(lines, dialect)]
+
+
 def name_columns(names: list[str], width: int) -> list[str]:
     """Make up names for the columns after `names`."""
     names = names.copy()

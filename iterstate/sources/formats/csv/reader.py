@@ -61,7 +61,7 @@ class Csv(Reader):
         return Rows(file, self.limit, dialect, width)
 
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
-        if change.name not in ("dtypes", "fill_null"):
+        if change.name not in ("dtypes", "fill_null", "decimal"):
             return super().accept_change(change, rules)
         # Whether a row is bad depends on these, so skipping may count in another way.
         effects = {"other_keys": True, "effect_on_held": "will keep the old values and types"}

@@ -12,7 +12,8 @@ from ..nulls import check_fill_columns, check_fill_null, fill_for
 from ..parquet.rows import MANY_ROWS, Runs
 from ..reader import Bad, Page
 from .columns import ColumnRows, Columns
-from .layout import Layout
+from .decimals import shows_decimal_point
+from .layout import Layout, first_rows
 from .reader import Csv
 from .rows import Dialect, Rows
 from .values import Parser, check_dtypes
@@ -20,12 +21,16 @@ from .values import Parser, check_dtypes
 _RUN_ROWS = 512
 
 
-def check_settings(dtypes: Any, fill_null: Any, header: bool) -> dict[str, Any]:
+def check_settings(dtypes: Any, fill_null: Any, decimal: Any, header: bool) -> dict[str, Any]:
     """Return the settings that were given. A state holds them, so columns are named by text."""
     names = {} if dtypes is None else check_dtypes(dtypes, header)
     if isinstance(fill_null, Mapping) and not header:
         fill_null = {str(column): value for column, value in fill_null.items()}
     fill_null = check_fill_null(fill_null)
+    if decimal not in (None, ".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
+    if decimal and not any(np.dtype(name).kind == "f" for name in names.values()):
+        raise ValueError("decimal has an effect only on floats. Name those columns in dtypes")
     if not names:
         if fill_null is not None:
             raise ValueError("fill_null has no effect on text. Name the columns in dtypes")
@@ -33,14 +38,16 @@ def check_settings(dtypes: Any, fill_null: Any, header: bool) -> dict[str, Any]:
     need("pyarrow.csv", "parquet")
     check_fill_columns(fill_null, [n for n, name in names.items() if np.dtype(name).kind in "biuf"])
     settings = {"dtypes": names} | ({} if fill_null is None else {"fill_null": fill_null})
-    _parsers(settings, header)  # This refuses a `fill_null` that does not fit.
-    return settings
+    _parsers(settings, header, decimal)  # This refuses a `fill_null` that does not fit.
+    return settings | ({"decimal": decimal} if decimal else {})
 
 
-def _parsers(settings: Mapping[str, Any], header: bool) -> dict[str, Parser]:
+def _parsers(settings: Mapping[str, Any], header: bool, decimal: str | None) -> dict[str, Parser]:
     fill_null = settings.get("fill_null")
     return {
-        name: Parser(quoted(name) if header else name, dtype, fill_for(fill_null, name, dtype))
+        name: Parser(
+            quoted(name) if header else name, dtype, fill_for(fill_null, name, dtype), decimal
+        )
         for name, dtype in settings["dtypes"].items()
         if dtype != "str"
     }
@@ -64,7 +71,13 @@ class TypedCsv(Csv):
             named = missing if layout.names else sorted(map(int, missing))
             found = f"{layout.names or f'0 to {width - 1}'} (with delimiter={layout.delimiter!r})"
             raise DataError(f"{path}: dtypes names {named}, but the columns are {found}")
-        parsers = _parsers(self.config, self.config["header"])
+        floats = [places[n] for n, dtype in self.config["dtypes"].items() if "float" in dtype]
+        decimal = self.config.get("decimal")
+        if floats and not decimal:
+            rows = first_rows(file, self.limit, self.config["encoding"], dialect)
+            if shows_decimal_point(row[i] for row in rows if len(row) >= width for i in floats):
+                decimal = "."
+        parsers = _parsers(self.config, self.config["header"], decimal)
         self.parsers = {i: parsers[name] for name, i in places.items() if name in parsers}
         return ColumnRows(file, self.limit, dialect, width, layout.names, self.parsers)
 

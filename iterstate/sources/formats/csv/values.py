@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ....errors import quoted
+from .decimals import may_be_thousands
 
 # pandas writes 1.0 in a column of integers that has gaps. More zeros may be thousands, as in 1.000.
 _INTEGER = re.compile(r"([-+]?)0*([0-9]{1,20})(?:\.0)?")
@@ -42,14 +43,21 @@ def check_dtypes(dtypes: Any, header: bool) -> dict[str, str]:
 
 
 class Parser:
-    """Parses the fields of one column. `fill` stands for an empty one, unless it is None."""
+    """Parses the fields of one column.
 
-    def __init__(self, column: str, dtype: str, fill: Any) -> None:
-        self.column, self.dtype, self.fill = column, np.dtype(dtype), fill
+    `fill` stands for an empty field, unless it is None. `decimal` is the file's decimal mark, or
+    None if that is not known.
+    """
+
+    def __init__(self, column: str, dtype: str, fill: Any, decimal: str | None) -> None:
+        self.column, self.dtype, self.fill, self.decimal = column, np.dtype(dtype), fill, decimal
         kind = self.dtype.kind
         if kind == "f":
             self.convert, self.limit = self.to_float, _OVERFLOWS[dtype]
-            self.form = "a number in its range, with a decimal point and no separator of thousands"
+            mark = "comma" if decimal == "," else 'point (or give decimal=",")'
+            self.form = (
+                f"a number in its range with no separator of thousands, and a decimal {mark}"
+            )
         elif kind == "b":
             self.convert, self.form = self.to_bool, "true, false, 1 or 0"
         elif kind == "M":
@@ -66,6 +74,12 @@ class Parser:
                 problem = f"column {self.column} is empty, which {self.dtype} cannot hold"
                 raise ValueError(f"{problem}. Give fill_null=")
             return self.fill
+        if self.decimal is None and self.dtype.kind == "f" and may_be_thousands(text):
+            raise ValueError(
+                f"column {self.column} has {quoted(text)}, and the file's first rows do not show "
+                'whether that point marks decimals or thousands. Give decimal="." for decimals. '
+                "For thousands, leave the column out of dtypes and convert it in a map"
+            )
         try:
             value = self.convert(text)
         except ValueError:
@@ -79,7 +93,9 @@ class Parser:
     def to_float(self, text: str) -> Any:
         if not text.isascii() or "_" in text:  # Python's `float` takes more than a table means.
             return None
-        value = float(text)
+        if self.decimal == "," and "." in text:
+            return None
+        value = float(text.replace(",", ".") if self.decimal == "," else text)
         return None if abs(value) >= self.limit and "inf" not in text.lower() else value
 
     def to_integer(self, text: str) -> Any:

@@ -12,9 +12,8 @@ from ..engine.watch import FOR_FILTERS, watch_for
 
 
 class Filter(Stage):
-    dropped: list[int] | None = (
-        None  # If a reader sets it, `read` adds the positions that it drops.
-    )
+    # If a reader sets this, `read` adds the positions that it drops.
+    dropped: list[int] | None = None
 
     def __init__(self, upstream: Node, fn: Callable[[Any], object]) -> None:
         self.upstream, self.fn = upstream, fn

@@ -6,6 +6,7 @@ from ..engine.blocks import Positions
 from ..engine.draws import words
 from ..engine.recipe import ENDLESS
 from ..errors import MismatchError
+from . import indexing
 from .sample_weights import Weights, scaled
 from .shuffle import Shuffle
 
@@ -73,12 +74,10 @@ class Sample(Shuffle):
 
 def _check_input(upstream: Recipe, count: int) -> None:
     if not upstream.indexed:
-        culprit = next(recipe for recipe in upstream.walk() if not recipe.indexed)
-        advice = "Sample before that stage" if culprit.inputs else "Use a source that is indexed"
-        if not culprit.inputs and culprit.plan.inventory:
-            advice = "Give the reader indexed=True, if it has that"
+        culprit = indexing.first_unindexed(upstream)
         raise ValueError(
-            f"sample fetches elements by position, which {culprit.label}, does not allow. {advice}"
+            f"sample fetches elements by position, which {culprit.label}, does not allow. "
+            f"To mend that, {indexing.advice(culprit, 'sample')}"
         )
     if upstream.length == ENDLESS:
         raise ValueError("an endless pipeline cannot be sampled. Sample before the repeat")

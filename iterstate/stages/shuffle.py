@@ -12,6 +12,7 @@ from ..engine.draws import Permutation, make_key
 from ..engine.recipe import ENDLESS
 from ..engine.stage import IndexedSource
 from ..errors import DataError, MismatchError
+from . import indexing
 
 _WINDOW = 1 << 14  # Permuting this many positions costs little more than permuting a few.
 # These bound the elements that are made at once for an iterator that takes blocks.
@@ -84,10 +85,8 @@ class Shuffle(IndexedSource):
     @staticmethod
     def check_input(upstream: Recipe, what: str) -> None:
         if not upstream.indexed:
-            culprit = next(recipe for recipe in upstream.walk() if not recipe.indexed)
-            other = "shuffle earlier" if culprit.inputs else "use a source that is indexed"
-            if not culprit.inputs and culprit.plan.inventory:
-                other = "give the reader indexed=True, if it has that"
+            culprit = indexing.first_unindexed(upstream)
+            other = indexing.advice(culprit, "shuffle")
             raise ValueError(
                 f"a {what} fetches elements by position, which {culprit.label}, does not "
                 f"allow. Give a buffer, as in shuffle(buffer=10_000), or {other}"

@@ -14,6 +14,7 @@ from ..engine.recipe import ENDLESS
 from ..engine.restore.matching import changes
 from ..engine.stage import IndexedSource
 from ..errors import ChangedFileError, MismatchError
+from . import indexing
 from .split import MOVES, Fractions, edges_of, number_of, refusal
 from .split_order import PartOrder
 
@@ -104,11 +105,7 @@ def _problem(stage: Recipe) -> str:
     """Say what is wrong with a stage before the split, and how to mend that."""
     role, leaks = stage.role, "so the parts would overlap. Split before that stage"
     if not stage.indexed:
-        if stage.inputs:
-            return "is not indexed. Split before that stage"
-        if stage.plan.inventory:
-            return "is not indexed. Give the reader indexed=True, if it has that"
-        return "is not indexed. Use a source that is"
+        return f"is not indexed, so {indexing.advice(stage, 'split')}"
     if stage.length == ENDLESS or role.pass_count > 1:
         return f"brings each element several times, {leaks}"
     if stage.plan.varies_by_epoch and not role.augments:

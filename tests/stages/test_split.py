@@ -221,7 +221,7 @@ def test_bad_fractions_are_refused_at_once(bad):
     ],
 )
 def test_positions_that_could_leak_are_refused(before):
-    with pytest.raises(ValueError, match="Split before that stage, or give key="):
+    with pytest.raises(ValueError, match="[Ss]plit before that stage, or give key="):
         before(its.range(9)).split([0.5, 0.5])
 
 

@@ -98,6 +98,7 @@ def _good_records(data: bytes, sizes: dict[bytes, int], limit: int) -> tuple[Any
     return ends[:count], records[:count]
 
 
+@functools.cache
 def _crc32c() -> Callable[[bytes], int]:
     return need("google_crc32c", "tfrecord").value  # type: ignore[no-any-return]
 

@@ -195,8 +195,8 @@ def read_csv(
             integers, floats, "bool" or "datetime64[D]". The other columns stay text.
         fill_null: The value of an empty integer or bool, which is otherwise an error, or a dict of
             values by column. An empty float is NaN unless the dict names it, and a date is NaT.
-        decimal: The decimal mark of floats. By default it is a point, but `1.234` could also be
-            1234, and is an error unless the file's first rows have a float such as `0.5`.
+        decimal: The decimal mark. By default it is a point, but `1.234` could also be 1234, so
+            that is an error unless the file's first rows show a decimal point, as in `0.5`.
         encoding: The encoding of the text. A byte order mark overrules it.
         on_error: "raise" stops at a bad record. "skip" logs it and goes on.
         max_record_bytes: The size above which a record counts as bad.

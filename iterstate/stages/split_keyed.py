@@ -6,10 +6,10 @@ from typing import Any
 
 from .. import args
 from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage
+from ..engine.restore.explain import needs_allow
 from ..engine.restore.load import compare_functions
 from ..engine.restore.matching import changes
 from ..engine.watch import FOR_FILTERS, watch_for
-from ..errors import MismatchError
 from ..store.objects import uses_builtin
 from .filter import Filter
 from .split import MOVES, Fractions, edges_of, number_of, refusal
@@ -60,11 +60,10 @@ class KeyedSplit(Filter):
         raise refusal(self.node.recipe, change, rules)
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
-        if edit.is_of_function and edit.other_values:
-            raise MismatchError(
-                f"{edit.text}. It may change the keys that {rules.name(self.node.recipe)} sees. "
-                f"{MOVES}"
-            )
+        if (edit.other_values or edit.reshapes) and "functions" not in rules.allow:
+            name = rules.name(self.node.recipe)
+            finding = f"{edit.text}. It may change the keys that {name} sees. {MOVES}"
+            raise needs_allow("functions", finding, "Make that change after the split")
 
 
 def _has_seed(recipe: Recipe, seed: int) -> bool:

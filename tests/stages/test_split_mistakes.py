@@ -40,6 +40,27 @@ def test_an_edited_map_before_a_keyed_split_needs_a_word_that_it_gives_the_same(
         iter(part(same, lambda n: n > 2)).load_state_dict(state)
 
 
+@pytest.mark.parametrize("change", ["dtypes", "fill_null", "added map", "removed map"])
+def test_no_allowed_change_of_stages_moves_keys_between_the_parts(tmp_path, change):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    (csv := tmp_path / "a.csv").write_text("id\n" + "".join(f"{i}\n" for i in range(50)))
+    parquet.write_table(arrow.table({"id": [*range(49), None]}), table := tmp_path / "a.parquet")
+    rows = its.read_csv(csv)
+    numbered = rows.map(lambda row: {"id": int(row["id"])})
+    sources = {
+        "dtypes": (rows, its.read_csv(csv, dtypes={"id": int})),
+        "fill_null": (its.read_parquet(table, format="numpy", fill_null=x) for x in (-1, -2)),
+        "added map": (rows, numbered),
+        "removed map": (numbered, rows),
+    }
+    old, new = (one.split([0.8, 0.2], key=lambda row: row["id"])[0] for one in sources[change])
+    state = state_after(old, 5)
+    with pytest.raises(its.MismatchError, match="may change the keys.*after the split"):
+        iter(new).load_state_dict(state, allow={"stages"})
+    with pytest.warns(match="restored although"):
+        iter(new).load_state_dict(state, allow={"stages", "functions"})
+
+
 def test_ranks_that_split_with_other_seeds_are_refused(tmp_path):
     def job(group):
         mine = NUMBERS.shuffle().shard(group.rank, 2)

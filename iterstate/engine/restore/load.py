@@ -148,7 +148,7 @@ def _pass_through(node: RunningStage, edit: Edit, saved: SavedStage, rules: Rest
         if edit.via:
             node.stage.accept_edit(edit, saved, rules)
     except MismatchError as error:
-        if not edit.is_of_function:
+        if not edit.is_of_function or getattr(error, "allowance", None):
             raise
         # For an edited function there is another remedy, so only the stage's reason is kept.
         reason = error.args[0].removeprefix(f"{edit.text}. ").partition(". Put it back")[0]
@@ -215,6 +215,7 @@ def _accept(node: RunningStage, stage: SavedStage, action: str, rules: RestoreRu
         shifts="one_to_one" not in traits,
         rekeys="random" in traits,
         reshapes="reshapes" in traits,
+        other_values=stage.role.transforms,
         effect_on_held=_SKIPS_IT if action == "added" else _PASSED_IT,
     )
 

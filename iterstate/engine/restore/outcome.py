@@ -21,7 +21,7 @@ class Edit:
         other_keys: Whether later elements are dicts with other keys or types than earlier ones.
         effect_on_held: What to say of the elements that are held downstream, if they matter.
         is_of_function: Whether it is the stage's function that differs.
-        other_values: Whether that function makes the elements, and does not only choose them.
+        other_values: Whether a record now gives another element, and is not only kept or left out.
         is_harmless: Whether it is only reported, and no stage is asked.
         held: How many of those there are, by the running stage that holds them.
         uncounted: The stages that hold some, and cannot say how many.

@@ -89,6 +89,7 @@ def _find_local(pattern: str) -> list[Match]:
             return [Match(pattern, status.st_size)]
         if stat.S_ISDIR(status.st_mode):
             advice = f": it is a folder. For its files, use {quoted(pattern + '/*')}"
+            advice += f", or {quoted(pattern + '/**/*')} to take in those of its subfolders"
             raise _no_match(pattern, advice)
     folder = pattern
     while (folder := os.path.dirname(folder)) and not os.path.isdir(folder):

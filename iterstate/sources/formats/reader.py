@@ -34,6 +34,7 @@ class Bad:
     """Takes the place of a bad record in a page."""
 
     why: str
+    may_be_good: bool = False  # Only the user can say, so on_error="skip" does not pass over it.
 
 
 class Page(NamedTuple):
@@ -311,7 +312,10 @@ class Reader(BaseReader):
             except MemoryError as error:
                 raise self.out_of_memory(index) from error
             if type(element) is Bad:
-                self.raise_or_log(f"{self.unit} {self.page.places[index]}: {element.why}")
+                text = f"{self.unit} {self.page.places[index]}: {element.why}"
+                if element.may_be_good:
+                    raise DataError(f"{quoted(self.listing.public_paths[self.index])}, {text}")
+                self.raise_or_log(text)
             else:
                 out.append(element)
                 self.has_parsed = True

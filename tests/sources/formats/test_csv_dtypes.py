@@ -26,8 +26,8 @@ NEVER_NUMBERS += ["1\0", "(5)", "5-", "--5", "1d3"]
 # For each dtype, texts with their values, and texts that are refused.
 CASES = {
     "int8": (
-        {"-128": -128, "+7": 7, " 007\t": 7, "\xa05": 5, "3.0": 3},
-        ["128", "1.000", "1e2", "", "nan"],
+        {"-128": -128, "+7": 7, " 007\t": 7, "\xa05": 5, "3.0": 3, "-4.00": -4, "1e+02": 100},
+        ["128", "1.000", "1.5", "1.2E+02", "1e+03", "", "nan"],
     ),
     "int64": ({str(2**63 - 1): 2**63 - 1, "0" * 30 + "1": 1}, [str(2**63), "9" * 5000, " "]),
     "uint64": ({str(2**64 - 1): 2**64 - 1, "-0": 0}, ["-1", str(2**64), "true"]),
@@ -69,20 +69,24 @@ def test_a_value_is_the_right_one_or_an_error_with_its_place(put, dtype):
                 read(rows)
 
 
+BAD, AMBIGUOUS = "bad", "ambiguous"
+
+
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize(
     ("fields", "decimal", "values"),
     [
-        (["12", "1.234", "-999.000"], None, [12, None, None]),
-        (["1.234", "2,5", "1.234.567", "7"], None, [None, None, None, 7]),
-        (["1.234", " 0.125", "2,5"], None, [1.234, 0.125, None]),
+        (["12", "-999.000"], None, [12, AMBIGUOUS]),
+        (["7", "2,5", "1.234.567", "1.234"], None, [7, BAD, BAD, AMBIGUOUS]),
+        (["0.5", "2,5", "1.234"], None, [0.5, BAD, AMBIGUOUS]),
+        (["1.234", " 0.125", "2,500"], None, [1.234, 0.125, BAD]),
         (["1.234", "1234.567"], None, [1.234, 1234.567]),
-        (["3"] * 300 + ["0.5", "1.234", "1.2345"], None, [3] * 300 + [0.5, None, 1.2345]),
+        (["3"] * 300 + ["0.5", "1.234"], None, [3] * 300 + [0.5, AMBIGUOUS]),
         (["0.5"] + ["3"] * 300 + ["1.234"], None, [0.5] + [3] * 300 + [1.234]),
         (["1.234", "12.000"], ".", [1.234, 12]),
         (["1,234", "-2,5e1", "7"], ",", [1.234, -25, 7]),
-        (["1,5", "1.234"], ",", [1.5, None]),
-        (["1,5", "1.234,5", "1,2,3"], ",", [1.5, None, None]),
+        (["1,5", "1.234"], ",", [1.5, BAD]),
+        (["1,5", "1.234,5", "1,2,3"], ",", [1.5, BAD, BAD]),
     ],
 )
 def test_a_point_or_a_comma_never_gives_another_number(
@@ -92,15 +96,46 @@ def test_a_point_or_a_comma_never_gives_another_number(
     path = put(f"chapter{delimiter}x\n" + "".join(f'1.5{delimiter}"{x}"\n' for x in fields))
     options = {"dtypes": {"x": float}, "decimal": decimal}
     rows = its.read_csv(path, on_error="skip", **options).map(lambda row: row["x"])
-    good = [value for value in values if value is not None]
-    assert read(rows) == good
-    assert list(restored(rows, state_after(rows, len(good) - 1))) == good[-1:]
-    if None in values:
-        with pytest.raises(its.DataError, match=f"line {values.index(None) + 2}: .*decimal"):
+    good = [value for value in values if value not in (BAD, AMBIGUOUS)]
+    with restored(rows, state_after(rows, len(good) - 1)) as rest:
+        assert [*read(rows, len(good) - 1), next(rest)] == good
+        if AMBIGUOUS in values:
+            with pytest.raises(its.DataError, match=f"line {len(values) + 1}: .*or thousands"):
+                next(rest)
+        else:
+            assert list(rest) == []
+    if BAD in values:
+        with pytest.raises(its.DataError, match=f"line {values.index(BAD) + 2}: .*decimal"):
             read(its.read_csv(path, **options))
-    else:
+    elif good == values:
         with only_in_columns():
             assert read(rows) == good
+
+
+def test_a_run_that_stopped_at_an_ambiguous_point_goes_on_once_that_is_settled(put):
+    path = put("x,n\n" + "2,1\n" * 300 + "1.125,3.000\n")
+
+    def batches(**options):
+        rows = its.read_csv(path, dtypes={"x": float, "n": int}, **options)
+        return rows.shuffle(buffer=5).batch(10)
+
+    with batches().iterate() as stopped:
+        with pytest.raises(its.DataError, match='decimal="."'):
+            list(stopped)
+        state, position = stopped.state_dict(), stopped.position
+    whole = read(batches(decimal="."))
+    assert plain(list(restored(batches(decimal="."), state))) == plain(whole[position:])
+    assert [sum(batch[key].sum() for batch in whole) for key in "xn"] == [601.125, 303]
+
+
+def test_a_decimal_point_in_the_floats_does_not_make_a_thousand_one(put):
+    with pytest.raises(its.DataError, match='line 2: column "n".*or thousands'):
+        read(its.read_csv(put("lat;n\n52.52;1.000\n"), dtypes={"lat": float, "n": int}))
+
+
+def test_one_column_with_decimal_commas(put):
+    rows = its.read_csv(put("x\n1,5\n2,0\n"), dtypes={"x": float}, decimal=",")
+    assert read(rows) == [{"x": 1.5}, {"x": 2}]
 
 
 def random_table(rng):
@@ -282,7 +317,7 @@ def test_a_missing_column_is_an_error_that_lists_the_columns(put):
         ({"fill_null": 0}, "Name the columns in dtypes"),
         ({"dtypes": {"n": "uint8"}, "fill_null": -1}, "does not fit"),
         ({"dtypes": {"n": int}, "fill_null": {"x": 0}}, "fill_null names"),
-        ({"dtypes": {"n": int}, "decimal": ","}, "only on floats"),
+        ({"decimal": ","}, "no effect on text"),
         ({"dtypes": {"n": float}, "decimal": ";"}, "decimal must be"),
     ],
 )

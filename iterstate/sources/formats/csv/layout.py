@@ -46,7 +46,8 @@ def find_layout(file: File, start: text.Cursor, limit: int, settings: Any) -> La
     if stated := _SEP_LINE.fullmatch(lines.get(1, "")):
         delimiter = delimiter or stated[1]
         del lines[1]
-    dialect = Dialect(delimiter or _find_delimiter(lines, quoting), quoting)
+    alone = ";" if settings.get("decimal") == "," else ","  # It is for a file of one column.
+    dialect = Dialect(delimiter or _find_delimiter(lines, quoting) or alone, quoting)
     if not (rows := _parse_sample(lines, dialect)):
         return None
     if not settings["header"]:
@@ -136,8 +137,8 @@ def _parse_sample(lines: dict[int, str], dialect: Dialect) -> list[Row]:
     return rows
 
 
-def _find_delimiter(lines: dict[int, str], quoting: bool | None) -> str:
-    """Return the delimiter with which the most rows have as many cells as the header.
+def _find_delimiter(lines: dict[int, str], quoting: bool | None) -> str | None:
+    """Return the delimiter, if any, with which the most rows have as many cells as the header.
 
     `csv.Sniffer` cannot stand in for this: it gives up on a title above the header and on ragged
     rows, and it settles a tie silently.
@@ -155,7 +156,7 @@ def _find_delimiter(lines: dict[int, str], quoting: bool | None) -> str:
         best = [delimiter for delimiter in best if not leaves_quotes[delimiter]] or best
         if len(best) > 1:
             raise Damage(f"line 1: the delimiter may be any of {best}. Give delimiter=")
-    return best[0] if best else ","
+    return best[0] if best else None
 
 
 def _header_index(rows: list[Row]) -> int:

@@ -63,9 +63,16 @@ class Csv(Reader):
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         if change.name not in ("dtypes", "fill_null", "decimal"):
             return super().accept_change(change, rules)
-        # Whether a row is bad depends on these, so skipping may count in another way.
-        effects = {"other_keys": True, "effect_on_held": "will keep the old values and types"}
-        rules.accept_edit(self.node.recipe, change, shifts=self.skips, **effects)
+        if change == ("decimal", None, "."):  # Every row that was read keeps its values.
+            return True
+        rules.accept_edit(
+            self.node.recipe,
+            change,
+            shifts=self.skips,  # Whether a row is bad depends on these settings.
+            other_keys=change.name == "dtypes",
+            other_values=True,
+            effect_on_held="will keep the old values and types",
+        )
         return True
 
     def parse(self, records: list[Any]) -> list[Any]:

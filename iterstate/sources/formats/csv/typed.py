@@ -12,7 +12,7 @@ from ..nulls import check_fill_columns, check_fill_null, fill_for
 from ..parquet.rows import MANY_ROWS, Runs
 from ..reader import Bad, Page
 from .columns import ColumnRows, Columns
-from .decimals import shows_decimal_point
+from .decimals import AmbiguousPointError, shows_decimal_point
 from .layout import Layout, first_rows
 from .reader import Csv
 from .rows import Dialect, Rows
@@ -29,8 +29,8 @@ def check_settings(dtypes: Any, fill_null: Any, decimal: Any, header: bool) -> d
     fill_null = check_fill_null(fill_null)
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
-    if decimal and not any(np.dtype(name).kind == "f" for name in names.values()):
-        raise ValueError("decimal has an effect only on floats. Name those columns in dtypes")
+    if decimal and not names:
+        raise ValueError("decimal has no effect on text. Name the columns in dtypes")
     if not names:
         if fill_null is not None:
             raise ValueError("fill_null has no effect on text. Name the columns in dtypes")
@@ -38,19 +38,21 @@ def check_settings(dtypes: Any, fill_null: Any, decimal: Any, header: bool) -> d
     need("pyarrow.csv", "parquet")
     check_fill_columns(fill_null, [n for n, name in names.items() if np.dtype(name).kind in "biuf"])
     settings = {"dtypes": names} | ({} if fill_null is None else {"fill_null": fill_null})
-    _parsers(settings, header, decimal)  # This refuses a `fill_null` that does not fit.
+    _parsers(settings, header)  # This refuses a `fill_null` that does not fit.
     return settings | ({"decimal": decimal} if decimal else {})
 
 
-def _parsers(settings: Mapping[str, Any], header: bool, decimal: str | None) -> dict[str, Parser]:
-    fill_null = settings.get("fill_null")
-    return {
-        name: Parser(
-            quoted(name) if header else name, dtype, fill_for(fill_null, name, dtype), decimal
-        )
-        for name, dtype in settings["dtypes"].items()
-        if dtype != "str"
-    }
+def _parsers(
+    settings: Mapping[str, Any], header: bool, found_mark: str | None = None
+) -> dict[str, Parser]:
+    """A decimal mark that was only found holds for floats alone: `1.000` is an odd way to say 1."""
+    fill_null, parsers = settings.get("fill_null"), {}
+    for name, dtype in settings["dtypes"].items():
+        if dtype != "str":
+            mark = settings.get("decimal", found_mark if "float" in dtype else None)
+            fill = fill_for(fill_null, name, dtype)
+            parsers[name] = Parser(quoted(name) if header else name, dtype, fill, mark)
+    return parsers
 
 
 class TypedCsv(Csv):
@@ -72,12 +74,12 @@ class TypedCsv(Csv):
             found = f"{layout.names or f'0 to {width - 1}'} (with delimiter={layout.delimiter!r})"
             raise DataError(f"{path}: dtypes names {named}, but the columns are {found}")
         floats = [places[n] for n, dtype in self.config["dtypes"].items() if "float" in dtype]
-        decimal = self.config.get("decimal")
-        if floats and not decimal:
+        found_mark = None
+        if floats and "decimal" not in self.config:
             rows = first_rows(file, self.limit, self.config["encoding"], dialect)
-            if shows_decimal_point(row[i] for row in rows if len(row) >= width for i in floats):
-                decimal = "."
-        parsers = _parsers(self.config, self.config["header"], decimal)
+            if shows_decimal_point([row for row in rows if len(row) >= width], floats):
+                found_mark = "."
+        parsers = _parsers(self.config, self.config["header"], found_mark)
         self.parsers = {i: parsers[name] for name, i in places.items() if name in parsers}
         return ColumnRows(file, self.limit, dialect, width, layout.names, self.parsers)
 
@@ -101,7 +103,7 @@ class TypedCsv(Csv):
         try:
             return self.parse([record])[0]
         except ValueError as error:
-            return Bad(str(error))
+            return Bad(str(error), may_be_good=isinstance(error, AmbiguousPointError))
 
     def read(self, n: int) -> Block:
         if n < MANY_ROWS or LazyBlock not in self.node.block_types:

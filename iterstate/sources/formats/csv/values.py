@@ -4,15 +4,19 @@ import datetime
 import math
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from ....errors import quoted
-from .decimals import may_be_thousands
+from .decimals import AmbiguousPointError, may_be_thousands
 
-# pandas writes 1.0 in a column of integers that has gaps. More zeros may be thousands, as in 1.000.
-_INTEGER = re.compile(r"([-+]?)0*([0-9]{1,20})(?:\.0)?")
+_INTEGER = re.compile(r"([-+]?)0*([0-9]{1,20})")
+# Other ways to write a whole number. pandas writes 1.0 in a column with gaps, and R writes 1e+05.
+# 1.23457E+11 is not one of them, as that is how a spreadsheet rounds a long id.
+_WHOLE = re.compile(r"[-+]?([0-9]{1,20}\.0{1,20}|[1-9]e\+[0-9]{2})")
+_SWAP_MARKS = str.maketrans(",.", ".,")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _BOOLS = {"true": True, "1": True, "false": False, "0": False}
 # The least number that each dtype rounds to infinity.
@@ -54,9 +58,9 @@ class Parser:
         kind = self.dtype.kind
         if kind == "f":
             self.convert, self.limit = self.to_float, _OVERFLOWS[dtype]
-            mark = "comma" if decimal == "," else 'point (or give decimal=",")'
+            mark = "comma" if decimal == "," else "point"
             self.form = (
-                f"a number in its range with no separator of thousands, and a decimal {mark}"
+                f"a number in its range, with a decimal {mark} and no separator of thousands"
             )
         elif kind == "b":
             self.convert, self.form = self.to_bool, "true, false, 1 or 0"
@@ -74,9 +78,10 @@ class Parser:
                 problem = f"column {self.column} is empty, which {self.dtype} cannot hold"
                 raise ValueError(f"{problem}. Give fill_null=")
             return self.fill
-        if self.decimal is None and self.dtype.kind == "f" and may_be_thousands(text):
-            raise ValueError(
-                f"column {self.column} has {quoted(text)}, and the file's first rows do not show "
+        is_number = self.dtype.kind in "fiu"
+        if self.decimal is None and is_number and may_be_thousands(text):
+            raise AmbiguousPointError(
+                f"column {self.column} has {quoted(text)}, and it is not certain "
                 'whether that point marks decimals or thousands. Give decimal="." for decimals. '
                 "For thousands, leave the column out of dtypes and convert it in a map"
             )
@@ -87,20 +92,29 @@ class Parser:
         if value is None:
             shown = quoted(text if len(text) <= 40 else text[:40] + "...")
             problem = f"column {self.column} has {shown}, but {self.dtype} needs {self.form}"
+            if self.decimal != "," and is_number and "," in text:
+                problem += '. For a decimal comma, give decimal=","'
             raise ValueError(f"{problem}. To convert it in a map, leave the column out of dtypes")
         return self.dtype.type(value)
 
     def to_float(self, text: str) -> Any:
         if not text.isascii() or "_" in text:  # Python's `float` takes more than a table means.
             return None
-        if self.decimal == "," and "." in text:
-            return None
-        value = float(text.replace(",", ".") if self.decimal == "," else text)
+        value = float(self.with_point(text))
         return None if abs(value) >= self.limit and "inf" not in text.lower() else value
 
     def to_integer(self, text: str) -> Any:
-        match = _INTEGER.fullmatch(text)
-        return value if match and (value := int(match[1] + match[2])) in self.range else None
+        if match := _INTEGER.fullmatch(text):
+            value = int(match[1] + match[2])
+        elif _WHOLE.fullmatch(text := self.with_point(text)):
+            value = int(Decimal(text))
+        else:
+            return None
+        return value if value in self.range else None
+
+    def with_point(self, text: str) -> str:
+        """With a decimal comma, swap it and any point, which is then no part of a number."""
+        return text.translate(_SWAP_MARKS) if self.decimal == "," else text
 
     def to_bool(self, text: str) -> Any:
         return _BOOLS.get(text.lower())

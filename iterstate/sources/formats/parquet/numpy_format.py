@@ -96,7 +96,8 @@ class NumpyFormat:
                 raise DataError(
                     f"the column {name!r} is {types.get(name, 'missing')} in {here}, but "
                     f'{expected.get(name, "missing")} in {there}, and format="numpy" needs one '
-                    "type for it. Leave it out of columns, or write the files with one schema"
+                    "type for it. Leave it out of columns, or write the files with one schema. "
+                    "(A column with no value in a file is often written as text.)"
                 )
 
     def apply_to(self, table: Table) -> None:

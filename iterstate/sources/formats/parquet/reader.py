@@ -38,7 +38,7 @@ class BaseParquet(BaseReader):
         skips = self.node.recipe.settings["on_error"] == "skip"
         effects: dict[str, Any] = {"effect_on_held": f"will keep the old {change.name}"}
         effects["other_keys"] = change.name != "fill_null"  # A batch cannot mix two formats either.
-        rules.accept_edit(self.node.recipe, change, shifts=skips, **effects)
+        rules.accept_edit(self.node.recipe, change, shifts=skips, other_values=True, **effects)
         return True
 
 

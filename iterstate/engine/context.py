@@ -71,6 +71,7 @@ class Context(NamedTuple):
     in_worker_process: bool = False  # Whether the stage's elements are pickled for the trainer.
     random_stage: str = ""  # The label of a random stage downstream, with no shard between.
     is_reread: bool = False  # Whether a stage downstream reads the past again after a restore.
+    is_split: bool = False  # Whether a split downstream assigns the elements by their values.
     wants_items: bool = False  # See `Plan.make_elements`.
     takes_unparsed: bool = False  # See unparsed.py, and `Role.passes_unparsed`.
     is_inline: bool = False  # See `Plan.inline_stage`.

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from .. import args
@@ -99,9 +99,20 @@ class Interleave(GeneratorStage):
 
     def save(self) -> Any:
         state = {"turn": self.turn, "taken": self.taken, "slots": self.slots}
+        state |= {"counts": self.saved_counts} if self.saved_counts else {}
         if self.node.context.is_reread and not self.upstream.position:
             return partial(_with_sample, state, self.sample)
-        return state | {"counts": self.saved_counts} if self.saved_counts else state
+        if not self.slots and self.may_have_split:
+            return partial(_with_sample_of_split, state, self.sample, self.node.context.is_split)
+        return state
+
+    @cached_property
+    def may_have_split(self) -> bool:
+        """Whether to look for a split, between whose parts an edit could move records."""
+        recipe = self.node.recipe
+        sources = (one for one in recipe.walk() if not one.inputs)
+        is_likely = self.node.context.is_split or recipe.functions.may_call("split")
+        return is_likely and all(one.indexed or one.plan.inventory for one in sources)
 
     @classmethod
     def plan(cls, upstream: Recipe, fn: Callable[[Any], Any], cycle: int, block: int) -> Plan:
@@ -120,10 +131,8 @@ class Interleave(GeneratorStage):
         is_removed = rules.load_upstream(self.upstream, upstream, self.node.recipe)
         rules.outcome.removed_paths.clear()  # What comes out of this stage has been read.
         self.turn, self.taken = saved.state["turn"], min(saved.state["taken"], self.block_size - 1)
-        if rules.past and (sample := saved.state.get("sample")):
-            with _first_input(self.node.recipe, self.node.context, self.upstream.context) as first:
-                if first:
-                    first.load(unflatten(sample), rules.within(inputs))
+        if rules.past and saved.state.get("sample"):
+            self.compare_sample(saved.state, is_removed, rules.within(inputs))
         self.saved_counts = saved.role.counts()
         # Slots and inputs are both in the order in which they were opened.
         slots = rules.relocate(saved.state["slots"]).items()
@@ -139,6 +148,15 @@ class Interleave(GeneratorStage):
             else:
                 node.load(state, rules.within(branch, inputs))
 
+    def compare_sample(self, state: Any, is_removed: Any, rules: RestoreRules) -> None:
+        """Check what the function builds now against what it built for the same element."""
+        element = state.get("sampled", _NOTHING)
+        if element is _NOTHING or not is_removed(element):
+            place = self.node.recipe, self.node.context, self.upstream.context
+            with _first_input(*place, rules.relocate(element)) as (_, first):
+                if first:
+                    first.load(unflatten(state["sample"]), rules)
+
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         if change.name in ("cycle", "block"):
             rules.accept_edit(self.node.recipe, change, shifts=True)
@@ -146,7 +164,7 @@ class Interleave(GeneratorStage):
 
     def data_fingerprint(self) -> Any:
         """What the function builds may depend on more than its code shows, such as the rank."""
-        return [[row["kind"], row["settings"], row["data"]] for row in self.sample() or ()]
+        return [[row["kind"], row["settings"], row["data"]] for row in self.sample()[1] or ()]
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
         drawing = [node.recipe for node in self.opened.values() if node.recipe.may_be_random]
@@ -179,32 +197,47 @@ def inner_context(recipe: Recipe, context: Context, position: int, element: Any)
 
 
 @contextlib.contextmanager
-def _first_input(recipe: Recipe, context: Context, outer: Context) -> Iterator[Node | None]:
-    """Build a copy of the first pipeline. `outer` is the context of the interleave's upstream."""
+def _first_input(
+    recipe: Recipe, context: Context, outer: Context, element: Any = _NOTHING
+) -> Iterator[tuple[Any, Node | None]]:
+    """Build a copy of the pipeline for an element, by default the first, and give both.
+
+    `outer` is the context of the interleave's upstream.
+    """
     with contextlib.ExitStack() as stack:
         run, first = stack.enter_context(contextlib.closing(Run())), None
         with contextlib.suppress(Exception):  # It is raised where that pipeline is read.
-            upstream = Node(recipe.inputs[0], outer._replace(run=run, is_inline=True))
-            stack.callback(upstream.close)
-            (element,) = upstream.read(1)
+            if element is _NOTHING:
+                upstream = Node(recipe.inputs[0], outer._replace(run=run, is_inline=True))
+                stack.callback(upstream.close)
+                (element,) = upstream.read(1)
             inner = inner_context(recipe, context._replace(run=run, is_inline=True), 0, element)
-            first = Node(_build(recipe.args[0], context, element), inner)
+            first = Node(_build(recipe.args[0], context, trees.copy(element)), inner)
             stack.callback(first.close)
-        yield first
+        yield element, first
 
 
-def _sample(recipe: Recipe, context: Context, outer: Context) -> list[dict[str, Any]] | None:
-    with _first_input(recipe, context, outer) as first:
-        return flatten(to_saved(first.snapshot())) if first else None
+def _sample(recipe: Recipe, context: Context, outer: Context) -> tuple[Any, Any]:
+    with _first_input(recipe, context, outer) as (element, first):
+        return element, flatten(to_saved(first.snapshot())) if first else None
 
 
-def _with_sample(state: dict[str, Any], sample: Callable[[], Any]) -> dict[str, Any]:
+def _with_sample(state: dict[str, Any], take: Callable[[], Any]) -> Any:
     """With no input open, the state of the first one shows which stages the function builds."""
-    return state | {"sample": sample()}
+    return state | {"sample": take()[1]}
+
+
+def _with_sample_of_split(state: dict[str, Any], take: Callable[[], Any], is_split: bool) -> Any:
+    """This sample has its element, as the first may be another one after files are added."""
+    element, sample = take()
+    if sample and (is_split or any(one.role.splits for one in unflatten(sample).walk())):
+        return state | {"sample": sample, "sampled": element}
+    return state
 
 
 class _InterleaveRole(Role, kinds=["interleave"]):
     opens_pipelines = may_read_files = True
 
     def counts(self) -> list[Any]:
-        return [] if callable(self.state) else self.state.get("counts", [])
+        state = self.state.args[0] if callable(self.state) else self.state  # See `_with_sample`.
+        return list(state.get("counts", []))

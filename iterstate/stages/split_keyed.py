@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import args
-from ..engine import Change, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage
+from ..engine import Change, Context, Edit, Node, Plan, Recipe, RestoreRules, Role, SavedStage
 from ..engine.restore.explain import needs_allow
 from ..engine.restore.load import compare_functions
 from ..engine.restore.matching import changes
@@ -56,13 +56,21 @@ class KeyedSplit(Filter):
         low, high = edges_of(fractions, HASHES)[number : number + 2]
         return Plan("split", settings, {"key": key}, arguments=(key, low, high))
 
+    @classmethod
+    def input_context(cls, recipe: Recipe, context: Context, key: None) -> Context:
+        return context._replace(is_split=True)
+
+    def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
+        super().restore_from(saved, rules._replace(values_shift=True))
+
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         raise refusal(self.node.recipe, change, rules)
 
     def accept_edit(self, edit: Edit, saved: SavedStage, rules: RestoreRules) -> None:
         if (edit.other_values or edit.reshapes) and "functions" not in rules.allow:
             name = rules.name(self.node.recipe)
-            finding = f"{edit.text}. It may change the keys that {name} sees. {MOVES}"
+            cause = f"It may change the keys that {name} gets as the results of its function"
+            finding = f"{edit.text}. {cause}. {MOVES}"
             raise needs_allow("functions", finding, "Make that change after the split")
 
 

@@ -1,10 +1,12 @@
 """What a hurried user does with a split gives the same parts, or an error."""
 
+from operator import itemgetter
+
 import pytest
 
 import iterstate as its
 
-from ..support import on_ranks, state_after
+from ..support import on_ranks, restored, state_after
 
 NUMBERS = its.range(200)
 
@@ -59,6 +61,74 @@ def test_no_allowed_change_of_stages_moves_keys_between_the_parts(tmp_path, chan
         iter(new).load_state_dict(state, allow={"stages"})
     with pytest.warns(match="restored although"):
         iter(new).load_state_dict(state, allow={"stages", "functions"})
+
+
+@pytest.mark.parametrize("table", ["dict", "Series", "Index", "DataFrame"])
+@pytest.mark.parametrize("is_in_key", [False, True])
+def test_another_vocabulary_before_a_keyed_split_is_refused(table, is_in_key):
+    pandas = pytest.importorskip("pandas")
+
+    def part(words):
+        ids, index = {word: i for i, word in enumerate(words)}, pandas.Index(words)
+        series, frame = pandas.Series(ids), pandas.DataFrame({"id": ids})
+        encode = {
+            "dict": lambda word: ids[word],
+            "Series": lambda word: series[word],
+            "Index": lambda word: index.get_loc(word),
+            "DataFrame": lambda word: frame.loc[word, "id"],
+        }[table]
+        rows = its.range(20).map(str)
+        rows, key = (rows, encode) if is_in_key else (rows.map(encode), int)
+        return rows.split([0.5, 0.5], key=key)[0]
+
+    words = list(map(str, range(20)))
+    state = state_after(part(words), 3)
+    assert list(restored(part(words[:]), state)) == list(part(words))[3:]
+    with pytest.raises(its.MismatchError, match="another value"):
+        restored(part(sorted(words)), state)
+
+
+def test_an_itemgetter_of_another_column_is_refused():
+    rows = its.from_sequence([{"user": i % 7, "item": i} for i in range(20)])
+    old, new = (rows.split([0.5, 0.5], key=itemgetter(name))[0] for name in ("user", "item"))
+    with pytest.raises(its.MismatchError, match="another value"):
+        restored(new, state_after(old, 3))
+
+
+@pytest.mark.parametrize("edit", ["dtypes", "seed", "fractions"])
+@pytest.mark.parametrize("when", ["between epochs", "as a buffer drains"])
+def test_a_split_is_guarded_while_an_interleave_has_no_input_open(tmp_path, edit, when):
+    pytest.importorskip("pyarrow")
+
+    def write(name):
+        (tmp_path / f"{name}.csv").write_text("id\n" + "".join(f"{name}{i}\n" for i in range(9)))
+
+    def loader(dtypes=None, seed=0, fractions=(0.7, 0.3)):
+        def part(rows):
+            return rows.split(fractions, key=itemgetter("id"), seed=seed)[0]
+
+        def rows_of(path):
+            return its.read_csv(path, dtypes=dtypes)
+
+        paths = its.files(tmp_path / "*.csv")
+        if edit == "dtypes":
+            return its.Loader(part(paths.interleave(rows_of, cycle=2)).shuffle(buffer=99))
+        parts = paths.interleave(lambda path: part(rows_of(path)), cycle=2)
+        return its.Loader(parts.shuffle(buffer=99))
+
+    write(2), write(3)
+    first = loader()
+    list(first) if when == "between epochs" else next(iter(first))
+    state = first.state_dict()
+    edits = {"dtypes": {"id": int}, "seed": 1, "fractions": (0.5, 0.5)}
+    with pytest.raises(its.MismatchError, match="held-out"):
+        loader(**{edit: edits[edit]}).load_state_dict(state)
+    (same := loader()).load_state_dict(state)
+    assert list(same) == list(first)
+    write(1)
+    (tmp_path / "2.csv").unlink()
+    with pytest.warns(match="restored although"):
+        loader().load_state_dict(state, allow={"data"})
 
 
 def test_ranks_that_split_with_other_seeds_are_refused(tmp_path):

@@ -13,6 +13,7 @@ from ..listing_scope import shared_listings
 from .identity import Difference as Difference
 from .identity import Identity as Identity
 from .identity import identify as identify
+from .identity import names_in
 
 # It is set while a running stage builds a pipeline. Most of those have ended before the next save,
 # so their functions are identified only when that is needed.
@@ -31,6 +32,7 @@ class Functions:
         }
         self._identities: dict[str, Identity] | None = {} if only_for_cache else None
         self._for_cache: tuple[list[Identity], list[Any]] | None = None
+        self._names: set[str] | None = None
         if self.given and not built_on_the_run.get():
             self.identities()
 
@@ -48,6 +50,12 @@ class Functions:
                         "the carry of scan(), or in a Stage of your own"
                     )
         return self._identities
+
+    def may_call(self, method: str) -> bool:
+        """Say whether the code of the functions, or of their helpers, has this name in it."""
+        if self._names is None:
+            self._names = {name for fn in self.given.values() for name in names_in(fn)}
+        return method in self._names
 
     def for_cache(self) -> list[Any]:
         """Return thorough identities. They are taken anew only if the usual ones have changed.

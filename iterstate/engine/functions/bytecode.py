@@ -34,6 +34,11 @@ def global_names(code: CodeType) -> frozenset[str]:
     return frozenset(own).union(*map(global_names, nested(code)))
 
 
+def names(code: CodeType) -> set[str]:
+    """Return the attributes and globals that the function, or one inside it, mentions."""
+    return set(code.co_names).union(*map(names, nested(code)))
+
+
 def parameters(code: CodeType) -> tuple[str, ...]:
     """Return the names of the parameters, other than *args and **kwargs."""
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

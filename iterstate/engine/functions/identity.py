@@ -103,6 +103,13 @@ def identify(fn: Any, thoroughly: bool = False, memo: dict[Any, Any] | None = No
     return walk.identity(_name_of(fn))
 
 
+def names_in(fn: Any) -> set[str]:
+    """Return the attributes and globals that a callable, or a helper of the user's, mentions."""
+    walk = _Walk(False, {})
+    walk.follow(_Found("", fn), is_root=True)
+    return set[str]().union(*map(bytecode.names, walk.codes))
+
+
 def _name_of(fn: Any) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
@@ -135,6 +142,7 @@ class _Walk:
         self.tested: list[_Found] = []
         self.shown: dict[str, str] = {}
         self.seen: dict[Any, Any] = {}
+        self.codes: list[CodeType] = []  # Those of the user's functions.
 
     def identity(self, name: str) -> Identity:
         digests, loose = dict[str, str](), set[str]()
@@ -261,6 +269,7 @@ class _Walk:
         if not (reading and is_users):
             self.use_all(arguments)
             return self.follow_closure(label, fn)
+        self.codes.append(code)
         prefix = f"{fn.__name__}: " if label else ""
         scope = _scope(fn, prefix)
         names = bytecode.parameters(code)

@@ -5,6 +5,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import operator
 import os
 import pickle
 import re
@@ -19,6 +20,7 @@ import numpy as np
 import xxhash
 
 from ...store import frameworks, remote
+from ...store.objects import is_a
 
 # Of a larger value only so many items are looked at, or a hundred times as many of an array.
 SAMPLE, WHOLE = 100_000, 10_000_000
@@ -28,6 +30,7 @@ _RUNS = 64
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _PRINTED = (datetime.date, datetime.timedelta, decimal.Decimal, fractions.Fraction, range, slice)
 _CONTAINERS = (list, tuple, set, frozenset, dict, OrderedDict)
+_GETTERS = (operator.itemgetter, operator.attrgetter)
 _TOKENIZER_SETTINGS = ("padding_side", "truncation_side", "model_max_length", "chat_template")
 _TOKENIZER_PARTS = ("normalizer", "pre_tokenizer", "post_processor", "model")
 
@@ -81,6 +84,10 @@ def _spelled(value: Any, limit: int) -> Any:
         return value.name
     if isinstance(value, re.Pattern):
         return value.pattern, value.flags
+    if kind in _GETTERS:
+        return kind.__name__, _spelled(value.__reduce__()[1], limit)
+    if is_a(value, "pandas", "Index", "Series", "DataFrame"):
+        return _table(value, limit)
     if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
         return _items([getattr(value, field.name) for field in dataclasses.fields(kind)], limit)
     raise _NotPlain
@@ -94,6 +101,13 @@ def _items(container: Any, limit: int) -> Any:
         container = sorted(map(ascii, container if is_flat else _each(container, limit)))
     sample = container[:: -(-len(container) // limit) or 1]
     return sample if set(map(type, sample)) <= _SCALARS else _each(sample, limit)
+
+
+def _table(table: Any, limit: int) -> Any:
+    """Spell evenly spaced rows of a pandas object, with their labels."""
+    rows = table.take(np.arange(0, len(table), -(-table.size // limit) or 1))
+    parts = [rows.to_numpy(), *(np.asarray(axis) for axis in getattr(rows, "axes", ()))]
+    return len(table), [_array(part, limit) for part in parts]
 
 
 def _each(items: Any, limit: int) -> list[Any]:

@@ -43,6 +43,7 @@ def _explain(first: MismatchError, prepare: Callable[[Any], Any], allow: frozens
     error, allow = first, allow & {"stages"}
     while error.allowance and error.allowance not in allow:
         allow |= {error.allowance}
+        first = error if error.finding.startswith(first.finding) else first  # It says more.
         try:
             prepare(allow)
         except MismatchError as later:

@@ -40,7 +40,8 @@ class RestoreRules(NamedTuple):
     branch: str = ""  # For messages: which input of which stage the walk is in.
     resizing_is_safe: bool = True  # Whether all the stages downstream allow resizing.
     reread_by: str = ""  # The stage downstream that will read past elements again, if there is one.
-    values_shift: bool = False  # Whether a stage on the way to that one looks at the values.
+    # Whether other values would move elements, in that past or between the parts of a split.
+    values_shift: bool = False
     general_branch: str = ""  # The same as `branch`, with no numbers of lanes or opened inputs.
     past: Past | None = None  # It is None where stages are only rebuilt.
     downstream: tuple[Role, ...] = ()  # The roles of this stage and of those after it.

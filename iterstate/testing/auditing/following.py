@@ -144,7 +144,7 @@ class FollowingNode(Node):
         return scope._replace(
             marks=marks,
             spreading=scope.spreading + isinstance(self.follower, Stepwise),
-            needs_rows=scope.needs_rows or (role.gives_batches is False and role.keeps_all),
+            needs_rows=scope.needs_rows or isinstance(self.follower, Unbatching),
             may_be_cut=scope.may_be_cut or stops_early,
         )
 

@@ -30,11 +30,14 @@ class Group:
     @property
     def is_divided_inside(self) -> bool:
         """Whether ranks may open the same input of an interleave, and each take a part of it."""
+        if not self.is_opener:
+            return False
         openers = [place for place in self.places[0].downstream() if place.role.opens_pipelines]
-        return self.is_opener and any(
-            len(place.functions) > 1 or (place.is_opened and place.divides)
-            for opener in openers
-            for place in [opener, *(one for one in opener.walk() if one.is_opened)]
+        inside = [one for opener in openers for one in opener.walk() if one.is_opened]
+        after = openers[0].downstream()
+        deciding = [*openers, *inside, *(one for one in after if one.role.only_drops)]
+        return any(one.divides for one in inside + after) or any(
+            len(one.functions) > 1 for one in deciding
         )
 
     @property

@@ -1,10 +1,12 @@
 """From the figures of an audit to the sentences that say what is wrong, and what is not known."""
 
 import functools
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from .lookups import give_same_records, lookups
 from .numbering import RecordSet
 from .order import Points
 from .overlaps import division_problems, opening, plural, same_index
-from .places import Place
+from .places import Place, Worker
 
 # A buffer is far too small if the order is this nearly kept, and a file is so many times larger.
 _KEPT_ORDER, _TIMES_A_FILE, _TIMES_THE_DATA = 0.95, 20, 100
@@ -36,6 +38,16 @@ class Findings:
     against: list[Epoch] = field(default_factory=list)
     last_of_against: Place | None = None
     in_both: list[Positions] = field(default_factory=list)  # By record set, up to each epoch.
+    unlisted: list[str] | None = None  # The files between the ranks' slices, if those are known.
+
+    @cached_property
+    def slices(self) -> dict[Place, set[Worker]]:
+        """The sources whose lists of files differ between ranks or lanes, each with those."""
+        return {
+            place: {worker for _, workers in readings.values() for worker in workers}
+            for place, readings in self.counts[0].epoch.readings.items()
+            if len(readings) > 1 and place.recipe.plan.inventory and not place.is_opened
+        }
 
     @cached_property
     def ours(self) -> dict[RecordSet, Group]:
@@ -99,9 +111,27 @@ def problems(findings: Findings) -> list[str]:
         for cause, text in division_problems(counts):
             by_cause.setdefault(cause, text)
     found = [*by_cause.values()] or [*_twins(findings)]
+    found += _unlisted(findings)
     for check in _empty, _open_twice, _starved, _uneven, _leak, _copied, _same_order, _small_buffer:
         found += check(findings)
     return found
+
+
+def _unlisted(findings: Findings) -> Iterator[str]:
+    if files := findings.unlisted:
+        folder = os.path.dirname(files[0])
+        source = max(findings.slices, key=lambda place: _lists_folder(place, folder))
+        yield (
+            f"No rank lists {plural(len(files), 'file')} that a job of one rank reads, such as "
+            f"{quoted(files[0])}. {opening(source)}, has a slice of the files on each rank, and "
+            "the slices leave a gap. Give all of them the whole list, and divide it with "
+            "files(...).shard(rank, world_size)."
+        )
+
+
+def _lists_folder(source: Place, folder: str) -> bool:
+    files: Any = source.recipe.plan.inventory
+    return folder in map(os.path.dirname, files.listing.public_paths)
 
 
 def _empty(findings: Findings) -> Iterator[str]:
@@ -350,6 +380,18 @@ def unknowns(findings: Findings) -> list[str]:
             found.append(
                 f"{opening(place)}, has data of its own on each rank or lane. Records are not "
                 "compared by value, so an overlap between them cannot be seen."
+            )
+    found += [
+        f"The shares lag behind the schedule of {place.label}, as a later stage still held "
+        "elements at the end. So it is unknown whether the stages after it starve a source."
+        for place, mixed in findings.books.mixes.items()
+        if mixed.lags
+    ]
+    for place, workers in findings.slices.items():
+        if findings.unlisted is None or any(worker.lanes for worker in workers):
+            found.append(
+                f"{opening(place)}, has its own list of files on each rank or lane, so a file that "
+                "none of them lists cannot be seen. Compare the number of files with yours."
             )
     if findings.against:
         if not all(epoch.is_complete for epoch in findings.against):

@@ -59,13 +59,20 @@ def at_end(node: Any) -> None:
     """Look at a stage that will not be read again, before its inputs are stopped."""
     recipe, role, epoch = node.recipe, node.recipe.role, node.epoch
     if role.mixes and not epoch.is_against:
-        epoch.books.mixes[node.place].add(node.stage)
+        (mixed := epoch.books.mixes[node.place]).add(node.stage)
+        if node.is_interrupted and getattr(node.stage, "reached", 0):
+            mixed.lags |= any(map(_holds_back, node.place.downstream()))
     if role.opens_pipelines and node.is_interrupted and not node.inputs[0].ended:
         epoch.is_open_ended |= not node.scope.marks & LATER_PASS
     for upstream in node.inputs:
         if upstream.follower and (most := _most_unread(node, upstream)) != 0:
             copy = upstream.sets, upstream.recipe.shards, node.scope.opened_by, recipe.length
             epoch.note_cut(node.place, upstream.place, copy, most)
+
+
+def _holds_back(place: Any) -> bool:
+    """Return whether a stage may hold many elements that it has read."""
+    return any(place.recipe.settings.get(name) for name in ("buffer", "lookahead"))
 
 
 def _most_unread(node: Any, upstream: Any) -> int | None:

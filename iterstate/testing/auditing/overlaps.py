@@ -218,10 +218,13 @@ def _unread_shards(group: Group) -> Cause | None:
             for read, count, is_divided in partly_read_shards(by_worker):
                 if not is_divided:
                     return _absent_index([place])
-                return place, (
+                text = (
                     f"{opening(place)}, divides what {shards[at - 1].label}, has divided already, "
-                    f"so a pass gives only {read} of its {count} parts. Keep only one of them."
+                    f"so a pass gives only {read} of its {count} parts."
                 )
+                if any(one.role.repeats for one in place.walk()):
+                    text += " Later passes may bring the others, but only by chance."
+                return place, f"{text} Keep only one of the shards."
     return None
 
 

@@ -38,7 +38,7 @@ class AuditReport:
         groups = (group for one in counts for group in one.groups)
         self.files = len({one.path for group in groups for one in group.sets if one.is_file})
         self.records = _worst(one.records for one in whole)
-        self.missed = _worst(one.missed for one in whole)
+        self.missed = None if findings.unlisted else _worst(one.missed for one in whole)
         self.repeated = _worst(one.repeated for one in counts)
         labels = dict.fromkeys(label for one in whole for label in one.left_out)
         self.left_out = {x: _worst(one.left_out.get(x, 0) for one in whole) for x in labels}

@@ -20,6 +20,7 @@ from .observing import EndlessError
 from .places import Place, Worker
 from .report import AuditReport
 from .tally import HELD_OUT, TRAINED
+from .unlisted import unlisted_files
 
 MakePipeline = Callable[[int, int], Pipeline[Any]]
 
@@ -43,7 +44,9 @@ def audit(
     source, and never by its value.
 
     Args:
-        make_pipeline: Gives the pipeline of one rank, as `make_pipeline(rank, world_size)`.
+        make_pipeline: Gives the pipeline of one rank, as `make_pipeline(rank, world_size)`. If
+            the ranks list different files, it is also called with `(0, 1)`, to find any that none
+            of them lists.
         world_size: The number of ranks.
         epochs: How many epochs to run, as a `Loader` would. Some mistakes need 2 to show.
         steps: The most steps to run on each rank, in all epochs together. An endless pipeline
@@ -91,6 +94,8 @@ def audit(
                 findings.against.append(theirs.run(Epoch(books, number, is_against=True), bar))
             if theirs:
                 findings.in_both.append(books.tally.count_by_set(TRAINED | HELD_OUT))
+    if world_size > 1 and findings.slices:
+        findings.unlisted = unlisted_files(make_pipeline, ours.recipes)
     return AuditReport(findings)
 
 

@@ -25,6 +25,9 @@ class Mixed:
         self.amounts, self.due = defaultdict[str, float](float), defaultdict[str, float](float)
         self.dry: set[str] = set()  # The sources that ended while the mix went on.
         self.is_weighted = False
+        # Whether its weights have changed, and a later stage still held elements when the run
+        # stopped. What was delivered is then not what the mean weights stand for.
+        self.lags = False
 
     def add(self, stage: Any) -> None:
         """Count a copy of the mix that has been read for the last time."""
@@ -53,6 +56,7 @@ class Mixed:
         return self.amounts[name] / (self.elements[name] or 1)
 
     def starved(self, delivered: Mapping[str, int]) -> list[str]:
+        delivered = self.elements if self.lags else delivered
         found, largest = [], max(map(self.mean_size, self.elements))
         draws = sum(delivered[name] * self.mean_size(name) for name in delivered) / (largest or 1)
         for name, (share, weight) in self.shares(delivered).items():

@@ -72,12 +72,41 @@ def test_unread_shards_are_found_in_any_run(paths):  # noqa: F811
     assert nested.problems == []
 
 
+def test_a_gap_between_slices_that_do_not_follow_from_the_world_size(paths):  # noqa: F811
+    def for_two_ranks(rank, world_size):
+        assert world_size == 2
+        return its.read_jsonl(paths[rank::2])
+
+    def lanes(rank, world_size):
+        return its.lanes(
+            lambda i: its.read_jsonl(paths[2 * i]), 4, rank=rank, world_size=world_size
+        )
+
+    for make in lambda rank, _: its.read_jsonl(paths[3 * rank]), for_two_ranks, lanes:
+        report = audit(make, world_size=2)
+        assert report.problems == [] and says(report, "a file that none of them lists")
+
+
 def test_a_shard_inside_an_interleave(paths):  # noqa: F811
     def make(*share):
         return its.files(paths[:2]).interleave(lambda p: its.read_jsonl(p).shard(*share), cycle=2)
 
     report = audit(make, world_size=2)
     assert (report.missed, report.repeated, report.problems) == (0, 0, [])
+
+
+@pytest.mark.parametrize("steps", [None, 20])
+def test_records_that_are_divided_after_an_interleave(paths, steps):  # noqa: F811
+    def records(seed=0):
+        return its.files(paths[:3]).shuffle(seed=seed).interleave(its.read_jsonl, cycle=2)
+
+    for make in (
+        lambda r, n: records().shard(r, n),
+        lambda r, n: records().filter(lambda x: x % n == r),
+    ):
+        assert audit(make, world_size=2, steps=steps).problems == []
+    only_problem(audit(lambda r, n: records(r).shard(r, n), world_size=2, steps=steps), "same seed")
+    only_problem(audit(lambda *_: records().filter(bool), world_size=2, steps=steps), "no shard")
 
 
 def test_rows_of_batches_that_a_function_has_made():

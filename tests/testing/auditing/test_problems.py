@@ -1,6 +1,7 @@
 """Each planted mistake is found, with its stage and its mend, and sound pipelines have none."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -59,6 +60,46 @@ def test_overlapping_slices_before_an_interleave(paths):
         return its.files(paths[3 * rank : 3 * rank + 5]).interleave(its.read_jsonl, cycle=2)
 
     only_problem(audit(make, world_size=2), "Stage 1, files,", "3.jsonl", "lists of files overlap")
+
+
+@pytest.mark.parametrize("steps", [None, 3])
+@pytest.mark.parametrize(
+    "read", [its.read_jsonl, lambda paths: its.files(paths).interleave(its.read_jsonl, cycle=1)]
+)
+def test_slices_of_a_list_of_files_that_leave_a_gap(paths, read, steps):
+    def make(rank, world_size):
+        share = 7 // world_size  # The last file is held out on purpose.
+        return read(paths[:7][rank * share : (rank + 1) * share])
+
+    report = audit(make, world_size=3, steps=steps)
+    only_problem(report, "No rank lists 1 file", "6.jsonl", "Stage 1,", "files(...).shard(")
+    assert report.missed is None
+    fitting = audit(make, world_size=7, steps=steps)
+    assert fitting.problems == [] and "own list" not in str(fitting)
+
+
+def test_a_gap_is_put_down_to_the_source_that_has_it(paths, tmp_path):
+    for name in "abc":
+        (tmp_path / name).write_text("0\n" * 9)
+
+    def make(rank, world_size):
+        code = its.read_jsonl(paths[rank::world_size]).repeat()
+        web = its.read_jsonl(sorted(tmp_path.iterdir())[rank * (n := 3 // world_size) :][:n])
+        return its.mix({"code": code, "web": web.repeat()})
+
+    only_problem(audit(make, world_size=2, steps=9), "No rank lists", 'source "web"')
+
+
+def test_a_second_shard_after_a_repeat_draws_records_by_chance():
+    def make(*share):
+        return its.range(400).shard(*share).shuffle().repeat().shard(*share)
+
+    # Each record does come in the end, but an epoch's worth of steps misses about a third.
+    assert len({x for rank in range(4) for x in make(rank, 4).take(2000)}) == 400
+    counts = Counter(x for rank in range(4) for x in make(rank, 4).take(100))
+    report = audit(make, world_size=4, steps=100)
+    assert len(counts) < 300 and report.repeated == sum(n > 1 for n in counts.values()) > 80
+    only_problem(report, "stage 5, shard,", "only by chance", "Keep only one")
 
 
 def test_a_repeat_that_opens_a_file_twice(paths):

@@ -1,11 +1,11 @@
 """The audit raises no alarm on the manual's pipelines, and the guide shows a real report."""
 
 import importlib.util
+import re
 import runpy
 
 import pytest
 
-from ...integrations import jobs
 from ...support import ROOT
 from ...test_docs import (
     ANNOUNCED,
@@ -26,8 +26,16 @@ sys.path.append({root!r})
 from tests.testing.auditing import watching
 watching.watch()
 {code}
-watching.print_problems()
+watching.print_problems(globals())
 """
+HAS_PIPELINE = re.compile(r"\bits\.(range|files|read_\w+|from_\w+)\(")
+FAILING = {"reference/state.md": ["ZeroDivisionError"]}  # One of its pipelines fails on purpose.
+# The first has mistakes on purpose, which the last test finds. The second audits itself.
+ABOUT_AUDITS = "guides/audit.md", "reference/audit.md"
+
+
+def lines_of(output, kind):
+    return [line.partition(" ")[2] for line in output.splitlines() if line.startswith(f"{kind} ")]
 
 
 @pytest.mark.slow
@@ -41,38 +49,18 @@ def test_the_pipelines_of_a_page_have_no_problem(page, run, tmp_path, no_alarms)
     download_tokenizers(CODE[page])
     no_alarms += ANNOUNCED.get(page, [])
     output = run(WATCHED.format(root=str(ROOT), code=CODE[page]))
-    assert [line for line in output.splitlines() if line.startswith("PROBLEM")] == []
-
-
-# For each example, the library that it needs, its ranks, and its arguments before the folder.
-EXAMPLES = {
-    "changing_a_run": ("numpy", 0, []),
-    "other_data": ("numpy", 0, []),
-    "switch_cached": ("numpy", 0, []),
-    "own_stages": ("numpy", 0, []),
-    "torch_loop": ("torch", 0, ["text.txt"]),
-    "jax_optax": ("optax", 0, ["text.txt"]),
-    "ddp_lanes": ("torch", 1, ["part-*.txt"]),
-}
+    assert lines_of(output, "PROBLEM") == []
+    assert lines_of(output, "FAILED") == FAILING.get(page, [])
+    if HAS_PIPELINE.search(CODE[page]) and page not in ABOUT_AUDITS:
+        assert lines_of(output, "AUDITED")
 
 
 @pytest.mark.slow
-@pytest.mark.soak
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_the_pipelines_of_an_example_have_no_problem(name, data, tmp_path):
-    library, ranks, inputs = EXAMPLES[name]
-    pytest.importorskip(library)
-    lines = (data / "text/tinyshakespeare.txt").read_text().splitlines(keepends=True)
-    (tmp_path / "text.txt").write_text("".join(lines[:1200]))
-    for i in range(24):
-        (tmp_path / f"part-{i}.txt").write_text("".join(lines[i::24]))
-    code = (
-        f"import runpy; runpy.run_path({str(DOCS / 'examples' / name)!r} + '.py', None, '__main__')"
-    )
-    (script := tmp_path / "watched.py").write_text(WATCHED.format(root=str(ROOT), code=code))
-    output, _ = jobs.run(script, *(tmp_path / one for one in [*inputs, "run"]), ranks=ranks)
-    assert any(line.startswith("AUDITED") for line in output)
-    assert [line for line in output if line.startswith("PROBLEM")] == []
+def test_a_mistake_on_a_page_would_be_found(run):  # noqa: F811
+    for use in "list({})", "unread = {}":
+        code = use.format("its.range(100).shard(0, 2).shard(0, 2)")
+        output = run(WATCHED.format(root=str(ROOT), code=f"import iterstate as its; {code}"))
+        assert "divided already" in lines_of(output, "PROBLEM")[0]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Audits every pipeline that a script reads, on as many ranks as its shards are for."""
+"""Audits every pipeline that a script reads or names, on as many ranks as its shards are for."""
 
 import hypothesis
 
@@ -24,8 +24,13 @@ def watch():
     Iterator.__init__ = note
 
 
-def print_problems():
-    print("AUDITED", len(recipes))
+def print_problems(names):
+    """Audit the pipelines that were read, and the others that the script's globals name."""
+    named = [one._recipe for one in names.values() if isinstance(one, its.Pipeline)]
+    inputs = {
+        id(part) for one in [*named, *recipes.values()] for part in one.walk() if part is not one
+    }
+    recipes.update({repr(one): one for one in named if id(one) not in inputs})
     for recipe in list(recipes.values()):
 
         def make(rank, world_size, recipe=recipe):
@@ -36,9 +41,10 @@ def print_problems():
 
         try:
             report = audit(make, world_size=max([1, *(n for _, n in recipe.shards)]), steps=50)
-        except (OSError, its.DataError):  # The script has removed or changed its files since.
+        except Exception as error:
+            print("FAILED", type(error).__name__)
             continue
-        except ZeroDivisionError:  # One page has a pipeline that fails on purpose.
-            continue
+        if any(report.steps):
+            print(f"AUDITED {recipe!r}")
         for problem in report.problems:
             print(f"PROBLEM {recipe!r}: {problem}")

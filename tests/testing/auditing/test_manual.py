@@ -29,7 +29,7 @@ watching.watch()
 watching.print_problems(globals())
 """
 HAS_PIPELINE = re.compile(r"\bits\.(range|files|read_\w+|from_\w+)\(")
-FAILING = {"reference/state.md": ["ZeroDivisionError"]}  # One of its pipelines fails on purpose.
+FAILING = {"reference/state.md": ["ZeroDivisionError"]}  # Its pipeline fails on purpose.
 # The first has mistakes on purpose, which the last test finds. The second audits itself.
 ABOUT_AUDITS = "guides/audit.md", "reference/audit.md"
 
@@ -51,7 +51,7 @@ def test_the_pipelines_of_a_page_have_no_problem(page, run, tmp_path, no_alarms)
     output = run(WATCHED.format(root=str(ROOT), code=CODE[page]))
     assert lines_of(output, "PROBLEM") == []
     assert lines_of(output, "FAILED") == FAILING.get(page, [])
-    if HAS_PIPELINE.search(CODE[page]) and page not in ABOUT_AUDITS:
+    if HAS_PIPELINE.search(CODE[page]) and page not in [*ABOUT_AUDITS, *FAILING]:
         assert lines_of(output, "AUDITED")
 
 

@@ -32,7 +32,8 @@ def train_step(state, tokens):
 key = jax.random.key(0)
 params = {"embed": jax.random.normal(key, (256, 32)), "out": jax.numpy.zeros((32, 256))}
 state = its.Ref((params, optimizer.init(params), key))
-rows = its.read_lines(text).shuffle(buffer=100).map(lambda line: list(line.encode())).pack(64)
+lines = its.read_lines(text).shuffle(buffer=50_000)
+rows = lines.map(lambda line: list(line.encode())).pack(64)
 batches = iter(rows.batch(8).to_device(jax.devices()[0]).prefetch(2))
 
 saver = its.Saver(folder, {"data": batches, "state": state})

@@ -18,18 +18,18 @@ def decode(record):
     return {"label": record[0], "image": np.frombuffer(record, np.uint8, offset=1) / 255 - 0.5}
 
 
-records = its.read_records(pattern, 3073)
+training, held_out = its.read_records(pattern, 3073).split([0.9, 0.1])
 model = {"weights": np.zeros((3072, 10))}
 
 if role == "train":
-    batches = iter(records.repeat().shuffle(buffer=1000).map(decode).batch(128).prefetch(2))
+    batches = iter(training.shuffle().repeat().map(decode).batch(128).prefetch(2))
     saver = its.Saver(folder, {"data": batches, "model": model}, keep=1)
     for step, batch in saver.loop(batches, every_steps=5, until=STEPS):
         errors = batch["image"] @ model["weights"] - np.eye(10)[batch["label"]]
         model["weights"] -= 1e-5 * batch["image"].T @ errors
         print("step", step, flush=True)
 else:
-    test = records.take(1024).map(decode).batch(128)
+    test = held_out.map(decode).batch(128)
     for step in its.Saver(folder, {"model": model}).follow(only=["model"], timeout=600):
         right = [(b["image"] @ model["weights"]).argmax(1) == b["label"] for b in test]
         print("step", step, "accuracy", np.concatenate(right).mean(), flush=True)

@@ -17,7 +17,7 @@ text, folder = sys.argv[1:]
 
 
 def train_pipeline(rank, world_size):
-    lines = its.read_lines(text).repeat().shuffle(buffer=100)
+    lines = its.read_lines(text).shuffle(buffer=50_000).repeat()
     rows = lines.map(lambda line: list(line.encode())).pack(32).shard(rank, world_size)
     return rows.map(lambda row: {"input_ids": row["tokens"], "labels": row["tokens"]}).batch(4)
 

@@ -49,7 +49,7 @@ EXAMPLES = {
     "switch_cached": Example("cache", ["cached"], steps=50),
     "torch_loop": Example("text.txt run", ["train"], against="first_read(validate, 0)"),
     "torchtitan_loader": Example("", [TITAN], 2, steps=100),
-    "train_and_evaluate": Example("train cifar.bin run", ["batches"], steps=20),
+    "train_and_evaluate": Example("train cifar.bin run", ["batches"], steps=20, against="held_out"),
     "transformers_trainer": Example("text.txt run", [f"train_pipeline{FUNCTION}"], 2, steps=200),
 }
 LEFT_OUT = {

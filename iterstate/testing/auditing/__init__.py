@@ -4,6 +4,6 @@ A record is an integer (numbering.py), which its source gives it (identity.py, s
 integers move beside the elements (following.py, followers.py, stepwise.py), and each stage notes
 what it has seen at its place in the pipeline (places.py). Those that come out are counted
 (tally.py, epoch.py) and sampled (order.py, shares.py). The figures become sentences
-(diagnosis.py, overlaps.py), a report (report.py) and a picture (plot.py). Two checks look at files
-alone (copies.py, unlisted.py).
+(diagnosis.py, overlaps.py), a report (report.py) and a picture (plot.py). Some checks look only at
+the stages (foresight.py) or at the files (copies.py, unlisted.py).
 """

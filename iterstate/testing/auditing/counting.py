@@ -19,6 +19,9 @@ class Group:
     def __init__(self, places: tuple[Place, ...]) -> None:
         self.places, self.is_opener = places, places[0].is_opener
         self.differs_by_rank = any(map(differs_by_rank, places))
+        shards = (place for source in places for place in source.deciding() if place.streams)
+        # A shard that gets another stream on each rank, and the stage before it that does that.
+        self.misfit = next(((one, by) for one in shards if (by := one.rank_dependence())), None)
         self.sets: list[RecordSet] = []
         self.missed = 0  # Among the sets whose sizes are known.
         self.overlaps = 0  # The records that came twice, with no `repeat` or `sample` to do that.
@@ -79,15 +82,18 @@ class Counts:
 
         self.delivered = self.total(delivered)
         is_hidden = any(group.unit == "file" or group.differs_by_rank for group in self.counted)
+        # Positions in memory stand for other records on each rank, if the streams differ.
+        is_hidden |= any(group.misfit and not group.sets[0].is_file for group in self.counted)
         is_followed = not epoch.unknown and not is_hidden
         self.repeated = self.total(tally.count_by_set(TWICE)) if is_followed else None
         sizes = [group.size for group in self.counted]
         has_unopened = epoch.is_open_ended or any(g.missed for g in self.groups if g.is_opener)
         is_known = None not in sizes and not has_unopened and is_followed
         self.records = sum(filter(None, sizes)) if is_known else None
-        self.missed = (
-            sum(g.missed for g in self.counted) if is_known and epoch.is_complete else None
-        )
+        # What one rank leaves out on purpose may then be just what another was meant to take.
+        is_blurred = bool(self.left_out) and any(group.misfit for group in self.groups)
+        is_final = is_known and epoch.is_complete and not is_blurred
+        self.missed = sum(group.missed for group in self.counted) if is_final else None
 
     def total(self, by_set: Positions) -> int:
         return sum(int(by_set[group.indices].sum()) for group in self.counted)

@@ -13,6 +13,7 @@ import numpy as np
 from ...checkpoint.loop.reader import may_drop
 from ...engine.blocks import Positions
 from ...errors import quoted
+from . import foresight
 from .copies import likely_copies
 from .counting import Counts, Group
 from .epoch import Books, Epoch
@@ -114,7 +115,7 @@ def problems(findings: Findings) -> list[str]:
     found += _unlisted(findings)
     for check in _empty, _open_twice, _starved, _uneven, _leak, _copied, _same_order, _small_buffer:
         found += check(findings)
-    return found
+    return [*found, *foresight.problems(findings)]
 
 
 def _unlisted(findings: Findings) -> Iterator[str]:
@@ -363,6 +364,7 @@ def unknowns(findings: Findings) -> list[str]:
     reasons = {reason: None for epoch in findings.against for reason in epoch.unknown}
     found += [f"Some records of `against` cannot be followed: {reason}." for reason in reasons]
     hidden = [*dict.fromkeys(_hidden(first))]
+    has_misfit = any(group.misfit for group in first.groups)  # Then a problem says why.
     if not first.epoch.is_complete:
         found.append(
             f"The run stopped after {plural(max(first.epoch.steps), 'step')}, before the end of an "
@@ -371,11 +373,18 @@ def unknowns(findings: Findings) -> list[str]:
         )
     elif not epochs[-1].is_complete:
         found.append(f"The run stopped before the end of epoch {epochs[-1].number}.")
-    elif first.records is None and not first.epoch.unknown and not hidden:
+    elif first.records is None and not (first.epoch.unknown or hidden or has_misfit):
         found.append("Some data was not read to its end, so its records could not be counted.")
     found += hidden
     for place, readings in first.epoch.readings.items():
         lists = [sets for sets, _ in readings.values()]
+        is_divided = any(one.divides for one in place.downstream())
+        if "make" in place.recipe.plan.options and is_divided:
+            found.append(
+                f"{opening(place)}, is taken to give the same stream on all ranks. If it is "
+                "shuffled or divided by rank in a way that its function does not show, the counts "
+                "are wrong."
+            )
         if len(lists) > 1 and not lists[0][0].is_file and not (place.is_opened or place.is_opener):
             found.append(
                 f"{opening(place)}, has data of its own on each rank or lane. Records are not "
@@ -398,6 +407,11 @@ def unknowns(findings: Findings) -> list[str]:
             found.append("`against` was not read to its end, so it may share more records.")
         if findings.copy and not findings.copy[1]:
             found.append(f"{findings.copy[0]} A leak between them cannot be seen.")
+        found += [
+            f"{opening(source)}, gives windows that overlap, so neighbours share tokens although "
+            "they are other records."
+            for source in foresight.overlapping_windows(findings)
+        ]
         if findings.unmatched:
             found.append(
                 "The pipeline and `against` have the same paths or numbers, but functions decide "

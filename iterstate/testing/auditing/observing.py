@@ -3,6 +3,7 @@
 Each function takes a `FollowingNode`.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 from ...engine.recipe import ENDLESS, Recipe
@@ -20,6 +21,8 @@ def at_start(node: Any) -> None:
     recipe, role, place, scope = node.recipe, node.recipe.role, node.place, node.scope
     if role.is_shard:
         place.shares[scope.worker] = role.share
+        if not place.is_opened and scope.worker not in place.streams:
+            place.streams[scope.worker] = _stream_of(recipe.inputs[0])
     decides = role.may_read_files or role.selects_by_value or role.opens_pipelines
     # Inside an interleave, the function of the interleave stands for all others.
     if (decides or recipe.kind == "scan") and not place.is_opened:
@@ -37,6 +40,20 @@ def at_start(node: Any) -> None:
         ] = None
 
 
+def _stream_of(recipe: Recipe) -> tuple[tuple[str, Hashable], ...]:
+    """Describe what decides which elements come, apart from seeds and shards."""
+    stages, parts = [*recipe.walk()], list[tuple[str, Hashable]]()
+    if any(one.role.has_lanes or one.role.resamples for one in stages):
+        return ()  # These may differ between ranks on purpose.
+    for one in stages:
+        if not one.inputs or one.role.cuts or one.role.splits or one.role.only_drops:
+            found = one.functions.identities().values()
+            values = [fn.values[name] for fn in found for name in fn.values if name not in fn.loose]
+            cut = one.settings.get("n"), one.settings.get("part")
+            parts.append((one.label, hash(repr([one.data, cut, values]))))
+    return tuple(parts)
+
+
 def _is_common(recipe: Recipe) -> bool:
     """Return whether all ranks are meant to have the same stream here."""
     is_drawn = any(one.role.resamples for one in recipe.walk())
@@ -51,7 +68,11 @@ def at_opening(node: Any, inner: Recipe) -> None:
     """Look at a pipeline that an interleave has opened."""
     if inner.endless and not node.scope.may_be_cut and not node.epoch.is_limited:
         raise EndlessError(f"a pipeline inside {node.place.label},")
-    if node.recipe.inputs[0].period < node.recipe.settings["cycle"]:
+    upstream, cycle = node.recipe.inputs[0], node.recipe.settings["cycle"]
+    if inner.endless and cycle < min(upstream.length or 0, upstream.period) < ENDLESS:
+        endless = sum(one.recipe.endless for one in node.stage.opened.values())
+        node.place.is_stuck |= endless + 1 >= cycle and not node.scope.may_be_cut
+    if upstream.period < cycle:
         node.place.opens_files_twice |= any(one.plan.inventory for one in inner.walk())
 
 

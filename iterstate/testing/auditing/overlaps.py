@@ -13,7 +13,7 @@ from .places import Place, Worker
 
 _ADD_SHARD = (
     "Add .shard(rank, world_size), or .shard(lane, count) in a lane, after a shuffle that has the "
-    "same seed everywhere"
+    "same seed everywhere, and in place of any slices by rank"
 )
 
 
@@ -26,6 +26,9 @@ def division_problems(counts: Counts) -> Iterator[tuple[object, str]]:
     epoch = counts.epoch
     for group in sorted(counts.groups, key=lambda group: group.is_opener):
         missed = 0 if epoch.unknown else group.missed
+        if group.misfit and not (counts.missed and missed):
+            yield _misfit(*group.misfit)
+            continue
         if (group.overlaps or missed) and not group.differs_by_rank:
             cause = _overlap(group, counts) if group.overlaps else _gap(group, counts)
             if cause:
@@ -245,6 +248,14 @@ def _absent_index(shards: list[Place]) -> Cause | None:
                 "the rank and the world size, and audit with the world_size of the job."
             )
     return None
+
+
+def _misfit(shard: Place, culprit: str) -> Cause:
+    return shard, (
+        f"Records are lost or repeated. {opening(shard)}, does not get the same stream everywhere, "
+        f"because {culprit}, depends on the rank or lane. Give that the same data and arguments "
+        "on all, so that the shard alone divides it."
+    )
 
 
 def _other_data(source: Place, shard: Place, counts: Counts) -> Cause:

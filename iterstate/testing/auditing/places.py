@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -45,7 +46,10 @@ class Place:
         self.shares: dict[Worker, tuple[int, int]] = {}  # Of a shard, the index and the count.
         self.seeds: dict[Hashable, tuple[Worker, int]] = {}  # Before a shard, by the data.
         self.other_seeds: list[tuple[Worker, int]] = []  # Two that should have been equal.
+        # Of a shard, what decides the elements of its input, with a label for each part of that.
+        self.streams: dict[Worker, tuple[tuple[str, Hashable], ...]] = {}
         self.opens_files_twice = False
+        self.is_stuck = False  # Whether it is an interleave that can never open its other inputs.
         self.functions: set[Hashable] = set()  # One entry if all copies provably have the same.
 
     def input(self, recipe: Recipe, key: Any) -> Place:
@@ -88,3 +92,13 @@ class Place:
     def divides(self) -> bool:
         """Whether it is a shard that leaves some elements to others."""
         return any(count > 1 for _, count in self.shares.values())
+
+    def rank_dependence(self) -> str | None:
+        """Name the stage that gives a shard other elements on each rank, if parts go unread so."""
+        takers = defaultdict[Any, list[tuple[int, int]]](list)
+        for worker, stream in self.streams.items():
+            takers[stream].append(self.shares[worker])
+        if len(takers) < 2 or all(len(set(shares)) >= shares[0][1] for shares in takers.values()):
+            return None
+        first, second, *_ = takers
+        return next((a[0] for a, b in zip(first, second, strict=False) if a != b), "its input")

@@ -50,13 +50,13 @@ class Picture(NamedTuple):
             source, sets = group.places[0], [one for one in group.sets if one.bounds[-1]]
             for one in sorted(sets, key=lambda one: one.name) if source.is_opened else sets:
                 starts[one.index], size = size, size + (one.size or one.bounds[-1])
-                files.append(
-                    (os.path.basename(one.name) if one.is_file else "", starts[one.index], size)
-                )
+                files.append((one.name if one.is_file else "", starts[one.index], size))
             own = points.where(np.isin(points.sets, group.indices))
             name = "/".join(key for key in source.route if type(key) is str and key != OPENED)
             bands.append(Band(name, own.times, starts[own.sets] + own.numbers + 0.5))
         is_named = 1 < len(files) <= _MOST_NAMES and all(name for name, *_ in files)
+        if len({os.path.basename(name) for name, *_ in files}) == len(files):
+            files = [(os.path.basename(name), start, stop) for name, start, stop in files]
         steps = max(*counts.epoch.steps, 1)
         return cls(bands, files if is_named else [], _lines(findings, steps), steps, size or 1)
 
@@ -140,7 +140,8 @@ def _draw_shares(axes: Any, lines: list[Line], colors: dict[str, str], as_text: 
             axes.axhline(line.weight, color=color, linestyle=":", linewidth=1)
     axes.set(ylabel="share", ylim=(-0.03, 1.03))
     axes.yaxis.set_major_formatter("{x:.0%}")
-    axes.set_title("Each source's share. A dotted line is its weight.", fontsize=9, color="0.3")
+    hint = " A dotted line is its weight." * any(line.weight is not None for line in lines)
+    axes.set_title(f"Each source's share.{hint}", fontsize=9, color="0.3")
     names = [as_text(line.name) for line in lines[:_MOST_NAMES]]
     place = {
         "loc": "outside lower center",

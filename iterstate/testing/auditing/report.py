@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...errors import printable, quoted
-from . import diagnosis, plot
+from . import diagnosis, foresight, plot
 from .diagnosis import Findings
 from .overlaps import plural
 from .shares import Share
@@ -47,6 +47,7 @@ class AuditReport:
         if findings.shared:
             is_lost = any(epoch.unknown for epoch in [*findings.against, counts[0].epoch])
             is_lost |= bool(findings.unmatched or findings.copy) or findings.is_against_empty
+            is_lost |= bool(foresight.overlapping_windows(findings))
             is_certain = not is_lost and diagnosis.is_comparable(findings)
             self.shared = int(findings.shared[-1].sum()) or (0 if is_certain else None)
         self.shares: dict[str, Share] = {

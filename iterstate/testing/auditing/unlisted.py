@@ -14,9 +14,7 @@ def unlisted_files(make: Callable[[int, int], Any], recipes: list[Recipe]) -> li
     """Return the files that one rank alone would list and no rank does, or None if unknown."""
     try:
         whole = _listed([recipe_of(make(0, 1), "what make_pipeline returns")])
-    except (
-        Exception
-    ):  # The function need not work for a world size that the user has not asked for.
+    except Exception:  # It need not work for a world size that the user has not asked for.
         return None
     listed = _listed(recipes)
     if not listed.keys() <= whole.keys():

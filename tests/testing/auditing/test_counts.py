@@ -54,7 +54,8 @@ def test_each_step_is_followed_to_the_records_that_it_holds(folder, recipe):  # 
     counts = Counter(number for step in expected for number in step)
     is_telling = not recipe[2] or all(number >= 100 for number in counts)
     if report.repeated is None:
-        assert "files(" in repr(pipeline) or "unbatch(" in repr(pipeline)
+        is_misfit = any("does not get the same stream" in text for text in report.problems)
+        assert is_misfit or "files(" in repr(pipeline) or "unbatch(" in repr(pipeline)
     elif is_telling and not any(name in repr(recipe) for name in SPREADING):
         assert report.repeated == sum(count > 1 for count in counts.values())
         if None not in (report.missed, *report.left_out.values()):

@@ -1,0 +1,87 @@
+"""Mistakes that leave the counts of a run looking sound, each beside its sound twin."""
+
+import random
+
+import numpy as np
+import pytest
+
+import iterstate as its
+from iterstate.testing import audit
+
+from .test_problems import only_problem, paths  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def shuffled(seed):
+    return its.from_iterable(lambda: random.Random(seed).sample(range(400), 400))
+
+
+STREAMS = {
+    "from_iterable": lambda paths, rank: shuffled(rank),
+    "read_jsonl": lambda paths, rank: its.read_jsonl(paths[rank::2]).repeat(),
+    "skip": lambda paths, rank: its.range(400).skip(200 * rank).take(200),
+    "filter": lambda paths, rank: its.range(400).filter(lambda n: n // 2 % 2 == rank),
+    "from_sequence": lambda paths, rank: its.from_sequence(list(shuffled(rank))),
+}
+
+
+@pytest.mark.parametrize("stage", STREAMS)
+def test_a_shard_of_a_stream_that_depends_on_the_rank(paths, stage):
+    def make(rank, world_size, per_stream=1):
+        stream = STREAMS[stage](paths, rank // per_stream)
+        return stream.shard(rank % 2, 2)
+
+    report = audit(make, world_size=2, steps=500)
+    only_problem(report, "shard, does not get the same stream", f"{stage}, depends on the rank")
+    assert report.missed is None
+    # Each of two machines may have a stream of its own, which its two ranks divide.
+    sound = audit(lambda *job: make(*job, per_stream=2), world_size=4, steps=500)
+    assert [text for text in sound.problems if "depends on the rank" in text] == []
+
+
+def test_an_iterable_before_a_shard_is_taken_on_trust_and_the_report_says_so():
+    report = audit(lambda *job: shuffled(0).shard(*job), world_size=2)
+    assert (report.problems, report.missed) == ([], 0)
+    assert any("taken to give the same stream" in text for text in report.unknown)
+
+
+def test_data_behind_an_endless_input(paths):
+    def endless(path):
+        return its.read_jsonl(path).repeat()
+
+    def report(pipeline):
+        return audit(lambda *_: pipeline, steps=20)
+
+    only_problem(report(its.files(paths).interleave(endless, cycle=2)), "first 2 inputs")
+    assert report(its.files(paths).interleave(endless, cycle=8)).problems == []
+    only_problem(report(its.concat(endless(paths[0]), its.range(5))), "concat", "never ends")
+    assert report(its.concat(its.range(5), endless(paths[0]))).problems == []
+
+
+def test_epochs_that_are_cut_from_the_start_of_the_data(paths):
+    def report(source):
+        return audit(lambda *_: source.repeat().shuffle(buffer=300).take(100), epochs=2)
+
+    only_problem(report(its.read_jsonl(paths)), "only the start", "Stage 4, take,")
+    assert report(its.range(4000).shuffle()).problems == []
+
+
+def test_a_short_run_finds_a_validation_file_that_it_has_not_reached(paths):
+    def report(train):
+        return audit(lambda *_: train.repeat(), steps=20, against=its.read_jsonl(paths[-1]))
+
+    only_problem(report(its.read_jsonl(paths)), "will leak later", "7.jsonl")
+    assert report(its.read_jsonl(paths[:-1])).problems == []
+    assert report(its.read_jsonl(paths).take(3500)).problems == []
+
+
+@pytest.mark.parametrize("stride", [4, 16])
+def test_a_split_of_windows_that_overlap(tmp_path, stride):
+    np.arange(1000, dtype="uint16").tofile(path := tmp_path / "tokens.bin")
+    windows = its.read_tokens(path, dtype="uint16", length=16, stride=stride)
+    train, validation = windows.split([0.9, 0.1])
+    report = audit(lambda *_: train, against=validation)
+    leaks = bool({*np.concatenate(list(train))} & {*np.concatenate(list(validation))})
+    assert leaks == (stride < 16) == any("Tokens leak" in text for text in report.problems)
+    assert report.shared == (None if leaks else 0)

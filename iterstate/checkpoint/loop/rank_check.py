@@ -18,6 +18,7 @@ from ...errors import MismatchError, quoted
 from ...store import codec, frameworks, trees
 from ...store.objects import is_a
 from ..ranks import Ranks
+from . import file_slices
 
 _MOST_COMPARED = 1 << 20  # A longer list is not searched for the same values in another order.
 _MOST_RECORDS, _MOST_BYTES = 1 << 21, 1 << 28  # Larger data is not sketched.
@@ -36,12 +37,16 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
     outline = _digest(outlines) if outlines and all(outlines) else ""
     seeds = [one.settings for recipe in recipes for one in recipe.walk() if one.plan.random]
     own = [orders, indices, subsets, outline, _digest(seeds), _splits_of(source)]
-    answers = ranks.gather("loop compares shards", own)
-    all_orders, all_indices, all_subsets, digests, all_seeds, splits = zip(*answers, strict=True)
+    shards = [stage for stage, _ in _stages(source) if _divides(stage)]
+    answers = ranks.gather("loop compares shards", [*own, file_slices.describe(shards)])
+    all_orders, all_indices, all_subsets, digests, all_seeds, splits, listings = zip(
+        *answers, strict=True
+    )
     _check_splits(name, splits)
     _check_orders(name, dict(enumerate(all_orders)), "rank")
     _check_indices(name, all_indices)
     _check_subsets(name, all_subsets)
+    file_slices.check(ranks, name, shards, listings)
     if digests[0] and len(set(digests)) == 1 and len(set(all_seeds)) > 1:
         raise MismatchError(
             f"the {ranks.size} ranks differ only by their seeds in {quoted(name)}, so each would "
@@ -109,13 +114,17 @@ def check_elements(
         )
 
 
+def _divides(stage: Recipe) -> bool:
+    return bool(stage.plan.shard and stage.plan.shard[1] > 1 and not stage.role.has_lanes)
+
+
 def _shards_among(
     stages: Iterable[tuple[Recipe, int | None]], is_ahead: bool, seen: dict[int, Any]
 ) -> tuple[list[Any], list[Any], list[Any]]:
     """Describe each shard for the three checks below. `seen` has the sources that lanes share."""
     orders, indices, subsets = [], [], []
     for stage, epoch in stages:
-        if not stage.plan.shard or stage.plan.shard[1] == 1 or stage.role.has_lanes:
+        if not stage.plan.shard or not _divides(stage):
             continue
         (index, count), before = stage.plan.shard, list(stage.walk(every_lane=True))[:-1]
         sources = [one for one in before if not one.inputs]

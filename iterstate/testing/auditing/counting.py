@@ -73,9 +73,13 @@ class Counts:
                 group.missed = sum(max(0, (one.size or 0) - count) for one, count in pairs)
 
         self.left_out: dict[str, int | None] = {}
+        drops_inputs = False  # Then the records in those inputs of an interleave are never seen.
         for place, number in epoch.dropping.items():
-            if count := self.total(tally.count_by_set(DROPPED, DELIVERED, number)):
+            by_set = tally.count_by_set(DROPPED, DELIVERED, number)
+            if count := self.total(by_set):
                 self.left_out[place.label] = count
+            elif place.is_opener and by_set.any():
+                self.left_out[place.label], drops_inputs = None, True
         if epoch.is_complete:
             for place in sorted(epoch.cuts, key=lambda place: -len(place.downstream())):
                 self.explain(place)
@@ -89,7 +93,7 @@ class Counts:
         sizes = [group.size for group in self.counted]
         has_unopened = epoch.is_open_ended or any(g.missed for g in self.groups if g.is_opener)
         is_known = None not in sizes and not has_unopened and is_followed
-        self.records = sum(filter(None, sizes)) if is_known else None
+        self.records = sum(filter(None, sizes)) if is_known and not drops_inputs else None
         # What one rank leaves out on purpose may then be just what another was meant to take.
         is_blurred = bool(self.left_out) and any(group.misfit for group in self.groups)
         is_final = is_known and epoch.is_complete and not is_blurred

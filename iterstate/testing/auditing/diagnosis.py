@@ -111,7 +111,7 @@ def problems(findings: Findings) -> list[str]:
     for counts in findings.counts:
         for cause, text in division_problems(counts):
             by_cause.setdefault(cause, text)
-    found = [*by_cause.values()] or [*_twins(findings)]
+    found = [*by_cause.values()] or [*_twins(findings)] or [*foresight.same_draws(findings.last)]
     found += _unlisted(findings)
     for check in _empty, _open_twice, _starved, _uneven, _leak, _copied, _same_order, _small_buffer:
         found += check(findings)

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from ...errors import quoted
 from .overlaps import opening
 from .places import Place
+from .tally import HELD_OUT, TRAINED
 
 if TYPE_CHECKING:
     from .diagnosis import Findings
+
+_NEARLY_ALL = 0.9  # A buffer may still hold some records of a file that has been read.
 
 
 def problems(findings: Findings) -> Iterator[str]:
     for place in findings.last.walk():
         yield from _never_reached(place)
-        if len(findings.counts) > 1:
-            yield from _same_start(place, findings)
-    yield from _coming_leak(findings)
+    if len(findings.counts) > 1:
+        yield from islice(_same_start(findings), 1)
+    if findings.shared and not findings.shared[-1].any():
+        yield from islice(_coming_leak(findings), 1)
     for source in overlapping_windows(findings):
         if any(place.role.splits or _cuts_shuffled(place) for place in source.deciding()):
             yield (
@@ -55,33 +60,89 @@ def _never_reached(place: Place) -> Iterator[str]:
         )
 
 
-def _same_start(place: Place, findings: Findings) -> Iterator[str]:
-    """Find an epoch that is cut from an endless stream, which each epoch starts again."""
-    if not (place.role.cuts and not place.role.skips_start and place.recipe.inputs[0].endless):
-        return
-    first, roles = findings.counts[0], [one.role for one in place.walk()]
-    draws = any(role.resamples or (role.shuffles and role.is_sampler) for role in roles)
-    is_short = first.left_out.get(place.label, 0) != 0 and first.repeated == 0
-    if is_short and not draws and any(role.shuffles for role in roles):
-        yield (
-            f"Every epoch has only the start of the data. {opening(place)}, ends the epoch before "
-            "one pass is over, and the next epoch begins at the start again. Leave it out and "
-            "train for a number of steps, or shuffle all the files or records before the repeat."
-        )
+def same_draws(last: Place) -> Iterator[str]:
+    """Find a sample that several ranks draw alike, and that nothing divides."""
+    for place in last.walk():
+        later = place.deciding()[1:]
+        if any(one.divides or one.role.skips_start or _may_choose(one) for one in later):
+            continue
+        first: dict[object, int] = {}
+        for worker, draws in place.draws.items():
+            if (other := first.setdefault(draws, worker.rank)) != worker.rank:
+                yield (
+                    f"Rank {other} and rank {worker.rank} get the same records. {opening(place)}, "
+                    "draws alike on both, and no shard divides its draws. Add "
+                    ".shard(rank, world_size) after it."
+                )
+                return
+
+
+def _same_start(findings: Findings) -> Iterator[str]:
+    """Find an epoch that is cut from data that is read in order, and so starts there again."""
+    first, trained = findings.counts[0], findings.books.tally.count_by_set(TRAINED)
+    for source, group in ((group.places[0], group) for group in first.counted):
+        path = source.downstream()
+        cut = next((one for one in path if one.role.cuts and not one.role.skips_start), None)
+        if not cut or first.left_out.get(cut.label, 0) == 0:
+            continue
+        before = path[: path.index(cut)]
+        looks_random = any(map(_reorders, cut.walk()))
+        if not looks_random or any(_reorders(one) and one.recipe.indexed for one in before):
+            continue
+        share = 0 if any(one.selects or one.role.expands for one in before) else _NEARLY_ALL
+        ended = [
+            one.size is not None and trained[one.index] >= share * one.size for one in group.sets
+        ]
+        # If the files are shuffled, each will some day be where one that was read to its end is.
+        has_turns = any(_reorders(one) and one.is_opener for one in source.deciding())
+        if not (any(ended) if has_turns else all(ended)):
+            yield (
+                f"Every epoch has only the start of the data. {opening(cut)}, ends the epoch "
+                f"before {source.label}, has read to its end, and the next epoch begins at the "
+                "start again. Leave that stage out and train for a number of steps, or use an "
+                "indexed source and shuffle() with no buffer."
+            )
 
 
 def _coming_leak(findings: Findings) -> Iterator[str]:
-    """Find a file of `against` that a short run has not reached, and that nothing holds out."""
-    is_short = not findings.counts[0].epoch.is_complete
-    if not is_short or not findings.shared or findings.shared[-1].any():
-        return
-    for one, group in findings.ours.items():
-        if one.is_file and one in findings.theirs and one.index not in findings.unmatched:
-            stages = [place for source in group.places for place in source.deciding()]
-            if not any(p.selects or p.role.expands or not p.recipe.plan.kind for p in stages):
-                yield (
-                    f"Records of `against` will leak later. {opening(group.places[0])}, lists "
-                    f"{quoted(one.name)}, and so does `against`. Take that file out of one of "
-                    "them, or make both with one call of split([0.9, 0.1])."
-                )
-                return
+    """Find data of `against` that the run has not reached, and that nothing holds out."""
+    held_out = findings.books.tally.count_by_set(HELD_OUT)
+    theirs = [
+        one
+        for one, source in findings.theirs.items()
+        if one.index not in findings.unmatched
+        and (held_out[one.index] or not any(p.selects for p in source.deciding()))
+    ]
+    groups = findings.counts[0].groups
+    listed = {one.path for group in groups if group.is_opener for one in group.sets}
+    for group in findings.counts[0].counted:
+        stages = [place for source in group.places for place in source.deciding()]
+        if any(map(_holds_out, stages)):
+            continue
+        own = set(group.sets)
+        # An interleave that has opened some of the listed files will open the others.
+        paths = listed - {None} if all(one.path in listed for one in own) else set()
+        for one in (one for one in theirs if one in own or one.path in paths):
+            data = quoted(one.name) if one.is_file else "its data"
+            yield (
+                f"Records of `against` will leak later. {opening(group.places[0])}, reads {data}, "
+                "and no stage holds them out in every epoch. Give each its own data, or make both "
+                "with one call of split([0.9, 0.1]), before any shuffle."
+            )
+
+
+def _reorders(place: Place) -> bool:
+    """Say whether a stage has another order, or other draws, in each epoch."""
+    return place.role.resamples or (place.role.shuffles and place.recipe.settings["reshuffle"])
+
+
+def _may_choose(place: Place) -> bool:
+    role = place.role
+    return role.splits or role.only_drops or role.expands or not place.recipe.plan.kind
+
+
+def _holds_out(place: Place) -> bool:
+    """Say whether a stage may leave out the same records in every epoch."""
+    if place.role.resamples:
+        return bool(place.recipe.settings["weights"])  # Some weights may be 0.
+    return _may_choose(place) or (place.role.cuts and not any(map(_reorders, place.walk())))

@@ -23,6 +23,9 @@ def at_start(node: Any) -> None:
         place.shares[scope.worker] = role.share
         if not place.is_opened and scope.worker not in place.streams:
             place.streams[scope.worker] = _stream_of(recipe.inputs[0])
+    if role.resamples and not place.is_opened and scope.worker not in place.draws:
+        drawn_from = _stream_of(recipe.inputs[0]), recipe.shards, scope.worker.lanes
+        place.draws[scope.worker] = repr([recipe.settings, recipe.data, *drawn_from])
     decides = role.may_read_files or role.selects_by_value or role.opens_pipelines
     # Inside an interleave, the function of the interleave stands for all others.
     if (decides or recipe.kind == "scan") and not place.is_opened:

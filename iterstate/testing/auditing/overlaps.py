@@ -181,7 +181,8 @@ def same_index(shards: list[Place]) -> Cause | None:
             index, count = shards[0].shares[worker]
             return shards[0], (
                 f"{opening(shards[0])}, has index={index} and count={count} on both {other} and "
-                f"{worker}. Give each its own index, and the number of all as the count."
+                f"{worker}. Give each its own index, and the number of all as the count. If "
+                "ranks share a shard on purpose, audit with the data-parallel size as world_size."
             )
     return None
 

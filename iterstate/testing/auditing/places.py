@@ -48,6 +48,7 @@ class Place:
         self.other_seeds: list[tuple[Worker, int]] = []  # Two that should have been equal.
         # Of a shard, what decides the elements of its input, with a label for each part of that.
         self.streams: dict[Worker, tuple[tuple[str, Hashable], ...]] = {}
+        self.draws: dict[Worker, Hashable] = {}  # Of a sample, all that decides what it draws.
         self.opens_files_twice = False
         self.is_stuck = False  # Whether it is an interleave that can never open its other inputs.
         self.functions: set[Hashable] = set()  # One entry if all copies provably have the same.

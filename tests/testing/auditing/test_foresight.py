@@ -65,6 +65,37 @@ def test_epochs_that_are_cut_from_the_start_of_the_data(paths):
 
     only_problem(report(its.read_jsonl(paths)), "only the start", "Stage 4, take,")
     assert report(its.range(4000).shuffle()).problems == []
+    files = its.files(paths).shuffle().interleave(its.read_jsonl, cycle=8)
+    only_problem(report(files), "only the start")
+
+
+def test_a_sample_that_all_ranks_draw_and_then_shuffle_in_their_own_ways():
+    def make(rank, _):
+        return its.range(1000).sample(300).shuffle(seed=rank)
+
+    only_problem(audit(make, world_size=2), "Stage 2, sample, draws alike", ".shard(")
+    assert not audit(lambda rank, _: its.range(1000).sample(300, seed=rank), world_size=2).problems
+
+
+def test_files_that_a_shard_drops_are_left_out(paths):
+    def make(rank, world_size):
+        own = its.files(paths).shard(rank, world_size, drop_remainder=True)
+        return own.interleave(its.read_jsonl, cycle=1)
+
+    report = audit(make, world_size=3)
+    assert (report.records, report.missed, [*report.left_out.values()]) == (None, 0, [None])
+
+
+def test_a_leak_that_a_later_epoch_will_bring(paths):
+    def report(train, validation):
+        return audit(lambda *_: train, against=validation)
+
+    files = its.files(paths).shuffle().interleave(its.read_jsonl, cycle=1).take(5)
+    unopened = next(path for i, path in enumerate(paths) if i != next(iter(files)) // 500)
+    only_problem(report(files, its.read_jsonl(unopened)), "will leak later", unopened)
+    rows = its.range(10**6)
+    only_problem(report(rows.sample(10), rows.take(10)), "will leak later")
+    assert report(rows.skip(10).sample(10), rows.take(10)).problems == []
 
 
 def test_a_short_run_finds_a_validation_file_that_it_has_not_reached(paths):

@@ -154,7 +154,8 @@ def test_validation_that_leaks_from_the_second_epoch():
 
     options = {"against": lambda *_: data().take(100)}
     first = audit(lambda *_: data().skip(100), **options)
-    assert (first.shared, first.problems) == (0, []) and "epochs=2" in first.unknown[0]
+    assert first.shared == 0 and "epochs=2" in first.unknown[0]
+    only_problem(first, "will leak later")
     report = audit(lambda *_: data().skip(100), epochs=2, **options)
     held_out, trained = (
         {int(x) for epoch in (0, 1) for x in part.iterate(epoch)}

@@ -1,18 +1,14 @@
 """Mistakes that the stages show by themselves, although no count of a run may reveal them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import quoted
+from .findings import Findings
 from .overlaps import opening
 from .places import Place
 from .tally import HELD_OUT, TRAINED
-
-if TYPE_CHECKING:
-    from .diagnosis import Findings
 
 _NEARLY_ALL = 0.9  # A buffer may still hold some records of a file that has been read.
 

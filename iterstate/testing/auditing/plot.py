@@ -9,7 +9,7 @@ import numpy as np
 
 from ...engine.stats.counts import OPENED
 from ...errors import need, printable
-from .diagnosis import Findings
+from .findings import Findings
 from .order import Floats
 
 _MOST_DOTS, _MOST_NAMES, _MOST_BINS, _LONGEST_NAME = 12_000, 12, 40, 20

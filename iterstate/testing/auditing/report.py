@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import printable, quoted
 from . import diagnosis, foresight, plot
-from .diagnosis import Findings
+from .findings import Findings
 from .overlaps import plural
 from .shares import Share
 

@@ -13,8 +13,8 @@ from ...engine.recipe import ENDLESS, Recipe, recipe_of
 from ...engine.resumable import LoopSource
 from ...progress import progress_bar
 from .counting import Counts
-from .diagnosis import Findings
 from .epoch import Books, Epoch
+from .findings import Findings
 from .following import FollowingNode, Scope
 from .observing import EndlessError
 from .places import Place, Worker

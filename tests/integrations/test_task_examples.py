@@ -68,6 +68,7 @@ def speech(tmp_path):
     return EXAMPLES / "speech_by_seconds.py", write_jsonl(tmp_path / "manifest.jsonl", clips)
 
 
+@pytest.mark.soak
 def test_speech_by_seconds_on_two_ranks(speech, tmp_path):
     _, errors = kill_and_resume(*speech, tmp_path, epochs=2, ranks=2)
     assert "Cannot read 7.wav" in errors
@@ -86,6 +87,7 @@ def test_speech_goes_from_two_ranks_to_four_to_one(speech, tmp_path):
     np.testing.assert_allclose(np.frombuffer(ours, "f4"), np.frombuffer(theirs, "f4"), atol=1e-3)
 
 
+@pytest.mark.soak
 def test_balanced_images(tmp_path, no_alarms):
     image = pytest.importorskip("PIL.Image")
     rng = np.random.default_rng(0)
@@ -103,6 +105,7 @@ def test_balanced_images(tmp_path, no_alarms):
     assert whole[-1] == "epoch 2 accuracy 1.0"
 
 
+@pytest.mark.soak
 def test_finetune_by_tokens(tmp_path):
     rng = random.Random(0)
     sums = [rng.choices(range(100), k=rng.randrange(2, 40)) for _ in range(600)]

@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import urllib.request
@@ -32,6 +33,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_configure(config):
+    # A shell's background jobs ignore Ctrl-C, which some tests send.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Many tests read a weighted mix of short sources to its end.
     config.addinivalue_line("filterwarnings", "ignore:source .* mix, has run dry")
     config.addinivalue_line("markers", "soak: long runs that CI leaves out; run with -m soak")

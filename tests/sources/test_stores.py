@@ -43,7 +43,8 @@ def assert_replacement_is_noticed(url, options, write):
     with its.read_lines(url, storage_options=options, on_error="skip").iterate() as iterator:
         found = [next(iterator)]
         write(text(lines(4500, label="b")))
-        with pytest.raises(its.DataError, match="was rewritten"):
+        # A request that reads ahead may find the file half written.
+        with pytest.raises(its.DataError, match="was rewritten|went from 4500000 to"):
             found.extend(iterator)
     assert found == lines(len(found))
 

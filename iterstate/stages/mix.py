@@ -87,7 +87,7 @@ class Mix(GeneratorStage):
             self.node.context.run.warn_once(
                 f"source {quoted(name)} of {self.node.recipe.label}, has run dry, so the rest of "
                 "this pass is drawn from the others and does not follow the weights. To keep to "
-                'them, repeat() the sources, or give stop="first"'
+                "them, repeat() the sources"
             )
 
     @classmethod

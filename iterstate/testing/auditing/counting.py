@@ -90,14 +90,33 @@ class Counts:
         is_hidden |= any(group.misfit and not group.sets[0].is_file for group in self.counted)
         is_followed = not epoch.unknown and not is_hidden
         self.repeated = self.total(tally.count_by_set(TWICE)) if is_followed else None
+        if self.own_data:
+            self.repeated = self.repeated or None
         sizes = [group.size for group in self.counted]
         has_unopened = epoch.is_open_ended or any(g.missed for g in self.groups if g.is_opener)
         is_known = None not in sizes and not has_unopened and is_followed
         self.records = sum(filter(None, sizes)) if is_known and not drops_inputs else None
         # What one rank leaves out on purpose may then be just what another was meant to take.
         is_blurred = bool(self.left_out) and any(group.misfit for group in self.groups)
-        is_final = is_known and epoch.is_complete and not is_blurred
+        is_blurred |= any(place.label in self.left_out for place in self.by_hand)
+        is_final = is_known and epoch.is_complete and not is_blurred and not self.own_data
         self.missed = sum(group.missed for group in self.counted) if is_final else None
+
+    @cached_property
+    def own_data(self) -> list[Place]:
+        """The sources in memory that are others on each rank or lane, and may overlap unseen."""
+        return [
+            place
+            for place, readings in self.epoch.readings.items()
+            if len(readings) > 1 and not (place.is_opened or place.is_opener)
+            if not any(one.is_file for sets, _ in readings.values() for one in sets[:1])
+        ]
+
+    @cached_property
+    def by_hand(self) -> list[Place]:
+        """The stages that divide the data among the ranks in place of a shard."""
+        stages = (one for group in self.groups for p in group.places for one in p.deciding())
+        return [place for place in dict.fromkeys(stages) if place.divides_by_hand]
 
     def total(self, by_set: Positions) -> int:
         return sum(int(by_set[group.indices].sum()) for group in self.counted)

@@ -19,6 +19,10 @@ from .places import Place
 # A buffer is far too small if the order is this nearly kept, and a file is so many times larger.
 _KEPT_ORDER, _TIMES_A_FILE, _TIMES_THE_DATA = 0.95, 20, 100
 _TELLING = 32  # Fewer records than this may come in the same order by chance.
+_ONE_PROCESS = (
+    "All ranks ran in one process here. If the division depends on the order of a set, or on "
+    "random numbers with no seed, the ranks of a real job will overlap. Use shard to be sure."
+)
 
 
 def problems(findings: Findings) -> list[str]:
@@ -114,7 +118,7 @@ def _starved(findings: Findings) -> Iterator[str]:
             elif name in mixed.dry:
                 yield (
                     f"{text} {opening(place)}, goes on after it has run dry. Call repeat() on the "
-                    'sources, or give the mix stop="first".'
+                    "sources, and train for a number of steps."
                 )
             elif culprits:
                 yield (
@@ -165,7 +169,7 @@ def _leak(findings: Findings) -> Iterator[str]:
     places = source.deciding()
     text = f"{plural(total, findings.ours[worst].unit)} of the pipeline also came out of `against`"
     text += f", from epoch {first} on." if first else "."
-    mend = "Make both with one call of split([0.9, 0.1]), before any shuffle."
+    mend = "Make both with one call of split([0.9, 0.1]), straight after the source."
     cuts = [place for place in places if place.role.cuts or place.role.splits]
     shuffles = [p for cut in cuts for p in cut.walk() if p.role.shuffles or p.role.mixes]
     if varying := [p for p in shuffles if p.recipe.plan.varies_by_epoch and first]:
@@ -207,8 +211,8 @@ def _same_order(findings: Findings) -> Iterator[str]:
         )
     elif any(one.role.cuts for one in place.downstream()):
         yield (
-            f"{text} {opening(place)}, has reshuffle=False, and no other shuffle follows. Add "
-            "one after the take or skip."
+            f"{text} {opening(place)}, has reshuffle=False, and no other shuffle follows. Remove "
+            "that argument. If the take or skip holds data out, keep it, and shuffle after those."
         )
     else:
         yield f"{text} {opening(place)}, has reshuffle=False. Remove that argument."
@@ -291,8 +295,7 @@ def unknowns(findings: Findings) -> list[str]:
     elif first.records is None and not (first.epoch.unknown or hidden or has_misfit):
         found.append("Some data was not read to its end, so its records could not be counted.")
     found += hidden
-    for place, readings in first.epoch.readings.items():
-        lists = [sets for sets, _ in readings.values()]
+    for place in first.epoch.readings:
         is_divided = any(one.divides for one in place.downstream())
         if "make" in place.recipe.plan.options and is_divided:
             found.append(
@@ -300,7 +303,7 @@ def unknowns(findings: Findings) -> list[str]:
                 "shuffled or divided by rank in a way that its function does not show, the counts "
                 "are wrong."
             )
-        if len(lists) > 1 and not lists[0][0].is_file and not (place.is_opened or place.is_opener):
+        if place in first.own_data:
             found.append(
                 f"{opening(place)}, has data of its own on each rank or lane. Records are not "
                 "compared by value, so an overlap between them cannot be seen."
@@ -317,6 +320,17 @@ def unknowns(findings: Findings) -> list[str]:
                 f"{opening(place)}, has its own list of files on each rank or lane, so a file that "
                 "none of them lists cannot be seen. Compare the number of files with yours."
             )
+    found += [
+        f"{opening(place)}, divides the data by hand. What it leaves out on all ranks is not taken "
+        f"for missed. {_ONE_PROCESS}"
+        for place in first.by_hand[:1]
+    ]
+    found += [
+        f"{opening(place)}, has its own slice of the files on each rank. {_ONE_PROCESS}"
+        for place, workers in findings.slices.items()
+        if len({worker.rank for worker in workers}) > 1
+    ]
+    found += _files_in_turn(findings)
     if findings.against:
         if not all(epoch.is_complete for epoch in findings.against):
             found.append("`against` was not read to its end, so it may share more records.")
@@ -345,6 +359,21 @@ def unknowns(findings: Findings) -> list[str]:
             "has, with --ranks or world_size=."
         )
     return found
+
+
+def _files_in_turn(findings: Findings) -> Iterator[str]:
+    """The correlation is taken within the files, so it does not show whether those are mixed."""
+    points = findings.points
+    for group in findings.counts[0].counted:
+        own = points.where(np.isin(points.sets, group.indices) & points.is_first_pass)
+        is_shuffled = any(place.role.shuffles for place in group.places[0].deciding())
+        looks_mixed = is_shuffled and (own.correlation() or 0) <= _KEPT_ORDER
+        if looks_mixed and group.unit != "file" and own.come_file_by_file():
+            yield (
+                f"The files of {group.places[0].label}, come one after another, which the order "
+                "correlation does not show. If they differ, as by class, interleave more of them "
+                "at once, or give the reader indexed=True and call shuffle()."
+            )
 
 
 def _hidden(counts: Counts) -> Iterator[str]:

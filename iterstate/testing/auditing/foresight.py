@@ -1,10 +1,12 @@
 """Mistakes that the stages show by themselves, although no count of a run may reveal them."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from ...errors import quoted
+from ...store.objects import uses_builtin
+from .counting import Counts
 from .findings import Findings
 from .overlaps import opening
 from .places import Place
@@ -16,8 +18,13 @@ _NEARLY_ALL = 0.9  # A buffer may still hold some records of a file that has bee
 def problems(findings: Findings) -> Iterator[str]:
     for place in findings.last.walk():
         yield from _never_reached(place)
-    if len(findings.counts) > 1:
-        yield from islice(_same_start(findings), 1)
+    for place in findings.counts[0].by_hand:
+        if any(uses_builtin(fn, "hash") for fn in place.recipe.functions.given.values()):
+            yield (
+                f"Records may be lost and repeated. {opening(place)}, divides them by hash(), "
+                "which gives other results for text in each process. Use shard instead."
+            )
+    yield from islice(_same_start(findings), 1)
     if findings.shared and not findings.shared[-1].any():
         yield from islice(_coming_leak(findings), 1)
     for source in overlapping_windows(findings):
@@ -74,15 +81,20 @@ def same_draws(last: Place) -> Iterator[str]:
 
 
 def _same_start(findings: Findings) -> Iterator[str]:
-    """Find an epoch that is cut from data that is read in order, and so starts there again."""
+    """Find an epoch or pass that is cut from data that is read in order, and starts again."""
     first, trained = findings.counts[0], findings.books.tally.count_by_set(TRAINED)
     for source, group in ((group.places[0], group) for group in first.counted):
         path = source.downstream()
-        cut = next((one for one in path if one.role.cuts and not one.role.skips_start), None)
-        if not cut or first.left_out.get(cut.label, 0) == 0:
+        cut = next((one for before, one in pairwise(path) if _ends_early(one, before, first)), None)
+        if not cut:
             continue
         before = path[: path.index(cut)]
-        looks_random = any(map(_reorders, cut.walk()))
+        has_passes = before[-1].is_abandoned and any(
+            one.role.pass_count > 1 for one in cut.downstream()
+        )
+        if len(findings.counts) == 1 and not has_passes:
+            continue
+        looks_random = any(map(_reorders, (findings.last if cut.role.mixes else cut).walk()))
         if not looks_random or any(_reorders(one) and one.recipe.indexed for one in before):
             continue
         share = 0 if any(one.selects or one.role.expands for one in before) else _NEARLY_ALL
@@ -92,12 +104,20 @@ def _same_start(findings: Findings) -> Iterator[str]:
         # If the files are shuffled, each will some day be where one that was read to its end is.
         has_turns = any(_reorders(one) and one.is_opener for one in source.deciding())
         if not (any(ended) if has_turns else all(ended)):
+            unit = "pass" if has_passes else "epoch"
+            mend = "Call repeat() on its sources" if cut.role.mixes else "Leave that stage out"
             yield (
-                f"Every epoch has only the start of the data. {opening(cut)}, ends the epoch "
-                f"before {source.label}, has read to its end, and the next epoch begins at the "
-                "start again. Leave that stage out and train for a number of steps, or use an "
-                "indexed source and shuffle() with no buffer."
+                f"Every {unit} has only the start of the data. {opening(cut)}, ends the {unit} "
+                f"before {source.label}, has read to its end, and the next {unit} begins at the "
+                f"start again. {mend} and train for a number of steps, or use an indexed source "
+                "and shuffle() with no buffer."
             )
+
+
+def _ends_early(place: Place, upstream: Place, counts: Counts) -> bool:
+    if place.role.cuts and not place.role.skips_start:
+        return upstream.is_abandoned or counts.left_out.get(place.label, 0) != 0
+    return place.role.mixes and upstream.is_abandoned
 
 
 def _coming_leak(findings: Findings) -> Iterator[str]:

@@ -26,6 +26,8 @@ def at_start(node: Any) -> None:
     if role.resamples and not place.is_opened and scope.worker not in place.draws:
         drawn_from = _stream_of(recipe.inputs[0]), recipe.shards, scope.worker.lanes
         place.draws[scope.worker] = repr([recipe.settings, recipe.data, *drawn_from])
+    if (role.cuts or role.only_drops) and not place.is_opened:
+        place.choices.add(_choice_of(recipe))
     decides = role.may_read_files or role.selects_by_value or role.opens_pipelines
     # Inside an interleave, the function of the interleave stands for all others.
     if (decides or recipe.kind == "scan") and not place.is_opened:
@@ -50,11 +52,14 @@ def _stream_of(recipe: Recipe) -> tuple[tuple[str, Hashable], ...]:
         return ()  # These may differ between ranks on purpose.
     for one in stages:
         if not one.inputs or one.role.cuts or one.role.splits or one.role.only_drops:
-            found = one.functions.identities().values()
-            values = [fn.values[name] for fn in found for name in fn.values if name not in fn.loose]
-            cut = one.settings.get("n"), one.settings.get("part")
-            parts.append((one.label, hash(repr([one.data, cut, values]))))
+            parts.append((one.label, _choice_of(one)))
     return tuple(parts)
+
+
+def _choice_of(stage: Recipe) -> Hashable:
+    found = stage.functions.identities().values()
+    values = [fn.values[name] for fn in found for name in fn.values if name not in fn.loose]
+    return hash(repr([stage.data, stage.settings.get("n"), stage.settings.get("part"), values]))
 
 
 def _is_common(recipe: Recipe) -> bool:
@@ -89,6 +94,8 @@ def at_end(node: Any) -> None:
     if role.opens_pipelines and node.is_interrupted and not node.inputs[0].ended:
         epoch.is_open_ended |= not node.scope.marks & LATER_PASS
     for upstream in node.inputs:
+        if upstream.follower and not (node.is_interrupted or upstream.ended):
+            upstream.place.is_abandoned = True
         if upstream.follower and (most := _most_unread(node, upstream)) != 0:
             copy = upstream.sets, upstream.recipe.shards, node.scope.opened_by, recipe.length
             epoch.note_cut(node.place, upstream.place, copy, most)

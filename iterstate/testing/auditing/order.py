@@ -12,6 +12,7 @@ from .numbering import LATER_PASS, PIECE, SHIFT, Numbering
 Floats: TypeAlias = NDArray[np.float64]
 
 _MOST_POINTS = 1 << 16
+_TELLING, _MOST_AT_ONCE = 8, 1.5  # Points for each file, and files that are read at a time.
 _GOLDEN = np.uint32(0x9E3779B9)  # Its multiples are spread evenly, and fall in with no cycle.
 
 
@@ -52,6 +53,14 @@ class Points(NamedTuple):
 
     def where(self, is_kept: Any) -> "Points":
         return Points(*(column[is_kept] for column in self))
+
+    def come_file_by_file(self) -> bool:
+        """Return whether there are several files, and fewer than two of them are read at a time."""
+        _, groups, sizes = np.unique(self.sets, return_inverse=True, return_counts=True)
+        if len(sizes) < 2 or sizes.mean() < _TELLING:
+            return False
+        within = self.times - (np.bincount(groups, self.times) / sizes)[groups]
+        return bool(len(sizes) * within.std() < _MOST_AT_ONCE * self.times.std())
 
     def correlation(self) -> float | None:
         """Return the mean over the files of the correlation between a record's number and time."""

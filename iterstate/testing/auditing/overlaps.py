@@ -49,7 +49,9 @@ def division_problems(counts: Counts) -> Iterator[tuple[object, str]]:
 def _finding(group: Group, missed: int, epoch: int) -> str:
     parts = []
     if group.overlaps:
-        parts.append(f"{plural(group.overlaps, group.unit)} came more than once")
+        repeats = any(place.role.repeats for place in group.places[0].deciding())
+        when = " in their first pass" * repeats
+        parts.append(f"{plural(group.overlaps, group.unit)} came more than once{when}")
     if missed:
         parts.append(f"{plural(missed, group.unit)} never came")
     return f"In epoch {epoch}, {' and '.join(parts)}."
@@ -263,7 +265,7 @@ def _other_data(source: Place, shard: Place, counts: Counts) -> Cause:
     return shard, (
         f"{opening(shard)}, does not get the same stream everywhere, so the shares do not fit "
         f"together. Give {_lister(source).label}, the same data in the same order on all ranks, "
-        "and let nothing before the shard depend on the rank."
+        "and let nothing before the shard depend on the rank, not even the seed of a random_map."
     )
 
 

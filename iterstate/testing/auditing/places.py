@@ -49,6 +49,8 @@ class Place:
         # Of a shard, what decides the elements of its input, with a label for each part of that.
         self.streams: dict[Worker, tuple[tuple[str, Hashable], ...]] = {}
         self.draws: dict[Worker, Hashable] = {}  # Of a sample, all that decides what it draws.
+        self.choices: set[Hashable] = set()  # The arguments by which it leaves elements out.
+        self.is_abandoned = False  # Whether its reader has come to an end before it did.
         self.opens_files_twice = False
         self.is_stuck = False  # Whether it is an interleave that can never open its other inputs.
         self.functions: set[Hashable] = set()  # One entry if all copies provably have the same.
@@ -93,6 +95,12 @@ class Place:
     def divides(self) -> bool:
         """Whether it is a shard that leaves some elements to others."""
         return any(count > 1 for _, count in self.shares.values())
+
+    @property
+    def divides_by_hand(self) -> bool:
+        """Whether it takes the place of a shard, by leaving out other elements on each rank."""
+        around = [*self.walk(), *self.downstream()]
+        return len(self.choices) > 1 and not any(place.divides for place in around)
 
     def rank_dependence(self) -> str | None:
         """Name the stage that gives a shard other elements on each rank, if parts go unread so."""

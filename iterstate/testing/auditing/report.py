@@ -48,6 +48,8 @@ class AuditReport:
             is_lost = any(epoch.unknown for epoch in [*findings.against, counts[0].epoch])
             is_lost |= bool(findings.unmatched or findings.copy) or findings.is_against_empty
             is_lost |= bool(foresight.overlapping_windows(findings))
+            if not all(epoch.is_complete for epoch in [*findings.against, counts[0].epoch]):
+                is_lost |= bool(findings.ours.keys() & findings.theirs.keys())
             is_certain = not is_lost and diagnosis.is_comparable(findings)
             self.shared = int(findings.shared[-1].sum()) or (0 if is_certain else None)
         self.shares: dict[str, Share] = {

@@ -103,7 +103,10 @@ def what_to_return(made: object) -> str:
     """Return the end of a message about a function that has not returned a pipeline."""
     text = f", not {type(made).__name__}"
     if isinstance(made, LoopSource):
-        return f"{text}. Return the pipeline itself, without Loader(...) or iter(...) around it"
+        return (
+            f"{text}. Return the pipeline itself, without Loader(...) or iter(...) around it. A "
+            "DataLoader has no pipeline, and cannot be audited"
+        )
     return text + ". Add a return statement" * (made is None)
 
 

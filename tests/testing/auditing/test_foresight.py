@@ -116,3 +116,58 @@ def test_a_split_of_windows_that_overlap(tmp_path, stride):
     leaks = bool({*np.concatenate(list(train))} & {*np.concatenate(list(validation))})
     assert leaks == (stride < 16) == any("Tokens leak" in text for text in report.problems)
     assert report.shared == (None if leaks else 0)
+
+
+@pytest.mark.parametrize("has_passes", [False, True])
+@pytest.mark.parametrize("cut", ["take", "mix"])
+def test_an_early_end_that_always_leaves_the_same_rest(paths, cut, has_passes):
+    def run(records):
+        sources = {"large": records, "small": its.range(20)}
+        part = records.take(40) if cut == "take" else its.mix(sources, stop="first")
+        if has_passes:
+            return audit(lambda *_: part.repeat(), steps=200)
+        return audit(lambda *_: part, epochs=2)
+
+    report = run(its.read_jsonl(paths).shuffle(buffer=30))
+    only_problem(report, "has only the start of the data", f"{cut}, ends the")
+    assert run(its.read_jsonl(paths, indexed=True).shuffle()).problems == []
+
+
+def test_ranks_that_divide_by_hand_are_not_called_sound():
+    def run(key, count):
+        def make(rank, world_size):
+            return its.range(400).filter(lambda n: key(n) % count == rank)
+
+        return audit(make, world_size=2)
+
+    for report, missed in [(run(int, 2), 0), (run(int, 4), None)]:
+        assert (report.problems, report.missed) == ([], missed)
+        assert any("filter, divides the data by hand" in text for text in report.unknown)
+
+
+def test_ranks_that_divide_by_hash():
+    def make(rank, world_size):
+        return its.range(400).filter(lambda n: hash(str(n)) % world_size == rank).repeat()
+
+    only_problem(audit(make, world_size=2, steps=50), "divides them by hash()")
+
+
+def test_slices_in_memory_have_no_counts():
+    rows = list(range(400))
+    report = audit(lambda rank, _: its.from_sequence(rows[rank::2]), world_size=4)
+    assert (report.missed, report.repeated) == (None, None)
+
+
+@pytest.mark.parametrize("cycle", [1, 4])
+def test_files_that_come_one_after_another_are_pointed_out(paths, cycle):
+    def shuffled_file(path):
+        return its.read_jsonl(path, indexed=True).shuffle()
+
+    report = audit(lambda *_: its.files(paths).interleave(shuffled_file, cycle=cycle))
+    assert any("one after another" in text for text in report.unknown) == (cycle == 1)
+
+
+def test_a_partial_run_does_not_rule_out_a_leak(paths):
+    records = its.read_jsonl(paths)
+    report = audit(lambda *_: records.repeat().skip(10), steps=20, against=records.take(10))
+    assert report.shared is None

@@ -1,7 +1,8 @@
-"""Refusing ranks that each list their own files, and then take only a shard of those."""
+"""Refusing ranks that each list their own files, if the lists overlap or are sharded again."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ...engine.recipe import Recipe
@@ -49,4 +50,71 @@ def _partly_read(by_rank: Sequence[Any]) -> tuple[int, int] | None:
         for files, _, count in copies if len(listings) > 1 and len(indices) > 1 else ():
             if len(read[files, count]) < count:
                 return len(read[files, count]), count
+    return None
+
+
+def describe_lists(recipes: list[Recipe]) -> list[str]:
+    """Return a digest of all that may divide the data besides the files, and one of the files."""
+    stages = [one for recipe in recipes for one in recipe.walk(every_lane=True)]
+    outline = [
+        [
+            one.kind,
+            {name: x for name, x in one.settings.items() if name not in ("seed", "global_seed")},
+            [found.values for found in one.functions.identities().values()],
+        ]
+        for one in stages
+    ]
+    return [repr(codec.fingerprint(one)) for one in (outline, sorted(_listed(recipes)))]
+
+
+def check_overlap(ranks: Ranks, name: str, recipes: list[Recipe], by_rank: Sequence[Any]) -> None:
+    """Raise if only their lists of files tell the ranks apart, and two of the lists overlap.
+
+    Ranks with equal lists are left alone, as they may be meant to read the same.
+    """
+    outlines, lists = map(set, zip(*by_rank, strict=True))
+    if len(outlines) > 1 or len(lists) == 1:
+        return
+    own = [[*_listed([source])] for recipe in recipes for source in _sources(recipe)]
+    for copies in zip(*ranks.gather("loop compares lists", own), strict=False):
+        if found := _first_overlap(copies):
+            path, first, second = found
+            # Each machine may have other data under the same path.
+            marks = ranks.run_on_all("loop compares a file", partial(_sample, recipes, path))
+            if marks[first] == marks[second]:
+                raise MismatchError(
+                    f"rank {first} and rank {second} of {quoted(name)} list different files, but "
+                    f"both have {quoted(path)}, so its records would come twice, and other files "
+                    "may never come. Give all ranks the same list, and divide it with "
+                    "files(...).shard(rank, world_size). To go on from a checkpoint, restore the "
+                    "other items with only="
+                )
+
+
+def _sources(recipe: Recipe) -> list[Recipe]:
+    return [one for one in recipe.walk(every_lane=True) if one.plan.inventory]
+
+
+def _listed(recipes: list[Recipe]) -> dict[str, tuple[Any, int]]:
+    """For each file of the pipelines, return a file set that has it, and its place there."""
+    lists: list[Any] = [one.plan.inventory for recipe in recipes for one in _sources(recipe)]
+    return {
+        files.listing.public_locations[place]: (files, place)
+        for files in dict.fromkeys(lists)
+        for place in files.places
+    }
+
+
+def _sample(recipes: list[Recipe], path: str) -> str | None:
+    files, place = _listed(recipes).get(path, (None, 0))
+    return files.sample(place) if files else None
+
+
+def _first_overlap(lists: Sequence[list[str]]) -> tuple[str, int, int] | None:
+    """Return a file that is in two different lists, and the ranks of those."""
+    owners: dict[str, int] = {}
+    for paths, rank in {frozenset(paths): rank for rank, paths in enumerate(lists)}.items():
+        for path in sorted(paths):
+            if (other := owners.setdefault(path, rank)) != rank:
+                return path, min(other, rank), max(other, rank)
     return None

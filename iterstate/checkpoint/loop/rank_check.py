@@ -38,8 +38,9 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
     seeds = [one.settings for recipe in recipes for one in recipe.walk() if one.plan.random]
     own = [orders, indices, subsets, outline, _digest(seeds), _splits_of(source)]
     shards = [stage for stage, _ in _stages(source) if _divides(stage)]
-    answers = ranks.gather("loop compares shards", [*own, file_slices.describe(shards)])
-    all_orders, all_indices, all_subsets, digests, all_seeds, splits, listings = zip(
+    own += [file_slices.describe(shards), file_slices.describe_lists(recipes)]
+    answers = ranks.gather("loop compares shards", own)
+    all_orders, all_indices, all_subsets, digests, all_seeds, splits, listings, lists = zip(
         *answers, strict=True
     )
     _check_splits(name, splits)
@@ -47,6 +48,7 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
     _check_indices(name, all_indices)
     _check_subsets(name, all_subsets)
     file_slices.check(ranks, name, shards, listings)
+    file_slices.check_overlap(ranks, name, recipes, lists)
     if digests[0] and len(set(digests)) == 1 and len(set(all_seeds)) > 1:
         raise MismatchError(
             f"the {ranks.size} ranks differ only by their seeds in {quoted(name)}, so each would "

@@ -1,4 +1,4 @@
-"""Ranks that take a slice of the files and then a shard of it lose most of their records."""
+"""Ranks lose or repeat records if their slices of the files overlap, or are sharded again."""
 
 import shutil
 
@@ -50,3 +50,26 @@ def test_other_files_on_each_rank_are_accepted_if_all_shards_are_read(tmp_path, 
 
     found = [line for lines in run(tmp_path, make, 4) for line in lines]
     assert sorted(found) == list(its.read_lines(paths))
+
+
+@pytest.mark.parametrize("interleaves", [False, True])
+def test_slices_that_overlap_are_refused(tmp_path, paths, interleaves):
+    def make(rank):
+        own = [paths[rank], paths[2]]
+        lines = its.files(own).interleave(lambda path: its.read_lines(path), cycle=2)
+        return (
+            (lines if interleaves else its.read_lines(own))
+            .filter(bool)
+            .shuffle(buffer=4, seed=rank)
+        )
+
+    for error in run(tmp_path, make, 2):
+        assert "rank 0 and rank 1" in str(error) and "2.txt" in str(error)
+
+
+def test_ranks_may_divide_a_file_that_both_list(tmp_path, paths):
+    def make(rank):
+        return its.read_lines(paths[rank : rank + 2]).skip(4 * rank).take(12)
+
+    first, second = run(tmp_path, make, 2)
+    assert first + second == list(its.read_lines(paths[:3]))

@@ -53,6 +53,8 @@ class MismatchError(Error):
     comparison = ""
     # For a difference that `allow` may accept: that name, the difference, and how to take it back.
     allowance = finding = undo = ""
+    # Whether it would be wrong to keep the other items, as a model has seen what is now held out.
+    affects_other_items = False
 
     def __str__(self) -> str:
         return "\n\n".join(filter(None, [super().__str__(), self.comparison]))

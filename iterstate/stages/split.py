@@ -72,4 +72,10 @@ def refusal(recipe: Recipe, change: Change, rules: RestoreRules) -> MismatchErro
             found = f"followed {change.saved} splits with its seed, and now {change.present}"
     elif change.name == "part":
         undo = "Give it the saved part"
-    return MismatchError(f"{rules.name(recipe)} {found}. {MOVES}. {undo} to resume")
+    return leaking(MismatchError(f"{rules.name(recipe)} {found}. {MOVES}. {undo} to resume"))
+
+
+def leaking(error: MismatchError) -> MismatchError:
+    """Mark an error, so that its advice is not to keep the model and start the data again."""
+    error.affects_other_items = True
+    return error

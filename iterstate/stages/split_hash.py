@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Callable
 from decimal import Decimal
 from os import PathLike
@@ -13,6 +14,8 @@ from ..store import urls
 
 HASHES = 1 << 64
 
+# One id may be "5" in a CSV file, "5.0" in one that has gaps, and 5 in a Parquet file.
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,20})(\.0+)?")
 _USE_NAME = "Use the file's name, as with key=os.path.basename, or its path within the data set"
 
 
@@ -31,8 +34,10 @@ def hasher(seed: int, nesting: int, folders: tuple[str, ...] = ()) -> Callable[[
 
 
 def encode(key: Any, folders: tuple[str, ...] = ()) -> bytes:
-    """Return bytes that are the same for keys that are equal, and differ for all others."""
+    """Return bytes that are the same for equal keys, and for a whole number and its text."""
     if isinstance(key, str):
+        if number := _WHOLE_NUMBER.fullmatch(key):
+            return encode(int(number[1]))
         if "?" in key or folders:
             _check_text(key, folders)
         data = str.encode(key, "utf-8", "surrogatepass")

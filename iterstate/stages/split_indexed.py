@@ -15,7 +15,7 @@ from ..engine.restore.matching import changes
 from ..engine.stage import IndexedSource
 from ..errors import ChangedFileError, MismatchError
 from . import indexing
-from .split import MOVES, Fractions, edges_of, number_of, refusal
+from .split import MOVES, Fractions, edges_of, leaking, number_of, refusal
 from .split_order import PartOrder
 
 
@@ -69,7 +69,7 @@ class IndexedSplit(IndexedSource):
     def accept_change(self, change: Change, rules: RestoreRules) -> bool:
         if change.name == "_length" and change.saved is not None:
             found = f"There were {change.saved} elements, and now there are {change.present}"
-            raise MismatchError(self.describe_other_data(found, rules))
+            raise leaking(MismatchError(self.describe_other_data(found, rules)))
         raise refusal(self.node.recipe, change, rules)
 
     def restore_from(self, saved: SavedStage, rules: RestoreRules) -> None:
@@ -79,7 +79,7 @@ class IndexedSplit(IndexedSource):
             if error.allowance != "data" and not isinstance(error, ChangedFileError):
                 raise
             found = error.finding if error.allowance else error.args[0].partition(". Put ")[0]
-            raise type(error)(self.describe_other_data(found, rules)) from None
+            raise leaking(type(error)(self.describe_other_data(found, rules))) from None
 
     def describe_other_data(self, found: str, rules: RestoreRules) -> str:
         return (

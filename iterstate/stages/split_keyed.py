@@ -12,7 +12,7 @@ from ..engine.restore.matching import changes
 from ..engine.watch import FOR_FILTERS, watch_for
 from ..store.objects import uses_builtin
 from .filter import Filter
-from .split import MOVES, Fractions, edges_of, number_of, refusal
+from .split import MOVES, Fractions, edges_of, leaking, number_of, refusal
 from .split_hash import HASHES, hasher
 
 
@@ -71,7 +71,7 @@ class KeyedSplit(Filter):
             name = rules.name(self.node.recipe)
             cause = f"It may change the keys that {name} gets as the results of its function"
             finding = f"{edit.text}. {cause}. {MOVES}"
-            raise needs_allow("functions", finding, "Make that change after the split")
+            raise leaking(needs_allow("functions", finding, "Make that change after the split"))
 
 
 def _has_seed(recipe: Recipe, seed: int) -> bool:

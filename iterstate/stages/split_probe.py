@@ -1,4 +1,4 @@
-"""Refuses a split whose key depends on an augmentation's draws, or on a number that varies.
+"""Refuses a split whose key depends on an augmentation's draws, or on a record's position.
 
 No look at a function can tell that. So a few records go through the stages before the split twice,
 with other draws and other numbers, and their keys are compared. Stages that only choose or order
@@ -38,8 +38,8 @@ def check_key(upstream: Recipe, key: Callable[[Any], Any]) -> None:
         labels = " or ".join(f"{one.label}," for one in suspects)
         raise ValueError(
             f"the key of this split {'depends' if pairs else 'may depend'} on {labels} which gives "
-            "a record other values in other epochs or ranks, so the parts would overlap. Split "
-            "before that stage"
+            "a record other values in other epochs or ranks, or when the data is edited, so the "
+            "parts would overlap. Split before that stage, by fields of the record itself"
         )
 
 
@@ -58,7 +58,7 @@ def _check_groups(stage: Recipe) -> None:
 
 def _varies(stage: Recipe) -> bool:
     """Say whether a stage may give one record different values."""
-    return _has_varying_order(stage) if stage.stage is Enumerate else stage.role.augments
+    return stage.stage is Enumerate or stage.role.augments
 
 
 def _has_varying_order(stage: Recipe) -> bool:

@@ -142,9 +142,9 @@ HASHES = [
     (
         b"n1/1;",
         0x35800237DC724E35,
-        [1, 1.0, True, np.True_, np.int64(1), Fraction(1), 1 + 0j, np.array(1)],
+        [1, 1.0, True, np.True_, np.int64(1), Fraction(1), 1 + 0j, np.array(1), "1", "01.0"],
     ),
-    (b"n-ff/1;", 0x50BE8E14F5A992B9, [-255, np.int16(-255), Decimal("-255.00")]),
+    (b"n-ff/1;", 0x50BE8E14F5A992B9, [-255, np.int16(-255), Decimal("-255.00"), "-255"]),
     (b"n1" + b"0" * 5000 + b"/1;", 0x398165E259FB5146, [16**5000]),
     (
         b"n3/4;",
@@ -233,6 +233,7 @@ def test_positions_that_could_leak_are_refused(before):
         pytest.param(
             lambda p: p.map(lambda x: (x, random.random()), global_seed=0), marks=pytest.mark.slow
         ),
+        lambda p: p.enumerate().map(lambda pair: pair[::-1]),
         lambda p: p.shuffle().enumerate().map(lambda pair: pair[::-1]),
         lambda p: p.repeat(2).enumerate().map(lambda pair: pair[::-1]),
     ],
@@ -249,10 +250,9 @@ def test_a_key_that_varies_is_refused_and_a_steady_one_is_not(before):
     [
         lambda p: p.batch(2).map(tuple),
         lambda p: p.map(lambda x: [x]).pack(2),
-        lambda p: p.enumerate(),
     ],
 )
-def test_groups_and_numbers_of_a_reshuffled_stream_are_refused(before):
+def test_groups_of_a_reshuffled_stream_are_refused(before):
     stream = its.from_iterable(lambda: range(9))
     before(stream).split([0.5, 0.5], key=str)
     with pytest.raises(ValueError, match="Split before that stage"):

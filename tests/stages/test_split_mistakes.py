@@ -144,3 +144,26 @@ def test_ranks_that_split_with_other_seeds_are_refused(tmp_path):
 def test_the_length_of_a_pair_of_text_and_label_is_no_size():
     with pytest.raises(ValueError, match="counts the fields"):
         list(its.from_sequence([("some text", 1)]).dynamic_batch(len, 900))
+
+
+def test_an_id_is_in_one_part_however_a_csv_file_writes_it(tmp_path):
+    for name, form in {"plain": "{}", "with_gaps": "{}.0"}.items():
+        rows = "".join(f"{form.format(n)},x\n" for n in range(200))
+        (tmp_path / f"{name}.csv").write_text(f"user,other\n{rows}")
+    parts = its.read_csv(f"{tmp_path}/*.csv").split([0.5, 0.5], key=itemgetter("user"))
+    for part, expected in zip(parts, NUMBERS.split([0.5, 0.5], key=int), strict=True):
+        assert [float(row["user"]) for row in part] == 2 * list(expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "fractions", "key"),
+    [(NUMBERS, [0.8, 0.2], None), (its.range(300), [0.9, 0.1], None), (NUMBERS, [0.9, 0.1], str)],
+)
+def test_a_refusal_does_not_advise_keeping_the_model(tmp_path, rows, fractions, key):
+    def saver(part):
+        return its.Saver(tmp_path, {"data": its.Loader(part), "model": {}})
+
+    saver(NUMBERS.split([0.9, 0.1])[0]).save(1)
+    with pytest.raises(its.MismatchError, match="use a new folder") as caught:
+        saver(rows.split(fractions, key=key)[0]).restore()
+    assert "only=" not in str(caught.value)

@@ -282,7 +282,8 @@ class Restore(Search):
         try:
             yield
         except MismatchError as error:
-            error.args = (self.mismatch_message(manifest, name, error.args[0]),)
+            keep_others = not error.affects_other_items
+            error.args = (self.mismatch_message(manifest, name, error.args[0], keep_others),)
             raise
 
     def all_states(self, manifest: Manifest, name: str) -> list[Any]:
@@ -292,8 +293,10 @@ class Restore(Search):
             parts = map(rank_part, ranks)
             return unpack_all(self.read_part(self.store, manifest, p, [name])[name] for p in parts)
 
-    def mismatch_message(self, manifest: Manifest, name: str, why: str) -> str:
-        others = [other for other in self.names if other != name]
+    def mismatch_message(
+        self, manifest: Manifest, name: str, why: str, keep_others: bool = True
+    ) -> str:
+        others = [other for other in self.names if other != name and keep_others]
         advice = f"restore(only={others[:6]})" if len(others) <= 6 else "leave it out of only="
         advice = advice if others else "use a new folder"
         problem = f"checkpoint {manifest.step}{self.of_source} does not fit {quoted(name)}"

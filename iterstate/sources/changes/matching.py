@@ -174,4 +174,8 @@ def consequences(found: Matching, joins: Passes) -> list[str]:
         said.append(f"What is new joins in {when}epoch {epoch}, counting from 0")
     elif found.added:
         said.append("What is new joins in this pass, unless that has already gone past it")
+    if found.added and found.gone:
+        said.append(
+            "Records that were read from an old file, and are also in a new one, come again"
+        )
     return said

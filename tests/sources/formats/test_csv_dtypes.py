@@ -133,6 +133,20 @@ def test_a_decimal_point_in_the_floats_does_not_make_a_thousand_one(put):
         read(its.read_csv(put("lat;n\n52.52;1.000\n"), dtypes={"lat": float, "n": int}))
 
 
+@pytest.mark.parametrize(
+    ("field", "dtype", "advice"),
+    [
+        ("250,000", "int64", "may mark thousands. To convert"),
+        ("250,000", "float32", "may mark thousands. Give decimal=.* only if"),
+        ("1,250,000", "float32", "of thousands. To convert"),
+        ("2,5", "float32", "For a decimal comma"),
+    ],
+)
+def test_a_comma_of_thousands_is_not_called_a_decimal_comma(put, field, dtype, advice):
+    with pytest.raises(its.DataError, match=advice):
+        read(its.read_csv(put(f'a,price\nx,"{field}"\n'), dtypes={"price": dtype}))
+
+
 def test_one_column_with_decimal_commas(put):
     rows = its.read_csv(put("x\n1,5\n2,0\n"), dtypes={"x": float}, decimal=",")
     assert read(rows) == [{"x": 1.5}, {"x": 2}]

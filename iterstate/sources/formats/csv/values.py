@@ -32,7 +32,8 @@ def check_dtypes(dtypes: Any, header: bool) -> dict[str, str]:
     names = {}
     for column, dtype in dtypes.items():
         if header and not isinstance(column, str):
-            raise TypeError(f"dtypes takes the names in the header, not {column!r}")
+            advice = "If the file has no header, give header=False"
+            raise TypeError(f"dtypes takes the names in the header, not {column!r}. {advice}")
         is_number = isinstance(column, int | np.integer) and not isinstance(column, bool)
         if not header and not (is_number and column >= 0):
             raise TypeError(f"with header=False, dtypes takes numbers from 0, not {column!r}")
@@ -93,9 +94,17 @@ class Parser:
             shown = quoted(text if len(text) <= 40 else text[:40] + "...")
             problem = f"column {self.column} has {shown}, but {self.dtype} needs {self.form}"
             if self.decimal != "," and is_number and "," in text:
-                problem += '. For a decimal comma, give decimal=","'
+                problem += self.advice_on_comma(text)
             raise ValueError(f"{problem}. To convert it in a map, leave the column out of dtypes")
         return self.dtype.type(value)
+
+    def advice_on_comma(self, text: str) -> str:
+        if "." in text or text.count(",") > 1:
+            return ""
+        if not may_be_thousands(text.translate(_SWAP_MARKS)):
+            return '. For a decimal comma, give decimal=","'
+        only_if = '. Give decimal="," only if you know that it marks decimals'
+        return ". That comma may mark thousands" + only_if * (self.dtype.kind == "f")
 
     def to_float(self, text: str) -> Any:
         if not text.isascii() or "_" in text:  # Python's `float` takes more than a table means.

@@ -16,7 +16,7 @@ from ...engine.recipe import Recipe
 from ...engine.resumable import LoopSource
 from ...errors import MismatchError, quoted
 from ...store import codec, frameworks, trees
-from ...store.objects import is_a
+from ...store.objects import is_a, uses_builtin
 from ..ranks import Ranks
 from . import file_slices
 
@@ -47,6 +47,7 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
     _check_orders(name, dict(enumerate(all_orders)), "rank")
     _check_indices(name, all_indices)
     _check_subsets(name, all_subsets)
+    _check_hashes(ranks, name, source)
     file_slices.check(ranks, name, shards, listings)
     file_slices.check_overlap(ranks, name, recipes, lists)
     if digests[0] and len(set(digests)) == 1 and len(set(all_seeds)) > 1:
@@ -182,6 +183,25 @@ def _check_splits(name: str, by_rank: Sequence[dict[str, list[str]]]) -> None:
                     f"{' and '.join(ways)}, so records that one holds out may be trained on by the "
                     f"other. Make the split with one seed on all ranks. {_RESUME}"
                 )
+
+
+def _check_hashes(ranks: Ranks, name: str, source: Any) -> None:
+    """Raise if a filter divides the data by `hash`, and the ranks' processes hash differently."""
+    filters = [
+        stage.functions
+        for stage, _ in _stages(source)
+        if stage.role.only_drops
+        and any(uses_builtin(function, "hash") for function in stage.functions.given.values())
+    ]
+    found = [one for functions in filters for one in functions.identities().values()]
+    values = [one.values[key] for one in found for key in one.values if key not in one.loose]
+    answers = ranks.gather("loop compares hashes", [repr(values), str(hash("text"))])
+    if all(len(set(column)) > 1 for column in zip(*answers, strict=True)):
+        raise MismatchError(
+            f"the ranks of {quoted(name)} divide the data with a filter that calls hash(), which "
+            "gives other results for text in each process, so some records would come twice and "
+            f"others never. Use shard(rank, world_size) instead. {_RESUME}"
+        )
 
 
 def _check_indices(name: str, by_rank: Sequence[list[list[Any]]]) -> None:

@@ -11,6 +11,7 @@ from .numbering import LATER_PASS, PIECE, SHIFT, Numbering
 
 Floats: TypeAlias = NDArray[np.float64]
 
+KEPT_ORDER = 0.95  # Above this correlation, records come almost in their stored order.
 _MOST_POINTS = 1 << 16
 _TELLING, _MOST_AT_ONCE = 8, 1.5  # Points for each file, and files that are read at a time.
 _GOLDEN = np.uint32(0x9E3779B9)  # Its multiples are spread evenly, and fall in with no cycle.

@@ -10,6 +10,7 @@ from . import diagnosis, foresight, plot
 from .findings import Findings
 from .overlaps import plural
 from .shares import Share
+from .unknowns import is_comparable, unknowns
 
 _WIDTH = 100
 
@@ -50,7 +51,7 @@ class AuditReport:
             is_lost |= bool(foresight.overlapping_windows(findings))
             if not all(epoch.is_complete for epoch in [*findings.against, counts[0].epoch]):
                 is_lost |= bool(findings.ours.keys() & findings.theirs.keys())
-            is_certain = not is_lost and diagnosis.is_comparable(findings)
+            is_certain = not is_lost and is_comparable(findings)
             self.shared = int(findings.shared[-1].sum()) or (0 if is_certain else None)
         self.shares: dict[str, Share] = {
             mixes.name(place, name): share
@@ -58,7 +59,7 @@ class AuditReport:
             for name, share in mixed.shares(mixes.delivered(place, findings.tag_counts)).items()
         }
         self.order_correlation = findings.points.correlation()
-        self.problems, self.unknown = diagnosis.problems(findings), diagnosis.unknowns(findings)
+        self.problems, self.unknown = diagnosis.problems(findings), unknowns(findings)
         self._epochs, self._has_against = len(counts), bool(findings.against)
         self._picture = plot.Picture.of(findings)
 

@@ -1,4 +1,4 @@
-"""The pipelines and values behind fixtures/. Cases may be added; none may change.
+"""The pipelines and values behind fixtures/. Cases may be added; no released one may change.
 
 python -m tests.frozen      writes the files of the present format that do not exist yet
 """

@@ -260,6 +260,13 @@ def test_groups_of_a_reshuffled_stream_are_refused(before):
     stream.shuffle(buffer=3).batch(2).unbatch().split([0.5, 0.5], key=same)
 
 
+def test_the_numbers_of_a_stream_that_cannot_be_probed_are_refused():
+    stream = its.from_iterable(lambda: range(9))
+    for before in stream, stream.shuffle(buffer=3):
+        with pytest.raises(ValueError, match="may depend on .* Split before that stage"):
+            before.enumerate().split([0.5, 0.5], key=str)
+
+
 def test_a_key_that_is_no_function_of_the_element_is_refused():
     count = itertools.count()
     with pytest.raises(ValueError, match="two results"):

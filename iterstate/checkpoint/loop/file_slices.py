@@ -9,6 +9,7 @@ from ...engine.recipe import Recipe
 from ...errors import MismatchError, quoted
 from ...store import codec
 from ..ranks import Ranks
+from .digests import without_seeds
 
 
 def describe(shards: list[Recipe], with_samples: bool = False) -> list[list[Any]]:
@@ -59,12 +60,12 @@ def describe_lists(recipes: list[Recipe]) -> list[str]:
     outline = [
         [
             one.kind,
-            {name: x for name, x in one.settings.items() if name not in ("seed", "global_seed")},
+            without_seeds(one.settings),
             [found.values for found in one.functions.identities().values()],
         ]
         for one in stages
     ]
-    return [repr(codec.fingerprint(one)) for one in (outline, sorted(_listed(recipes)))]
+    return [repr(codec.fingerprint(one)) for one in (outline, sorted(listed_files(recipes)))]
 
 
 def check_overlap(ranks: Ranks, name: str, recipes: list[Recipe], by_rank: Sequence[Any]) -> None:
@@ -75,7 +76,7 @@ def check_overlap(ranks: Ranks, name: str, recipes: list[Recipe], by_rank: Seque
     outlines, lists = map(set, zip(*by_rank, strict=True))
     if len(outlines) > 1 or len(lists) == 1:
         return
-    own = [[*_listed([source])] for recipe in recipes for source in _sources(recipe)]
+    own = [[*listed_files([source])] for recipe in recipes for source in _sources(recipe)]
     for copies in zip(*ranks.gather("loop compares lists", own), strict=False):
         if found := _first_overlap(copies):
             path, first, second = found
@@ -95,8 +96,8 @@ def _sources(recipe: Recipe) -> list[Recipe]:
     return [one for one in recipe.walk(every_lane=True) if one.plan.inventory]
 
 
-def _listed(recipes: list[Recipe]) -> dict[str, tuple[Any, int]]:
-    """For each file of the pipelines, return a file set that has it, and its place there."""
+def listed_files(recipes: list[Recipe]) -> dict[str, tuple[Any, int]]:
+    """Map the location of each file to a file set that has it, and its place there."""
     lists: list[Any] = [one.plan.inventory for recipe in recipes for one in _sources(recipe)]
     return {
         files.listing.public_locations[place]: (files, place)
@@ -106,7 +107,7 @@ def _listed(recipes: list[Recipe]) -> dict[str, tuple[Any, int]]:
 
 
 def _sample(recipes: list[Recipe], path: str) -> str | None:
-    files, place = _listed(recipes).get(path, (None, 0))
+    files, place = listed_files(recipes).get(path, (None, 0))
     return files.sample(place) if files else None
 
 

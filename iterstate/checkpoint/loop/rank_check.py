@@ -1,28 +1,20 @@
 """Comparing the ranks and the lanes at the loop's first step, to see that they divide the data."""
 
-import contextlib
-import heapq
 import inspect
-import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
-import numpy as np
-import xxhash
-
 from ...engine.recipe import Recipe
 from ...engine.resumable import LoopSource
 from ...errors import MismatchError, quoted
-from ...store import codec, frameworks, trees
-from ...store.objects import is_a, uses_builtin
+from ...store import codec
 from ..ranks import Ranks
 from . import file_slices
+from .digests import contents_of, digest, digest_of_element, sketch_of, without_seeds
 
-_MOST_COMPARED = 1 << 20  # A longer list is not searched for the same values in another order.
-_MOST_RECORDS, _MOST_BYTES = 1 << 21, 1 << 28  # Larger data is not sketched.
-_PEEKED, _SKETCHED = 8, 64
+_PEEKED = 8
 _RESUME = "To go on from a checkpoint, restore the other items with only="
 
 
@@ -33,21 +25,21 @@ def check_pipelines(ranks: Ranks, name: str, source: Any, is_ahead: bool) -> Non
     """
     orders, indices, subsets = _shards_among(_stages(source), is_ahead, {})
     recipes = [recipe for recipe, _ in _pipelines(source)]
-    outlines = [_without_seeds(recipe, _gives_all) for recipe in recipes]
-    outline = _digest(outlines) if outlines and all(outlines) else ""
+    outlines = [_outline_of(recipe, _gives_all) for recipe in recipes]
+    outline = digest(outlines) if outlines and all(outlines) else ""
     seeds = [one.settings for recipe in recipes for one in recipe.walk() if one.plan.random]
-    own = [orders, indices, subsets, outline, _digest(seeds), _splits_of(source)]
+    own = [orders, indices, subsets, outline, digest(seeds), _splits_of(source)]
     shards = [stage for stage, _ in _stages(source) if _divides(stage)]
-    own += [file_slices.describe(shards), file_slices.describe_lists(recipes)]
+    own += [file_slices.describe(shards), file_slices.describe_lists(recipes), _hashing_of(source)]
     answers = ranks.gather("loop compares shards", own)
-    all_orders, all_indices, all_subsets, digests, all_seeds, splits, listings, lists = zip(
+    all_orders, all_indices, all_subsets, digests, all_seeds, splits, listings, lists, hashes = zip(
         *answers, strict=True
     )
     _check_splits(name, splits)
     _check_orders(name, dict(enumerate(all_orders)), "rank")
     _check_indices(name, all_indices)
     _check_subsets(name, all_subsets)
-    _check_hashes(ranks, name, source)
+    _check_hashes(name, hashes)
     file_slices.check(ranks, name, shards, listings)
     file_slices.check_overlap(ranks, name, recipes, lists)
     if digests[0] and len(set(digests)) == 1 and len(set(all_seeds)) > 1:
@@ -80,8 +72,8 @@ def check_lanes(ranks: Ranks, name: str, source: Any) -> None:
                 f"the lanes of {quoted(name)} read only {count} of the {min(common)} shards of the "
                 f"data, so the other records would never come. {advice}. {_RESUME}"
             )
-        outlines = (_without_seeds(lane, _is_alike_in_lanes) for lane in stage.inputs)
-        if (first := next(outlines)) and all(_digest(one) == _digest(first) for one in outlines):
+        outlines = (_outline_of(lane, _is_alike_in_lanes) for lane in stage.inputs)
+        if (first := next(outlines)) and all(digest(one) == digest(first) for one in outlines):
             raise MismatchError(
                 f"the lanes of {quoted(name)} all read the same records, so each would come "
                 f"{len(stage.inputs)} times on this rank in each epoch. {advice}. {_RESUME}. If "
@@ -101,11 +93,11 @@ def check_elements(
         for stage, _ in _stages(source)
         if not stage.plan.speed_only
     ]
-    if len(set(ranks.gather("loop compares stages", _digest(outline)))) > 1:
+    if len(set(ranks.gather("loop compares stages", digest(outline)))) > 1:
         return
 
     def are_equal(read: Callable[[], list[Any]]) -> bool:
-        digests = ranks.run_on_all("loop compares elements", lambda: _digest_of_element(read()))
+        digests = ranks.run_on_all("loop compares elements", lambda: digest_of_element(read()))
         return digests[0] is not None and len(set(digests)) == 1
 
     if are_equal(lambda: elements[:1]) and are_equal(lambda: elements[1:] + peek(_PEEKED)):
@@ -132,16 +124,16 @@ def _shards_among(
         (index, count), before = stage.plan.shard, list(stage.walk(every_lane=True))[:-1]
         sources = [one for one in before if not one.inputs]
         for one in (one for one in sources if id(one) not in seen):
-            seen[id(one)] = _contents(one), _sketch_of(one)
-        data = _digest([seen[id(one)][0] for one in sources])
+            seen[id(one)] = contents_of(one), sketch_of(one)
+        data = digest([seen[id(one)][0] for one in sources])
         earlier = [one.plan.shard for one in before if one.plan.shard]
         words = [f"{kind}({_listed(settings)})" for kind, settings in _ordering(stage) if settings]
         if stage.role.has_blocks:
             words.append(f"{stage.kind}(block={stage.settings['block']!r})")
         if epoch is not None and stage.varies_by_epoch:
             words.append(f"epoch {epoch and epoch - is_ahead}")
-        order = _digest([words, [one.data for one in sources]])
-        orders.append([_digest([data, earlier, count]), index, order, words])
+        order = digest([words, [one.data for one in sources]])
+        orders.append([digest([data, earlier, count]), index, order, words])
         indices.append([data, earlier, index, count])
         subsets += [[seen[id(one)][1], index, count] for one in sources]
     return orders, indices, subsets
@@ -169,7 +161,7 @@ def _splits_of(source: Any) -> dict[str, list[str]]:
     """Return the ways in which each source's data is split."""
     found: dict[str, set[str]] = defaultdict(set)
     for stage in (stage for stage, _ in _stages(source) if stage.role.splits):
-        data = _digest([[one.kind, one.data] for one in stage.walk() if not one.inputs])
+        data = digest([[one.kind, one.data] for one in stage.walk() if not one.inputs])
         found[data].add(f"split({stage.settings['fractions']}, seed={stage.settings['seed']})")
     return {data: sorted(ways) for data, ways in found.items()}
 
@@ -185,18 +177,17 @@ def _check_splits(name: str, by_rank: Sequence[dict[str, list[str]]]) -> None:
                 )
 
 
-def _check_hashes(ranks: Ranks, name: str, source: Any) -> None:
+def _hashing_of(source: Any) -> list[str]:
+    """Return the values in the filters that call `hash`, and how this process hashes text."""
+    filters = (stage.functions for stage, _ in _stages(source) if stage.role.only_drops)
+    values = [x for one in filters if one.use_builtin("hash") for x in one.plain_values()]
+    return [repr(values), str(hash("text"))]
+
+
+def _check_hashes(name: str, by_rank: Sequence[list[str]]) -> None:
     """Raise if a filter divides the data by `hash`, and the ranks' processes hash differently."""
-    filters = [
-        stage.functions
-        for stage, _ in _stages(source)
-        if stage.role.only_drops
-        and any(uses_builtin(function, "hash") for function in stage.functions.given.values())
-    ]
-    found = [one for functions in filters for one in functions.identities().values()]
-    values = [one.values[key] for one in found for key in one.values if key not in one.loose]
-    answers = ranks.gather("loop compares hashes", [repr(values), str(hash("text"))])
-    if all(len(set(column)) > 1 for column in zip(*answers, strict=True)):
+    values, hashes = map(set, zip(*by_rank, strict=True))
+    if len(values) > 1 and len(hashes) > 1:
         raise MismatchError(
             f"the ranks of {quoted(name)} divide the data with a filter that calls hash(), which "
             "gives other results for text in each process, so some records would come twice and "
@@ -253,28 +244,7 @@ def _check_subsets(name: str, by_rank: Sequence[list[list[Any]]]) -> None:
             )
 
 
-def _sketch_of(source: Recipe) -> list[int]:
-    """Return the least digests of a source's records, if those can be seen and all differ."""
-    data: Any = source.args[0] if source.role.wraps else None
-    records: Any = ()
-    if is_a(data, "torch.utils.data", "Subset"):
-        size = len(data.dataset)
-        records = (f"{int(index)} of {size}".encode() for index in data.indices)
-    elif source.role.wraps == "arrays" or isinstance(data, np.ndarray):
-        largest = max((x for _, x in trees.leaves(data)), key=lambda x: getattr(x, "nbytes", 0))
-        if getattr(largest, "nbytes", 0) <= _MOST_BYTES:
-            with contextlib.suppress(TypeError, RuntimeError):  # As for a tensor on a GPU.
-                array = np.asarray(largest)
-                records = () if array.dtype.hasobject else (np.asarray(x).tobytes() for x in array)
-    elif isinstance(data, list | tuple):
-        records = (ascii(x).encode() for x in data if isinstance(x, str | int))
-    if not records or source.length > _MOST_RECORDS:
-        return []
-    digests = {xxhash.xxh3_64_intdigest(record) >> 1 for record in records}
-    return heapq.nsmallest(_SKETCHED, digests) if len(digests) == source.length else []
-
-
-def _without_seeds(recipe: Recipe, is_plain: Callable[[Recipe], bool]) -> list[Any] | None:
+def _outline_of(recipe: Recipe, is_plain: Callable[[Recipe], bool]) -> list[Any] | None:
     """Outline a pipeline of records whose stages are all plain, or return None.
 
     An endless one is a sampler. A range may only number the draws of a `random_map`, or the records
@@ -286,11 +256,10 @@ def _without_seeds(recipe: Recipe, is_plain: Callable[[Recipe], bool]) -> list[A
     )
     if recipe.endless or not has_records or not all(map(is_plain, stages)):
         return None
-    seeds = ("seed", "global_seed")
     return [
         [
             one.kind,
-            {name: value for name, value in one.settings.items() if name not in seeds},
+            without_seeds(one.settings),
             one.data,
             repr(one.plan.options.get("paths")),
             [[found.name, found.values] for found in one.functions.identities().values()],
@@ -342,28 +311,6 @@ def _ordering(stage: Recipe, values_matter: bool = False) -> Iterator[tuple[str,
             yield one.kind, one.settings
 
 
-def _contents(source: Recipe) -> Any:
-    """Identify a source's data, apart from its order if it is a list of files or plain values."""
-    values = source.args[0] if source.args else None
-    if inventory := source.plan.inventory:
-        values = list(zip(inventory.listing.names, inventory.listing.sizes, strict=True))
-    if isinstance(values, np.ndarray) and values.ndim == 1 and len(values) <= _MOST_COMPARED:
-        values = values.tolist()
-    if isinstance(values, list | tuple) and len(values) <= _MOST_COMPARED:
-        with contextlib.suppress(TypeError):
-            return source.kind, sum(map(_digest_of_plain, values)) % 2**63
-    return source.kind, source.data
-
-
-def _digest_of_plain(value: Any) -> int:
-    """Digest a number, a string or a path, or a flat container of those. Refuse all else."""
-    parts = value.values() if type(value) is dict else value
-    for part in parts if type(value) in (dict, list, tuple) else [value]:
-        if not isinstance(part, str | int | float | None) and not hasattr(part, "__fspath__"):
-            raise TypeError
-    return xxhash.xxh3_64_intdigest(ascii(value).encode())
-
-
 def _listed(settings: dict[str, Any]) -> str:
     return ", ".join(
         f"{name}={value!r}"
@@ -371,24 +318,6 @@ def _listed(settings: dict[str, Any]) -> str:
         else f"{name}=<{codec.fingerprint(value)}>"
         for name, value in settings.items()
     )
-
-
-def _digest(value: Any) -> str:
-    return codec.fingerprint(value) or xxhash.xxh3_64_hexdigest(ascii(value).encode())
-
-
-def _digest_of_element(element: Any) -> str | None:
-    """Return a digest that is the same on any device, or None if there is no way to make one."""
-
-    def on_host(leaf: Any) -> Any:
-        if frameworks.is_jax(leaf):
-            return np.asarray(leaf)
-        return leaf.cpu() if frameworks.is_tensor(leaf) else leaf
-
-    with contextlib.suppress(Exception):
-        element = trees.map_leaves(on_host, element)
-        return codec.fingerprint(element) or xxhash.xxh3_64_hexdigest(pickle.dumps(element))
-    return None
 
 
 def _order_error(name: str, noun: str, *pair: tuple[int, list[str]]) -> MismatchError:

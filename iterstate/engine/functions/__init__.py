@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ...errors import warn
+from ...store.objects import uses_builtin
 from ..listing_scope import shared_listings
 from .identity import Difference as Difference
 from .identity import Identity as Identity
@@ -50,6 +51,14 @@ class Functions:
                         "the carry of scan(), or in a Stage of your own"
                     )
         return self._identities
+
+    def plain_values(self) -> list[str]:
+        """Return the digests of the values that they use, apart from paths and objects."""
+        found = self.identities().values()
+        return [one.values[name] for one in found for name in one.values if name not in one.loose]
+
+    def use_builtin(self, name: str) -> bool:
+        return any(uses_builtin(fn, name) for fn in self.given.values())
 
     def may_call(self, method: str) -> bool:
         """Say whether the code of the functions, or of their helpers, has this name in it."""

@@ -221,7 +221,7 @@ def _freezing(shuffle: Place) -> Place | None:
 
 
 def _small_buffer(findings: Findings) -> Iterator[str]:
-    points, blamed = findings.points, set[Place]()
+    blamed = set[Place]()
     for group in findings.counts[0].counted:
         shuffles = [place for place in group.places[0].downstream() if place.role.shuffles]
         buffers = [place for place in shuffles if "buffer" in place.recipe.settings]
@@ -229,7 +229,7 @@ def _small_buffer(findings: Findings) -> Iterator[str]:
             continue
         place = max(buffers, key=lambda place: place.recipe.settings["buffer"])
         size = place.recipe.settings["buffer"]
-        own = points.where(np.isin(points.sets, group.indices) & points.is_first_pass)
+        own = findings.first_pass_of(group)
         if place not in blamed and (found := _kept_order(group, own, size)):
             blamed.add(place)
             mend = "Give the reader indexed=True and call shuffle() with no buffer, or raise the "

@@ -91,6 +91,10 @@ class Findings:
     def tag_counts(self) -> Counter[int]:
         return sum((counts.epoch.tag_counts for counts in self.counts), Counter[int]())
 
-    @property
+    @cached_property
     def points(self) -> Points:
         return Points.of(self.counts[0].epoch.records, self.books.numbering)
+
+    def first_pass_of(self, group: Group) -> Points:
+        points = self.points
+        return points.where(np.isin(points.sets, group.indices) & points.is_first_pass)

@@ -5,7 +5,6 @@ from itertools import islice, pairwise
 from typing import Any
 
 from ...errors import quoted
-from ...store.objects import uses_builtin
 from .counting import Counts
 from .findings import Findings
 from .overlaps import opening
@@ -19,7 +18,7 @@ def problems(findings: Findings) -> Iterator[str]:
     for place in findings.last.walk():
         yield from _never_reached(place)
     for place in findings.counts[0].by_hand:
-        if any(uses_builtin(fn, "hash") for fn in place.recipe.functions.given.values()):
+        if place.recipe.functions.use_builtin("hash"):
             yield (
                 f"Records may be lost and repeated. {opening(place)}, divides them by hash(), "
                 "which gives other results for text in each process. Use shard instead."

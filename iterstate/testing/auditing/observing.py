@@ -57,8 +57,7 @@ def _stream_of(recipe: Recipe) -> tuple[tuple[str, Hashable], ...]:
 
 
 def _choice_of(stage: Recipe) -> Hashable:
-    found = stage.functions.identities().values()
-    values = [fn.values[name] for fn in found for name in fn.values if name not in fn.loose]
+    values = stage.functions.plain_values()
     return hash(repr([stage.data, stage.settings.get("n"), stage.settings.get("part"), values]))
 
 

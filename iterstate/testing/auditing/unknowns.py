@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from . import foresight
 from .counting import Counts
 from .findings import Findings
@@ -105,9 +103,8 @@ def unknowns(findings: Findings) -> list[str]:
 
 def _files_in_turn(findings: Findings) -> Iterator[str]:
     """The correlation is taken within the files, so it does not show whether those are mixed."""
-    points = findings.points
     for group in findings.counts[0].counted:
-        own = points.where(np.isin(points.sets, group.indices) & points.is_first_pass)
+        own = findings.first_pass_of(group)
         is_shuffled = any(place.role.shuffles for place in group.places[0].deciding())
         looks_mixed = is_shuffled and (own.correlation() or 0) <= KEPT_ORDER
         if looks_mixed and group.unit != "file" and own.come_file_by_file():
